@@ -1,0 +1,66 @@
+cmake_minimum_required(VERSION 3.25)
+
+find_program(OPSMITH_CCACHE ccache)
+if(OPSMITH_CCACHE)
+  # With paths relative to the tree, every checkout shares one cache.
+  set(launcher ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${CMAKE_CURRENT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${OPSMITH_CCACHE})
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${launcher})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${launcher})
+endif()
+set(CMAKE_CUDA_ARCHITECTURES OFF) # set for each file, below
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+
+project(opsmith VERSION 0.1.0 LANGUAGES CXX CUDA)
+
+option(OPSMITH_TESTS "Build the C++ tests (needs GoogleTest)" ${PROJECT_IS_TOP_LEVEL})
+option(OPSMITH_PYTHON "Build the Python module (needs nanobind)" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+include(cmake/Dependencies.cmake)
+
+# A new kernel is one file and a new operator one folder: nothing lists them.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp src/*.cu ops/*.cpp ops/*.cu)
+add_library(opsmith SHARED ${sources})
+add_library(opsmith::opsmith ALIAS opsmith)
+target_include_directories(opsmith PUBLIC include PRIVATE src)
+target_include_directories(opsmith SYSTEM PRIVATE ${OPSMITH_CUTLASS_INCLUDE} ${OPSMITH_CUDNN_INCLUDE}
+                           ${OPSMITH_CUDNN_FRONTEND_INCLUDE} ${OPSMITH_JSON_INCLUDE})
+target_link_libraries(opsmith PUBLIC opsmith_cudart PRIVATE ${CMAKE_DL_LIBS})
+target_compile_definitions(opsmith PRIVATE OPSMITH_VERSION="${PROJECT_VERSION}")
+target_compile_options(opsmith PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo;--expt-relaxed-constexpr;--compress-mode=size>")
+target_link_options(opsmith PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map
+                    LINKER:-Bsymbolic-functions LINKER:--no-undefined)
+
+# A file with "hopper" in its name is built for sm_90a alone. Any other is built for sm_80, with PTX for later
+# GPUs, and for sm_90 so that an H100 needn't compile that PTX.
+list(FILTER sources INCLUDE REGEX "\\.cu$")
+foreach(source IN LISTS sources)
+  if(source MATCHES "hopper[^/]*$")
+    set(targets -gencode=arch=compute_90a,code=sm_90a)
+  else()
+    set(targets "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]")
+  endif()
+  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${targets}")
+endforeach()
+set_property(SOURCE src/random/fill.cu APPEND PROPERTY COMPILE_OPTIONS -fmad=false -Xcompiler=-ffp-contract=off)
+# cudnn-frontend's headers take minutes to optimise, and nothing in them is hot.
+set_property(SOURCE ops/matmul/kernels/cudnn_frontend.cpp APPEND PROPERTY COMPILE_OPTIONS -O0)
+
+if(OPSMITH_PYTHON)
+  add_subdirectory(bindings)
+endif()
+if(OPSMITH_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+include(cmake/Install.cmake)

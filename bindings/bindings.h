@@ -1,0 +1,22 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "opsmith/view.h"
+
+namespace nb = nanobind;
+
+namespace opsmith::python {
+
+nb::tuple to_tuple(const Dims& dims);
+/// From an int or a sequence of ints. Throws WrongType, naming `what`, for anything else.
+Dims to_dims(nb::handle object, const char* what);
+/// From a name, or from PyTorch's, NumPy's or JAX's dtype.
+DType to_dtype(nb::handle object, const char* what);
+/// From "cpu", "cuda", "cuda:1" or an object that prints as one.
+Device to_device(nb::handle object);
+const char* python_type(nb::handle object);
+
+inline nb::str to_str(const Text& text) { return nb::str(text.c_str(), text.size()); }
+
+}  // namespace opsmith::python

@@ -1,0 +1,54 @@
+#include <nanobind/stl/string.h>
+
+#include <charconv>
+
+#include "bindings.h"
+#include "opsmith/error.h"
+
+namespace opsmith::python {
+
+const char* python_type(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+
+nb::tuple to_tuple(const Dims& dims) {
+  auto tuple = nb::steal<nb::tuple>(PyTuple_New(dims.size()));
+  for (int i = 0; i < dims.size(); ++i) PyTuple_SET_ITEM(tuple.ptr(), i, PyLong_FromLongLong(dims[i]));
+  return tuple;
+}
+
+Dims to_dims(nb::handle object, const char* what) {
+  const auto integer = [&](nb::handle item) {
+    int64_t value = 0;
+    if (!PyIndex_Check(item.ptr()) || !nb::try_cast(item, value)) {
+      throw WrongType(what, " is ", nb::repr(object).c_str(),
+                      ", but must be an integer or a sequence of them");
+    }
+    return value;
+  };
+  if (!nb::isinstance<nb::tuple>(object) && !nb::isinstance<nb::list>(object)) return {integer(object)};
+  Dims dims;
+  for (const nb::handle item : object) dims.push_back(integer(item));
+  return dims;
+}
+
+DType to_dtype(nb::handle object, const char* what) {
+  static const nb::handle dtype_name =
+      nb::object(nb::module_::import_("opsmith._frameworks").attr("dtype_name")).release();
+  try {
+    return dtype_named(nb::str(dtype_name(object)).c_str());
+  } catch (const WrongType& error) {
+    throw WrongType(what, ": ", error.what());
+  }
+}
+
+Device to_device(nb::handle object) {
+  const std::string name = nb::str(object).c_str();
+  if (name == "cpu") return Device::cpu();
+  if (name == "cuda") return Device::cuda();
+  int index = -1;
+  const char* end = name.data() + name.size();
+  const bool parsed = name.starts_with("cuda:") && std::from_chars(name.data() + 5, end, index).ptr == end;
+  expect(parsed && index >= 0, "device is '", name, "', but must be 'cpu', 'cuda' or 'cuda:N'");
+  return Device::cuda(index);
+}
+
+}  // namespace opsmith::python

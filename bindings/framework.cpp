@@ -1,0 +1,134 @@
+#include "framework.h"
+
+#include <unordered_map>
+
+#include "cuda/device.h"
+#include "opsmith/error.h"
+
+namespace opsmith::python {
+namespace {
+
+const DLPackExchangeAPI* exchange_api(nb::handle type) {
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
+  const auto* api =
+      static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  return api->header.version.major == DLPACK_MAJOR_VERSION && api->dltensor_from_py_object_no_sync ? api
+                                                                                                   : nullptr;
+}
+
+nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
+bool is_true(const nb::object& object) { return object.ptr() == Py_True; }
+
+}  // namespace
+
+Framework::Framework(nb::handle type) : type_(nb::borrow(type)), is_own_(type.is(nb::type<Tensor>())) {
+  const nb::object adapter = nb::module_::import_("opsmith._frameworks").attr("adapter_for")(type);
+  writable_ = is_true(adapter.attr("writable"));
+  resolve_ = adapter.attr("resolve");
+  current_stream_ = adapter.attr("current_stream");
+  empty_ = adapter.attr("empty");
+  adopt_ = adapter.attr("adopt");
+  mark_written_ = adapter.attr("mark_written");
+  deterministic_ = adapter.attr("deterministic");
+  allows_tf32_ = adapter.attr("allows_tf32");
+  if (!resolve_.is_none()) exchange_ = exchange_api(type);
+}
+
+const Framework* Framework::find(nb::handle type) {
+  // Guarded by the GIL. Entries hold their types, so an address never comes to mean another one.
+  static auto& known = *new std::unordered_map<PyObject*, const Framework*>;
+  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
+  if (!nb::hasattr(type, "__dlpack__")) return nullptr;
+  const auto* framework = new Framework(type);
+  return known[type.ptr()] = framework;
+}
+
+const Framework& Framework::of(nb::handle array, const char* op, const char* name) {
+  const Framework* framework = find(array.type());
+  expect<WrongType>(framework != nullptr, op, ": ", name, " has type ", python_type(array),
+                    ", but must be a tensor or array that supports DLPack");
+  return *framework;
+}
+
+const Framework& Framework::own() { return *find(nb::type<Tensor>()); }
+
+TensorView Framework::exchange_view(nb::handle array) const {
+  DLTensor tensor;
+  if (exchange_->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) throw nb::python_error();
+  return view_of(tensor);
+}
+
+Imported Framework::view_torch(nb::handle array, bool will_write) const {
+  if (!exchange_) {
+    const nb::object plain = resolve_(array, will_write);
+    return import_array(plain, producer_device(plain).is_cuda() ? nb::object(nb::int_(-1)) : nb::none());
+  }
+  // The exchange API ignores gradients and the lazy negative and conjugate bits.
+  static const nb::handle requires_grad = interned("requires_grad");
+  static const nb::handle is_neg = interned("is_neg");
+  static const nb::handle is_conj = interned("is_conj");
+  const TensorView view = exchange_view(array);
+  if (!is_true(array.attr(requires_grad)) && !is_true(array.attr(is_neg)()) &&
+      !(is_complex(view.dtype) && is_true(array.attr(is_conj)()))) {
+    return {view};
+  }
+  nb::object plain = resolve_(array, will_write);
+  return {exchange_view(plain), std::move(plain)};
+}
+
+Imported Framework::view(nb::handle array, const Context* context, bool will_write) const {
+  expect<WrongType>(writable_ || !will_write, "is an immutable ", python_type(array),
+                    ", so it can't be written");
+  const auto import = [&]() -> Imported {
+    if (is_own_) {
+      const auto& tensor = nb::cast<const Tensor&>(array);
+      return {tensor, {}, tensor.read_only};
+    }
+    if (!resolve_.is_none()) return view_torch(array, will_write);
+    const Device device = producer_device(array);
+    if (device.is_cuda() && orders_memory()) return import_array(array, nb::int_(-1));
+    return import_array(
+        array,
+        stream_argument(device, context && context->device == device ? context->stream : stream(device)));
+  };
+  Imported imported = import();
+  expect(!imported.read_only || !will_write, "is read-only");
+  if (context && context->device == imported.view.device && (is_own_ || orders_memory())) {
+    order_streams(context->device, stream(context->device), context->stream);
+  }
+  return imported;
+}
+
+Stream Framework::stream(Device device) const {
+  if (!device.is_cuda() || !orders_memory()) return own_stream(device);
+  if (!exchange_)
+    return reinterpret_cast<Stream>(
+        nb::cast<intptr_t>(current_stream_(device.index)));  // NOLINT(performance-no-int-to-ptr)
+  void* stream = nullptr;
+  if (exchange_->current_work_stream(kDLCUDA, device.index, &stream) != 0) throw nb::python_error();
+  return static_cast<Stream>(stream);
+}
+
+nb::object Framework::allocate(const Layout& layout, TensorView& view, nb::handle empty) const {
+  if (!empty) empty = empty_;
+  if (empty.is_none()) {
+    const Tensor tensor = Tensor::empty(layout);
+    view = tensor;
+    return nb::cast(tensor);
+  }
+  nb::object array =
+      empty(to_tuple(layout.shape), to_tuple(layout.strides), name_of(layout.dtype), layout.device.is_cuda());
+  view = exchange_ ? exchange_view(array) : this->view(array, nullptr, true).view;
+  expect<Error>(view.device == layout.device && view.alignment == kMaxAlignment, "an allocator returned ",
+                static_cast<const Layout&>(view), " on ", view.device, " for ", layout, " on ",
+                layout.device);
+  return array;
+}
+
+void Framework::mark_written(nb::handle array) const {
+  if (!mark_written_.is_none()) mark_written_(array);
+}
+
+}  // namespace opsmith::python

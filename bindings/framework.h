@@ -1,0 +1,48 @@
+#pragma once
+
+#include "dlpack.h"
+
+namespace opsmith::python {
+
+/// The C++ side of one of the adapters in opsmith/_frameworks.py, which says what each member does.
+class Framework {
+ public:
+  /// Throws WrongType, naming the argument, if the object is not an array.
+  static const Framework& of(nb::handle array, const char* op, const char* name);
+  /// The framework of opsmith.Tensor.
+  static const Framework& own();
+
+  /// Views an array so that work on the context's stream, or by default on `stream()`, may use it.
+  Imported view(nb::handle array, const Context* context, bool will_write) const;
+  /// The framework's current stream, or Opsmith's if it has none that we know.
+  Stream stream(Device device) const;
+  /// Whether its arrays' memory is reused only in the order of that stream.
+  bool orders_memory() const { return !current_stream_.is_none(); }
+  bool writable() const { return writable_; }
+  bool is_own() const { return is_own_; }
+
+  /// A new array and its view. `empty`, unless it is null, takes the place of the adapter's.
+  nb::object allocate(const Layout& layout, TensorView& view, nb::handle empty) const;
+  /// What the caller gets for an array from `allocate`.
+  nb::object result(const nb::object& array) const { return adopt_.is_none() ? array : adopt_(array); }
+  void mark_written(nb::handle array) const;
+
+  bool wants_determinism() const { return !deterministic_.is_none() && deterministic_().ptr() == Py_True; }
+  bool allows_tf32(const char* setting) const {
+    return !allows_tf32_.is_none() && allows_tf32_(setting).ptr() == Py_True;
+  }
+
+ private:
+  explicit Framework(nb::handle type);
+  static const Framework* find(nb::handle type);
+  Imported view_torch(nb::handle array, bool will_write) const;
+  TensorView exchange_view(nb::handle array) const;
+
+  nb::object type_;
+  bool is_own_;
+  bool writable_ = true;
+  const DLPackExchangeAPI* exchange_ = nullptr;  ///< PyTorch's, which is far quicker than `__dlpack__`
+  nb::object resolve_, current_stream_, empty_, adopt_, mark_written_, deterministic_, allows_tf32_;
+};
+
+}  // namespace opsmith::python

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <string_view>
+
+#include "operands.h"
+#include "opsmith/dispatcher.h"
+
+namespace opsmith::python {
+
+/// A Python call of an operator, converted by the operator's declaration.
+class Invocation {
+ public:
+  /// Outputs and `kernel` come by keyword. None stands for a parameter's default.
+  Invocation(const Operator& op, const nb::args& args, const nb::kwargs& kwargs);
+  /// Every parameter in order, and then `kernel`.
+  Invocation(const Operator& op, const nb::args& args);
+
+  const Call& call() const { return call_; }
+  const Context& context() const { return operands_.context(); }
+  std::string_view selector() const { return selector_; }
+  /// The thread's modes, with what the arrays' framework asks for.
+  Modes wanted_modes() const;
+
+  std::shared_ptr<const Decision> decide() const;
+  /// Queues the work and returns the output, or a tuple of several. `empty`, unless it is null, allocates
+  /// outputs and workspace in place of the framework.
+  nb::object run(nb::handle empty = {});
+
+ private:
+  void convert();
+  void convert_tensors(Parameter::Kind kind);
+  void follow_framework_precision();
+
+  Call call_;
+  Operands operands_;
+  nb::handle arguments_[kMaxParameters + 1];
+  std::string_view selector_;
+};
+
+}  // namespace opsmith::python

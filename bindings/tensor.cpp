@@ -1,0 +1,91 @@
+// opsmith.Tensor, and the data generator.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+
+#include "cuda/device.h"
+#include "operands.h"
+#include "opsmith/error.h"
+#include "opsmith/random.h"
+
+namespace opsmith::python {
+namespace {
+
+using namespace nb::literals;
+
+Tensor from_dlpack(nb::handle array) {
+  const Framework& owner = Framework::of(array, "from_dlpack", "array");
+  if (owner.is_own()) return nb::cast<Tensor>(array);
+  Operands operands("from_dlpack");
+  const TensorView view = operands.add(array, "array", false);
+  const Context context = own_context(view.device);
+  const Imported imported = owner.view(array, &context, false);
+  const nb::handle keeper = (imported.capsule ? imported.capsule : nb::borrow(array)).inc_ref();
+  std::shared_ptr<void> memory(keeper.ptr(), [](void* object) {
+    if (!nb::is_alive()) return;
+    const nb::gil_scoped_acquire locked;
+    Py_DECREF(static_cast<PyObject*>(object));
+  });
+  Tensor tensor(imported.view, std::move(memory));
+  tensor.read_only = imported.read_only || !owner.writable();
+  return tensor;
+}
+
+nb::object to_dlpack(const Tensor& tensor, std::optional<intptr_t> stream,
+                     std::optional<std::pair<int, int>> max_version,
+                     std::optional<std::pair<int, int>> dl_device, std::optional<bool> copy) {
+  const DLDevice here = dlpack_device(tensor.device);
+  if (dl_device && *dl_device != std::pair<int, int>(here.device_type, here.device_id)) {
+    throw nb::buffer_error("a Tensor is exported only on its own device: move it with .to() first");
+  }
+  const Tensor exported = copy.value_or(false) ? tensor.to(tensor.device) : tensor;
+  if (stream != -1) {
+    order_streams(tensor.device, own_stream(tensor.device),
+                  reinterpret_cast<Stream>(stream.value_or(1)));  // NOLINT(performance-no-int-to-ptr)
+  }
+  return export_tensor(exported, max_version && max_version->first >= 1);
+}
+
+void fill_array(nb::handle array, int kind, double first, double second, uint64_t seed) {
+  Operands operands("fill");
+  const TensorView view = operands.add(array, "tensor", true);
+  {
+    const nb::gil_scoped_release unlocked;
+    fill(view, {static_cast<Distribution::Kind>(kind), first, second}, seed, operands.context().stream);
+  }
+  operands.finish();
+}
+
+}  // namespace
+
+void bind_tensor(nb::module_& module) {
+  nb::class_<Tensor>(
+      module, "Tensor",
+      "A host or device array. It goes to and from any framework through DLPack, with no copy.")
+      .def_static(
+          "empty",
+          [](nb::handle shape, nb::handle dtype, nb::handle device) {
+            return Tensor::empty({to_dtype(dtype, "dtype"), to_device(device), to_dims(shape, "shape")});
+          },
+          "shape"_a, "dtype"_a = "float32", "device"_a = "cpu", "A new, uninitialised, row-major tensor.")
+      .def_static("from_dlpack", from_dlpack, "array"_a, "A tensor that shares the array's memory.")
+      .def_prop_ro("shape", [](const Tensor& self) { return to_tuple(self.shape); })
+      .def_prop_ro(
+          "strides", [](const Tensor& self) { return to_tuple(self.strides); }, "In elements.")
+      .def_prop_ro("dtype", [](const Tensor& self) { return name_of(self.dtype); })
+      .def_prop_ro("device", [](const Tensor& self) { return to_str(Text(self.device)); })
+      .def(
+          "to", [](const Tensor& self, nb::handle device) { return self.to(to_device(device)); }, "device"_a,
+          "A copy on the given device.")
+      .def("__dlpack__", to_dlpack, nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),
+           "dl_device"_a = nb::none(), "copy"_a = nb::none())
+      .def("__dlpack_device__",
+           [](const Tensor& self) {
+             return std::pair<int, int>(dlpack_device(self.device).device_type, self.device.index);
+           })
+      .def("__repr__", [](const Tensor& self) {
+        return to_str(Text("opsmith.Tensor(", static_cast<const Layout&>(self), " on ", self.device, ")"));
+      });
+  module.def("fill", fill_array);
+}
+
+}  // namespace opsmith::python

@@ -1,0 +1,149 @@
+// The signatures of the matmul family, and the rules for their arguments.
+#include "opsmith/activation.h"
+#include "opsmith/operator.h"
+
+namespace opsmith {
+namespace {
+
+/// The shape of `left @ right`, or of `left @ rightᵀ` where `right` is a weight.
+Dims product_shape(const Problem& problem, const char* left, const char* right, bool is_weight) {
+  const Dims& a = problem[left].shape;
+  const Dims& b = problem[right].shape;
+  expect(a.size() > 0, left, " has no dimensions, but must have at least one");
+  expect(b.size() > 0, right, " has no dimensions, but must have at least one");
+  expect(!is_weight || b.size() <= 2, right, " has shape ", b, ", but must have one or two dimensions");
+  const int64_t depth = b.size() == 1 || is_weight ? b[-1] : b[-2];
+  expect(a[-1] == depth, left, " has shape ", a, " and ", right, " has shape ", b,
+         ": the sizes to sum over, ", a[-1], " and ", depth, ", must be equal");
+  Dims shape;
+  expect(broadcast(a.drop_last(2), b.drop_last(2), shape), left, " has shape ", a, " and ", right,
+         " has shape ", b, ": their batch dimensions don't broadcast");
+  if (a.size() > 1) shape.push_back(a[-2]);
+  if (b.size() > 1) shape.push_back(is_weight ? b[-2] : b[-1]);
+  return shape;
+}
+
+Result product(const Problem& problem, const Layout& left, const Dims& shape, DType dtype) {
+  const Layout out(dtype, problem.device(), shape);
+  const double flops_per_term = is_complex(dtype) ? 8 : 2;
+  return {.outputs = {out},
+          .flops = flops_per_term * static_cast<double>(out.numel()) * static_cast<double>(left.shape[-1])};
+}
+
+Result plain_product(const Problem& problem, const char* left, const char* right, bool is_weight) {
+  const DType in = problem[left].dtype;
+  expect<WrongType>(problem[right].dtype == in, right, " has dtype ", problem[right].dtype, ", but ", left,
+                    " has dtype ", in);
+  expect<WrongType>(!is_fp8(in), left, " has dtype ", in, ", which only scaled_matmul takes");
+  expect<WrongType>(in != DType::boolean, left, " has dtype bool, but must be a number type");
+  const DType natural = in == DType::int8 ? DType::int32 : in;
+  const DType out = problem.dtype("out_dtype", natural);
+  expect<WrongType>(out == natural || (is_half(in) && out == DType::float32), "out_dtype is ", out, ", but ",
+                    in, " inputs give ", natural, is_half(in) ? " or float32" : "");
+  const Activation activation = activation_of(problem);
+  expect<WrongType>(activation == Activation::none || is_floating(in), "activation is '", name_of(activation),
+                    "', which needs a floating-point dtype, not ", in);
+  return product(problem, problem[left], product_shape(problem, left, right, is_weight), out);
+}
+
+/// An optional tensor that is added to the product: it broadcasts, and has the result's dtype or `other`.
+void expect_addend(const Problem& problem, const char* name, const Layout& out, DType other) {
+  if (!problem.has(name)) return;
+  const Layout& addend = problem[name];
+  expect(addend.expands_to(out.shape), name, " has shape ", addend.shape,
+         ", which doesn't broadcast to the result's shape ", out.shape);
+  expect<WrongType>(addend.dtype == out.dtype || addend.dtype == other, name, " has dtype ", addend.dtype,
+                    ", but must have dtype ", out.dtype, other == out.dtype ? "" : " or ",
+                    other == out.dtype ? "" : name_of(other));
+}
+
+void expect_factor(const Problem& problem, const char* name, DType dtype) {
+  const ScalarClass given = problem.scalar(name);
+  expect<WrongType>(given != ScalarClass::complex || is_complex(dtype), name,
+                    " is complex, but the result is ", dtype);
+  expect<WrongType>(given != ScalarClass::real || !is_integer(dtype), name,
+                    " isn't a whole number, but the result is ", dtype);
+}
+
+Result describe_matmul(const Problem& problem) { return plain_product(problem, "a", "b", false); }
+
+Result describe_addmm(const Problem& problem) {
+  const Result result = describe_matmul(problem);
+  expect_addend(problem, "c", result.outputs[0], problem["a"].dtype);
+  expect_factor(problem, "alpha", result.outputs[0].dtype);
+  expect_factor(problem, "beta", result.outputs[0].dtype);
+  return result;
+}
+
+Result describe_linear(const Problem& problem) {
+  const Result result = plain_product(problem, "x", "weight", true);
+  expect_addend(problem, "bias", result.outputs[0], problem["x"].dtype);
+  expect_addend(problem, "residual", result.outputs[0], problem["x"].dtype);
+  return result;
+}
+
+Result describe_gated_linear(const Problem& problem) {
+  Result result = plain_product(problem, "x", "gate_weight", true);
+  const Layout& gate = problem["gate_weight"];
+  const Layout& up = problem["up_weight"];
+  expect(up.shape == gate.shape, "up_weight has shape ", up.shape, ", but gate_weight has shape ",
+         gate.shape);
+  expect<WrongType>(up.dtype == gate.dtype, "up_weight has dtype ", up.dtype, ", but x has dtype ",
+                    gate.dtype);
+  result.flops *= 2;
+  return result;
+}
+
+/// A scale has one value, or one for each index of dimension `axis` of the result.
+void expect_scale(const Problem& problem, const char* name, const Dims& out, int axis) {
+  const Layout& scale = problem[name];
+  expect<WrongType>(scale.dtype == DType::float32, name, " has dtype ", scale.dtype, ", but must be float32");
+  Dims full = out;
+  full[axis == -1 ? -2 : -1] = 1;
+  const bool fits = scale.rank() == 1 ? scale.expands_to({out[axis]}) : scale.expands_to(full);
+  expect(fits, name, " has shape ", scale.shape, ", but must have one element, shape [", out[axis],
+         "], or a shape that broadcasts to ", full);
+}
+
+Result describe_scaled_matmul(const Problem& problem) {
+  const Layout& a = problem["a"];
+  const Layout& b = problem["b"];
+  const bool both_int8 = a.dtype == DType::int8 && b.dtype == DType::int8;
+  expect<WrongType>(both_int8 || (is_fp8(a.dtype) && is_fp8(b.dtype)), "a has dtype ", a.dtype,
+                    " and b has dtype ", b.dtype, ", but both must be fp8 or both int8");
+  expect(a.rank() >= 2 && b.rank() >= 2, "a has shape ", a.shape, " and b has shape ", b.shape,
+         ", but each must have at least two dimensions");
+  const DType out = problem.dtype("out_dtype", DType::bfloat16);
+  expect<WrongType>(is_half(out) || out == DType::float32, "out_dtype is ", out,
+                    ", but must be bfloat16, float16 or float32");
+  const Result result = product(problem, a, product_shape(problem, "a", "b", false), out);
+  expect_scale(problem, "scale_a", result.outputs[0].shape, -2);
+  expect_scale(problem, "scale_b", result.outputs[0].shape, -1);
+  expect_addend(problem, "bias", result.outputs[0], out == DType::float32 ? DType::bfloat16 : DType::float32);
+  return result;
+}
+
+const Operator matmul{"matmul", {input("a"), input("b"), dtype("out_dtype"), precision()}, describe_matmul};
+
+const Operator addmm{"addmm",
+                     {input("c").in_place(), input("a"), input("b"), scalar("beta").defaults_to(1),
+                      scalar("alpha").defaults_to(1), dtype("out_dtype"), precision()},
+                     describe_addmm};
+
+const Operator linear{"linear",
+                      {input("x"), input("weight"), input("bias").optional(), activation(),
+                       input("residual").optional().in_place(), dtype("out_dtype"), precision()},
+                      describe_linear};
+
+const Operator gated_linear{
+    "gated_linear",
+    {input("x"), input("gate_weight"), input("up_weight"), activation().defaults_to("silu")},
+    describe_gated_linear};
+
+const Operator scaled_matmul{"scaled_matmul",
+                             {input("a"), input("b"), input("scale_a"), input("scale_b"),
+                              input("bias").optional(), dtype("out_dtype")},
+                             describe_scaled_matmul};
+
+}  // namespace
+}  // namespace opsmith

@@ -1,0 +1,26 @@
+"""Opsmith: write a GPU kernel, prove it against PyTorch, time it, and dispatch to it where it wins."""
+
+from opsmith._explain import explain
+from opsmith._matmul import addmm, gated_linear, linear, matmul, scaled_matmul
+from opsmith._native import core as _engine
+from opsmith._operators import kernels
+from opsmith._random import fill, generate
+
+__version__ = "0.1.0"
+
+Tensor = _engine.Tensor
+Unsupported = _engine.Unsupported
+
+__all__ = [
+    "Tensor",
+    "Unsupported",
+    "addmm",
+    "explain",
+    "fill",
+    "gated_linear",
+    "generate",
+    "kernels",
+    "linear",
+    "matmul",
+    "scaled_matmul",
+]

@@ -1,0 +1,3 @@
+from opsmith._cli import main
+
+main()

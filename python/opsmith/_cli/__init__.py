@@ -1,0 +1,34 @@
+"""The `opsmith` command. Exit status: 0 fine, 1 a finding, 2 wrong use."""
+
+import sys
+
+import typer
+
+from opsmith._cli import doctor
+from opsmith._native import core
+
+app = typer.Typer(
+    help="Develop GPU operators: check them, time them and read their machine code.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.callback()
+def _keep_subcommands() -> None:
+    pass
+
+
+app.command()(doctor.doctor)
+
+
+def main() -> None:
+    try:
+        app()
+    except (ValueError, TypeError, OSError, ImportError, core.Unsupported) as error:
+        print(f"opsmith: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (RuntimeError, MemoryError) as error:
+        print(f"opsmith: {error}", file=sys.stderr)
+        sys.exit(1)

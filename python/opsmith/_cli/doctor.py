@@ -1,0 +1,21 @@
+from rich.table import Column, Table
+
+from opsmith import _machine
+from opsmith._cli.options import JsonOption, console, print_json
+
+
+def doctor(json: JsonOption = False) -> None:
+    """Say which GPU, libraries and compiler were found, and how to get what is missing."""
+    components = [*_machine.gpus(), *_machine.libraries(), *_machine.tools()]
+    if json:
+        print_json(components)
+        return
+    table = Table("Component", "Found", Column("Detail", overflow="fold"), box=None)
+    for component in components:
+        table.add_row(
+            component.name,
+            component.version or "missing",
+            component.detail,
+            style=None if component.version else "yellow",
+        )
+    console.print(table)

@@ -1,0 +1,24 @@
+"""The options that commands share, and their output."""
+
+import dataclasses
+import json
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+Target = Annotated[str, typer.Argument(help="An operator's name, or the path of one.", show_default=False)]
+DeviceOption = Annotated[
+    str | None, typer.Option("--device", help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
+]
+KernelOption = Annotated[str | None, typer.Option("--kernel", help="Only this kernel or family.")]
+DtypeOption = Annotated[list[str] | None, typer.Option("--dtype", help="Only this dtype. May be repeated.")]
+SeedOption = Annotated[int | None, typer.Option("--seed", min=0, help="The seed of the generated data.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+
+# Markup is off so that names from users, and shapes such as [4,8], stay text.
+console = Console(markup=False, highlight=False, emoji=False)
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, indent=2, default=dataclasses.asdict))

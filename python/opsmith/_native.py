@@ -1,0 +1,35 @@
+"""Loads the engine, and points it at the CUDA libraries that PyTorch uses."""
+
+import ctypes
+import importlib.util
+import os
+from pathlib import Path
+
+
+def nvidia_folders(part: str) -> list[Path]:
+    """The `bin`, `include` or `lib` folders of NVIDIA's Python packages."""
+    spec = importlib.util.find_spec("nvidia")
+    roots = [Path(root) for root in spec.submodule_search_locations or ()] if spec else []
+    folders = (root / package / part for root in roots for package in ("cu13", "cudnn"))
+    return [folder for folder in folders if folder.is_dir()]
+
+
+def _preload_runtime() -> None:
+    # The packages needn't be beside us, which is the only place where the engine itself looks.
+    for folder in nvidia_folders("lib"):
+        if (runtime := folder / "libcudart.so.13").exists():
+            ctypes.CDLL(str(runtime))
+            return
+
+
+_preload_runtime()
+
+from opsmith import _core as core  # noqa: E402
+
+for _folder in nvidia_folders("lib"):
+    core.add_library_directory(os.fsencode(_folder))
+
+#: Holds lib/, include/ and _ops/. In an editable install it is not where the Python sources are.
+PACKAGE_FOLDER = Path(core.__file__).parent
+
+__all__ = ["PACKAGE_FOLDER", "core", "nvidia_folders"]

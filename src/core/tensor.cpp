@@ -1,0 +1,51 @@
+#include "opsmith/tensor.h"
+
+#include <cuda_runtime_api.h>
+
+#include <cstring>
+
+#include "core/overlap.h"
+#include "cuda/device.h"
+#include "cuda/pool.h"
+#include "opsmith/error.h"
+
+namespace opsmith {
+
+Tensor Tensor::empty(const Layout& layout, Stream stream) {
+  const Span span = span_of(layout);
+  const int64_t lead = round_up(-span.begin, kMaxAlignment) + layout.alignment % kMaxAlignment;
+  PoolAllocator pool(layout.device, stream);
+  std::shared_ptr<void> memory(pool.allocate(lead + span.end),
+                               [pool](void* block) mutable { pool.release(block); });
+  const TensorView view(layout, static_cast<char*>(memory.get()) + lead);
+  return {view, std::move(memory)};
+}
+
+Tensor Tensor::to(Device target) const {
+  Layout moved = *this;
+  moved.device = target;
+  moved.alignment = kMaxAlignment;
+  Tensor copy = empty(moved);
+  if (device != target) synchronize(own_context(device));
+  const Context context = own_context(target.is_cuda() ? target : device);
+  copy_span(*this, copy, context.stream);
+  synchronize(context);
+  return copy;
+}
+
+void copy_span(const TensorView& from, const TensorView& to, Stream stream) {
+  expect(from.dtype == to.dtype && from.shape == to.shape && from.strides == to.strides, "can't copy ",
+         static_cast<const Layout&>(from), " to ", static_cast<const Layout&>(to));
+  const Span span = span_of(from);
+  if (span.bytes() == 0) return;
+  const char* source = from.as<char>() + span.begin;
+  char* target = to.as<char>() + span.begin;
+  if (!from.device.is_cuda() && !to.device.is_cuda()) {
+    std::memcpy(target, source, span.bytes());
+    return;
+  }
+  const DeviceGuard guard(to.device.is_cuda() ? to.device : from.device);
+  OPSMITH_CUDA(cudaMemcpyAsync(target, source, span.bytes(), cudaMemcpyDefault, stream));
+}
+
+}  // namespace opsmith

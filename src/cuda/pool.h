@@ -1,0 +1,20 @@
+#pragma once
+
+#include "opsmith/context.h"
+
+namespace opsmith {
+
+/// Opsmith's own memory: the host's heap, or a CUDA memory pool used in the order of one stream.
+class PoolAllocator final : public Allocator {
+ public:
+  PoolAllocator(Device device, Stream stream) : device_(device), stream_(stream) {}
+
+  void* allocate(int64_t bytes) override;
+  void release(void* memory) noexcept override;
+
+ private:
+  Device device_;
+  Stream stream_;
+};
+
+}  // namespace opsmith

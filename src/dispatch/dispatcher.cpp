@@ -1,0 +1,146 @@
+#include "opsmith/dispatcher.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/problem_fields.h"
+#include "dispatch/plan_cache.h"
+#include "opsmith/registry.h"
+
+namespace opsmith {
+namespace {
+
+bool has_work(const Problem& problem) {
+  const Operator& op = problem.op();
+  for (int i = 0; i < op.parameter_count(); ++i) {
+    if (op.parameter(i).kind == Parameter::Kind::output && problem.at(i).tensor.numel() > 0) return true;
+  }
+  return false;
+}
+
+bool has_memory(const Call& call) {
+  for (int i = 0; i < call.op().parameter_count(); ++i) {
+    const Value& value = call.at(i);
+    if (value.kind == Value::Kind::tensor && !value.tensor.data && value.tensor.numel() > 0) return false;
+  }
+  return true;
+}
+
+[[noreturn]] void refuse(const Problem& problem, std::string_view selector, const Survey& survey) {
+  Text message(
+      selector.empty() ? Text("no kernel accepts ") : Text("kernel ", std::string(selector), " declines "),
+      problem);
+  const Kernel* last = nullptr;
+  for (const auto& [kernel, reason] : survey.declines) {
+    if (std::exchange(last, kernel) != kernel) message.add("\n  ", kernel->info.name, ": ", reason);
+  }
+  throw Unsupported(message);
+}
+
+const char* why_first(const Survey& survey, const Candidate& chosen, std::string_view selector) {
+  if (survey.candidates.size() == 1) return selector.empty() ? "the only candidate" : "forced";
+  return chosen.estimated_seconds < Offers::kNoEstimate ? "the best estimate" : "the first by rank";
+}
+
+}  // namespace
+
+struct Dispatcher::State {
+  PlanCache cache{kCacheCapacity};
+  std::atomic<Advisor*> advisor = nullptr;
+  std::atomic<uint64_t> epoch = 0;
+};
+
+Modes& modes() {
+  thread_local Modes current;
+  return current;
+}
+
+Dispatcher::Dispatcher() : state_(new State) {}
+
+Dispatcher& Dispatcher::global() {
+  static Dispatcher dispatcher;
+  return dispatcher;
+}
+
+std::shared_ptr<const Decision> Dispatcher::decide(const Context& context, const Call& call,
+                                                   std::string_view selector) {
+  const Modes& mode = modes();
+  Problem problem(call, mode.deterministic);
+  expect(problem.device() == context.device, call.op().name(), ": the tensors are on ", problem.device(),
+         ", but the context is on ", context.device);
+
+  // With the epoch in the key, a plan chosen during an invalidation or a reload is never found after it.
+  const uint64_t epoch = state_->epoch + Registry::global().generation();
+  thread_local std::string key;
+  key.assign(reinterpret_cast<const char*>(&epoch), sizeof epoch).append(selector).push_back('\0');
+  encode(problem, key);
+  key.push_back(mode.tuning ? 't' : '-');
+
+  const bool capturing = context.capturing();
+  std::shared_ptr<const Decision> decision = state_->cache.find(key);
+  if (!decision && capturing) {
+    // Choices made under capture are kept apart, since nothing may be tuned or compiled for them.
+    key.back() = 'c';
+    decision = state_->cache.find(key);
+  }
+  if (!decision) {
+    std::string own_key = key;  // planning a child reuses the buffer
+    problem.complete();
+    decision = choose(context, problem, call, selector);
+    state_->cache.insert(std::move(own_key), decision);
+  }
+  if (capturing) state_->cache.pin(decision);
+  return decision;
+}
+
+std::shared_ptr<Decision> Dispatcher::choose(const Context& context, const Problem& problem, const Call& call,
+                                             std::string_view selector) {
+  Survey answers = survey(context, problem, selector, false);
+  if (!has_work(problem)) {
+    auto nothing = std::make_shared<Decision>(problem);
+    nothing->why = "the output is empty";
+    return nothing;
+  }
+  const auto attempt = [&](const Candidate& candidate, const char* why) -> std::shared_ptr<Decision> {
+    try {
+      auto decision = plan(context, problem, candidate);
+      decision->why = why;
+      return decision;
+    } catch (const Unsupported& decline) {
+      answers.declines.push_back({candidate.kernel, decline.what()});
+      return nullptr;
+    }
+  };
+
+  if (Advisor* advisor = state_->advisor; advisor && !answers.candidates.empty()) {
+    const auto still_accepts = [&](const Candidate& winner) {
+      return std::ranges::count(answers.candidates, winner.kernel, &Candidate::kernel) > 0;
+    };
+    if (const auto winner = advisor->recall(problem, selector); winner && still_accepts(*winner)) {
+      if (auto decision = attempt(*winner, "the stored winner")) return decision;
+    }
+    if (modes().tuning && !context.capturing()) {
+      if (const auto winner = advisor->race(context, problem, has_memory(call) ? &call : nullptr, selector)) {
+        if (auto decision = attempt(*winner, "the winner of a race")) return decision;
+      }
+    }
+  }
+  for (const Candidate& candidate : answers.candidates) {
+    if (auto decision = attempt(candidate, why_first(answers, candidate, selector))) return decision;
+  }
+  refuse(problem, selector, answers);
+}
+
+void Dispatcher::set_advisor(Advisor* advisor) {
+  state_->advisor = advisor;
+  invalidate();
+}
+
+void Dispatcher::invalidate() {
+  ++state_->epoch;
+  state_->cache.clear();
+}
+
+size_t Dispatcher::cached_plans() const { return state_->cache.size(); }
+
+}  // namespace opsmith

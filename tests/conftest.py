@@ -1,0 +1,35 @@
+import os
+
+import pytest
+
+from opsmith._native import core
+
+# JAX would otherwise take three quarters of the GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps the user's builds and tuning results out of the tests, and the tests' out of theirs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPSMITH_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not core.gpus():
+        pytest.skip("no GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("gpu") and os.environ.get("OPSMITH_REQUIRE_GPU") == "1":
+        report.outcome = "failed"
+        report.longrepr = f"OPSMITH_REQUIRE_GPU=1, but this GPU test was skipped: {report.longrepr[-1]}"
+    return report

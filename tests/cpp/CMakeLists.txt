@@ -1,0 +1,13 @@
+find_package(GTest)
+if(NOT GTest_FOUND)
+  message(WARNING "GoogleTest was not found (on Debian: apt install libgtest-dev), so the C++ tests are left out")
+  return()
+endif()
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+add_executable(opsmith_tests ${test_sources})
+target_include_directories(opsmith_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(opsmith_tests SYSTEM PRIVATE ${OPSMITH_JSON_INCLUDE} ${OPSMITH_CUDNN_INCLUDE})
+target_compile_options(opsmith_tests PRIVATE -O0)
+target_link_libraries(opsmith_tests PRIVATE opsmith GTest::gtest_main)
+add_test(NAME opsmith_tests COMMAND opsmith_tests)
