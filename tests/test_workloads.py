@@ -1,0 +1,83 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from opsmith import _workloads
+from opsmith._native import core
+from opsmith._workloads import Entry, Operand
+
+PROJECT = Path(__file__).parents[1] / "benchmarks" / "workloads.toml"
+BY_HAND = """version = 1
+[[groups.my.layers]]
+name = "µ <b>"
+operator = "linear"
+dtype = "float16"
+tensors.x = { shape = [3, 8], strides = [16, 2], offset = 1 }
+tensors.weight = { shape = [5, 8], transposed = true }
+tensors.residual = [3, 5]
+tensors.out = "residual"
+options.activation = "relu"
+"""
+
+
+def read(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "w.toml").write_bytes(text.encode(encoding))
+    return _workloads.read(tmp_path / "w.toml")
+
+
+def test_an_entry_gives_the_call_that_it_describes(tmp_path):
+    (entry,) = read(tmp_path, BY_HAND)["my.layers"]
+    given = entry.arguments("cpu")
+    assert (given["x"].stride(), given["x"].data_ptr() % 16, given["x"].dtype) == ((16, 2), 2, torch.float16)
+    assert given["weight"].stride() == (1, 5)
+    assert given["out"] is given["residual"]
+    assert "in place" in core.find_operator("linear").survey(**given)["problem"]
+    assert torch.equal(entry.arguments("cpu")["x"], given["x"])
+    assert not torch.equal(entry.arguments("cpu", seed=1)["x"], given["x"])
+
+
+def test_writing_and_reading_loses_nothing(tmp_path):
+    odd = Entry(
+        "someone's",
+        {"dtype": Operand((2, 1, 3), "int8", (0, 7, 1), 3), "name": Operand((), "complex64", ())},
+        {"alpha": 1 + 2j, "beta": 0, "eps": 1e-7, "causal": False, "stride": (2, 1), "padding": "same"},
+        deterministic=True,
+    )
+    workloads = {**_workloads.read(PROJECT), **read(tmp_path, BY_HAND), 'a "b"\n': [odd], "none": []}
+    _workloads.write(tmp_path / "new" / "w.toml", workloads)
+    assert _workloads.read(tmp_path / "new" / "w.toml") == workloads
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_files_saved_on_windows_load(tmp_path, encoding):
+    assert read(tmp_path, BY_HAND.replace("\n", "\r\n"), encoding) == read(tmp_path, BY_HAND)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("version = 1", "", "has no version"),
+        ("version = 1", "version = 2", "version is 2"),
+        ("[[groups.my.layers]]", "[groups.my]", "must be a list of entries"),
+        ("transposed", "transpose", "entry 1 of group 'my.layers': tensor weight: .*unknown key 'transpose'"),
+        ("float16", "float17", "float17"),
+        ("[3, 5]", "[3, 5.5]", "list of integers"),
+        ("[3, 5]", "[3, -5]", "negative"),
+        ("[3, 5]", "[3, 5", "w.toml: .*line"),
+        ("[16, 2]", "[16]", "needs 2 of them"),
+        ("offset = 1", "transposed = true", "only one of"),
+        ('"residual"', '"nothing"', "neither a shape nor"),
+        ("options.activation", "options.x", "both a tensor and an option"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, old, new, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, BY_HAND.replace(old, new))
+
+
+def test_groups_are_selected_by_name_prefix_or_glob():
+    workloads = _workloads.read(PROJECT)
+    assert list(_workloads.select(workloads, ["fused", "*.fp8"])) == ["matmul.fp8", "fused.epilogue"]
+    with pytest.raises(ValueError, match="no group matches 'mat'"):
+        _workloads.select(workloads, ["mat"])
