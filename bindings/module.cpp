@@ -3,6 +3,7 @@
 
 namespace opsmith::python {
 
+void bind_jit(nb::module_& module);
 void bind_operator(nb::module_& module);
 void bind_system(nb::module_& module);
 void bind_tensor(nb::module_& module);
@@ -34,6 +35,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // adapters and registered operators live as long as the process
   bind_errors(module);
   bind_operator(module);
+  bind_jit(module);
   bind_system(module);
   bind_tensor(module);
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(release_operands));

@@ -9,3 +9,29 @@ if(OPSMITH_PYTHON)
   install(DIRECTORY ops/ DESTINATION _ops FILES_MATCHING PATTERN "*.py" PATTERN kernels EXCLUDE
           PATTERN __pycache__ EXCLUDE)
 endif()
+
+# Users' kernels need these headers. An editable install finds them in their own packages instead.
+if(OPSMITH_PYTHON AND NOT SKBUILD_STATE STREQUAL "editable")
+  function(opsmith_ship_licence name package include)
+    # A Python package keeps its licence in its metadata, and a checkout beside its include folder.
+    file(GLOB licence ${include}/../../../${package}-*.dist-info/licenses/LICENSE.txt
+         ${include}/../${package}-*.dist-info/licenses/LICENSE.txt ${include}/../LICENSE.txt)
+    if(NOT licence)
+      message(FATAL_ERROR "The headers in ${include} can't be shipped: their LICENSE.txt was not found")
+    endif()
+    list(GET licence 0 licence)
+    install(FILES ${licence} DESTINATION third_party/${name})
+  endfunction()
+
+  install(DIRECTORY ${OPSMITH_CUTLASS_INCLUDE}/cute ${OPSMITH_CUTLASS_INCLUDE}/cutlass
+          DESTINATION third_party/cutlass/include)
+  install(DIRECTORY ${OPSMITH_CUTLASS_INCLUDE}/../tools/util/include DESTINATION third_party/cutlass/tools/util OPTIONAL)
+  opsmith_ship_licence(cutlass nvidia_cutlass ${OPSMITH_CUTLASS_INCLUDE})
+
+  # Other packages may have put their headers in the same folder.
+  file(GLOB frontend_headers ${OPSMITH_CUDNN_FRONTEND_INCLUDE}/cudnn_frontend*.h)
+  install(FILES ${frontend_headers} ${OPSMITH_CUDNN_FRONTEND_INCLUDE}/cudnn_backend_base.h
+          DESTINATION third_party/cudnn-frontend/include)
+  install(DIRECTORY ${OPSMITH_CUDNN_FRONTEND_INCLUDE}/cudnn_frontend DESTINATION third_party/cudnn-frontend/include)
+  opsmith_ship_licence(cudnn-frontend nvidia_cudnn_frontend ${OPSMITH_CUDNN_FRONTEND_INCLUDE})
+endif()

@@ -1,6 +1,8 @@
 """Opsmith: write a GPU kernel, prove it against PyTorch, time it, and dispatch to it where it wins."""
 
 from opsmith._explain import explain
+from opsmith._jit.compiler import BuildError
+from opsmith._jit.load import load
 from opsmith._matmul import addmm, gated_linear, linear, matmul, scaled_matmul
 from opsmith._native import core as _engine
 from opsmith._operators import kernels
@@ -12,6 +14,7 @@ Tensor = _engine.Tensor
 Unsupported = _engine.Unsupported
 
 __all__ = [
+    "BuildError",
     "Tensor",
     "Unsupported",
     "addmm",
@@ -21,6 +24,7 @@ __all__ = [
     "generate",
     "kernels",
     "linear",
+    "load",
     "matmul",
     "scaled_matmul",
 ]

@@ -1,0 +1,1 @@
+"""Compiling and loading users' operators."""

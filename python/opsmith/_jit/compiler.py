@@ -1,0 +1,145 @@
+"""Running the compilers for one recipe, in a scratch folder.
+
+nvcc pastes its arguments into shell commands, so it is never given a user's path or macro. It compiles a stub
+that includes the user's file, and the rest goes to the preprocessor in a file of options.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from opsmith._jit.progress import Progress
+from opsmith._jit.recipe import Recipe, Unit
+from opsmith._native import PACKAGE_FOLDER
+
+# With all else local, two versions of a library share no static, not even an inline function's.
+_EXPORTS = "{ global: opsmith_library_v*; local: *; };\n"
+
+
+class BuildError(RuntimeError):
+    """An operator didn't compile or link. The message holds the compiler's own."""
+
+    __module__ = "opsmith"
+
+
+class Build:
+    def __init__(self, recipe: Recipe, scratch: Path, progress: Progress) -> None:
+        self._recipe = recipe
+        self._scratch = scratch
+        self._progress = progress
+        self._aliases: dict[Path, Path] = {}
+
+    def run(self) -> tuple[Path, list[Path]]:
+        """Returns the library, and every path whose content or absence went into it."""
+        recipe = self._recipe
+        stems = [self._scratch / f"unit{i}" for i in range(len(recipe.units))]
+        units = list(zip(recipe.units, stems, strict=True))
+        self._run_all([(f"compiling {unit.file.name}", self._command(unit, stem)) for unit, stem in units])
+
+        library = self._scratch / "library.so"
+        exports = self._scratch / "exports.map"
+        exports.write_text(_EXPORTS)
+        link = [recipe.cxx, "-shared", "-o", library, *(f"{stem}.o" for stem in stems), *recipe.link_flags]
+        self._run_all([("linking", [*link, "-Xlinker", f"--version-script={exports}", "-Wl,-z,defs"])])
+
+        read = {path for unit, stem in units for path in self._files_read(unit, stem)}
+        return library, sorted(read | self._shadows_of(read) | _linked_files(recipe.link_flags))
+
+    def _command(self, unit: Unit, stem: Path) -> list[str | Path]:
+        recipe = self._recipe
+        stub = stem.with_suffix(".cu" if unit.nvcc_flags else ".cpp")
+        stub.write_bytes(os.fsencode(f'#include <opsmith/entry.h>\n#include "{self._alias(unit.file)}"\n'))
+        own_folder, *others = map(self._alias, recipe.include_paths)
+        flags = [
+            *unit.host_flags,
+            f"-iquote{own_folder}",
+            *(f"-I{folder}" for folder in (*others, self._alias(PACKAGE_FOLDER / "include"))),
+            *(f"-isystem{self._alias(folder)}" for folder in recipe.system_includes),
+        ]
+        options = stem.with_suffix(".options")
+        options.write_bytes(os.fsencode("\n".join(re.sub(r"""([\s'"\\])""", r"\\\1", f) for f in flags)))
+        files: list[str | Path] = ["-c", stub, "-o", f"{stem}.o", "-MD", "-MF", f"{stem}.d"]
+        if recipe.nvcc and unit.nvcc_flags:
+            return [recipe.nvcc, "-ccbin", recipe.cxx, f"-Xcompiler=@{options}", *unit.nvcc_flags, *files]
+        return [recipe.cxx, f"@{options}", *files]
+
+    def _alias(self, path: Path) -> Path:
+        """The path, by way of a link if it has a character that neither #include nor ptxas can take."""
+        for part in (path, *path.parents):
+            if re.search(r'["\\]', part.name):
+                if part not in self._aliases:
+                    self._aliases[part] = self._scratch / f"link{len(self._aliases)}_"
+                    self._aliases[part].symlink_to(part)
+                return self._aliases[part] / path.relative_to(part)
+        return path
+
+    def _without_aliases(self, text: str) -> str:
+        for path, alias in self._aliases.items():
+            text = text.replace(str(alias), str(path))
+        return text
+
+    def _files_read(self, unit: Unit, stem: Path) -> list[Path]:
+        rule = os.fsdecode(stem.with_suffix(".d").read_bytes()).replace("\\\n", " ")
+        if not unit.nvcc_flags:  # nvcc escapes only spaces
+            rule = rule.replace("$$", "$").replace("\\#", "#")
+        names = re.findall(r"(?:\\[ \t]|[^ \t\n])+", rule.partition(": ")[2])
+        paths = (Path(self._without_aliases(re.sub(r"\\([ \t])", r"\1", name))) for name in names)
+        return [unit.file, *(path.absolute() for path in paths if path.parent != self._scratch)]
+
+    def _shadows_of(self, read: set[Path]) -> set[Path]:
+        """Where a new file in one of the user's folders would be found in place of a header that was read."""
+        folders = {*self._recipe.include_paths, *(unit.file.parent for unit in self._recipe.units)}
+        searched = (*self._recipe.include_paths, PACKAGE_FOLDER / "include")
+        names = {path.relative_to(f) for path in read for f in searched if path.is_relative_to(f)}
+        return {folder / name for folder in folders for name in names}
+
+    def _run_all(self, steps: Sequence[tuple[str, Sequence[str | Path]]]) -> None:
+        """Runs commands side by side, one for each core."""
+        waiting = list(enumerate(steps))
+        running: list[tuple[str, subprocess.Popen[bytes], Path]] = []
+        try:
+            while waiting or running:
+                while waiting and len(running) < len(os.sched_getaffinity(0)):
+                    index, (title, command) = waiting.pop(0)
+                    log = self._scratch / f"{index}.log"
+                    running.append((title, self._start(command, log), log))
+                self._progress.wait(", ".join(title for title, _, _ in running))
+                for step in [step for step in running if step[1].poll() is not None]:
+                    running.remove(step)
+                    self._finish(*step)
+        finally:
+            for _, process, _ in running:
+                process.terminate()
+                process.wait()
+
+    def _start(self, command: Sequence[str | Path], log: Path) -> subprocess.Popen[bytes]:
+        environment = os.environ | {"TMPDIR": str(self._scratch)}
+        with log.open("wb") as output:
+            return subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
+            )
+
+    def _finish(self, title: str, process: subprocess.Popen[bytes], log: Path) -> None:
+        text = self._without_aliases(log.read_bytes().decode(errors="replace"))
+        stub = rf"{re.escape(str(self._scratch))}/unit\d+\.(cu|cpp)"
+        text = re.sub(rf"^In file included from {stub}:\d+:\n|,\n +from {stub}:\d+", "", text, flags=re.M)
+        text = re.sub(rf' in the compilation of "{stub}"', "", text).strip()
+        if process.returncode:
+            text = text or f"the compiler ended with status {process.returncode}"
+            raise BuildError(f"{self._recipe.source} failed to build while {title}:\n{text}")
+        if text:
+            self._progress.clear()
+            print(text, file=sys.stderr)
+
+
+def _linked_files(flags: Sequence[str]) -> set[Path]:
+    """The archives and objects that the link may have copied code from."""
+    folders = [Path(flag[2:]) for flag in flags if flag.startswith("-L")]
+    archives = [
+        folder / f"lib{flag[2:]}.a" for flag in flags if re.match("-l[^:]", flag) for folder in folders
+    ]
+    named = [Path(flag) for flag in flags if flag.endswith((".a", ".o")) and not flag.startswith("-")]
+    return {path.absolute() for path in (*archives, *named) if path.exists()}

@@ -1,0 +1,119 @@
+"""From a path to a module of callables."""
+
+import contextlib
+import functools
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from opsmith._jit.compiler import Build, BuildError
+from opsmith._jit.progress import Progress
+from opsmith._jit.recipe import Recipe, StrPath, make_recipe
+from opsmith._native import core
+from opsmith._paths import cache_folder
+
+_ATTEMPTS = 3
+
+
+class Function(functools.partial[Any]):
+    """A loaded operator. It stays with the version that it was loaded as."""
+
+    def __init__(self, operator: core.Operator) -> None:
+        self._operator = operator
+        self.__name__ = operator.name
+        inputs = [p for p in operator.parameters if p["kind"] != "output"]
+        outputs = [f"{p['name']}=None" for p in operator.parameters if p["kind"] == "output"]
+        names = [p["name"] + ("" if p["required"] else "=...") for p in inputs]
+        self.__doc__ = f"{operator.name}({', '.join([*names, '*', *outputs, 'kernel=None'])})"
+
+    def __repr__(self) -> str:
+        return f"<opsmith operator {self.__doc__}>"
+
+
+def load(
+    path: StrPath,
+    *,
+    defines: Mapping[str, object] | None = None,
+    include_paths: Sequence[StrPath] = (),
+    nvcc_flags: Sequence[str] = (),
+    cxx_flags: Sequence[str] = (),
+    link_flags: Sequence[str] = (),
+    cutlass: StrPath | None = None,
+) -> ModuleType:
+    """Compiles a folder or a .cu or .cpp file unless the cache has it, and registers what it defines.
+
+    The module has a function for each operator that the source defines or adds a kernel to. Loading a path
+    again replaces its last version, whose functions and captured graphs go on running the old code.
+
+    `defines` are macros, such as `{"TILE": 128}`. `cxx_flags` go to the host compiler for every file.
+    `cutlass` is a CUTLASS checkout to use in place of Opsmith's. Raises `BuildError` with the compiler's
+    message if the build fails, and then the last version stays.
+    """
+    source = _existing(path)
+    options = (defines or {}, include_paths, nvcc_flags, cxx_flags, link_flags, cutlass)
+    if source.suffix == ".so" and source.is_file():
+        if any(options):
+            raise ValueError(f"{source} is already built, so it takes no build options")
+        binary = _cached_copy(source)
+    else:
+        binary = _cached_build(make_recipe(source, *options))
+    functions = {op.name: Function(op) for op in core.load_library(binary, str(source))}
+    module = ModuleType(source.stem, f"The operators of {source}.")
+    vars(module).update(functions, __file__=str(source), __all__=list(functions))
+    return module
+
+
+def _existing(path: StrPath) -> Path:
+    if path == "":
+        raise ValueError("path is empty, but must name a folder or a source file")
+    source = Path(path).expanduser().resolve()
+    if not source.exists():
+        raise FileNotFoundError(f"{path} doesn't exist, so there is nothing to load")
+    if re.search("[\n\r\ud800-\udfff]", str(source)):
+        raise ValueError(f"{str(source)!r} can't be built: its path has a line break, or is not UTF-8")
+    return source
+
+
+def _cache_for(source: Path, key: str) -> core.BuildCache:
+    name = re.sub(r"[^A-Za-z0-9_]", "_", source.stem)[:40]
+    return core.BuildCache(cache_folder() / "builds", name, key)
+
+
+@contextlib.contextmanager
+def _locked(cache: core.BuildCache, source: Path) -> Iterator[Progress]:
+    progress = Progress()
+    try:
+        while not cache.try_lock():
+            progress.wait(f"waiting for another build of {source.name}")
+        yield progress
+    finally:
+        cache.unlock()
+        progress.clear()
+
+
+def _cached_build(recipe: Recipe) -> Path:
+    cache = _cache_for(recipe.source, recipe.key())
+    if found := cache.find():
+        return found
+    for _ in range(_ATTEMPTS):
+        with (
+            _locked(cache, recipe.source) as progress,
+            tempfile.TemporaryDirectory(prefix="opsmith") as scratch,
+        ):
+            if found := cache.find() or cache.publish(
+                *Build(recipe, Path(scratch).resolve(), progress).run()
+            ):
+                return found
+    raise BuildError(f"{recipe.source} or one of its headers changed during each of {_ATTEMPTS} builds")
+
+
+def _cached_copy(library: Path) -> Path:
+    """A copy named by its content, since the dynamic linker would take a rebuilt file for the old one."""
+    cache = _cache_for(library, ascii(library))
+    with _locked(cache, library):
+        if found := cache.find() or cache.publish(library, [library]):
+            return found
+    raise BuildError(f"{library} is still being written")

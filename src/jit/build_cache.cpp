@@ -1,0 +1,157 @@
+#include "jit/build_cache.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <fstream>
+#include <unordered_map>
+
+#include "opsmith/error.h"
+
+namespace opsmith::jit {
+namespace {
+
+namespace fs = std::filesystem;
+using Clock = std::chrono::system_clock;
+
+constexpr const char* kFormat = "opsmith build 1";
+
+/// Digests sets of inputs, reading each file once however many sets it is in.
+class Digester {
+ public:
+  std::string operator()(std::string recipe, const std::vector<Path>& inputs) {
+    for (const Path& input : inputs) {
+      const auto [known, is_new] = files_.try_emplace(input.native(), "absent");
+      if (is_new) {
+        if (const auto bytes = contents_of(input)) known->second = digest_of(*bytes);
+      }
+      recipe.append("\n").append(input.native()).append(" ").append(known->second);
+    }
+    return digest_of(recipe);
+  }
+
+ private:
+  std::unordered_map<std::string, std::string> files_;
+};
+
+/// Goes by the inode's change time, which can't be set back. One in the future is another machine's clock.
+bool changed_since(const Path& file, Clock::time_point start) {
+  struct stat status{};
+  if (stat(file.c_str(), &status) != 0) return false;
+  const Clock::time_point changed(std::chrono::seconds(status.st_ctim.tv_sec) +
+                                  std::chrono::nanoseconds(status.st_ctim.tv_nsec));
+  return start < changed && changed <= Clock::now();
+}
+
+Path library_of(Path entry) { return entry.replace_extension(".so"); }
+
+[[noreturn]] void refuse_folder(const Path& folder, const std::string& reason) {
+  throw Error("the build cache can't write to ", folder.native(), " (", reason,
+              "): set OPSMITH_CACHE to a folder that it can");
+}
+
+}  // namespace
+
+BuildCache::BuildCache(const Path& root, const std::string& name, const std::string& recipe)
+    : name_(name), recipe_(Text(kFormat, "\n", OPSMITH_VERSION, "\n", recipe).c_str()) {
+  folder_ = fs::absolute(root) / (name + "-" + digest_of(recipe_));
+}
+
+std::vector<Path> BuildCache::entries() const {
+  std::error_code ignored;  // the folder may not exist, and another process may be pruning it
+  std::vector<std::pair<fs::file_time_type, Path>> dated;
+  for (const auto& file : fs::directory_iterator(folder_, ignored)) {
+    if (file.path().extension() == ".inputs") dated.emplace_back(file.last_write_time(ignored), file.path());
+  }
+  std::ranges::sort(dated, std::greater{});
+  std::vector<Path> sorted(dated.size());
+  std::ranges::transform(dated, sorted.begin(), [](const auto& entry) { return entry.second; });
+  return sorted;
+}
+
+std::optional<Path> BuildCache::find() const {
+  Digester digest;
+  for (const Path& entry : entries()) {
+    std::ifstream lines(entry);
+    std::string format;
+    std::string library_digest;
+    if (!std::getline(lines, format) || format != kFormat || !std::getline(lines, library_digest)) continue;
+    std::vector<Path> inputs;
+    for (std::string line; std::getline(lines, line);) inputs.emplace_back(line);
+    if (entry.stem() != name_ + "-" + digest(recipe_, inputs)) continue;
+    // A power cut can leave a renamed file short.
+    if (digest_of(contents_of(library_of(entry)).value_or("")) != library_digest) continue;
+    std::error_code ignored;  // a read-only cache still serves
+    fs::last_write_time(entry, fs::file_time_type::clock::now(), ignored);
+    return library_of(entry);
+  }
+  return std::nullopt;
+}
+
+bool BuildCache::try_lock() {
+  if (lock_ < 0) {
+    std::error_code failure;
+    fs::create_directories(folder_, failure);
+    if (failure) refuse_folder(folder_, failure.message());
+    lock_ = open((folder_ / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (lock_ < 0) refuse_folder(folder_, std::strerror(errno));
+  }
+  // Where the file system has no locks, builds are repeated but still safe.
+  if (flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return false;
+  locked_at_ = Clock::now();
+  return true;
+}
+
+void BuildCache::unlock() {
+  if (lock_ < 0) return;
+  flock(lock_, LOCK_UN);  // closing isn't enough if the process has forked
+  close(lock_);
+  lock_ = -1;
+}
+
+std::optional<Path> BuildCache::publish(const Path& library, const std::vector<Path>& inputs) {
+  const Path entry = folder_ / (name_ + "-" + Digester()(recipe_, inputs) + ".inputs");
+  if (std::ranges::any_of(inputs, [&](const Path& input) { return changed_since(input, locked_at_); })) {
+    return std::nullopt;
+  }
+  const auto bytes = contents_of(library);
+  if (!bytes) throw Error(library.native(), " can't be read");
+  std::string list = std::string(kFormat) + "\n" + digest_of(*bytes) + "\n";
+  for (const Path& input : inputs) list.append(input.native()).append("\n");
+  write(library_of(entry), *bytes);
+  write(entry, list);
+  prune();
+  return library_of(entry);
+}
+
+void BuildCache::write(const Path& file, std::string_view bytes) const {
+  const Path partial = folder_ / Text(gettid(), ".partial").c_str();
+  std::ofstream stream(partial, std::ios::binary);
+  stream << bytes;
+  stream.close();
+  if (!stream) refuse_folder(folder_, std::strerror(errno));
+  std::error_code failure;
+  fs::rename(partial, file, failure);
+  if (failure) refuse_folder(folder_, failure.message());
+}
+
+void BuildCache::prune() const {
+  std::error_code ignored;
+  const std::vector<Path> sorted = entries();
+  for (size_t i = kKeptPerRecipe; i < sorted.size(); ++i) {
+    fs::remove(sorted[i], ignored);
+    fs::remove(library_of(sorted[i]), ignored);
+  }
+  const auto abandoned_before = fs::file_time_type::clock::now() - std::chrono::hours(1);
+  for (const auto& file : fs::directory_iterator(folder_, ignored)) {
+    if (file.path().extension() == ".partial" && file.last_write_time(ignored) < abandoned_before) {
+      fs::remove(file, ignored);
+    }
+  }
+}
+
+}  // namespace opsmith::jit

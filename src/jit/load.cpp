@@ -1,0 +1,73 @@
+#include "jit/load.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <set>
+
+#include "core/words.h"
+#include "opsmith/registry.h"
+
+namespace opsmith::jit {
+namespace {
+
+constexpr std::string_view kEntryPrefix = "opsmith_library_v";
+
+/// Reads the version from the file, since opening it would already run constructors of the wrong layout.
+void expect_our_abi(const Path& binary, const std::string& source) {
+  const std::string bytes = contents_of(binary).value_or("");
+  const size_t found = bytes.find(kEntryPrefix);
+  expect<Error>(found != std::string::npos, source,
+                " is not an Opsmith library: none of its files includes opsmith/entry.h");
+  const long version = std::strtol(&bytes[found + kEntryPrefix.size()], nullptr, 10);
+  expect<Error>(version == kAbiVersion, source, " was built for version ", version,
+                " of Opsmith's ABI, but this is version ", kAbiVersion, ": build it again");
+}
+
+const Library& open_library(const Path& binary, const std::string& source) {
+  expect_our_abi(binary, source);
+  void* handle = dlopen(binary.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* entry = handle ? dlsym(handle, Text(kEntryPrefix.data(), kAbiVersion).c_str()) : nullptr;
+  if (!entry) throw Error(source, " can't be loaded: ", dlerror());
+  return *reinterpret_cast<const Library* (*)()>(entry)();
+}
+
+/// Whether the registry already has all of the library, so that adding it would only discard good plans.
+bool is_registered(const Library& library, const Registry& registry) {
+  const std::vector<const Operator*> operators = registry.operators();
+  for (const Operator* op = library.operators; op; op = op->next_in_library()) {
+    if (!std::ranges::count(operators, op)) return false;
+  }
+  for (const Kernel* kernel = library.kernels; kernel; kernel = kernel->next_in_library) {
+    const auto has_kernel = [&](const Operator* op) {
+      return std::ranges::count(registry.kernels(*op), kernel) > 0;
+    };
+    const auto wanted = std::ssize(split(kernel->info.operators));
+    if (wanted == 0 || std::ranges::count_if(operators, has_kernel) != wanted) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+std::vector<const Operator*> load_library(const Path& binary, const std::string& source) {
+  const Library& library = open_library(binary, source);
+  expect(library.operators || library.kernels, source,
+         " defines nothing to register: it needs an Operator or a KernelOf at namespace scope");
+  Registry& registry = Registry::global();
+  if (!is_registered(library, registry)) {
+    registry.add(library, {.source = source, .binary = binary, .digest = binary.stem()});
+  }
+
+  std::set<std::string_view> names;
+  for (const Operator* op = library.operators; op; op = op->next_in_library()) names.insert(op->name());
+  for (const Kernel* kernel = library.kernels; kernel; kernel = kernel->next_in_library) {
+    for (const std::string_view name : split(kernel->info.operators)) names.insert(name);
+  }
+  std::vector<const Operator*> operators(names.size());
+  std::ranges::transform(names, operators.begin(),
+                         [&](std::string_view name) { return &registry.find(name); });
+  return operators;
+}
+
+}  // namespace opsmith::jit
