@@ -31,6 +31,17 @@ def default_device() -> str:
     return "cuda" if core.gpus() else "cpu"
 
 
+def device_of(device: object) -> str:
+    """The name of a device that this machine has. None stands for the default."""
+    name = default_device() if device is None else str(device)
+    if not (parts := re.fullmatch(r"cpu|cuda(?::([0-9]+))?", name)):
+        raise ValueError(f"device is {name!r}, but must be cpu, cuda or cuda:N")
+    if name != "cpu" and int(parts[1] or 0) >= (count := len(core.gpus())):
+        why = f"the last GPU is cuda:{count - 1}" if count else f"there is no GPU: {core.why_no_gpu()}"
+        raise ValueError(f"device is {name!r}, but {why}")
+    return name
+
+
 def find_tool(name: str) -> Path | None:
     """Looks in `CUDA_HOME`, on the PATH, in NVIDIA's Python packages, then where the toolkit usually is."""
     home = [f"{os.environ['CUDA_HOME']}/bin"] if "CUDA_HOME" in os.environ else []
