@@ -1,0 +1,140 @@
+// float64 and divisions in the hot loops of a kernel that needs neither.
+#include <algorithm>
+
+#include "sass/findings.h"
+#include "sass/text.h"
+
+namespace opsmith::sass {
+namespace {
+
+// A division takes about 20 issue slots. Below a twentieth of its loop it isn't worth a finding.
+constexpr int kLoopInstructionsPerDivision = 400;
+
+bool converts_float64(const Instruction& each) {
+  return each.is({"F2F"}) && each.has("F64") && each.has("F32");
+}
+
+// Every integer division starts from a reciprocal of the divisor, rounded up.
+bool starts_integer_division(const Instruction& each) { return each.is({"I2F"}) && each.has("RP"); }
+
+// A float64 kernel's library calls use some fp32 too, but don't widen fp32 data.
+bool is_float32_kernel(const std::vector<Instruction>& code) {
+  const auto widens = [](const Instruction& each) {
+    return each.is({"F2F"}) && each.modifiers.starts_with(".F64.F32");
+  };
+  return std::ranges::any_of(code, widens) ||
+         std::ranges::count_if(code, &Instruction::is_float32_arithmetic) >
+             std::ranges::count_if(code, &Instruction::is_float64_arithmetic);
+}
+
+void check_float64(const Subject& subject, KernelReport& report) {
+  if (!is_float32_kernel(subject.code)) return;
+  std::vector<int> found;
+  for (const LoopNode& loop : subject.forest.loops) {
+    if (!loop.hot) continue;
+    std::vector<int> body = subject.unguarded_body(loop);
+    if (std::ranges::none_of(body, [&](int i) { return subject.code[i].is_float64_arithmetic(); })) continue;
+    std::ranges::copy_if(body, std::back_inserter(found), [&](int i) {
+      return subject.code[i].is_float64_arithmetic() || converts_float64(subject.code[i]);
+    });
+  }
+  if (found.empty()) return;
+  Finding finding = subject.finding(kFloat64, found);
+  finding.summary =
+      concat(counted(found.size(), "float64 instruction"), " in an fp32 kernel, ", placement(finding));
+  finding.cause =
+      "A literal without its f (0.1), a double variable or a double function promotes the expression. "
+      "float64 runs "
+      "at half of fp32's rate on data-centre GPUs and at 1/64 on the others, and each conversion is slower "
+      "still.";
+  finding.remedy =
+      "Write 0.1f, and call the float functions (expf, sqrtf). For an accurate sum, add in blocks or use "
+      "compensated summation.";
+  report.findings.push_back(std::move(finding));
+}
+
+struct Divisions {
+  std::vector<int> floating;
+  std::vector<int> integer;
+};
+
+// A 64-bit division and a reciprocal test their operands, and call a subroutine for the hard case. So the
+// call lies one branch off the path of every iteration.
+void add_called_divisions(const Subject& subject, const LoopNode& loop, const std::vector<bool>& divides,
+                          Divisions& found) {
+  for (const int i : subject.body(loop)) {
+    const auto callee = subject.graph.callees.find(i);
+    if (callee == subject.graph.callees.end()) continue;
+    const int block = subject.graph.block_of[i];
+    const auto& predecessors = subject.graph.blocks[block].predecessors;
+    if (subject.forest.guarded[block] &&
+        (predecessors.size() != 1 || subject.forest.guarded[predecessors[0]]))
+      continue;
+    if (divides[callee->second]) {
+      found.integer.push_back(i);
+    } else if (contains(subject.code[i].text, "rcp_rn_f32")) {
+      found.floating.push_back(i);
+    }
+  }
+}
+
+Divisions find_divisions(const Subject& subject) {
+  std::vector<bool> divides;
+  for (size_t root = 0; root < subject.graph.roots.size(); ++root) {
+    const auto code = subject.code.begin();
+    divides.push_back(std::any_of(code + subject.graph.blocks[subject.graph.roots[root]].begin,
+                                  code + subject.graph.end_of_root(root), starts_integer_division));
+  }
+  Divisions all;
+  for (const LoopNode& loop : subject.forest.loops) {
+    if (!loop.hot) continue;
+    Divisions found;
+    for (const int i : subject.unguarded_body(loop)) {
+      if (subject.code[i].is({"FCHK"})) found.floating.push_back(i);
+      if (starts_integer_division(subject.code[i])) found.integer.push_back(i);
+    }
+    add_called_divisions(subject, loop, divides, found);
+    if ((std::ssize(found.floating) + std::ssize(found.integer)) * kLoopInstructionsPerDivision < loop.size)
+      continue;
+    all.floating.insert(all.floating.end(), found.floating.begin(), found.floating.end());
+    all.integer.insert(all.integer.end(), found.integer.begin(), found.integer.end());
+  }
+  return all;
+}
+
+void check_divisions(const Subject& subject, KernelReport& report) {
+  const Divisions divisions = find_divisions(subject);
+  if (!divisions.floating.empty()) {
+    Finding finding = subject.finding(kSlowDivision, divisions.floating);
+    finding.summary =
+        concat(counted(divisions.floating.size(), "IEEE fp32 division"), " ", placement(finding));
+    finding.cause =
+        "A correctly rounded a / b takes a reciprocal, several FFMA, a range check and a branch to a slow "
+        "path.";
+    finding.remedy =
+        "Multiply by a reciprocal computed outside the loop, or use __fdividef(a, b), which is good to 2 "
+        "ulp.";
+    report.findings.push_back(std::move(finding));
+  }
+  if (!divisions.integer.empty()) {
+    Finding finding = subject.finding(kSlowDivision, divisions.integer);
+    finding.summary = concat(counted(divisions.integer.size(), "integer division"), " by a run-time value ",
+                             placement(finding));
+    finding.cause =
+        "GPUs have no integer divider: / and % take about 20 instructions for 32 bits, and about 80 for 64.";
+    finding.remedy =
+        "Make the divisor a compile-time constant, advance quotient and remainder by addition, or precompute "
+        "a "
+        "multiplier (cutlass::FastDivmod). Use 32-bit indices where they fit.";
+    report.findings.push_back(std::move(finding));
+  }
+}
+
+}  // namespace
+
+void check_arithmetic(const Subject& subject, KernelReport& report) {
+  check_float64(subject, report);
+  check_divisions(subject, report);
+}
+
+}  // namespace opsmith::sass

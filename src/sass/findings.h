@@ -1,0 +1,56 @@
+// The checks, and the analysed function that they all read.
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "opsmith/sass.h"
+#include "sass/frame.h"
+
+namespace opsmith::sass {
+
+inline constexpr std::string_view kDeadLocalStore = "dead-local-store";
+inline constexpr std::string_view kLocalArray = "local-array";
+inline constexpr std::string_view kRegisterSpill = "register-spill";
+inline constexpr std::string_view kNarrowGlobalAccess = "narrow-global-access";
+inline constexpr std::string_view kGenericLoad = "generic-load";
+inline constexpr std::string_view kFloat64 = "float64-in-loop";
+inline constexpr std::string_view kSlowDivision = "slow-division";
+inline constexpr std::string_view kSerializedWgmma = "serialized-wgmma";
+inline constexpr std::string_view kIgnoredSetmaxnreg = "ignored-setmaxnreg";
+inline constexpr std::string_view kSlowMatrixPath = "slow-matrix-path";
+
+struct Subject {
+  Subject(const Listing& listing, const Function& function);
+
+  const Function& function;
+  const std::vector<Instruction>& code;
+  const std::vector<std::string>& source_files;
+  FunctionFacts facts;
+  FlowGraph graph;
+  LoopForest forest;
+  Frame frame;
+
+  std::uint64_t offset_of(int instruction) const;
+  std::optional<SourceLine> source_of(int instruction) const;
+  /// The loop's own instructions, in the order of execution.
+  std::vector<int> body(const LoopNode& loop) const;
+  /// Those of them that no branch skips.
+  std::vector<int> unguarded_body(const LoopNode& loop) const;
+
+  /// A finding at these instructions, which has yet to be put into words.
+  Finding finding(std::string_view kind, std::vector<int> instructions) const;
+};
+
+/// "in the inner loop (depth 2)", "in a loop (depth 1)" or "outside any loop".
+std::string placement(const Finding& finding);
+
+// Each adds its findings and notes to a report whose resources are already filled in.
+void check_local_memory(const Subject& subject, KernelReport& report);
+void check_memory_accesses(const Subject& subject, KernelReport& report);
+void check_arithmetic(const Subject& subject, KernelReport& report);
+void check_warpgroups(const Subject& subject, KernelReport& report);
+void check_matrix_path(const Subject& subject, KernelReport& report);
+
+}  // namespace opsmith::sass
