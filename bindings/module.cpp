@@ -5,6 +5,7 @@ namespace opsmith::python {
 
 void bind_jit(nb::module_& module);
 void bind_operator(nb::module_& module);
+void bind_sass(nb::module_& module);
 void bind_system(nb::module_& module);
 void bind_tensor(nb::module_& module);
 
@@ -36,6 +37,7 @@ NB_MODULE(_core, module) {
   bind_errors(module);
   bind_operator(module);
   bind_jit(module);
+  bind_sass(module);
   bind_system(module);
   bind_tensor(module);
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(release_operands));

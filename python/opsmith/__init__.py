@@ -1,6 +1,7 @@
 """Opsmith: write a GPU kernel, prove it against PyTorch, time it, and dispatch to it where it wins."""
 
 from opsmith._explain import explain
+from opsmith._inspect import inspect
 from opsmith._jit.compiler import BuildError
 from opsmith._jit.load import load
 from opsmith._matmul import addmm, gated_linear, linear, matmul, scaled_matmul
@@ -22,6 +23,7 @@ __all__ = [
     "fill",
     "gated_linear",
     "generate",
+    "inspect",
     "kernels",
     "linear",
     "load",

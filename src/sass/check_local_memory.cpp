@@ -53,7 +53,7 @@ void report_dead_stores(const Subject& subject, const std::vector<int>& stores, 
                             "optimisation because "
                             "dead-store elimination must prove that nothing reads the address, and it gives "
                             "up on an address that "
-                            "varies at run time."
+                            "varies at run time. A volatile array has the same effect."
                           : "An array or struct lives in local memory, most likely because of a run-time "
                             "index elsewhere, a volatile "
                             "qualifier or an address that was taken. The stores survive optimisation because "

@@ -59,8 +59,9 @@ std::string_view without_metrics(std::string_view text) {
     const std::string_view gap = take_while(text.substr(at), is_space);
     const std::string_view next = first_word(text.substr(at + gap.size()));
     const bool wide = gap.size() > 1 || gap == "\t";
-    const bool metric = !next.empty() && (is_digit(next[0]) || next == "-") && !next.starts_with("0x");
-    if (wide && words > 0 && text[at - 1] != ',' && (metric || (words > 1 && contains(gap, "\t")))) {
+    const bool figure = !next.empty() && (is_digit(next[0]) || next == "-") && !next.starts_with("0x");
+    const bool word = next.size() > 2 && is_upper(next[0]) && is_lower(next[1]);  // "Global", "Load"
+    if (wide && words > 0 && text[at - 1] != ',' && (figure || word || (words > 1 && contains(gap, "\t")))) {
       return text.substr(0, at);
     }
     at += gap.size();
@@ -78,6 +79,11 @@ std::string plain_columns(std::string_view line) {
   while (!line.empty()) {
     if (consume(line, "\xC2\xA0") || consume(line, "\xEF\xBB\xBF")) {
       plain += ' ';
+      continue;
+    }
+    if (consume(line, "\x1b[")) {
+      line.remove_prefix(take_while(line, [](char c) { return is_digit(c) || c == ';'; }).size());
+      consume(line, "m");
       continue;
     }
     const char c = line.front();

@@ -13,8 +13,7 @@ namespace {
 [[noreturn]] void reject(int line_number, std::string_view line) {
   constexpr size_t kLongestQuote = 80;
   std::string quote(line.substr(0, kLongestQuote));
-  std::ranges::replace_if(
-      quote, [](char c) { return c < ' ' || c > '~'; }, '?');
+  std::ranges::replace_if(quote, [](char c) { return c < ' ' || c > '~'; }, '?');
   throw std::invalid_argument(
       concat("line ", line_number, " is not SASS: \"", quote, line.size() > kLongestQuote ? "...\"" : "\""));
 }

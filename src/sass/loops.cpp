@@ -91,7 +91,7 @@ bool is_poll(const LoopNode& loop, const Function& function, const FlowGraph& gr
            (each.opcode.starts_with("ATOM") && (each.has("CAS") || each.has("CAST")));
   };
   const auto works = [](const Instruction& each) {
-    return each.is_tensor_core() || each.is({"UTMALDG", "UBLKCP", "LDGSTS", "STG", "STL", "FFMA"});
+    return each.is_tensor_core() || each.is({"UTMALDG", "UBLKCP", "LDGSTS", "STG", "FFMA"});
   };
   return loop.size == 1 || (loop.size <= kLongestPoll && any_in(loop, function, graph, waits) &&
                             !any_in(loop, function, graph, works));

@@ -121,7 +121,10 @@ bool Metadata::read_compiler_log(std::string_view line) {
 
 FunctionFacts Metadata::facts(const std::string& arch, const std::string& symbol) const {
   FunctionFacts facts;
-  if (const auto found = by_arch_.find({arch, symbol}); found != by_arch_.end()) facts = found->second;
+  // For a lone cubin, cuobjdump prints the resources before it names the architecture.
+  for (const std::string& heading : {std::string(), arch}) {
+    if (const auto found = by_arch_.find({heading, symbol}); found != by_arch_.end()) facts = found->second;
+  }
   if (const auto found = any_arch_.find(symbol); found != any_arch_.end()) {
     facts.ptx_sets_registers = found->second.ptx_sets_registers;
     facts.wgmma_remark = found->second.wgmma_remark;

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opsmith._cli import doctor
+from opsmith._cli import doctor, inspect, profile
 from opsmith._native import core
 
 app = typer.Typer(
@@ -20,6 +20,8 @@ def _keep_subcommands() -> None:
     pass
 
 
+app.command()(inspect.inspect)
+app.command()(profile.profile)
 app.command()(doctor.doctor)
 
 

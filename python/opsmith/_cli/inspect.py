@@ -1,0 +1,81 @@
+import dataclasses
+import sys
+from collections.abc import Iterable
+from typing import Annotated
+
+import typer
+
+from opsmith import _inspect
+from opsmith._cli.options import JsonOption, console, print_json
+from opsmith._inspect.diff import compare
+from opsmith._inspect.render import render_changes, render_inspection
+from opsmith._inspect.results import FORMAT_VERSION, Finding, Inspection
+from opsmith._native import core
+
+_TARGET_HELP = (
+    "An operator, a kernel, a .cu file, a cubin, a library or a SASS listing; - for standard input."
+)
+_FAIL_ON_HELP = f"Fail only for this kind: any, none, {', '.join(core.finding_kinds())}. May be repeated."
+
+
+def inspect(
+    target: Annotated[str | None, typer.Argument(help=_TARGET_HELP, show_default=False)] = None,
+    diff: Annotated[
+        tuple[str, str] | None,
+        typer.Option(metavar="OLD NEW", help="Compare two targets. Only new findings fail."),
+    ] = None,
+    fail_on: Annotated[list[str] | None, typer.Option(metavar="KIND", help=_FAIL_ON_HELP)] = None,
+    kernel: Annotated[
+        str | None, typer.Option(help="An operator's kernel or family; elsewhere, part of a function's name.")
+    ] = None,
+    arch: Annotated[
+        str | None, typer.Option(help="Such as sm_80, or all. Default: this machine's GPU, else the newest.")
+    ] = None,
+    threads: Annotated[int | None, typer.Option(help="Threads in a block, for the occupancy.")] = None,
+    dynamic_shared: Annotated[
+        int | None, typer.Option(help="A block's dynamic shared memory, in bytes.")
+    ] = None,
+    json: JsonOption = False,
+) -> None:
+    """Say what is wrong with a kernel's machine code, and on which source line. Needs no GPU."""
+    failing = _failing_kinds(fail_on or ["any"])
+
+    def read(name: str) -> Inspection:
+        source = sys.stdin.buffer.read() if name == "-" else name
+        try:
+            result = _inspect.inspect(
+                source, kernel=kernel, arch=arch, threads=threads, dynamic_shared=dynamic_shared
+            )
+        except ValueError as error:
+            if name in str(error) or name == "-":
+                raise
+            raise ValueError(f"{name}: {error}") from error
+        return dataclasses.replace(result, target=name)
+
+    findings: Iterable[Finding]
+    if diff is not None and target is None:
+        changes = compare(*map(read, diff))
+        findings = (finding for change in changes for finding in change.new_findings)
+        data, parts = {"old": diff[0], "new": diff[1], "kernels": changes}, render_changes(changes)
+    elif target is not None and diff is None:
+        inspection = read(target)
+        findings = inspection.findings
+        data, parts = vars(inspection), render_inspection(inspection)
+    else:
+        raise ValueError("give either a TARGET or --diff OLD NEW")
+
+    if json:
+        print_json({"version": FORMAT_VERSION, **data})
+    else:
+        for part in parts:
+            console.print(part, soft_wrap=True)
+    if any(finding.kind in failing for finding in findings):
+        raise typer.Exit(1)
+
+
+def _failing_kinds(options: list[str]) -> set[str]:
+    known = core.finding_kinds()
+    kinds = {kind.strip() for option in options for kind in option.split(",")}
+    if unknown := kinds - {*known, "any", "none"}:
+        raise ValueError(f"--fail-on is {min(unknown)!r}; expected any, none, {', '.join(known)}")
+    return set(known) if "any" in kinds else kinds

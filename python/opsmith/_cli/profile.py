@@ -1,0 +1,121 @@
+import ast
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opsmith._cli.options import JsonOption, SeedOption, console, print_json
+from opsmith._inspect.render import Rows
+from opsmith._native import core
+from opsmith._profile import FORMAT_VERSION, CannotProfile, Launch, profile_command
+from opsmith._profile.call import Call
+
+# A row is shown if the GPU reported all of its figures.
+_ROWS = {
+    "compute": "{compute_percent:.0f}% of peak",
+    "tensor cores": "{tensor_core_percent:.0f}% of peak",
+    "DRAM": "{dram_percent:.0f}% of peak",
+    "L2": "{l2_percent:.0f}% of peak, {l2_hit_percent:.0f}% hits",
+    "L1 and shared": "{l1_and_shared_percent:.0f}% of peak, {shared_bank_conflicts:,.0f} bank conflicts",
+    "local memory": "{local_load_sectors:,.0f} sectors loaded, {local_store_sectors:,.0f} stored",
+    "occupancy": "{achieved_occupancy_percent:.0f}% of a possible {theoretical_occupancy_percent:.0f}%",
+    "resources": "{registers:.0f} registers, {waves:.2f} waves",
+}
+
+
+def profile(
+    target: Annotated[
+        str,
+        typer.Argument(help="An operator or its path, a Python script, or a program.", show_default=False),
+    ],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="For an operator, NAME=VALUE. For a script or program, its own, after --.",
+            show_default=False,
+        ),
+    ] = None,
+    kernel: Annotated[
+        str | None, typer.Option(help="An operator's kernel or family; elsewhere, part of a function's name.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(help="Such as 4096x4096: once for each of the operator's tensors.")
+    ] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(help="Once, or once for each tensor. Default: float32.")
+    ] = None,
+    device: Annotated[str, typer.Option(help="cuda or cuda:N.")] = "cuda",
+    seed: SeedOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Run Nsight Compute on one kernel, and print the few figures that say what bounds it."""
+    if program := _program(target):
+        launches = profile_command([*program, *(arguments or [])], function=kernel, from_start=True)
+    else:
+        if not device.startswith("cuda"):
+            raise ValueError(f"--device is {device!r}; only cuda or cuda:N can be profiled")
+        keywords = dict(map(_keyword, arguments or []))
+        call = Call(
+            target, list(map(_shape, shape or [])), dtype or ["float32"], keywords, kernel, device, seed or 0
+        )
+        call.operator()
+        if not core.gpus():
+            raise CannotProfile(f"can't profile: {core.why_no_gpu()}. `opsmith inspect` needs no GPU")
+        launches = profile_command(call.command(), function=None, from_start=False)
+
+    if json:
+        print_json({"version": FORMAT_VERSION, "target": target, "launches": launches})
+        return
+    console.print(launches[0].name, style="bold", soft_wrap=True)
+    console.print(Rows(_rows(launches)), soft_wrap=True)
+
+
+def _program(target: str) -> list[str] | None:
+    path = Path(target).absolute()
+    if not path.is_file() or path.suffix in (".cu", ".cpp"):
+        return None
+    if path.suffix == ".py":
+        return [sys.executable, str(path)]
+    if not os.access(path, os.X_OK):
+        raise ValueError(f"{target} can't be run; `opsmith inspect` reads listings and cubins")
+    return [str(path)]
+
+
+def _shape(text: str) -> list[int]:
+    if not re.fullmatch(r"\d{1,12}([x,]\d{1,12})*", text):
+        raise ValueError(f"--shape is {text!r}; expected sizes such as 4096x4096")
+    return [int(size) for size in re.split("[x,]", text)]
+
+
+def _keyword(text: str) -> tuple[str, object]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f"argument is {text!r}; expected NAME=VALUE")
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, value
+
+
+def _rows(launches: list[Launch]) -> Iterator[tuple[str, str]]:
+    longest, *others = launches
+    yield "bound by", longest.bound_by
+    yield "time", f"{_time(longest)}, with cold caches; grid {longest.grid}, block {longest.block}"
+    for label, template in _ROWS.items():
+        if all(name in longest.figures for name in re.findall(r"\{(\w+)", template)):
+            yield label, template.format_map(longest.figures)
+    if stalls := list(longest.stalls.items())[:3]:
+        yield "warps wait for", ", ".join(f"{reason} ({cycles:.1f} cycles)" for reason, cycles in stalls)
+    shown = {longest.name}
+    for other in others:
+        if other.name not in shown:
+            shown.add(other.name)
+            yield "also ran", f"{other.name[:100]}: {_time(other)}"
+
+
+def _time(launch: Launch) -> str:
+    return f"{launch.figures['nanoseconds'] / 1000:,.1f} µs" if "nanoseconds" in launch.figures else "unknown"
