@@ -1,12 +1,13 @@
 import json
+import subprocess
 import sys
 
 import pytest
 
 from opsmith import _profile
+from opsmith._cli.profiled_call import Call
 from opsmith._machine import find_tool
 from opsmith._native import core
-from opsmith._profile.call import Call
 
 METRICS = _profile.METRICS | _profile.STALLS
 COLUMNS = [
@@ -115,27 +116,32 @@ def test_without_nsight_compute(monkeypatch):
 
 @pytest.mark.skipif(bool(core.gpus()), reason="there is a GPU")
 def test_without_a_gpu(cli):
-    done = cli("profile", "matmul", "--shape", "8x8", "--shape", "8x8")
+    done = cli("profile", "matmul", "--shape", "8x8,8x8")
     assert (done.returncode, "needs no GPU" in done.stderr) == (2, True)
 
 
-def test_an_operator_needs_its_shapes(cli):
-    done = cli("profile", "matmul", "--shape", "8x8")
-    assert (done.returncode, "for each of a, b; got 1" in done.stderr) == (2, True)
+def test_an_unknown_operator(cli):
+    done = cli("profile", "matmull")
+    assert (done.returncode, "matmull" in done.stderr) == (2, True)
 
 
 def test_the_call_that_is_profiled():
-    call = Call("linear", [[3, 8], [5, 8]], ["float16"], {"activation": "relu"}, "cpu", "cpu", 0)
+    call = Call("linear", "x=3x8,weight=5x8,activation=relu", "float16", "cpu", "cpu", 0)
     result = Call(**json.loads(call.command()[-1])).prepare()()
-    assert (result.shape, result.dtype) == ((3, 5), "float16")
+    assert (result.shape, str(result.dtype), result.min()) == ((3, 5), "torch.float16", 0)
+
+
+def test_the_profiled_program_explains_a_wrong_call():
+    command = Call("matmul", "3x8,5x8", None, None, "cpu", 0).command()
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert done.stderr.startswith("matmul") and "Traceback" not in done.stderr
 
 
 @pytest.mark.gpu
 def test_nsight_compute_itself(cli):
     assert find_tool("ncu"), "Nsight Compute is not installed"
-    done = cli(
-        "profile", "matmul", "--shape", "4096x4096", "--shape", "4096x4096", "--dtype", "bfloat16", "--json"
-    )
+    done = cli("profile", "matmul", "--shape", "4096x4096,4096x4096", "--dtype", "bfloat16", "--json")
     assert done.returncode == 0, done.stderr
     launch = json.loads(done.stdout)["launches"][0]
     assert launch["figures"].keys() == _profile.METRICS.keys()

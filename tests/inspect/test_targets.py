@@ -1,5 +1,6 @@
 """Everything that `opsmith.inspect` can be pointed at."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -81,6 +82,27 @@ def test_a_library_with_two_files_of_one_name(tool, tmp_path):
     assert len(found()) == 2
     with pytest.raises(ValueError, match=r"no machine code for a GPU \(sm_75\)"):
         found(arch="sm_75")
+
+
+def test_a_users_operator(cli, tool, tmp_path):
+    tool("nvcc", "--version")
+    shutil.copy(KERNELS / "local_memory.cu", tmp_path)
+    (tmp_path / "kernel.cpp").write_text("""
+        #include "opsmith/kernel.h"
+        using namespace opsmith;
+        struct Declines : Plan {
+          static void offer(const Problem&, Offers&) {}
+          void run(const Context&, const Call&) const override {}
+        };
+        const KernelOf<Declines> kernel({.name = "mine", .operators = "matmul"});
+    """)
+    # In a process of its own, so that the kernel doesn't stay registered for other tests.
+    done = cli("inspect", tmp_path, "--json")
+    assert done.returncode == 1, done.stderr
+    functions = json.loads(done.stdout)["kernels"]
+    (faulty,) = (function for function in functions if function["name"] == "faulty_local_array")
+    assert faulty["registered_as"] == ["mine"]
+    assert faulty["findings"][0]["source"]["file"] == str(tmp_path / "local_memory.cu")
 
 
 def test_a_compiled_triton_kernel(tmp_path, monkeypatch):

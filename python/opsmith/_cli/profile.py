@@ -1,4 +1,3 @@
-import ast
 import os
 import re
 import sys
@@ -9,10 +8,11 @@ from typing import Annotated
 import typer
 
 from opsmith._cli.options import JsonOption, SeedOption, console, print_json
+from opsmith._cli.profiled_call import Call
 from opsmith._inspect.render import Rows
 from opsmith._native import core
 from opsmith._profile import FORMAT_VERSION, CannotProfile, Launch, profile_command
-from opsmith._profile.call import Call
+from opsmith._targets import resolve
 
 # A row is shown if the GPU reported all of its figures.
 _ROWS = {
@@ -35,7 +35,7 @@ def profile(
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
-            help="For an operator, NAME=VALUE. For a script or program, its own, after --.",
+            help="A script's or program's own arguments, after --.",
             show_default=False,
         ),
     ] = None,
@@ -43,11 +43,9 @@ def profile(
         str | None, typer.Option(help="An operator's kernel or family; elsewhere, part of a function's name.")
     ] = None,
     shape: Annotated[
-        list[str] | None, typer.Option(help="Such as 4096x4096: once for each of the operator's tensors.")
+        str | None, typer.Option(help="The call, as for `check`. Default: the operator's first benchmark.")
     ] = None,
-    dtype: Annotated[
-        list[str] | None, typer.Option(help="Once, or once for each tensor. Default: float32.")
-    ] = None,
+    dtype: Annotated[str | None, typer.Option(help="The dtype of the call.")] = None,
     device: Annotated[str, typer.Option(help="cuda or cuda:N.")] = "cuda",
     seed: SeedOption = None,
     json: JsonOption = False,
@@ -58,13 +56,12 @@ def profile(
     else:
         if not device.startswith("cuda"):
             raise ValueError(f"--device is {device!r}; only cuda or cuda:N can be profiled")
-        keywords = dict(map(_keyword, arguments or []))
-        call = Call(
-            target, list(map(_shape, shape or [])), dtype or ["float32"], keywords, kernel, device, seed or 0
-        )
-        call.operator()
+        if arguments:
+            raise ValueError(f"got {arguments[0]!r}, but an operator's arguments go in --shape")
+        resolve(target)
         if not core.gpus():
             raise CannotProfile(f"can't profile: {core.why_no_gpu()}. `opsmith inspect` needs no GPU")
+        call = Call(target, shape, dtype, kernel, device, seed or 0)
         launches = profile_command(call.command(), function=None, from_start=False)
 
     if json:
@@ -83,22 +80,6 @@ def _program(target: str) -> list[str] | None:
     if not os.access(path, os.X_OK):
         raise ValueError(f"{target} can't be run; `opsmith inspect` reads listings and cubins")
     return [str(path)]
-
-
-def _shape(text: str) -> list[int]:
-    if not re.fullmatch(r"\d{1,12}([x,]\d{1,12})*", text):
-        raise ValueError(f"--shape is {text!r}; expected sizes such as 4096x4096")
-    return [int(size) for size in re.split("[x,]", text)]
-
-
-def _keyword(text: str) -> tuple[str, object]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise ValueError(f"argument is {text!r}; expected NAME=VALUE")
-    try:
-        return name, ast.literal_eval(value)
-    except (ValueError, SyntaxError):
-        return name, value
 
 
 def _rows(launches: list[Launch]) -> Iterator[tuple[str, str]]:

@@ -115,7 +115,8 @@ def kernel_report(fields: dict[str, Any], registered_as: tuple[str, ...], from_l
         hidden: dict[str, Any] = {} if from_listing else {"listing_line": None}
         instructions = tuple(Instruction(**with_source(site) | hidden) for site in each["instructions"])
         source = next((site.source for site in instructions if site.source), None)
-        return Finding(**dict(each, instructions=instructions, source=source))
+        nested: dict[str, Any] = {"instructions": instructions, "source": source}
+        return Finding(**each | nested)
 
     nested: dict[str, Any] = {
         "registered_as": registered_as,

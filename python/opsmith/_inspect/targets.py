@@ -1,18 +1,18 @@
 """Finding the machine code behind whatever the user points at."""
 
 import codecs
-import importlib
 import os
 import re
-import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from types import ModuleType
 from typing import Any
 
+from opsmith import _targets
 from opsmith._inspect import binaries
+from opsmith._jit import toolchain
 from opsmith._native import PACKAGE_FOLDER, core
-from opsmith._operators import operator_of
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ def resolve(target: object, kernel: str | None, arch: str | None) -> Target:
     if hasattr(target, "ir_module"):
         return _from_cute_dsl(target)
     try:
-        operator = operator_of(target)
+        _targets.resolve(target)
     except TypeError:
         raise TypeError(
             f"target is a {type(target).__name__}; expected an operator, a path, a listing, a cubin, what a "
             "Triton kernel's launch or warmup returns, or what cute.compile returns"
         ) from None
-    return _from_kernels(operator.name, operator.kernels(), kernel)
+    return _from_operators(target, kernel)
 
 
 def _in_family(kernel: core.Kernel, name: str) -> bool:
@@ -80,7 +80,7 @@ def _compiled_from(source: str, kernel_file: str) -> bool:
 
 def _from_kernels(name: str, kernels: list[core.Kernel], chosen: str | None) -> Target:
     if chosen is not None:
-        offered = ", ".join(kernel.name for kernel in kernels)
+        offered = ", ".join(dict.fromkeys(kernel.name for kernel in kernels))
         if not (kernels := [kernel for kernel in kernels if _in_family(kernel, chosen)]):
             raise ValueError(f"kernel is {chosen!r}, but {name} has only {offered}")
     files = {kernel.file for operator in core.operators() for kernel in operator.kernels()}
@@ -115,7 +115,7 @@ def _from_path(path: Path, kernel: str | None, arch: str | None) -> Target:
         operators = ", ".join(sorted(operator.name for operator in core.operators()))
         raise ValueError(f"{str(path)!r} is not a file, a kernel or an operator ({operators})")
     if path.is_dir() or path.suffix == ".cpp":
-        return _from_kernels(str(path), loaded_kernels(path), kernel)
+        return _from_operators(path, kernel)
     if path.suffix in (".cu", ".ptx"):
         return Target(str(path), [_compile(path, arch)])
     with path.open("rb") as file:
@@ -125,16 +125,17 @@ def _from_path(path: Path, kernel: str | None, arch: str | None) -> Target:
         return Target(str(path), _from_bytes(head + file.read()))
 
 
-def loaded_kernels(path: Path) -> list[core.Kernel]:
-    """Builds and registers a user's operator, and returns the kernels that it brings."""
-    operators = importlib.import_module("opsmith._targets").resolve(path)
-    kernels = (kernel for operator in operators for kernel in operator.kernels())
-    return [kernel for kernel in kernels if kernel.source and Path(kernel.source).resolve() == path.resolve()]
-
-
-def _include_folders() -> list[Path]:
-    packaged = (Path(folder) / "cutlass_library" / "source" / "include" for folder in sys.path)
-    return [folder for folder in (PACKAGE_FOLDER / "include", *packaged) if folder.is_dir()]
+def _from_operators(target: object, kernel: str | None) -> Target:
+    """A path or a loaded module stands only for the kernels that it brings."""
+    operators = _targets.resolve(target)
+    kernels = [each for operator in operators for each in operator.kernels()]
+    if isinstance(target, Path):
+        kernels = [
+            each for each in kernels if each.source and Path(each.source).resolve() == target.resolve()
+        ]
+    elif isinstance(target, ModuleType):
+        kernels = [each for each in kernels if each.source]
+    return _from_kernels(str(target) if isinstance(target, Path) else operators[0].name, kernels, kernel)
 
 
 def _from_bytes(data: bytes) -> list[Code]:
@@ -167,7 +168,9 @@ def _compile(source: Path, arch: str | None) -> Code:
         # nvcc pastes paths into shell commands, so it sees the user's only through links with plain names.
         folder = Path(scratch)
         includes = []
-        for index, include in enumerate([source.parent, *_include_folders()]):
+        for index, include in enumerate(
+            [source.parent, PACKAGE_FOLDER / "include", *toolchain.system_includes(None)]
+        ):
             (folder / f"include{index}").symlink_to(include.resolve())
             includes.append(f"-Iinclude{index}")
         original = str(source.resolve()).replace("\\", "\\\\").replace('"', '\\"')
