@@ -8,6 +8,7 @@ void bind_operator(nb::module_& module);
 void bind_sass(nb::module_& module);
 void bind_system(nb::module_& module);
 void bind_tensor(nb::module_& module);
+void bind_tuning(nb::module_& module);
 
 namespace {
 
@@ -40,5 +41,6 @@ NB_MODULE(_core, module) {
   bind_sass(module);
   bind_system(module);
   bind_tensor(module);
+  bind_tuning(module);
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(release_operands));
 }

@@ -42,6 +42,7 @@ struct Decision {
   Candidate candidate;  ///< has no kernel if the outputs are empty, and nothing need run
   std::unique_ptr<const Plan> plan;
   std::string why;
+  std::string label;  ///< the operator and the candidate, as a profiler shows them
   int64_t workspace_bytes = 0;
   bool deterministic = true;
   bool tensor_cores = false;

@@ -30,8 +30,10 @@ class ScopedModes {
 class Advisor {
  public:
   virtual ~Advisor() = default;
-  /// The stored winner among the kernels that `selector` allows.
-  virtual std::optional<Candidate> recall(const Problem& problem, std::string_view selector) = 0;
+  /// The stored winner among the kernels that `selector` allows. If the caller `would_race`, it counts only
+  /// if it has met all of them as they are now.
+  virtual std::optional<Candidate> recall(const Problem& problem, std::string_view selector,
+                                          bool would_race) = 0;
   /// Races those kernels and stores the winner. `call` holds the caller's tensors, or is null for a child.
   virtual std::optional<Candidate> race(const Context& context, const Problem& problem, const Call* call,
                                         std::string_view selector) = 0;
@@ -59,6 +61,9 @@ class Dispatcher {
 
   /// The advisor must outlive all calls.
   void set_advisor(Advisor* advisor);
+  /// Sees each decision but those for child plans, on the thread that asked for it. Null for none.
+  using Observer = void (*)(const Decision& decision, std::string_view selector);
+  void set_observer(Observer observer);
   /// Forgets the cached plans. Those that are running or captured live on.
   void invalidate();
   size_t cached_plans() const;

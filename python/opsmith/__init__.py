@@ -5,6 +5,7 @@ from opsmith._inspect import inspect
 from opsmith._jit.compiler import BuildError
 from opsmith._jit.load import load
 from opsmith._matmul import addmm, gated_linear, linear, matmul, scaled_matmul
+from opsmith._modes import deterministic, tuning
 from opsmith._native import core as _engine
 from opsmith._operators import kernels
 from opsmith._random import fill, generate
@@ -19,6 +20,7 @@ __all__ = [
     "Tensor",
     "Unsupported",
     "addmm",
+    "deterministic",
     "explain",
     "fill",
     "gated_linear",
@@ -29,4 +31,5 @@ __all__ = [
     "load",
     "matmul",
     "scaled_matmul",
+    "tuning",
 ]

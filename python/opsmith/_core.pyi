@@ -90,6 +90,18 @@ class BuildCache:
 
 def load_library(binary: Path, source: str, /) -> list[Operator]: ...
 
+class _Trial(TypedDict):
+    candidate: str  # a value for `kernel=`
+    outcome: str
+    seconds: float | None
+    reason: str
+
+def exchange_mode(name: str, value: bool, /) -> bool: ...
+def forget_plans() -> None: ...
+def race(operator: Operator, /, *args: Any, **kwargs: Any) -> list[_Trial]: ...
+def export_store() -> bytes: ...
+def merge_into_store(lines: bytes, source: bytes, /) -> tuple[int, int, int]: ...  # added, kept, unusable
+
 class Vendor(enum.Enum):
     cublas = 0
     cublaslt = 1

@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include "cuda/device.h"
+#include "cuda/nvtx.h"
 #include "cuda/pool.h"
 
 namespace opsmith {
@@ -23,6 +24,7 @@ void Decision::run(const Context& context, const Call& call) const {
 
 void Decision::run_in_workspace(const Context& context, const Call& call) const {
   if (!plan) return;
+  const NvtxRange range(label.c_str());
   plan->prepare(context, call);
   plan->run(context, call);
   if (!context.device.is_cuda()) return;

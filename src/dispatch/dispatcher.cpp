@@ -3,27 +3,18 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/messages.h"
 #include "core/problem_fields.h"
 #include "dispatch/plan_cache.h"
+#include "dispatch/planning.h"
 #include "opsmith/registry.h"
 
 namespace opsmith {
 namespace {
 
-bool has_work(const Problem& problem) {
-  const Operator& op = problem.op();
-  for (int i = 0; i < op.parameter_count(); ++i) {
-    if (op.parameter(i).kind == Parameter::Kind::output && problem.at(i).tensor.numel() > 0) return true;
-  }
-  return false;
-}
-
-bool has_memory(const Call& call) {
-  for (int i = 0; i < call.op().parameter_count(); ++i) {
-    const Value& value = call.at(i);
-    if (value.kind == Value::Kind::tensor && !value.tensor.data && value.tensor.numel() > 0) return false;
-  }
-  return true;
+void log(const Decision& decision, const char* remark) {
+  const std::string runs = decision.plan ? decision.candidate.selector() : "nothing";
+  print_line(Text(decision.problem, " -> ", runs, " (", decision.why, remark, ")"));
 }
 
 [[noreturn]] void refuse(const Problem& problem, std::string_view selector, const Survey& survey) {
@@ -44,9 +35,26 @@ const char* why_first(const Survey& survey, const Candidate& chosen, std::string
 
 }  // namespace
 
+bool has_work(const Problem& problem) {
+  const Operator& op = problem.op();
+  for (int i = 0; i < op.parameter_count(); ++i) {
+    if (op.parameter(i).kind == Parameter::Kind::output && problem.at(i).tensor.numel() > 0) return true;
+  }
+  return false;
+}
+
+bool has_memory(const Call& call) {
+  for (int i = 0; i < call.op().parameter_count(); ++i) {
+    const Value& value = call.at(i);
+    if (value.kind == Value::Kind::tensor && !value.tensor.data && value.tensor.numel() > 0) return false;
+  }
+  return true;
+}
+
 struct Dispatcher::State {
   PlanCache cache{kCacheCapacity};
   std::atomic<Advisor*> advisor = nullptr;
+  std::atomic<Observer> observer = nullptr;
   std::atomic<uint64_t> epoch = 0;
 };
 
@@ -88,7 +96,11 @@ std::shared_ptr<const Decision> Dispatcher::decide(const Context& context, const
     problem.complete();
     decision = choose(context, problem, call, selector);
     state_->cache.insert(std::move(own_key), decision);
+    if (log_level >= 1) log(*decision, "");
+  } else if (log_level >= 2) {
+    log(*decision, ", cached");
   }
+  if (const Observer observer = state_->observer; observer && !is_planning()) observer(*decision, selector);
   if (capturing) state_->cache.pin(decision);
   return decision;
 }
@@ -116,10 +128,11 @@ std::shared_ptr<Decision> Dispatcher::choose(const Context& context, const Probl
     const auto still_accepts = [&](const Candidate& winner) {
       return std::ranges::count(answers.candidates, winner.kernel, &Candidate::kernel) > 0;
     };
-    if (const auto winner = advisor->recall(problem, selector); winner && still_accepts(*winner)) {
+    const bool may_race = modes().tuning && !context.capturing();
+    if (const auto winner = advisor->recall(problem, selector, may_race); winner && still_accepts(*winner)) {
       if (auto decision = attempt(*winner, "the stored winner")) return decision;
     }
-    if (modes().tuning && !context.capturing()) {
+    if (may_race) {
       if (const auto winner = advisor->race(context, problem, has_memory(call) ? &call : nullptr, selector)) {
         if (auto decision = attempt(*winner, "the winner of a race")) return decision;
       }
@@ -135,6 +148,8 @@ void Dispatcher::set_advisor(Advisor* advisor) {
   state_->advisor = advisor;
   invalidate();
 }
+
+void Dispatcher::set_observer(Observer observer) { state_->observer = observer; }
 
 void Dispatcher::invalidate() {
   ++state_->epoch;

@@ -1,3 +1,5 @@
+#include "dispatch/planning.h"
+
 #include "cuda/device.h"
 #include "opsmith/dispatcher.h"
 #include "opsmith/registry.h"
@@ -7,6 +9,8 @@ namespace {
 
 constexpr int64_t kScratchAlignment = 256;
 constexpr int kDeepestComposition = 8;
+
+thread_local int depth = 0;
 
 /// Writes what a plan states into its Decision.
 class Recorder final : public Planner {
@@ -48,7 +52,6 @@ class Recorder final : public Planner {
  private:
   void add_note(const Text& note) override { decision_.notes.emplace_back(note.c_str()); }
 
-  static inline thread_local int depth = 0;
   Dispatcher& dispatcher_;
   const Context& context_;
   Decision& decision_;
@@ -56,12 +59,15 @@ class Recorder final : public Planner {
 
 }  // namespace
 
+bool is_planning() { return depth > 0; }
+
 std::shared_ptr<Decision> Dispatcher::plan(const Context& context, const Problem& problem,
                                            const Candidate& candidate) {
   const DeviceGuard guard(context.device);
   const OutsideCapture outside(context.device);
   auto decision = std::make_shared<Decision>(problem);
   decision->candidate = candidate;
+  decision->label = std::string(problem.op().name()) + " " + candidate.selector();
   Recorder planner(*this, context, *decision);
   decision->plan.reset(candidate.kernel->build(problem, planner));
   require(decision->deterministic || !problem.deterministic(), "it isn't deterministic");

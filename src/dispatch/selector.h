@@ -7,6 +7,11 @@
 
 namespace opsmith {
 
+inline std::string_view family_of(const Kernel& kernel) {
+  const std::string_view name = kernel.info.name;
+  return name.substr(0, name.find('.'));
+}
+
 /// The parsed form of a `kernel=` argument.
 struct Selector {
   std::string name;  ///< a family or a kernel; empty for all
@@ -18,8 +23,7 @@ struct Selector {
   }
 
   bool allows(const Kernel& kernel) const {
-    const std::string_view full = kernel.info.name;
-    return name.empty() || full == name || full.substr(0, full.find('.')) == name;
+    return name.empty() || kernel.info.name == name || family_of(kernel) == name;
   }
 };
 

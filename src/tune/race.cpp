@@ -1,0 +1,276 @@
+// A race has three stages: each entrant is checked and timed once, the close ones run heats, and the best
+// of those run a final.
+#include "tune/race.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <map>
+#include <tuple>
+
+#include "core/messages.h"
+#include "dispatch/selector.h"
+#include "opsmith/dispatcher.h"
+#include "opsmith/registry.h"
+#include "tune/track.h"
+
+namespace opsmith::tune {
+namespace {
+
+using Outcome = Trial::Outcome;
+using Clock = std::chrono::steady_clock;
+
+constexpr int kEntrantsPerKernel = 12;     // estimates compare well within a kernel, but not between kernels
+constexpr int kUnrankedPerKernel = 32;     // where estimates tie, they can't say which to leave out
+constexpr double kHopeless = 4;            // times the best so far
+constexpr double kPatienceSeconds = 0.02;  // spent on a hopeless kernel before its other entrants are skipped
+constexpr double kLongCallSeconds = 1e-3;  // one such call is enough for a replay
+constexpr auto kProgressInterval = std::chrono::seconds(5);
+
+/// Who goes on to a stage, and how long it runs.
+struct Stage {
+  double margin;  ///< over the best time of the entrant's family
+  int places;     ///< overall
+  int places_per_family;
+  double seconds;
+  int fewest_rounds;
+  int most_rounds;
+};
+constexpr Stage kHeats{1.5, 16, 6, 0.04, 2, 5};
+constexpr Stage kFinal{1.12, 5, 2, 0.15, 5, 15};
+
+/// How many calls make a replay long enough to hide the cost of starting it.
+int calls_lasting(double wanted_seconds, double seconds_each, int most) {
+  const double fewest = seconds_each < kLongCallSeconds ? 2 : 1;
+  return static_cast<int>(std::clamp<double>(std::ceil(wanted_seconds / seconds_each), fewest, most));
+}
+
+/// The baseline kernel's plan, or failing that the one that runs untuned. Null if there is no plan at all.
+std::shared_ptr<const Decision> plan_baseline(const Context& context, const Problem& problem) {
+  const Registry& registry = Registry::global();
+  const std::string home = registry.origin(problem.op()).source;
+  std::vector<Candidate> candidates = Dispatcher::survey(context, problem, {}, false).candidates;
+  std::ranges::stable_partition(candidates, [&](const Candidate& candidate) {
+    return candidate.kernel->info.baseline && registry.origin(*candidate.kernel).source == home;
+  });
+  for (const Candidate& candidate : candidates) {
+    try {
+      return Dispatcher::global().plan(context, problem, candidate);
+    } catch (const Unsupported&) {
+      continue;
+    }
+  }
+  return nullptr;
+}
+
+struct Entrant : Trial {
+  std::shared_ptr<const Decision> decision;
+  std::optional<measure::Replay> replay;
+};
+
+class Race {
+ public:
+  Race(const Context& context, std::shared_ptr<const Decision> baseline, const Call* call)
+      : context_(context),
+        baseline_(std::move(baseline)),
+        problem_(baseline_->problem),
+        track_(context, *baseline_, call) {}
+  ~Race() {
+    // An interrupted race may have left work queued, whose plans are about to go.
+    if (context_.device.is_cuda() && cudaStreamSynchronize(context_.stream) != cudaSuccess)
+      cudaGetLastError();
+  }
+
+  std::vector<Trial> run(const std::vector<Candidate>& candidates) {
+    entrants_.resize(candidates.size());
+    for (size_t i = 0; i < candidates.size(); ++i) entrants_[i].candidate = candidates[i];
+    // The baseline goes last, when it is known whether a second run could be worth its time.
+    std::ranges::stable_partition(entrants_, [&](const Entrant& entrant) { return !is_baseline(entrant); });
+    std::vector<Entrant*> field;
+    for (Entrant& entrant : entrants_) {
+      check_interrupt();
+      show_progress(entrant);
+      qualify(entrant);
+      if (entrant.outcome == Outcome::slower) field.push_back(&entrant);
+    }
+    narrow(field, kHeats);
+    time(field, kHeats);
+    narrow(field, kFinal);
+    run_final(field);
+
+    std::vector<Trial> trials(entrants_.begin(), entrants_.end());
+    std::ranges::stable_sort(trials, {}, [](const Trial& t) { return std::pair(t.outcome, t.seconds); });
+    return trials;
+  }
+
+ private:
+  struct Record {
+    int entered = 0;
+    double last_estimate = 0;
+    double best = HUGE_VAL;
+    double spent = 0;
+  };
+
+  bool is_baseline(const Trial& trial) const {
+    return trial.candidate.kernel == baseline_->candidate.kernel &&
+           trial.candidate.config == baseline_->candidate.config;
+  }
+
+  const char* reason_to_skip(const Candidate& candidate) {
+    const Record& record = records_[candidate.kernel];
+    const double estimate = candidate.estimated_seconds;
+    if (record.entered >= (estimate == record.last_estimate ? kUnrankedPerKernel : kEntrantsPerKernel)) {
+      return "its kernel has more promising configurations";
+    }
+    if (record.spent > kPatienceSeconds && record.best > kHopeless * best_) return "its kernel is far behind";
+    const bool costly = estimate < Offers::kNoEstimate && estimate > kPatienceSeconds;
+    return costly && estimate > 4 * kHopeless * best_ ? "its estimate is far behind" : nullptr;
+  }
+
+  void qualify(Entrant& entrant) {
+    if (is_baseline(entrant)) {
+      entrant.decision = baseline_;
+      const bool alone = best_ == HUGE_VAL;
+      const double seconds = track_.baseline_seconds();
+      if (seconds > kPatienceSeconds && (alone || seconds > kHopeless * best_)) {
+        entrant.outcome = Outcome::slower;
+        entrant.seconds = seconds;
+        return;
+      }
+    } else if (const char* reason = reason_to_skip(entrant.candidate)) {
+      entrant.reason = reason;
+      return;
+    }
+    attempt(entrant, [&] {
+      if (entrant.decision) return screen(entrant, track_.baseline_seconds());
+      entrant.decision = Dispatcher::global().plan(context_, problem_, entrant.candidate);
+      screen(entrant, track_.check(*entrant.decision));
+    });
+  }
+
+  void screen(Entrant& entrant, double first_run_seconds) {
+    // All but the slow get the same number of calls, from the least time that the problem could take.
+    const double floor = context_.device.is_cuda()
+                             ? std::max({problem_.bytes() / 3e12, problem_.flops() / 8e14, 2e-6})
+                             : std::max({problem_.bytes() / 1e10, problem_.flops() / 1e10, 1e-6});
+    const int calls = first_run_seconds > kLongCallSeconds ? 1 : calls_lasting(100e-6, floor, 16);
+    const measure::Replay* replay = &capture(entrant, calls);
+    entrant.seconds = track_.timer().medians({&replay, 1}, 1).front();
+    entrant.outcome = Outcome::slower;
+    Record& record = records_[entrant.candidate.kernel];
+    ++record.entered;
+    record.last_estimate = entrant.candidate.estimated_seconds;
+    record.best = std::min(record.best, entrant.seconds);
+    record.spent += entrant.seconds * (replay->calls() + 1);
+    best_ = std::min(best_, entrant.seconds);
+  }
+
+  const measure::Replay& capture(Entrant& entrant, int calls) {
+    try {
+      return entrant.replay.emplace(track_.replay(entrant.decision, calls));
+    } catch (const Error&) {
+      // Another thread that waits for the whole device spoils a capture, through no fault of the plan's.
+      return entrant.replay.emplace(track_.replay(entrant.decision, calls));
+    }
+  }
+
+  /// Puts an entrant out of the race if `step` throws, unless it took the GPU's context with it.
+  template <class Step>
+  void attempt(Entrant& entrant, const Step& step) {
+    const auto put_out = [&](Outcome outcome, const Error& error) {
+      static_cast<Trial&>(entrant) = {entrant.candidate, outcome, 0, error.what()};
+    };
+    try {
+      step();
+    } catch (const Unsupported& decline) {
+      put_out(Outcome::declined, decline);
+    } catch (const OutOfMemory& shortage) {
+      put_out(Outcome::declined, shortage);
+    } catch (const Error& error) {
+      put_out(Outcome::failed, error);
+      if (!context_.device.is_cuda()) return;
+      check_cuda(cudaStreamSynchronize(context_.stream),
+                 Text("racing ", entrant.candidate.selector(), " on ", problem_).c_str());
+    }
+  }
+
+  static void narrow(std::vector<Entrant*>& field, const Stage& stage) {
+    std::ranges::stable_sort(field, {}, &Entrant::seconds);
+    std::map<std::string_view, std::vector<double>> families;
+    std::vector<Entrant*> kept;
+    for (Entrant* entrant : field) {
+      std::vector<double>& ahead = families[family_of(*entrant->candidate.kernel)];
+      const double behind = entrant->seconds / field.front()->seconds;
+      const bool placed = std::ssize(kept) < stage.places && behind <= stage.margin;
+      const bool placed_in_family = ahead.empty() || (std::ssize(ahead) < stage.places_per_family &&
+                                                      entrant->seconds <= stage.margin * ahead.front());
+      if (kept.empty() || placed || (placed_in_family && behind <= kHopeless && entrant->replay)) {
+        kept.push_back(entrant);
+      }
+      ahead.push_back(entrant->seconds);
+    }
+    field = std::move(kept);
+  }
+
+  void time(const std::vector<Entrant*>& field, const Stage& stage) {
+    if (field.empty() || !field.front()->replay) return;
+    std::vector<const measure::Replay*> replays;
+    double round_seconds = 0;
+    for (const Entrant* entrant : field) {
+      replays.push_back(&*entrant->replay);
+      round_seconds += entrant->seconds * entrant->replay->calls();
+    }
+    const double fewest = field.size() > 1 ? stage.fewest_rounds : 0;
+    const auto rounds =
+        static_cast<int>(std::clamp<double>(stage.seconds / round_seconds, fewest, stage.most_rounds));
+    if (rounds == 0) return;
+    const std::vector<double> medians = track_.timer().medians(replays, rounds);
+    for (size_t i = 0; i < field.size(); ++i) field[i]->seconds = medians[i];
+  }
+
+  void run_final(std::vector<Entrant*>& field) {
+    if (field.empty()) return;
+    const int calls = calls_lasting(600e-6, field.front()->seconds, 96);
+    for (Entrant* entrant : field) {
+      entrant->outcome = Outcome::finalist;
+      if (entrant->replay && entrant->replay->calls() != calls)
+        attempt(*entrant, [&] { capture(*entrant, calls); });
+    }
+    std::erase_if(field, [](const Entrant* entrant) { return entrant->outcome != Outcome::finalist; });
+    time(field, kFinal);
+  }
+
+  void show_progress(const Entrant& next) {
+    if (Clock::now() - last_shown_ < kProgressInterval) return;
+    last_shown_ = Clock::now();
+    print_line(
+        Text("tuning ", problem_, ": candidate ", &next - entrants_.data() + 1, " of ", entrants_.size()));
+  }
+
+  Context context_;
+  std::shared_ptr<const Decision> baseline_;
+  const Problem& problem_;
+  Clock::time_point last_shown_ = Clock::now();
+  Track track_;
+  std::vector<Entrant> entrants_;
+  std::map<const Kernel*, Record> records_;
+  double best_ = HUGE_VAL;
+};
+
+}  // namespace
+
+std::vector<Trial> run_race(const Context& context, const Problem& problem, const Call* call,
+                            std::string_view selector) {
+  const std::vector<Candidate> candidates = Dispatcher::survey(context, problem, selector, true).candidates;
+  if (candidates.empty()) return {};
+  auto baseline = plan_baseline(context, problem);
+  if (!baseline) return {};
+  return Race(context, std::move(baseline), call).run(candidates);
+}
+
+const char* name_of(Outcome outcome) {
+  constexpr const char* kNames[] = {"finalist", "slower", "skipped", "declined", "failed"};
+  return kNames[static_cast<int>(outcome)];
+}
+
+}  // namespace opsmith::tune

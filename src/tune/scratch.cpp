@@ -1,0 +1,104 @@
+#include "tune/scratch.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/overlap.h"
+#include "measure/memory.h"
+#include "opsmith/random.h"
+
+namespace opsmith::tune {
+namespace {
+
+using Kind = Parameter::Kind;
+
+/// All the memory between a tensor's ends, as one dimension. A broadcast tensor can't be filled as it is.
+TensorView whole_span(const TensorView& tensor) {
+  const Span span = span_of(tensor);
+  const Layout flat(tensor.dtype, tensor.device, {span.bytes() / size_of(tensor.dtype)});
+  return {flat, tensor.as<char>() + span.begin};
+}
+
+bool may_hold_indices(DType dtype) {
+  return dtype == DType::int32 || dtype == DType::int64 || dtype == DType::boolean;
+}
+
+Distribution distribution_for(DType dtype, double depth) {
+  if (may_hold_indices(dtype)) return Distribution::small_integers(0, 1);
+  if (is_integer(dtype)) return Distribution::small_integers(-127, 127);
+  // Sums of products are then near 1, where no activation is flat, nothing overflows and a bias shows.
+  return Distribution::normal(0, std::pow(depth, -0.25));
+}
+
+/// The output that an in-place input is: a Problem says only that there is one, which has the same layout.
+int output_replacing(const Problem& problem, int input, const std::vector<int>& taken) {
+  const Layout& wanted = problem.at(input).tensor;
+  int found = -1;
+  for (int i = 0; i < problem.op().parameter_count(); ++i) {
+    const Layout& out = problem.at(i).tensor;
+    const bool fits = is_tensor(problem, i, Kind::output) && out.dtype == wanted.dtype &&
+                      out.shape == wanted.shape && out.strides == wanted.strides &&
+                      out.alignment == wanted.alignment;
+    if (!fits) continue;
+    found = i;
+    if (std::ranges::count(taken, i) == 0) break;
+  }
+  return found;
+}
+
+}  // namespace
+
+double depth_of(const Problem& problem) {
+  double elements = 0;
+  for (int i = 0; i < problem.op().parameter_count(); ++i) {
+    if (is_tensor(problem, i, Kind::output)) elements += static_cast<double>(problem.at(i).tensor.numel());
+  }
+  return std::max(problem.flops() / (2 * std::max(elements, 1.0)), 1.0);
+}
+
+ScratchCall::ScratchCall(const Problem& problem, Stream stream)
+    : problem_(problem), stream_(stream), call_(problem.op()) {
+  const int count = problem.op().parameter_count();
+  for (int i = 0; i < count; ++i) {
+    const Value& value = problem.at(i);
+    if (value.kind == Value::Kind::word) {
+      // A Problem's word runs on into its parameter's later words.
+      const std::string_view words = value.word;
+      call_.set(i, std::string(words.substr(0, words.find(' '))).c_str());
+    } else if (value.kind == Value::Kind::tensor && !value.is_output_too) {
+      call_.set(i, owned_.emplace_back(Tensor::empty(value.tensor, stream)));
+      bytes_ += span_of(value.tensor).bytes();
+    } else if (value.kind != Value::Kind::none && value.kind != Value::Kind::tensor) {
+      call_.set(i, value);
+    }
+  }
+  std::vector<int> replaced;
+  for (int i = 0; i < count; ++i) {
+    if (!problem.at(i).is_output_too) continue;
+    replaced.push_back(output_replacing(problem, i, replaced));
+    call_.set(i, tensor(replaced.back()));
+  }
+}
+
+void ScratchCall::generate_inputs(const Call* original) const {
+  for (int i = 0; i < problem_.op().parameter_count(); ++i) {
+    if (!is_tensor(problem_, i, Kind::input)) continue;
+    if (original && may_hold_indices(tensor(i).dtype)) {
+      copy_span(original->at(i).tensor, tensor(i), stream_);
+    } else {
+      fill(whole_span(tensor(i)), distribution_for(tensor(i).dtype, depth_of(problem_)), i, stream_);
+    }
+  }
+}
+
+void ScratchCall::reset_from(const ScratchCall& source) const {
+  const int count = problem_.op().parameter_count();
+  for (int i = 0; i < count; ++i) {
+    if (is_tensor(problem_, i, Kind::output)) measure::set_bytes(tensor(i), kPoison, stream_);
+  }
+  for (int i = 0; i < count; ++i) {
+    if (is_tensor(problem_, i, Kind::input)) copy_span(source.tensor(i), tensor(i), stream_);
+  }
+}
+
+}  // namespace opsmith::tune

@@ -1,0 +1,188 @@
+#include "tune/store.h"
+
+#include <pwd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <mutex>
+#include <optional>
+#include <random>
+
+#include "core/messages.h"
+#include "opsmith/error.h"
+
+namespace opsmith::tune {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr uintmax_t kLargestEntry = 1 << 20;
+
+const char* setting(const char* name) {
+  const char* value = std::getenv(name);
+  return value && *value ? value : nullptr;
+}
+
+fs::path cache_folder() {
+  if (const char* chosen = setting("OPSMITH_CACHE")) return chosen;
+  if (const char* shared = setting("XDG_CACHE_HOME")) return fs::path(shared) / "opsmith";
+  const char* home = setting("HOME");
+  const passwd* user = home ? nullptr : getpwuid(getuid());
+  return fs::path(user ? user->pw_dir : home ? home : "/") / ".cache" / "opsmith";
+}
+
+fs::path store_folder() { return cache_folder() / "tuning" / ("v" + std::to_string(kStoreFormat)); }
+
+fs::path folder_for(const std::string& problem, const std::string& device) {
+  return store_folder() / digest(problem + "\n" + device);
+}
+
+fs::path path_of(const Entry& entry) {
+  std::string variant = entry.selector;
+  for (const auto& [library, version] : entry.libraries) variant.append("\n").append(library).append(version);
+  return folder_for(entry.problem, entry.device) / (digest(variant) + ".json");
+}
+
+/// Sorted, and empty if the folder is missing or can't be read.
+std::vector<fs::path> list(const fs::path& folder) {
+  std::vector<fs::path> paths;
+  std::error_code error;
+  for (fs::directory_iterator file(folder, error), end; !error && file != end; file.increment(error)) {
+    paths.push_back(file->path());
+  }
+  std::ranges::sort(paths);
+  return paths;
+}
+
+Entry read_entry(const fs::path& path) {
+  std::error_code error;
+  const uintmax_t size = fs::file_size(path, error);
+  expect<Error>(!error, error.message());
+  expect<Error>(size <= kLargestEntry, "it is too large to be one");
+  std::ifstream file(path, std::ios::binary);
+  expect<Error>(file.is_open(), std::strerror(errno));
+  return parse_entry(std::string(std::istreambuf_iterator<char>(file), {}));
+}
+
+std::vector<Entry> read_folder(const fs::path& folder) {
+  std::vector<Entry> entries;
+  for (const fs::path& path : list(folder)) {
+    if (path.extension() != ".json") continue;
+    try {
+      entries.push_back(read_entry(path));
+    } catch (const Error& damage) {
+      warn(Text("ignoring the damaged tuning result ", path.string(), ": ", damage.what()));
+    }
+  }
+  return entries;
+}
+
+void write_entry(const Entry& entry) {
+  const fs::path path = path_of(entry);
+  // Process ids aren't unique among the machines that may share a cache.
+  std::random_device random;
+  const fs::path draft = Text(path.string(), ".", random(), "-", random(), ".tmp").c_str();
+  std::error_code error;
+  fs::create_directories(path.parent_path(), error);
+  if (!error) {
+    std::ofstream file(draft, std::ios::binary);
+    file << to_line(entry);
+    file.close();
+    if (!file) error.assign(errno ? errno : EIO, std::generic_category());
+  }
+  if (!error) fs::rename(draft, path, error);
+  if (!error) return;
+  const std::string cause = error.message();
+  fs::remove(draft, error);
+  throw Error("can't write tuning results in ", store_folder().string(), ": ", cause);
+}
+
+bool has_as_new(const Entry& entry) {
+  try {
+    return read_entry(path_of(entry)).time >= entry.time;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+/// The entries that couldn't be written, by the paths that they would have had.
+struct Unsaved {
+  std::mutex mutex;
+  std::map<fs::path, Entry> entries;
+};
+Unsaved& unsaved() {
+  static Unsaved& instance = *new Unsaved;
+  return instance;
+}
+
+}  // namespace
+
+std::vector<Entry> find_entries(const std::string& problem, const std::string& device) {
+  const fs::path folder = folder_for(problem, device);
+  std::vector<Entry> entries = read_folder(folder);
+  {
+    const std::lock_guard lock(unsaved().mutex);
+    for (const auto& [path, entry] : unsaved().entries) {
+      if (path.parent_path() == folder) entries.push_back(entry);
+    }
+  }
+  std::erase_if(entries,
+                [&](const Entry& entry) { return entry.problem != problem || entry.device != device; });
+  std::ranges::stable_sort(entries, std::greater(), &Entry::time);
+  return entries;
+}
+
+void save_entry(const Entry& entry) {
+  try {
+    write_entry(entry);
+  } catch (const Error& refusal) {
+    {
+      const std::lock_guard lock(unsaved().mutex);
+      unsaved().entries[path_of(entry)] = entry;
+    }
+    warn(Text(refusal.what(), ". They will last only as long as this process"));
+  }
+}
+
+std::string export_store() {
+  std::map<fs::path, Entry> entries;
+  for (const fs::path& folder : list(store_folder())) {
+    for (const Entry& entry : read_folder(folder)) entries[path_of(entry)] = entry;
+  }
+  const std::lock_guard lock(unsaved().mutex);
+  for (const auto& [path, entry] : unsaved().entries) {
+    if (path == path_of(entry)) entries[path] = entry;  // else OPSMITH_CACHE has changed since
+  }
+  std::string lines;
+  for (const auto& [path, entry] : entries) lines += to_line(entry);
+  return lines;
+}
+
+Merged merge_into_store(std::string_view lines, const std::string& source) {
+  Merged merged;
+  for (int number = 1; !lines.empty(); ++number) {
+    const std::string_view line = lines.substr(0, lines.find('\n'));
+    lines.remove_prefix(std::min(line.size() + 1, lines.size()));
+    if (line.find_first_not_of(" \t\r") == line.npos) continue;
+    Entry entry;
+    try {
+      entry = parse_entry(line);
+    } catch (const Error& damage) {
+      ++merged.unusable;
+      warn(Text("ignoring line ", number, " of ", source, ": ", damage.what()));
+      continue;
+    }
+    if (has_as_new(entry)) {
+      ++merged.kept;
+    } else {
+      write_entry(entry);
+      ++merged.added;
+    }
+  }
+  return merged;
+}
+
+}  // namespace opsmith::tune
