@@ -28,6 +28,7 @@ void check_signals() {
 }
 
 bool exchange_mode(std::string_view name, bool value) {
+  if (name == "untuned") return std::exchange(modes().untuned, value);
   return std::exchange(name == "tuning" ? modes().tuning : modes().deterministic, value);
 }
 

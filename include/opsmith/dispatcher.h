@@ -11,6 +11,7 @@ namespace opsmith {
 struct Modes {
   bool tuning = false;         ///< a call with no stored winner races its kernels first
   bool deterministic = false;  ///< only deterministic plans may run
+  bool untuned = false;        ///< stored winners are ignored and nothing is raced, as on a new machine
 };
 Modes& modes();
 

@@ -1,5 +1,6 @@
 """Opsmith: write a GPU kernel, prove it against PyTorch, time it, and dispatch to it where it wins."""
 
+from opsmith._bench import bench
 from opsmith._explain import explain
 from opsmith._inspect import inspect
 from opsmith._jit.compiler import BuildError
@@ -20,6 +21,7 @@ __all__ = [
     "Tensor",
     "Unsupported",
     "addmm",
+    "bench",
     "deterministic",
     "explain",
     "fill",

@@ -42,8 +42,12 @@ def run_file(path: Path) -> types.ModuleType:
 
 def call_with(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
     """Calls one of a spec's functions, which may leave `precision` and `out` out of its parameters."""
+    return function(**arguments_for(function, arguments))
+
+
+def arguments_for(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     unwanted = {"precision", "out"} - _parameter_names(function)
-    return function(**{name: value for name, value in arguments.items() if name not in unwanted})
+    return {name: value for name, value in arguments.items() if name not in unwanted}
 
 
 @functools.lru_cache(maxsize=256)

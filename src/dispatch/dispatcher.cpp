@@ -82,6 +82,7 @@ std::shared_ptr<const Decision> Dispatcher::decide(const Context& context, const
   thread_local std::string key;
   key.assign(reinterpret_cast<const char*>(&epoch), sizeof epoch).append(selector).push_back('\0');
   encode(problem, key);
+  key.push_back(mode.untuned ? 'u' : '-');
   key.push_back(mode.tuning ? 't' : '-');
 
   const bool capturing = context.capturing();
@@ -124,7 +125,7 @@ std::shared_ptr<Decision> Dispatcher::choose(const Context& context, const Probl
     }
   };
 
-  if (Advisor* advisor = state_->advisor; advisor && !answers.candidates.empty()) {
+  if (Advisor* advisor = state_->advisor; advisor && !modes().untuned && !answers.candidates.empty()) {
     const auto still_accepts = [&](const Candidate& winner) {
       return std::ranges::count(answers.candidates, winner.kernel, &Candidate::kernel) > 0;
     };

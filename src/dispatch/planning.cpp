@@ -42,7 +42,8 @@ class Recorder final : public Planner {
       constexpr const char* kNames[] = {"highest", "tf32", "fp16"};
       call.set(op.index_of("precision"), kNames[static_cast<int>(parent.precision())]);
     }
-    const ScopedModes inherited({.tuning = modes().tuning, .deterministic = parent.deterministic()});
+    const ScopedModes inherited(
+        {.tuning = modes().tuning, .deterministic = parent.deterministic(), .untuned = modes().untuned});
     const Decision& child = *decision_.children.emplace_back(dispatcher_.decide(context_, call, kernel));
     decision_.deterministic &= child.deterministic;
     decision_.tensor_cores |= child.tensor_cores;

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opsmith._cli import doctor, inspect, profile
+from opsmith._cli import bench, doctor, inspect, profile
 from opsmith._native import core
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ def _keep_subcommands() -> None:
     pass
 
 
+app.command()(bench.bench)
 app.command()(inspect.inspect)
 app.command()(profile.profile)
 app.command()(doctor.doctor)

@@ -54,16 +54,21 @@ def load(
     """
     source = _existing(path)
     options = (defines or {}, include_paths, nvcc_flags, cxx_flags, link_flags, cutlass)
-    if source.suffix == ".so" and source.is_file():
-        if any(options):
-            raise ValueError(f"{source} is already built, so it takes no build options")
-        binary = _cached_copy(source)
-    else:
-        binary = _cached_build(make_recipe(source, *options))
+    binary = binary_of(source, options)
     functions = {op.name: Function(op) for op in core.load_library(binary, str(source))}
     module = ModuleType(source.stem, f"The operators of {source}.")
     vars(module).update(functions, __file__=str(source), __all__=list(functions))
     return module
+
+
+def binary_of(path: StrPath, options: tuple[Any, ...] = ({}, (), (), (), (), None)) -> Path:
+    """The library in the cache, built if need be, without registering it. `options` are those of `load`."""
+    source = _existing(path)
+    if source.suffix == ".so" and source.is_file():
+        if any(options):
+            raise ValueError(f"{source} is already built, so it takes no build options")
+        return _cached_copy(source)
+    return _cached_build(make_recipe(source, *options))
 
 
 def _existing(path: StrPath) -> Path:

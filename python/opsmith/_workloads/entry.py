@@ -75,16 +75,22 @@ class Entry:
     deterministic: bool = False
     name: str | None = None
 
+    @property
+    def dtype(self) -> str | None:
+        """Of its first tensor."""
+        return next((each.dtype for each in self.tensors.values() if isinstance(each, Operand)), None)
+
     def __str__(self) -> str:
         if self.name:
             return self.name
-        dtypes = [tensor.dtype for tensor in self.tensors.values() if isinstance(tensor, Operand)]
         words = [f"{name}={tensor}" for name, tensor in self.tensors.items()]
         words += [
             f"{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
             for name, value in self.options.items()
         ]
-        return " ".join([self.operator, *words, *dtypes[:1], *["deterministic"] * self.deterministic])
+        return " ".join(
+            filter(None, [self.operator, *words, self.dtype, "deterministic" * self.deterministic])
+        )
 
     def arguments(self, device: str, seed: int = 0) -> dict[str, Any]:
         """The operator's keyword arguments, with PyTorch tensors."""

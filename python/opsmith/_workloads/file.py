@@ -146,7 +146,7 @@ def _entry_fields(entry: Entry) -> dict[str, Any]:
             return operand
         layout = operand.layout
         extras = {
-            "dtype": operand.dtype != dtype and operand.dtype,
+            "dtype": operand.dtype != entry.dtype and operand.dtype,
             "strides": layout == "strided" and operand.strides,
             "offset": operand.offset,
             **{name: layout == name for name in LAYOUTS},
@@ -154,11 +154,10 @@ def _entry_fields(entry: Entry) -> dict[str, Any]:
         extras = {key: value for key, value in extras.items() if value}
         return {"shape": operand.shape, **extras} if extras else operand.shape
 
-    dtype = next((each.dtype for each in entry.tensors.values() if isinstance(each, Operand)), None)
     fields = {
         "operator": entry.operator,
         "name": entry.name,
-        "dtype": dtype,
+        "dtype": entry.dtype,
         "deterministic": entry.deterministic,
         "tensors": {name: tensor(operand) for name, operand in entry.tensors.items()},
         "options": {

@@ -1,0 +1,98 @@
+"""Capturing CUDA graphs, and asking the driver what is in them."""
+
+import contextlib
+import ctypes
+import functools
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_KERNEL_NODE = 0
+_OTHER_NODES = {1: "memcpy", 2: "memset", 3: "host function", 4: "child graph"}
+
+
+class _KernelNode(ctypes.Structure):
+    """CUDA_KERNEL_NODE_PARAMS_v2"""
+
+    _fields_ = (
+        ("function", ctypes.c_void_p),
+        ("grid_block_and_shared_bytes", ctypes.c_uint * 7),
+        ("parameters_and_extra", ctypes.c_void_p * 2),
+        ("kernel", ctypes.c_void_p),
+        ("context", ctypes.c_void_p),
+    )
+
+
+def capture(work: Callable[[], Any], pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """Captures on the current stream. `torch.cuda.graph` would also collect garbage, which is slow."""
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    graph.capture_begin(pool=pool)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+        try:
+            result = work()
+            graph.capture_end()
+        except BaseException:
+            _abandon(graph, pool)
+            raise
+    return graph, result
+
+
+def _abandon(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # After an invalid capture PyTorch leaves its allocator and its generator in capture mode.
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        empty = torch.cuda.CUDAGraph(keep_graph=True)
+        empty.capture_begin()
+        empty.capture_end()
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(function: str, *arguments: Any) -> None:
+    if status := getattr(_driver(), function)(*arguments):
+        raise RuntimeError(f"{function} failed with status {status}")
+
+
+def launches_in(graph: torch.cuda.CUDAGraph) -> list[str]:
+    """The names of its kernels, copies and fills."""
+    handle, count = ctypes.c_void_p(graph.raw_cuda_graph()), ctypes.c_size_t()
+    _call("cuGraphGetNodes", handle, None, ctypes.byref(count))
+    nodes = (ctypes.c_void_p * count.value)()
+    if count.value:
+        _call("cuGraphGetNodes", handle, nodes, ctypes.byref(count))
+    return [name for node in nodes if (name := _name_of(ctypes.c_void_p(node)))]
+
+
+def _name_of(node: ctypes.c_void_p) -> str | None:
+    kind, fields, name = ctypes.c_int(), _KernelNode(), ctypes.c_char_p()
+    _call("cuGraphNodeGetType", node, ctypes.byref(kind))
+    if kind.value != _KERNEL_NODE:
+        return _OTHER_NODES.get(kind.value)
+    try:
+        _call("cuGraphKernelNodeGetParams_v2", node, ctypes.byref(fields))
+        if fields.function:
+            _call("cuFuncGetName", ctypes.byref(name), ctypes.c_void_p(fields.function))
+        else:
+            _call("cuKernelGetName", ctypes.byref(name), ctypes.c_void_p(fields.kernel))
+    except RuntimeError as error:
+        return f"a kernel without a name ({error})"
+    return short_name(torch._C._demangle((name.value or b"").decode(errors="replace")))
+
+
+def short_name(signature: str, width: int = 100) -> str:
+    """Without the return type, namespaces, casts and parameters."""
+    name = re.sub(r"^void |(\w+::|\(anonymous namespace\)::)+", "", signature)
+    name = re.sub(r"\([\w ]+\)(?=-?\d)", "", name)
+    openings = (found.start() for found in re.finditer(r"\(", name))
+    name = name[: next((at for at in openings if name.count("<", 0, at) == name.count(">", 0, at)), None)]
+    return name if len(name) <= width else f"{name[: width - 1]}…"

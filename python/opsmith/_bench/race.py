@@ -1,0 +1,168 @@
+"""One case: every contender is warmed up, checked, then timed against the others."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import torch
+
+from opsmith._bench import roofs
+from opsmith._bench.accuracy import Expected
+from opsmith._bench.operands import Arguments, Operands, tensors_in
+from opsmith._bench.results import Race, Role, Timing
+from opsmith._bench.timers import Call, HostTimer, Refusal, Scope, Trial, timer_on
+from opsmith._explain import Plan
+from opsmith._native import core
+
+# A peer this far behind the best one after these rounds can't become the best, and stops there.
+_HOPELESS = 1.25
+_FIRST_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    role: Role
+    call: Call
+    scope: Scope = nullcontext  #: must be entered for `call` to mean what the name says
+    #: For one of Opsmith's: tunes if it should, and says what will run.
+    plan: Callable[[Arguments], Plan] | None = None
+
+
+@dataclass(frozen=True)
+class Contest:
+    group: str
+    name: str
+    arguments: Arguments
+    contenders: Sequence[Contender]
+    expected: Expected
+    work: roofs.Work
+
+
+@dataclass
+class _Entrant:
+    contender: Contender
+    timing: Timing
+    trial: Trial | None = None
+    plan: Plan | None = None
+
+
+def run(contest: Contest, device: torch.device, *, cold: bool, rounds: int, seed: int) -> Race:
+    touched = contest.work.bytes or sum(t.numel() * t.itemsize for t in tensors_in(contest.arguments))
+    with timer_on(device) as timer:
+        operands = Operands(contest.arguments, device, touched, cold)
+        entrants = [_enter(each, operands, contest.expected, timer, device) for each in contest.contenders]
+        repeated = next((e for e in reversed(entrants) if e.trial and e.timing.role == "candidate"), None)
+        if repeated:
+            again = replace(repeated.contender, name=f"{repeated.contender.name} again", role="control")
+            entrants.append(_enter(again, operands, contest.expected, timer, device))
+        _time(entrants, timer, rounds, random.Random(seed))
+
+    race = Race(contest.group, contest.name, [entrant.timing for entrant in entrants], operands.cache)
+    for entrant in entrants:
+        _conclude(entrant, contest.work, device, cold=operands.cache == "cold")
+    if repeated and (first := repeated.timing.seconds) and (second := entrants[-1].timing.seconds):
+        race.control = max(first, second) / min(first, second) - 1
+    work = _with_units_used(contest.work, entrants, device)
+    race.flops, race.bytes, race.floor_seconds = work.flops, work.bytes, roofs.floor_seconds(device, work)
+    race.peak_flops = roofs.flops_per_second(device, work) if work.flops else None
+    return race
+
+
+def _enter(
+    contender: Contender, operands: Operands, expected: Expected, timer: HostTimer, device: torch.device
+) -> _Entrant:
+    timing = Timing(contender.name, contender.role)
+    entrant = _Entrant(contender, timing)
+    try:
+        with contender.scope():
+            operands.restore_first()
+            if contender.plan:
+                entrant.plan = plan = contender.plan(operands.sets[0])
+                timing.plan = selector_of(plan)
+                timing.workspace_bytes = plan.workspace_bytes
+            contender.call(operands.sets[0])  # compiles, searches and loads
+            if device.type == "cuda" and not contender.plan:
+                timing.workspace_bytes = _peak_workspace(contender.call, operands.sets[0])
+            trial, result = timer.prepare(contender.call, operands, contender.scope)
+            timing.launched, timing.note = trial.launched, trial.note
+            timing.error = expected.measure(result)
+            # A vendor's algorithm is called through Opsmith, so its host time would be ours again.
+            if device.type == "cuda" and (contender.role == "candidate" or not contender.plan):
+                timing.host_seconds = _host_seconds(contender.call, operands.sets[0], trial.calls)
+            entrant.trial = trial
+    except (core.Unsupported, NotImplementedError) as decline:
+        reasons = [line.strip() for line in str(decline).splitlines()]
+        timing.status, timing.note = (
+            "declined",
+            "; ".join(reasons[1:] if contender.plan else []) or str(decline),
+        )
+    except Exception as error:  # a contender is anyone's code, and the others still have a race to run
+        kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
+        timing.status, timing.note = "refused", kind + str(error).strip().partition("\n")[0]
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            raise RuntimeError(f"{contender.name} {timing.plan} left the GPU unusable: {error}") from None
+    return entrant
+
+
+def selector_of(plan: Plan) -> str:
+    return ":".join(filter(None, (plan.kernel, plan.config)))
+
+
+def _peak_workspace(call: Call, arguments: Arguments) -> int:
+    """What a call takes from PyTorch's allocator beyond its result."""
+    torch.cuda.reset_peak_memory_stats()
+    _result = call(arguments)
+    requested = torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"]
+    return int(requested["peak"] - requested["current"])
+
+
+def _host_seconds(call: Call, arguments: Arguments, calls: int) -> float:
+    times = []
+    for _ in range(min(max(calls, 5), 50)):
+        start = time.perf_counter()
+        call(arguments)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _time(entrants: Sequence[_Entrant], timer: HostTimer, rounds: int, shuffler: random.Random) -> None:
+    trials = [(entrant.timing, entrant.trial) for entrant in entrants if entrant.trial]
+    timer.interleave([trial for _, trial in trials], _FIRST_ROUNDS, shuffler)
+    best = min((trial.seconds for timing, trial in trials if timing.role == "peer"), default=0)
+    # The first peer is the yardstick by which runs are compared, so it always stays.
+    hopeless = [
+        trial
+        for timing, trial in trials[1:]
+        if timing.role == "peer" and min(trial.samples) > _HOPELESS * best
+    ]
+    staying = [trial for _, trial in trials if not any(trial is other for other in hopeless)]
+    for trial in staying:
+        trial.samples.clear()  # those rounds also warmed the card up
+    timer.interleave(staying, rounds, shuffler)
+
+
+def _conclude(entrant: _Entrant, work: roofs.Work, device: torch.device, cold: bool) -> None:
+    if not (trial := entrant.trial):
+        return
+    try:
+        if device.type == "cuda":
+            roofs.refuse_impossible(torch.cuda.get_device_name(device), work, trial.seconds, cold)
+        entrant.timing.seconds, entrant.timing.spread = trial.seconds, trial.spread
+    except Refusal as refusal:
+        entrant.timing.status, entrant.timing.note = "refused", str(refusal)
+
+
+def _with_units_used(work: roofs.Work, entrants: Sequence[_Entrant], device: torch.device) -> roofs.Work:
+    """Tensor cores set the floor if a plan uses them, or if some contender is too fast to do without."""
+    plain = replace(work, tensor_cores=False)
+    if not work.flops or any(entrant.plan and entrant.plan.tensor_cores for entrant in entrants):
+        return work
+    limit = work.flops / roofs.flops_per_second(device, plain) / _HOPELESS
+    return work if any((entrant.timing.seconds or limit) < limit for entrant in entrants) else plain

@@ -1,0 +1,117 @@
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from opsmith._bench import records, tables
+from opsmith._bench.compare import compare as compare_records
+from opsmith._bench.results import Race
+from opsmith._cli.cases import ShapeOption
+from opsmith._cli.options import DeviceOption, DtypeOption, JsonOption, SeedOption, console, print_json
+
+if TYPE_CHECKING:
+    from opsmith._bench.session import Session
+
+WorkloadsOption = Annotated[
+    Path | None, typer.Option("--workloads", help="Take the target's cases from this workload file.")
+]
+GroupOption = Annotated[
+    list[str] | None,
+    typer.Option("--group", help="Only this group of the file: a name, prefix or glob. May be repeated."),
+]
+CompileOption = Annotated[
+    bool | None,
+    typer.Option("--compile/--no-compile", help="Race torch.compile on fused cases. Default: on a GPU."),
+]
+
+
+def bench(
+    target: Annotated[
+        str | None, typer.Argument(help="An operator's name or path, a workload file, or a record to show.")
+    ] = None,
+    workloads: WorkloadsOption = None,
+    group: GroupOption = None,
+    shape: ShapeOption = None,
+    dtype: DtypeOption = None,
+    kernel: Annotated[
+        list[str] | None, typer.Option(help="Also race this kernel or family alone. May be repeated.")
+    ] = None,
+    against: Annotated[Path | None, typer.Option(help="Race an older version of the source instead.")] = None,
+    device: DeviceOption = None,
+    cold: Annotated[bool, typer.Option("--cold/--warm", help="Keep operands out of the L2 cache.")] = True,
+    tune: Annotated[bool, typer.Option(help="Tune the problems that have no stored winner.")] = True,
+    compile: CompileOption = None,
+    rounds: Annotated[int, typer.Option(min=3, help="How many samples each contender gets.")] = 15,
+    seed: SeedOption = None,
+    details: Annotated[
+        bool | None, typer.Option(help="Show every contender. Default: unless a file gives the cases.")
+    ] = None,
+    record: Annotated[Path | None, typer.Option(help="Write the results to this JSON file.")] = None,
+    compare: Annotated[
+        tuple[Path, Path] | None, typer.Option(metavar="OLD NEW", help="Compare two records instead.")
+    ] = None,
+    json: JsonOption = False,
+) -> None:
+    """Time operators against PyTorch and the vendor's libraries."""
+    if compare:
+        if target:
+            raise ValueError(f"--compare times nothing, so it takes no target, but {target} was given")
+        raise typer.Exit(_compare(*compare, json))
+    if not target and not workloads:
+        raise ValueError("name an operator or a workload file, as in `opsmith bench matmul`")
+    if target and target.endswith(".json"):
+        results = records.read(Path(target))
+    else:
+        from opsmith._bench.session import Request, Session
+
+        request = Request(
+            target,
+            against=against,
+            kernels=kernel or (),
+            workloads=workloads,
+            groups=group or (),
+            shapes=shape or (),
+            dtypes=dtype or (),
+            device=device,
+            cache="cold" if cold else "warm",
+            tune=tune,
+            compile=compile,
+            rounds=rounds,
+            seed=seed or 0,
+        )
+        run_with_progress(session := Session(request), record)
+        results = session.record
+    if json:
+        print(records.to_json(results), end="")
+    else:
+        from_file = bool(workloads or (target or "").endswith((".toml", ".json")))
+        tables.show(console, tables.parts(results, not from_file if details is None else details))
+    raise typer.Exit(0 if results.ok else 1)
+
+
+def run_with_progress(session: "Session", path: Path | None = None) -> None:
+    """The record is written after each case, so a run that is cut short keeps what it measured."""
+
+    def finished(race: Race) -> None:
+        if path:
+            records.write(path, session.record)
+        if len(session.pending) > 1:
+            ratios = (f"{each.name} {tables.speedup(race, each.name)}" for each in race.having("candidate"))
+            count = f"[{len(session.record.races)}/{len(session.pending)}]"
+            print(f"{count} {race.name}: {', '.join(ratios)}", file=sys.stderr, flush=True)
+
+    session.run(finished)
+
+
+def _compare(old: Path, new: Path, json: bool) -> int:
+    changes = compare_records(records.read(old), records.read(new))
+    if json:
+        print_json(changes)
+    else:
+        shown = [change for change in changes if change.verdict not in ("same", "added", "removed")]
+        counts = Counter(change.verdict for change in changes)
+        summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+        tables.show(console, iter([tables.change_rows(shown).table(), summary] if shown else [summary]))
+    return int(any(change.is_regression for change in changes))
