@@ -245,8 +245,8 @@ def precision_cases() -> Iterator[Case]:
 
 
 def addmm_cases() -> Iterator[Case]:
-    for order, c in zip(("nt", "nn", "tn", "tt"), ((144, 136), (136,), (144, 1), ()), strict=True):
-        yield plain(144, 80, 136, order, c=tensor(*c), alpha=2, beta=3)
+    for order, shape in zip(("nt", "nn", "tn", "tt"), ((144, 136), (136,), (144, 1), ()), strict=True):
+        yield plain(144, 80, 136, order, c=tensor(*shape), alpha=2, beta=3)
     c = tensor(72, 40)
     yield from (plain(72, 48, 40, c=x) for x in (c, c.transposed(), c.offset(1), c.sliced(2)))
     yield from (plain(72, 48, 40, c=c, alpha=0, beta=2), plain(72, 0, 40, c=c, beta=2))
@@ -405,6 +405,7 @@ scaled_matmul = Spec(
     list(scaled_cases()),
     (*FP8, torch.int8),
     error_scale=scaled_scale,
+    finite=("scale_a", "scale_b"),
     from_sizes=lambda m, k, n: scaled(m, k, n),
     peers={"torch": fast_scaled_product},
     benchmarks=timed(scaled, torch.float8_e4m3fn),

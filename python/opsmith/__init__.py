@@ -1,6 +1,7 @@
 """Opsmith: write a GPU kernel, prove it against PyTorch, time it, and dispatch to it where it wins."""
 
 from opsmith._bench import bench
+from opsmith._check import check
 from opsmith._explain import explain
 from opsmith._inspect import inspect
 from opsmith._jit.compiler import BuildError
@@ -22,6 +23,7 @@ __all__ = [
     "Unsupported",
     "addmm",
     "bench",
+    "check",
     "deterministic",
     "explain",
     "fill",

@@ -6,16 +6,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast, get_args
 
+import torch
+
 from opsmith._native import core
 from opsmith._operand import Operand, torch_dtype
 from opsmith._random import Distribution
-from opsmith.spec import Case, SameAs, Spec, tensor
+from opsmith.spec import Built, Case, SameAs, Spec, tensor
 
 _LAYOUTS = ("transposed", "channels_last", "sliced", "padded", "offset", "broadcast")
 _SHORT = {"t": "transposed", "T": "transposed", "cl": "channels_last"}
 
 
-def parse_case(text: str, operator: core.Operator, spec: Spec | None = None) -> Case:
+def parse_case(text: str, operator: core.Operator | None, spec: Spec | None = None) -> Case:
     """Reads `a=64x32:transposed,b=32x16,precision=tf32`. Unnamed shapes go to the inputs in order."""
     try:
         return _parse(text, operator, spec)
@@ -23,22 +25,23 @@ def parse_case(text: str, operator: core.Operator, spec: Spec | None = None) -> 
         raise ValueError(f"--shape is {text!r}: {error}") from None
 
 
-def _parse(text: str, operator: core.Operator, spec: Spec | None) -> Case:
-    kinds = {parameter["name"]: parameter["kind"] for parameter in operator.parameters}
+def _parse(text: str, operator: core.Operator | None, spec: Spec | None) -> Case:
+    parameters = operator.parameters if operator else []
+    kinds = {parameter["name"]: parameter["kind"] for parameter in parameters} or _kinds_in(spec)
     unnamed: list[str] = []
     given: dict[str, Any] = {}
     for item in _items(text):
         if not (named := re.fullmatch(r"(\w+)=(.*)", item)):
             unnamed.append(item)
         elif named[1] not in kinds:
-            raise ValueError(f"{operator.name} has no parameter {named[1]}: it has {', '.join(kinds)}")
+            raise ValueError(f"there is no parameter {named[1]}, only {', '.join(kinds)}")
         elif named[1] in given:
             raise ValueError(f"{named[1]} is given twice")
         else:
             given[named[1]] = _value(named[1], named[2], kinds)
 
     free = [name for name, kind in kinds.items() if kind == "input" and name not in given]
-    needed = [p["name"] for p in operator.parameters if p["required"] and p["name"] in free]
+    needed = [p["name"] for p in parameters if p["required"] and p["name"] in free]
     if spec and spec.from_sizes and len(unnamed) == 1 and len(needed) > 1 and ":" not in unnamed[0]:
         sizes = _integers(unnamed[0])
         signature = inspect.signature(spec.from_sizes)
@@ -54,6 +57,13 @@ def _parse(text: str, operator: core.Operator, spec: Spec | None) -> Case:
     if missing := [name for name in needed if name not in given]:
         raise ValueError(f"it has no shape for {', '.join(missing)}")
     return Case(**{name: given[name] for name in kinds if name in given})
+
+
+def _kinds_in(spec: Spec | None) -> dict[str, str]:
+    """For a spec that has no operator, the parameters as its cases show them."""
+    kinds = {Operand: "input", SameAs: "output", Built: "prepared", torch.dtype: "dtype", bool: "flag"}
+    given = (item for case in (spec.cases if spec else ()) for item in case.given.items())
+    return {name: "choice" if isinstance(x, str) else kinds.get(type(x), "integers") for name, x in given}
 
 
 def _items(text: str) -> list[str]:

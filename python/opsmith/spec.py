@@ -113,6 +113,10 @@ class Case:
                 found |= {f"{name}.{key}": part for key, part in value.parts.items()}
         return found
 
+    def _unfilled(self, dtype: torch.dtype, device: object) -> dict[str, Any]:
+        """Arguments that are good only for planning."""
+        return self._bind({name: _operand.allocate(x, dtype, device) for name, x in self._operands().items()})
+
     def _elements(self) -> int:
         return sum(math.prod(operand.shape) for operand in self._operands().values())
 

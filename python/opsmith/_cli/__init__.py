@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opsmith._cli import bench, doctor, inspect, profile
+from opsmith._cli import bench, check, doctor, explain, inspect, profile
 from opsmith._native import core
 
 app = typer.Typer(
@@ -21,6 +21,8 @@ def _keep_subcommands() -> None:
 
 
 app.command()(bench.bench)
+app.command()(check.check)
+app.command()(explain.explain)
 app.command()(inspect.inspect)
 app.command()(profile.profile)
 app.command()(doctor.doctor)

@@ -1,0 +1,102 @@
+"""Tensors between guard bands, so that stray reads show in the result and stray writes in the bands."""
+
+import torch
+
+from opsmith._operand import distinct_elements, span_of
+
+_BAND = 4096  # bytes; a multiple of every alignment
+_WIDEST_BAND = 1 << 20
+_ROWS_IN_A_TILE = 256
+NAN_BYTE = 0xFF  # repeated, a NaN in every floating dtype
+PLAIN_BYTE = 0xA5  # repeated, a finite number, so that adding to it shows too
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers, which compare as bits do."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    return tensor.view(_BITS[tensor.element_size()])
+
+
+class Guarded:
+    """A tensor in a storage of its own, all of whose other bytes are watched, gaps between rows included."""
+
+    def __init__(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: torch.dtype,
+        device: object,
+        *,
+        offset: int = 0,
+        banded: bool = True,
+    ) -> None:
+        self.name = name
+        size = dtype.itemsize
+        # A kernel that ignores a ragged edge overshoots by up to a tile, and must not reach other tensors.
+        overshoot = min(_ROWS_IN_A_TILE * max(strides[-2:], default=1) * size, _WIDEST_BAND)
+        before, after = (_BAND, max(_BAND, overshoot)) if banded else (0, 0)
+        length = before + (offset + span_of(shape, strides)) * size + after
+        self.storage = torch.empty(length, dtype=torch.uint8, device=str(device))
+        self._geometry = shape, strides, before // size + offset
+        self._dtype = dtype
+        self.tensor = self.view_of(self.storage)
+        self._pristine = self.storage
+
+    def view_of(self, storage: torch.Tensor) -> torch.Tensor:
+        typed = storage.view(self._dtype) if len(storage) else storage.new_empty(0, dtype=self._dtype)
+        return typed.as_strided(*self._geometry)
+
+    def blank(self, byte: int) -> torch.Tensor:
+        """Another storage of this size."""
+        return torch.full_like(self.storage, byte)
+
+    def poisoned(self, value: float | None = None) -> torch.Tensor:
+        """A storage whose elements are `value`, or else NaN where the dtype has one."""
+        storage = self.blank(PLAIN_BYTE)
+        elements = distinct_elements(self.view_of(storage))
+        if value is not None:
+            elements.fill_(value)
+        elif elements.is_floating_point() or elements.is_complex():
+            elements.fill_(float("nan"))
+        elif self._dtype == torch.uint8:  # a workspace, which may hold any dtype
+            elements.fill_(NAN_BYTE)
+        return storage
+
+    def with_zeros_around(self, storage: torch.Tensor) -> torch.Tensor:
+        other = self.blank(0)
+        self._copy_elements(storage, other)
+        return other
+
+    def load(self, storage: torch.Tensor) -> None:
+        self._pristine = storage
+        self.storage.copy_(storage)
+
+    def reload(self) -> None:
+        self.storage.copy_(self._pristine)
+
+    def changes(self, *, elements_too: bool) -> torch.Tensor:
+        """Which bytes of the storage differ from what was loaded."""
+        now = self.storage
+        if not elements_too:
+            now = now.clone()
+            self._copy_elements(self._pristine, now)
+        return now != self._pristine
+
+    def describe_stray_write(self) -> str | None:
+        places = self.changes(elements_too=False).nonzero()
+        if not len(places):
+            return None
+        shape, strides, start = self._geometry
+        first, last = (int(place) // self._dtype.itemsize - start for place in places[[0, -1]])
+        span = span_of(shape, strides)
+        if first < 0:
+            return f"it wrote up to {-first} elements before the start of {self.name}"
+        if first >= span:
+            return f"it wrote up to {last - span + 1} elements past the end of {self.name}"
+        return f"it wrote between the elements of {self.name}, first at offset {first}; strides are {strides}"
+
+    def _copy_elements(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        bits(distinct_elements(self.view_of(target))).copy_(bits(distinct_elements(self.view_of(source))))

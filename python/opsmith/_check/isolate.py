@@ -1,0 +1,125 @@
+"""Checking in another process, so that a kernel that crashes or hangs is one more failure."""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+from opsmith._check import sanitize
+from opsmith._check.request import DeviceLost, Ledger, Request, Started
+from opsmith._check.result import Failure, Result
+
+_PLANNING_ALLOWANCE = 10  # planning may compile
+_SANITIZER_ALLOWANCE = 10
+_ENDED = object()
+
+Progress = Callable[[Started], None]
+
+
+def check_isolated(
+    request: Request, timeout: float, progress: Progress, *, sanitized: bool = False
+) -> Result:
+    """The request's target and `like` must be text."""
+    if sanitized:
+        if request.device == "cpu":
+            raise ValueError("--sanitize runs compute-sanitizer, which needs a GPU, but the device is cpu")
+        sanitize.launcher("memcheck", Path())  # fails now if the program is missing
+    ledger = Ledger(request)
+    while not _supervise(ledger, timeout, progress):
+        pass
+    for tool in sanitize.TOOLS if sanitized else ():
+        ledger.failures += _under_sanitizer(request, tool, timeout * _SANITIZER_ALLOWANCE, progress)
+    return ledger.result()
+
+
+def _under_sanitizer(request: Request, tool: str, timeout: float, progress: Progress) -> list[Failure]:
+    ledger, done = Ledger(request), False
+    while not done:
+        with tempfile.TemporaryDirectory() as folder:
+            log = Path(folder, "log")
+            ledger.request = replace(ledger.request, sanitizer=(tool, str(log)))
+            known = len(ledger.failures)
+            try:
+                done = _supervise(ledger, timeout, progress, sanitize.launcher(tool, log))
+            except RuntimeError as error:
+                raise RuntimeError(f"{tool}: {error}\n{sanitize.Log(log).news()}") from error
+            complaint = sanitize.Log(log).news()
+        if complaint and not done:  # memcheck stops the process at its first finding
+            ledger.failures[-1] = replace(ledger.failures[-1], kind="sanitizer", message=complaint)
+        elif complaint and len(ledger.failures) == known:
+            ledger.failures.append(Failure("sanitizer", complaint))
+    return [replace(failure, message=f"{tool}: {failure.message}") for failure in ledger.failures]
+
+
+def _supervise(ledger: Ledger, timeout: float, progress: Progress, launcher: Sequence[str] = ()) -> bool:
+    """Whether the worker got to the end. If not, the ledger blames a kernel and knows where to resume."""
+    # memcheck knows the bounds of allocations, so each tensor must be one.
+    environment = os.environ | ({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if launcher else {})
+    command = [*launcher, sys.executable, "-P", "-m", "opsmith._check.worker"]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, process_group=0) as worker:
+        assert worker.stdin and worker.stdout
+        messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        threading.Thread(target=_relay, args=(worker.stdout, messages), daemon=True).start()
+        try:
+            pickle.dump(ledger.request, worker.stdin)
+            worker.stdin.flush()
+            done = _follow(worker, messages, ledger, timeout, progress)
+            if launcher:  # its log is complete only once it has ended
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    worker.wait(15)
+            return done
+        finally:
+            if worker.returncode is None:
+                os.killpg(worker.pid, signal.SIGKILL)
+
+
+def _follow(
+    worker: subprocess.Popen[bytes],
+    messages: queue.SimpleQueue[Any],
+    ledger: Ledger,
+    timeout: float,
+    progress: Progress,
+) -> bool:
+    while True:
+        running = ledger.running
+        patience = timeout * (_PLANNING_ALLOWANCE if running.planning else 1) if running else None
+        try:
+            message = messages.get(timeout=patience)
+        except queue.Empty:
+            ledger.blame_running_kernel("hang", f"it was still running after {patience:g} s (see --timeout)")
+            return False
+        if message is None:
+            return True
+        if message is _ENDED or isinstance(message, DeviceLost):
+            ledger.blame_running_kernel(
+                "crash", _ending(worker.wait()) if message is _ENDED else str(message)
+            )
+            return False
+        if isinstance(message, Exception):
+            raise message
+        ledger.record(message)
+        if isinstance(message, Started):
+            progress(message)
+
+
+def _relay(stream: IO[bytes], messages: queue.SimpleQueue[Any]) -> None:
+    with contextlib.suppress(EOFError, pickle.UnpicklingError, ValueError):
+        while True:
+            messages.put(pickle.load(stream))
+    messages.put(_ENDED)
+
+
+def _ending(status: int) -> str:
+    if status < 0:
+        return f"the process was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"the process exited with status {status}"

@@ -1,0 +1,211 @@
+"""The loop over dtypes, cases, kernels and their configurations."""
+
+import contextlib
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from opsmith._check import sanitize
+from opsmith._check.arithmetic import torch_precision
+from opsmith._check.data import ALL_DATA, Data, data_for
+from opsmith._check.jobs import Job, jobs_for
+from opsmith._check.judge import Finding
+from opsmith._check.locate import error_map, locate
+from opsmith._check.memory import Memory
+from opsmith._check.request import Event, Finished, Paused, Request, Started
+from opsmith._check.result import Failure, Summary
+from opsmith._check.shrink import shrink
+from opsmith._check.subjects import Subject, Variant
+from opsmith._check.trial import Outcome, Trial, finding_for
+from opsmith._check.workbench import BadCase, Workbench
+from opsmith._frameworks import dtype_name
+from opsmith._native import core
+from opsmith.spec import Case
+
+_FEW_CASES = 16  # up to this many, each gets every kind of data
+_STREAM_PERIOD = 8  # a configuration is tried on streams when first run, and then once in this many runs
+_NEW_CONFIGS_PER_CASE = 3
+_REPORTS = 3  # for one kernel and dtype; further failures are only counted
+
+
+def run(request: Request, emit: Callable[[Event], None]) -> None:
+    steps = (
+        (runner, dtype, index)
+        for runner in [Runner(request, job, emit) for job in jobs_for(request)]
+        for dtype in runner.job.dtypes
+        for index, case in enumerate(runner.job.cases)
+        if case.applies(dtype, request.device)
+    )
+    refusal, ran = None, request.first_step > 0
+    with contextlib.nullcontext() if request.device == "cpu" else torch.cuda.device(request.device):
+        for step, (runner, dtype, index) in enumerate(steps):
+            if step < request.first_step:
+                continue
+            try:
+                emit(Finished(step, *runner.step(dtype, index)))
+                ran = True
+            except BadCase as error:
+                if request.cases is None:
+                    raise
+                # A case that the caller gave may make sense for only some of the dtypes.
+                refusal = refusal or error
+                emit(Paused())
+    if refusal and not ran:
+        raise refusal
+
+
+class Runner:
+    def __init__(self, request: Request, job: Job, emit: Callable[[Event], None]) -> None:
+        self.job, self._request, self._emit = job, request, emit
+        self._uses: Counter[tuple[str, torch.dtype]] = Counter()
+        self._reported: dict[tuple[str, torch.dtype], set[tuple[str, str]]] = {}
+        self._mapped: Counter[tuple[str, torch.dtype]] = Counter()
+        self._chance = random.Random(request.seed)
+        self._log = sanitize.Log(request.sanitizer[1]) if request.sanitizer else None
+
+    def step(self, dtype: torch.dtype, index: int) -> tuple[list[Summary], list[Failure]]:
+        request, job, case = self._request, self.job, self.job.cases[index]
+        summaries: list[Summary] = []
+        failures: list[Failure] = []
+        if (
+            request.sanitizer
+            and not request.cases
+            and case._elements() > sanitize.TOOLS[request.sanitizer[0]]
+        ):
+            return summaries, failures
+        kinds = ALL_DATA if len(job.cases) <= _FEW_CASES else data_for(index + request.seed)
+        bench = Workbench(
+            job.spec, case, dtype, request.device, request.seed, job.outputs, banded=not self._log
+        )
+        with torch_precision(bench.precision):
+            for subject in job.subjects:
+                if (job.operator, subject.name) in request.crashed:
+                    continue
+                summaries.append(summary := Summary(job.operator, subject.name, dtype_name(dtype)))
+                try:
+                    failures += self._check(subject, bench, kinds, summary)
+                except core.Unsupported as decline:
+                    summary.declined = 1
+                    summary.decline_reasons[str(decline).strip().splitlines()[-1].strip()] = 1
+        return summaries, failures
+
+    def _check(
+        self, subject: Subject, bench: Workbench, kinds: Sequence[Data], summary: Summary
+    ) -> list[Failure]:
+        failures = []
+        for config, outcome in self._outcomes(subject, bench, kinds, summary):
+            found = Summary(summary.operator, summary.kernel, summary.dtype, configs_checked=[config])
+            found.error_over_bound, found.error_over_torch = outcome.over_bound, outcome.over_torch
+            summary.add(found)
+            summary.checked = 1
+            if not summary.failed:
+                self._map(subject, bench, outcome, summary)
+            if outcome.finding:
+                summary.failed = 1
+                failures += self._report(subject, bench, config, outcome.finding)
+        summary.telling = int(bool(self._log or summary.failed) or bench.sample("normal").telling)
+        return failures
+
+    def _outcomes(
+        self, subject: Subject, bench: Workbench, kinds: Sequence[Data], summary: Summary
+    ) -> Iterator[tuple[str, Outcome]]:
+        self._require_claimed(subject, bench)
+        config, ran, decline = subject.name, 0, None
+        try:
+            self._start(subject, bench, config, planning=True)
+            summary.configs_offered = subject.configs(bench)
+            for config, needed in self._in_turn(summary.configs_offered, bench.dtype):
+                if ran and not needed:
+                    break
+                self._uses[config, bench.dtype] += 1
+                on_streams = self._uses[config, bench.dtype] % _STREAM_PERIOD == 1
+                try:
+                    yield config, self._try(subject, bench, config, kinds, on_streams=on_streams)
+                    ran += 1
+                except core.Unsupported as refusal:  # some decline only once they try to plan
+                    decline = decline or refusal
+        except (core.Unsupported, BadCase):
+            raise
+        except Exception as error:
+            ran += 1
+            yield config, Outcome(finding_for(error, bench.device))
+        if decline and not ran:
+            raise decline
+
+    def _require_claimed(self, subject: Subject, bench: Workbench) -> None:
+        if bench.dtype not in subject.spec.dtypes:
+            raise core.Unsupported(f"its spec doesn't claim {dtype_name(bench.dtype)}")
+        if not bench.accepted_by(subject.spec):
+            raise core.Unsupported("its spec doesn't accept the case")
+
+    def _in_turn(self, offered: list[str], dtype: torch.dtype) -> list[tuple[str, bool]]:
+        """The untuned choice, then the least used; each with whether it must run even if another has."""
+        first, *others = offered
+        self._chance.shuffle(others)
+        others.sort(key=lambda config: self._uses[config, dtype])
+        unused = sum(not self._uses[config, dtype] for config in others)
+        wanted = len(others) if self._request.all_configs else min(max(unused, 1), _NEW_CONFIGS_PER_CASE)
+        return [(first, True), *((config, place < wanted) for place, config in enumerate(others))]
+
+    def _try(
+        self, subject: Subject, bench: Workbench, config: str, kinds: Sequence[Data], *, on_streams: bool
+    ) -> Outcome:
+        self._start(subject, bench, config, planning=True)
+        variant = subject.variant(bench, config)
+        if self._log:
+            self._start(subject, bench, config)
+            return self._sanitized(bench, variant, self._log)
+        self._emit(Paused())
+        for data in kinds:
+            bench.sample(data)
+        self._start(subject, bench, config)
+        return Trial(bench, variant).run(kinds, on_streams=on_streams)
+
+    def _sanitized(self, bench: Workbench, variant: Variant, log: sanitize.Log) -> Outcome:
+        bench.load(bench.storages("normal"))
+        memory = Memory(bench.device, banded=False)
+        variant.call(bench, memory)
+        torch.cuda.synchronize()
+        complaint = log.news()
+        return Outcome(Finding("sanitizer", complaint) if complaint else None)
+
+    def _start(self, subject: Subject, bench: Workbench, config: str, *, planning: bool = False) -> None:
+        self._emit(Started(self._failure(bench, config, bench.case), subject.name, planning))
+
+    def _failure(self, bench: Workbench, config: str, smallest: Case) -> Failure:
+        dtype, command = dtype_name(bench.dtype), self.job.reproduce(config, bench.dtype, smallest)
+        return Failure(
+            "crash", "", self.job.operator, config, dtype, str(smallest), str(bench.case), "", command
+        )
+
+    def _map(self, subject: Subject, bench: Workbench, outcome: Outcome, summary: Summary) -> None:
+        key = subject.name, bench.dtype
+        if outcome.ratio is not None and (outcome.finding or outcome.ratio.numel() > self._mapped[key]):
+            summary.error_map, summary.error_map_case = error_map(outcome.ratio), str(bench.case)
+            self._mapped[key] = summary.error_map_elements = outcome.ratio.numel()
+
+    def _report(self, subject: Subject, bench: Workbench, config: str, finding: Finding) -> list[Failure]:
+        reported = self._reported.setdefault((subject.name, bench.dtype), set())
+        if len(reported) >= _REPORTS or (config, finding.kind) in reported:
+            return []
+        first_of_its_kind = all(kind != finding.kind for _, kind in reported)
+        reported.add((config, finding.kind))
+        where = "" if finding.ratio is None else locate(finding.ratio > 1)
+        kinds: list[Data] = list(dict.fromkeys(("normal", finding.data)))
+        on_streams = finding.kind in ("wrong-stream", "graph-capture")
+
+        def still_fails(case: Case) -> bool:
+            try:
+                smaller = bench.twin(case)
+                self._require_claimed(subject, smaller)
+                again = self._try(subject, smaller, config, kinds, on_streams=on_streams).finding
+            except (core.Unsupported, ValueError, TypeError):
+                return False
+            return again is not None and again.kind == finding.kind
+
+        smallest = shrink(bench.case, still_fails) if first_of_its_kind and not self._log else bench.case
+        failure = self._failure(bench, config, smallest)
+        return [replace(failure, kind=finding.kind, message=finding.message, where=where)]

@@ -1,0 +1,39 @@
+"""Running under compute-sanitizer, and reading what it says."""
+
+import re
+from pathlib import Path
+
+from opsmith._machine import find_tool
+
+#: Each tool, with the most input elements of a case that is worth its slowness.
+TOOLS = {"memcheck": 2_000_000, "racecheck": 200_000}
+_PREFIX = "========="
+_ROUTINE = re.compile(
+    r"COMPUTE-SANITIZER$|(ERROR|RACECHECK) SUMMARY|Host Frame|Saved host|Target application|$"
+)
+_MOST_LINES = 8
+
+
+def launcher(tool: str, log: Path) -> list[str]:
+    if (program := find_tool("compute-sanitizer")) is None:
+        raise ValueError("--sanitize needs compute-sanitizer, which comes with the CUDA toolkit")
+    # Libraries probe the driver with calls that are meant to fail, so errors from calls aren't findings.
+    options = ["--tool", tool, "--report-api-errors", "no", "--show-backtrace", "device"]
+    return [str(program), *options, "--log-file", str(log).replace("%", "%%")]
+
+
+class Log:
+    def __init__(self, path: str | Path) -> None:
+        self._path = Path(path)
+        self._read = 0
+
+    def news(self) -> str:
+        """The start of whatever complaints were added since the last call."""
+        if not self._path.exists():
+            return ""
+        with self._path.open("rb") as file:
+            file.seek(self._read)
+            text = file.read()
+        self._read += len(text)
+        lines = (line.removeprefix(_PREFIX).strip() for line in text.decode(errors="replace").splitlines())
+        return "\n".join([line[:300] for line in lines if not _ROUTINE.match(line)][:_MOST_LINES])

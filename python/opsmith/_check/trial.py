@@ -1,0 +1,127 @@
+"""Putting one variant through one case, and finding out why it failed."""
+
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from opsmith._check import streams
+from opsmith._check.data import Data
+from opsmith._check.guarded import bits
+from opsmith._check.judge import Finding, Run, judge
+from opsmith._check.memory import Memory
+from opsmith._check.request import DeviceLost
+from opsmith._check.subjects import Variant
+from opsmith._check.workbench import BadCase, Workbench
+from opsmith._native import core
+
+_MARKER = 3.0  # exact in every dtype
+
+
+@dataclass
+class Outcome:
+    finding: Finding | None = None
+    over_bound: float = 0.0
+    over_torch: float | None = None
+    ratio: torch.Tensor | None = None  #: of the failing run, or else of the first
+
+
+def finding_for(error: Exception, device: str) -> Finding:
+    """Raises DeviceLost if the error was a fault on the GPU."""
+    message = f"{type(error).__name__}: {error}".strip()
+    if device != "cpu":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError as fault:
+            raise DeviceLost(str(fault).splitlines()[0]) from error
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    ours = frame.filename.startswith(__file__.rpartition("/")[0])
+    return Finding("error", message if ours else f"{message} (at {frame.filename}:{frame.lineno})")
+
+
+class Trial:
+    def __init__(self, bench: Workbench, variant: Variant) -> None:
+        self._bench, self._variant = bench, variant
+        self._memory = Memory(bench.device)
+
+    def run(self, kinds: Sequence[Data], *, on_streams: bool) -> Outcome:
+        """Each kind of data in turn, in the same buffers."""
+        outcome = Outcome()
+        try:
+            outcome.finding = self._values(kinds, outcome)
+            if not outcome.finding and on_streams and self._bench.on_gpu and outcome.ratio is not None:
+                outcome.finding = streams.check(self._bench, self._variant, self._memory)
+        except (core.Unsupported, BadCase):
+            raise
+        except Exception as error:
+            outcome.finding = finding_for(error, self._bench.device)
+        return outcome
+
+    def _values(self, kinds: Sequence[Data], outcome: Outcome) -> Finding | None:
+        for data in kinds:
+            run = self._once(data)
+            outcome.over_bound = max(outcome.over_bound, run.over_bound)
+            if run.over_torch is not None:
+                outcome.over_torch = max(outcome.over_torch or 0, run.over_torch)
+            if run.finding or data == kinds[0]:
+                outcome.ratio = run.ratio
+            if run.finding:
+                return run.finding if run.finding.ratio is None else self._diagnose(run, run.finding)
+            if data == kinds[0] and self._variant.deterministic and self._differs_next_time(run, data):
+                return Finding(
+                    "nondeterministic", "two runs differ in their bits, and its plan says they can't"
+                )
+        return None
+
+    def _once(self, data: Data, bench: Workbench | None = None, *, clean_bands: bool = False) -> Run:
+        bench = bench or self._bench
+        storages = bench.sample(data).storages
+        if clean_bands:
+            storages = {
+                name: buffer.with_zeros_around(storages[name]) for name, buffer in bench.buffers.items()
+            }
+        bench.load(storages)
+        self._memory.in_use.clear()
+        return judge(bench, self._variant, data, self._variant.call(bench, self._memory), self._memory)
+
+    def _differs_next_time(self, run: Run, data: Data) -> bool:
+        before = [bits(output).clone() for output in run.outputs]
+        after = self._once(data).outputs
+        return not all(torch.equal(old, bits(new)) for old, new in zip(before, after, strict=True))
+
+    def _in_memory_holding(self, value: float, data: Data) -> Run:
+        bench, memory = self._bench, Memory(self._bench.device, value=value)
+        outputs = {
+            name: buffer.poisoned(value) for name, buffer in bench.buffers.items() if name in bench.outputs
+        }
+        bench.load(bench.sample(data).storages | outputs)
+        return judge(bench, self._variant, data, self._variant.call(bench, memory), memory)
+
+    def _diagnose(self, run: Run, finding: Finding) -> Finding:
+        """Changes one circumstance at a time, to see which one the wrong values depend on."""
+        assert finding.ratio is not None
+        data, wrong = finding.data, finding.ratio > 1
+
+        def because(kind: str, cause: str) -> Finding:
+            return replace(finding, kind=kind, message=f"{cause}\n{finding.message}")  # type: ignore[arg-type]
+
+        if any(not self._once(data).finding for _ in range(3)):
+            return because("nondeterministic", "it is right on some runs and wrong on others")
+        for marker in (_MARKER, _MARKER + 1):
+            outputs = self._in_memory_holding(marker, data).outputs
+            if not outputs or not (outputs[finding.output].to(torch.complex128)[wrong] == marker).all():
+                break
+        else:
+            return because("unwritten-output", "it leaves part of its output as it found it")
+        if not self._in_memory_holding(0, data).finding:
+            return because(
+                "uninitialized-read", "it is right only if its output and workspace start as zeros"
+            )
+        if not self._once(data, clean_bands=True).finding:
+            return because(
+                "out-of-bounds-read", "it is right only if the memory around its inputs holds zeros"
+            )
+        if not self._once(data, self._bench.twin()).finding:
+            return because("stale-state", "it is right in new buffers, and wrong when their values change")
+        return finding

@@ -1,0 +1,67 @@
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from opsmith._check.isolate import check_isolated
+from opsmith._check.render import print_result
+from opsmith._check.request import Request, Started
+from opsmith._cli.cases import ShapeOption
+from opsmith._cli.options import (
+    DeviceOption,
+    DtypeOption,
+    JsonOption,
+    KernelOption,
+    SeedOption,
+    Target,
+    console,
+    print_json,
+)
+from opsmith._machine import device_of
+
+
+def check(
+    target: Target,
+    device: DeviceOption = None,
+    kernel: KernelOption = None,
+    dtype: DtypeOption = None,
+    shape: ShapeOption = None,
+    seed: SeedOption = None,
+    like: Annotated[
+        str | None,
+        typer.Option(help="Check TARGET, given as FILE.py:FUNCTION, as this operator or as FILE.py:SPEC."),
+    ] = None,
+    operator: Annotated[str | None, typer.Option(help="Only this one of a path's operators.")] = None,
+    all_configs: Annotated[
+        bool, typer.Option("--all-configs", help="Run every configuration on every case, not in turns.")
+    ] = False,
+    sanitize: Annotated[
+        bool, typer.Option("--sanitize", help="Also run compute-sanitizer's memcheck and racecheck.")
+    ] = False,
+    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds after which one case is a hang.")] = 30,
+    json: JsonOption = False,
+) -> None:
+    """Prove kernels against PyTorch."""
+    request = Request(
+        target,
+        like,
+        device_of(device),
+        dtype or None,
+        seed or 0,
+        kernel,
+        shape or None,
+        all_configs,
+        operator,
+    )
+    with Console(stderr=True).status("Starting") as status:
+
+        def progress(started: Started) -> None:
+            status.update(Text(f"{started.blame.operator} {started.kernel} {started.blame.dtype}"))
+
+        result = check_isolated(request, timeout, progress, sanitized=sanitize)
+    if json:
+        print_json(result)
+    else:
+        print_result(console, result)
+    raise typer.Exit(0 if result.ok else 1)

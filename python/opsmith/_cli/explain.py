@@ -1,0 +1,38 @@
+import typer
+
+from opsmith import _explain, _targets
+from opsmith._cli.cases import ShapeOption, chosen_cases
+from opsmith._cli.options import (
+    DeviceOption,
+    DtypeOption,
+    JsonOption,
+    KernelOption,
+    Target,
+    console,
+    print_json,
+)
+from opsmith._machine import device_of
+
+
+def explain(
+    target: Target,
+    shape: ShapeOption = None,
+    dtype: DtypeOption = None,
+    device: DeviceOption = None,
+    kernel: KernelOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Say what a call would run and why, and why each other kernel declines."""
+    device = device_of(device)
+    explanations = []
+    for operator in _targets.resolve(target):
+        # As `check` and `bench` do, and unlike a call that follows PyTorch's settings.
+        precision = {p["name"]: "highest" for p in operator.parameters if p["kind"] == "precision"}
+        for case in chosen_cases(operator, shape, dtype, device):
+            arguments = precision | case._unfilled(case.dtypes[0], device)
+            explanations.append(_explain.explain(operator, **arguments, kernel=kernel))
+    if json:
+        print_json(explanations)
+    else:
+        console.print("\n\n".join(map(repr, explanations)), soft_wrap=True)
+    raise typer.Exit(0 if all(explanation.plan for explanation in explanations) else 1)
