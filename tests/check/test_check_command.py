@@ -1,0 +1,97 @@
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from opsmith._cli import app
+
+
+def opsmith(*arguments):
+    command = [sys.executable, "-m", "opsmith", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+
+
+def check_json(*arguments):
+    done = opsmith("check", *arguments, "--json")
+    assert done.returncode in (0, 1) and done.stdout, done.stderr
+    result = json.loads(done.stdout)
+    assert result["ok"] == (done.returncode == 0)
+    return result
+
+
+def kinds(result):
+    return {failure["kernel"]: failure["kind"] for failure in result["failures"]}
+
+
+def passed(result):
+    return {s["kernel"]: s["checked"] for s in result["summaries"] if not s["failed"]}
+
+
+def test_a_crash_and_a_hang_are_failures_and_the_rest_is_checked(wrong):
+    result = check_json(wrong / "on_cpu.cpp", "--device", "cpu", "--kernel", "fatal", "--timeout", 5)
+    assert kinds(result) == {"fatal.crashes": "crash", "fatal.hangs": "hang"}
+    assert all(failure["case"] == "x=1003" for failure in result["failures"])
+    assert "signal 11" in result["failures"][0]["message"]
+    assert passed(result) == {"fatal.only_prints": 6}
+
+
+@pytest.mark.gpu
+def test_a_fault_on_the_gpu_is_a_failure_and_the_rest_is_checked(wrong):
+    result = check_json(wrong / "on_gpu.cu", "--kernel", "fatal")
+    assert kinds(result) == {"fatal.traps": "crash"}
+    assert passed(result) == {"fatal.very_well": 2}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kernel", "tool"),
+    [("subtle.reads_and_discards", "memcheck"), ("subtle.lacks_a_barrier", "racecheck"), ("right", None)],
+)
+def test_sanitize(wrong, kernel, tool):
+    result = check_json(wrong / "on_gpu.cu", "--kernel", kernel, "--sanitize")
+    assert kinds(result) == ({kernel: "sanitizer"} if tool else {}), result["failures"]
+    assert all(failure["message"].startswith(tool) for failure in result["failures"])
+
+
+def test_the_printed_command_reproduces_the_failure(wrong):
+    target = f"{wrong / 'products.py'}:leaves_the_last_columns"
+    first = opsmith("check", target, "--like", "matmul", "--device", "cpu", "--shape", "9x8x200", "--seed", 7)
+    assert first.returncode == 1
+    assert "last 8 columns, past the last whole 64-column tile" in first.stdout
+    assert "X│" in first.stdout
+    command = shlex.split(first.stdout.partition("reproduce: ")[2].splitlines()[0])
+    assert command[:2] == ["opsmith", "check"]
+    (failure,) = check_json(*command[2:])["failures"]
+    assert (failure["kind"], failure["found_in"]) == ("unwritten-output", "a=1x1,b=1x65")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["matmul", "--shape", "4x5,6x7", "--device", "cpu"], "5 and 6, must be equal"),
+        (["matmul", "--sanitize", "--device", "cpu"], "needs a GPU"),
+    ],
+)
+def test_wrong_use(arguments, words):
+    done = opsmith("check", *arguments)
+    assert done.returncode == 2
+    assert words in done.stderr and "Traceback" not in done.stderr
+
+
+def test_explain_shows_folding(device):
+    arguments = ["explain", "matmul", "--shape", "4x10x128x32,32x128", "--device", device]
+    done = CliRunner().invoke(app, arguments)
+    assert done.exit_code == 0, done.output
+    assert "one 5120×32×128 product" in done.output
+    (explanation,) = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).output)
+    assert explanation["plan"]["kernel"] in explanation["accepted"]
+
+
+def test_explain_finds_that_nothing_can_run():
+    arguments = ["explain", "matmul", "--shape", "4x4x4", "--device", "cpu", "--kernel", "cpu:tile=3"]
+    done = CliRunner().invoke(app, arguments)
+    assert done.exit_code == 1
+    assert "nothing can run it" in done.output

@@ -1,0 +1,79 @@
+"""Honest implementations must pass, whatever order they sum in and wherever they round."""
+
+import os
+
+import pytest
+import torch
+from torch.nn import functional
+
+from opsmith._specs import spec_of
+from opsmith.spec import Case, Spec, tensor
+from opsmith.testing import assert_correct
+
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("OPSMITH_SEEDS", "1"))))
+
+
+@seeds
+@pytest.mark.parametrize("name", ["matmul", "addmm", "linear", "gated_linear", "scaled_matmul"])
+def test_pytorch(name, seed, device):
+    assert_correct(spec_of(name).reference, like=name, device=device, seed=seed)
+
+
+@seeds
+def test_pytorch_builtins(seed, device):
+    assert_correct(torch.matmul, like="matmul", dtypes=["float64", "complex64"], device=device, seed=seed)
+    matrices = Spec.like("addmm", accepts=lambda c, a, b, alpha=1, **_: a.dim() == 2 and alpha != 0)
+    assert_correct(torch.addmm, like=matrices, dtypes=FLOATS, device=device, seed=seed)
+
+
+@seeds
+def test_one_term_at_a_time(seed):
+    def product(a, b):
+        total = torch.zeros(len(a), b.shape[1])
+        for k in range(len(b)):
+            total += a[:, k, None].float() * b[k].float()
+        return total.to(a.dtype)
+
+    assert_correct(product, like="matmul", device="cpu", seed=seed, cases=["24x1500x40", "33x3x20", "1x99x1"])
+
+
+@seeds
+def test_a_rounding_at_every_stage(seed, device):
+    def layer(x, weight, bias=None, activation=None, residual=None):
+        unfused = x @ weight.t() + (0 if bias is None else bias)
+        activate = {None: torch.positive, "gelu": functional.gelu}.get(activation)
+        if activate is None:
+            raise NotImplementedError
+        return activate(unfused) + (0 if residual is None else residual)
+
+    assert_correct(layer, like="linear", device=device, seed=seed)
+
+
+def rms_norm_by_running_sum(x):
+    wide = x.float()
+    total = sum(wide[:, i : i + 8].square().sum(1, keepdim=True) for i in range(0, x.shape[1], 8))
+    return x * (total / x.shape[1] + 1e-5).rsqrt().to(x.dtype)
+
+
+def softmax_in_base_two(x):
+    powers = ((x.float() - x.float().amax(1, keepdim=True)) * 1.4426950408889634).exp2()
+    return (powers * powers.sum(1, keepdim=True).reciprocal()).to(x.dtype)
+
+
+@seeds
+@pytest.mark.parametrize(
+    ("reference", "function"),
+    [
+        (lambda x: functional.rms_norm(x, x.shape[1:], eps=1e-5), rms_norm_by_running_sum),
+        (lambda x: x.softmax(1), softmax_in_base_two),
+        (lambda x: x * x - x, lambda x: (x.float() * (x.float() - 1)).to(x.dtype)),
+        (lambda x: x.sum(1), lambda x: x.float().flip(1).cumsum(1)[:, -1].to(x.dtype)),
+    ],
+    ids=["rms_norm", "softmax", "polynomial", "sum"],
+)
+def test_without_an_error_scale(reference, function, seed, device):
+    shapes = (1, 1), (1, 7), (3, 2), (33, 257), (2, 2048)
+    finite = ["x"] if function.__name__ == "<lambda>" else []  # another order gives other infinities
+    spec = Spec(reference, [Case(x=tensor(*shape)) for shape in shapes], FLOATS, finite=finite)
+    assert_correct(function, like=spec, device=device, seed=seed)
