@@ -1,8 +1,10 @@
 #include "jit/load.h"
 
 #include <dlfcn.h>
+#include <elf.h>
 
 #include <algorithm>
+#include <cstring>
 #include <set>
 
 #include "core/words.h"
@@ -14,8 +16,7 @@ namespace {
 constexpr std::string_view kEntryPrefix = "opsmith_library_v";
 
 /// Reads the version from the file, since opening it would already run constructors of the wrong layout.
-void expect_our_abi(const Path& binary, const std::string& source) {
-  const std::string bytes = contents_of(binary).value_or("");
+void expect_our_abi(const std::string& bytes, const std::string& source) {
   const size_t found = bytes.find(kEntryPrefix);
   expect<Error>(found != std::string::npos, source,
                 " is not an Opsmith library: none of its files includes opsmith/entry.h");
@@ -24,8 +25,19 @@ void expect_our_abi(const Path& binary, const std::string& source) {
                 " of Opsmith's ABI, but this is version ", kAbiVersion, ": build it again");
 }
 
+/// The dynamic linker would map the missing part, and crash on touching it. The section table comes last.
+void expect_whole(const std::string& bytes, const std::string& source) {
+  Elf64_Ehdr header{};
+  if (!bytes.starts_with(ELFMAG)) return;
+  std::memcpy(&header, bytes.data(), std::min(sizeof header, bytes.size()));
+  expect<Error>(header.e_shoff + uint64_t{header.e_shnum} * header.e_shentsize <= bytes.size(), source,
+                " is cut short: build or copy it again");
+}
+
 const Library& open_library(const Path& binary, const std::string& source) {
-  expect_our_abi(binary, source);
+  const std::string bytes = contents_of(binary).value_or("");
+  expect_whole(bytes, source);
+  expect_our_abi(bytes, source);
   void* handle = dlopen(binary.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = handle ? dlsym(handle, Text(kEntryPrefix.data(), kAbiVersion).c_str()) : nullptr;
   if (!entry) throw Error(source, " can't be loaded: ", dlerror());

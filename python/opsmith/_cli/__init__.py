@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opsmith._cli import bench, check, doctor, explain, inspect, profile
+from opsmith._cli import bench, check, doctor, explain, inspect, new, profile
 from opsmith._native import core
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ def _keep_subcommands() -> None:
     pass
 
 
+app.command()(new.new)
 app.command()(bench.bench)
 app.command()(check.check)
 app.command()(explain.explain)

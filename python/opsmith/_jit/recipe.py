@@ -96,7 +96,8 @@ def _unit(file: Path, host_flags: list[str], nvcc_flags: list[str]) -> Unit:
         raise ValueError(f"{file} is in UTF-16 or UTF-32, which compilers can't read: save it as UTF-8")
     # cudnn-frontend's headers take minutes to optimise, and nothing in them is hot.
     optimisation = "-O0" if _INCLUDES_FRONTEND.search(text) else "-O2"
-    host = (optimisation, "-fPIC", "-fvisibility=hidden", *host_flags)
+    # With its assertions on, CUTLASS's WGMMA instructions are serialised.
+    host = (optimisation, "-DNDEBUG", "-fPIC", "-fvisibility=hidden", *host_flags)
     if file.suffix != ".cu":
         return Unit(file, ("-std=c++20", *host), None)
     if any(map(_NAMES_A_TARGET.match, nvcc_flags)):

@@ -1,0 +1,3 @@
+from opsmith.spec import Case, Spec, tensor
+
+spec = Spec(lambda x: x * x, [Case(x=tensor(n)) for n in (0, 1, 255, 257, 100_003)])

@@ -1,0 +1,26 @@
+import torch
+from torch import Tensor
+
+from opsmith.spec import Case, Spec, tensor
+
+
+def reference(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
+
+
+def case(*shape: int) -> Case:
+    return Case(x=tensor(*shape), weight=tensor(shape[-1]))
+
+
+spec = Spec(
+    reference,
+    cases=[
+        *(case(5, width) for width in (1, 31, 256, 1025, 8200)),
+        case(2, 3, 64).replace(eps=0.5),
+        case(3, 64).replace(x=tensor(3, 64).offset(1)),
+        case(0, 64),
+    ],
+    dtypes=[torch.bfloat16, torch.float16, torch.float32],
+    from_sizes=case,
+    benchmarks=[case(16384, 4096).only(device="cuda"), case(16, 4096)],
+)
