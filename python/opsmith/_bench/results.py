@@ -55,6 +55,13 @@ class Race:
         timed = (peer for peer in self.having("peer") if peer.seconds)
         return min(timed, key=lambda peer: peer.seconds or 0, default=None)
 
+    @property
+    def leader(self) -> Timing | None:
+        """The candidate that stands for the case: tuned dispatch, if that entered."""
+        candidates = self.having("candidate")
+        dispatched = [each for each in candidates if each.name in ("tuned", "stored")]
+        return next(iter(dispatched or candidates), None)
+
     def speedup(self, name: str) -> float | None:
         """The best peer's time over this contender's."""
         peer, own = self.best_peer, next((each for each in self.timings if each.name == name), None)
@@ -109,6 +116,12 @@ class Record:
         for race in self.races:
             groups.setdefault(race.group, []).append(race)
         return groups
+
+    @property
+    def mean_speedup(self) -> float | None:
+        """Geometric, over each case's leader."""
+        ratios = [ratio for race in self.races if race.leader and (ratio := race.speedup(race.leader.name))]
+        return statistics.geometric_mean(ratios) if ratios else None
 
     def score(self, group: str, candidate: str) -> Score | None:
         speedups = [(ratio, race.name) for race in self.groups[group] if (ratio := race.speedup(candidate))]

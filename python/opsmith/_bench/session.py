@@ -135,7 +135,9 @@ class Session:
         if not calls:
             raise ValueError("; skipped ".join(["no case is left to time", *self._skipped]))
         _expect_kernels(request.kernels, [call.operator for call in calls])
-        return [(partial(_for(call, lineup, source).contest, call), call.deterministic) for call in calls]
+        return [
+            (partial(self._for(call, lineup, source).contest, call), call.deterministic) for call in calls
+        ]
 
     def _of_operator(self, operator: core.Operator, source: str) -> list[Call]:
         request, device = self._request, str(self._device)
@@ -178,12 +180,14 @@ class Session:
                     calls.append(Call(group, str(entry), operator, arguments, spec, entry.deterministic))
         return calls
 
-
-def _for(call: Call, lineup: Lineup, source: str) -> Lineup:
-    """Kernels that the target adds to someone else's operator enter alone: dispatch might not pick them."""
-    if lineup.kernels or lineup.versions or not source or call.operator.source == source:
-        return lineup
-    return replace(lineup, kernels=[k.name for k in call.operator.kernels() if k.source == source])
+    def _for(self, call: Call, lineup: Lineup, source: str) -> Lineup:
+        """Kernels that the target adds to another's operator enter alone: dispatch might not pick them."""
+        if lineup.kernels or lineup.versions or not source or call.operator.source == source:
+            return lineup
+        added = (kernel for kernel in call.operator.kernels() if kernel.source == source)
+        return replace(
+            lineup, kernels=[kernel.name for kernel in added if kernel.device == self._device.type]
+        )
 
 
 def _expect_kernels(selectors: Iterable[str], operators: Iterable[core.Operator]) -> None:

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rich.console import Console
@@ -111,18 +111,13 @@ def race_notes(race: Race) -> list[str]:
     return [f"{', '.join(names)}: {words}" for words, names in said.items()]
 
 
-def _leader(race: Race) -> Timing:
-    candidates = race.having("candidate")
-    return next((each for each in candidates if each.name in ("tuned", "stored")), candidates[-1])
-
-
 def case_rows(record: Record, races: Sequence[Race]) -> Rows:
     """One line a case. Its rates and its kernel are those of tuned dispatch."""
     names = record.candidates
     headings = ["Case", "Best peer", ">µs", *(f">{name}" for name in names)]
     rows = []
     for race in races:
-        peer, leader = race.best_peer, _leader(race)
+        peer, leader = race.best_peer, race.leader or Timing("", "candidate")
         rows.append(
             [
                 race.name,
@@ -213,7 +208,7 @@ def parts(record: Record, detailed: bool) -> Iterator[str | Table]:
         yield from ("", *said)
 
 
-def show(console: Console, items: Iterator[str | Table]) -> None:
+def show(console: Console, items: Iterable[str | Table]) -> None:
     """A file or a pipe has no width, so nothing is folded there."""
     if not console.is_terminal:
         console = Console(file=console.file, width=1000, markup=False, highlight=False, emoji=False)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opsmith._cli import bench, check, doctor, explain, inspect, new, profile
+from opsmith._cli import bench, check, doctor, explain, inspect, new, profile, report
 from opsmith._native import core
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ app.command()(check.check)
 app.command()(explain.explain)
 app.command()(inspect.inspect)
 app.command()(profile.profile)
+app.command()(report.report)
 app.command()(doctor.doctor)
 
 

@@ -113,5 +113,5 @@ def _compare(old: Path, new: Path, json: bool) -> int:
         shown = [change for change in changes if change.verdict not in ("same", "added", "removed")]
         counts = Counter(change.verdict for change in changes)
         summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
-        tables.show(console, iter([tables.change_rows(shown).table(), summary] if shown else [summary]))
+        tables.show(console, [tables.change_rows(shown).table(), summary] if shown else [summary])
     return int(any(change.is_regression for change in changes))

@@ -7,7 +7,7 @@ from opsmith import _workloads
 from opsmith._native import core
 from opsmith._workloads import Entry, Operand
 
-PROJECT = Path(__file__).parents[1] / "benchmarks" / "workloads.toml"
+PROJECT = Path(__file__).parents[2] / "benchmarks" / "workloads.toml"
 BY_HAND = """version = 1
 [[groups.my.layers]]
 name = "µ <b>"

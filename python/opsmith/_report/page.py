@@ -1,0 +1,29 @@
+"""A report as one HTML page, with no scripts and nothing to fetch."""
+
+from pathlib import Path
+
+import jinja2
+
+from opsmith._bench import tables
+from opsmith._check.render import decline_lines
+from opsmith._report import Report, charts, code_rows, owner_of
+
+
+def render(report: Report) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: Path(__file__).with_name(name).read_text("utf-8")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    summaries = sorted(report.accuracy.summaries, key=lambda each: (each.operator, each.kernel))
+    return environment.get_template("page.html").render(
+        report=report,
+        summaries=[summary for summary in summaries if summary.checked],
+        declines=decline_lines(summaries),
+        tables=tables,
+        charts=charts,
+        code_rows=code_rows,
+        owner_of=owner_of,
+    )
