@@ -2,6 +2,7 @@
 
 from opsmith._bench import bench
 from opsmith._check import check
+from opsmith._conv import conv, conv_grad_input, conv_grad_weight
 from opsmith._explain import explain
 from opsmith._inspect import inspect
 from opsmith._jit.compiler import BuildError
@@ -24,6 +25,9 @@ __all__ = [
     "addmm",
     "bench",
     "check",
+    "conv",
+    "conv_grad_input",
+    "conv_grad_weight",
     "deterministic",
     "explain",
     "fill",

@@ -1,0 +1,87 @@
+// What the depthwise kernels share. In each, a thread takes one channel of a strip of columns and streams
+// down its rows with the filter in registers, so that most instructions are FMAs and a warp reads consecutive
+// channels.
+#pragma once
+
+#include "opsmith/element.h"
+#include "staging.h"
+
+namespace opsmith::conv::depthwise {
+
+inline constexpr int kThreads = 128;
+inline constexpr int kLeastTaps = 3;
+inline constexpr int kMostTaps = 7;
+/// The columns that a thread takes: most networks' images are a multiple of this wide.
+inline constexpr int kStrip = 7;
+
+inline constexpr Needs kNeeds{
+    .x = Format::channels_last, .y = Format::channels_last, .fuses = Needs::Fuses::bias_and_relu};
+
+/// How a block's threads divide into channels (x) and strips (y), and an image's rows into segments.
+struct Tiling {
+  Tiling(const Convolution& conv, const Config& config, int64_t rows, int64_t strips);
+
+  dim3 block;
+  int channel_blocks;
+  int64_t strip_blocks;  ///< for the whole batch
+  int segment_rows;
+  int segments;
+};
+
+void require_depthwise(const Convolution& conv);
+/// Offers ways to cut `rows` for strips that cost `halo` more rows each.
+void offer_segments(const Problem& problem, Offers& offers, int64_t rows, int64_t strips, int64_t halo);
+
+/// Calls `function<T, taps, stride>()`.
+template <int kTaps = kLeastTaps, class Function>
+void visit_variant(const Convolution& conv, Function&& function) {
+  if constexpr (kTaps < kMostTaps) {
+    if (conv.width.taps != kTaps) return visit_variant<kTaps + 1>(conv, function);
+  }
+  visit(conv.dtype, [&]<class T>(std::type_identity<T>) {
+    if constexpr (sizeof(T) == 2 || std::is_same_v<T, float>) {
+      if (conv.width.stride == 1) return function.template operator()<T, kTaps, 1>();
+      function.template operator()<T, kTaps, 2>();
+    }
+  });
+}
+
+#ifdef __CUDACC__
+/// A bit for each of `kCount` columns from `first`, set if the column is in an image of that width.
+template <int kCount>
+__device__ uint32_t inside(int first, int width) {
+  const int begin = min(max(-first, 0), kCount);
+  const int end = min(max(width - first, 0), kCount);
+  return ((1U << end) - 1) >> begin << begin;
+}
+
+/// One channel of a few neighbouring pixels, loaded a step before it is used. Those not wanted read as 0.
+template <class T, int kCount>
+class Row {
+ public:
+  __device__ void fetch(const T* first, int channels, uint32_t wanted) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const auto* bits = reinterpret_cast<const Bits*>(first + int64_t{channels} * i);
+      bits_[i] = wanted >> i & 1 ? __ldg(bits) : 0;
+    }
+  }
+
+  __device__ void widen(float (&values)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (std::is_same_v<T, __half>) {
+        values[i] = __half2float(__ushort_as_half(bits_[i]));
+      } else {
+        values[i] = __uint_as_float(bits_[i] << (32 - 8 * sizeof(T)));
+      }
+    }
+  }
+
+ private:
+  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+  uint32_t bits_[kCount];
+};
+#endif
+
+}  // namespace opsmith::conv::depthwise

@@ -1,0 +1,77 @@
+// The PTX that the convolution kernels use. All of it runs on Ampere and later.
+#pragma once
+
+#include "opsmith/element.h"
+
+namespace opsmith::conv {
+
+/// The larger of the two, or NaN if `value` is.
+__device__ inline float at_least(float value, float least) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(least));
+  return value;
+}
+
+/// Rounds two floats to a pair of T.
+template <class T>
+__device__ uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  }
+  return pair;
+}
+
+/// sums (16×8) += a (16×16) @ b (16×8). With g = lane / 4 and t = lane % 4, a lane holds
+/// - of a: rows g (x, z) and g + 8 (y, w), at depths 2t, 2t + 1 (x, y) and 2t + 8, 2t + 9 (z, w);
+/// - of b: column g, at the same depths;
+/// - of sums: columns 2t and 2t + 1 of row g, then of row g + 8.
+template <class T>
+__device__ void mma(float (&sums)[4], uint4 a, uint2 b) {
+#define OPSMITH_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+  if constexpr (std::is_same_v<T, __half>) {
+    OPSMITH_MMA("f16");
+  } else {
+    OPSMITH_MMA("bf16");
+  }
+#undef OPSMITH_MMA
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// Four transposed 8×8 matrices of 16-bit values. Lane 8i + r gives the address of row r of matrix i.
+__device__ inline uint4 load_four_transposed(uint32_t row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(row)
+               : "memory");
+  return m;
+}
+
+__device__ inline uint2 load_two_transposed(uint32_t row) {
+  uint2 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+               : "=r"(m.x), "=r"(m.y)
+               : "r"(row)
+               : "memory");
+  return m;
+}
+
+/// Starts to copy 16 bytes to shared memory, or to zero them if `inside` is false.
+__device__ inline void copy_async(void* to, const void* from, bool inside) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(inside ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace opsmith::conv

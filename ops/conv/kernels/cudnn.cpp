@@ -1,0 +1,142 @@
+// cuDNN's engines, through its backend API. The tuner searches among them.
+#include "opsmith/vendor/cudnn.h"
+
+#include <algorithm>
+
+#include "../staging.h"
+
+namespace opsmith::conv {
+namespace {
+
+using vendor::CudnnGraph;
+
+/// Fused engines are mostly compiled when their plan is built, so only the likeliest are worth racing.
+constexpr int kFusedEngines = 3;
+
+/// cuDNN's good engines need every tensor packed in one format, and its int8 and fused ones channels-last.
+Needs needs_of(const Convolution& conv, bool fused) {
+  const Format format = conv.dtype == DType::int8 || fused ? Format::channels_last : conv.format();
+  return {format, format, format, kMaxAlignment, fused ? Needs::Fuses::everything : Needs::Fuses::nothing};
+}
+
+/// cuDNN has few 1-D engines, so those calls keep a height of 1.
+Dims used_axes(const Convolution& conv, int64_t Axis::* field) {
+  if (conv.axes == 3) return {conv.depth.*field, conv.height.*field, conv.width.*field};
+  return {conv.height.*field, conv.width.*field};
+}
+
+Layout used_dimensions(const Convolution& conv, Layout layout) {
+  if (conv.axes == 3) return layout;
+  for (Dims* dims : {&layout.shape, &layout.strides})
+    *dims = {(*dims)[0], (*dims)[1], (*dims)[3], (*dims)[4]};
+  return layout;
+}
+
+cudnnPointwiseMode_t mode_of(Activation activation) {
+  constexpr cudnnPointwiseMode_t kModes[] = {CUDNN_POINTWISE_IDENTITY,  CUDNN_POINTWISE_RELU_FWD,
+                                             CUDNN_POINTWISE_GELU_FWD,  CUDNN_POINTWISE_GELU_APPROX_TANH_FWD,
+                                             CUDNN_POINTWISE_SWISH_FWD, CUDNN_POINTWISE_SIGMOID_FWD};
+  return kModes[static_cast<int>(activation)];
+}
+
+/// Its tensors are x, weight, y, bias and residual, in that order.
+CudnnGraph graph_of(const Convolution& conv, Format format) {
+  CudnnGraph graph(format == Format::channels_last);
+  const auto x = graph.tensor(used_dimensions(conv, conv.x));
+  const auto weight = graph.tensor(used_dimensions(conv, conv.weight));
+  const auto y = graph.tensor(used_dimensions(conv, conv.y));
+
+  int stages_left =
+      int{bool{conv.bias}} + int{conv.activation != Activation::none} + int{bool{conv.residual}};
+  Layout sums = used_dimensions(conv, conv.y);
+  sums.dtype = DType::float32;
+  const auto next_value = [&] { return stages_left-- > 0 ? graph.intermediate(sums) : y; };
+  auto value = next_value();
+  graph.convolution(static_cast<vendor::ConvDirection>(conv.direction), x, weight, value,
+                    {used_axes(conv, &Axis::stride), used_axes(conv, &Axis::padding),
+                     used_axes(conv, &Axis::dilation), used_axes(conv, &Axis::padding_after)});
+  const auto add = [&](const Layout& addend) {
+    const auto before = value;
+    const auto other = graph.tensor(used_dimensions(conv, addend));
+    graph.pointwise(CUDNN_POINTWISE_ADD, before, other, value = next_value());
+  };
+  if (conv.bias) {
+    Layout bias = conv.bias;
+    bias.shape = {1, conv.out_channels, 1, 1, 1};
+    add(bias);
+  }
+  if (conv.activation != Activation::none) {
+    const auto before = value;
+    graph.pointwise(mode_of(conv.activation), before, value = next_value());
+  }
+  if (conv.residual) add(conv.residual);
+  return graph;
+}
+
+/// Passes on only the first few offers.
+class FirstOffers : public Offers {
+ public:
+  FirstOffers(Offers& all, int count) : all_(all), left_(count) {}
+  const Context& context() const override { return all_.context(); }
+  bool exhaustive() const override { return all_.exhaustive(); }
+  void add(const Config& config, double estimated_seconds) override {
+    if (left_-- > 0) all_.add(config, estimated_seconds);
+  }
+
+ private:
+  Offers& all_;
+  int left_;
+};
+
+bool may_fuse(const Convolution& conv) {
+  return conv.has_epilogue() && is_floating(conv.dtype) && conv.dtype != DType::float64 &&
+         conv.format() == Format::channels_last && (!conv.bias || conv.bias.strides[1] == 1) &&
+         (!conv.residual || conv.residual.is_packed(Format::channels_last));
+}
+
+class CudnnConv : public StagedPlan {
+ public:
+  static void offer(const Problem& problem, Offers& offers) {
+    const Convolution conv(problem);
+    conv.require_terms();
+    const int64_t elements = std::max(conv.x.numel(), conv.y.numel());
+    require(conv.groups == 1 || elements <= INT32_MAX,
+            "cuDNN's grouped engines aren't reliable past 2^31 elements, and a tensor has ", elements);
+
+    // With few channels in a group, most of each of its tiles is padding.
+    const double filled = std::min(1.0, static_cast<double>(conv.weight.shape[1]) / 64);
+    const double seconds = estimate_seconds(
+        problem.flops(), matrix_flops_per_second(problem, conv.dtype) * filled, problem.bytes() * 1.1);
+    const auto offer_engines = [&](bool fused, Offers& to) {
+      const Needs needs = needs_of(conv, fused);
+      graph_of(needs.inner(conv, problem), needs.x)
+          .offer(problem, to, seconds + needs.extra_seconds(conv, problem), {{"fused", fused}});
+    };
+    if (may_fuse(conv)) {
+      try {
+        FirstOffers likeliest(offers, kFusedEngines);
+        offer_engines(true, likeliest);
+      } catch (const Unsupported&) {  // NOLINT(bugprone-empty-catch): the extra pass serves instead
+      }
+    }
+    offer_engines(false, offers);
+  }
+
+  CudnnConv(const Problem& problem, Planner& planner)
+      : CudnnConv(problem, planner, needs_of(Convolution(problem), planner.config()["fused"] != 0)) {}
+
+ private:
+  CudnnConv(const Problem& problem, Planner& planner, const Needs& needs)
+      : StagedPlan(problem, planner, needs), plan_(graph_of(conv(), needs.x), problem, planner) {}
+
+  void launch(const Context& context, const Addresses& at) const override {
+    plan_.run(context, {at.x, at.weight, at.y, at.bias, at.residual});
+  }
+
+  vendor::CudnnPlan plan_;
+};
+
+const KernelOf<CudnnConv> kernel({.name = "cudnn", .operators = kAllDirections, .rank = 10});
+
+}  // namespace
+}  // namespace opsmith::conv

@@ -1,0 +1,211 @@
+// Depthwise convolution and its input gradient, which is the same filtering, flipped and perhaps upsampled:
+//   target[o] = sum of filter[t] * source[n], where up * n + padding = down * o + t.
+#include "../depthwise.h"
+#include "../device.h"
+
+namespace opsmith::conv::depthwise {
+namespace {
+
+constexpr int kMostLanes = 32;
+
+/// An upsampled strip holds both phases equally often.
+constexpr int strip_of(int up) { return up == 1 ? kStrip : 8; }
+
+/// One axis. Tiles start at `origin`, which is 0, or -1 if only that lines up with a source position.
+struct Span {
+  int source, target, padding, origin;
+};
+
+struct Filtering {
+  const void *source, *filter, *bias;
+  void* target;
+  int64_t filter_channel_stride, filter_row_stride, filter_column_stride, bias_stride;
+  Span rows, columns;
+  int batch, channels, channel_blocks, strips, segment_rows, segments;
+  float least;  ///< 0 for a ReLU
+};
+
+template <class T, int kTaps>
+__device__ void load_filter(const Filtering& f, int first_channel, float (&filter)[kTaps][kTaps]) {
+  // Filters are usually stored channel after channel, so the block reads them together.
+  constexpr int kSize = kTaps * kTaps;
+  __shared__ float staged[kMostLanes][kSize | 1];
+  const int count = min(static_cast<int>(blockDim.x), f.channels - first_channel) * kSize;
+  const T* first = static_cast<const T*>(f.filter) + first_channel * f.filter_channel_stride;
+#pragma unroll 4
+  for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < count; i += kThreads) {
+    const int tap = i % kSize;
+    staged[i / kSize][tap] = first[i / kSize * f.filter_channel_stride + tap / kTaps * f.filter_row_stride +
+                                   tap % kTaps * f.filter_column_stride];
+  }
+  __syncthreads();
+#pragma unroll
+  for (int tap = 0; tap < kSize; ++tap) filter[tap / kTaps][tap % kTaps] = staged[threadIdx.x][tap];
+}
+
+/// Each step reads `kDown` source rows and completes `kUp` target rows. Slot `a` of `sums` holds the
+/// segment's row `kUp * step - a`, so each step's first FMA into a slot also moves the rows along.
+template <class T, int kTaps, int kDown, int kUp>
+__global__ void __launch_bounds__(kThreads, 3) depthwise_filter(const Filtering f) {
+  constexpr int kWide = strip_of(kUp);
+  constexpr int kRead = (kDown * (kWide - 1) + kTaps - 1) / kUp + 1;
+  constexpr int kSlots = (kTaps + kDown - 1) / kDown;
+
+  const int first_channel = blockIdx.x % f.channel_blocks * blockDim.x;
+  const int segment = blockIdx.x / f.channel_blocks % f.segments;
+  const int strip = blockIdx.x / f.channel_blocks / f.segments * blockDim.y + threadIdx.y;
+  const int channel = first_channel + threadIdx.x;
+  const int64_t image = strip / f.strips;
+  float filter[kTaps][kTaps];
+  load_filter<T>(f, first_channel, filter);
+  if (channel >= f.channels || image >= f.batch) return;
+
+  const int top = f.rows.origin + segment * f.segment_rows;
+  const int left = f.columns.origin + strip % f.strips * kWide;
+  const int bottom = min(top + f.segment_rows, f.rows.target);
+  const int source_left = (kDown * left - f.columns.padding) / kUp;
+  const int source_bottom = min(f.rows.source, (kDown * (bottom - 1) + kTaps - 1 - f.rows.padding) / kUp + 1);
+  const int source_pitch = f.columns.source * f.channels;
+  const int target_pitch = f.columns.target * f.channels;
+  const T* source = static_cast<const T*>(f.source) +
+                    (image * f.rows.source * f.columns.source + source_left) * f.channels + channel;
+  T* target =
+      static_cast<T*>(f.target) + (image * f.rows.target * f.columns.target + left) * f.channels + channel;
+  const float bias =
+      f.bias ? static_cast<float>(static_cast<const T*>(f.bias)[channel * f.bias_stride]) : 0.0F;
+
+  const uint32_t readable = inside<kRead>(source_left, f.columns.source);
+  const uint32_t writable = inside<kWide>(left, f.columns.target);
+
+  Row<T, kRead> rows[kDown];
+  const auto fetch = [&](int row) {
+#pragma unroll
+    for (int phase = 0; phase < kDown; ++phase)
+      rows[phase].fetch(source + int64_t{source_pitch} * (row + phase), f.channels,
+                        row + phase >= 0 && row + phase < source_bottom ? readable : 0);
+  };
+  float sums[kSlots][kWide];
+#pragma unroll
+  for (int i = 0; i < kSlots * kWide; ++i) sums[i / kWide][i % kWide] = bias;
+
+  int source_row = (kDown * top - f.rows.padding) / kUp;
+  fetch(source_row);
+#pragma unroll 1
+  for (int newest = top; newest - (kSlots - 1) < bottom; newest += kUp, source_row += kDown) {
+    float values[kDown][kRead];
+#pragma unroll
+    for (int phase = 0; phase < kDown; ++phase) rows[phase].widen(values[phase]);
+    fetch(source_row + kDown);
+
+    const auto advance = [&](auto has_values) {
+#pragma unroll
+      for (int slot = kSlots - 1; slot >= 0; --slot) {
+#pragma unroll
+        for (int j = 0; j < kWide; ++j) sums[slot][j] = slot >= kUp ? sums[slot - kUp][j] : bias;
+#pragma unroll
+        for (int tap = 0; has_values && tap < kDown * kTaps; ++tap) {
+          const int phase = tap / kTaps;
+          const int r = kDown * slot + phase;
+          const int s = tap % kTaps;
+#pragma unroll
+          for (int j = 0; j < kWide; ++j) {
+            if (r < kTaps && (kDown * j + s) % kUp == 0)
+              sums[slot][j] = fmaf(filter[r][s], values[phase][(kDown * j + s) / kUp], sums[slot][j]);
+          }
+        }
+      }
+    };
+    if (source_row + kDown > 0 && source_row < source_bottom) {
+      advance(std::true_type{});
+    } else {
+      advance(std::false_type{});
+    }
+
+#pragma unroll
+    for (int slot = kSlots - kUp; slot < kSlots; ++slot) {
+      const int row = newest - slot;
+      const uint32_t written = row >= max(top, 0) && row < bottom ? writable : 0;
+      T* first = target + int64_t{target_pitch} * row;
+#pragma unroll
+      for (int j = 0; j < kWide; ++j) {
+        float value = sums[slot][j];
+        if constexpr (kUp == 1) value = at_least(value, f.least);
+        if (written >> j & 1) first[int64_t{f.channels} * j] = static_cast<T>(value);
+      }
+    }
+  }
+}
+
+int up_of(const Convolution& conv) { return conv.direction == Direction::forward ? 1 : conv.width.stride; }
+
+Span span_of(const Convolution& conv, const Axis& axis) {
+  if (conv.direction == Direction::forward)
+    return {static_cast<int>(axis.in), static_cast<int>(axis.out), static_cast<int>(axis.padding), 0};
+  const int padding = axis.taps - 1 - axis.padding;
+  return {static_cast<int>(axis.out), static_cast<int>(axis.in), padding,
+          padding % up_of(conv) != 0 ? -1 : 0};
+}
+
+int64_t rows_of(const Convolution& conv) {
+  const Span rows = span_of(conv, conv.height);
+  return int64_t{rows.target} - rows.origin;
+}
+
+int64_t strips_of(const Convolution& conv) {
+  const Span columns = span_of(conv, conv.width);
+  return ceil_div(int64_t{columns.target} - columns.origin, strip_of(up_of(conv)));
+}
+
+class DepthwiseFilter : public StagedPlan {
+ public:
+  static void offer(const Problem& problem, Offers& offers) {
+    const Convolution conv(problem);
+    require_depthwise(conv);
+    const int64_t halo =
+        (conv.height.taps - 1) / (conv.direction == Direction::forward ? conv.height.stride : 1);
+    offer_segments(problem, offers, rows_of(conv), strips_of(conv), halo);
+  }
+
+  DepthwiseFilter(const Problem& problem, Planner& planner)
+      : StagedPlan(problem, planner, kNeeds),
+        tiling_(conv(), planner.config(), rows_of(conv()), strips_of(conv())) {}
+
+ private:
+  void launch(const Context& context, const Addresses& at) const override {
+    const Convolution& c = conv();
+    const bool forward = c.direction == Direction::forward;
+    const Dims& strides = c.weight.strides;
+    const int64_t last_tap = (c.width.taps - 1) * (strides[3] + strides[4]) * size_of(c.dtype);
+    const Filtering filtering{.source = forward ? at.x : at.y,
+                              .filter = static_cast<const char*>(at.weight) + (forward ? 0 : last_tap),
+                              .bias = at.bias,
+                              .target = forward ? at.y : at.x,
+                              .filter_channel_stride = strides[0],
+                              .filter_row_stride = forward ? strides[3] : -strides[3],
+                              .filter_column_stride = forward ? strides[4] : -strides[4],
+                              .bias_stride = c.bias ? c.bias.strides[1] : 0,
+                              .rows = span_of(c, c.height),
+                              .columns = span_of(c, c.width),
+                              .batch = static_cast<int>(c.batch),
+                              .channels = static_cast<int>(c.groups),
+                              .channel_blocks = tiling_.channel_blocks,
+                              .strips = static_cast<int>(strips_of(c)),
+                              .segment_rows = tiling_.segment_rows,
+                              .segments = tiling_.segments,
+                              .least = c.activation == Activation::relu ? 0 : -INFINITY};
+    visit_variant(c, [&]<class T, int kTaps, int kStride>() {
+      const auto kernel =
+          forward ? depthwise_filter<T, kTaps, kStride, 1> : depthwise_filter<T, kTaps, 1, kStride>;
+      kernel<<<tiling_.channel_blocks * tiling_.strip_blocks * tiling_.segments, tiling_.block, 0,
+               context.stream>>>(filtering);
+    });
+    OPSMITH_CUDA(cudaGetLastError());
+  }
+
+  Tiling tiling_;
+};
+
+const KernelOf<DepthwiseFilter> kernel({.name = "cuda.depthwise", .operators = "conv conv_grad_input"});
+
+}  // namespace
+}  // namespace opsmith::conv::depthwise

@@ -1,0 +1,37 @@
+// The signatures of convolution and its gradients. Convolution's constructor holds the rules for their
+// arguments.
+#include "convolution.h"
+
+namespace opsmith::conv {
+namespace {
+
+Result describe(const Problem& problem) {
+  const Convolution conv(problem);
+  double flops = 2.0 * static_cast<double>(conv.batch) * static_cast<double>(conv.weight.numel());
+  for (const Axis& axis : {conv.depth, conv.height, conv.width}) flops *= static_cast<double>(axis.out);
+  return {.outputs = {conv.new_result}, .flops = flops};
+}
+
+Parameter stride() { return integers("stride").defaults_to(1); }
+Parameter padding() { return integers("padding").or_words("same valid").defaults_to(0); }
+Parameter dilation() { return integers("dilation").defaults_to(1); }
+Parameter groups() { return integer("groups").defaults_to(1); }
+
+const Operator forward{
+    "conv",
+    {input("x"), input("weight"), input("bias").optional(), stride(), padding(), dilation(), groups(),
+     activation(), input("residual").optional().in_place(), precision("conv")},
+    describe};
+
+const Operator grad_input{"conv_grad_input",
+                          {integers("input_shape"), input("weight"), input("grad_output"), stride(),
+                           padding(), dilation(), groups(), precision("conv")},
+                          describe};
+
+const Operator grad_weight{"conv_grad_weight",
+                           {input("x"), integers("weight_shape"), input("grad_output"), stride(), padding(),
+                            dilation(), groups(), precision("conv")},
+                           describe};
+
+}  // namespace
+}  // namespace opsmith::conv

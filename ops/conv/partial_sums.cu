@@ -1,0 +1,51 @@
+#include "opsmith/element.h"
+#include "passes.h"
+
+namespace opsmith::conv {
+namespace {
+
+constexpr int kElements = 32;  // of the weight, for each block
+constexpr int kLanes = 16;     // threads that share an element
+
+__global__ void __launch_bounds__(kElements* kLanes)
+    conv_add_shares(const __grid_constant__ Walk<2> walk, int64_t elements, int parts,
+                    const float* __restrict__ shares, void* weight, DType dtype) {
+  __shared__ float totals[kLanes][kElements];
+  const int64_t element = int64_t{blockIdx.x} * kElements + threadIdx.x;
+  float total = 0;
+  if (element < elements) {
+#pragma unroll 8
+    for (int part = threadIdx.y; part < parts; part += kLanes) total += shares[part * elements + element];
+  }
+  totals[threadIdx.y][threadIdx.x] = total;
+  __syncthreads();
+  if (threadIdx.y > 0 || element >= elements) return;
+  for (int lane = 1; lane < kLanes; ++lane) total += totals[lane][threadIdx.x];
+  int64_t offsets[2];
+  walk.locate(element, offsets);
+  store_as(weight, dtype, offsets[1], total);
+}
+
+Dims share_strides(const Dims& shape) {
+  const int64_t tap = shape[0] * shape[1];
+  return {1, shape[0], 0, tap * shape[4], tap};
+}
+
+}  // namespace
+
+PartialSums::PartialSums(const Layout& weight, int parts, Planner& planner)
+    : walk_(weight.shape, {share_strides(weight.shape), weight.strides}),
+      dtype_(weight.dtype),
+      parts_(parts),
+      shares_(planner.reserve(parts * weight.numel() * sizeof(float))) {
+  planner.note("a second pass adds up ", parts, " partial sums");
+}
+
+void PartialSums::run(const Context& context, void* weight) const {
+  const int64_t elements = walk_.steps();
+  conv_add_shares<<<ceil_div(elements, kElements), dim3(kElements, kLanes), 0, context.stream>>>(
+      walk_, elements, parts_, shares(context), weight, dtype_);
+  OPSMITH_CUDA(cudaGetLastError());
+}
+
+}  // namespace opsmith::conv

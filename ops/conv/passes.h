@@ -1,0 +1,56 @@
+// The passes over GPU memory that surround a convolution kernel.
+#pragma once
+
+#include "convolution.h"
+#include "walk.h"
+
+namespace opsmith::conv {
+
+/// Copies between two layouts of one shape and dtype.
+class Copy {
+ public:
+  Copy() = default;
+  Copy(const Layout& from, const Layout& to);
+  void run(const Context& context, const void* from, void* to) const;
+
+ private:
+  Walk<2> walk_;
+  int element_bytes_ = 0;
+  int width_ = 1;        ///< elements that move as one
+  int64_t columns_ = 0;  ///< when transposing: the size of the destination's innermost dimension
+  int64_t column_stride_ = 0;
+  int64_t rows_ = 0;  ///< and of the source's, which both leave `walk_`
+  int64_t row_stride_ = 0;
+};
+
+/// y = activation(sums + bias) + residual, for what a kernel doesn't fuse. Either input may be y itself.
+class Epilogue {
+ public:
+  Epilogue() = default;
+  Epilogue(const Convolution& conv, const Layout& sums, bool adds_bias);
+  void run(const Context& context, const void* sums, const void* bias, const void* residual, void* y) const;
+
+ private:
+  Walk<4> walk_;
+  DType dtype_ = DType::float32;
+  Activation activation_ = Activation::none;
+  bool vectorized_ = false;
+};
+
+/// Adds up the float32 shares of a 2-D weight gradient in a fixed order, so that the result is deterministic.
+class PartialSums {
+ public:
+  PartialSums() = default;
+  PartialSums(const Layout& weight, int parts, Planner& planner);
+  /// Where the shares go, as [part][filter row][filter column][input channel][output channel].
+  float* shares(const Context& context) const { return context.scratch<float>(shares_); }
+  void run(const Context& context, void* weight) const;
+
+ private:
+  Walk<2> walk_;
+  DType dtype_ = DType::float32;
+  int parts_ = 0;
+  Scratch shares_;
+};
+
+}  // namespace opsmith::conv

@@ -1,0 +1,71 @@
+// Lets a kernel that needs particular layouts, and fuses little, serve any call.
+#pragma once
+
+#include "passes.h"
+
+namespace opsmith::conv {
+
+/// One of a call's tensors as a kernel needs it: where it is, or else as a copy in the workspace.
+class Staged {
+ public:
+  Staged() = default;
+  explicit Staged(const Operand& given) : argument_(given.argument) {}
+  Staged(const Operand& given, const Layout& copy, bool is_result, Planner& planner);
+
+  bool is_copy() const { return scratch_.bytes > 0; }
+  /// The address for the kernel. An input is copied there first.
+  void* open(const Context& context, const Call& call) const;
+  /// Copies a result to its place.
+  void close(const Context& context, const Call& call) const;
+
+ private:
+  const char* argument_ = nullptr;
+  bool is_result_ = false;
+  Scratch scratch_;
+  Copy copy_;
+};
+
+/// What a kernel asks of a call.
+struct Needs {
+  /// The format in which each tensor must be packed; `either` takes any strides.
+  Format x = Format::either;
+  Format weight = Format::either;
+  Format y = Format::either;
+  int alignment = 1;  ///< of the packed tensors
+  enum class Fuses : uint8_t { nothing, bias_and_relu, everything } fuses = Fuses::nothing;
+
+  /// The convolution that the kernel itself runs: on the copies, and with only the epilogue that it fuses.
+  Convolution inner(const Convolution& conv, const Problem& problem) const;
+  /// An estimate for the passes around the kernel.
+  double extra_seconds(const Convolution& conv, const Problem& problem) const;
+};
+
+/// The addresses of an inner convolution's operands.
+struct Addresses {
+  void* x;
+  void* weight;
+  void* y;
+  const void* bias;
+  const void* residual;
+};
+
+/// A plan that copies the tensors that don't meet its kernel's needs, and finishes the epilogue in one pass.
+class StagedPlan : public Plan {
+ public:
+  void run(const Context& context, const Call& call) const final;
+
+ protected:
+  StagedPlan(const Problem& problem, Planner& planner, const Needs& needs);
+
+  const Convolution& conv() const { return inner_; }
+  virtual void launch(const Context& context, const Addresses& addresses) const = 0;
+
+ private:
+  Convolution outer_;
+  Convolution inner_;
+  Staged x_, weight_, y_;
+  bool has_pass_;
+  Epilogue epilogue_;
+};
+
+}  // namespace opsmith::conv
