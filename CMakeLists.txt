@@ -42,13 +42,13 @@ target_link_options(opsmith PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR
                     LINKER:-Bsymbolic-functions LINKER:--no-undefined)
 
 # A file with "hopper" in its name is built for sm_90a alone. Any other is built for sm_80, with PTX for later
-# GPUs, and for sm_90 so that an H100 needn't compile that PTX.
+# GPUs, and for sm_90 so that it can overlap its launch on an H100.
 list(FILTER sources INCLUDE REGEX "\\.cu$")
 foreach(source IN LISTS sources)
   if(source MATCHES "hopper[^/]*$")
     set(targets -gencode=arch=compute_90a,code=sm_90a)
   else()
-    set(targets "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]")
+    set(targets "-gencode=arch=compute_80,code=[sm_80,compute_80]" -gencode=arch=compute_90,code=sm_90)
   endif()
   set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${targets}")
 endforeach()

@@ -54,6 +54,10 @@ struct GemmCall {
   template <class A>
   OPSMITH_HOST_DEVICE void finish(BatchIndex batch, int64_t row, int64_t column, A sum,
                                   A up_sum = A{}) const {
+    if constexpr (std::is_same_v<A, uint32_t>) {
+      // A scaled int8 product is summed exactly, then finished as floats.
+      if (scale_a.data) return finish(batch, row, column, static_cast<float>(static_cast<int32_t>(sum)));
+    }
     A value = scale(alpha, sum);
     if constexpr (std::is_floating_point_v<A>) {
       if (scale_a.data) value *= scale_a.load<A>(batch, row, column) * scale_b.load<A>(batch, row, column);
@@ -65,16 +69,6 @@ struct GemmCall {
     }
     if (residual.data) value = value + residual.load<A>(batch, row, column);
     store_as(out.data, out.dtype, out.offset(batch, row, column), value);
-  }
-
-  /// `finish` for a sum of products of T. A scaled int8 product is summed exactly, then finished as floats.
-  template <class T>
-  OPSMITH_HOST_DEVICE void finish_sum_of(BatchIndex batch, int64_t row, int64_t column, Accumulator<T> sum,
-                                         Accumulator<T> up_sum = {}) const {
-    if constexpr (std::is_same_v<T, int8_t>) {
-      if (scale_a.data) return finish(batch, row, column, static_cast<float>(static_cast<int32_t>(sum)));
-    }
-    finish(batch, row, column, sum, up_sum);
   }
 
  private:

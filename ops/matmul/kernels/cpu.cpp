@@ -46,15 +46,14 @@ class CpuGemm : public Plan {
     for (int64_t slice = 0; slice < gemm_.slices(); ++slice) {
       const GemmCall bound = gemm_.bind(call, slice);
       visit(gemm_.a.dtype, [&]<class T>(std::type_identity<T>) {
-        for (int64_t i = 0; i < bound.batches; ++i) multiply<T>(context, bound, bound.batch(i));
+        for (int64_t i = 0; i < bound.batches; ++i) multiply<Accumulator<T>>(context, bound, bound.batch(i));
       });
     }
   }
 
  private:
-  template <class T>
+  template <class A>
   void multiply(const Context& context, const GemmCall& g, BatchIndex batch) const {
-    using A = Accumulator<T>;
     A* a = context.scratch<A>(a_);
     A* b = context.scratch<A>(b_);
     A* up = context.scratch<A>(up_);
@@ -68,7 +67,7 @@ class CpuGemm : public Plan {
       for (int64_t row = 0; row < g.m; ++row) {
         row_times_panel(a + row * g.k, b, g.k, columns, sums);
         if (g.up.data) row_times_panel(a + row * g.k, up, g.k, columns, up_sums);
-        for (int64_t j = 0; j < columns; ++j) g.finish_sum_of<T>(batch, row, first + j, sums[j], up_sums[j]);
+        for (int64_t j = 0; j < columns; ++j) g.finish(batch, row, first + j, sums[j], up_sums[j]);
       }
     }
   }

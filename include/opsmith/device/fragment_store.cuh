@@ -1,0 +1,128 @@
+// Moves a warp's results from registers to global memory, by way of two swizzled buffers in shared memory.
+// Each warp has its own, so warps never wait for one another.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+#include <cute/swizzle.hpp>
+
+#include "opsmith/device/epilogue.cuh"
+
+namespace opsmith::device {
+
+class FragmentStore {
+ public:
+  __device__ FragmentStore(const HopperParameters& p, char* staging) : p_(p), staging_(staging) {}
+
+  /// Stores the fragment's first `width` columns.
+  template <int kColumns>
+  __device__ void store(const Fragment<kColumns>& fragment, int width) {
+    const DType dtype = p_.call.out.dtype;
+    if (dtype == DType::bfloat16 || dtype == DType::float16) return store_as<uint16_t>(fragment, width);
+    store_as<uint32_t>(fragment, width);
+  }
+
+  /// Shared memory must outlive the copies that read it.
+  __device__ void drain() const { cute::tma_store_wait<0>(); }
+
+ private:
+  static constexpr int kRows = 16;
+
+  /// Byte `byte` of a row, in the swizzle that TMA expects of rows this wide.
+  template <int kRowBytes>
+  __device__ char* at(int row, int byte) const {
+    constexpr int kBits = kRowBytes == 128 ? 3 : kRowBytes == 64 ? 2 : 1;
+    return staging_ + buffer_ + cute::Swizzle<kBits, 4, 3>::apply(row * kRowBytes + byte);
+  }
+
+  template <class Bits, int kColumns>
+  __device__ void store_as(const Fragment<kColumns>& fragment, int width) {
+    constexpr int kPiece = store_columns(kColumns, sizeof(Bits));
+    const int end = min(width, fragment.columns - fragment.first_column);
+    // Only the choice of registers is unrolled: a copy of the rest for each piece would spill them.
+#pragma unroll 1
+    for (int column = 0; column < end; column += kPiece) {
+      cute::tma_store_wait<1>();
+      __syncwarp();
+#pragma unroll
+      for (int piece = 0; piece < kColumns; piece += kPiece) {
+        if (piece == column) stage<Bits, kPiece>(fragment.values + piece / 2, fragment.lane());
+      }
+      if (p_.tma_store) {
+        cute::tma_store_fence();
+        __syncwarp();
+        if (fragment.lane() == 0) {
+          cute::SM90_TMA_STORE_4D::copy(&p_.out, staging_ + buffer_, fragment.first_column + column,
+                                        fragment.first_row, static_cast<int>(fragment.batch.inner),
+                                        static_cast<int>(fragment.batch.outer));
+          cute::tma_store_arrive();
+        }
+      } else {
+        __syncwarp();
+        copy_out<Bits, kPiece>(
+            p_.call.out.at<Bits>(fragment.batch, fragment.first_row, fragment.first_column + column),
+            min(kRows, fragment.rows - fragment.first_row), min(kPiece, end - column), fragment.lane());
+      }
+      buffer_ ^= kStagingBytesPerWarp / 2;
+    }
+  }
+
+  template <class Bits, int kPiece>
+  __device__ void stage(const float* values, int lane) const {
+    constexpr int kRowBytes = kPiece * sizeof(Bits);
+    if constexpr (sizeof(Bits) == 4) {
+#pragma unroll
+      for (int i = 0; i < kPiece / 2; i += 2) {
+        *reinterpret_cast<float2*>(at<kRowBytes>(lane / 4 + i % 4 * 4, i / 4 * 32 + lane % 4 * 8)) = {
+            values[i], values[i + 1]};
+      }
+    } else {
+      const auto stage_pairs = [&](const auto& round) {
+        const auto pair = [&](int i) {
+          const auto two = round(values[i], values[i + 1]);
+          return reinterpret_cast<const uint32_t&>(two);
+        };
+#pragma unroll
+        for (int i = 0; i < kPiece / 2; i += 8) {
+          auto& row = *reinterpret_cast<cute::uint128_t*>(at<kRowBytes>(lane % 16, i * 4 + lane / 16 * 16));
+          cute::SM90_U32x4_STSM_N::copy(pair(i), pair(i + 2), pair(i + 4), pair(i + 6), row);
+        }
+      };
+      if (p_.call.out.dtype == DType::bfloat16) {
+        stage_pairs([](float x, float y) { return __floats2bfloat162_rn(x, y); });
+      } else {
+        stage_pairs([](float x, float y) { return __floats2half2_rn(x, y); });
+      }
+    }
+  }
+
+  /// For an output that TMA can't address. Lanes run along whichever dimension is closer in memory.
+  template <class Bits, int kPiece>
+  __device__ void copy_out(Bits* out, int rows, int columns, int lane) const {
+    constexpr int kRowBytes = kPiece * sizeof(Bits);
+    const MatrixView& view = p_.call.out;
+    const auto staged = [&](int row, int column) {
+      return *reinterpret_cast<const Bits*>(at<kRowBytes>(row, column * sizeof(Bits)));
+    };
+    if (view.column_stride == 1) {
+#pragma unroll 4
+      for (int row = 0; row < rows; ++row, out += view.row_stride) {
+#pragma unroll
+        for (int first = 0; first < kPiece; first += 32) {
+          if (first + lane < columns) out[first + lane] = staged(row, first + lane);
+        }
+      }
+    } else if (const int row = lane % kRows; row < rows) {
+#pragma unroll 1
+      for (int column = lane / kRows; column < columns; column += 2) {
+        out[row * view.row_stride + column * view.column_stride] = staged(row, column);
+      }
+    }
+  }
+
+  const HopperParameters& p_;
+  char* staging_;
+  int buffer_ = 0;
+};
+
+}  // namespace opsmith::device

@@ -1,0 +1,69 @@
+// What the host tells the Hopper GEMM. Only the shape of a warpgroup's accumulators is fixed at compile time:
+// everything here is chosen at run time, which keeps the kernels few and the build short.
+#pragma once
+
+#include "opsmith/device/tensor_map.h"
+#include "opsmith/device/tile_scheduler.h"
+
+namespace opsmith::device {
+
+inline constexpr int kHopperThreads = 384;  ///< a producer warpgroup and two consumers
+inline constexpr int kConsumerWarps = 8;
+inline constexpr int kBlockBytes = 128;  ///< of K in one stage: one row of the 128-byte swizzle
+inline constexpr int kMaxStages = 16;
+inline constexpr int kStagingBytesPerWarp = 4096;
+// Shared memory holds the barriers, the epilogue's staging buffers, then the stages.
+inline constexpr int kStagingOffset = 1024;
+inline constexpr int kStagesOffset = kStagingOffset + kConsumerWarps * kStagingBytesPerWarp;
+
+/// How operands are multiplied and summed.
+enum class Math : uint8_t {
+  bf16,
+  f16,
+  f16_half_sums,
+  tf32,
+  split_tf32,  ///< float32 as a high and a low TF32 part, in alternate stages
+  int8,
+  e4m3_e4m3,
+  e4m3_e5m2,
+  e5m2_e4m3,
+  e5m2_e5m2,
+};
+
+/// A second set of accumulators, for promotion, fits in registers only up to this width.
+inline constexpr int kWidestPromoted = 128;
+/// Half sums run no faster on Hopper and only save power, so just this 64-row shape is compiled for them.
+inline constexpr int kHalfSumColumns = 256;
+
+/// How one operand's tile is copied: in pieces, which the blocks of a pair share out if both need them.
+struct OperandLoad {
+  int pieces = 1;
+  int piece_rows = 0;  ///< along M or N
+  bool mn_major = false;
+  bool shared = false;
+};
+
+/// The width of the piece of a tile, `columns` wide, that the epilogue stores at once.
+OPSMITH_HOST_DEVICE constexpr int store_columns(int columns, int element_bytes) {
+  const int widest = kBlockBytes / element_bytes;
+  return columns % widest == 0 ? widest : columns % 32 == 0 ? 32 : 16;
+}
+
+struct HopperParameters {
+  TensorMap a, b, up, out;
+  GemmCall call;
+  TileScheduler scheduler;
+  OperandLoad a_load, b_load;
+  int tile_m = 0;
+  int k_blocks = 0;  ///< stages that one tile takes
+  int k_step = 0;    ///< elements in each
+  int stages = 0;
+  float alpha = 1;
+  float beta = 1;
+  Math math = Math::bf16;
+  bool pingpong = false;  ///< each consumer has tiles of its own, and stores one while the other multiplies
+  bool partial_sums = false;  ///< `out` is indexed by (split, batch), and a later kernel finishes it
+  bool tma_store = false;
+};
+
+}  // namespace opsmith::device

@@ -1,0 +1,57 @@
+// A ring of shared-memory stages between the copy engine and the warps that consume what it brings.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+namespace opsmith::device {
+
+/// A place in the ring. The phase flips on each lap, which is how a barrier tells one use from the next.
+struct RingPosition {
+  int stage = 0;
+  uint32_t phase = 0;
+
+  __device__ void advance(int stages) {
+    if (++stage == stages) {
+      stage = 0;
+      phase ^= 1;
+    }
+  }
+  __device__ void skip(int steps, int stages) {
+    const int laps = (stage + steps) / stages;
+    stage += steps - laps * stages;
+    phase ^= laps & 1;
+  }
+};
+
+/// The ring's barriers, in shared memory. In a cluster a stage is refilled by every block's producer, so it
+/// is empty only once the consumers of every block have released it.
+template <int kMaxStages>
+struct Pipeline {
+  cutlass::arch::ClusterTransactionBarrier full[kMaxStages];
+  cutlass::arch::ClusterBarrier empty[kMaxStages];
+
+  /// One thread calls this for each stage. The cluster must then synchronise.
+  __device__ void initialize(int stage, int releasing_warps) {
+    full[stage].init(1);
+    empty[stage].init(releasing_warps);
+    cutlass::arch::fence_barrier_init();
+  }
+
+  __device__ void wait_until_empty(RingPosition at) { empty[at.stage].wait(at.phase ^ 1); }
+
+  /// Returns the barrier on which the copies of `bytes` bytes into the stage must complete.
+  __device__ uint64_t* expect(RingPosition at, uint32_t bytes) {
+    full[at.stage].arrive_and_expect_tx(bytes);
+    return reinterpret_cast<uint64_t*>(&full[at.stage]);
+  }
+
+  __device__ void wait_until_full(RingPosition at) { full[at.stage].wait(at.phase); }
+
+  /// A whole warp calls this. Its first lanes each tell one block of the cluster.
+  __device__ void release(int stage, int cluster) {
+    const int lane = threadIdx.x % 32;
+    empty[stage].arrive(lane, lane < cluster);
+  }
+};
+
+}  // namespace opsmith::device

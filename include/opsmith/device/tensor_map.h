@@ -1,0 +1,27 @@
+#pragma once
+
+#include "opsmith/gemm_call.h"
+
+namespace opsmith::device {
+
+/// A CUtensorMap, which describes a tensor to Hopper's copy engine (TMA).
+struct alignas(64) TensorMap {
+  unsigned char bytes[128];
+};
+
+/// A batch of row-major matrices, and the box of one that a single copy moves.
+struct TensorMapShape {
+  int64_t rows;
+  int64_t columns;
+  int64_t leading;  ///< in elements; it and the batch strides are multiples of 16 bytes
+  BatchIndex batches;
+  int box_rows;
+  int box_bytes;  ///< of a row: 32, 64 or 128, which is also the width of its swizzle in shared memory
+  bool round_to_tf32 = false;
+};
+
+/// Coordinates are (column, row, inner batch, outer batch), where a batch dimension of stride 0 takes only 0.
+/// Reads beyond the edges give zeros, and writes there are dropped.
+TensorMap make_tensor_map(const MatrixView& matrix, const TensorMapShape& shape);
+
+}  // namespace opsmith::device

@@ -1,0 +1,187 @@
+// The loops in which a warpgroup multiplies its way along K.
+#pragma once
+
+#include <cute/atom/mma_atom.hpp>
+#include <cute/tensor.hpp>
+
+#include "opsmith/device/hopper_parameters.h"
+#include "opsmith/device/pipeline.cuh"
+
+namespace opsmith::device {
+
+using Major = cute::GMMA::Major;
+
+/// A warpgroup's part of a tile: `kSlices` slices of 64 rows, `kColumns` wide. In slice s, a thread's
+/// values[s][4j + 2h + e] is row 16·warp + lane/4 + 8h and column 8j + 2·(lane%4) + e.
+template <int kSlices_, int kColumns_>
+struct Accumulators {
+  static constexpr int kSlices = kSlices_;
+  static constexpr int kColumns = kColumns_;
+  static constexpr int kPerSlice = kColumns / 2;
+  float values[kSlices][kPerSlice];
+};
+
+/// Where WGMMA finds an operand in a stage. A stage's row is 128 bytes whatever the dtype, so the layouts
+/// of a 16-bit type serve them all.
+template <Major kMajor>
+struct StageLayout {
+  using Unit = cute::half_t;
+  static constexpr int kSteps = 4;  ///< instructions along K in a stage
+  /// 64 rows are 8 KB either way, as is each 64-wide piece of an MN-major tile.
+  static constexpr int kSliceBytes = 64 * kBlockBytes;
+
+  static __device__ constexpr auto layout() {
+    using namespace cute;
+    if constexpr (kMajor == Major::K) {
+      return tile_to_shape(GMMA::Layout_K_SW128_Atom<Unit>{}, Shape<_256, _64>{});
+    } else {
+      return tile_to_shape(GMMA::Layout_MN_SW128_Atom<Unit>{}, Shape<_256, _64>{}, Step<_2, _1>{});
+    }
+  }
+
+  static __device__ uint64_t descriptor(const char* tile) {
+    using namespace cute;
+    const auto stage = make_tensor(make_smem_ptr(reinterpret_cast<const Unit*>(tile)), layout());
+    return GMMA::make_gmma_desc<kMajor>(local_tile(stage, Shape<_256, _16>{}, make_coord(_0{}, _0{})));
+  }
+
+  /// What to add to a descriptor, whose address counts in 16 bytes.
+  static __device__ constexpr uint32_t offset(int slice, int step) {
+    return (slice * kSliceBytes + step * (kMajor == Major::K ? 32 : 16 * kBlockBytes)) / 16;
+  }
+};
+
+/// A consumer's view of the ring.
+struct StageReader {
+  Pipeline<kMaxStages>& pipeline;
+  const char* a;  ///< this warpgroup's rows in the first stage
+  const char* b;
+  int stage_bytes;
+  int stages;
+  int cluster;
+  int k_blocks;
+  RingPosition position;
+
+  /// Waits for the next stage and returns its number.
+  __device__ int acquire() {
+    const int stage = position.stage;
+    pipeline.wait_until_full(position);
+    position.advance(stages);
+    return stage;
+  }
+  __device__ void release(int stage) { pipeline.release(stage, cluster); }
+};
+
+/// The WGMMA instruction for a 64 × kColumns slice.
+template <class A, class B, class Sum, int kColumns, Major kMajorA = Major::K, Major kMajorB = Major::K>
+struct Wgmma {
+  using Atom =
+      decltype(cute::GMMA::ss_op_selector<A, B, Sum, cute::Shape<cute::_64, cute::Int<kColumns>, cute::_128>,
+                                          kMajorA, kMajorB>());
+  using Registers = typename Atom::CRegisters;
+  static constexpr int kRegisters = std::extent_v<Registers>;
+
+  __device__ explicit Wgmma(const StageReader& reader)
+      : a_(StageLayout<kMajorA>::descriptor(reader.a)),
+        b_(StageLayout<kMajorB>::descriptor(reader.b)),
+        stage_step_(reader.stage_bytes / 16) {}
+
+  /// Queues sums (+)= A·B over the K of one stage.
+  __device__ void multiply(Registers& sums, int slice, int a_stage, int b_stage, bool accumulate) const {
+#pragma unroll
+    for (int step = 0; step < StageLayout<kMajorA>::kSteps; ++step) {
+      issue(moved(a_, a_stage * stage_step_ + StageLayout<kMajorA>::offset(slice, step)),
+            moved(b_, b_stage * stage_step_ + StageLayout<kMajorB>::offset(0, step)), sums,
+            static_cast<cute::GMMA::ScaleOut>(accumulate || step > 0), cute::make_int_sequence<kRegisters>{});
+    }
+  }
+
+  /// Keeps the compiler from moving ordinary uses of the registers across an asynchronous instruction.
+  static __device__ void fence(Registers& sums) {
+#pragma unroll
+    for (auto& sum : sums) cute::warpgroup_fence_operand(sum);
+  }
+
+ private:
+  static __device__ uint64_t moved(uint64_t descriptor, uint32_t units) {
+    return (descriptor & 0xffffffff00000000) | (static_cast<uint32_t>(descriptor) + units);
+  }
+  template <int... kIndex>
+  static __device__ void issue(uint64_t a, uint64_t b, Registers& sums, cute::GMMA::ScaleOut keep,
+                               cute::int_sequence<kIndex...> /*indices*/) {
+    Atom::fma(a, b, sums[kIndex]..., keep);
+  }
+
+  uint64_t a_;
+  uint64_t b_;
+  int stage_step_;
+};
+
+/// Sums on the tensor cores, with one stage's instructions always in flight. `issued` is called once the
+/// last is queued.
+template <class Mma, int kSlices, class Issued>
+__device__ void multiply(StageReader& reader, typename Mma::Registers (&sums)[kSlices],
+                         const Issued& issued) {
+  const Mma mma(reader);
+  int previous = 0;
+  int block = 0;
+  // With a path around the loop, ptxas would see the sums defined in flight, and serialise the instructions.
+#pragma unroll 1
+  do {
+    const int stage = reader.acquire();
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) mma.multiply(sums[slice], slice, stage, stage, block > 0);
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<1>();
+    if (block > 0) reader.release(previous);
+    previous = stage;
+  } while (++block < reader.k_blocks);
+  issued();
+  cute::warpgroup_wait<0>();
+  reader.release(previous);
+#pragma unroll
+  for (auto& slice : sums) Mma::fence(slice);
+}
+
+/// Tensor cores truncate as they accumulate, fp8's to about 14 bits. So this sums only one stage there, and
+/// adds that to the total in ordinary float32 while the other warpgroup has the tensor cores. With `kSplit`,
+/// stages alternate between the operands' high and low parts; the product of the low parts is negligible.
+template <class Mma, bool kSplit, int kSlices, class Issued>
+__device__ void multiply_promoting(StageReader& reader, typename Mma::Registers (&totals)[kSlices],
+                                   const Issued& issued) {
+  const Mma mma(reader);
+#pragma unroll
+  for (auto& slice : totals) {
+#pragma unroll
+    for (float& total : slice) total = 0;
+  }
+  typename Mma::Registers sums = {};
+#pragma unroll 1
+  for (int block = 0; block < reader.k_blocks; block += kSplit ? 2 : 1) {
+    const int high = reader.acquire();
+    const int low = kSplit ? reader.acquire() : high;
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      Mma::fence(sums);
+      cute::warpgroup_arrive();
+      if constexpr (kSplit) {
+        mma.multiply(sums, slice, low, high, false);
+        mma.multiply(sums, slice, high, low, true);
+      }
+      mma.multiply(sums, slice, high, high, kSplit);
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<0>();
+      Mma::fence(sums);
+      if (slice == kSlices - 1) {
+        reader.release(high);
+        if constexpr (kSplit) reader.release(low);
+      }
+#pragma unroll
+      for (int i = 0; i < Mma::kRegisters; ++i) totals[slice][i] += sums[i];
+    }
+  }
+  issued();
+}
+
+}  // namespace opsmith::device

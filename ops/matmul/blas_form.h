@@ -1,0 +1,61 @@
+#pragma once
+
+#include "opsmith/vendor/cublas.h"
+#include "passes/finish.h"
+#include "passes/pack.h"
+
+namespace opsmith {
+
+/// Alpha or beta, in the dtype that BLAS reads it as.
+class BlasScalar {
+ public:
+  BlasScalar(Scalar value, DType dtype);
+  const void* address() const { return bytes_; }
+
+ private:
+  alignas(16) unsigned char bytes_[16] = {};
+};
+
+/// A Gemm as BLAS wants it. BLAS writes columns, so where the output has rows it computes outᵀ = bᵀ @ aᵀ.
+struct BlasForm {
+  /// One operand as BLAS stores it: column-major, and perhaps to be transposed.
+  struct Operand {
+    cublasOperation_t operation;
+    int64_t rows;
+    int64_t columns;
+    int64_t leading;
+    int64_t batch_stride;
+    int alignment;
+    DType dtype;
+  };
+
+  /// With `finishes`, BLAS makes only the sums, and a second pass does the rest.
+  BlasForm(const Gemm& product, bool finishes);
+
+  /// Whether BLAS can write this matrix, one way round or the other.
+  static bool is_writable(const Matrix& x) {
+    return has_aligned_rows(x, 1) || has_aligned_rows(x.transposed(), 1);
+  }
+  static Operand stored(const Matrix& x, bool by_rows);
+
+  /// The dtype of alpha and beta.
+  DType scalar_dtype() const;
+  cublasComputeType_t compute_type() const;
+
+  /// What NVIDIA advises that its libraries be allowed.
+  static int64_t workspace_bytes(const Gpu& gpu) { return gpu.capability >= 90 ? 32 << 20 : 4 << 20; }
+
+  void reserve(Planner& planner);
+  /// Copies the operands that need it. The result is what BLAS is to be called with.
+  GemmCall before(const Context& context, const Call& call) const;
+  void after(const Context& context, const Call& call) const;
+  double estimated_seconds(const Problem& problem) const;
+
+  Gemm given;
+  Gemm gemm;  ///< whose output is column-major
+  Finishing finishing;
+  Packing a_packing, b_packing;
+  Operand a, b, out;
+};
+
+}  // namespace opsmith

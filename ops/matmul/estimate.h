@@ -1,0 +1,51 @@
+// Rough speeds, from which the matmul kernels estimate their times. They were measured on an H100; on
+// another GPU only the comparison between kernels matters, and that carries over.
+#pragma once
+
+#include <algorithm>
+
+#include "passes/pack.h"
+
+namespace opsmith::estimate {
+
+inline constexpr double kBytesPerSecond = 2.8e12;
+inline constexpr double kLaunchSeconds = 2e-6;
+inline constexpr double kClockHertz = 1.55e9;  // what is left under sustained load
+
+/// The FLOP/s that a good kernel reaches for these operands.
+inline double peak_flops(const Gemm& gemm) {
+  const DType dtype = gemm.a.dtype;
+  if (is_half(dtype)) return 700e12;
+  if (size_of(dtype) == 1) return 1200e12;
+  return dtype == DType::float32 && gemm.precision != Precision::highest ? 330e12 : 50e12;
+}
+
+/// The time of a kernel that reaches `flops_per_second` on whole tiles of this size, once every SM has one.
+inline double tiled(const Problem& problem, const Gemm& gemm, int tile_m, int tile_n,
+                    double flops_per_second) {
+  const int processors = problem.gpu().multiprocessors;
+  const int64_t tiles =
+      ceil_div(gemm.m, tile_m) * ceil_div(gemm.n, tile_n) * gemm.batches() * (gemm.up ? 2 : 1);
+  const double flops = 2.0 * tile_m * tile_n * static_cast<double>(round_up(gemm.k, 32) + 32) *
+                       static_cast<double>(round_up(tiles, processors)) * (is_complex(gemm.a.dtype) ? 4 : 1);
+  return kLaunchSeconds + std::max(flops / flops_per_second, problem.bytes() / kBytesPerSecond);
+}
+
+/// The time of a vendor's library, which has a tile for every shape but is slow on unaligned operands.
+inline double vendor(const Problem& problem, const Gemm& gemm, int alignment) {
+  const double rate = alignment < 16 ? std::min(peak_flops(gemm), 120e12) : peak_flops(gemm);
+  const double padded = static_cast<double>(round_up(gemm.m, 32) * round_up(gemm.n, 32) * gemm.batches());
+  const double flops =
+      problem.flops() * padded /
+      static_cast<double>(std::max<int64_t>(gemm.out.rows * gemm.out.columns * gemm.batches(), 1));
+  const double per_matrix = 2e-9 * static_cast<double>(gemm.batches());
+  return 2.2 * kLaunchSeconds +
+         1.05 * std::max({flops / rate, problem.bytes() / kBytesPerSecond, per_matrix});
+}
+
+/// The time of an extra pass that moves this many bytes.
+inline double pass(double bytes) { return 0.8 * kLaunchSeconds + bytes / (0.8 * kBytesPerSecond); }
+
+inline double copy(const Packing& operand) { return operand.traffic() > 0 ? pass(operand.traffic()) : 0; }
+
+}  // namespace opsmith::estimate

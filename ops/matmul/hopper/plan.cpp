@@ -1,0 +1,134 @@
+#include <algorithm>
+
+#include "../passes/sgemm.h"
+#include "opsmith/device/launch.h"
+#include "tiling.h"
+
+namespace opsmith::device {
+namespace {
+
+using hopper::Product;
+using hopper::Schedule;
+using hopper::Tiling;
+
+const HopperKernel& kernel_for(const Product& product, const Tiling& tiling, HopperKernels kernels) {
+  const auto* found = std::ranges::find_if(kernels, [&](const HopperKernel& kernel) {
+    return kernel.rows * (tiling.pingpong ? 1 : 2) == tiling.tile_m && kernel.columns == tiling.tile_n;
+  });
+  require(found != kernels.end(), "no ", tiling.tile_m, "×", tiling.tile_n, " tile is compiled");
+  const char* problem = hopper::mismatch(product, *found);
+  require(!problem, "a tile of ", tiling.tile_n, " columns won't do: ", problem ? problem : "");
+  return *found;
+}
+
+/// `rows` is the tile's extent along M or N.
+OperandLoad plan_load(int rows, bool mn_major, bool shared, bool gated) {
+  const int pieces = mn_major ? rows / 64 : shared || gated ? 2 : 1;
+  return {.pieces = pieces, .piece_rows = rows / pieces, .mn_major = mn_major, .shared = shared};
+}
+
+}  // namespace
+
+class HopperPlan::Steps {
+ public:
+  Steps(const Problem& problem, Planner& planner, HopperKernels kernels, const Tiling& tiling)
+      : product_(problem, tiling.swap), kernel_(kernel_for(product_, tiling, kernels)) {
+    const Gemm& gemm = product_.gemm;
+    const Schedule schedule(product_, tiling, problem.gpu());
+    if (tiling.splits > 1 || !product_.epilogue_fits) finishing_ = Finishing(gemm, tiling.splits);
+    grid_ = {schedule.blocks, kHopperThreads, kStagesOffset + schedule.stages * schedule.stage_bytes,
+             schedule.scheduler.cluster()};
+
+    const Matrix& out = finishing_ ? finishing_.sums() : gemm.out;
+    const bool half_sums = product_.math == Math::f16 && gemm.precision == Precision::fp16 &&
+                           out.dtype == DType::float16 && kernel_.columns == kHalfSumColumns;
+    fixed_.scheduler = schedule.scheduler;
+    fixed_.a_load =
+        plan_load(tiling.tile_m, !product_.a.by_rows(), tiling.pairing == Pairing::along_n, false);
+    fixed_.b_load =
+        plan_load(tiling.tile_n, product_.b.by_rows(), tiling.pairing == Pairing::along_m, bool{gemm.up});
+    fixed_.tile_m = tiling.tile_m;
+    fixed_.k_blocks = schedule.k_blocks;
+    fixed_.k_step = kBlockBytes / size_of(gemm.a.dtype);
+    fixed_.stages = schedule.stages;
+    fixed_.math = half_sums ? Math::f16_half_sums : product_.math;
+    fixed_.pingpong = tiling.pingpong;
+    fixed_.partial_sums = bool{finishing_};
+    fixed_.tma_store = finishing_ || (has_aligned_rows(out) && out.columns * size_of(out.dtype) % 16 == 0);
+
+    const BatchIndex batches{gemm.batch.size() > 1 ? gemm.batch[0] : 1,
+                             gemm.batch.size() > 0 ? gemm.batch[-1] : 1};
+    a_map_ = operand_map(product_.a, fixed_.a_load, batches);
+    b_map_ = operand_map(product_.b, fixed_.b_load, batches);
+    up_map_ = operand_map(product_.up, fixed_.b_load, batches);
+    out_map_ = {.rows = out.rows,
+                .columns = finishing_ ? out.row_stride : out.columns,
+                .leading = out.leading(),
+                .batches = finishing_ ? BatchIndex{tiling.splits, gemm.batches()} : batches,
+                .box_rows = 16,
+                .box_bytes = store_columns(kernel_.columns, size_of(out.dtype)) * size_of(out.dtype)};
+
+    gemm.explain(planner);
+    for (Packing* operand : {&product_.a, &product_.b, &product_.up}) operand->reserve(planner);
+    finishing_.reserve(planner);
+    if (half_sums) planner.note("accumulates in float16");
+    planner.uses_tensor_cores();
+    allow_full_shared_memory(planner.context(), kernel_.function);
+  }
+
+  void run(const Context& context, const Call& call, const void* functor) const {
+    const GemmCall given = product_.gemm.bind(call);
+    HopperParameters p = fixed_;
+    p.call = finishing_ ? finishing_.without_epilogue(context, given) : given;
+    p.alpha = static_cast<float>(p.call.alpha.real);
+    p.beta = static_cast<float>(p.call.beta.real);
+    product_.a.run(context, p.call.a);
+    product_.b.run(context, p.call.b);
+    product_.up.run(context, p.call.up);
+    p.a = make_tensor_map(p.call.a, a_map_);
+    p.b = make_tensor_map(p.call.b, b_map_);
+    if (given.gated) p.up = make_tensor_map(p.call.up, up_map_);
+    if (p.tma_store) p.out = make_tensor_map(p.call.out, out_map_);
+
+    const void* arguments[] = {&p, functor};
+    launch_untyped(context, grid_, kernel_.function, arguments);
+    if (finishing_) finishing_.run(context, given);
+    if (p.math == Math::split_tf32)
+      redo_in_float32(context, given, product_.a.misfits(), product_.b.misfits());
+  }
+
+ private:
+  TensorMapShape operand_map(const Packing& operand, const OperandLoad& load, BatchIndex batches) const {
+    const Matrix x = operand.by_rows() ? operand.matrix() : operand.matrix().transposed();
+    return {.rows = x.rows,
+            .columns = x.columns,
+            .leading = x.leading(),
+            .batches = batches,
+            .box_rows = load.piece_rows,  // an MN-major piece is square: 64 rows of K
+            .box_bytes = kBlockBytes,
+            .round_to_tf32 = product_.math == Math::tf32};
+  }
+
+  Product product_;
+  HopperKernel kernel_;
+  Finishing finishing_;
+  Grid grid_{};
+  HopperParameters fixed_{};
+  TensorMapShape a_map_{}, b_map_{}, up_map_{}, out_map_{};
+};
+
+HopperPlan::HopperPlan(const Problem& problem, Planner& planner, HopperKernels kernels)
+    : steps_(new Steps(problem, planner, kernels, Tiling::from(planner.config()))) {}
+
+HopperPlan::~HopperPlan() { delete steps_; }
+
+void HopperPlan::run(const Context& context, const Call& call) const {
+  const char no_functor = 0;
+  run_with(context, call, &no_functor);
+}
+
+void HopperPlan::run_with(const Context& context, const Call& call, const void* functor) const {
+  steps_->run(context, call, functor);
+}
+
+}  // namespace opsmith::device

@@ -1,0 +1,55 @@
+#pragma once
+
+#include "../passes/finish.h"
+#include "../passes/pack.h"
+#include "opsmith/device/hopper_parameters.h"
+#include "opsmith/device/hopper_plan.h"
+
+namespace opsmith::hopper {
+
+/// A problem as the Hopper GEMM meets it, whatever the tile: which way round, in what arithmetic, and with
+/// which operands copied. The constructor declines what the kernel can't do.
+struct Product {
+  Product(const Problem& problem, bool swap);
+
+  bool promotes() const { return math == device::Math::split_tf32 || is_fp8(gemm.a.dtype); }
+  /// Stages along the whole of K.
+  int64_t k_blocks() const {
+    return ceil_div(a.matrix().columns * size_of(gemm.a.dtype), device::kBlockBytes);
+  }
+
+  Gemm gemm;
+  device::Math math;
+  Packing a, b, up;
+  bool epilogue_fits;  ///< whether the kernel's own epilogue can do it all
+};
+
+/// One configuration.
+struct Tiling {
+  int tile_m;
+  int tile_n;  ///< of the accumulators: a gated tile's output is half as wide
+  bool pingpong;
+  device::Pairing pairing;
+  int splits;
+  bool swap;
+
+  static Tiling from(const Config& config);
+  Config config() const;
+};
+
+/// What follows from a tiling of a product.
+struct Schedule {
+  Schedule(const Product& product, const Tiling& tiling, const Gpu& gpu);
+
+  device::TileScheduler scheduler;
+  int64_t tile_count;  ///< the scheduler's count, before narrowing
+  int blocks;
+  int k_blocks;  ///< for each tile
+  int stages;
+  int stage_bytes;
+};
+
+/// Why a kernel's shape doesn't suit a product, or null if it does.
+const char* mismatch(const Product& product, const device::HopperKernel& kernel);
+
+}  // namespace opsmith::hopper

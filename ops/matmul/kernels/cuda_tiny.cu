@@ -1,0 +1,126 @@
+// Products with a short K, such as huge batches of tiny matrices, which are bound by memory. Each thread
+// makes a few rows of one 16-byte column of the output straight from global memory, and L1 does the sharing.
+#include "../estimate.h"
+#include "../passes/pack.h"
+#include "../portable.h"
+#include "opsmith/device/launch.h"
+#include "opsmith/device/row_store.cuh"
+
+namespace opsmith {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int64_t kLongestK = 128;
+
+template <class T, int kRows, bool kBByRows>
+__global__ __launch_bounds__(kThreads) void tiny_gemm(const __grid_constant__ GemmCall call, uint32_t across,
+                                                      uint32_t down, bool vectors) {
+  constexpr int kWidth = 16 / sizeof(T);
+  using Chunk = device::Vector<T, kWidth>;
+  const uint32_t index = blockIdx.x * kThreads + threadIdx.x;
+  const uint32_t matrix = index / across / down;
+  const int64_t column = int64_t{index % across} * kWidth;
+  // A thread's rows are `down` apart, so that neighbouring threads read and write neighbouring rows.
+  const int64_t first_row = index / across % down;
+  const auto inner = static_cast<uint32_t>(call.inner_batches);
+  const BatchIndex batch{matrix / inner, matrix % inner};
+  const T* b = call.b.at<T>(batch, 0, column);
+  const T* a[kRows];
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) a[r] = call.a.at<T>(batch, min(first_row + r * down, call.m - 1));
+  device::await_previous_kernel();
+  if (matrix >= call.batches) return;
+
+  float sums[kRows][kWidth] = {};
+#pragma unroll 2
+  for (int k = 0; k < call.k; k += kWidth) {
+    Chunk a_rows[kRows];
+    Chunk b_block[kWidth];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) a_rows[r] = *reinterpret_cast<const Chunk*>(a[r] + k);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      b_block[i] = *reinterpret_cast<const Chunk*>(kBByRows ? b + (k + i) * call.b.row_stride
+                                                            : b + i * call.b.column_stride + k);
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) {
+        const float right = device::widen(kBByRows ? b_block[i] : b_block[j], kBByRows ? j : i);
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) sums[r][j] = fmaf(device::widen(a_rows[r], i), right, sums[r][j]);
+      }
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < kRows; ++r)
+    device::store_row(call, vectors, batch, first_row + r * down, column, sums[r]);
+}
+
+class TinyGemm : public Plan {
+ public:
+  static void offer(const Problem& problem, Offers& offers) {
+    const Gemm gemm(problem);
+    const DType dtype = gemm.a.dtype;
+    require(is_half(dtype) || dtype == DType::float32, gemm.a.argument, " has dtype ", dtype,
+            ", not float16, bfloat16 or float32");
+    const int width = 16 / size_of(dtype);
+    require(gemm.k <= kLongestK, "K is ", gemm.k, ", which is over ", kLongestK);
+    require(gemm.k % width == 0 && gemm.n % width == 0, "K and N are ", gemm.k, " and ", gemm.n,
+            ", but must be multiples of ", width);
+    require(has_aligned_rows(gemm.a), gemm.a.argument, " doesn't have contiguous rows aligned to 16 bytes");
+    require(has_aligned_rows(gemm.b) || has_aligned_rows(gemm.b.transposed()), gemm.b.argument,
+            " has neither rows nor columns that are contiguous and aligned to 16 bytes");
+    require_one_grid(gemm, tile_count(gemm, 1, width));
+    const double epilogue = device::stores_vectors(gemm, width) ? 4 : 120;
+    for (const int rows : {1, 4}) {
+      const double outputs = static_cast<double>(round_up(gemm.m, rows) * gemm.n * gemm.batches());
+      const double per_term = (rows == 1 ? 3.5 : 1.7) * (has_aligned_rows(gemm.b) ? 1 : 2);
+      const double instructions = outputs * (static_cast<double>(gemm.k) * per_term + epilogue);
+      const double issuing = instructions / (problem.gpu().multiprocessors * 128 * estimate::kClockHertz);
+      const double waiting = 8e-9 * static_cast<double>(gemm.k * (rows + 1));
+      offers.add({{"rows", rows}},
+                 estimate::kLaunchSeconds +
+                     std::max({issuing, waiting, problem.bytes() / estimate::kBytesPerSecond}) +
+                     0.1 * issuing);
+    }
+  }
+
+  TinyGemm(const Problem& problem, Planner& planner)
+      : gemm_(problem),
+        width_(16 / size_of(gemm_.a.dtype)),
+        rows_(planner.config()["rows"] == 1 ? 1 : 4),
+        vectors_(device::stores_vectors(gemm_, width_)) {
+    kernel_ = gemm_.a.dtype == DType::float32   ? pick<float>()
+              : gemm_.a.dtype == DType::float16 ? pick<__half>()
+                                                : pick<__nv_bfloat16>();
+    gemm_.explain(planner);
+  }
+
+  void run(const Context& context, const Call& call) const override {
+    device::launch(context, {ceil_div(tile_count(gemm_, rows_, width_), kThreads), kThreads}, kernel_,
+                   gemm_.bind(call), static_cast<uint32_t>(gemm_.n / width_),
+                   static_cast<uint32_t>(ceil_div(gemm_.m, rows_)), vectors_);
+  }
+
+ private:
+  using Function = void (*)(GemmCall, uint32_t, uint32_t, bool);
+
+  template <class T>
+  Function pick() const {
+    if (has_aligned_rows(gemm_.b)) return rows_ == 1 ? tiny_gemm<T, 1, true> : tiny_gemm<T, 4, true>;
+    return rows_ == 1 ? tiny_gemm<T, 1, false> : tiny_gemm<T, 4, false>;
+  }
+
+  Gemm gemm_;
+  int width_;
+  int rows_;
+  bool vectors_;
+  Function kernel_;
+};
+
+const KernelOf<TinyGemm> kernel({.name = "cuda.tiny", .operators = kPlainGemms, .rank = 1});
+
+}  // namespace
+}  // namespace opsmith

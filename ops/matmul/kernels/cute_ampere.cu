@@ -1,0 +1,197 @@
+// The portable tensor-core GEMM, for Ampere and later: cp.async fills a ring of swizzled stages, ldmatrix
+// reads them whichever way they lie, and mma.sync multiplies.
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm80.hpp>
+#include <cute/swizzle_layout.hpp>
+
+#include "../estimate.h"
+#include "../passes/pack.h"
+#include "../portable.h"
+#include "opsmith/device/launch.h"
+#include "opsmith/device/mma_sync.cuh"
+#include "opsmith/device/row_store.cuh"
+
+namespace opsmith {
+namespace {
+
+using cute::Int;
+
+constexpr int kTile = 128;
+constexpr int kDepth = 32;
+constexpr int kStages = 4;
+constexpr int kThreads = 256;  // 2 × 4 warps, each with 64 × 32 sums
+constexpr int kOperandBytes = kTile * kDepth * 2;
+constexpr int kSumsPitch = kTile + 8;
+constexpr int kSharedBytes = std::max(kStages * 2 * kOperandBytes, kTile * kSumsPitch * 4);
+
+/// One operand's tile, with coordinates (M or N, K). The swizzle puts the eight rows that ldmatrix reads
+/// together in different banks.
+template <bool kAlongK>
+struct OperandTile {
+  static __device__ int bytes(int mn, int k) {
+    using Shape = cute::Shape<Int<kTile>, Int<kDepth>>;
+    if constexpr (kAlongK) {
+      return 2 * composition(cute::Swizzle<2, 3, 3>{},
+                             cute::Layout<Shape, cute::Stride<Int<kDepth>, cute::_1>>{})(mn, k);
+    } else {
+      return 2 * composition(cute::Swizzle<3, 3, 4>{},
+                             cute::Layout<Shape, cute::Stride<cute::_1, Int<kTile>>>{})(mn, k);
+    }
+  }
+
+  const uint16_t* origin;
+  int64_t leading;
+  int extent;  ///< what is left of M or N
+
+  /// Starts the copy of kDepth values of K from `first_k`, with zeros beyond the edges.
+  __device__ void fetch(char* stage, int64_t first_k, int64_t depth) const {
+    constexpr int kChunksPerLine = (kAlongK ? kDepth : kTile) / 8;
+    const int k_left = static_cast<int>(min(depth - first_k, int64_t{kDepth}));
+#pragma unroll
+    for (int first = 0; first < kTile * kDepth / 8; first += kThreads) {
+      const int line = (first + threadIdx.x) / kChunksPerLine;
+      const int along = threadIdx.x % kChunksPerLine * 8;
+      const int mn = kAlongK ? line : along;
+      const int k = kAlongK ? along : line;
+      const int count =
+          line < (kAlongK ? extent : k_left) ? max(0, min((kAlongK ? k_left : extent) - along, 8)) : 0;
+      const uint16_t* from = origin + (kAlongK ? mn * leading + first_k + k : (first_k + k) * leading + mn);
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                       cute::cast_smem_ptr_to_uint(stage + bytes(mn, k))),
+                   "l"(count ? from : origin), "r"(2 * count));
+    }
+  }
+
+  /// Reads a 16 × 16 block as four 8 × 8 matrices: (mn, k), (mn + 8, k), (mn, k + 8), (mn + 8, k + 8).
+  static __device__ void read(const char* stage, int mn, int k, uint32_t (&to)[4]) {
+    const int lane = threadIdx.x % 32;
+    const int at =
+        bytes(mn + (lane & 8) + (kAlongK ? lane % 8 : 0), k + lane / 16 * 8 + (kAlongK ? 0 : lane % 8));
+    using Atom = std::conditional_t<kAlongK, cute::SM75_U32x4_LDSM_N, cute::SM75_U16x8_LDSM_T>;
+    Atom::copy(*reinterpret_cast<const cute::uint128_t*>(stage + at), to[0], to[1], to[2], to[3]);
+  }
+};
+
+template <class T, bool kAAlongK, bool kBAlongK>
+__global__ __launch_bounds__(kThreads, 2) void ampere_gemm(const __grid_constant__ GemmCall call,
+                                                           bool vectors) {
+  extern __shared__ __align__(128) char shared[];
+  const TileOrigin at(call, blockIdx.x, kTile, kTile);
+  const OperandTile<kAAlongK> a{call.a.at<uint16_t>(at.batch, at.row, 0),
+                                kAAlongK ? call.a.row_stride : call.a.column_stride,
+                                static_cast<int>(min(call.m - at.row, int64_t{kTile}))};
+  const OperandTile<kBAlongK> b{call.b.at<uint16_t>(at.batch, 0, at.column),
+                                kBAlongK ? call.b.column_stride : call.b.row_stride,
+                                static_cast<int>(min(call.n - at.column, int64_t{kTile}))};
+  const int warp_row = threadIdx.x / 128 * 64;
+  const int warp_column = threadIdx.x / 32 % 4 * 32;
+  const auto stage_of = [&](int64_t k) {
+    return shared + static_cast<uint64_t>(k) / kDepth % kStages * 2 * kOperandBytes;
+  };
+  const auto fetch = [&](int64_t k) {
+    if (k < call.k) {
+      a.fetch(stage_of(k), k, call.k);
+      b.fetch(stage_of(k) + kOperandBytes, k, call.k);
+    }
+    cute::cp_async_fence();
+  };
+  device::await_previous_kernel();
+
+  float sums[4][4][4] = {};
+  for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage * kDepth);
+#pragma unroll 1
+  for (int64_t k = 0; k < call.k; k += kDepth) {
+    cute::cp_async_wait<kStages - 2>();
+    __syncthreads();
+    fetch(k + (kStages - 1) * kDepth);  // into the stage that every warp has just finished with
+#pragma unroll
+    for (int step = 0; step < kDepth; step += 16) {
+      uint32_t right[2][4];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) b.read(stage_of(k) + kOperandBytes, warp_column + 16 * j, step, right[j]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        uint32_t left[4];
+        a.read(stage_of(k), warp_row + 16 * i, step, left);
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          device::mma_sync<T>(sums[i][j], left, right[j / 2][j % 2], right[j / 2][j % 2 + 2]);
+      }
+    }
+  }
+
+  // The sums pass through shared memory, so that each thread finishes four neighbours in a row.
+  auto* staged = reinterpret_cast<float (*)[kSumsPitch]>(shared);
+  __syncthreads();
+#pragma unroll
+  for (int index = 0; index < 4 * 4 * 2; ++index) {
+    const int i = index / 8;
+    const int j = index / 2 % 4;
+    const int half = index % 2;
+    float* pair = &staged[warp_row + 16 * i + 8 * half + threadIdx.x % 32 / 4]
+                         [warp_column + 8 * j + threadIdx.x % 4 * 2];
+    *reinterpret_cast<float2*>(pair) = {sums[i][j][2 * half], sums[i][j][2 * half + 1]};
+  }
+  __syncthreads();
+  const int column = threadIdx.x % 32 * 4;
+#pragma unroll 1
+  for (int row = threadIdx.x / 32; row < a.extent; row += kThreads / 32) {
+    const auto four = reinterpret_cast<const device::Vector<float, 4>&>(staged[row][column]);
+    device::store_row(call, vectors, at.batch, at.row + row, at.column + column, four.values);
+  }
+}
+
+class AmpereGemm : public Plan {
+ public:
+  static void offer(const Problem& problem, Offers& offers) {
+    const Gemm gemm(problem);
+    require(is_half(gemm.a.dtype), gemm.a.argument, " has dtype ", gemm.a.dtype, ", not float16 or bfloat16");
+    require_one_grid(gemm, tile_count(gemm, kTile, kTile));
+    double seconds = estimate::tiled(problem, gemm, kTile, kTile, 350e12) + estimate::kLaunchSeconds;
+    if (!device::stores_vectors(gemm, 4))
+      seconds += 8e-12 * static_cast<double>(gemm.m * gemm.n * gemm.batches());
+    for (const Matrix& operand : {gemm.a, gemm.b})
+      seconds += estimate::copy(Packing(operand, gemm.batch, {}));
+    offers.add({}, seconds);
+  }
+
+  AmpereGemm(const Problem& problem, Planner& planner)
+      : gemm_(problem),
+        a_(gemm_.a, gemm_.batch, {}),
+        b_(gemm_.b, gemm_.batch, {}),
+        vectors_(device::stores_vectors(gemm_, 4)),
+        kernel_(gemm_.a.dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {
+    gemm_.explain(planner);
+    a_.reserve(planner);
+    b_.reserve(planner);
+    planner.uses_tensor_cores();
+    device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel_));
+  }
+
+  void run(const Context& context, const Call& call) const override {
+    GemmCall bound = gemm_.bind(call);
+    a_.run(context, bound.a);
+    b_.run(context, bound.b);
+    device::launch(context, {tile_count(gemm_, kTile, kTile), kThreads, kSharedBytes}, kernel_, bound,
+                   vectors_);
+  }
+
+ private:
+  using Function = void (*)(GemmCall, bool);
+
+  template <class T>
+  Function pick() const {
+    if (a_.by_rows()) return b_.by_rows() ? ampere_gemm<T, true, false> : ampere_gemm<T, true, true>;
+    return b_.by_rows() ? ampere_gemm<T, false, false> : ampere_gemm<T, false, true>;
+  }
+
+  Gemm gemm_;
+  Packing a_, b_;
+  bool vectors_;
+  Function kernel_;
+};
+
+const KernelOf<AmpereGemm> kernel({.name = "cute.ampere", .operators = kPlainGemms, .rank = 2});
+
+}  // namespace
+}  // namespace opsmith

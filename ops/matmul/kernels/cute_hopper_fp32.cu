@@ -1,0 +1,36 @@
+// The Hopper GEMM for float32: TF32 where that is allowed, and otherwise three TF32 products of split
+// operands.
+#include "opsmith/device/hopper_gemm.cuh"
+#include "opsmith/gemm.h"
+
+namespace opsmith::device {
+namespace {
+
+const HopperKernel kShapes[] = {
+    hopper_kernel<FloatMath, 64, 256>(),
+    hopper_kernel<FloatMath, 64, 128>(),
+    hopper_kernel<FloatMath, 64, 96>(),
+    hopper_kernel<FloatMath, 64, 32>(),
+};
+const HopperKernels kKernels{kShapes, std::extent_v<decltype(kShapes)>};
+
+struct FloatGemm : HopperPlan {
+  static void offer(const Problem& problem, Offers& offers) {
+    const Gemm gemm(problem);
+    const DType dtype = gemm.a.dtype;
+    require(dtype == DType::float32, gemm.a.argument, " has dtype ", dtype, ", not float32");
+    if (gemm.precision == Precision::highest) {
+      require(gemm.k >= 128, "K is ", gemm.k, ", and under 128 splitting is less accurate than float32 sums");
+      require(!problem.is_output_too("c") && !problem.is_output_too("residual"),
+              "it updates out in place, so it couldn't start again on operands that can't be split");
+    }
+    HopperPlan::offer(problem, offers, kKernels);
+  }
+
+  FloatGemm(const Problem& problem, Planner& planner) : HopperPlan(problem, planner, kKernels) {}
+};
+
+const KernelOf<FloatGemm> kernel({.name = "cute.hopper_fp32", .operators = kPlainGemms});
+
+}  // namespace
+}  // namespace opsmith::device

@@ -1,0 +1,169 @@
+// float32 on FFMA instructions, for any GPU and any strides.
+#include <cute/layout.hpp>
+
+#include "../estimate.h"
+#include "../passes/sgemm.h"
+#include "../portable.h"
+#include "opsmith/device/launch.h"
+#include "opsmith/device/row_store.cuh"
+
+namespace opsmith {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kDepth = 8;
+using Quad = device::Vector<float, 4>;
+
+/// Brings one operand's tiles to shared memory through registers, so that a load overlaps the products of the
+/// tile before. They lie there K by K, whatever their layout was.
+template <int kTile>
+class OperandStream {
+ public:
+  // The padding keeps the stores of an operand that is contiguous along K in different banks.
+  using Stage = cute::Layout<cute::Shape<cute::Int<kTile>, cute::Int<kDepth>>,
+                             cute::Stride<cute::_1, cute::Int<kTile + 4>>>;
+  static constexpr int kStageSize = kDepth * (kTile + 4);
+
+  __device__ OperandStream(const float* origin, int64_t mn_stride, int64_t k_stride, int64_t extent)
+      : k_stride_(k_stride) {
+    const bool along_k = k_stride == 1;
+    k_ = along_k ? threadIdx.x % kDepth : threadIdx.x / 32;
+    mn_ = along_k ? threadIdx.x / kDepth : threadIdx.x % 32;
+    next_ = origin + mn_ * mn_stride + k_ * k_stride;
+    step_ = 32 * mn_stride;
+    left_ = static_cast<int>(min(extent, int64_t{kTile})) - mn_;
+  }
+
+  __device__ void load(int64_t k_left) {
+#pragma unroll
+    for (int i = 0; i < kTile / 32; ++i) held_[i] = k_ < k_left && 32 * i < left_ ? next_[i * step_] : 0;
+    next_ += kDepth * k_stride_;
+  }
+
+  __device__ void store(float* stage) const {
+#pragma unroll
+    for (int i = 0; i < kTile / 32; ++i) stage[Stage{}(mn_ + 32 * i, k_)] = held_[i];
+  }
+
+ private:
+  const float* next_;
+  int64_t k_stride_, step_;
+  int mn_, k_, left_;
+  float held_[kTile / 32];
+};
+
+/// A thread has kQuads × kQuads blocks of 4 × 4 sums, 64 apart.
+template <int kQuads>
+__device__ void multiply_tile(const GemmCall& call, uint32_t index, bool vectors) {
+  constexpr int kTile = 64 * kQuads;
+  using Stream = OperandStream<kTile>;
+  __shared__ __align__(16) float stages[2][2][Stream::kStageSize];
+  const TileOrigin at(call, index, kTile, kTile);
+  Stream a(call.a.at<float>(at.batch, at.row, 0), call.a.row_stride, call.a.column_stride, call.m - at.row);
+  Stream b(call.b.at<float>(at.batch, 0, at.column), call.b.column_stride, call.b.row_stride,
+           call.n - at.column);
+  const int row = threadIdx.x / 16 * 4;
+  const int column = threadIdx.x % 16 * 4;
+
+  float sums[4 * kQuads][kQuads][4] = {};
+  a.load(call.k);
+  b.load(call.k);
+  int turn = 0;
+#pragma unroll 1
+  for (int64_t k_left = call.k; k_left > 0; k_left -= kDepth, turn ^= 1) {
+    a.store(stages[turn][0]);
+    b.store(stages[turn][1]);
+    __syncthreads();
+    a.load(k_left - kDepth);
+    b.load(k_left - kDepth);
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k) {
+      Quad left[kQuads];
+      Quad right[kQuads];
+#pragma unroll
+      for (int q = 0; q < kQuads; ++q) {
+        left[q] = reinterpret_cast<const Quad&>(stages[turn][0][typename Stream::Stage{}(row + 64 * q, k)]);
+        right[q] =
+            reinterpret_cast<const Quad&>(stages[turn][1][typename Stream::Stage{}(column + 64 * q, k)]);
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * kQuads; ++i) {
+#pragma unroll
+        for (int j = 0; j < 4 * kQuads; ++j) {
+          sums[i][j / 4][j % 4] =
+              fmaf(left[i / 4].values[i % 4], right[j / 4].values[j % 4], sums[i][j / 4][j % 4]);
+        }
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4 * kQuads; ++i) {
+#pragma unroll
+    for (int q = 0; q < kQuads; ++q) {
+      device::store_row(call, vectors, at.batch, at.row + row + i / 4 * 64 + i % 4,
+                        at.column + column + 64 * q, sums[i][q]);
+    }
+  }
+}
+
+template <int kQuads>
+__global__ __launch_bounds__(kThreads) void sgemm(const __grid_constant__ GemmCall call, bool vectors) {
+  device::await_previous_kernel();
+  multiply_tile<kQuads>(call, blockIdx.x, vectors);
+}
+
+__global__ __launch_bounds__(kThreads) void sgemm_if_misfit(const __grid_constant__ GemmCall call,
+                                                            uint32_t tiles, const int* a_flags, int a_count,
+                                                            const int* b_flags, int b_count) {
+  device::await_previous_kernel();
+  int any = 0;
+  for (int i = threadIdx.x; i < a_count + b_count; i += kThreads)
+    any |= i < a_count ? a_flags[i] : b_flags[i - a_count];
+  if (!__syncthreads_or(any)) return;
+  for (uint32_t index = blockIdx.x; index < tiles; index += gridDim.x) {
+    multiply_tile<1>(call, index, false);
+    __syncthreads();
+  }
+}
+
+class Sgemm : public Plan {
+ public:
+  static void offer(const Problem& problem, Offers& offers) {
+    const Gemm gemm(problem);
+    require(gemm.a.dtype == DType::float32, gemm.a.argument, " has dtype ", gemm.a.dtype, ", not float32");
+    require_one_grid(gemm, tile_count(gemm, 64, 64));
+    offers.add({{"tile", 128}}, estimate::tiled(problem, gemm, 128, 128, 38e12) + estimate::kLaunchSeconds);
+    offers.add({{"tile", 64}}, estimate::tiled(problem, gemm, 64, 64, 26e12));
+  }
+
+  Sgemm(const Problem& problem, Planner& planner)
+      : gemm_(problem),
+        tile_(planner.config()["tile"] == 64 ? 64 : 128),
+        vectors_(device::stores_vectors(gemm_, 4)) {
+    gemm_.explain(planner);
+  }
+
+  void run(const Context& context, const Call& call) const override {
+    device::launch(context, {tile_count(gemm_, tile_, tile_), kThreads}, tile_ == 64 ? sgemm<1> : sgemm<2>,
+                   gemm_.bind(call), vectors_);
+  }
+
+ private:
+  Gemm gemm_;
+  int tile_;
+  bool vectors_;
+};
+
+const KernelOf<Sgemm> kernel({.name = "cute.sgemm", .operators = kPlainGemms, .rank = 2});
+
+}  // namespace
+
+void redo_in_float32(const Context& context, const GemmCall& call, Scratch a_misfits, Scratch b_misfits) {
+  const int64_t tiles = ceil_div(call.m, 64) * ceil_div(call.n, 64) * call.batches;
+  const auto count = [](Scratch flags) { return static_cast<int>(flags.bytes / sizeof(int)); };
+  device::launch(context, {std::min<int64_t>(tiles, 2 * context.gpu().multiprocessors), kThreads},
+                 sgemm_if_misfit, call, static_cast<uint32_t>(tiles), context.scratch<int>(a_misfits),
+                 count(a_misfits), context.scratch<int>(b_misfits), count(b_misfits));
+}
+
+}  // namespace opsmith

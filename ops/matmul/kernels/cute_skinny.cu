@@ -1,0 +1,166 @@
+// Up to 16 rows times a large weight, as in decoding, where all that counts is streaming the weight.
+// It goes from global memory straight into tensor-core registers, in the place of the left operand. A sum
+// doesn't care about the order of its terms, so a thread's 16 contiguous bytes can stand for any 8 values of
+// K, as long as the other operand is read the same way. A block's warps share out K.
+#include "../estimate.h"
+#include "../passes/pack.h"
+#include "../portable.h"
+#include "opsmith/device/launch.h"
+#include "opsmith/device/mma_sync.cuh"
+
+namespace opsmith {
+namespace {
+
+constexpr int kMostRows = 16;
+constexpr int kMostWarps = 16;
+constexpr int kLoads = 4;   // in flight for each row
+constexpr int kLoadK = 32;  // what four lanes load together
+
+/// The weight is read once, so it shouldn't push the activations out of L1.
+__device__ uint4 load_once(const void* address) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
+}
+
+/// A block makes kStrips strips of 16 output columns, for kGroups groups of 8 rows. A gated product has one
+/// strip from each weight.
+template <class T, int kStrips, int kGroups>
+__global__ __launch_bounds__(kMostWarps * 32) void skinny_gemm(const __grid_constant__ GemmCall call,
+                                                               uint32_t across) {
+  __shared__ float parts[kMostWarps][8 * kGroups][16 * kStrips + 4];
+  const int warp = threadIdx.x / 32;
+  const int warps = blockDim.x / 32;
+  const int g = threadIdx.x % 32 / 4;
+  const int t = threadIdx.x % 4;
+  const int width = call.gated ? 16 : 16 * kStrips;
+  const BatchIndex batch = call.batch(blockIdx.x / across);
+  const int64_t first_column = int64_t{blockIdx.x % across} * width;
+
+  const T* weights[2 * kStrips];
+  const T* rows[kGroups];
+#pragma unroll
+  for (int i = 0; i < 2 * kStrips; ++i) {
+    const MatrixView& from = call.gated && i >= 2 ? call.up : call.b;
+    weights[i] = from.at<T>(batch, 0, min(first_column + (8 * i + g) % width, call.n - 1));
+  }
+#pragma unroll
+  for (int i = 0; i < kGroups; ++i) rows[i] = call.a.at<T>(batch, min(int64_t{8 * i + g}, call.m - 1));
+  device::await_previous_kernel();
+
+  float sums[kStrips][kGroups][4] = {};
+  const int depth = static_cast<int>(call.k);
+  for (int start = warp * kLoads * kLoadK; start < depth; start += warps * kLoads * kLoadK) {
+    uint4 w[kLoads][2 * kStrips];
+#pragma unroll
+    for (int i = 0; i < 2 * kStrips; ++i) {
+#pragma unroll
+      for (int load = 0; load < kLoads; ++load) {
+        const int k = start + load * kLoadK + 8 * t;
+        w[load][i] = k < depth ? load_once(weights[i] + k) : uint4{};
+      }
+    }
+#pragma unroll
+    for (int load = 0; load < kLoads; ++load) {
+      const int k = start + load * kLoadK + 8 * t;
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        const uint4 x = k < depth ? *reinterpret_cast<const uint4*>(rows[group] + k) : uint4{};
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip) {
+          const uint4 top = w[load][2 * strip];
+          const uint4 bottom = w[load][2 * strip + 1];
+          device::mma_sync<T>(sums[strip][group], {top.x, bottom.x, top.y, bottom.y}, x.x, x.y);
+          device::mma_sync<T>(sums[strip][group], {top.z, bottom.z, top.w, bottom.w}, x.z, x.w);
+        }
+      }
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < kStrips * kGroups * 4; ++i) {
+    const int strip = i / 4 / kGroups;
+    const int group = i / 4 % kGroups;
+    parts[warp][8 * group + 2 * t + i % 2][16 * strip + g + i / 2 % 2 * 8] = sums[strip][group][i % 4];
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < call.m * width; i += blockDim.x) {
+    const int row = i / width;
+    const int column = i % width;
+    float sum = 0;
+    float up_sum = 0;
+    for (int part = 0; part < warps; ++part) {
+      sum += parts[part][row][column];
+      if (kStrips > 1 && call.gated) up_sum += parts[part][row][column + 16];
+    }
+    if (first_column + column < call.n) call.finish(batch, row, first_column + column, sum, up_sum);
+  }
+}
+
+class SkinnyGemm : public Plan {
+ public:
+  static void offer(const Problem& problem, Offers& offers) {
+    const Gemm gemm(problem);
+    require(is_half(gemm.a.dtype), gemm.a.argument, " has dtype ", gemm.a.dtype, ", not float16 or bfloat16");
+    require(gemm.m <= kMostRows, "M is ", gemm.m, ", which is over ", kMostRows);
+    require(gemm.k % 8 == 0 && gemm.k < (1 << 30), "K is ", gemm.k,
+            ", but must be a multiple of 8 under 2^30");
+    for (const Matrix& x : {gemm.a, gemm.b.transposed(), gemm.up.transposed()}) {
+      require(!x || has_aligned_rows(x), x ? x.argument : "",
+              " isn't contiguous along K and aligned to 16 bytes");
+    }
+    require_one_grid(gemm, tile_count(gemm, kMostRows, 16));
+    for (int strips = gemm.up ? 2 : 1; strips <= 2; ++strips) {
+      for (const int warps : {8, 4, kMostWarps}) {
+        const double blocks = static_cast<double>(tile_count(gemm, kMostRows, gemm.up ? 16 : 16 * strips));
+        const double rounds = static_cast<double>(ceil_div(gemm.k, warps * kLoads * kLoadK));
+        const double waiting =
+            0.9e-6 * rounds * std::max(1.0, blocks * warps / (problem.gpu().multiprocessors * 32 / strips));
+        // Every block reads all the rows from L2.
+        const double traffic = problem.bytes() * (1 + 0.1 * static_cast<double>(gemm.m) / (16 * strips));
+        const double streaming = traffic / estimate::kBytesPerSecond / std::min(1.0, blocks / 64);
+        offers.add({{"strips", strips}, {"warps", warps}},
+                   estimate::kLaunchSeconds + std::max(waiting, streaming));
+      }
+    }
+  }
+
+  SkinnyGemm(const Problem& problem, Planner& planner)
+      : gemm_(problem),
+        strips_(gemm_.up || planner.config()["strips"] == 2 ? 2 : 1),
+        warps_(static_cast<int>(std::clamp<int64_t>(planner.config()["warps"], 1, kMostWarps))),
+        kernel_(gemm_.a.dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {
+    gemm_.explain(planner);
+    planner.note("operands are swapped: the weight takes the tensor cores' longer side");
+    planner.uses_tensor_cores();
+  }
+
+  void run(const Context& context, const Call& call) const override {
+    const int64_t across = ceil_div(gemm_.n, gemm_.up ? 16 : 16 * strips_);
+    device::launch(context, {across * gemm_.batches(), warps_ * 32}, kernel_, gemm_.bind(call),
+                   static_cast<uint32_t>(across));
+  }
+
+ private:
+  using Function = void (*)(GemmCall, uint32_t);
+
+  template <class T>
+  Function pick() const {
+    if (gemm_.m <= 8) return strips_ == 1 ? skinny_gemm<T, 1, 1> : skinny_gemm<T, 2, 1>;
+    return strips_ == 1 ? skinny_gemm<T, 1, 2> : skinny_gemm<T, 2, 2>;
+  }
+
+  Gemm gemm_;
+  int strips_;
+  int warps_;
+  Function kernel_;
+};
+
+const KernelOf<SkinnyGemm> kernel({.name = "cute.skinny",
+                                   .operators = "matmul addmm linear gated_linear",
+                                   .rank = 1});
+
+}  // namespace
+}  // namespace opsmith

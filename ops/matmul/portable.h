@@ -1,0 +1,40 @@
+// What the portable kernels have in common.
+#pragma once
+
+#include "opsmith/gemm.h"
+
+namespace opsmith {
+
+/// They number their blocks in 32 bits, and take the batch from a single GemmCall.
+inline void require_one_grid(const Gemm& gemm, int64_t blocks) {
+  require(gemm.batch.size() <= 2, "the batch dimensions ", gemm.batch, " don't merge into two");
+  require(blocks <= INT32_MAX, "it would need ", blocks, " blocks");
+}
+
+inline int64_t tile_count(const Gemm& gemm, int tile_m, int tile_n) {
+  return ceil_div(gemm.m, tile_m) * ceil_div(gemm.n, tile_n) * gemm.batches();
+}
+
+#ifdef __CUDACC__
+/// The tile with a given number. Eight rows of tiles are walked together, so that their operands stay in L2.
+struct TileOrigin {
+  BatchIndex batch;
+  int64_t row;
+  int64_t column;
+
+  __device__ TileOrigin(const GemmCall& call, uint32_t index, int tile_m, int tile_n) {
+    constexpr uint32_t kBand = 8;
+    const auto down = static_cast<uint32_t>(ceil_div(call.m, tile_m));
+    const auto across = static_cast<uint32_t>(ceil_div(call.n, tile_n));
+    const uint32_t in_matrix = index % (down * across);
+    const uint32_t first = in_matrix / across / kBand * kBand;
+    const uint32_t rows = min(down - first, kBand);
+    const uint32_t in_band = in_matrix - first * across;
+    batch = call.batch(index / (down * across));
+    row = int64_t{first + in_band % rows} * tile_m;
+    column = int64_t{in_band / rows} * tile_n;
+  }
+};
+#endif
+
+}  // namespace opsmith

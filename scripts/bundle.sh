@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Builds bundle/, which with this tree is all that an offline GPU host needs: see scripts/run_bundle.sh.
+# The wheel is for the Python in .venv, so make that with the host's version (`make deps PYTHON=python3.12`).
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+make wheel
+mkdir -p bundle
+rm -f bundle/*.whl
+mv dist/opsmith-*.whl bundle/
+cp build/tests/cpp/opsmith_tests bundle/
+strip bundle/opsmith_tests
+# PyTorch's own operator samples need this one package, which such a host may lack.
+.venv/bin/python -m pip download --quiet --no-deps --dest bundle expecttest
+git describe --always --dirty --abbrev=12 > bundle/commit
+du -sh bundle

@@ -1,0 +1,52 @@
+#include "opsmith/device/tensor_map.h"
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include "opsmith/error.h"
+
+namespace opsmith::device {
+namespace {
+
+/// Found through the runtime, so that nothing links the driver.
+decltype(&cuTensorMapEncodeTiled) find_encoder() {
+  void* function = nullptr;
+  OPSMITH_CUDA(
+      cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+  expect<Error>(function != nullptr, "the driver has no cuTensorMapEncodeTiled");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+}  // namespace
+
+TensorMap make_tensor_map(const MatrixView& matrix, const TensorMapShape& shape) {
+  static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
+  static const auto encode = find_encoder();
+  const int size = size_of(matrix.dtype);
+  const CUtensorMapDataType type = shape.round_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                   : size == 1         ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                   : size == 2         ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                       : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const CUtensorMapSwizzle swizzle = shape.box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : shape.box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                             : CU_TENSOR_MAP_SWIZZLE_32B;
+  const auto [outer, inner] = matrix.batch_strides;
+  const auto count = [](int64_t value) { return static_cast<cuuint64_t>(value); };
+  const auto bytes = [&](int64_t stride) { return count((stride ? stride : shape.leading) * size); };
+  const cuuint64_t sizes[] = {count(shape.columns), count(shape.rows), count(inner ? shape.batches.inner : 1),
+                              count(outer ? shape.batches.outer : 1)};
+  const cuuint64_t strides[] = {bytes(shape.leading), bytes(inner), bytes(outer)};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(shape.box_bytes / size),
+                            static_cast<cuuint32_t>(shape.box_rows), 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
+
+  TensorMap map;
+  const CUresult status = encode(reinterpret_cast<CUtensorMap*>(&map), type, 4, matrix.data, sizes, strides,
+                                 box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  expect<Error>(status == CUDA_SUCCESS, "cuTensorMapEncodeTiled gave error ", static_cast<int>(status),
+                " for a ", shape.rows, "×", shape.columns, " matrix with row stride ", shape.leading);
+  return map;
+}
+
+}  // namespace opsmith::device
