@@ -1,4 +1,4 @@
-// The thread's modes, races and the tuning store.
+// The thread's modes, races, recording and the tuning store.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
@@ -7,7 +7,10 @@
 #include "core/messages.h"
 #include "invocation.h"
 #include "tune/race.h"
+#include "tune/recording.h"
+#include "tune/scratch.h"
 #include "tune/store.h"
+#include "tune/winners.h"
 
 namespace opsmith::python {
 namespace {
@@ -56,6 +59,27 @@ nb::list race_call(const Operator& op, const nb::args& args, const nb::kwargs& k
   return describe(trials);
 }
 
+nb::object stored_winner(const Operator& op, const nb::args& args, const nb::kwargs& kwargs) {
+  const Invocation invocation(op, args, kwargs);
+  Problem problem(invocation.call(), invocation.wanted_modes().deterministic);
+  problem.complete();
+  const auto winner = tune::stored_winner(problem, invocation.selector(), true);
+  return winner ? nb::object(nb::make_tuple(winner->selector(), winner->estimated_seconds)) : nb::none();
+}
+
+/// A tensor of any layout to race with. A race reads nothing of it but indices.
+Tensor stand_in(nb::handle shape, nb::handle strides, int64_t offset, nb::handle dtype, nb::handle device) {
+  Layout layout(to_dtype(dtype, "dtype"), to_device(device), to_dims(shape, "shape"),
+                to_dims(strides, "strides"));
+  const int bits = static_cast<int>(offset % kMaxAlignment) * size_of(layout.dtype) | kMaxAlignment;
+  layout.alignment = bits & -bits;
+  Tensor tensor = Tensor::empty(layout);
+  if (tune::may_hold_indices(layout.dtype)) tune::generate(tensor, 1, 0, own_stream(layout.device));
+  return tensor;
+}
+
+nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+
 }  // namespace
 
 void bind_tuning(nb::module_& module) {
@@ -65,10 +89,12 @@ void bind_tuning(nb::module_& module) {
   module.def("exchange_mode", exchange_mode);
   module.def("forget_plans", [] { Dispatcher::global().invalidate(); });
   module.def("race", race_call);
-  module.def("export_store", [] {
-    const std::string lines = tune::export_store();
-    return nb::bytes(lines.data(), lines.size());
-  });
+  module.def("stored_winner", stored_winner);
+  module.def("stand_in", stand_in);
+  module.def("exchange_recording",
+             [](const nb::bytes& path) { return to_bytes(tune::exchange_recording(path.c_str())); });
+  module.def("has_unsaved_results", tune::has_unsaved_entries);
+  module.def("export_store", [] { return to_bytes(tune::export_store()); });
   module.def("merge_into_store", [](const nb::bytes& lines, const nb::bytes& source) {
     const tune::Merged merged = tune::merge_into_store({lines.c_str(), lines.size()}, source.c_str());
     Dispatcher::global().invalidate();

@@ -63,7 +63,7 @@ class Dispatcher {
   /// The advisor must outlive all calls.
   void set_advisor(Advisor* advisor);
   /// Sees each decision but those for child plans, on the thread that asked for it. Null for none.
-  using Observer = void (*)(const Decision& decision, std::string_view selector);
+  using Observer = void (*)(const Call& call, const Decision& decision);
   void set_observer(Observer observer);
   /// Forgets the cached plans. Those that are running or captured live on.
   void invalidate();

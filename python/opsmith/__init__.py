@@ -8,7 +8,7 @@ from opsmith._inspect import inspect
 from opsmith._jit.compiler import BuildError
 from opsmith._jit.load import load
 from opsmith._matmul import addmm, gated_linear, linear, matmul, scaled_matmul
-from opsmith._modes import deterministic, tuning
+from opsmith._modes import deterministic, recording, tuning
 from opsmith._native import core as _engine
 from opsmith._operators import kernels
 from opsmith._random import fill, generate
@@ -38,6 +38,7 @@ __all__ = [
     "linear",
     "load",
     "matmul",
+    "recording",
     "scaled_matmul",
     "tuning",
 ]

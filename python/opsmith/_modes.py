@@ -1,5 +1,6 @@
-"""Settings that hold for the calls that one thread makes inside a `with` block."""
+"""Settings that hold for the calls made inside a `with` block."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,7 +9,7 @@ from opsmith._native import core
 
 @contextmanager
 def tuning(enabled: bool = True) -> Iterator[None]:
-    """Inside, a call with no stored winner first races its kernels on scratch tensors, and stores the winner.
+    """On this thread, a call with no stored winner first races its kernels, and stores the winner.
 
     Stored winners are used everywhere, inside or not, and by later processes.
     """
@@ -18,12 +19,28 @@ def tuning(enabled: bool = True) -> Iterator[None]:
 
 @contextmanager
 def deterministic(enabled: bool = True) -> Iterator[None]:
-    """Inside, only plans that give the same bits on every run are used.
+    """On this thread, only plans that give the same bits on every run are used.
 
     PyTorch tensors also follow `torch.use_deterministic_algorithms`.
     """
     with _mode("deterministic", enabled):
         yield
+
+
+@contextmanager
+def recording(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Adds each new problem, from any thread, to a workload file that `opsmith tune` and `bench` take.
+
+    The file may hold an earlier recording, and other processes may be adding to it.
+    """
+    if not (name := os.fsencode(path)) or b"\0" in name:
+        raise ValueError(f"recording: path is {path!r}, but must name a file")
+    before = core.exchange_recording(name)
+    try:
+        yield
+    finally:
+        core.exchange_recording(b"")  # so that it ends even if the earlier file is no longer writable
+        core.exchange_recording(before)
 
 
 @contextmanager

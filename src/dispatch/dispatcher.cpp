@@ -101,7 +101,7 @@ std::shared_ptr<const Decision> Dispatcher::decide(const Context& context, const
   } else if (log_level >= 2) {
     log(*decision, ", cached");
   }
-  if (const Observer observer = state_->observer; observer && !is_planning()) observer(*decision, selector);
+  if (const Observer observer = state_->observer; observer && !is_planning()) observer(call, *decision);
   if (capturing) state_->cache.pin(decision);
   return decision;
 }

@@ -148,14 +148,23 @@ class Race {
     });
   }
 
+  int screening_calls(double first_run_seconds) const {
+    if (first_run_seconds > kLongCallSeconds) return 1;
+    if (!context_.device.is_cuda()) return calls_lasting(100e-6, first_run_seconds, 16);
+    // A first run says little of a fast GPU kernel, so all go by the least time that the problem could take.
+    return calls_lasting(100e-6, std::max({problem_.bytes() / 3e12, problem_.flops() / 8e14, 2e-6}), 16);
+  }
+
   void screen(Entrant& entrant, double first_run_seconds) {
-    // All but the slow get the same number of calls, from the least time that the problem could take.
-    const double floor = context_.device.is_cuda()
-                             ? std::max({problem_.bytes() / 3e12, problem_.flops() / 8e14, 2e-6})
-                             : std::max({problem_.bytes() / 1e10, problem_.flops() / 1e10, 1e-6});
-    const int calls = first_run_seconds > kLongCallSeconds ? 1 : calls_lasting(100e-6, floor, 16);
-    const measure::Replay* replay = &capture(entrant, calls);
-    entrant.seconds = track_.timer().medians({&replay, 1}, 1).front();
+    const measure::Replay* replay = &capture(entrant, screening_calls(first_run_seconds));
+    const auto sample = [&] { return track_.timer().medians({&replay, 1}, 1).front(); };
+    entrant.seconds = sample();
+    // Other work on the machine only ever adds time, and one unlucky sample mustn't lose the race.
+    const bool cheap =
+        entrant.seconds * replay->calls() < (context_.device.is_cuda() ? kLongCallSeconds : kPatienceSeconds);
+    for (int more = cheap ? 2 : 0; more > 0; --more) {
+      entrant.seconds = std::min(entrant.seconds, sample());
+    }
     entrant.outcome = Outcome::slower;
     Record& record = records_[entrant.candidate.kernel];
     ++record.entered;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/overlap.h"
+#include "core/words.h"
 #include "measure/memory.h"
 #include "opsmith/random.h"
 
@@ -17,10 +18,6 @@ TensorView whole_span(const TensorView& tensor) {
   const Span span = span_of(tensor);
   const Layout flat(tensor.dtype, tensor.device, {span.bytes() / size_of(tensor.dtype)});
   return {flat, tensor.as<char>() + span.begin};
-}
-
-bool may_hold_indices(DType dtype) {
-  return dtype == DType::int32 || dtype == DType::int64 || dtype == DType::boolean;
 }
 
 Distribution distribution_for(DType dtype, double depth) {
@@ -56,6 +53,10 @@ double depth_of(const Problem& problem) {
   return std::max(problem.flops() / (2 * std::max(elements, 1.0)), 1.0);
 }
 
+void generate(const TensorView& tensor, double depth, uint64_t seed, Stream stream) {
+  fill(whole_span(tensor), distribution_for(tensor.dtype, depth), seed, stream);
+}
+
 ScratchCall::ScratchCall(const Problem& problem, Stream stream)
     : problem_(problem), stream_(stream), call_(problem.op()) {
   const int count = problem.op().parameter_count();
@@ -63,8 +64,7 @@ ScratchCall::ScratchCall(const Problem& problem, Stream stream)
     const Value& value = problem.at(i);
     if (value.kind == Value::Kind::word) {
       // A Problem's word runs on into its parameter's later words.
-      const std::string_view words = value.word;
-      call_.set(i, std::string(words.substr(0, words.find(' '))).c_str());
+      call_.set(i, std::string(split(value.word).front()).c_str());
     } else if (value.kind == Value::Kind::tensor && !value.is_output_too) {
       call_.set(i, owned_.emplace_back(Tensor::empty(value.tensor, stream)));
       bytes_ += span_of(value.tensor).bytes();
@@ -86,7 +86,7 @@ void ScratchCall::generate_inputs(const Call* original) const {
     if (original && may_hold_indices(tensor(i).dtype)) {
       copy_span(original->at(i).tensor, tensor(i), stream_);
     } else {
-      fill(whole_span(tensor(i)), distribution_for(tensor(i).dtype, depth_of(problem_)), i, stream_);
+      generate(tensor(i), depth_of(problem_), i, stream_);
     }
   }
 }

@@ -16,6 +16,13 @@ inline bool is_tensor(const Problem& problem, int index, Parameter::Kind kind) {
 /// The terms that go into each output element of a completed problem, by its FLOPs. At least 1.
 double depth_of(const Problem& problem);
 
+/// Whether data of this type can't be made up freely, since it may be an index or a mask.
+inline bool may_hold_indices(DType dtype) {
+  return dtype == DType::int32 || dtype == DType::int64 || dtype == DType::boolean;
+}
+/// Draws the values that races use, in the gaps between elements too. What may be an index is 0 or 1.
+void generate(const TensorView& tensor, double depth, uint64_t seed, Stream stream);
+
 /// A call of a completed problem, on tensors of its own that have the problem's layouts.
 class ScratchCall {
  public:

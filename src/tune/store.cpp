@@ -147,6 +147,11 @@ void save_entry(const Entry& entry) {
   }
 }
 
+bool has_unsaved_entries() {
+  const std::lock_guard lock(unsaved().mutex);
+  return !unsaved().entries.empty();
+}
+
 std::string export_store() {
   std::map<fs::path, Entry> entries;
   for (const fs::path& folder : list(store_folder())) {

@@ -12,6 +12,9 @@ std::vector<Entry> find_entries(const std::string& problem, const std::string& d
 /// it warns, and keeps the entry for the life of the process.
 void save_entry(const Entry& entry);
 
+/// Whether any entry is being kept that way.
+bool has_unsaved_entries();
+
 /// Every entry, one a line.
 std::string export_store();
 

@@ -8,6 +8,7 @@ import pytest
 
 import opsmith
 from opsmith._native import core
+from opsmith._paths import cache_folder
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +19,9 @@ def contest():
 
 @pytest.fixture(autouse=True)
 def store(contest, tmp_path, monkeypatch):
-    """An empty store's folder."""
+    """An empty store's folder, in a cache that shares the other tests' builds."""
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache" / "builds").symlink_to(cache_folder() / "builds")
     monkeypatch.setenv("OPSMITH_CACHE", str(tmp_path / "cache"))
     core.forget_plans()
     yield tmp_path / "cache" / "tuning"

@@ -4,10 +4,6 @@
 #include <opsmith/kernel.h>
 #include <time.h>
 
-#ifndef VERSION
-#define VERSION 1
-#endif
-
 namespace {
 
 using namespace opsmith;
@@ -137,7 +133,7 @@ template <DeviceKind kDevice>
 struct Kernels {
   static constexpr bool kGpu = kDevice == DeviceKind::cuda;
   KernelOf<Steady> steady{{kGpu ? "steady.cuda" : "steady.cpu", "contest", kDevice, 0, 1, true}};
-  KernelOf<Quick> quick{{kGpu ? "quick.cuda" : "quick.cpu", "contest", kDevice, 0, VERSION}};
+  KernelOf<Quick> quick{{kGpu ? "quick.cuda" : "quick.cpu", "contest", kDevice}};
   KernelOf<Loose> loose{{kGpu ? "loose.cuda" : "loose.cpu", "contest", kDevice}};
   KernelOf<Faulty> faulty{{kGpu ? "faulty.cuda" : "faulty.cpu", "contest", kDevice}};
 };

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opsmith._cli import bench, check, doctor, explain, inspect, new, profile, report
+from opsmith._cli import bench, check, doctor, explain, inspect, new, profile, report, tune
 from opsmith._native import core
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command()(new.new)
 app.command()(bench.bench)
 app.command()(check.check)
 app.command()(explain.explain)
+app.command()(tune.tune)
 app.command()(inspect.inspect)
 app.command()(profile.profile)
 app.command()(report.report)

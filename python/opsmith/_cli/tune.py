@@ -1,0 +1,177 @@
+import os
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opsmith import _files, _targets, _workloads
+from opsmith._cli.cases import ShapeOption, chosen_cases
+from opsmith._cli.options import DeviceOption, DtypeOption, JsonOption, KernelOption, print_json
+from opsmith._native import core
+from opsmith._paths import cache_folder
+from opsmith._tune import jobs
+from opsmith._tune.jobs import Job, Result
+from opsmith._tune.team import Team, assemble
+
+
+def tune(
+    target: Annotated[
+        str | None, typer.Argument(help="An operator's name or path, or a workload file.", show_default=False)
+    ] = None,
+    workloads: Annotated[
+        Path | None, typer.Option(help="Take the target's cases from this workload file.")
+    ] = None,
+    group: Annotated[
+        list[str] | None,
+        typer.Option(help="Only this group of the file: a name, prefix or glob. May be repeated."),
+    ] = None,
+    shape: ShapeOption = None,
+    dtype: DtypeOption = None,
+    kernel: KernelOption = None,
+    device: DeviceOption = None,
+    again: Annotated[bool, typer.Option("--again", help="Race even what has a stored winner.")] = False,
+    merge: Annotated[
+        list[Path] | None, typer.Option(help="First add an exported store to this one. May be repeated.")
+    ] = None,
+    export: Annotated[
+        Path | None, typer.Option(help="Afterwards write the whole store to this file.")
+    ] = None,
+    json: JsonOption = False,
+) -> None:
+    """Race kernels and store the winners. Under torchrun, the ranks share the problems."""
+    if not (target or workloads or merge or export):
+        raise ValueError("there is nothing to tune: give an operator, a workload file, --merge or --export")
+    if target and not workloads and (target.lower().endswith(".toml") or _is_data_file(Path(target))):
+        workloads, target = Path(target), None
+
+    def say(line: str) -> None:
+        stream = sys.stderr if json else sys.stdout
+        stream.write(f"{line}\n")  # in one piece, since ranks share the stream
+        stream.flush()
+
+    with warnings.catch_warnings(), assemble() as team:
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"opsmith: warning: {message}", file=sys.stderr
+        )
+        device = team.device(device)
+        wanted = _jobs(target, workloads, group or [], shape or [], dtype or [], device)
+        merged = [_merge(path) for path in merge or ()]
+        results = team.gather(_run(team, wanted, device, kernel, again, say))
+        team.merge_stores()
+        exported = _export(export) if export and team.rank == 0 else None
+    if team.rank > 0:
+        return
+
+    for file in merged:
+        say("merged {file}: {added} added, {kept} already stored, {unusable} unusable".format_map(file))
+    if results:
+        counts = ", ".join(
+            f"{count} {status}" for status, count in Counter(r.status for r in results).items()
+        )
+        ranks = f" by {team.size} ranks" if team.size > 1 else ""
+        say(f"{counts}, on {device}{ranks}; the store is in {cache_folder()}")
+    if export:
+        say(f"exported {exported} result(s) to {export}")
+    if json:
+        print_json(
+            {"version": 1, "device": device, "results": results, "merged": merged, "exported": exported}
+        )
+    lost = core.has_unsaved_results() and not export
+    raise typer.Exit(_status(results) or int(lost or any(file["unusable"] for file in merged)))
+
+
+def _is_data_file(path: Path) -> bool:
+    return path.is_file() and path.suffix not in (".cu", ".cpp", ".so")
+
+
+def _jobs(
+    target: str | None,
+    file: Path | None,
+    groups: list[str],
+    shapes: list[str],
+    dtypes: list[str],
+    device: str,
+) -> list[Job]:
+    if groups and not file:
+        raise ValueError("--group chooses among the groups of a workload file, but none was given")
+    if shapes and (file or not target):
+        raise ValueError("--shape needs an operator as the target, and no workload file")
+    operators = _targets.resolve(target) if target else []
+    if not file:
+        return [
+            jobs.job_for_case(op, case)
+            for op in operators
+            for case in chosen_cases(op, shapes, dtypes, device)
+        ]
+    names = {operator.name for operator in operators}
+    dtypes = [core.Tensor.empty([0], name).dtype for name in dtypes]
+    entries = [
+        entry
+        for entries in _workloads.select(_workloads.read(file), groups).values()
+        for entry in entries
+        if (not names or entry.operator in names) and (not dtypes or _first_dtype(entry) in dtypes)
+    ]
+    if not entries:
+        raise ValueError(f"{file} has no problem{' that was asked for' if names or dtypes or groups else ''}")
+    return jobs.jobs_for_entries(entries)
+
+
+def _first_dtype(entry: _workloads.Entry) -> str | None:
+    return next((each.dtype for each in entry.tensors.values() if isinstance(each, _workloads.Operand)), None)
+
+
+def _run(
+    team: Team,
+    wanted: Sequence[Job],
+    device: str,
+    kernel: str | None,
+    again: bool,
+    say: Callable[[str], None],
+) -> list[Result]:
+    results = []
+    try:
+        for number, job in team.share(list(enumerate(wanted, 1))):
+            results.append(result := jobs.run(job, device, kernel, again))
+            result.rank = team.rank
+            say(f"[{number}/{len(wanted)}] {job.name}: {_describe(result)}")
+    except KeyboardInterrupt:
+        say(f"interrupted after {len(results)} problem(s), whose winners are kept: run it again to go on")
+        raise
+    return results
+
+
+def _describe(result: Result) -> str:
+    if result.winner is None:
+        return result.error or "its output is empty, so nothing runs"
+    checked = sum(trial["outcome"] in ("finalist", "slower") for trial in result.trials)
+    how = f"best of {checked} in {result.race_seconds:.2f} s" if result.trials else "already stored"
+    return f"{result.winner} at {(result.seconds or 0) * 1e6:,.1f} µs ({how})"
+
+
+def _status(results: Sequence[Result]) -> int:
+    if any(result.status == "invalid" for result in results):
+        return 2
+    outcomes = {trial["outcome"] for result in results for trial in result.trials}
+    return int("failed" in outcomes | {result.status for result in results})
+
+
+def _merge(path: Path) -> dict[str, object]:
+    added, kept, unusable = core.merge_into_store(_export_bytes(path), os.fsencode(path))
+    return {"file": str(path), "added": added, "kept": kept, "unusable": unusable}
+
+
+def _export_bytes(path: Path) -> bytes:
+    try:
+        return _files.read_text(path).encode()
+    except ValueError:  # an export is ASCII, so this is damage, which must cost only the lines that it is in
+        return path.read_bytes()
+
+
+def _export(path: Path) -> int:
+    lines = core.export_store().decode()
+    _files.write_text(path, lines)
+    return lines.count("\n")

@@ -1,0 +1,65 @@
+#include "opsmith/tuning.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <filesystem>
+
+#include "measure/memory.h"
+#include "opsmith/opsmith.h"
+
+namespace opsmith {
+namespace {
+
+class Tuning : public testing::Test {
+ protected:
+  void SetUp() override {
+    ASSERT_NE(mkdtemp(cache.data()), nullptr);
+    setenv("OPSMITH_CACHE", cache.c_str(), 1);
+    Dispatcher::global().invalidate();
+    fill(a, Distribution::constant(1), 0, nullptr);
+  }
+  void TearDown() override { std::filesystem::remove_all(cache); }
+
+  std::string why() const { return Dispatcher::global().decide(context, call)->why; }
+
+  std::string cache = testing::TempDir() + "opsmith-XXXXXX";
+  const Context context = own_context(Device::cpu());
+  const Tensor a = Tensor::empty({DType::float32, Device::cpu(), {8, 8}});
+  const Call call{Registry::global().find("matmul"), {{"a", a}, {"b", a}}};
+};
+
+TEST_F(Tuning, AProgramTunesAndUsesTheStoreWithNoSetup) {
+  EXPECT_NE(why(), "the stored winner");
+  {
+    const ScopedModes tuning({.tuning = true});
+    EXPECT_EQ(run(context, "matmul", {{"a", a}, {"b", a}})[0].as<float>()[63], 8);
+  }
+  EXPECT_EQ(why(), "the stored winner");
+  std::filesystem::remove_all(cache);
+  Dispatcher::global().invalidate();
+  EXPECT_NE(why(), "the stored winner");
+}
+
+TEST_F(Tuning, LayoutsAloneCanBeRaced) {
+  const Layout layout = a;
+  const std::vector<Trial> trials = race(context, Call(call.op(), {{"a", layout}, {"b", layout}}));
+  ASSERT_FALSE(trials.empty());
+  EXPECT_EQ(trials[0].outcome, Trial::Outcome::finalist);
+  EXPECT_GT(trials[0].seconds, 0);
+  EXPECT_EQ(why(), "the stored winner");
+}
+
+TEST(Mismatches, NanMatchesOnlyNanAndGapsAreNotCompared) {
+  float wanted[] = {1, 0, NAN, 0, 100, 0, INFINITY, 0, 1, 0, NAN, 0, 1, 0, INFINITY};
+  float got[] = {1.05F, 9, NAN, 9, 109, 9, INFINITY, 9, NAN, 9, 1, 9, 1.2F, 9, -INFINITY};
+  const auto count = [&](int64_t elements) {
+    const Layout layout(DType::float32, Device::cpu(), {elements}, {2});
+    return measure::count_mismatches({layout, got}, {layout, wanted}, {.relative = 0.1}, nullptr);
+  };
+  EXPECT_EQ(count(4), 0);
+  EXPECT_EQ(count(8), 4);
+}
+
+}  // namespace
+}  // namespace opsmith
