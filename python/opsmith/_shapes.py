@@ -42,7 +42,8 @@ def _parse(text: str, operator: core.Operator | None, spec: Spec | None) -> Case
 
     free = [name for name, kind in kinds.items() if kind == "input" and name not in given]
     needed = [p["name"] for p in parameters if p["required"] and p["name"] in free]
-    if spec and spec.from_sizes and len(unnamed) == 1 and len(needed) > 1 and ":" not in unnamed[0]:
+    several = len(needed if operator else free) > 1
+    if spec and spec.from_sizes and len(unnamed) == 1 and several and ":" not in unnamed[0]:
         sizes = _integers(unnamed[0])
         signature = inspect.signature(spec.from_sizes)
         try:

@@ -169,6 +169,9 @@ def _dtypes(request: Request, default: list[Any]) -> list[torch.dtype]:
 def _cases(request: Request, operator: core.Operator | None, spec: Spec) -> list[Case]:
     if request.cases is None:
         return list(spec.cases)
+    for case in request.cases:
+        if not isinstance(case, Case | str):
+            raise TypeError(f"cases holds {case!r}, but must hold Case objects or text such as '64x32,32x16'")
     known = {str(case): Case(**case.given) for case in spec.cases}
     return [
         case if isinstance(case, Case) else known.get(case) or parse_case(case, operator, spec)
