@@ -1,331 +1,15 @@
-"""What the matmul family means in PyTorch, and the cases that it is checked and timed on."""
+"""The specs of the matmul family, with what each is timed on."""
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from opsmith.spec import Case, ErrorScale, Operand, SameAs, Spec, tensor
+from opsmith.spec import Case, Spec, tensor
 
-HALVES = (torch.bfloat16, torch.float16)
-FLOATS = (*HALVES, torch.float32, torch.float64)
-COMPLEX = (torch.complex64, torch.complex128)
-INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
-FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-    "silu": functional.silu,
-    "sigmoid": torch.sigmoid,
-}
-STEEPEST = 1.13  # no activation's slope is greater
-
-# M, K, N and the device, if the case would be too slow on the other.
-SIZES = (
-    (136, 80, 264, None),
-    (67, 131, 33, None),
-    (2, 520, 136, None),
-    (2104, 272, 2568, "cuda"),
-    (16, 4096, 1024, "cuda"),
-)
-
-Pair = tuple[Operand, Operand]
-
-
-# References
-
-
-def product(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-    if a.dtype in INTEGERS:  # PyTorch has no integer product on a GPU, and float64 is exact at these sizes
-        return (a.double() @ b.double()).long().to(torch.int32 if a.dtype == torch.int8 else a.dtype)
-    return a.to(out_dtype) @ b.to(out_dtype) if out_dtype else a @ b
-
-
-def add_product(
-    c: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1, out_dtype: torch.dtype | None = None
-) -> Tensor:
-    if a.dim() == b.dim() == 2 and a.dtype in FLOATS and not out_dtype and alpha != 0:
-        return torch.addmm(c, a, b, beta=beta, alpha=alpha)
-    result = product(a, b, out_dtype)
-    result = result * alpha if alpha != 0 else torch.zeros_like(result)
-    return result + c.to(result.dtype) * beta if beta != 0 else result
-
-
-def layer(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    residual: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> Tensor:
-    if x.dtype in FLOATS and weight.dim() == 2 and not out_dtype and (bias is None or bias.dim() == 1):
-        result = functional.linear(x, weight, bias)
-    else:
-        result = product(x, weight.t(), out_dtype)
-        result = result if bias is None else result + bias
-    result = ACTIVATIONS[activation](result)
-    return result if residual is None else result + residual
-
-
-def gated_layer(x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str = "silu") -> Tensor:
-    return ACTIVATIONS[activation](functional.linear(x, gate_weight)) * functional.linear(x, up_weight)
-
-
-def scaled_product(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None = None,
-    out_dtype: torch.dtype = torch.bfloat16,
-) -> Tensor:
-    wide = scale_a.dtype
-    result = (a.to(wide) @ b.to(wide)) * (scale_a[:, None] if scale_a.dim() == 1 else scale_a) * scale_b
-    result = result if bias is None else result + bias
-    return result if wide == torch.float64 else result.to(out_dtype)
-
-
-def fast_product(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-    """PyTorch's quickest way to the same result."""
-    if a.is_cuda and a.dim() == b.dim() == 2:
-        if a.dtype == torch.int8:
-            return torch._int_mm(a, b)
-        if out_dtype:
-            return torch.mm(a, b, out_dtype=out_dtype)
-    return product(a, b, out_dtype)
-
-
-def fast_scaled_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, **options: Any) -> Tensor:
-    if a.is_cuda and a.dtype in FP8:
-        return torch._scaled_mm(a, b, scale_a, scale_b, **{"out_dtype": torch.bfloat16, **options})
-    return scaled_product(a, b, scale_a, scale_b, **options)
-
-
-# Error scales
-
-
-def product_scale(a: Tensor, b: Tensor) -> ErrorScale:
-    return ErrorScale(a.abs() @ b.abs(), a.shape[-1])
-
-
-def add_product_scale(c: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> ErrorScale:
-    added = (c * beta).abs() if beta != 0 else 0.0
-    summed = a.abs() @ b.abs() * abs(alpha) + added
-    return ErrorScale(summed, a.shape[-1], stages=(a @ b).abs() * (2 * abs(alpha)) + added)
-
-
-def layer_scale(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    residual: Tensor | None = None,
-) -> ErrorScale:
-    summed, value = x.abs() @ weight.abs().t(), x @ weight.t()
-    stages = torch.zeros_like(summed)
-    if bias is not None:
-        stages, summed, value = value.abs(), summed + bias.abs(), value + bias
-    if activation:
-        stages, summed = (stages + value.abs()) * STEEPEST, summed * STEEPEST
-        value = ACTIVATIONS[activation](value)
-        summed = summed + value.abs()
-    if residual is not None:
-        stages, summed = stages + value.abs(), summed + residual.abs()
-    return ErrorScale(summed, x.shape[-1], stages)
-
-
-def gated_scale(x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str = "silu") -> ErrorScale:
-    gate = layer_scale(x, gate_weight, activation=activation)
-    opened, up = layer(x, gate_weight, activation=activation).abs(), (x @ up_weight.t()).abs()
-    up_summed = x.abs() @ up_weight.abs().t()
-    # Where both factors happen to be near zero, the product of their errors is what remains.
-    summed = gate.summed * (up + up_summed * 2**-16) + opened * up_summed
-    return ErrorScale(summed, x.shape[-1], stages=(gate.stages + 2 * opened) * up)
-
-
-def scaled_scale(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None
-) -> ErrorScale:
-    summed = scaled_product(a.double().abs(), b.double().abs(), scale_a.abs(), scale_b.abs())
-    if bias is None:
-        return ErrorScale(summed, a.shape[-1])
-    unbiased = scaled_product(a, b, scale_a, scale_b).abs()
-    return ErrorScale(summed + bias.abs(), a.shape[-1], stages=unbiased + bias.abs())
-
-
-# Cases
-
-
-def pair(m: int, k: int, n: int, order: str = "nt", batch: tuple[int, ...] = ()) -> Pair:
-    """An m×k and a k×n operand. `order` says which are transposed in memory, as BLAS does."""
-    a, b = tensor(*batch, m, k), tensor(*batch, k, n)
-    return a.transposed() if order[0] == "t" else a, b.transposed() if order[1] == "t" else b
-
-
-def plain(m: int, k: int, n: int, order: str = "nt", batch: tuple[int, ...] = (), **options: Any) -> Case:
-    a, b = pair(m, k, n, order, batch)
-    return Case(a=a, b=b, **options)
-
-
-def aligned(m: int, k: int, n: int, order: str = "nt", **options: Any) -> Case:
-    """Any sizes, with rows that start on 16 bytes: what TMA and vector loads accept."""
-    a, b = pair(m, k, n, order)
-    return Case(a=a.padded(), b=b.padded(), **options)
-
-
-def size_cases() -> Iterator[Case]:
-    for order in ("nn", "nt", "tn", "tt"):
-        yield plain(144, 80, 272, order)  # aligned, with ragged tiles
-        yield plain(129, 65, 127, order)
-        yield plain(1040, 528, 784, order).only(device="cuda")
-    yield from (plain(*sizes) for sizes in ((1, 1, 1), (128, 64, 128), (256, 256, 256), (127, 63, 129)))
-    yield from (aligned(255, 129, 257), aligned(65, 31, 63, "tn"))
-    yield from (plain(0, 8, 8), plain(8, 8, 0), plain(8, 0, 8), plain(3, 0, 3, "nn", (2,)))
-    yield from (plain(1, 1024, 264), plain(3, 520, 136, "nn"), plain(4, 333, 77), plain(264, 512, 2))
-    yield from (plain(24, 4112, 40), plain(48, 16, 2064, "nn"))
-    for m, k, n, order, batch in ((4, 4, 4, "nn", 1001), (16, 16, 16, "nt", 67), (32, 32, 32, "nn", 9)):
-        yield plain(m, k, n, order, (batch,))
-    yield from (plain(3, 5, 7, "tn", (130,)), plain(72, 48, 136, "nt", (2, 3)))
-    for case in (  # several tiles for each block, several waves, and sums that are worth splitting
-        plain(2104, 1104, 2568),
-        plain(2100, 1100, 520, "nn"),
-        plain(2047, 515, 1281),
-        plain(16, 4096, 1024),
-        plain(2, 8192, 2056),
-        plain(64, 2064, 4104, "nn"),
-        plain(256, 16400, 128),
-        plain(200, 144, 264, "nt", (70,)),
-        plain(197, 64, 197, "nt", (48,)),
-        plain(16, 8, 16, "nn", (66_000,)),
-    ):
-        yield case.only(device="cuda")
-
-
-def layout_cases() -> Iterator[Case]:
-    a, b = pair(72, 48, 80)
-    for left, right in (
-        (a.offset(1), b),
-        (a, b.offset(1)),
-        (a.offset(4), b.offset(8)),
-        (a.sliced(), b.sliced()),
-        (a.sliced(2), b.sliced(3)),
-        (a.broadcast(0), b.broadcast(1)),
-        (tensor(48), b),
-        (a, tensor(48)),
-        (tensor(777), tensor(777)),
-        (tensor(1, 77).transposed(), tensor(77, 8)),
-        (tensor(4, 3, 40, 32), tensor(32, 128)),
-        (tensor(40, 32), tensor(5, 32, 24)),
-        (tensor(5, 40, 32).broadcast(0), tensor(5, 32, 24).transposed()),
-        (tensor(2, 1, 3, 24, 16), tensor(4, 1, 16, 8)),
-        (tensor(2, 3, 24, 16).channels_last(), tensor(2, 3, 16, 8)),
-    ):
-        yield Case(a=left, b=right)
-    for out in (tensor(72, 80).transposed(), tensor(72, 80).padded(64), tensor(72, 80).sliced(2).offset(1)):
-        yield Case(a=a, b=b, out=out).only(*FLOATS, *COMPLEX)
-    yield aligned(131, 72, 133, out=tensor(131, 133).padded()).only(*FLOATS)
-
-
-def precision_cases() -> Iterator[Case]:
-    for case in (plain(144, 272, 136), plain(67, 131, 33, "tn"), plain(16, 4096, 1024).only(device="cuda")):
-        yield case.replace(out_dtype=torch.float32).only(*HALVES)
-        yield case.replace(precision="tf32").only(torch.float32)
-        yield case.replace(precision="fp16").only(torch.float16)
-    a, b = pair(136, 144, 72)
-    # Splitting float32 into halves must not cost any of its range.
-    for low, high, b_low, b_high in ((-50, 50, -50, 50), (110, 127, -120, -110), (-126, -116, 90, 100)):
-        wide_a = a.filled("wide_exponents", low=low, high=high)
-        yield Case(a=wide_a, b=b.filled("wide_exponents", low=b_low, high=b_high)).only(torch.float32)
-
-
-def addmm_cases() -> Iterator[Case]:
-    for order, shape in zip(("nt", "nn", "tn", "tt"), ((144, 136), (136,), (144, 1), ()), strict=True):
-        yield plain(144, 80, 136, order, c=tensor(*shape), alpha=2, beta=3)
-    c = tensor(72, 40)
-    yield from (plain(72, 48, 40, c=x) for x in (c, c.transposed(), c.offset(1), c.sliced(2)))
-    yield from (plain(72, 48, 40, c=c, alpha=0, beta=2), plain(72, 0, 40, c=c, beta=2))
-    yield plain(72, 48, 40, c=c.filled("constant", value=float("nan")), beta=0).only(*FLOATS, *COMPLEX)
-    yield plain(72, 48, 40, c=c, alpha=0.5 - 2j, beta=1j).only(*COMPLEX)
-    yield plain(72, 48, 40, c=tensor(72, 40, dtype="float32"), out_dtype=torch.float32).only(*HALVES)
-    yield plain(72, 48, 40, c=c, out_dtype=torch.float32, beta=-1).only(*HALVES)
-    yield plain(72, 48, 40, c=c, precision="tf32").only(torch.float32)
-    yield plain(72, 48, 40, c=c, precision="fp16", alpha=2).only(torch.float16)
-    yield from (
-        plain(24, 16, 40, "nn", (2, 3), c=tensor(3, 1, 40)),
-        plain(4, 4, 4, "nn", (301,), c=tensor(4)),
-    )
-    for m, k, n, device in (*SIZES, (24, 2064, 40, None)):
-        case = plain(m, k, n, c=tensor(m, n), alpha=-0.75, beta=1.5).only(*FLOATS, device=device)
-        yield from (case, case.replace(alpha=1, beta=-2, out=SameAs("c")))
-
-
-def dense(m: int, k: int, n: int, **options: Any) -> Case:
-    return Case(x=tensor(m, k), weight=tensor(n, k), **options)
-
-
-def linear_cases() -> Iterator[Case]:
-    names = itertools.cycle(ACTIVATIONS)
-    for m, k, n, device in SIZES:
-        case = dense(m, k, n, bias=tensor(n)).only(device=device)
-        yield case
-        yield case.replace(activation=next(names), residual=tensor(m, n)).only(*FLOATS)
-        yield case.replace(activation=next(names), bias=None).only(*FLOATS)
-    case = dense(72, 16, 80, bias=tensor(80))
-    yield from (case.replace(activation=name).only(*FLOATS) for name in ACTIVATIONS if name)
-    yield from (case.replace(**{name: case.given[name].offset(1)}) for name in case.given)
-    yield case.replace(x=tensor(3, 5, 24, 16), residual=tensor(5, 1, 80))
-    yield case.replace(weight=tensor(80, 16).transposed(), bias=tensor(80).sliced(2))
-    yield from (case.replace(x=tensor(16)), dense(0, 8, 8), dense(8, 0, 8, bias=tensor(8)))
-    yield case.replace(residual=tensor(72, 80), out=SameAs("residual")).only(*FLOATS)
-    yield case.replace(activation="gelu", out_dtype=torch.float32).only(*HALVES)
-    yield case.replace(bias=tensor(80, dtype="float32"), out_dtype=torch.float32).only(*HALVES)
-    yield case.replace(activation="relu", precision="tf32").only(torch.float32)
-    yield case.replace(activation="relu", precision="fp16").only(torch.float16)
-
-
-def gated(m: int, k: int, n: int, **options: Any) -> Case:
-    return Case(x=tensor(m, k), gate_weight=tensor(n, k), up_weight=tensor(n, k), **options)
-
-
-def gated_cases() -> Iterator[Case]:
-    yield from (gated(m, k, n).only(device=device) for m, k, n, device in SIZES)
-    case = gated(72, 16, 80)
-    yield from (case.replace(activation=name) for name in ACTIVATIONS if name)
-    yield from (case.replace(**{name: case.given[name].offset(1)}) for name in case.given)
-    yield from (case.replace(x=tensor(3, 24, 16)), case.replace(x=tensor(16)), gated(0, 8, 8), gated(8, 0, 8))
-    yield case.replace(up_weight=tensor(80, 16).transposed())
-    yield case.replace(gate_weight=tensor(80, 16).padded(64))
-
-
-def scale(*shape: int) -> Operand:
-    return tensor(*shape, dtype="float32")
-
-
-def scaled(m: int, k: int, n: int, order: str = "nt", batch: tuple[int, ...] = ()) -> Case:
-    return plain(m, k, n, order, batch, scale_a=scale(), scale_b=scale())
-
-
-def scaled_cases() -> Iterator[Case]:
-    for m, k, n, device in (*SIZES, (32, 4112, 48, None)):
-        case = scaled(m, k, n).only(device=device)
-        yield case.replace(out_dtype=torch.float32)
-        yield case.replace(scale_a=scale(m, 1), scale_b=scale(1, n), bias=tensor(n, dtype="bfloat16"))
-    yield from (scaled(144, 80, 272, order) for order in ("nn", "nt", "tn", "tt"))
-    yield from (scaled(0, 16, 16), scaled(16, 0, 16), scaled(48, 32, 80, "nt", (3,)))
-    case = scaled(48, 32, 80)
-    yield from (case.replace(scale_a=scale(48)), case.replace(scale_b=scale(80), bias=scale(80)))
-    yield case.replace(out_dtype=torch.float16).only(*FP8)
-    yield case.replace(a=tensor(48, 32).offset(1))
-    yield case.replace(b=tensor(32, 80, dtype="float8_e5m2").transposed()).only(torch.float8_e4m3fn)
-
-
-# Benchmarks
+from . import cases, reference
+from .cases import dense, gated, plain, scale, scaled
+from .reference import ACTIVATIONS, COMPLEX, FLOATS, FP8, HALVES, INTEGERS
 
 
 def timed(make: Callable[[int, int, int], Case], *dtypes: torch.dtype) -> list[Case]:
@@ -350,24 +34,24 @@ def fused_workload(entry: dict[str, Any], gate: bool = False) -> list[Case]:
     if "epilogue" not in entry or (entry["epilogue"] == "swiglu") != gate:
         return []
     m, k, n = entry["m"], entry["k"], entry["n"]
-    cases = {
+    known = {
         "swiglu": gated(m, k, n),
         "bias": dense(m, k, n, bias=tensor(n)),
         "bias_residual": dense(m, k, n, bias=tensor(n), residual=tensor(m, n)),
         **{f"bias_{name}": dense(m, k, n, bias=tensor(n), activation=name) for name in ACTIVATIONS if name},
     }
-    if entry["epilogue"] not in cases:
-        raise ValueError(f"epilogue is {entry['epilogue']!r}, which is not one of {', '.join(cases)}")
-    return [cases[entry["epilogue"]].only(entry.get("dtype", "bfloat16"))]
+    if entry["epilogue"] not in known:
+        raise ValueError(f"epilogue is {entry['epilogue']!r}, which is not one of {', '.join(known)}")
+    return [known[entry["epilogue"]].only(entry.get("dtype", "bfloat16"))]
 
 
 matmul = Spec(
-    product,
-    [*size_cases(), *layout_cases(), *precision_cases()],
+    reference.product,
+    [*cases.size_cases(), *cases.layout_cases(), *cases.precision_cases()],
     FLOATS + COMPLEX + INTEGERS,
-    error_scale=product_scale,
+    error_scale=reference.product_scale,
     from_sizes=lambda m, k, n: plain(m, k, n, "nn"),
-    peers={"torch": fast_product},
+    peers={"torch": reference.fast_product},
     benchmarks=[
         *timed(plain),
         Case(a=tensor(4, 10, 128, 32), b=tensor(32, 128)).only(*HALVES, device="cuda"),
@@ -375,39 +59,39 @@ matmul = Spec(
     from_workload=product_workload,
 )
 addmm = Spec(
-    add_product,
-    list(addmm_cases()),
+    reference.add_product,
+    list(cases.addmm_cases()),
     FLOATS + COMPLEX + INTEGERS,
-    error_scale=add_product_scale,
+    error_scale=reference.add_product_scale,
     from_sizes=lambda m, k, n: plain(m, k, n, "nn", c=tensor(m, n)),
     benchmarks=timed(lambda m, k, n: plain(m, k, n, c=tensor(m, n))),
 )
 linear = Spec(
-    layer,
-    list(linear_cases()),
+    reference.layer,
+    list(cases.linear_cases()),
     (*FLOATS, torch.complex64, torch.int8),
-    error_scale=layer_scale,
+    error_scale=reference.layer_scale,
     from_sizes=lambda m, k, n: dense(m, k, n),
     benchmarks=timed(lambda m, k, n: dense(m, k, n, bias=tensor(n), activation="gelu")),
     from_workload=fused_workload,
 )
 gated_linear = Spec(
-    gated_layer,
-    list(gated_cases()),
+    reference.gated_layer,
+    list(cases.gated_cases()),
     FLOATS,
-    error_scale=gated_scale,
+    error_scale=reference.gated_scale,
     from_sizes=lambda m, k, n: gated(m, k, n),
     benchmarks=timed(gated),
     from_workload=lambda entry: fused_workload(entry, gate=True),
 )
 scaled_matmul = Spec(
-    scaled_product,
-    list(scaled_cases()),
+    reference.scaled_product,
+    list(cases.scaled_cases()),
     (*FP8, torch.int8),
-    error_scale=scaled_scale,
+    error_scale=reference.scaled_scale,
     finite=("scale_a", "scale_b"),
     from_sizes=lambda m, k, n: scaled(m, k, n),
-    peers={"torch": fast_scaled_product},
+    peers={"torch": reference.fast_scaled_product},
     benchmarks=timed(scaled, torch.float8_e4m3fn),
     from_workload=lambda entry: product_workload(entry, fp8=True),
 )

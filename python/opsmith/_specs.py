@@ -67,7 +67,10 @@ def _find(path: Path, name: str) -> Spec | None:
 def _run(path: Path, content: bytes) -> types.ModuleType:
     module = types.ModuleType(f"_opsmith_file_{abs(hash((path, content))):x}")
     module.__file__ = str(path)
-    sys.modules[module.__name__] = module  # dataclasses look for it there
+    # As a package, it can import its neighbours by `from .cases import ...`, whatever others are called.
+    module.__package__, module.__path__ = module.__name__, [str(path.parent)]
+    sys.modules[module.__name__] = module
+    sys.path.append(str(path.parent))  # and as a script can
     try:
         exec(compile(content, path, "exec"), vars(module))
     except Exception as error:
@@ -77,4 +80,6 @@ def _run(path: Path, content: bytes) -> types.ModuleType:
         lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
         place = f"{path}:{lines[-1]}" if lines else path
         raise ValueError(f"{place}: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(str(path.parent))
     return module

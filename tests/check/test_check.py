@@ -1,6 +1,7 @@
 """What a check covers, counts and refuses."""
 
 import dataclasses
+import functools
 import json
 import shutil
 
@@ -106,16 +107,18 @@ def test_a_result_is_plain_data():
     assert not result and data["summaries"][0]["error_over_bound"] > 1
 
 
-def test_pytorch_settings_are_held_and_restored(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_pytorch_settings_are_held_and_restored(request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
     seen = set()
 
     def product(a, b):
-        seen.add(torch.backends.cuda.matmul.fp32_precision)
+        seen.add(matmul.fp32_precision)
         return a @ b
 
     assert check(product, like="matmul", cases=["4x4x4"]).ok
-    assert seen == {"ieee"} and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert seen == {"ieee"} and matmul.fp32_precision == "tf32"
 
 
 @pytest.mark.parametrize(
@@ -128,7 +131,7 @@ def test_pytorch_settings_are_held_and_restored(monkeypatch):
         ("matmul", {"seed": -1}, ValueError, "seed is -1"),
         ("matmul", {"device": "tpu"}, ValueError, "device is 'tpu'"),
         ("matmul", {"cases": [(4, 4)]}, TypeError, "cases holds"),
-        (abs, {"like": Spec(lambda y: y, [Case(x=tensor(1))])}, ValueError, "reference fails on x=1"),
+        (lambda x: x, {"like": Spec(lambda y: y, [Case(x=tensor(1))])}, ValueError, "reference fails on x=1"),
     ],
 )
 def test_wrong_use(target, options, error, words):
@@ -138,8 +141,8 @@ def test_wrong_use(target, options, error, words):
 
 def test_a_missing_spec_is_named(wrong, tmp_path):
     shutil.copy(wrong / "twice.h", tmp_path)
-    source = '#include "twice.h"\nconst opsmith::Operator op("unspecified", {opsmith::input("x")}, describe_twice);\n'
-    (tmp_path / "lone.cpp").write_text(source)
+    source = 'const opsmith::Operator op("unspecified", {opsmith::input("x")}, describe_twice);'
+    (tmp_path / "lone.cpp").write_text(f'#include "twice.h"\n{source}\n')
     with pytest.raises(ValueError, match=r"has no spec: write .*lone\.py"):
         Spec.like(opsmith.load(tmp_path / "lone.cpp").unspecified)
 

@@ -102,3 +102,11 @@ def test_spec_files_however_saved(tmp_path):
     path.write_text("name = 1\nmissing\n")
     with pytest.raises(ValueError, match=r"spec\.py:2: NameError"):
         run_file(path)
+
+
+def test_a_file_imports_its_neighbours(tmp_path):
+    (tmp_path / "sizes.py").write_text("rows = 3\n")
+    (tmp_path / "neighbouring_script.py").write_text("columns = 4\n")
+    (tmp_path / "spec.py").write_text("from .sizes import rows\nfrom neighbouring_script import columns\n")
+    module = run_file(tmp_path / "spec.py")
+    assert (module.rows, module.columns) == (3, 4)

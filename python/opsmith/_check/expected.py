@@ -25,7 +25,8 @@ def _finite(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _rms(magnitudes: torch.Tensor) -> torch.Tensor:
-    return torch.linalg.vector_norm(magnitudes) / math.sqrt(magnitudes.numel())
+    norm: torch.Tensor = torch.linalg.vector_norm(magnitudes)
+    return norm / math.sqrt(magnitudes.numel())
 
 
 @dataclass(frozen=True)

@@ -156,7 +156,7 @@ def _function_at(place: str) -> Any:
 
 def _place_of(function: Any) -> str:
     """FILE.py:FUNCTION, if the command line could find the function there."""
-    if not inspect.isfunction(function) or function.__globals__.get(function.__name__) is not function:
+    if not inspect.isfunction(function) or function.__globals__.get(function.__name__) != function:
         return ""
     file = function.__code__.co_filename
     return f"{file}:{function.__name__}" if file.endswith(".py") and Path(file).is_file() else ""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 import torch
 
 from opsmith._check.data import Data
@@ -98,7 +99,7 @@ def _form(outputs: list[Any], expected: list[Expected]) -> Finding | None:
 
 
 def _wrong_values(got: torch.Tensor, expected: Expected, ratio: torch.Tensor, data: Data) -> tuple[Kind, str]:
-    index = tuple(int(place) for place in torch.unravel_index(ratio.argmax().cpu(), ratio.shape))
+    index = tuple(int(place) for place in numpy.unravel_index(int(ratio.argmax()), ratio.shape))
     value, truth = widened(got)[index], expected.truth[index]
     message = f"on {data} data, element {list(index)} is {value.item():.9g}, and should be {truth.item():.9g}"
     if expected.bound is None:

@@ -1,5 +1,6 @@
 """The outputs and workspace that a kernel asks for: poisoned, and between guard bands."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,6 +39,11 @@ class Memory:
             return tensor
         self.in_use.append(self._new(tuple(tensor.shape), tensor.stride(), tensor.dtype))
         return self.in_use[-1].tensor
+
+    def spoil_next(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+        """Frees a poisoned block, which a C++ extension that allocates this much is likely to be given."""
+        poison = math.nan if dtype.is_floating_point or dtype.is_complex else 1
+        torch.full(shape, poison if self._value is None else self._value, dtype=dtype, device=self._device)
 
     def _new(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Guarded:
         buffer = Guarded("its workspace", shape, strides, dtype, self._device, banded=self._banded)

@@ -112,5 +112,7 @@ class Result:
         checked = sum(summary.checked for summary in self.summaries)
         declined = sum(summary.declined for summary in self.summaries)
         failed = sum(summary.failed for summary in self.summaries)
-        counts = f"{checked} cases checked, {failed} failed, {declined} declined"
+        counts = (
+            f"{checked} {'case' if checked == 1 else 'cases'} checked, {failed} failed, {declined} declined"
+        )
         return f"{'passed' if self.ok else 'FAILED'} on {self.device} with seed {self.seed}: {counts}"

@@ -83,6 +83,8 @@ class CallableSubject:
 
     def _call(self, bench: Workbench, memory: Memory) -> Any:
         args, kwargs = self._arguments(bench)
+        for output in bench.sample("normal").expected:
+            memory.spoil_next(output.truth.shape, output.dtype)
         try:
             with Intercept(memory):
                 return self.function(*args, **kwargs)
@@ -96,7 +98,9 @@ class CallableSubject:
     def _arguments(self, bench: Workbench) -> tuple[list[Any], dict[str, Any]]:
         """By name if the function has the spec's names. If not, the leading operands go by position."""
         signature, model = _signature(self.function), _signature(self.spec.reference)
-        names = signature.parameters if signature else ()
+        names = (
+            [n for n, p in signature.parameters.items() if p.kind != p.POSITIONAL_ONLY] if signature else []
+        )
         kwargs = {name: x for name, x in bench.arguments.items() if name != "precision"}
         if "precision" in names:
             kwargs["precision"] = bench.precision

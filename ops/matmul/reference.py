@@ -1,0 +1,141 @@
+"""What the matmul family means in PyTorch, and what its rounding errors are proportional to."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opsmith.spec import ErrorScale
+
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
+COMPLEX = (torch.complex64, torch.complex128)
+INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+}
+STEEPEST = 1.13  # no activation's slope is greater
+
+
+def product(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+    if a.dtype in INTEGERS:  # PyTorch has no integer product on a GPU, and float64 is exact at these sizes
+        return (a.double() @ b.double()).long().to(torch.int32 if a.dtype == torch.int8 else a.dtype)
+    return a.to(out_dtype) @ b.to(out_dtype) if out_dtype else a @ b
+
+
+def add_product(
+    c: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    if a.dim() == b.dim() == 2 and a.dtype in FLOATS and not out_dtype and alpha != 0:
+        return torch.addmm(c, a, b, beta=beta, alpha=alpha)
+    result = product(a, b, out_dtype)
+    result = result * alpha if alpha != 0 else torch.zeros_like(result)
+    return result + c.to(result.dtype) * beta if beta != 0 else result
+
+
+def layer(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    if x.dtype in FLOATS and weight.dim() == 2 and not out_dtype and (bias is None or bias.dim() == 1):
+        result = functional.linear(x, weight, bias)
+    else:
+        result = product(x, weight.t(), out_dtype)
+        result = result if bias is None else result + bias
+    result = ACTIVATIONS[activation](result)
+    return result if residual is None else result + residual
+
+
+def gated_layer(x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str = "silu") -> Tensor:
+    return ACTIVATIONS[activation](functional.linear(x, gate_weight)) * functional.linear(x, up_weight)
+
+
+def scaled_product(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    wide = scale_a.dtype
+    result = (a.to(wide) @ b.to(wide)) * (scale_a[:, None] if scale_a.dim() == 1 else scale_a) * scale_b
+    result = result if bias is None else result + bias
+    return result if wide == torch.float64 else result.to(out_dtype)
+
+
+def fast_product(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+    """PyTorch's quickest way to the same result."""
+    if a.is_cuda and a.dim() == b.dim() == 2:
+        if a.dtype == torch.int8:
+            return torch._int_mm(a, b)
+        if out_dtype:
+            return torch.mm(a, b, out_dtype=out_dtype)
+    return product(a, b, out_dtype)
+
+
+def fast_scaled_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, **options: Any) -> Tensor:
+    if a.is_cuda and a.dtype in FP8:
+        return torch._scaled_mm(a, b, scale_a, scale_b, **{"out_dtype": torch.bfloat16, **options})
+    return scaled_product(a, b, scale_a, scale_b, **options)
+
+
+def product_scale(a: Tensor, b: Tensor) -> ErrorScale:
+    return ErrorScale(a.abs() @ b.abs(), a.shape[-1])
+
+
+def add_product_scale(c: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> ErrorScale:
+    added = (c * beta).abs() if beta != 0 else 0.0
+    summed = a.abs() @ b.abs() * abs(alpha) + added
+    return ErrorScale(summed, a.shape[-1], stages=(a @ b).abs() * (2 * abs(alpha)) + added)
+
+
+def layer_scale(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> ErrorScale:
+    summed, value = x.abs() @ weight.abs().t(), x @ weight.t()
+    stages = torch.zeros_like(summed)
+    if bias is not None:
+        stages, summed, value = value.abs(), summed + bias.abs(), value + bias
+    if activation:
+        stages, summed = (stages + value.abs()) * STEEPEST, summed * STEEPEST
+        value = ACTIVATIONS[activation](value)
+        summed = summed + value.abs()
+    if residual is not None:
+        stages, summed = stages + value.abs(), summed + residual.abs()
+    return ErrorScale(summed, x.shape[-1], stages)
+
+
+def gated_scale(x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str = "silu") -> ErrorScale:
+    gate = layer_scale(x, gate_weight, activation=activation)
+    opened, up = layer(x, gate_weight, activation=activation).abs(), (x @ up_weight.t()).abs()
+    up_summed = x.abs() @ up_weight.abs().t()
+    # Where both factors happen to be near zero, the product of their errors is what remains.
+    summed = gate.summed * (up + up_summed * 2**-16) + opened * up_summed
+    return ErrorScale(summed, x.shape[-1], stages=(gate.stages + 2 * opened) * up)
+
+
+def scaled_scale(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None
+) -> ErrorScale:
+    summed = scaled_product(a.double().abs(), b.double().abs(), scale_a.abs(), scale_b.abs())
+    if bias is None:
+        return ErrorScale(summed, a.shape[-1])
+    unbiased = scaled_product(a, b, scale_a, scale_b).abs()
+    return ErrorScale(summed + bias.abs(), a.shape[-1], stages=unbiased + bias.abs())
