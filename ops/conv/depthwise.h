@@ -6,6 +6,10 @@
 #include "opsmith/element.h"
 #include "staging.h"
 
+#ifdef __CUDACC__
+#include "device.h"
+#endif
+
 namespace opsmith::conv::depthwise {
 
 inline constexpr int kThreads = 128;
@@ -14,8 +18,10 @@ inline constexpr int kMostTaps = 7;
 /// The columns that a thread takes: most networks' images are a multiple of this wide.
 inline constexpr int kStrip = 7;
 
-inline constexpr Needs kNeeds{
-    .x = Format::channels_last, .y = Format::channels_last, .fuses = Needs::Fuses::bias_and_relu};
+inline constexpr Needs kNeeds{.x = Format::channels_last,
+                              .weight = Format::channels_first,
+                              .y = Format::channels_last,
+                              .fuses = Needs::Fuses::bias_and_relu};
 
 /// How a block's threads divide into channels (x) and strips (y), and an image's rows into segments.
 struct Tiling {
@@ -55,23 +61,27 @@ __device__ uint32_t inside(int first, int width) {
   return ((1U << end) - 1) >> begin << begin;
 }
 
-/// One channel of a few neighbouring pixels, loaded a step before it is used. Those not wanted read as 0.
+/// The blocks that an SM should hold, for a kernel that keeps this many values in registers besides its
+/// indices.
+constexpr int blocks_for(int values) { return 65536 / kThreads / round_up(values + 36, 8); }
+
+/// One channel of a few neighbouring pixels, loaded a step before it is used.
 template <class T, int kCount>
 class Row {
  public:
-  __device__ void fetch(const T* first, int channels, uint32_t wanted) {
+  /// Reads the pixels that have their bit in `wanted`, and 0 for the others.
+  __device__ void fetch(const T* pixel, int channels, uint32_t wanted) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const auto* bits = reinterpret_cast<const Bits*>(first + int64_t{channels} * i);
-      bits_[i] = wanted >> i & 1 ? __ldg(bits) : 0;
-    }
+    for (int i = 0; i < kCount; ++i) bits_[i] = load_if(wanted & 1U << i, advance(pixel, channels));
   }
 
   __device__ void widen(float (&values)[kCount]) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if constexpr (std::is_same_v<T, __half>) {
-        values[i] = __half2float(__ushort_as_half(bits_[i]));
+        asm("{.reg .f16 low, high; mov.b32 {low, high}, %1; cvt.f32.f16 %0, low;}"
+            : "=f"(values[i])
+            : "r"(bits_[i]));
       } else {
         values[i] = __uint_as_float(bits_[i] << (32 - 8 * sizeof(T)));
       }
@@ -79,7 +89,6 @@ class Row {
   }
 
  private:
-  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
   uint32_t bits_[kCount];
 };
 #endif

@@ -5,6 +5,44 @@
 
 namespace opsmith::conv {
 
+/// Returns `pointer` and moves it on. Written in C++, each of a row of such addresses is rebuilt from the
+/// kernel's arguments, at twice the instructions.
+template <class T>
+__device__ T* advance(T*& pointer, int elements) {
+  T* const before = pointer;
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(elements), "n"(sizeof(T)));
+  return before;
+}
+
+/// Reads a 16-bit or 32-bit value if `wanted` isn't 0, without a branch. Otherwise it gives 0.
+template <class T>
+__device__ uint32_t load_if(uint32_t wanted, const T* from) {
+  uint32_t bits = 0;
+  if constexpr (sizeof(T) == 2) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.u16 %0, [%2];}"
+                 : "+r"(bits)
+                 : "r"(wanted), "l"(from));
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.u32 %0, [%2];}"
+                 : "+r"(bits)
+                 : "r"(wanted), "l"(from));
+  }
+  return bits;
+}
+
+/// Rounds and writes a value if `wanted` isn't 0, without a branch.
+template <class T>
+__device__ void store_if(uint32_t wanted, T* to, float value) {
+  if constexpr (sizeof(T) == 2) {
+    const T rounded = value;
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2;}" ::"r"(wanted), "l"(to),
+                 "h"(reinterpret_cast<const uint16_t&>(rounded)));
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(wanted), "l"(to),
+                 "f"(value));
+  }
+}
+
 /// The larger of the two, or NaN if `value` is.
 __device__ inline float at_least(float value, float least) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(least));

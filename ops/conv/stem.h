@@ -5,6 +5,10 @@
 #include "opsmith/element.h"
 #include "staging.h"
 
+#ifdef __CUDACC__
+#include "device.h"
+#endif
+
 namespace opsmith::conv::stem {
 
 inline constexpr int kChannels = 4;  ///< of a pixel in shared memory, where the missing ones are 0
@@ -54,7 +58,7 @@ __device__ inline uint2 load_pixel(const uint16_t* pixel, int channel_stride, in
   uint32_t bits[kChannels];
 #pragma unroll
   for (int c = 0; c < kChannels; ++c)
-    bits[c] = inside && c < channels ? __ldg(pixel + int64_t{channel_stride} * c) : 0;
+    bits[c] = load_if(inside && c < channels, advance(pixel, channel_stride));
   return {__byte_perm(bits[0], bits[1], 0x5410), __byte_perm(bits[2], bits[3], 0x5410)};
 }
 

@@ -1,7 +1,6 @@
 // Depthwise convolution and its input gradient, which is the same filtering, flipped and perhaps upsampled:
 //   target[o] = sum of filter[t] * source[n], where up * n + padding = down * o + t.
 #include "../depthwise.h"
-#include "../device.h"
 
 namespace opsmith::conv::depthwise {
 namespace {
@@ -11,6 +10,9 @@ constexpr int kMostLanes = 32;
 /// An upsampled strip holds both phases equally often.
 constexpr int strip_of(int up) { return up == 1 ? kStrip : 8; }
 
+constexpr int read_of(int taps, int down, int up) { return (down * (strip_of(up) - 1) + taps - 1) / up + 1; }
+constexpr int slots_of(int taps, int down) { return ceil_div(taps, down); }
+
 /// One axis. Tiles start at `origin`, which is 0, or -1 if only that lines up with a source position.
 struct Span {
   int source, target, padding, origin;
@@ -19,24 +21,26 @@ struct Span {
 struct Filtering {
   const void *source, *filter, *bias;
   void* target;
-  int64_t filter_channel_stride, filter_row_stride, filter_column_stride, bias_stride;
+  int64_t bias_stride;
   Span rows, columns;
   int batch, channels, channel_blocks, strips, segment_rows, segments;
+  bool flipped;
   float least;  ///< 0 for a ReLU
 };
 
 template <class T, int kTaps>
 __device__ void load_filter(const Filtering& f, int first_channel, float (&filter)[kTaps][kTaps]) {
-  // Filters are usually stored channel after channel, so the block reads them together.
+  // Filters are stored channel after channel, so the block reads them together.
   constexpr int kSize = kTaps * kTaps;
   __shared__ float staged[kMostLanes][kSize | 1];
   const int count = min(static_cast<int>(blockDim.x), f.channels - first_channel) * kSize;
-  const T* first = static_cast<const T*>(f.filter) + first_channel * f.filter_channel_stride;
-#pragma unroll 4
-  for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < count; i += kThreads) {
-    const int tap = i % kSize;
-    staged[i / kSize][tap] = first[i / kSize * f.filter_channel_stride + tap / kTaps * f.filter_row_stride +
-                                   tap % kTaps * f.filter_column_stride];
+  const T* first = static_cast<const T*>(f.filter) + int64_t{first_channel} * kSize;
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+#pragma unroll
+  for (int i = 0; i < kMostLanes * kSize; i += kThreads) {
+    const unsigned index = thread + i;
+    if (index < count)
+      staged[index / kSize][f.flipped ? kSize - 1 - index % kSize : index % kSize] = first[index];
   }
   __syncthreads();
 #pragma unroll
@@ -46,10 +50,12 @@ __device__ void load_filter(const Filtering& f, int first_channel, float (&filte
 /// Each step reads `kDown` source rows and completes `kUp` target rows. Slot `a` of `sums` holds the
 /// segment's row `kUp * step - a`, so each step's first FMA into a slot also moves the rows along.
 template <class T, int kTaps, int kDown, int kUp>
-__global__ void __launch_bounds__(kThreads, 3) depthwise_filter(const Filtering f) {
+__global__ void __launch_bounds__(kThreads, blocks_for(kTaps* kTaps + slots_of(kTaps, kDown) * strip_of(kUp) +
+                                                       2 * kDown * read_of(kTaps, kDown, kUp)))
+    depthwise_filter(const Filtering f) {
   constexpr int kWide = strip_of(kUp);
-  constexpr int kRead = (kDown * (kWide - 1) + kTaps - 1) / kUp + 1;
-  constexpr int kSlots = (kTaps + kDown - 1) / kDown;
+  constexpr int kRead = read_of(kTaps, kDown, kUp);
+  constexpr int kSlots = slots_of(kTaps, kDown);
 
   const int first_channel = blockIdx.x % f.channel_blocks * blockDim.x;
   const int segment = blockIdx.x / f.channel_blocks % f.segments;
@@ -77,62 +83,69 @@ __global__ void __launch_bounds__(kThreads, 3) depthwise_filter(const Filtering 
   const uint32_t readable = inside<kRead>(source_left, f.columns.source);
   const uint32_t writable = inside<kWide>(left, f.columns.target);
 
+  // Steps that would read only padding and complete no row are skipped.
+  const int first_source_row = (kDown * top - f.rows.padding) / kUp;
+  const int skipped = min(max(-first_source_row, 0) / kDown, (kSlots - 1) / kUp);
+  int source_row = first_source_row + skipped * kDown;
+  int oldest = top + skipped * kUp - (kSlots - 1);
+  source += int64_t{source_pitch} * source_row;
+  target += int64_t{target_pitch} * oldest;
+
   Row<T, kRead> rows[kDown];
   const auto fetch = [&](int row) {
 #pragma unroll
     for (int phase = 0; phase < kDown; ++phase)
-      rows[phase].fetch(source + int64_t{source_pitch} * (row + phase), f.channels,
+      rows[phase].fetch(advance(source, source_pitch), f.channels,
                         row + phase >= 0 && row + phase < source_bottom ? readable : 0);
   };
   float sums[kSlots][kWide];
 #pragma unroll
   for (int i = 0; i < kSlots * kWide; ++i) sums[i / kWide][i % kWide] = bias;
+  const auto move_into = [&](int slot) {
+#pragma unroll
+    for (int j = 0; j < kWide; ++j) sums[slot][j] = slot >= kUp ? sums[slot - kUp][j] : bias;
+  };
+  const auto store_oldest = [&] {
+#pragma unroll
+    for (int slot = kSlots - 1; slot >= kSlots - kUp; --slot, ++oldest) {
+      T* pixel = advance(target, target_pitch);
+      const uint32_t wanted = oldest >= max(top, 0) && oldest < bottom ? writable : 0;
+#pragma unroll
+      for (int j = 0; j < kWide; ++j)
+        store_if(wanted & 1U << j, advance(pixel, f.channels),
+                 kUp == 1 ? at_least(sums[slot][j], f.least) : sums[slot][j]);
+    }
+  };
 
-  int source_row = (kDown * top - f.rows.padding) / kUp;
   fetch(source_row);
 #pragma unroll 1
-  for (int newest = top; newest - (kSlots - 1) < bottom; newest += kUp, source_row += kDown) {
+  while (source_row < source_bottom && oldest < bottom) {
     float values[kDown][kRead];
 #pragma unroll
     for (int phase = 0; phase < kDown; ++phase) rows[phase].widen(values[phase]);
-    fetch(source_row + kDown);
-
-    const auto advance = [&](auto has_values) {
+    fetch(source_row += kDown);
 #pragma unroll
-      for (int slot = kSlots - 1; slot >= 0; --slot) {
+    for (int slot = kSlots - 1; slot >= 0; --slot) {
+      move_into(slot);
 #pragma unroll
-        for (int j = 0; j < kWide; ++j) sums[slot][j] = slot >= kUp ? sums[slot - kUp][j] : bias;
+      for (int tap = 0; tap < kDown * kTaps; ++tap) {
+        const int phase = tap / kTaps;
+        const int r = kDown * slot + phase;
+        const int s = tap % kTaps;
 #pragma unroll
-        for (int tap = 0; has_values && tap < kDown * kTaps; ++tap) {
-          const int phase = tap / kTaps;
-          const int r = kDown * slot + phase;
-          const int s = tap % kTaps;
-#pragma unroll
-          for (int j = 0; j < kWide; ++j) {
-            if (r < kTaps && (kDown * j + s) % kUp == 0)
-              sums[slot][j] = fmaf(filter[r][s], values[phase][(kDown * j + s) / kUp], sums[slot][j]);
-          }
+        for (int j = 0; j < kWide; ++j) {
+          if (r < kTaps && (kDown * j + s) % kUp == 0)
+            sums[slot][j] = fmaf(filter[r][s], values[phase][(kDown * j + s) / kUp], sums[slot][j]);
         }
       }
-    };
-    if (source_row + kDown > 0 && source_row < source_bottom) {
-      advance(std::true_type{});
-    } else {
-      advance(std::false_type{});
     }
-
+    store_oldest();
+  }
+#pragma unroll 1
+  while (oldest < bottom) {
 #pragma unroll
-    for (int slot = kSlots - kUp; slot < kSlots; ++slot) {
-      const int row = newest - slot;
-      const uint32_t written = row >= max(top, 0) && row < bottom ? writable : 0;
-      T* first = target + int64_t{target_pitch} * row;
-#pragma unroll
-      for (int j = 0; j < kWide; ++j) {
-        float value = sums[slot][j];
-        if constexpr (kUp == 1) value = at_least(value, f.least);
-        if (written >> j & 1) first[int64_t{f.channels} * j] = static_cast<T>(value);
-      }
-    }
+    for (int slot = kSlots - 1; slot >= 0; --slot) move_into(slot);
+    store_oldest();
   }
 }
 
@@ -174,15 +187,11 @@ class DepthwiseFilter : public StagedPlan {
   void launch(const Context& context, const Addresses& at) const override {
     const Convolution& c = conv();
     const bool forward = c.direction == Direction::forward;
-    const Dims& strides = c.weight.strides;
-    const int64_t last_tap = (c.width.taps - 1) * (strides[3] + strides[4]) * size_of(c.dtype);
+
     const Filtering filtering{.source = forward ? at.x : at.y,
-                              .filter = static_cast<const char*>(at.weight) + (forward ? 0 : last_tap),
+                              .filter = at.weight,
                               .bias = at.bias,
                               .target = forward ? at.y : at.x,
-                              .filter_channel_stride = strides[0],
-                              .filter_row_stride = forward ? strides[3] : -strides[3],
-                              .filter_column_stride = forward ? strides[4] : -strides[4],
                               .bias_stride = c.bias ? c.bias.strides[1] : 0,
                               .rows = span_of(c, c.height),
                               .columns = span_of(c, c.width),
@@ -192,6 +201,7 @@ class DepthwiseFilter : public StagedPlan {
                               .strips = static_cast<int>(strips_of(c)),
                               .segment_rows = tiling_.segment_rows,
                               .segments = tiling_.segments,
+                              .flipped = !forward,
                               .least = c.activation == Activation::relu ? 0 : -INFINITY};
     visit_variant(c, [&]<class T, int kTaps, int kStride>() {
       const auto kernel =

@@ -8,6 +8,11 @@ namespace {
 /// Past this many blocks for each SM, a block takes several strips in turn, which bounds the partial sums.
 constexpr int kMostBlocksPerSm = 8;
 
+constexpr int read_of(int taps, int stride) { return stride * (kStrip - 1) + taps; }
+constexpr int values_of(int taps, int stride) {
+  return taps * taps + (ceil_div(taps, stride) + 1) * kStrip + 2 * stride * read_of(taps, stride);
+}
+
 struct Correlation {
   const void *x, *dy;
   float* shares;
@@ -20,7 +25,7 @@ struct Correlation {
 template <class T, int kTaps, int kStride>
 __device__ void add_strip(const Correlation& c, int channel, int strip, int segment,
                           float (&sums)[kTaps][kTaps]) {
-  constexpr int kRead = kStride * (kStrip - 1) + kTaps;
+  constexpr int kRead = read_of(kTaps, kStride);
   constexpr int kSlots = (kTaps + kStride - 1) / kStride;
 
   const int64_t image = strip / c.strips;
@@ -82,7 +87,7 @@ __device__ void add_strip(const Correlation& c, int channel, int strip, int segm
 }
 
 template <class T, int kTaps, int kStride>
-__global__ void __launch_bounds__(kThreads, kTaps > 5 && kStride == 2 ? 2 : 3)
+__global__ void __launch_bounds__(kThreads, blocks_for(values_of(kTaps, kStride)))
     depthwise_grad_weight(const Correlation c) {
   constexpr int kSize = kTaps * kTaps;
   __shared__ float staged[kSize][kThreads];

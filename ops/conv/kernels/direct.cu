@@ -9,7 +9,7 @@ constexpr int kParts = 8;  // threads that share an element of a weight gradient
 constexpr int64_t kMostBlocks = 1 << 20;
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) conv_direct(const __grid_constant__ Direct direct) {
+__global__ void __launch_bounds__(kThreads, 2) conv_direct(const __grid_constant__ Direct direct) {
   __shared__ Total<T> shares[kThreads];
   for (int64_t first = int64_t{blockIdx.x} * blockDim.x; first < direct.elements();
        first += int64_t{gridDim.x} * blockDim.x) {

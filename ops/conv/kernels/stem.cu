@@ -1,9 +1,7 @@
-// A stem's forward pass. Each MMA takes 16 pixels of a row, 8 filters, and a depth of four taps of four
+// A stem's forward pass. Each MMA takes 16 filters, 8 pixels of a row, and a depth of four taps of four
 // channels. Blocks are persistent and keep their filters in shared memory; several on an SM overlap each
 // other's loads.
 #include "../stem.h"
-
-#include "../device.h"
 
 namespace opsmith::conv::stem {
 namespace {
@@ -11,7 +9,7 @@ namespace {
 constexpr int kWarpRows = 4;
 constexpr int kThreads = 32 * kTile / kWarpRows;
 constexpr int kTapsPerStep = 4;
-constexpr int kGroup = 32;  // filters that the four lanes of a pixel store together, 8 each
+constexpr int kGroup = 32;  // a block takes one or two groups of this many filters
 
 struct Bias {
   const void* data;
@@ -21,44 +19,67 @@ struct Bias {
 
 /// Where things lie in shared memory, in bytes.
 struct Arrangement {
-  OPSMITH_HOST_DEVICE Arrangement(const Stem& stem, int groups)
+  Arrangement(const Stem& stem, int groups)
       : steps((stem.rows.taps * stem.columns.taps + kTapsPerStep - 1) / kTapsPerStep),
         biases(steps * groups * kGroup * kTapsPerStep * sizeof(uint2)),
         offsets(biases + groups * kGroup * sizeof(float)),
-        pixels(offsets + steps * kTapsPerStep * sizeof(int)),
+        zeros(offsets + steps * kTapsPerStep * sizeof(int)),
+        pixels(zeros + sizeof(uint2)),
         bytes(pixels + stem.rows.reach() * stem.columns.reach() * sizeof(uint2)) {}
 
-  int steps, biases, offsets, pixels, bytes;
+  int steps, biases, offsets, zeros, pixels, bytes;
 };
 
-/// Lays the filters out as [step][pair of MMAs][lane][MMA]. Column `2t + e` of a group's MMA `i` is its
-/// filter `8t + 2i + e`, so that each lane ends with 8 consecutive ones.
+/// Lays the filters out as [step][MMA][lane]. Rows `g` and `g + 8` of MMA `m` are filters `4 * kGroups * g +
+/// 2m` and the next, so that each lane ends with consecutive ones.
 template <int kGroups>
-__device__ void load_filters(const Stem& stem, int steps, int first_filter, uint2* fragments) {
+__device__ void load_filters(const Stem& stem, int steps, int first_filter, uint4* fragments) {
   const Images& weight = stem.weight;
-  const int lane = threadIdx.x / 2 % 32;
-  const int column = lane / 4;
+  const int lane = threadIdx.x % 32;
 #pragma unroll 4
-  for (int step = 0; step < steps; ++step) {
-    const int tap = step * kTapsPerStep + lane % 4;
+  for (int i = threadIdx.x / 32; i < steps * kGroups * 2; i += kThreads / 32) {
+    const int tap = i / (kGroups * 2) * kTapsPerStep + lane % 4;
     const int r = tap / stem.columns.taps;
-    const int offset = r * weight.row_stride + (tap - r * stem.columns.taps) * weight.column_stride;
+    const int filter = first_filter + lane / 4 * 4 * kGroups + i % (kGroups * 2) * 2;
+    const bool inside = filter < stem.filters && r < stem.rows.taps;
+    const uint16_t* first = weight.data + filter * weight.outer_stride +
+                            (r * weight.row_stride + (tap - r * stem.columns.taps) * weight.column_stride);
+    const uint2 near = load_pixel(first, weight.channel_stride, stem.channels, inside);
+    const uint2 far = load_pixel(first + weight.outer_stride, weight.channel_stride, stem.channels, inside);
+    fragments[i * 32 + lane] = {near.x, far.x, near.y, far.y};
+  }
+}
+
+template <class T, int kProducts>
+__device__ void store_sums(const Stem& stem, Tile tile, int first_row, int filter, float least,
+                           const float (&sums)[kWarpRows * 2][kProducts][4]) {
+  struct alignas(4 * kProducts) Filters {
+    uint32_t pairs[kProducts];
+  };
+  const int top = tile.top + first_row;
+  const int left = tile.left + threadIdx.x % 4 * 2;
+  if (filter >= stem.filters) return;
+  uint16_t* const out =
+      stem.y + ((tile.image * stem.rows.out + top) * stem.columns.out + left) * stem.filters + filter;
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const int product = threadIdx.x / 64 * 2 + threadIdx.x % 2;
-      const int filter = first_filter + group * kGroup + column / 2 * 8 + product * 2 + column % 2;
-      fragments[(step * kGroups + group) * kThreads + threadIdx.x] =
-          load_pixel(weight.data + filter * weight.outer_stride + offset, weight.channel_stride,
-                     stem.channels, filter < stem.filters && r < stem.rows.taps);
-    }
+  for (int i = 0; i < kWarpRows * 4; ++i) {
+    const int row = i / 4;
+    const int column = i / 2 % 2 * 8 + i % 2;
+    Filters packed;
+#pragma unroll
+    for (int m = 0; m < kProducts; ++m)
+      packed.pairs[m] =
+          pack<T>(at_least(sums[i / 2][m][i % 2], least), at_least(sums[i / 2][m][2 + i % 2], least));
+    if (top + row < stem.rows.out && left + column < stem.columns.out)
+      *reinterpret_cast<Filters*>(out + (row * stem.columns.out + column) * stem.filters) = packed;
   }
 }
 
 template <class T, int kGroups>
 __global__ void __launch_bounds__(kThreads, kGroups == 2 ? 3 : 4)
-    stem_forward(const Stem stem, const Bias bias) {
+    stem_forward(const Stem stem, const Arrangement places, const Bias bias) {
   extern __shared__ uint4 shared[];
-  const Arrangement places(stem, kGroups);
+
   char* const bytes = reinterpret_cast<char*>(shared);
   auto* const biases = reinterpret_cast<float*>(bytes + places.biases);
   auto* const offsets = reinterpret_cast<int*>(bytes + places.offsets);
@@ -66,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, kGroups == 2 ? 3 : 4)
   const int pitch = stem.columns.reach();
   const int first_filter = blockIdx.y * kGroups * kGroup;
 
-  load_filters<kGroups>(stem, places.steps, first_filter, reinterpret_cast<uint2*>(shared));
+  load_filters<kGroups>(stem, places.steps, first_filter, shared);
   if (const int filter = first_filter + threadIdx.x; threadIdx.x < kGroups * kGroup) {
     const bool present = bias.data && filter < stem.filters;
     biases[threadIdx.x] =
@@ -77,68 +98,50 @@ __global__ void __launch_bounds__(kThreads, kGroups == 2 ? 3 : 4)
     offsets[tap] = r < stem.rows.taps ? r * pitch + tap % stem.columns.taps : -1;
   }
 
+  if (threadIdx.x == 0) pixels[-1] = {};
+
   const int lane = threadIdx.x % 32;
   const int first_row = threadIdx.x / 32 * kWarpRows;
   const int row_step = stem.rows.stride * pitch;
-  const uint2* const corner = pixels + first_row * row_step + lane / 4 * stem.columns.stride;
+  const int corner = first_row * row_step + lane / 4 * stem.columns.stride;
   for (int index = blockIdx.x; index < stem.tiles(); index += gridDim.x) {
     const Tile tile(stem, index);
     __syncthreads();
     load_input<kThreads, 11>(stem, tile, pitch, [&](int at, uint2 pixel) { pixels[at] = pixel; });
     __syncthreads();
 
-    float sums[kWarpRows][kGroups * 4][4];
+    constexpr int kProducts = kGroups * 2;
+    const int lane_filter = lane / 4 * 2 * kProducts;
+    float sums[kWarpRows * 2][kProducts][4];  // for each half of a row
 #pragma unroll
-    for (int n = 0; n < kGroups * 4; ++n) {
-      const float2 pair =
-          *reinterpret_cast<const float2*>(biases + n / 4 * kGroup + lane % 4 * 8 + n % 4 * 2);
+    for (int m = 0; m < kProducts; ++m) {
+      const float2 pair = *reinterpret_cast<const float2*>(biases + lane_filter + 2 * m);
 #pragma unroll
-      for (int i = 0; i < kWarpRows * 4; ++i) sums[i / 4][n][i % 4] = i % 2 ? pair.y : pair.x;
+      for (int i = 0; i < kWarpRows * 8; ++i) sums[i / 4][m][i % 4] = i % 4 < 2 ? pair.x : pair.y;
     }
+    int next = offsets[lane % 4];
 #pragma unroll 1
-    for (int step = 0; step < places.steps; ++step) {
+    for (int i = 0; i < places.steps; ++i) {
       // Past the last tap the pixels are 0 as well as the filters, since 0 times an infinite pixel is NaN.
-      const int offset = offsets[step * kTapsPerStep + lane % 4];
-      uint4 a[kWarpRows];
+      const uint2* const first = pixels + (next >= 0 ? corner + next : -1);
+      const int down = next >= 0 ? row_step : 0;
+      const int across = next >= 0 ? 8 * stem.columns.stride : 0;
+      next = offsets[min(i + 1, places.steps - 1) * kTapsPerStep + lane % 4];
+      uint4 a[kProducts];
 #pragma unroll
-      for (int row = 0; row < kWarpRows; ++row) {
-        const uint2* pixel = corner + offset + row * row_step;
-        const uint2 near = offset >= 0 ? pixel[0] : uint2{};
-        const uint2 far = offset >= 0 ? pixel[8 * stem.columns.stride] : uint2{};
-        a[row] = {near.x, far.x, near.y, far.y};
-      }
+      for (int m = 0; m < kProducts; ++m) a[m] = shared[(i * kProducts + m) * 32 + lane];
 #pragma unroll
-      for (int pair = 0; pair < kGroups * 2; ++pair) {
-        const uint4 b = shared[(step * kGroups * 2 + pair) * 32 + lane];
+      for (int n = 0; n < kWarpRows * 2; ++n) {
+        const uint2 b = first[n / 2 * down + n % 2 * across];
 #pragma unroll
-        for (int row = 0; row < kWarpRows; ++row) {
-          mma<T>(sums[row][2 * pair], a[row], {b.x, b.y});
-          mma<T>(sums[row][2 * pair + 1], a[row], {b.z, b.w});
-        }
+        for (int m = 0; m < kProducts; ++m) mma<T>(sums[n][m], a[m], b);
       }
     }
-
-    const int top = tile.top + first_row;
-    const int left = tile.left + lane / 4;
-    const int filter = first_filter + lane % 4 * 8;
-    uint16_t* const out =
-        stem.y + ((tile.image * stem.rows.out + top) * stem.columns.out + left) * stem.filters + filter;
-#pragma unroll
-    for (int i = 0; i < kWarpRows * 2 * kGroups; ++i) {
-      const int row = i / (2 * kGroups);
-      const int half = i / kGroups % 2;
-      const int group = i % kGroups;
-      const auto pair = [&](int n) {
-        const float (&four)[4] = sums[row][group * 4 + n];
-        return pack<T>(at_least(four[2 * half], bias.least), at_least(four[2 * half + 1], bias.least));
-      };
-      if (top + row < stem.rows.out && left + 8 * half < stem.columns.out &&
-          filter + group * kGroup < stem.filters)
-        *reinterpret_cast<uint4*>(out + (row * stem.columns.out + 8 * half) * stem.filters +
-                                  group * kGroup) = {pair(0), pair(1), pair(2), pair(3)};
-    }
+    store_sums<T>(stem, tile, first_row, first_filter + lane_filter, bias.least, sums);
   }
 }
+
+int groups_of(const Config& config) { return config["filters"] == kFilters ? 2 : 1; }
 
 class StemForward : public StagedPlan {
  public:
@@ -155,17 +158,18 @@ class StemForward : public StagedPlan {
   }
 
   StemForward(const Problem& problem, Planner& planner)
-      : StagedPlan(problem, planner, needs_of(Convolution(problem))) {
+      : StagedPlan(problem, planner, needs_of(Convolution(problem))),
+        places_(Stem(conv(), {}), groups_of(planner.config())) {
     const Stem stem(conv(), {});
-    const int groups = planner.config()["filters"] == kFilters ? 2 : 1;
+    const int groups = groups_of(planner.config());
     if (conv().dtype == DType::float16) {
       kernel_ = groups == 2 ? stem_forward<__half, 2> : stem_forward<__half, 1>;
     } else {
       kernel_ = groups == 2 ? stem_forward<__nv_bfloat16, 2> : stem_forward<__nv_bfloat16, 1>;
     }
-    shared_bytes_ = Arrangement(stem, groups).bytes;
+
     grid_.y = ceil_div(stem.filters, groups * kGroup);
-    grid_.x = blocks_for(reinterpret_cast<const void*>(kernel_), kThreads, shared_bytes_, problem.gpu(),
+    grid_.x = blocks_for(reinterpret_cast<const void*>(kernel_), kThreads, places_.bytes, problem.gpu(),
                          stem.tiles(), grid_.y);
     planner.uses_tensor_cores();
   }
@@ -174,13 +178,13 @@ class StemForward : public StagedPlan {
   void launch(const Context& context, const Addresses& at) const override {
     const Bias bias{at.bias, conv().bias ? conv().bias.strides[1] : 0,
                     conv().activation == Activation::relu ? 0 : -INFINITY};
-    kernel_<<<grid_, kThreads, shared_bytes_, context.stream>>>(Stem(conv(), at), bias);
+    kernel_<<<grid_, kThreads, places_.bytes, context.stream>>>(Stem(conv(), at), places_, bias);
     OPSMITH_CUDA(cudaGetLastError());
   }
 
-  void (*kernel_)(Stem, Bias);
+  void (*kernel_)(Stem, Arrangement, Bias);
   dim3 grid_;
-  int shared_bytes_;
+  Arrangement places_;
 };
 
 const KernelOf<StemForward> kernel({.name = "cuda.stem", .operators = "conv"});

@@ -1,6 +1,6 @@
 // A stem's weight gradient. Each MMA takes 16 filters, two neighbouring taps of four channels, and a depth of
 // 16 pixels of a row. Warps divide the taps between them, and persistent blocks the tiles.
-#include "../device.h"
+
 #include "../stem.h"
 
 namespace opsmith::conv::stem {
@@ -18,7 +18,7 @@ struct Arrangement {
   static constexpr int kZeros = kTile * kTile * kChunks;
   static constexpr int kPairs = kZeros + 1;
 
-  OPSMITH_HOST_DEVICE explicit Arrangement(const Stem& stem)
+  explicit Arrangement(const Stem& stem)
       : spacing(stem.columns.stride % 2 == 0 ? 2 : 1),
         pitch((stem.columns.reach() + 2) / 2 * 2),
         row_pairs((stem.columns.taps + 1) / 2),
@@ -49,9 +49,9 @@ __device__ void start_loading_dy(const Stem& stem, Tile tile, int first_filter, 
 }
 
 template <class T, int kWarpPairs>
-__global__ void __launch_bounds__(kThreads, 3) stem_grad_weight(const Stem stem, float* shares) {
+__global__ void __launch_bounds__(kThreads, 3)
+    stem_grad_weight(const Stem stem, const Arrangement places, float* shares) {
   extern __shared__ uint4 shared[];
-  const Arrangement places(stem);
   const int lane = threadIdx.x % 32;
   const int first_filter = blockIdx.y * kFilters;
   const int first_pair = (blockIdx.z * kWarps + threadIdx.x / 32) * kWarpPairs;
@@ -133,10 +133,10 @@ class StemGradWeight : public StagedPlan {
   }
 
   StemGradWeight(const Problem& problem, Planner& planner)
-      : StagedPlan(problem, planner, needs_of(Convolution(problem))) {
+      : StagedPlan(problem, planner, needs_of(Convolution(problem))), places_(Stem(conv(), {})) {
     const Stem stem(conv(), {});
-    const Arrangement places(stem);
-    const int pairs = stem.rows.taps * places.row_pairs;
+
+    const int pairs = stem.rows.taps * places_.row_pairs;
     const bool few = pairs <= kWarps * kFewPairs;
     if (conv().dtype == DType::float16) {
       kernel_ = few ? stem_grad_weight<__half, kFewPairs> : stem_grad_weight<__half, kManyPairs>;
@@ -144,10 +144,10 @@ class StemGradWeight : public StagedPlan {
       kernel_ =
           few ? stem_grad_weight<__nv_bfloat16, kFewPairs> : stem_grad_weight<__nv_bfloat16, kManyPairs>;
     }
-    shared_bytes_ = places.bytes;
+
     grid_.y = ceil_div(stem.filters, kFilters);
     grid_.z = ceil_div(pairs, kWarps * kManyPairs);
-    grid_.x = blocks_for(reinterpret_cast<const void*>(kernel_), kThreads, shared_bytes_, problem.gpu(),
+    grid_.x = blocks_for(reinterpret_cast<const void*>(kernel_), kThreads, places_.bytes, problem.gpu(),
                          stem.tiles(), grid_.y * grid_.z);
     sums_ = PartialSums(conv().weight, grid_.x, planner);
     planner.uses_tensor_cores();
@@ -155,14 +155,15 @@ class StemGradWeight : public StagedPlan {
 
  private:
   void launch(const Context& context, const Addresses& at) const override {
-    kernel_<<<grid_, kThreads, shared_bytes_, context.stream>>>(Stem(conv(), at), sums_.shares(context));
+    kernel_<<<grid_, kThreads, places_.bytes, context.stream>>>(Stem(conv(), at), places_,
+                                                                sums_.shares(context));
     OPSMITH_CUDA(cudaGetLastError());
     sums_.run(context, at.weight);
   }
 
-  void (*kernel_)(Stem, float*);
+  void (*kernel_)(Stem, Arrangement, float*);
   dim3 grid_;
-  int shared_bytes_;
+  Arrangement places_;
   PartialSums sums_;
 };
 
