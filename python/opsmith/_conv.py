@@ -53,7 +53,7 @@ def conv_grad_input(
     out: Array | None = None,
     kernel: str | None = None,
 ) -> Array:
-    """The gradient of `conv` with respect to an input of `input_shape`, in the memory format of `grad_output`."""
+    """The gradient of `conv` with respect to an input of `input_shape`, in the format of `grad_output`."""
     result: Array = _grad_input(
         input_shape, weight, grad_output, stride, padding, dilation, groups, precision, out, kernel
     )
