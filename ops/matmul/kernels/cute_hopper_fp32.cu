@@ -20,7 +20,7 @@ struct FloatGemm : HopperPlan {
     const DType dtype = gemm.a.dtype;
     require(dtype == DType::float32, gemm.a.argument, " has dtype ", dtype, ", not float32");
     if (gemm.precision == Precision::highest) {
-      require(gemm.k >= 128, "K is ", gemm.k, ", and under 128 splitting is less accurate than float32 sums");
+      require(gemm.k >= 256, "K is ", gemm.k, ", and under 256 splitting is less accurate than float32 sums");
       require(!problem.is_output_too("c") && !problem.is_output_too("residual"),
               "it updates out in place, so it couldn't start again on operands that can't be split");
     }

@@ -1,0 +1,45 @@
+"""float32 on tensor cores counts as full precision only while these hold."""
+
+import pytest
+import torch
+
+import opsmith as ops
+
+pytestmark = pytest.mark.gpu
+
+
+def operands(k, distribution, **parameters):
+    shapes = [(384, k), (k, 512)]
+    return [ops.fill(torch.empty(s, device="cuda"), distribution, seed=i, **parameters) for i, s in enumerate(shapes)]
+
+
+def assert_as_good_as_cublas(a, b):
+    exact = a.double() @ b.double()
+    scale = a.double().abs() @ b.double().abs()
+    ours, theirs = ((result - exact).abs() / scale for result in (ops.matmul(a, b, kernel="cute.hopper_fp32"), a @ b))
+    print(f"K = {a.shape[1]}: largest error {ours.max() / theirs.max():.2f}×, RMS {ours.norm() / theirs.norm():.2f}×")
+    assert ours.max() <= 2 * theirs.max()
+    assert ours.norm() <= 2 * theirs.norm()
+
+
+@pytest.mark.parametrize("k", [256, 1024, 16384])
+@pytest.mark.parametrize("distribution", ["normal", "uniform"])
+def test_error_is_within_twice_cublass(k, distribution):
+    assert_as_good_as_cublas(*operands(k, distribution))
+
+
+@pytest.mark.parametrize("exponent", [-124, -100, -60, 60, 100, 124])
+def test_the_whole_exponent_range(exponent):
+    a, b = operands(512, "normal")
+    assert_as_good_as_cublas(a * 2.0**exponent, b * 2.0**-exponent)
+
+
+def test_exponents_that_vary_within_a_row():
+    assert_as_good_as_cublas(*operands(512, "wide_exponents", low=-50, high=50))
+
+
+def test_infinities_and_nan_fall_where_float32_puts_them():
+    a, b = operands(512, "small_integers")
+    a[3, 5], a[7, 9], b[11, 13] = torch.inf, torch.nan, -torch.inf
+    result = ops.matmul(a, b, kernel="cute.hopper_fp32")
+    torch.testing.assert_close(result, a @ b, rtol=0, atol=0, equal_nan=True)
