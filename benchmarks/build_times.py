@@ -28,7 +28,8 @@ __global__ void kernel(const float* x, const float* y, float* out, int64_t count
 }
 torch::Tensor add_relu(torch::Tensor x, torch::Tensor y) {
   auto out = torch::empty_like(x);
-  kernel<<<(x.numel() + 255) / 256, 256>>>(x.data_ptr<float>(), y.data_ptr<float>(), out.data_ptr<float>(), x.numel());
+  kernel<<<(x.numel() + 255) / 256, 256>>>(
+      x.data_ptr<float>(), y.data_ptr<float>(), out.data_ptr<float>(), x.numel());
   return out;
 }
 """

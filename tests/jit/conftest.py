@@ -43,7 +43,10 @@ class Source:
         return (function or self.load(**options))(np.ones(1, np.float32))[0]
 
     def load_in_new_process(self, **popen_options):
-        script = "import sys, numpy, opsmith; print(getattr(opsmith.load(sys.argv[1]), sys.argv[2])(numpy.ones(1, 'f'))[0])"
+        script = (
+            "import sys, numpy, opsmith; "
+            "print(getattr(opsmith.load(sys.argv[1]), sys.argv[2])(numpy.ones(1, 'f'))[0])"
+        )
         command = [sys.executable, "-c", script, self.path, self.name]
         return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **popen_options)
 
@@ -68,7 +71,8 @@ class Compiler:
         self.log.touch()
         self.hook.touch()
         self.path.write_text(
-            f'#!/bin/sh\nc++ "$@" || exit\ncase " $* " in *" -c "*) echo >> "{self.log}"; . "{self.hook}";; esac\n'
+            '#!/bin/sh\nc++ "$@" || exit\n'
+            f'case " $* " in *" -c "*) echo >> "{self.log}"; . "{self.hook}";; esac\n'
         )
         self.path.chmod(0o755)
 

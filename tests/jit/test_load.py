@@ -1,4 +1,5 @@
 import subprocess
+import tempfile
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ AWKWARD = "a b'c\"d$e,é#`f`;\\g%:"
 def test_paths_and_macros_stay_text(source_at, tmp_path, monkeypatch, suffix):
     folder = tmp_path / AWKWARD
     monkeypatch.setenv("OPSMITH_CACHE", str(folder / "cache"))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
     source = source_at(folder / f"naïve 'op'{suffix}").write("kBase + sizeof(TEXT)", "#include <base.h>")
     header = folder / "more headers" / "base.h"
     header.parent.mkdir()
@@ -64,7 +66,7 @@ def test_a_linked_object_is_an_input(source, tmp_path):
 
 def test_a_folder_is_its_files_and_its_kernels(source_at, tmp_path):
     source = source_at(tmp_path / "kernels/deep/scale.cpp").write("from_sibling()", "float from_sibling();")
-    (tmp_path / "sibling.cc").write_text("float from_sibling() { return 4; }")
+    (tmp_path / "sibling.CC").write_text("float from_sibling() { return 4; }")
     (tmp_path / "build").mkdir()
     for ignored in ("build/probe.cpp", "._sibling.cc"):
         (tmp_path / ignored).write_text("not C++")

@@ -15,7 +15,8 @@ struct Outer : Plan {
     for (int tile : {1, 2}) offers.add({{"tile", tile}});
   }
   void run(const Context&, const Call& call) const override {
-    for (int i = 0; i < 15; ++i) call["out"].as<float>()[i] = call["a"].as<float>()[i / 5] * call["b"].as<float>()[i % 5];
+    const float *a = call["a"].as<float>(), *b = call["b"].as<float>();
+    for (int i = 0; i < 15; ++i) call["out"].as<float>()[i] = a[i / 5] * b[i % 5];
   }
 };
 const KernelOf<Outer> kernel({.name = "mine.outer", .operators = "matmul", .device = DeviceKind::cpu});

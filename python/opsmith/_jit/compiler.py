@@ -8,7 +8,8 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from opsmith._jit.progress import Progress
@@ -25,7 +26,17 @@ class BuildError(RuntimeError):
     __module__ = "opsmith"
 
 
-class Build:
+def build(
+    recipe: Recipe, progress: Progress, publish: Callable[[Path, list[Path]], Path | None]
+) -> Path | None:
+    """Hands `publish` the library while it exists, with every path whose content or absence went into it."""
+    usual = str(Path(tempfile.gettempdir()).resolve())
+    parent = usual if re.fullmatch(r"[\w/.+-]+", usual, re.ASCII) else "/tmp"  # nvcc does see this path
+    with tempfile.TemporaryDirectory(prefix="opsmith", dir=parent) as scratch:
+        return publish(*_Build(recipe, Path(scratch), progress).run())
+
+
+class _Build:
     def __init__(self, recipe: Recipe, scratch: Path, progress: Progress) -> None:
         self._recipe = recipe
         self._scratch = scratch
@@ -33,7 +44,6 @@ class Build:
         self._aliases: dict[Path, Path] = {}
 
     def run(self) -> tuple[Path, list[Path]]:
-        """Returns the library, and every path whose content or absence went into it."""
         recipe = self._recipe
         stems = [self._scratch / f"unit{i}" for i in range(len(recipe.units))]
         units = list(zip(recipe.units, stems, strict=True))
@@ -42,8 +52,9 @@ class Build:
         library = self._scratch / "library.so"
         exports = self._scratch / "exports.map"
         exports.write_text(_EXPORTS)
-        link = [recipe.cxx, "-shared", "-o", library, *(f"{stem}.o" for stem in stems), *recipe.link_flags]
-        self._run_all([("linking", [*link, "-Xlinker", f"--version-script={exports}", "-Wl,-z,defs"])])
+        objects = [f"{stem}.o" for stem in stems]
+        options = ["-shared", f"-Wl,-z,defs,--version-script={exports}"]
+        self._run_all([("linking", [recipe.cxx, *options, "-o", library, *objects, *recipe.link_flags])])
 
         read = {path for unit, stem in units for path in self._files_read(unit, stem)}
         return library, sorted(read | self._shadows_of(read) | _linked_files(recipe.link_flags))

@@ -3,13 +3,12 @@
 import contextlib
 import functools
 import re
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from opsmith._jit.compiler import Build, BuildError
+from opsmith._jit.compiler import BuildError, build
 from opsmith._jit.progress import Progress
 from opsmith._jit.recipe import Recipe, StrPath, make_recipe
 from opsmith._native import core
@@ -104,13 +103,8 @@ def _cached_build(recipe: Recipe) -> Path:
     if found := cache.find():
         return found
     for _ in range(_ATTEMPTS):
-        with (
-            _locked(cache, recipe.source) as progress,
-            tempfile.TemporaryDirectory(prefix="opsmith") as scratch,
-        ):
-            if found := cache.find() or cache.publish(
-                *Build(recipe, Path(scratch).resolve(), progress).run()
-            ):
+        with _locked(cache, recipe.source) as progress:
+            if found := cache.find() or build(recipe, progress, cache.publish):
                 return found
     raise BuildError(f"{recipe.source} or one of its headers changed during each of {_ATTEMPTS} builds")
 

@@ -77,13 +77,13 @@ def make_recipe(
 def _files_of(source: Path) -> list[Path]:
     kinds = ", ".join(SOURCE_SUFFIXES)
     if not source.is_dir():
-        if source.suffix not in SOURCE_SUFFIXES:
+        if source.suffix.lower() not in SOURCE_SUFFIXES:
             raise ValueError(f"{source} can't be loaded: give a folder, or a file ending in {kinds} or .so")
         return [source]
     files = sorted(
         file
         for file in (*source.iterdir(), *source.glob("kernels/**/*"))
-        if file.suffix in SOURCE_SUFFIXES and not re.search(r"(^|/)\.", str(file.relative_to(source)))
+        if file.suffix.lower() in SOURCE_SUFFIXES and not re.search(r"(^|/)\.", str(file.relative_to(source)))
     )
     if not files:
         raise ValueError(f"{source} has no source file ({kinds}), and nor does a kernels/ folder in it")
@@ -95,10 +95,10 @@ def _unit(file: Path, host_flags: list[str], nvcc_flags: list[str]) -> Unit:
     if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in text[:4]:
         raise ValueError(f"{file} is in UTF-16 or UTF-32, which compilers can't read: save it as UTF-8")
     # cudnn-frontend's headers take minutes to optimise, and nothing in them is hot.
-    optimisation = "-O0" if _INCLUDES_FRONTEND.search(text) else "-O2"
+    optimisation = "-O0" if _INCLUDES_FRONTEND.search(text) else "-O3"
     # With its assertions on, CUTLASS's WGMMA instructions are serialised.
     host = (optimisation, "-DNDEBUG", "-fPIC", "-fvisibility=hidden", *host_flags)
-    if file.suffix != ".cu":
+    if file.suffix.lower() != ".cu":
         return Unit(file, ("-std=c++20", *host), None)
     if any(map(_NAMES_A_TARGET.match, nvcc_flags)):
         targets = []

@@ -83,4 +83,5 @@ def link_arguments() -> list[str]:
     """Links the engine and the shared CUDA runtime, whose error state the dispatcher reads after each run."""
     folders = [PACKAGE_FOLDER / "lib", *nvidia_folders("lib"), *_toolkit_folders("lib64", "lib")]
     search = [part for folder in folders for part in (f"-L{folder}", "-Xlinker", f"-rpath={folder}")]
+    search += [f"-L{folder}" for folder in _toolkit_folders("lib64/stubs", "lib/stubs")]  # for -lcuda
     return [*search, "-lopsmith", "-l:libcudart.so.13"]
