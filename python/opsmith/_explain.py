@@ -43,7 +43,7 @@ class Explanation:
 
 
 def explain(operator: object, /, *args: Any, **kwargs: Any) -> Explanation:
-    """What `operator(*args, **kwargs)` would run, why, and why each other kernel declines. Nothing is written."""
+    """What `operator(*args, **kwargs)` would run, why, and why other kernels decline. Nothing is written."""
     op = operator_of(operator)
     survey = op.survey(*args, **{**kwargs, "kernel": None})
     accepted: dict[str, float | None] = {}

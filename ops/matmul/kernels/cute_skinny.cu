@@ -117,7 +117,7 @@ class SkinnyGemm : public Plan {
         const double blocks = static_cast<double>(tile_count(gemm, kMostRows, gemm.up ? 16 : 16 * strips));
         const double rounds = static_cast<double>(ceil_div(gemm.k, warps * kLoads * kLoadK));
         const double waiting =
-            0.9e-6 * rounds * std::max(1.0, blocks * warps / (problem.gpu().multiprocessors * 32 / strips));
+            0.9e-6 * rounds * std::max(1.0, blocks * warps / (problem.gpu().multiprocessors * 32.0 / strips));
         // Every block reads all the rows from L2.
         const double traffic = problem.bytes() * (1 + 0.1 * static_cast<double>(gemm.m) / (16 * strips));
         const double streaming = traffic / estimate::kBytesPerSecond / std::min(1.0, blocks / 64);
