@@ -23,7 +23,7 @@ struct Entry {
   std::string selector;
   Versions libraries;
   Versions kernels;            ///< all that were asked, whatever they answered
-  std::vector<Place> ranking;  ///< the best finalist of each kernel, fastest first
+  std::vector<Place> ranking;  ///< the best finalist of each kernel, the winner first
   int64_t time = 0;            ///< microseconds since 1970
 };
 

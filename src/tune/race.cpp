@@ -25,6 +25,7 @@ constexpr int kUnrankedPerKernel = 32;     // where estimates tie, they can't sa
 constexpr double kHopeless = 4;            // times the best so far
 constexpr double kPatienceSeconds = 0.02;  // spent on a hopeless kernel before its other entrants are skipped
 constexpr double kLongCallSeconds = 1e-3;  // one such call is enough for a replay
+constexpr double kTie = 1.01;              // finer than a final can tell
 constexpr auto kProgressInterval = std::chrono::seconds(5);
 
 /// Who goes on to a stage, and how long it runs.
@@ -61,6 +62,17 @@ std::shared_ptr<const Decision> plan_baseline(const Context& context, const Prob
     }
   }
   return nullptr;
+}
+
+/// Of the finalists that tie for first, the kernel of lowest rank wins, as it does among equal estimates. A
+/// vendor's library then costs its planning and host time only where it is really faster.
+void break_tie(std::vector<Trial>& trials) {
+  const auto behind = std::ranges::find_if(trials, [&](const Trial& trial) {
+    return trial.outcome != Outcome::finalist || trial.seconds > kTie * trials.front().seconds;
+  });
+  const auto rank = [](const Trial& trial) { return trial.candidate.kernel->info.rank; };
+  const auto winner = std::ranges::min_element(trials.begin(), behind, {}, rank);
+  if (winner != behind) std::rotate(trials.begin(), winner, winner + 1);
 }
 
 struct Entrant : Trial {
@@ -100,6 +112,7 @@ class Race {
 
     std::vector<Trial> trials(entrants_.begin(), entrants_.end());
     std::ranges::stable_sort(trials, {}, [](const Trial& t) { return std::pair(t.outcome, t.seconds); });
+    break_tie(trials);
     return trials;
   }
 
