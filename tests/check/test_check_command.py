@@ -33,7 +33,9 @@ def passed(result):
 def test_a_crash_and_a_hang_are_failures_and_the_rest_is_checked(wrong):
     result = check_json(wrong / "on_cpu.cpp", "--device", "cpu", "--kernel", "fatal", "--timeout", 5)
     assert kinds(result) == {"fatal.crashes": "crash", "fatal.hangs": "hang"}
-    assert all(failure["case"] == "x=1003" for failure in result["failures"])
+    assert all(
+        (failure["found_in"], failure["case"]) == ("x=1003", "x=128") for failure in result["failures"]
+    )
     assert "signal 11" in result["failures"][0]["message"]
     assert passed(result) == {"fatal.only_prints": 6}
 

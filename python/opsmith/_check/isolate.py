@@ -35,10 +35,22 @@ def check_isolated(
         sanitize.launcher("memcheck", Path())  # fails now if the program is missing
     ledger = Ledger(request)
     while not _supervise(ledger, timeout, progress):
-        pass
+        ledger.failures[-1] = _shrunk(ledger.failures[-1], request, timeout, progress)
     for tool in sanitize.TOOLS if sanitized else ():
         ledger.failures += _under_sanitizer(request, tool, timeout * _SANITIZER_ALLOWANCE, progress)
     return ledger.result()
+
+
+def _shrunk(failure: Failure, request: Request, timeout: float, progress: Progress) -> Failure:
+    """Shrinks a crash or a hang, at the cost of one more process."""
+    request = replace(request, dtypes=[failure.dtype], cases=[failure.case], growing=True)
+    if request.like is None:
+        request = replace(request, operator=failure.operator, kernel=failure.kernel)
+    ledger = Ledger(request)
+    with contextlib.suppress(ValueError):  # the operator takes none of the smaller cases
+        if not _supervise(ledger, timeout, progress) and (small := ledger.failures[-1]).kind == failure.kind:
+            return replace(failure, case=small.case, reproduce=small.reproduce)
+    return failure
 
 
 def _under_sanitizer(request: Request, tool: str, timeout: float, progress: Progress) -> list[Failure]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from opsmith._check.request import Request
+from opsmith._check.shrink import growing
 from opsmith._check.subjects import CallableSubject, KernelSubject, Subject
 from opsmith._frameworks import dtype_name
 from opsmith._native import core
@@ -173,10 +174,11 @@ def _cases(request: Request, operator: core.Operator | None, spec: Spec) -> list
         if not isinstance(case, Case | str):
             raise TypeError(f"cases holds {case!r}, but must hold Case objects or text such as '64x32,32x16'")
     known = {str(case): Case(**case.given) for case in spec.cases}
-    return [
+    cases = [
         case if isinstance(case, Case) else known.get(case) or parse_case(case, operator, spec)
         for case in request.cases
     ]
+    return [part for case in cases for part in growing(case)] if request.growing else cases
 
 
 def _command(request: Request, subject: list[str], dtype: torch.dtype, case: Case) -> str:

@@ -18,6 +18,7 @@ class Request:
     cases: Sequence[Any] | None = None
     all_configs: bool = False
     operator: str | None = None  #: one of the several that a path may have
+    growing: bool = False  #: whether to run ever larger parts of the cases in their place
     #: compute-sanitizer's tool and its log, if the process runs under it. Values then aren't compared.
     sanitizer: tuple[str, str] | None = None
     # After a crash, a new process takes up where the last one stopped, without the kernels that crashed.

@@ -30,6 +30,18 @@ def shrink(case: Case, still_fails: Callable[[Case], bool]) -> Case:
             return case
 
 
+def growing(case: Case) -> Iterator[Case]:
+    """Ever larger parts of a case. Where a failure ends the process, the first of these to fail is small."""
+    if any(isinstance(value, Built) for value in case.given.values()):
+        return
+    sizes = sorted({size for operand in case._operands().values() for size in operand.shape})
+    for limit in (limit for limit in _SIZES if limit < max(sizes, default=0)):
+        part = case
+        for size in (size for size in sizes if size > limit):
+            part = _resized(part, size, limit)
+        yield part
+
+
 def _smaller(case: Case) -> Iterator[Case]:
     operands = case._operands()
     # Equal sizes change together, since the operator may need them equal.
@@ -37,14 +49,17 @@ def _smaller(case: Case) -> Iterator[Case]:
     for new in _SIZES:
         for old in sizes:
             if new < old:
-                yield case.replace(**{name: _resized(value, old, new) for name, value in case.given.items()})
+                yield _resized(case, old, new)
     for name, operand in operands.items():
         yield case.replace(**{name: Operand(operand.shape, operand.dtype, _values=operand._values)})
 
 
-def _resized(value: object, old: int, new: int) -> object:
-    if isinstance(value, Operand):
-        return replace(value, shape=tuple(new if size == old else size for size in value.shape))
-    if isinstance(value, tuple | list) and old > _LARGEST_STEP:
-        return tuple(new if size == old else size for size in value)
-    return value
+def _resized(case: Case, old: int, new: int) -> Case:
+    def resized(value: object) -> object:
+        if isinstance(value, Operand):
+            return replace(value, shape=tuple(new if size == old else size for size in value.shape))
+        if isinstance(value, tuple | list) and old > _LARGEST_STEP:
+            return tuple(new if size == old else size for size in value)
+        return value
+
+    return case.replace(**{name: resized(value) for name, value in case.given.items()})
