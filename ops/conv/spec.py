@@ -335,15 +335,8 @@ def shared(direction: Callable[[Layer], Case]) -> dict[str, Any]:
             dense((batch, channels, height, width), (filters, channels, taps, taps), padding=taps // 2)
         )
 
-    def from_workload(entry: dict[str, Any]) -> list[Case]:
-        if "x" not in entry or "w" not in entry:
-            return []
-        window = {name: entry[name] for name in ("stride", "padding", "dilation", "groups") if name in entry}
-        return [direction(dense(entry["x"], entry["w"], **window)).only(entry.get("dtype", "bfloat16"))]
-
     return {
         "from_sizes": from_sizes,
-        "from_workload": from_workload,
         "benchmarks": list(map(direction, TIMED)),
     }
 

@@ -163,8 +163,6 @@ class Spec:
     peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     #: What `bench` times by default.
     benchmarks: Sequence[Case] = ()
-    #: The cases for one entry of a workload file, or none if the entry is for another operator.
-    from_workload: Callable[[dict[str, Any]], list[Case]] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.reference):
