@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from opsmith._native import PACKAGE_FOLDER
+from opsmith._native import PACKAGE_FOLDER, core
 from opsmith._operators import operator_of
 from opsmith.spec import Spec
 
@@ -29,6 +29,12 @@ def spec_of(operator: object, source: str = "") -> Spec:
     if spec := _find(path, op.name):
         return spec
     raise ValueError(f"{path} must define an opsmith.spec.Spec named `spec` or `{op.name}`")
+
+
+def spec_if_any(operator: core.Operator, source: str = "") -> Spec | None:
+    if operator.source and not any(spec_path(each).is_file() for each in (operator.source, source) if each):
+        return None
+    return spec_of(operator, source)
 
 
 def spec_path(source: str) -> Path:

@@ -3,7 +3,7 @@ import codecs
 import pytest
 import torch
 
-from opsmith._cli.cases import chosen_cases
+from opsmith._cases import chosen_cases
 from opsmith._native import core
 from opsmith._shapes import parse_case
 from opsmith._specs import run_file, spec_of

@@ -17,14 +17,13 @@ from opsmith._bench.operands import tensors_in
 from opsmith._bench.peers import at_precision
 from opsmith._bench.results import Race, Record
 from opsmith._bench.versions import Versions
-from opsmith._cli.cases import chosen_cases
+from opsmith._cases import chosen_cases
 from opsmith._frameworks import dtype_name
 from opsmith._machine import device_of
 from opsmith._modes import deterministic, tuning
 from opsmith._native import core
 from opsmith._operand import torch_dtype
-from opsmith._specs import spec_of, spec_path
-from opsmith.spec import Spec
+from opsmith._specs import spec_if_any
 
 Given = Sequence[Any] | Mapping[str, Any]
 Pending = Callable[[], tuple[race.Contest, list[str]]]
@@ -141,7 +140,7 @@ class Session:
 
     def _of_operator(self, operator: core.Operator, source: str) -> list[Call]:
         request, device = self._request, str(self._device)
-        make = partial(Call, operator.name, operator=operator, spec=_spec_if_any(operator, source))
+        make = partial(Call, operator.name, operator=operator, spec=spec_if_any(operator, source))
         if (given := request.arguments) is not None:
             if request.shapes or request.dtypes:
                 raise ValueError("give either arguments, or shapes and dtypes")
@@ -154,7 +153,7 @@ class Session:
                 name=f"{case} {dtype_name(case.dtypes[0])}",
                 arguments=partial(case.arguments, case.dtypes[0], device, request.seed),
             )
-            for case in chosen_cases(operator, request.shapes, dtypes, device)
+            for case in chosen_cases(operator, request.shapes, dtypes, device, source)
         ]
 
     def _from_file(
@@ -176,7 +175,7 @@ class Session:
                 wanted = only is None or any(each.name == entry.operator for each in only)
                 if operator and wanted and (not dtypes or entry.dtype in dtypes):
                     arguments = partial(entry.arguments, str(self._device), request.seed)
-                    spec = _spec_if_any(operator, source)
+                    spec = spec_if_any(operator, source)
                     calls.append(Call(group, str(entry), operator, arguments, spec, entry.deterministic))
         return calls
 
@@ -208,12 +207,6 @@ def _source_of(target: object) -> str:
     if isinstance(target, str | os.PathLike) and all(op.name != target for op in core.operators()):
         return str(Path(target).expanduser().resolve())
     return str(getattr(target, "__file__", ""))
-
-
-def _spec_if_any(operator: core.Operator, source: str) -> Spec | None:
-    if operator.source and not any(spec_path(each).is_file() for each in (operator.source, source) if each):
-        return None
-    return spec_of(operator, source)
 
 
 def _named(given: Given, names: Sequence[str]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -20,13 +21,22 @@ class Rows:
 
     def table(self) -> Table:
         columns = (
-            Column(heading.lstrip(">"), justify="right" if heading[:1] == ">" else "left", overflow="fold")
+            Column(
+                _printable(heading.lstrip(">")),
+                justify="right" if heading[:1] == ">" else "left",
+                overflow="fold",
+            )
             for heading in self.headings
         )
         table = Table(*columns, box=None, pad_edge=False)
         for row in self.rows:
-            table.add_row(*row)
+            table.add_row(*map(_printable, row))
         return table
+
+
+def _printable(text: str) -> str:
+    """Names come from users' files, whose control characters mustn't reach the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text)
 
 
 def figure(value: float | None, unit: float = 1) -> str:
@@ -213,7 +223,7 @@ def show(console: Console, items: Iterable[str | Table]) -> None:
     if not console.is_terminal:
         console = Console(file=console.file, width=1000, markup=False, highlight=False, emoji=False)
     for item in items:
-        console.print(item)
+        console.print(_printable(item) if isinstance(item, str) else item)
 
 
 def as_text(record: Record) -> str:

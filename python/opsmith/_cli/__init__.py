@@ -1,5 +1,6 @@
 """The `opsmith` command. Exit status: 0 fine, 1 a finding, 2 wrong use."""
 
+import io
 import sys
 
 import typer
@@ -32,6 +33,8 @@ app.command()(doctor.doctor)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a locale without "µ" mustn't cost the results
     try:
         app()
     except (ValueError, TypeError, OSError, ImportError, core.Unsupported) as error:

@@ -8,8 +8,15 @@ import typer
 from opsmith._bench import records, tables
 from opsmith._bench.compare import compare as compare_records
 from opsmith._bench.results import Race
-from opsmith._cli.cases import ShapeOption
-from opsmith._cli.options import DeviceOption, DtypeOption, JsonOption, SeedOption, console, print_json
+from opsmith._cli.options import (
+    DeviceOption,
+    DtypeOption,
+    JsonOption,
+    SeedOption,
+    ShapeOption,
+    console,
+    print_json,
+)
 
 if TYPE_CHECKING:
     from opsmith._bench.session import Session

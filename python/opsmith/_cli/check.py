@@ -7,13 +7,13 @@ from rich.text import Text
 from opsmith._check.isolate import check_isolated
 from opsmith._check.render import print_result
 from opsmith._check.request import Request, Started
-from opsmith._cli.cases import ShapeOption
 from opsmith._cli.options import (
     DeviceOption,
     DtypeOption,
     JsonOption,
     KernelOption,
     SeedOption,
+    ShapeOption,
     Target,
     console,
     print_json,

@@ -1,12 +1,13 @@
 import typer
 
 from opsmith import _explain, _targets
-from opsmith._cli.cases import ShapeOption, chosen_cases
+from opsmith._cases import chosen_cases
 from opsmith._cli.options import (
     DeviceOption,
     DtypeOption,
     JsonOption,
     KernelOption,
+    ShapeOption,
     Target,
     console,
     print_json,

@@ -13,6 +13,14 @@ DeviceOption = Annotated[
 ]
 KernelOption = Annotated[str | None, typer.Option("--kernel", help="Only this kernel or family.")]
 DtypeOption = Annotated[list[str] | None, typer.Option("--dtype", help="Only this dtype. May be repeated.")]
+ShapeOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        help="One call: the inputs' shapes in order (4x128x32,32x128), or arguments by name "
+        "(a=64x32:transposed,b=32x16,precision=tf32), or MxKxN for a product. May be repeated.",
+    ),
+]
 SeedOption = Annotated[int | None, typer.Option("--seed", min=0, help="The seed of the generated data.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
-from opsmith._cli.cases import chosen_cases
+from opsmith._cases import chosen_cases
 from opsmith._native import core
 from opsmith._targets import resolve
 

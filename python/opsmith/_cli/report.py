@@ -13,13 +13,13 @@ from opsmith._check.isolate import check_isolated
 from opsmith._check.render import print_result
 from opsmith._check.request import Request as CheckRequest
 from opsmith._cli.bench import CompileOption, GroupOption, WorkloadsOption, run_with_progress
-from opsmith._cli.cases import ShapeOption
 from opsmith._cli.options import (
     DeviceOption,
     DtypeOption,
     JsonOption,
     KernelOption,
     SeedOption,
+    ShapeOption,
     Target,
     console,
     print_json,

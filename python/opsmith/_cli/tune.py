@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from opsmith import _files, _targets, _workloads
-from opsmith._cli.cases import ShapeOption, chosen_cases
-from opsmith._cli.options import DeviceOption, DtypeOption, JsonOption, KernelOption, print_json
+from opsmith._cases import chosen_cases
+from opsmith._cli.options import DeviceOption, DtypeOption, JsonOption, KernelOption, ShapeOption, print_json
 from opsmith._native import core
 from opsmith._paths import cache_folder
 from opsmith._tune import jobs
