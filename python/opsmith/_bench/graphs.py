@@ -3,9 +3,10 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,9 +30,9 @@ class _KernelNode(ctypes.Structure):
 def capture(work: Callable[[], Any], pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
     """Captures on the current stream. `torch.cuda.graph` would also collect garbage, which is slow."""
     graph = torch.cuda.CUDAGraph(keep_graph=True)
-    graph.capture_begin(pool=pool)
-    with warnings.catch_warnings():
+    with _without_collection(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+        graph.capture_begin(pool=pool)
         try:
             result = work()
             graph.capture_end()
@@ -39,6 +40,18 @@ def capture(work: Callable[[], Any], pool: Any) -> tuple[torch.cuda.CUDAGraph, A
             _abandon(graph, pool)
             raise
     return graph, result
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Destroying an old graph would invalidate the capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _abandon(graph: torch.cuda.CUDAGraph, pool: Any) -> None:

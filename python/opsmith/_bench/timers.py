@@ -124,6 +124,11 @@ class GraphTimer(HostTimer):
         (single if in_place else graph).replay()  # the rotation may update one set several times
         return Trial(graph.replay, calls, launched), result
 
+    def release(self) -> None:
+        """Gives the pool back now, whoever still refers to a trial."""
+        for graph in self._graphs:
+            graph.reset()
+
     def _capture(self, work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
         graph, result = graphs.capture(work, self._pool)
         self._graphs.append(graph)
@@ -155,5 +160,6 @@ def timer_on(device: torch.device) -> Iterator[HostTimer]:
     with torch.cuda.device(device):
         torch.cuda.synchronize()
         with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
-            yield GraphTimer()
+            yield (timer := GraphTimer())
         torch.cuda.synchronize()
+        timer.release()

@@ -1,4 +1,3 @@
-import dataclasses
 import json as json_text
 from pathlib import Path
 from typing import Annotated
@@ -24,9 +23,8 @@ from opsmith._cli.options import (
     console,
     print_json,
 )
-from opsmith._inspect.render import render_inspection
 from opsmith._machine import device_of
-from opsmith._report import FORMAT_VERSION, Report, code_rows
+from opsmith._report import FORMAT_VERSION, Report, code_rows, faults_in
 
 _HANG_SECONDS = 30
 #: The check runs in a process of its own, but timing runs in this one, which these would end.
@@ -109,7 +107,7 @@ def _print(found: Report, detailed: bool) -> None:
         console.print(found.omitted["code"])
         return
     tables.show(console, [*([code_rows(code).table()] if code.kernels else []), *code.notes])
-    if faulty := tuple(function for function in code.kernels if function.findings):
-        console.print()
-        for part in render_inspection(dataclasses.replace(code, kernels=faulty, notes=())):
-            console.print(part, soft_wrap=True)
+    for fault in faults_in(code):
+        tables.show(console, [f"\n{fault.title}", f"  {fault.example.summary}", f"  {fault.example.remedy}"])
+    if code.findings:
+        console.print("\n`opsmith inspect` shows the instructions behind each finding.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from opsmith._bench.results import Record
 from opsmith._bench.tables import Rows
 from opsmith._check.result import Result
-from opsmith._inspect.results import Inspection, KernelReport
+from opsmith._inspect.results import Finding, Inspection, KernelReport
 
 #: Of the JSON that `opsmith report` prints.
 FORMAT_VERSION = 1
@@ -22,13 +22,35 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Being slow is no failure, nor is a finding that is only a possibility."""
-        faulty = self.code is not None and any(finding.certain for finding in self.code.findings)
-        return self.accuracy.ok and (self.speed is None or self.speed.ok) and not faulty
+        """Only wrong answers fail. Slow times and faults in the machine code are for the reader to weigh."""
+        return self.accuracy.ok and (self.speed is None or self.speed.ok)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One kind of finding in one kernel, whose many instantiations mostly share it."""
+
+    title: str
+    example: Finding
+    function: str  #: that has the example
 
 
 def owner_of(function: KernelReport) -> str:
     return ", ".join(function.registered_as) or function.name
+
+
+def faults_in(code: Inspection) -> list[Fault]:
+    alike: dict[tuple[str, str], list[tuple[Finding, str]]] = {}
+    for function in code.kernels:
+        for finding in function.findings:
+            alike.setdefault((finding.kind, owner_of(function)), []).append((finding, function.name))
+    faults = []
+    for (kind, owner), found in alike.items():
+        example, name = max(found, key=lambda each: (each[0].certain, each[0].loop_depth))
+        times = f" ({len(found)} times)" if len(found) > 1 else ""
+        place = f", at {example.source}" if example.source else ""
+        faults.append(Fault(f"{kind} in {owner}{times}{place}", example, name))
+    return faults
 
 
 def code_rows(code: Inspection) -> Rows:

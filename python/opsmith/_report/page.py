@@ -6,7 +6,7 @@ import jinja2
 
 from opsmith._bench import tables
 from opsmith._check.render import decline_lines
-from opsmith._report import Report, charts, code_rows, owner_of
+from opsmith._report import Report, charts, code_rows, faults_in
 
 
 def render(report: Report) -> str:
@@ -25,5 +25,5 @@ def render(report: Report) -> str:
         tables=tables,
         charts=charts,
         code_rows=code_rows,
-        owner_of=owner_of,
+        faults=faults_in(report.code) if report.code else [],
     )
