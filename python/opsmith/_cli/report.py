@@ -61,6 +61,9 @@ def report(
             found.code = _inspect.inspect(target, kernel=kernel and kernel.partition(":")[0])
         except FileNotFoundError as missing_tool:
             found.omitted["code"] = f"The machine code wasn't read: {missing_tool}"
+    if not json:
+        console.rule(Text("Accuracy"))
+        print_result(console, found.accuracy)
     danger = next((failure for failure in found.accuracy.failures if failure.kind in _DANGEROUS), None)
     if not speed and danger:
         found.omitted["speed"] = f"Nothing was timed, since {danger.kernel} failed the check: {danger.kind}."
@@ -87,7 +90,7 @@ def report(
         times = found.speed and json_text.loads(records.to_json(found.speed))
         print_json({"version": FORMAT_VERSION, "ok": found.ok, **vars(found), "speed": times})
     else:
-        _print(found, detailed=not workloads and not from_record)
+        _print_speed_and_code(found, detailed=not workloads and not from_record)
     if html:
         from opsmith._report import page
 
@@ -95,10 +98,7 @@ def report(
     raise typer.Exit(0 if found.ok else 1)
 
 
-def _print(found: Report, detailed: bool) -> None:
-    console.rule(Text("Accuracy"))
-    print_result(console, found.accuracy)
-
+def _print_speed_and_code(found: Report, detailed: bool) -> None:
     console.rule(Text("Speed"))
     tables.show(console, tables.parts(found.speed, detailed) if found.speed else [found.omitted["speed"]])
 
