@@ -103,9 +103,7 @@ Imported Framework::view(nb::handle array, const Context* context, bool will_wri
 
 Stream Framework::stream(Device device) const {
   if (!device.is_cuda() || !orders_memory()) return own_stream(device);
-  if (!exchange_)
-    return reinterpret_cast<Stream>(
-        nb::cast<intptr_t>(current_stream_(device.index)));  // NOLINT(performance-no-int-to-ptr)
+  if (!exchange_) return reinterpret_cast<Stream>(nb::cast<intptr_t>(current_stream_(device.index)));
   void* stream = nullptr;
   if (exchange_->current_work_stream(kDLCUDA, device.index, &stream) != 0) throw nb::python_error();
   return static_cast<Stream>(stream);

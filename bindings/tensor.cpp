@@ -39,8 +39,7 @@ nb::object to_dlpack(const Tensor& tensor, std::optional<intptr_t> stream,
   }
   const Tensor exported = copy.value_or(false) ? tensor.to(tensor.device) : tensor;
   if (stream != -1) {
-    order_streams(tensor.device, own_stream(tensor.device),
-                  reinterpret_cast<Stream>(stream.value_or(1)));  // NOLINT(performance-no-int-to-ptr)
+    order_streams(tensor.device, own_stream(tensor.device), reinterpret_cast<Stream>(stream.value_or(1)));
   }
   return export_tensor(exported, max_version && max_version->first >= 1);
 }

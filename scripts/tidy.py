@@ -17,13 +17,22 @@ import nanobind
 
 ROOT = Path(__file__).parents[1]
 PASSES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opsmith-tidy"
-SETTINGS = dict(re.findall(r"^(\w+):\w+=(.*)$", (ROOT / "build" / "CMakeCache.txt").read_text(), re.MULTILINE))
+SETTINGS = dict(
+    re.findall(r"^(\w+):\w+=(.*)$", (ROOT / "build" / "CMakeCache.txt").read_text(), re.MULTILINE)
+)
 CUDA = Path(SETTINGS["CMAKE_CUDA_COMPILER"]).parents[1]
 SYSTEM_HEADERS = [
     *(folder for name, folder in SETTINGS.items() if re.fullmatch(r"OPSMITH_\w+_INCLUDE", name)),
     *(CUDA / "include", CUDA / "include" / "cccl", nanobind.include_dir(), sysconfig.get_path("include")),
 ]
-FLAGS = ["-std=c++20", "-w", "-Iinclude", "-Isrc", '-DOPSMITH_VERSION="0"', *(f"-isystem{x}" for x in SYSTEM_HEADERS)]
+FLAGS = [
+    "-std=c++20",
+    "-w",
+    "-Iinclude",
+    "-Isrc",
+    '-DOPSMITH_VERSION="0"',
+    *(f"-isystem{x}" for x in SYSTEM_HEADERS),
+]
 CUDA_FLAGS = ["-xcuda", "--cuda-host-only", f"--cuda-path={CUDA}", "-nocudalib", "--no-cuda-version-check"]
 
 
@@ -38,7 +47,12 @@ def sources_of(path: Path, seen: set[Path]) -> set[Path]:
 
 
 def tidy(name: str) -> bool:
-    inputs = [*sorted(sources_of(ROOT / name, set())), ROOT / ".clang-tidy", ROOT / "pyproject.toml", Path(__file__)]
+    inputs = [
+        *sorted(sources_of(ROOT / name, set())),
+        ROOT / ".clang-tidy",
+        ROOT / "pyproject.toml",
+        Path(__file__),
+    ]
     passed = PASSES / hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
     if passed.exists():
         return True
@@ -52,6 +66,9 @@ def tidy(name: str) -> bool:
 
 
 PASSES.mkdir(parents=True, exist_ok=True)
-files = sys.argv[1:] or subprocess.check_output(["git", "ls-files", "*.cpp", "*.cu"], cwd=ROOT, text=True).splitlines()
+files = (
+    sys.argv[1:]
+    or subprocess.check_output(["git", "ls-files", "*.cpp", "*.cu"], cwd=ROOT, text=True).splitlines()
+)
 with ThreadPoolExecutor(os.cpu_count()) as pool:
     sys.exit(0 if all(list(pool.map(tidy, files))) else 1)

@@ -151,7 +151,9 @@ def test_importing_needs_no_framework():
 
 
 def test_doctor_says_what_it_found():
-    report = subprocess.run([sys.executable, "-m", "opsmith", "doctor", "--json"], check=True, capture_output=True)
+    report = subprocess.run(
+        [sys.executable, "-m", "opsmith", "doctor", "--json"], check=True, capture_output=True
+    )
     components = {row["name"]: row for row in json.loads(report.stdout)}
     assert components["runtime"]["version"].startswith("13.")
     assert "cuda:0" in components or "cpu kernels" in components["GPU"]["detail"]

@@ -10,14 +10,21 @@ pytestmark = pytest.mark.gpu
 
 def operands(k, distribution, **parameters):
     shapes = [(384, k), (k, 512)]
-    return [ops.fill(torch.empty(s, device="cuda"), distribution, seed=i, **parameters) for i, s in enumerate(shapes)]
+    return [
+        ops.fill(torch.empty(s, device="cuda"), distribution, seed=i, **parameters)
+        for i, s in enumerate(shapes)
+    ]
 
 
 def assert_as_good_as_cublas(a, b):
     exact = a.double() @ b.double()
     scale = a.double().abs() @ b.double().abs()
-    ours, theirs = ((result - exact).abs() / scale for result in (ops.matmul(a, b, kernel="cute.hopper_fp32"), a @ b))
-    print(f"K = {a.shape[1]}: largest error {ours.max() / theirs.max():.2f}×, RMS {ours.norm() / theirs.norm():.2f}×")
+    ours, theirs = (
+        (result - exact).abs() / scale for result in (ops.matmul(a, b, kernel="cute.hopper_fp32"), a @ b)
+    )
+    print(
+        f"K = {a.shape[1]}: largest error {ours.max() / theirs.max():.2f}×, RMS {ours.norm() / theirs.norm():.2f}×"
+    )
     assert ours.max() <= 2 * theirs.max()
     assert ours.norm() <= 2 * theirs.norm()
 

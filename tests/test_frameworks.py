@@ -27,7 +27,10 @@ def test_numpy_with_negative_strides_and_read_only_memory():
 
 def test_the_result_has_the_first_inputs_type():
     assert type(ops.matmul(np.ones((2, 2), np.float32), torch.ones(2, 2))) is np.ndarray
-    assert type(ops.matmul(torch.nn.Parameter(torch.ones(2, 2), False), np.ones((2, 2), np.float32))) is torch.Tensor
+    assert (
+        type(ops.matmul(torch.nn.Parameter(torch.ones(2, 2), False), np.ones((2, 2), np.float32)))
+        is torch.Tensor
+    )
 
 
 def test_jax(device):

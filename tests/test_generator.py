@@ -54,7 +54,9 @@ def test_ranges():
     assert draw("uint8", "small_integers").unique().tolist() == [0, 1, 2]
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e5m2])
+@pytest.mark.parametrize(
+    "dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e5m2]
+)
 def test_extremes(dtype):
     limits = torch.finfo(dtype)
     wide = draw(dtype, "wide_exponents").double().abs()

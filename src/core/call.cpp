@@ -44,7 +44,7 @@ Value known_word(const Operator& op, const Parameter& parameter, const char* giv
   for (int place = 0; !rest.empty(); ++place) {
     const std::string_view word = rest.substr(0, rest.find(' '));
     if (word == wanted) {
-      Value value(word.data());
+      Value value(parameter.words + (word.data() - parameter.words));  // it ends at the next space
       value.integer = place;
       return value;
     }

@@ -22,7 +22,8 @@ bool can_sum_to(std::span<const Term> terms, int64_t target, int& budget) {
   const Term& term = terms.front();
   const int64_t fewest = target > term.rest ? ceil_div(target - term.rest, term.stride) : 0;
   for (int64_t count = std::min(term.steps, target / term.stride); count >= fewest; --count) {
-    if (--budget < 0 || can_sum_to(terms.subspan(1), target - count * term.stride, budget)) return true;
+    --budget;
+    if (budget < 0 || can_sum_to(terms.subspan(1), target - count * term.stride, budget)) return true;
   }
   return false;
 }

@@ -18,8 +18,10 @@ const Operator powers{"powers",
 
 struct Powers : Plan {
   Powers(const Problem& problem, Planner& planner)
-      : square(planner.child("matmul", {{"a", problem["x"]}, {"b", problem["x"]}, {"out", problem["square"]}})),
-        cube(planner.child("matmul", {{"a", problem["square"]}, {"b", problem["x"]}, {"out", problem["cube"]}})) {}
+      : square(
+            planner.child("matmul", {{"a", problem["x"]}, {"b", problem["x"]}, {"out", problem["square"]}})),
+        cube(planner.child("matmul",
+                           {{"a", problem["square"]}, {"b", problem["x"]}, {"out", problem["cube"]}})) {}
 
   void run(const Context& context, const Call& call) const override {
     square.run(context, {{"a", call["x"]}, {"b", call["x"]}, {"out", call["square"]}});
@@ -34,15 +36,18 @@ struct Racy : Plan {
   void run(const Context& /*context*/, const Call& /*call*/) const override {}
 };
 
-const KernelOf<Powers> composite({.name = "composite", .operators = "powers", .device = DeviceKind::cpu}, __FILE__, library);
+const KernelOf<Powers> composite({.name = "composite", .operators = "powers", .device = DeviceKind::cpu},
+                                 __FILE__, library);
 
 // Three kernels with no estimate, defined in an order that isn't the one they should be tried in.
-const Operator ranked{"ranked", {input("x")}, [](const Problem& problem) -> Result { return {{problem["x"]}}; }, library};
+const Operator ranked{
+    "ranked", {input("x")}, [](const Problem& problem) -> Result { return {{problem["x"]}}; }, library};
 struct Idle : Plan {
   void run(const Context& /*context*/, const Call& /*call*/) const override {}
 };
 const KernelOf<Racy> b({.name = "b", .operators = "ranked", .device = DeviceKind::cpu}, __FILE__, library);
-const KernelOf<Idle> a({.name = "a", .operators = "ranked", .device = DeviceKind::cpu, .rank = 1}, __FILE__, library);
+const KernelOf<Idle> a({.name = "a", .operators = "ranked", .device = DeviceKind::cpu, .rank = 1}, __FILE__,
+                       library);
 const KernelOf<Idle> c({.name = "c", .operators = "ranked", .device = DeviceKind::cpu}, __FILE__, library);
 
 /// A prepared argument, and an operator that reads a format of it.
@@ -55,14 +60,17 @@ struct Pattern : Prepared {
   mutable int formats_built = 0;
 };
 
-const Operator read_pattern{"read_pattern",
-                            {prepared("pattern")},
-                            [](const Problem& problem) -> Result { return {{Layout(DType::int64, problem.device(), {})}}; },
-                            library};
+const Operator read_pattern{
+    "read_pattern",
+    {prepared("pattern")},
+    [](const Problem& problem) -> Result { return {{Layout(DType::int64, problem.device(), {})}}; },
+    library};
 
 struct ReadPattern : Plan {
   struct Doubled : Prepared::Format {
-    explicit Doubled(const Pattern& pattern) : value(2 * static_cast<int64_t>(pattern.id)) { ++pattern.formats_built; }
+    explicit Doubled(const Pattern& pattern) : value(2 * static_cast<int64_t>(pattern.id)) {
+      ++pattern.formats_built;
+    }
     int64_t value;
   };
   static const Doubled& format(const Context& context, const Call& call) {
@@ -71,9 +79,12 @@ struct ReadPattern : Plan {
   }
 
   void prepare(const Context& context, const Call& call) const override { format(context, call); }
-  void run(const Context& context, const Call& call) const override { *call["out"].as<int64_t>() = format(context, call).value; }
+  void run(const Context& context, const Call& call) const override {
+    *call["out"].as<int64_t>() = format(context, call).value;
+  }
 };
-const KernelOf<ReadPattern> reader({.name = "cpu", .operators = "read_pattern", .device = DeviceKind::cpu}, __FILE__, library);
+const KernelOf<ReadPattern> reader({.name = "cpu", .operators = "read_pattern", .device = DeviceKind::cpu},
+                                   __FILE__, library);
 
 class Dispatch : public testing::Test {
  protected:
@@ -100,7 +111,8 @@ TEST_F(Dispatch, CompositePlansRunAndInherit) {
   ASSERT_EQ(decision->children.size(), 2);
   EXPECT_EQ(decision->children[0]->problem.precision(), Precision::tf32);
   EXPECT_TRUE(decision->children[0]->problem.deterministic());
-  EXPECT_EQ(decision->workspace_bytes, decision->children[0]->workspace_bytes + decision->children[1]->workspace_bytes);
+  EXPECT_EQ(decision->workspace_bytes,
+            decision->children[0]->workspace_bytes + decision->children[1]->workspace_bytes);
 }
 
 TEST_F(Dispatch, TiesBreakByRankThenNameAndModesStayOnTheirThread) {
@@ -120,7 +132,9 @@ TEST_F(Dispatch, APreparedArgumentOwnsItsFormatsAndKeysByFingerprint) {
     EXPECT_EQ(*run(cpu, "read_pattern", {{"pattern", *pattern}})[0].as<int64_t>(), 2 * pattern->id);
     EXPECT_EQ(pattern->formats_built, 1);
   }
-  const auto problem = [](const Pattern& pattern) { return Problem(Call(read_pattern, {{"pattern", pattern}})); };
+  const auto problem = [](const Pattern& pattern) {
+    return Problem(Call(read_pattern, {{"pattern", pattern}}));
+  };
   EXPECT_EQ(problem(first), problem(twin));
   EXPECT_NE(problem(first), problem(other));
 }
@@ -130,14 +144,16 @@ TEST_F(Dispatch, EveryFieldOfAProblemCounts) {
   Layout offset = x;
   offset.alignment = 4;
   const auto addmm = [&](const Layout& a, double beta, const char* precision, bool deterministic) {
-    return Problem(Call(Registry::global().find("addmm"), {{"c", x}, {"a", a}, {"b", x}, {"beta", beta}, {"precision", precision}}),
+    return Problem(Call(Registry::global().find("addmm"),
+                        {{"c", x}, {"a", a}, {"b", x}, {"beta", beta}, {"precision", precision}}),
                    deterministic);
   };
   const Problem base = addmm(x, 0.5, "highest", false);
   EXPECT_EQ(base, addmm(x, 0.25, "highest", false));  // a scalar's value is read at each run
   for (const Problem& changed :
-       {addmm(offset, 0.5, "highest", false), addmm({x.dtype, x.device, x.shape, {1, 4}}, 0.5, "highest", false),
-        addmm(x, 0, "highest", false), addmm(x, 0.5, "tf32", false), addmm(x, 0.5, "highest", true)}) {
+       {addmm(offset, 0.5, "highest", false),
+        addmm({x.dtype, x.device, x.shape, {1, 4}}, 0.5, "highest", false), addmm(x, 0, "highest", false),
+        addmm(x, 0.5, "tf32", false), addmm(x, 0.5, "highest", true)}) {
     EXPECT_NE(base, changed);
     EXPECT_NE(base.hash(), changed.hash());
     EXPECT_NE(Text(base), Text(changed));
@@ -159,7 +175,8 @@ TEST_F(Dispatch, ThreadsShareTheCacheWhileItEvicts) {
     threads.emplace_back([&, t] {
       for (int64_t k = 1 + t * 500; k <= 700 + t * 500; ++k) {
         const Tensor x = ones({k}, device);
-        ASSERT_EQ(*run(own_context(device), "matmul", {{"a", x}, {"b", x}})[0].to(Device::cpu()).as<float>(), k);
+        ASSERT_EQ(*run(own_context(device), "matmul", {{"a", x}, {"b", x}})[0].to(Device::cpu()).as<float>(),
+                  k);
       }
     });
   }

@@ -69,7 +69,7 @@ class LtProduct {
     // The heuristics read these addresses for their alignment alone.
     GemmCall stand_in;
     stand_in.addend.data = stand_in.scale_a.data = stand_in.scale_b.data =
-        reinterpret_cast<void*>(kMaxAlignment);  // NOLINT(performance-no-int-to-ptr)
+        reinterpret_cast<void*>(kMaxAlignment);
     operation_ = describe(stand_in);
   }
 
