@@ -16,7 +16,7 @@ from opsmith._targets import resolve
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 OPERATORS = sorted(spec.parent.name for spec in EXAMPLES.glob("*/spec.py"))
-NEED_HOPPER = ("cutlass", "tma_gemm")
+NEED_HOPPER = ("cutlass", "fused_epilogue", "tma_gemm")
 # On a GPU these are GPU tests; elsewhere they still build.
 pytestmark = [pytest.mark.gpu] if core.gpus() else []
 
@@ -55,18 +55,39 @@ def test_template(template, tmp_path):
     assert opsmith.kernels(name) == [template.name]
 
 
-@pytest.mark.parametrize("example", OPERATORS)
-def test_example(example, tmp_path):
-    folder = Path(shutil.copytree(EXAMPLES / example, tmp_path / example))
-    try:
-        expect_builds_and_passes(folder, example in NEED_HOPPER)
-    finally:  # a replacement takes the example's kernels out of the registry that other tests see
-        shutil.rmtree(folder)
-        folder.mkdir()
-        (folder / "empty.cpp").write_text(
-            f'#include <opsmith/operator.h>\nconst opsmith::Operator op("was_{example}", {{}}, nullptr);\n'
-        )
-        opsmith.load(folder)
+@pytest.fixture
+def example(request, tmp_path_factory):
+    """A copy of an example, always at one path so that it is compiled once."""
+    name = request.param
+    folder = tmp_path_factory.getbasetemp() / name
+    shutil.copytree(EXAMPLES / name, folder)
+    yield folder
+    # A replacement takes the example's kernels out of the registry that other tests see.
+    shutil.rmtree(folder)
+    folder.mkdir()
+    (folder / "empty.cpp").write_text(
+        f'#include <opsmith/operator.h>\nconst opsmith::Operator op("was_{name}", {{}}, nullptr);\n'
+    )
+    opsmith.load(folder)
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("example", OPERATORS, indirect=True)
+def test_example(example):
+    expect_builds_and_passes(example, example.name in NEED_HOPPER)
+
+
+@pytest.mark.parametrize("example", ["fused_epilogue"], indirect=True)
+def test_the_epilogue_example_refuses_what_its_functor_would_misread(example):
+    (operator,) = resolve(example)
+    good = spec_of(operator).from_sizes(4, 16, 8).arguments(torch.bfloat16)
+    for name, tensor in good.items():
+        with pytest.raises(TypeError, match=f"{name} has dtype float64"):
+            operator(**good | {name: tensor.double()})
+        with pytest.raises(ValueError, match=f"{name} has shape"):
+            operator(**good | {name: tensor[None]})
+        with pytest.raises(ValueError, match="but must have shape"):
+            operator(**good | {name: tensor[..., 1:]})
 
 
 def test_program_without_python(tmp_path):
