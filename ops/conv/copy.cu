@@ -1,3 +1,4 @@
+#include "opsmith/device/launch.h"
 #include "passes.h"
 
 namespace opsmith::conv {
@@ -10,10 +11,10 @@ constexpr int kLeastToTranspose = 16;  // a thinner matrix leaves most of a tile
 constexpr int64_t kMostBlocks = 1 << 20;
 
 template <class Word>
-__global__ void __launch_bounds__(kThreads)
-    conv_copy(const __grid_constant__ Walk<2> walk, int64_t steps, int element_bytes,
-              const char* __restrict__ from, char* __restrict__ to) {
+__global__ void __launch_bounds__(kThreads) conv_copy(const __grid_constant__ Walk<2> walk, int64_t steps,
+                                                      int element_bytes, const char* from, char* to) {
   constexpr int64_t kPerBlock = kThreads * kUnroll;
+  device::await_previous_kernel();
   for (int64_t first = blockIdx.x * kPerBlock + threadIdx.x; first < steps; first += gridDim.x * kPerBlock) {
     Word words[kUnroll];
     int64_t offsets[kUnroll][2];
@@ -37,13 +38,13 @@ struct Transposition {
 
 template <class Word>
 __global__ void __launch_bounds__(kThreads)
-    conv_transpose(const __grid_constant__ Walk<2> matrices, Transposition t, const Word* __restrict__ from,
-                   Word* __restrict__ to) {
+    conv_transpose(const __grid_constant__ Walk<2> matrices, Transposition t, const Word* from, Word* to) {
   __shared__ Word tile[kTile][kTile + (sizeof(Word) < 4 ? 4 / sizeof(Word) : 1)];
   const int lane = threadIdx.x % kTile;
   const int first_line = threadIdx.x / kTile;
   const int64_t across = ceil_div(t.columns, kTile);
   const int64_t down = ceil_div(t.rows, kTile);
+  device::await_previous_kernel();
   for (int64_t index = blockIdx.x; index < t.tiles; index += gridDim.x) {
     int64_t offsets[2];
     matrices.locate(index / (across * down), offsets);
@@ -102,16 +103,16 @@ void Copy::run(const Context& context, const void* from, void* to) const {
   const int64_t steps = walk_.steps();
   visit_word(element_bytes_ * width_, [&]<class Word>(Word) {
     if (rows_ == 0) {
-      conv_copy<Word><<<min(ceil_div(steps, kThreads * kUnroll), kMostBlocks), kThreads, 0, context.stream>>>(
-          walk_, steps, element_bytes_, static_cast<const char*>(from), static_cast<char*>(to));
+      device::launch(context, {min(ceil_div(steps, kThreads * kUnroll), kMostBlocks), kThreads},
+                     conv_copy<Word>, walk_, steps, element_bytes_, static_cast<const char*>(from),
+                     static_cast<char*>(to));
     } else if constexpr (sizeof(Word) <= 8) {
       const int64_t tiles = steps * ceil_div(rows_, kTile) * ceil_div(columns_, kTile);
-      conv_transpose<<<min(tiles, kMostBlocks), kThreads, 0, context.stream>>>(
-          walk_, {rows_, row_stride_, columns_, column_stride_, tiles}, static_cast<const Word*>(from),
-          static_cast<Word*>(to));
+      device::launch(context, {min(tiles, kMostBlocks), kThreads}, conv_transpose<Word>, walk_,
+                     {rows_, row_stride_, columns_, column_stride_, tiles}, static_cast<const Word*>(from),
+                     static_cast<Word*>(to));
     }
   });
-  OPSMITH_CUDA(cudaGetLastError());
 }
 
 }  // namespace opsmith::conv

@@ -18,9 +18,9 @@ int lanes_for(int64_t channels) {
 }  // namespace
 
 Tiling::Tiling(const Convolution& conv, const Config& config, int64_t rows, int64_t strips)
-    : block(lanes_for(conv.groups), kThreads / lanes_for(conv.groups)),
-      channel_blocks(ceil_div(conv.groups, block.x)),
-      strip_blocks(ceil_div(conv.batch * strips, block.y)),
+    : lanes(lanes_for(conv.groups)),
+      channel_blocks(ceil_div(conv.groups, lanes)),
+      strip_blocks(ceil_div(conv.batch * strips, kThreads / lanes)),
       // Even, so that every segment of an upsampled image starts in the same phase.
       segment_rows(round_up(ceil_div(rows, std::clamp<int64_t>(config["segments"], 1, kMostSegments)), 2)),
       segments(ceil_div(rows, segment_rows)) {}

@@ -3,11 +3,12 @@
 // channels.
 #pragma once
 
+#include "opsmith/device/launch.h"
 #include "opsmith/element.h"
 #include "staging.h"
 
 #ifdef __CUDACC__
-#include "device.h"
+#include "ptx.cuh"
 #endif
 
 namespace opsmith::conv::depthwise {
@@ -23,11 +24,11 @@ inline constexpr Needs kNeeds{.x = Format::channels_last,
                               .y = Format::channels_last,
                               .fuses = Needs::Fuses::bias_and_relu};
 
-/// How a block's threads divide into channels (x) and strips (y), and an image's rows into segments.
+/// How a block's threads divide into channels and strips, and an image's rows into segments.
 struct Tiling {
   Tiling(const Convolution& conv, const Config& config, int64_t rows, int64_t strips);
 
-  dim3 block;
+  int lanes;  ///< channels for each block; its other threads take further strips
   int channel_blocks;
   int64_t strip_blocks;  ///< for the whole batch
   int segment_rows;

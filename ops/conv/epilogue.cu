@@ -1,3 +1,5 @@
+#include "opsmith/device/activation.cuh"
+#include "opsmith/device/launch.h"
 #include "opsmith/element.h"
 #include "passes.h"
 
@@ -20,6 +22,7 @@ __global__ void __launch_bounds__(kThreads)
   using A = Accumulator<T>;
   using Values = Run<T, kWidth>;
   const int64_t bias_stride = walk.strides[0][kBias] / kWidth;
+  device::await_previous_kernel();
   for (int64_t step = int64_t{blockIdx.x} * kThreads + threadIdx.x; step < steps;
        step += int64_t{gridDim.x} * kThreads) {
     int64_t offsets[4];
@@ -33,9 +36,10 @@ __global__ void __launch_bounds__(kThreads)
       values[i] = static_cast<A>(run.values[i]);
       if (bias) values[i] += static_cast<A>(bias[offsets[kBias] + i * bias_stride]);
     }
+    if constexpr (sizeof(T) == 2) device::activate_registers<0, kWidth>(activation, values);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      if constexpr (std::is_floating_point_v<A>) values[i] = activate(activation, values[i]);
+      if constexpr (std::is_floating_point_v<T>) values[i] = activate(activation, values[i]);
       run.values[i] = static_cast<T>(values[i] + static_cast<A>(added.values[i]));
     }
     *reinterpret_cast<Values*>(y + offsets[kY]) = run;
@@ -64,12 +68,11 @@ void Epilogue::run(const Context& context, const void* sums, const void* bias, c
   visit(dtype_, [&]<class T>(std::type_identity<T>) {
     if constexpr (std::is_floating_point_v<T> || sizeof(T) == 2 || std::is_same_v<T, int32_t>) {
       const auto kernel = vectorized_ ? conv_epilogue<T, kMaxAlignment / sizeof(T)> : conv_epilogue<T, 1>;
-      kernel<<<min(ceil_div(steps, kThreads), kMostBlocks), kThreads, 0, context.stream>>>(
-          walk_, steps, activation_, static_cast<const T*>(sums), static_cast<const T*>(bias),
-          static_cast<const T*>(residual), static_cast<T*>(y));
+      device::launch(context, {min(ceil_div(steps, kThreads), kMostBlocks), kThreads}, kernel, walk_, steps,
+                     activation_, static_cast<const T*>(sums), static_cast<const T*>(bias),
+                     static_cast<const T*>(residual), static_cast<T*>(y));
     }
   });
-  OPSMITH_CUDA(cudaGetLastError());
 }
 
 }  // namespace opsmith::conv

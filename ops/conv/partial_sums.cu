@@ -1,3 +1,4 @@
+#include "opsmith/device/launch.h"
 #include "opsmith/element.h"
 #include "passes.h"
 
@@ -8,19 +9,23 @@ constexpr int kElements = 32;  // of the weight, for each block
 constexpr int kLanes = 16;     // threads that share an element
 
 __global__ void __launch_bounds__(kElements* kLanes)
-    conv_add_shares(const __grid_constant__ Walk<2> walk, int64_t elements, int parts,
-                    const float* __restrict__ shares, void* weight, DType dtype) {
+    conv_add_shares(const __grid_constant__ Walk<2> walk, int64_t elements, int parts, const float* shares,
+                    void* weight, DType dtype) {
   __shared__ float totals[kLanes][kElements];
-  const int64_t element = int64_t{blockIdx.x} * kElements + threadIdx.x;
+  const int place = threadIdx.x % kElements;
+  const int first_part = threadIdx.x / kElements;
+  const int64_t element = int64_t{blockIdx.x} * kElements + place;
+  device::await_previous_kernel();
+
   float total = 0;
   if (element < elements) {
 #pragma unroll 8
-    for (int part = threadIdx.y; part < parts; part += kLanes) total += shares[part * elements + element];
+    for (int part = first_part; part < parts; part += kLanes) total += shares[part * elements + element];
   }
-  totals[threadIdx.y][threadIdx.x] = total;
+  totals[first_part][place] = total;
   __syncthreads();
-  if (threadIdx.y > 0 || element >= elements) return;
-  for (int lane = 1; lane < kLanes; ++lane) total += totals[lane][threadIdx.x];
+  if (first_part > 0 || element >= elements) return;
+  for (int lane = 1; lane < kLanes; ++lane) total += totals[lane][place];
   int64_t offsets[2];
   walk.locate(element, offsets);
   store_as(weight, dtype, offsets[1], total);
@@ -43,9 +48,8 @@ PartialSums::PartialSums(const Layout& weight, int parts, Planner& planner)
 
 void PartialSums::run(const Context& context, void* weight) const {
   const int64_t elements = walk_.steps();
-  conv_add_shares<<<ceil_div(elements, kElements), dim3(kElements, kLanes), 0, context.stream>>>(
-      walk_, elements, parts_, shares(context), weight, dtype_);
-  OPSMITH_CUDA(cudaGetLastError());
+  device::launch(context, {ceil_div(elements, kElements), kElements * kLanes}, conv_add_shares, walk_,
+                 elements, parts_, shares(context), weight, dtype_);
 }
 
 }  // namespace opsmith::conv

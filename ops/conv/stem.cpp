@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "opsmith/device/launch.h"
+
 namespace opsmith::conv::stem {
 namespace {
 
@@ -69,14 +71,14 @@ double estimate_seconds(const Problem& problem) {
          needs_of(conv).extra_seconds(conv, problem);
 }
 
-int blocks_for(const void* kernel, int threads, int shared_bytes, const Gpu& gpu, int tiles, int teams) {
-  OPSMITH_CUDA(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_memory_per_block));
+int blocks_for(const void* kernel, int threads, int shared_bytes, const Context& context, int tiles,
+               int teams) {
+  device::allow_full_shared_memory(context, kernel);
   int per_multiprocessor = 0;
   OPSMITH_CUDA(
       cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_multiprocessor, kernel, threads, shared_bytes));
   require(per_multiprocessor > 0, "no block with ", shared_bytes, " bytes of shared memory fits this GPU");
-  return std::clamp(per_multiprocessor * gpu.multiprocessors / teams, 1, tiles);
+  return std::clamp(per_multiprocessor * context.gpu().multiprocessors / teams, 1, tiles);
 }
 
 }  // namespace opsmith::conv::stem

@@ -6,7 +6,7 @@
 #include "staging.h"
 
 #ifdef __CUDACC__
-#include "device.h"
+#include "ptx.cuh"
 #endif
 
 namespace opsmith::conv::stem {
@@ -50,7 +50,8 @@ double estimate_seconds(const Problem& problem);
 
 /// Lets a kernel use the GPU's whole shared memory, and returns how many persistent blocks should share the
 /// tiles when `teams` such sets of blocks run at once.
-int blocks_for(const void* kernel, int threads, int shared_bytes, const Gpu& gpu, int tiles, int teams);
+int blocks_for(const void* kernel, int threads, int shared_bytes, const Context& context, int tiles,
+               int teams);
 
 #ifdef __CUDACC__
 /// A pixel's channels, or zeros if it isn't `inside`.

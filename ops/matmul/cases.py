@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from opsmith._epilogue import ACTIVATIONS
 from opsmith.spec import Case, Operand, SameAs, tensor
 
-from .reference import ACTIVATIONS, COMPLEX, FLOATS, FP8, HALVES
+from .reference import COMPLEX, FLOATS, FP8, HALVES
 
 # Each with the device that it needs, if the CPU would be too slow.
 SIZES = (

@@ -1,12 +1,12 @@
 """What the matmul family means in PyTorch, and what its rounding errors are proportional to."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from opsmith._epilogue import ACTIVATIONS, epilogue_scale
 from opsmith.spec import ErrorScale
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -14,15 +14,6 @@ FLOATS = (*HALVES, torch.float32, torch.float64)
 COMPLEX = (torch.complex64, torch.complex128)
 INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-    "silu": functional.silu,
-    "sigmoid": torch.sigmoid,
-}
-STEEPEST = 1.13  # no activation's slope is greater
 
 
 def product(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
@@ -110,16 +101,7 @@ def layer_scale(
     residual: Tensor | None = None,
 ) -> ErrorScale:
     summed, value = x.abs() @ weight.abs().t(), x @ weight.t()
-    stages = torch.zeros_like(summed)
-    if bias is not None:
-        stages, summed, value = value.abs(), summed + bias.abs(), value + bias
-    if activation:
-        stages, summed = (stages + value.abs()) * STEEPEST, summed * STEEPEST
-        value = ACTIVATIONS[activation](value)
-        summed = summed + value.abs()
-    if residual is not None:
-        stages, summed = stages + value.abs(), summed + residual.abs()
-    return ErrorScale(summed, x.shape[-1], stages)
+    return epilogue_scale(value, summed, x.shape[-1], bias, activation, residual)
 
 
 def gated_scale(x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str = "silu") -> ErrorScale:

@@ -23,7 +23,7 @@ struct Filtering {
   void* target;
   int64_t bias_stride;
   Span rows, columns;
-  int batch, channels, channel_blocks, strips, segment_rows, segments;
+  int batch, channels, lanes, channel_blocks, strips, segment_rows, segments;
   bool flipped;
   float least;  ///< 0 for a ReLU
 };
@@ -33,9 +33,9 @@ __device__ void load_filter(const Filtering& f, int first_channel, float (&filte
   // Filters are stored channel after channel, so the block reads them together.
   constexpr int kSize = kTaps * kTaps;
   __shared__ float staged[kMostLanes][kSize | 1];
-  const int count = min(static_cast<int>(blockDim.x), f.channels - first_channel) * kSize;
+  const int count = min(f.lanes, f.channels - first_channel) * kSize;
   const T* first = static_cast<const T*>(f.filter) + int64_t{first_channel} * kSize;
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  const int thread = threadIdx.x;
 #pragma unroll
   for (int i = 0; i < kMostLanes * kSize; i += kThreads) {
     const unsigned index = thread + i;
@@ -44,7 +44,8 @@ __device__ void load_filter(const Filtering& f, int first_channel, float (&filte
   }
   __syncthreads();
 #pragma unroll
-  for (int tap = 0; tap < kSize; ++tap) filter[tap / kTaps][tap % kTaps] = staged[threadIdx.x][tap];
+  for (int tap = 0; tap < kSize; ++tap)
+    filter[tap / kTaps][tap % kTaps] = staged[threadIdx.x & (f.lanes - 1)][tap];
 }
 
 /// Each step reads `kDown` source rows and completes `kUp` target rows. Slot `a` of `sums` holds the
@@ -57,12 +58,13 @@ __global__ void __launch_bounds__(kThreads, blocks_for(kTaps* kTaps + slots_of(k
   constexpr int kRead = read_of(kTaps, kDown, kUp);
   constexpr int kSlots = slots_of(kTaps, kDown);
 
-  const int first_channel = blockIdx.x % f.channel_blocks * blockDim.x;
+  const int first_channel = blockIdx.x % f.channel_blocks * f.lanes;
   const int segment = blockIdx.x / f.channel_blocks % f.segments;
-  const int strip = blockIdx.x / f.channel_blocks / f.segments * blockDim.y + threadIdx.y;
-  const int channel = first_channel + threadIdx.x;
+  const int strip = blockIdx.x / f.channel_blocks / f.segments * (kThreads / f.lanes) + threadIdx.x / f.lanes;
+  const int channel = first_channel + (threadIdx.x & (f.lanes - 1));
   const int64_t image = strip / f.strips;
   float filter[kTaps][kTaps];
+  device::await_previous_kernel();
   load_filter<T>(f, first_channel, filter);
   if (channel >= f.channels || image >= f.batch) return;
 
@@ -197,6 +199,7 @@ class DepthwiseFilter : public StagedPlan {
                               .columns = span_of(c, c.width),
                               .batch = static_cast<int>(c.batch),
                               .channels = static_cast<int>(c.groups),
+                              .lanes = tiling_.lanes,
                               .channel_blocks = tiling_.channel_blocks,
                               .strips = static_cast<int>(strips_of(c)),
                               .segment_rows = tiling_.segment_rows,
@@ -206,10 +209,9 @@ class DepthwiseFilter : public StagedPlan {
     visit_variant(c, [&]<class T, int kTaps, int kStride>() {
       const auto kernel =
           forward ? depthwise_filter<T, kTaps, kStride, 1> : depthwise_filter<T, kTaps, 1, kStride>;
-      kernel<<<tiling_.channel_blocks * tiling_.strip_blocks * tiling_.segments, tiling_.block, 0,
-               context.stream>>>(filtering);
+      device::launch(context, {tiling_.channel_blocks * tiling_.strip_blocks * tiling_.segments, kThreads},
+                     kernel, filtering);
     });
-    OPSMITH_CUDA(cudaGetLastError());
   }
 
   Tiling tiling_;

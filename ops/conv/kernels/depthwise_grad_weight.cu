@@ -17,7 +17,7 @@ struct Correlation {
   const void *x, *dy;
   float* shares;
   int height, width, out_height, out_width, top_padding, left_padding;
-  int channels, channel_blocks, strips, all_strips, strip_step, segment_rows, segments;
+  int channels, lanes, channel_blocks, strips, all_strips, strip_step, segment_rows, segments;
 };
 
 /// Each step reads `kStride` rows of x and one of dy. Slot `a` of `window` holds the row of dy from `a` steps
@@ -91,23 +91,26 @@ __global__ void __launch_bounds__(kThreads, blocks_for(values_of(kTaps, kStride)
     depthwise_grad_weight(const Correlation c) {
   constexpr int kSize = kTaps * kTaps;
   __shared__ float staged[kSize][kThreads];
+  const int lane = threadIdx.x % c.lanes;
+  const int team = threadIdx.x / c.lanes;
+  const int teams = kThreads / c.lanes;
   const int part = blockIdx.x / c.channel_blocks;
-  const int channel = blockIdx.x % c.channel_blocks * blockDim.x + threadIdx.x;
+  const int channel = blockIdx.x % c.channel_blocks * c.lanes + lane;
 
+  device::await_previous_kernel();
   float sums[kTaps][kTaps] = {};
-  for (int strip = part / c.segments * blockDim.y + threadIdx.y; channel < c.channels && strip < c.all_strips;
+  for (int strip = part / c.segments * teams + team; channel < c.channels && strip < c.all_strips;
        strip += c.strip_step)
     add_strip<T, kTaps, kStride>(c, channel, strip, part % c.segments, sums);
 
 #pragma unroll
-  for (int tap = 0; tap < kSize; ++tap)
-    staged[tap][threadIdx.y * blockDim.x + threadIdx.x] = sums[tap / kTaps][tap % kTaps];
+  for (int tap = 0; tap < kSize; ++tap) staged[tap][threadIdx.x] = sums[tap / kTaps][tap % kTaps];
   __syncthreads();
 #pragma unroll 1
-  for (int tap = threadIdx.y; channel < c.channels && tap < kSize; tap += blockDim.y) {
+  for (int tap = team; channel < c.channels && tap < kSize; tap += teams) {
     float total = 0;
 #pragma unroll 4
-    for (int thread = threadIdx.x; thread < kThreads; thread += blockDim.x) total += staged[tap][thread];
+    for (int thread = lane; thread < kThreads; thread += c.lanes) total += staged[tap][thread];
     c.shares[(int64_t{part} * kSize + tap) * c.channels + channel] = total;
   }
 }
@@ -143,18 +146,18 @@ class DepthwiseGradWeight : public StagedPlan {
                                   .top_padding = static_cast<int>(c.height.padding),
                                   .left_padding = static_cast<int>(c.width.padding),
                                   .channels = static_cast<int>(c.groups),
+                                  .lanes = tiling_.lanes,
                                   .channel_blocks = tiling_.channel_blocks,
                                   .strips = static_cast<int>(strips_of(c)),
                                   .all_strips = static_cast<int>(c.batch * strips_of(c)),
-                                  .strip_step = static_cast<int>(strip_blocks_ * tiling_.block.y),
+                                  .strip_step = strip_blocks_ * kThreads / tiling_.lanes,
                                   .segment_rows = tiling_.segment_rows,
                                   .segments = tiling_.segments};
     visit_variant(c, [&]<class T, int kTaps, int kStride>() {
-      depthwise_grad_weight<T, kTaps, kStride>
-          <<<tiling_.channel_blocks * strip_blocks_ * tiling_.segments, tiling_.block, 0, context.stream>>>(
-              correlation);
+      device::launch(context, {tiling_.channel_blocks * strip_blocks_ * tiling_.segments, kThreads},
+                     depthwise_grad_weight<T, kTaps, kStride>, correlation);
     });
-    OPSMITH_CUDA(cudaGetLastError());
+
     sums_.run(context, at.weight);
   }
 

@@ -169,7 +169,7 @@ class StemForward : public StagedPlan {
     }
 
     grid_.y = ceil_div(stem.filters, groups * kGroup);
-    grid_.x = blocks_for(reinterpret_cast<const void*>(kernel_), kThreads, places_.bytes, problem.gpu(),
+    grid_.x = blocks_for(reinterpret_cast<const void*>(kernel_), kThreads, places_.bytes, planner.context(),
                          stem.tiles(), grid_.y);
     planner.uses_tensor_cores();
   }

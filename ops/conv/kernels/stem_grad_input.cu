@@ -180,7 +180,7 @@ class StemGradInput : public StagedPlan {
                                              : instance_of<__nv_bfloat16>(places_.blocks);
 
     grid_ = blocks_for(reinterpret_cast<const void*>(kernel_), 32 * places_.warps, places_.bytes,
-                       problem.gpu(), stem.batch * places_.down * places_.across, 1);
+                       planner.context(), stem.batch * places_.down * places_.across, 1);
     planner.uses_tensor_cores();
   }
 

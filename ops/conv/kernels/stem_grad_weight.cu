@@ -147,7 +147,7 @@ class StemGradWeight : public StagedPlan {
 
     grid_.y = ceil_div(stem.filters, kFilters);
     grid_.z = ceil_div(pairs, kWarps * kManyPairs);
-    grid_.x = blocks_for(reinterpret_cast<const void*>(kernel_), kThreads, places_.bytes, problem.gpu(),
+    grid_.x = blocks_for(reinterpret_cast<const void*>(kernel_), kThreads, places_.bytes, planner.context(),
                          stem.tiles(), grid_.y * grid_.z);
     sums_ = PartialSums(conv().weight, grid_.x, planner);
     planner.uses_tensor_cores();

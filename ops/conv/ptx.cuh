@@ -1,7 +1,7 @@
 // The PTX that the convolution kernels use. All of it runs on Ampere and later.
 #pragma once
 
-#include "opsmith/element.h"
+#include "opsmith/device/mma_sync.cuh"
 
 namespace opsmith::conv {
 
@@ -61,23 +61,10 @@ __device__ uint32_t pack(float low, float high) {
   return pair;
 }
 
-/// sums (16×8) += a (16×16) @ b (16×8). With g = lane / 4 and t = lane % 4, a lane holds
-/// - of a: rows g (x, z) and g + 8 (y, w), at depths 2t, 2t + 1 (x, y) and 2t + 8, 2t + 9 (z, w);
-/// - of b: column g, at the same depths;
-/// - of sums: columns 2t and 2t + 1 of row g, then of row g + 8.
+/// device::mma_sync, on fragments as vector loads give them.
 template <class T>
 __device__ void mma(float (&sums)[4], uint4 a, uint2 b) {
-#define OPSMITH_MMA(type)                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
-  if constexpr (std::is_same_v<T, __half>) {
-    OPSMITH_MMA("f16");
-  } else {
-    OPSMITH_MMA("bf16");
-  }
-#undef OPSMITH_MMA
+  device::mma_sync<T>(sums, {a.x, a.y, a.z, a.w}, b.x, b.y);
 }
 
 __device__ inline uint32_t shared_address(const void* pointer) {

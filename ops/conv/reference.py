@@ -1,0 +1,126 @@
+"""What convolution and its gradients mean in PyTorch, and what their errors are proportional to."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opsmith._epilogue import ACTIVATIONS, epilogue_scale
+from opsmith.spec import ErrorScale
+
+Shape = Sequence[int]
+
+
+def per_axis(value: int | Shape, axes: int) -> list[int]:
+    values = [value] if isinstance(value, int) else list(value)
+    return values * axes if len(values) == 1 else values
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, **window: Any) -> Tensor:
+    if x.dtype == torch.int8:  # PyTorch has no int8 convolution, and float64 is exact at these sizes
+        return (
+            convolve(x.double(), weight.double(), None if bias is None else bias.double(), **window)
+            .round()
+            .long()
+            .int()
+        )
+    with warnings.catch_warnings(action="ignore"):  # that uneven "same" padding costs a copy
+        result: Tensor = getattr(functional, f"conv{weight.dim() - 2}d")(x, weight, bias, **window)
+    return result
+
+
+def fused(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    **window: Any,
+) -> Tensor:
+    result = ACTIVATIONS[activation](convolve(x, weight, bias, **window))
+    return result if residual is None else result + residual
+
+
+def backward(
+    x: Tensor,
+    weight: Tensor,
+    grad_output: Tensor,
+    which: int,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The gradient of `x` (which=0) or of `weight` (which=1)."""
+    axes = weight.dim() - 2
+    if x.dim() == axes + 1:
+        result = backward(x[None], weight, grad_output[None], which, stride, padding, dilation, groups)
+        return result if which else result[0]
+    dilation, sizes = per_axis(dilation, axes), x.shape
+    if padding == "same":
+        reach = [step * (taps - 1) for step, taps in zip(dilation, weight.shape[2:], strict=True)]
+        padding = [total // 2 for total in reach]
+        x = functional.pad(x, [side for total in reversed(reach) for side in (0, total % 2)])
+    padding = per_axis(0 if padding == "valid" else padding, axes)
+    wanted = [which == 0, which == 1, False]
+    gradient: Tensor = torch.ops.aten.convolution_backward(
+        grad_output,
+        x,
+        weight,
+        None,
+        per_axis(stride, axes),
+        padding,
+        dilation,
+        False,
+        [0] * axes,
+        groups,
+        wanted,
+    )[which]
+    return gradient if which or x.shape == sizes else gradient[tuple(map(slice, sizes))]
+
+
+def unread(shape: Shape, like: Tensor) -> Tensor:
+    """A tensor of which PyTorch needs only the shape, in the format of `like` so that it isn't copied."""
+    if like.dim() == len(shape) > 3 and like.stride(1) == 1 < like.shape[1]:
+        return like.new_empty([shape[0], *shape[2:], shape[1]]).movedim(-1, 1)
+    return like.new_empty(shape)
+
+
+def input_gradient(input_shape: Shape, weight: Tensor, grad_output: Tensor, **window: Any) -> Tensor:
+    return backward(unread(input_shape, grad_output), weight, grad_output, 0, **window)
+
+
+def weight_gradient(x: Tensor, weight_shape: Shape, grad_output: Tensor, **window: Any) -> Tensor:
+    return backward(x, unread(weight_shape, x), grad_output, 1, **window)
+
+
+def layer_scale(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    **window: Any,
+) -> ErrorScale:
+    summed, terms = convolve(x.double().abs(), weight.double().abs(), **window), math.prod(weight.shape[1:])
+    if bias is None and activation is None and residual is None:
+        return ErrorScale(summed, terms)
+    by_channel = None if bias is None else bias.reshape(-1, *[1] * (weight.dim() - 2))
+    value = convolve(x.double(), weight.double(), **window)
+    return epilogue_scale(value, summed, terms, by_channel, activation, residual)
+
+
+def input_gradient_scale(
+    input_shape: Shape, weight: Tensor, grad_output: Tensor, **window: Any
+) -> ErrorScale:
+    terms = weight.shape[0] // window.get("groups", 1) * math.prod(weight.shape[2:])
+    return ErrorScale(input_gradient(input_shape, weight.abs(), grad_output.abs(), **window), terms)
+
+
+def weight_gradient_scale(x: Tensor, weight_shape: Shape, grad_output: Tensor, **window: Any) -> ErrorScale:
+    terms = grad_output.numel() // max(weight_shape[0], 1)
+    return ErrorScale(weight_gradient(x.abs(), weight_shape, grad_output.abs(), **window), terms)
