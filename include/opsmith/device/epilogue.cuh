@@ -22,16 +22,18 @@ struct Fragment {
   __device__ int row(int half) const { return first_row + lane() / 4 + 8 * half; }
   __device__ int column(int group) const { return first_column + 8 * group + 2 * (lane() % 4); }
 
-  /// Sets each value to `function(value, element)`, for an operand that is constant along rows or columns.
+  /// Sets each value to `function(value, element)`, for an operand with one element for each row.
   template <class Function>
-  __device__ void combine_vector(const MatrixView& operand, const Function& function) const {
-    if (operand.column_stride == 0) {
-      const float by_half[] = {operand.load<float>(batch, min(row(0), rows - 1), 0),
-                               operand.load<float>(batch, min(row(1), rows - 1), 0)};
+  __device__ void combine_by_row(const MatrixView& operand, const Function& function) const {
+    const float by_half[] = {operand.load<float>(batch, min(row(0), rows - 1), 0),
+                             operand.load<float>(batch, min(row(1), rows - 1), 0)};
 #pragma unroll
-      for (int i = 0; i < 4 * kGroups; ++i) values[i] = function(values[i], by_half[i / 2 % 2]);
-      return;
-    }
+    for (int i = 0; i < 4 * kGroups; ++i) values[i] = function(values[i], by_half[i / 2 % 2]);
+  }
+
+  /// The same for an operand with one element for each column.
+  template <class Function>
+  __device__ void combine_by_column(const MatrixView& operand, const Function& function) const {
     // The lanes share the loads and trade by shuffle, so the dtype is looked at once for 32 columns.
     float held[(kColumns + 31) / 32];
     load_columns(operand, held);
@@ -48,8 +50,11 @@ struct Fragment {
 
   /// Adds `factor` times an operand: a vector, or a row-major matrix whose pairs of columns are aligned.
   __device__ void add(const MatrixView& operand, float factor) const {
-    if (operand.row_stride == 0 || operand.column_stride == 0) {
-      combine_vector(operand, [=](float value, float element) { return fmaf(factor, element, value); });
+    const auto add_element = [=](float value, float element) { return fmaf(factor, element, value); };
+    if (operand.column_stride == 0) {
+      combine_by_row(operand, add_element);
+    } else if (operand.row_stride == 0) {
+      combine_by_column(operand, add_element);
     } else if (operand.dtype == DType::float32) {
       add_pairs<float, float2>(operand, factor, [](float2 pair) { return pair; });
     } else if (operand.dtype == DType::bfloat16) {
@@ -126,14 +131,12 @@ __device__ void apply_epilogue(const HopperParameters& p, const Fragment<kColumn
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] *= p.alpha;
   }
-  // These loops stay rolled so that the two operands share one copy of the code.
-  if constexpr (kScaled) {
-#pragma unroll 1
-    for (int pass = 0; pass < 2 && call.scale_a.data; ++pass) {
-      fragment.combine_vector(pass ? call.scale_b : call.scale_a,
-                              [](float value, float scale) { return value * scale; });
-    }
+  if (kScaled && call.scale_a.data) {
+    const auto scale = [](float value, float factor) { return value * factor; };
+    fragment.combine_by_row(call.scale_a, scale);
+    fragment.combine_by_column(call.scale_b, scale);
   }
+  // The loop stays rolled so that the addend and the residual share one copy of the code.
 #pragma unroll 1
   for (int pass = 0; pass < 2; ++pass) {
     const MatrixView& operand = pass ? call.residual : call.addend;

@@ -13,8 +13,8 @@ constexpr int kThreads = 128;
 constexpr int64_t kLongestK = 128;
 
 template <class T, int kRows, bool kBByRows>
-__global__ __launch_bounds__(kThreads) void tiny_gemm(const __grid_constant__ GemmCall call, uint32_t across,
-                                                      uint32_t down, bool vectors) {
+__global__ __launch_bounds__(kThreads, 1) void tiny_gemm(const __grid_constant__ GemmCall call,
+                                                         uint32_t across, uint32_t down, bool vectors) {
   constexpr int kWidth = 16 / sizeof(T);
   using Chunk = device::Vector<T, kWidth>;
   const uint32_t index = blockIdx.x * kThreads + threadIdx.x;
