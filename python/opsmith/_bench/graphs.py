@@ -6,7 +6,7 @@ import functools
 import gc
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,43 +27,34 @@ class _KernelNode(ctypes.Structure):
     )
 
 
-def capture(work: Callable[[], Any], pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
+def capture(graph: torch.cuda.CUDAGraph, work: Callable[[], Any], pool: Any) -> Any:
     """Captures on the current stream. `torch.cuda.graph` would also collect garbage, which is slow."""
-    graph = torch.cuda.CUDAGraph(keep_graph=True)
-    with _without_collection(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty|Synchronization debug mode")
+        if gc.isenabled():  # destroying an old graph would invalidate the capture
+            gc.disable()
+            undo.callback(gc.enable)
+        # So would synchronising, which in this mode raises before it does.
+        undo.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+        torch.cuda.set_sync_debug_mode("error")
         graph.capture_begin(pool=pool)
-        try:
-            result = work()
-            graph.capture_end()
-        except BaseException:
-            _abandon(graph, pool)
-            raise
-    return graph, result
+        undo.callback(_end, graph, pool)
+        return work()
 
 
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Destroying an old graph would invalidate the capture."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-def _abandon(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+def _end(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
     try:
         graph.capture_end()
     except RuntimeError:
         # After an invalid capture PyTorch leaves its allocator and its generator in capture mode.
         with contextlib.suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-        empty = torch.cuda.CUDAGraph(keep_graph=True)
-        empty.capture_begin()
-        empty.capture_end()
+        with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+            empty = torch.cuda.CUDAGraph(keep_graph=True)
+            empty.capture_begin()
+            empty.capture_end()
+        raise
 
 
 @functools.cache

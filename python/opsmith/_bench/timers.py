@@ -94,7 +94,8 @@ class GraphTimer(HostTimer):
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-        self._graphs: list[torch.cuda.CUDAGraph] = []  # the pool can be used only while one of them lives
+        # All are kept, failed ones too: destroying one frees the cuBLAS workspace that the others use.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def prepare(self, call: Call, operands: Operands, scope: Scope) -> tuple[Trial, Any]:
         writes, eager = operands.writes(), call(operands.sets[0])
@@ -130,9 +131,8 @@ class GraphTimer(HostTimer):
             graph.reset()
 
     def _capture(self, work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
-        graph, result = graphs.capture(work, self._pool)
-        self._graphs.append(graph)
-        return graph, result
+        self._graphs.append(graph := torch.cuda.CUDAGraph(keep_graph=True))
+        return graph, graphs.capture(graph, work, self._pool)
 
     def _sample(self, order: Sequence[Trial]) -> list[float]:
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in order]
