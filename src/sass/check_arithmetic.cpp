@@ -17,14 +17,28 @@ bool converts_float64(const Instruction& each) {
 // Every integer division starts from a reciprocal of the divisor, rounded up.
 bool starts_integer_division(const Instruction& each) { return each.is({"I2F"}) && each.has("RP"); }
 
+// Functions such as tanh(double) widen a power of two that they made in fp32, which is not the kernel's data.
+bool widens_data(const std::vector<Instruction>& code, int at) {
+  constexpr int kLookBack = 64;
+  const Instruction& each = code[at];
+  if (!each.is({"F2F"}) || !each.modifiers.starts_with(".F64.F32") || each.operands.empty()) return false;
+  for (int i = at - 1; i >= std::max(at - kLookBack, 0); --i) {
+    const std::vector<Operand>& operands = code[i].operands;
+    if (!operands.empty() && operands[0].is(Operand::Kind::kRegister) &&
+        operands[0].reg == each.operands.back().reg) {
+      return !code[i].is({"FRND", "MUFU"});
+    }
+  }
+  return true;
+}
+
 // A float64 kernel's library calls use some fp32 too, but don't widen fp32 data.
 bool is_float32_kernel(const std::vector<Instruction>& code) {
-  const auto widens = [](const Instruction& each) {
-    return each.is({"F2F"}) && each.modifiers.starts_with(".F64.F32");
-  };
-  return std::ranges::any_of(code, widens) ||
-         std::ranges::count_if(code, &Instruction::is_float32_arithmetic) >
-             std::ranges::count_if(code, &Instruction::is_float64_arithmetic);
+  for (int i = 0; i < static_cast<int>(code.size()); ++i) {
+    if (widens_data(code, i)) return true;
+  }
+  return std::ranges::count_if(code, &Instruction::is_float32_arithmetic) >
+         std::ranges::count_if(code, &Instruction::is_float64_arithmetic);
 }
 
 void check_float64(const Subject& subject, KernelReport& report) {

@@ -32,7 +32,7 @@ extern "C" __global__ void sine_with_its_slow_path(float4* data, int count) {
 }
 
 extern "C" __global__ void float64_throughout(double2* data, int count) {
-  for (int i = threadIdx.x; i < count; i += 256) data[i] = {exp(data[i].x) / data[i].y, log(data[i].y)};
+  for (int i = threadIdx.x; i < count; i += 256) data[i] = {exp(data[i].x) / data[i].y, tanh(log(data[i].y))};
 }
 
 extern "C" __global__ void printf_arguments(const int* values) {
