@@ -19,6 +19,13 @@ const DLPackExchangeAPI* exchange_api(nb::handle type) {
 
 nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 
+nb::handle dtype_name(DType dtype) {
+  static nb::handle names[kDTypeCount];  // guarded by the GIL
+  nb::handle& name = names[static_cast<int>(dtype)];
+  if (!name) name = interned(name_of(dtype));
+  return name;
+}
+
 bool is_true(const nb::object& object) { return object.ptr() == Py_True; }
 
 }  // namespace
@@ -117,7 +124,7 @@ nb::object Framework::allocate(const Layout& layout, TensorView& view, nb::handl
     return nb::cast(tensor);
   }
   nb::object array =
-      empty(to_tuple(layout.shape), to_tuple(layout.strides), name_of(layout.dtype), layout.device.is_cuda());
+      empty(to_tuple(layout.shape), to_tuple(layout.strides), dtype_name(layout.dtype), layout.device.is_cuda());
   view = exchange_ ? exchange_view(array) : this->view(array, nullptr, true).view;
   expect<Error>(view.device == layout.device && view.alignment == kMaxAlignment, "an allocator returned ",
                 static_cast<const Layout&>(view), " on ", view.device, " for ", layout, " on ",

@@ -22,9 +22,7 @@ def assert_as_good_as_cublas(a, b):
     ours, theirs = (
         (result - exact).abs() / scale for result in (ops.matmul(a, b, kernel="cute.hopper_fp32"), a @ b)
     )
-    print(
-        f"K = {a.shape[1]}: largest error {ours.max() / theirs.max():.2f}×, RMS {ours.norm() / theirs.norm():.2f}×"
-    )
+    print(f"K {len(b)}: largest {ours.max() / theirs.max():.2f}×, RMS {ours.norm() / theirs.norm():.2f}×")
     assert ours.max() <= 2 * theirs.max()
     assert ours.norm() <= 2 * theirs.norm()
 

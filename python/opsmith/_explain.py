@@ -64,8 +64,9 @@ def explain(operator: object, /, *args: Any, **kwargs: Any) -> Explanation:
 
 
 def _to_plan(fields: dict[str, Any]) -> Plan:
-    children = tuple(_to_plan(child) for child in fields["children"])
-    return Plan(**fields | {"notes": tuple(fields["notes"]), "children": children})
+    fields["notes"] = tuple(fields["notes"])
+    fields["children"] = tuple(_to_plan(child) for child in fields["children"])
+    return Plan(**fields)
 
 
 def _plan_lines(plan: Plan) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """Finding the engine's operator behind a name or a callable."""
 
+from types import FunctionType
+
 from opsmith._native import core
 
 
@@ -11,7 +13,7 @@ def operator_of(target: object) -> core.Operator:
         return core.find_operator(target)
     if isinstance(operator := getattr(target, "_operator", None), core.Operator):
         return operator
-    if callable(target) and str(getattr(target, "__module__", "")).startswith("opsmith."):
+    if isinstance(target, FunctionType) and target.__module__.startswith("opsmith."):
         return core.find_operator(target.__name__)
     raise TypeError(f"{target!r} is not an Opsmith operator or the name of one")
 
