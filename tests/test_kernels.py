@@ -18,7 +18,7 @@ def built_in():
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("OPSMITH_SEEDS", "1"))))
-@pytest.mark.parametrize(("operator", "kernel", "device"), built_in())
+@pytest.mark.parametrize(("operator", "kernel", "device"), list(built_in()))
 def test_kernel(operator, kernel, device, seed):
     result = opsmith.check(operator, kernel=kernel, device=device, seed=seed)
     if device == "cuda" and not core.gpus()[0]["hopper"] and not any(s.checked for s in result.summaries):

@@ -61,6 +61,12 @@ def test_configurations_take_turns_unless_all_are_asked_for(wrong):
     assert check(wrong / "on_cpu.cpp", kernel="wrong.in_one_configuration:unroll=3").ok
 
 
+def test_an_option_that_a_wrapper_cannot_pass_on_is_declined():
+    cases = ["4x5x6", "4x5x6,out_dtype=float32"]
+    result = check(lambda a, b, **options: torch.matmul(a, b, **options), like="matmul", cases=cases)
+    assert result.ok and (result.summaries[0].checked, result.summaries[0].declined) == (1, 1)
+
+
 def test_every_output_is_checked():
     spec = Spec(lambda x: x.max(1), [Case(x=tensor(9, 50))])
     assert check(lambda x: (x.amax(1), x.argmax(1)), like=spec).ok

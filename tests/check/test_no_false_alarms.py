@@ -1,11 +1,14 @@
 """Honest implementations must pass, whatever order they sum in and wherever they round."""
 
+import functools
 import os
 
 import pytest
 import torch
 from torch.nn import functional
 
+from opsmith._check.arithmetic import summation
+from opsmith._native import core
 from opsmith._specs import spec_of
 from opsmith.spec import Case, Spec, tensor
 from opsmith.testing import assert_correct
@@ -15,9 +18,32 @@ seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("OPSMITH_SEEDS"
 
 
 @seeds
-@pytest.mark.parametrize("name", ["matmul", "addmm", "linear", "gated_linear", "scaled_matmul"])
+@pytest.mark.parametrize("name", [op.name for op in core.operators() if not op.source])
 def test_pytorch(name, seed, device):
-    assert_correct(spec_of(name).reference, like=name, device=device, seed=seed)
+    reference = spec_of(name).reference
+
+    @functools.wraps(reference)
+    def in_float32(**arguments):
+        wide = {key: x.float() if isinstance(x, torch.Tensor) else x for key, x in arguments.items()}
+        return reference(**wide).to(arguments["grad_output"].dtype)
+
+    # On the CPU, PyTorch sums half-precision gradients in half precision: an alarm there would be true.
+    sums_in_half = name.startswith("conv_grad") and device == "cpu"
+    assert_correct(in_float32 if sums_in_half else reference, like=name, device=device, seed=seed)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "measured"), [(torch.float32, (9, 9, 11, 24)), (torch.bfloat16, (7, 108, 408, 1629))], ids=str
+)
+def test_bounds_leave_room_for_cublas(dtype, measured):
+    """Its worst errors on an H100, over |A|·|B| and in units of 2**-24."""
+    for terms, error in zip((64, 1024, 16_384, 131_072), measured, strict=True):
+        assert 2 * error < summation(dtype, "highest", True, terms).worst * 2**24 < 64 * error
+
+
+def test_fp8_sums_must_be_promoted():
+    promoted, unpromoted = 1.3e-4, 3.1e-3
+    assert 2 * promoted < summation(torch.float8_e4m3fn, "highest", True, 16_384).typical < unpromoted / 2
 
 
 @seeds

@@ -91,8 +91,10 @@ class CallableSubject:
         except NotImplementedError as error:
             raise core.Unsupported(str(error) or "not implemented") from error
         except TypeError as error:
-            if kwargs and _signature(self.function) is None:
-                raise core.Unsupported(f"it doesn't take {', '.join(kwargs)}") from error
+            # A builtin, or a wrapper that passes keywords on, shows only now which ones it takes.
+            signature = _signature(self.function)
+            if unnamed := [name for name in kwargs if not signature or name not in signature.parameters]:
+                raise core.Unsupported(f"it doesn't take one of {', '.join(unnamed)}") from error
             raise
 
     def _arguments(self, bench: Workbench) -> tuple[list[Any], dict[str, Any]]:
