@@ -1,30 +1,65 @@
 // my_op(x, weight) = x @ weight.T in bfloat16, on the tensor cores of Ampere and later.
 #include <opsmith/kernel.h>
 
-#include <cute/tensor.hpp>
+// cute/tensor.hpp has all of CuTe, with TiledMMA and TiledCopy, but this much compiles far sooner.
+#include <cute/tensor_impl.hpp>
+// These two rely on it.
+#include <cute/arch/copy_sm80.hpp>
+#include <cute/atom/mma_traits_sm80.hpp>
 
 // CuTe and Opsmith both have a Layout and a Tensor, so each is used in a scope of its own.
 namespace device {
 using namespace cute;
 using Element = bfloat16_t;
+using Instruction = SM80_16x8x16_F32BF16BF16F32_TN;
+using Mma = MMA_Traits<Instruction>;
 using Depth = _32;  // how much of K one step covers
+using Pitch = _40;  // the distance between rows in shared memory, which spreads them over the banks
 
-/// Starts copying one step of a block's rows to shared memory, with zeros for what lies outside the matrix.
-template <class Matrix, class Shared>
+/// Starts copying kRows rows of one step to shared memory, with zeros for what lies outside the matrix.
+template <int kRows, class Matrix, class Shared>
 __device__ void start_loading(const Matrix& matrix, int block, int step, Shared shared) {
-  // 32 × 4 threads, each with 8 elements (16 bytes) of a row.
-  const Copy_Atom<SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint128_t>, Element> atom;
-  const auto thread = make_tiled_copy(atom, Layout<Shape<_32, _4>, Stride<_4, _1>>{}, Layout<Shape<_1, _8>>{})
-                          .get_slice(threadIdx.x);
-  const auto mine = [&](const auto& whole) {  // (element, row, 1)
-    return thread.partition_S(local_tile(whole, shape(shared), make_coord(block, step)));
-  };
-  const Tensor from = mine(matrix);
-  const Tensor places = mine(make_identity_tensor(shape(matrix)));
-  Tensor to = thread.partition_D(shared);
+  const int depth = threadIdx.x % 4 * 8;  // 32 × 4 threads, each with 8 elements (16 bytes) of a row
   CUTE_UNROLL
-  for (int row = 0; row < size<1>(to); ++row) {
-    copy(atom.with(elem_less(places(0, row, 0), shape(matrix))), from(_, row, 0), to(_, row, 0));
+  for (int first = 0; first < kRows; first += 32) {
+    const int row = first + threadIdx.x / 4, i = block * kRows + row, j = step * Depth{} + depth;
+    SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint128_t>::copy(
+        reinterpret_cast<const uint128_t&>(matrix(i, j)),
+        reinterpret_cast<uint128_t&>(shared(row, depth, step % 2)),
+        i < size<0>(matrix) && j < size<1>(matrix));
+  }
+}
+
+/// This lane's share of a matrix that is cut into the instruction's pieces: (value, piece row, piece column).
+/// `Owners` maps (lane, value) to a place in a piece.
+template <class Piece, class Owners, class Matrix>
+__device__ auto share_of(const Matrix& matrix) {
+  const Tensor pieces = zipped_divide(matrix, Piece{}).compose(Owners{}, _);
+  return pieces(make_coord(threadIdx.x % 32, _), make_coord(_, _));
+}
+
+/// One warp adds a @ b.T to its sums. Both are kRows × Depth, in shared memory.
+template <int kRows, class Sums>
+__device__ void multiply(const Element* a, const Element* b, Sums& sums) {
+  using Rows = Layout<Shape<Int<kRows>, Depth>, Stride<Pitch, _1>>;
+  const Tensor a_mine = share_of<Shape<_16, _16>, Mma::ALayout>(make_tensor(a, Rows{}));
+  const Tensor b_mine = share_of<Shape<_8, _16>, Mma::BLayout>(make_tensor(b, Rows{}));
+  const auto pair = [](const Element& first) {
+    return reinterpret_cast<const uint32_t&>(first);
+  };  // a register
+  CUTE_UNROLL
+  for (int d = 0; d < size<2>(a_mine); ++d) {
+    CUTE_UNROLL
+    for (int i = 0; i < size<1>(a_mine); ++i) {
+      CUTE_UNROLL
+      for (int j = 0; j < size<1>(b_mine); ++j) {
+        float* c = &sums(0, i, j);
+        Instruction::fma(c[0], c[1], c[2], c[3],  //
+                         pair(a_mine(0, i, d)), pair(a_mine(2, i, d)), pair(a_mine(4, i, d)),
+                         pair(a_mine(6, i, d)), pair(b_mine(0, j, d)), pair(b_mine(2, j, d)), c[0], c[1],
+                         c[2], c[3]);
+      }
+    }
   }
 }
 
@@ -32,42 +67,43 @@ __device__ void start_loading(const Matrix& matrix, int block, int step, Shared 
 template <int kTile>
 __global__ __launch_bounds__(128) void product(const Element* x, const Element* weight, Element* out, int m,
                                                int n, int k) {
-  const Tensor a = make_tensor(make_gmem_ptr(x), make_shape(m, k), make_stride(int64_t{k}, _1{}));
-  const Tensor b = make_tensor(make_gmem_ptr(weight), make_shape(n, k), make_stride(int64_t{k}, _1{}));
+  const Tensor a = make_tensor(x, make_shape(m, k), make_stride(int64_t{k}, _1{}));
+  const Tensor b = make_tensor(weight, make_shape(n, k), make_stride(int64_t{k}, _1{}));
   const int block_m = blockIdx.x % ceil_div(m, kTile), block_n = blockIdx.x / ceil_div(m, kTile);
 
-  // (row, depth, buffer). Rows are 40 elements apart, which spreads them over the banks.
-  using Buffers = Layout<Shape<Int<kTile>, Depth, _2>, Stride<_40, _1, Int<kTile * 40>>>;
+  // (row, depth, buffer)
+  using Buffers = Layout<Shape<Int<kTile>, Depth, _2>, Stride<Pitch, _1, Int<kTile * Pitch::value>>>;
   __shared__ ArrayEngine<Element, cosize_v<Buffers>> a_memory, b_memory;
-  Tensor a_shared = make_tensor(make_smem_ptr(a_memory.begin()), Buffers{});
-  Tensor b_shared = make_tensor(make_smem_ptr(b_memory.begin()), Buffers{});
+  Tensor a_shared = make_tensor(a_memory.begin(), Buffers{});
+  Tensor b_shared = make_tensor(b_memory.begin(), Buffers{});
   const auto start_step = [&](int step) {
-    start_loading(a, block_m, step, a_shared(_, _, step % 2));
-    start_loading(b, block_n, step, b_shared(_, _, step % 2));
+    start_loading<kTile>(a, block_m, step, a_shared);
+    start_loading<kTile>(b, block_n, step, b_shared);
     cp_async_fence();
   };
 
-  // 2 × 2 warps, each issuing 16 × 8 × 16 products that sum in float32.
-  const auto mma = make_tiled_mma(SM80_16x8x16_F32BF16BF16F32_TN{}, Layout<Shape<_2, _2>>{});
-  const auto thread = mma.get_slice(threadIdx.x);
-  using TileShape = Shape<Int<kTile>, Int<kTile>>;
-  Tensor sums = partition_fragment_C(mma, TileShape{});
-  clear(sums);
+  // Each of 2 × 2 warps sums a quarter of the tile, in float32.
+  constexpr int kHalf = kTile / 2;
+  const int warp_m = threadIdx.x / 32 % 2 * kHalf, warp_n = threadIdx.x / 64 * kHalf;
+  float registers[kHalf * kHalf / 32] = {};
+  Tensor sums = make_tensor(&registers[0], Shape<_4, Int<kHalf / 16>, Int<kHalf / 8>>{});
 
   start_step(0);
   for (int step = 0, steps = ceil_div(k, Depth{}); step < steps; ++step) {
     cp_async_wait<0>();
     __syncthreads();  // this step has arrived, and everyone has finished with the other buffer
     if (step + 1 < steps) start_step(step + 1);
-    gemm(mma, thread.partition_A(a_shared(_, _, step % 2)), thread.partition_B(b_shared(_, _, step % 2)),
-         sums);
+    multiply<kHalf>(&a_shared(warp_m, 0, step % 2), &b_shared(warp_n, 0, step % 2), sums);
   }
 
-  const Tensor places = thread.partition_C(make_identity_tensor(TileShape{}));
+  // Sharing out a tensor of coordinates as the sums are tells each lane where its sums belong.
+  const Tensor places =
+      share_of<Shape<_16, _8>, Mma::CLayout>(make_identity_tensor(Shape<Int<kHalf>, Int<kHalf>>{}));
   CUTE_UNROLL
   for (int i = 0; i < size(sums); ++i) {
-    const int row = block_m * kTile + get<0>(places(i)), column = block_n * kTile + get<1>(places(i));
-    if (row < m && column < n) out[int64_t{row} * n + column] = Element(sums(i));
+    const int row = block_m * kTile + warp_m + get<0>(places(i));
+    const int column = block_n * kTile + warp_n + get<1>(places(i));
+    if (row < m && column < n) out[int64_t{row} * n + column] = Element(registers[i]);
   }
 }
 }  // namespace device
