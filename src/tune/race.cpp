@@ -26,6 +26,9 @@ constexpr double kHopeless = 4;            // times the best so far
 constexpr double kPatienceSeconds = 0.02;  // spent on a hopeless kernel before its other entrants are skipped
 constexpr double kLongCallSeconds = 1e-3;  // one such call is enough for a replay
 constexpr double kTie = 1.01;              // finer than a final can tell
+// A GPU may begin to throttle only in the final, where kernels that were this close can change places.
+constexpr double kClose = 1.03;
+constexpr int kMostCloseEntrants = 12;
 constexpr auto kProgressInterval = std::chrono::seconds(5);
 
 /// Who goes on to a stage, and how long it runs.
@@ -223,7 +226,8 @@ class Race {
     for (Entrant* entrant : field) {
       std::vector<double>& ahead = families[family_of(*entrant->candidate.kernel)];
       const double behind = entrant->seconds / field.front()->seconds;
-      const bool placed = std::ssize(kept) < stage.places && behind <= stage.margin;
+      const bool placed = (std::ssize(kept) < stage.places && behind <= stage.margin) ||
+                          (std::ssize(kept) < kMostCloseEntrants && behind <= kClose);
       const bool placed_in_family = ahead.empty() || (std::ssize(ahead) < stage.places_per_family &&
                                                       entrant->seconds <= stage.margin * ahead.front());
       if (kept.empty() || placed || (placed_in_family && behind <= kHopeless && entrant->replay)) {
