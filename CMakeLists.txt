@@ -28,6 +28,8 @@ include(cmake/Dependencies.cmake)
 
 # A new kernel is one file and a new operator one folder: nothing lists them.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp src/*.cu ops/*.cpp ops/*.cu)
+file(GLOB on_demand CONFIGURE_DEPENDS ops/*/extended/*) # `opsmith tune --extended` compiles these
+list(REMOVE_ITEM sources ${on_demand})
 add_library(opsmith SHARED ${sources})
 add_library(opsmith::opsmith ALIAS opsmith)
 target_include_directories(opsmith PUBLIC include PRIVATE src)

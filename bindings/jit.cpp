@@ -19,7 +19,10 @@ void bind_jit(nb::module_& module) {
       .def("try_lock", &BuildCache::try_lock)
       .def("unlock", &BuildCache::unlock)
       .def("publish", &BuildCache::publish, Unlocked());
-  module.def("load_library", jit::load_library, nb::rv_policy::reference);
+  module.def(
+      "load_library",
+      [](const jit::Path& binary, const std::string& source) { return jit::load_library(binary, source); },
+      nb::rv_policy::reference);
 }
 
 }  // namespace opsmith::python

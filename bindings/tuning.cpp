@@ -6,6 +6,7 @@
 
 #include "core/messages.h"
 #include "invocation.h"
+#include "tune/kept.h"
 #include "tune/race.h"
 #include "tune/recording.h"
 #include "tune/scratch.h"
@@ -90,6 +91,7 @@ void bind_tuning(nb::module_& module) {
   module.def("forget_plans", [] { Dispatcher::global().invalidate(); });
   module.def("race", race_call);
   module.def("stored_winner", stored_winner);
+  module.def("keep_kernel", tune::keep);
   module.def("stand_in", stand_in);
   module.def("exchange_recording",
              [](const nb::bytes& path) { return to_bytes(tune::exchange_recording(path.c_str())); });

@@ -1,6 +1,7 @@
 """Runs clang-tidy on every C++ and CUDA file, in parallel. Usage: python scripts/tidy.py [FILE...]
 
 nvcc's command lines mean nothing to clang, and examples and templates have none, so all get the same flags.
+Sources under extended/ are left out, since they mean nothing without their macros.
 Parsing headers is most of the cost, so a pass is remembered until the file, a header or the checks change.
 """
 
@@ -68,7 +69,9 @@ def tidy(name: str) -> bool:
 PASSES.mkdir(parents=True, exist_ok=True)
 files = (
     sys.argv[1:]
-    or subprocess.check_output(["git", "ls-files", "*.cpp", "*.cu"], cwd=ROOT, text=True).splitlines()
+    or subprocess.check_output(
+        ["git", "ls-files", "*.cpp", "*.cu", ":!*/extended/*"], cwd=ROOT, text=True
+    ).splitlines()
 )
 with ThreadPoolExecutor(os.cpu_count()) as pool:
     sys.exit(0 if all(list(pool.map(tidy, files))) else 1)

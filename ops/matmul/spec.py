@@ -6,7 +6,7 @@ import torch
 
 from opsmith.spec import Case, Spec, tensor
 
-from . import cases, reference
+from . import cases, reference, variants
 from .cases import dense, gated, plain, scaled
 from .reference import COMPLEX, FLOATS, FP8, HALVES, INTEGERS
 
@@ -31,6 +31,7 @@ matmul = Spec(
         *timed(plain),
         Case(a=tensor(4, 10, 128, 32), b=tensor(32, 128)).only(*HALVES, device="cuda"),
     ],
+    extended=variants.for_product,
 )
 addmm = Spec(
     reference.add_product,
@@ -39,6 +40,7 @@ addmm = Spec(
     error_scale=reference.add_product_scale,
     from_sizes=lambda m, k, n: plain(m, k, n, "nn", c=tensor(m, n)),
     benchmarks=timed(lambda m, k, n: plain(m, k, n, c=tensor(m, n))),
+    extended=variants.for_product,
 )
 linear = Spec(
     reference.layer,
@@ -47,6 +49,7 @@ linear = Spec(
     error_scale=reference.layer_scale,
     from_sizes=lambda m, k, n: dense(m, k, n),
     benchmarks=timed(lambda m, k, n: dense(m, k, n, bias=tensor(n), activation="gelu")),
+    extended=variants.for_layer,
 )
 gated_linear = Spec(
     reference.gated_layer,
@@ -65,4 +68,5 @@ scaled_matmul = Spec(
     from_sizes=lambda m, k, n: scaled(m, k, n),
     peers={"torch": reference.fast_scaled_product},
     benchmarks=timed(scaled, torch.float8_e4m3fn),
+    extended=variants.for_product,
 )

@@ -12,7 +12,9 @@ A file for several operators names each Spec after its operator instead.
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -22,7 +24,7 @@ from opsmith import _operand
 from opsmith._frameworks import dtype_name
 from opsmith._operand import Operand
 
-__all__ = ["Built", "Case", "ErrorScale", "Operand", "SameAs", "Spec", "tensor"]
+__all__ = ["Built", "Case", "ErrorScale", "Operand", "SameAs", "Spec", "Variant", "tensor"]
 
 
 def tensor(*shape: int, dtype: object = None) -> Operand:
@@ -144,6 +146,21 @@ class ErrorScale:
 
 
 @dataclass(frozen=True)
+class Variant:
+    """A kernel for `opsmith tune --extended` to compile and race."""
+
+    #: "family" or "family.variant". The source gets it as the string KERNEL_NAME.
+    name: str
+    #: With `defines`, as `opsmith.load` takes them.
+    source: str | os.PathLike[str]
+    defines: Mapping[str, object] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)?", self.name, re.ASCII):
+            raise ValueError(f"name is {self.name!r}, but must be family or family.variant")
+
+
+@dataclass(frozen=True)
 class Spec:
     #: The operator in PyTorch, with the same parameter names. It needn't take `precision` or outputs. To get
     #: the true answer it is called with floating tensors as float64, and without options that are dtypes.
@@ -163,6 +180,8 @@ class Spec:
     peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     #: What `bench` times by default.
     benchmarks: Sequence[Case] = ()
+    #: Called as the reference is, on tensors whose values mean nothing: the variants worth trying on them.
+    extended: Callable[..., Iterable[Variant]] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.reference):
@@ -181,6 +200,7 @@ class Spec:
         """Another operator's spec with some fields changed, such as `dtypes` and `accepts` to claim less."""
         from opsmith._specs import spec_of
 
+        changes.setdefault("extended", None)  # those kernels are the other operator's
         return dataclasses.replace(spec_of(operator), **changes)
 
 

@@ -108,6 +108,10 @@ std::shared_ptr<const Decision> Dispatcher::decide(const Context& context, const
 
 std::shared_ptr<Decision> Dispatcher::choose(const Context& context, const Problem& problem, const Call& call,
                                              std::string_view selector) {
+  Advisor* advisor = modes().untuned || !has_work(problem) ? nullptr : state_->advisor.load();
+  const bool may_race = modes().tuning && !context.capturing();
+  // Before the survey, since recalling a winner may load its kernel.
+  const auto stored = advisor ? advisor->recall(problem, selector, may_race) : std::nullopt;
   Survey answers = survey(context, problem, selector, false);
   if (!has_work(problem)) {
     auto nothing = std::make_shared<Decision>(problem);
@@ -125,13 +129,12 @@ std::shared_ptr<Decision> Dispatcher::choose(const Context& context, const Probl
     }
   };
 
-  if (Advisor* advisor = state_->advisor; advisor && !modes().untuned && !answers.candidates.empty()) {
+  if (advisor && !answers.candidates.empty()) {
     const auto still_accepts = [&](const Candidate& winner) {
       return std::ranges::count(answers.candidates, winner.kernel, &Candidate::kernel) > 0;
     };
-    const bool may_race = modes().tuning && !context.capturing();
-    if (const auto winner = advisor->recall(problem, selector, may_race); winner && still_accepts(*winner)) {
-      if (auto decision = attempt(*winner, "the stored winner")) return decision;
+    if (stored && still_accepts(*stored)) {
+      if (auto decision = attempt(*stored, "the stored winner")) return decision;
     }
     if (may_race) {
       if (const auto winner = advisor->race(context, problem, has_memory(call) ? &call : nullptr, selector)) {

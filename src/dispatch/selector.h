@@ -7,10 +7,8 @@
 
 namespace opsmith {
 
-inline std::string_view family_of(const Kernel& kernel) {
-  const std::string_view name = kernel.info.name;
-  return name.substr(0, name.find('.'));
-}
+inline std::string_view family_of(std::string_view kernel) { return kernel.substr(0, kernel.find('.')); }
+inline std::string_view family_of(const Kernel& kernel) { return family_of(kernel.info.name); }
 
 /// The parsed form of a `kernel=` argument.
 struct Selector {
@@ -22,9 +20,10 @@ struct Selector {
       settings = Config::parse(std::string(text.substr(name.size() + 1)).c_str());
   }
 
-  bool allows(const Kernel& kernel) const {
-    return name.empty() || kernel.info.name == name || family_of(kernel) == name;
+  bool allows(std::string_view kernel) const {
+    return name.empty() || kernel == name || family_of(kernel) == name;
   }
+  bool allows(const Kernel& kernel) const { return allows(kernel.info.name); }
 };
 
 }  // namespace opsmith

@@ -62,13 +62,16 @@ bool is_registered(const Library& library, const Registry& registry) {
 
 }  // namespace
 
-std::vector<const Operator*> load_library(const Path& binary, const std::string& source) {
+std::vector<const Operator*> load_library(const Path& binary, const std::string& source,
+                                          const std::string& digest) {
   const Library& library = open_library(binary, source);
   expect(library.operators || library.kernels, source,
          " defines nothing to register: it needs an Operator or a KernelOf at namespace scope");
   Registry& registry = Registry::global();
   if (!is_registered(library, registry)) {
-    registry.add(library, {.source = source, .binary = binary, .digest = binary.stem()});
+    registry.add(
+        library,
+        {.source = source, .binary = binary, .digest = digest.empty() ? binary.stem().native() : digest});
   }
 
   std::set<std::string_view> names;

@@ -26,14 +26,6 @@ const char* setting(const char* name) {
   return value && *value ? value : nullptr;
 }
 
-fs::path cache_folder() {
-  if (const char* chosen = setting("OPSMITH_CACHE")) return chosen;
-  if (const char* shared = setting("XDG_CACHE_HOME")) return fs::path(shared) / "opsmith";
-  const char* home = setting("HOME");
-  const passwd* user = home ? nullptr : getpwuid(getuid());
-  return fs::path(user ? user->pw_dir : home ? home : "/") / ".cache" / "opsmith";
-}
-
 fs::path store_folder() { return cache_folder() / "tuning" / ("v" + std::to_string(kStoreFormat)); }
 
 fs::path folder_for(const std::string& problem, const std::string& device) {
@@ -119,6 +111,14 @@ Unsaved& unsaved() {
 }
 
 }  // namespace
+
+fs::path cache_folder() {
+  if (const char* chosen = setting("OPSMITH_CACHE")) return chosen;
+  if (const char* shared = setting("XDG_CACHE_HOME")) return fs::path(shared) / "opsmith";
+  const char* home = setting("HOME");
+  const passwd* user = home ? nullptr : getpwuid(getuid());
+  return fs::path(user ? user->pw_dir : home ? home : "/") / ".cache" / "opsmith";
+}
 
 std::vector<Entry> find_entries(const std::string& problem, const std::string& device) {
   const fs::path folder = folder_for(problem, device);

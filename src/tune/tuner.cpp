@@ -124,6 +124,7 @@ std::vector<Trial> race(const Context& context, const Call& call, std::string_vi
          ", but the context is on ", context.device);
   problem.complete();
   if (!has_work(problem)) return {};
+  tune::stored_winner(problem, selector, false);  // loads it if it is a kept kernel, so that it races too
   return race_and_store(context, problem, has_memory(call) ? &call : nullptr, selector);
 }
 

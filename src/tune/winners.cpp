@@ -7,6 +7,7 @@
 #include "dispatch/selector.h"
 #include "opsmith/registry.h"
 #include "opsmith/vendor/loader.h"
+#include "tune/kept.h"
 #include "tune/store.h"
 
 namespace opsmith::tune {
@@ -22,11 +23,6 @@ std::string describe(Device device) {
   const Gpu& card = gpu(device);
   const char* hidden = card.capability == 90 && !card.hopper ? ", Hopper kernels hidden" : "";
   return Text(card.name, ", sm_", card.capability, ", ", card.multiprocessors, " SMs", hidden).c_str();
-}
-
-std::string version_of(const Kernel& kernel) {
-  const std::string code = Registry::global().origin(kernel).digest;
-  return std::to_string(kernel.info.version) + (code.empty() ? "" : "-" + code);
 }
 
 /// It loads the library, so it is asked only about those that an entry names.
@@ -108,12 +104,13 @@ std::optional<Candidate> stored_winner(const Problem& problem, std::string_view 
   const std::vector<Entry> entries = find_entries(Text(problem).c_str(), describe(problem.device()));
   if (entries.empty()) return std::nullopt;
   const Selector selector(selector_text);
-  const std::vector<const Kernel*> allowed = allowed_kernels(problem, selector);
   for (const Entry& entry : entries) {
     // A race among all kernels also found the best of each family.
     const bool covers =
         entry.selector == selector_text || (entry.selector.empty() && selector.settings.text().empty());
     if (!covers || !has_current_libraries(entry)) continue;
+    load_kept_winner(problem.op(), entry, selector);
+    const std::vector<const Kernel*> allowed = allowed_kernels(problem, selector);
     if (against_all && !std::ranges::all_of(allowed, [&](const Kernel* k) { return entered(entry, *k); }))
       continue;
     if (auto winner = winner_in(entry, allowed)) return winner;

@@ -14,6 +14,7 @@ from opsmith._cli.options import DeviceOption, DtypeOption, JsonOption, KernelOp
 from opsmith._native import core
 from opsmith._paths import cache_folder
 from opsmith._tune import jobs
+from opsmith._tune.extended import Entrants, enter
 from opsmith._tune.jobs import Job, Result
 from opsmith._tune.team import Team, assemble
 
@@ -34,6 +35,9 @@ def tune(
     kernel: KernelOption = None,
     device: DeviceOption = None,
     again: Annotated[bool, typer.Option("--again", help="Race even what has a stored winner.")] = False,
+    extended: Annotated[
+        bool, typer.Option("--extended", help="Also compile and race further kernels.")
+    ] = False,
     merge: Annotated[
         list[Path] | None, typer.Option(help="First add an exported store to this one. May be repeated.")
     ] = None,
@@ -60,7 +64,10 @@ def tune(
         device = team.device(device)
         wanted = _jobs(target, workloads, group or [], shape or [], dtype or [], device)
         merged = [_merge(path) for path in merge or ()]
-        results = team.gather(_run(team, wanted, device, kernel, again, say))
+        entrants = enter(wanted, device, kernel, say) if extended else Entrants()
+        results = team.gather(_run(team, wanted, device, kernel, again, entrants, say))
+        for job, result in zip(wanted, results, strict=True):  # other ranks may have other caches
+            entrants.keep(job, result.winner)
         team.merge_stores()
         exported = _export(export) if export and team.rank == 0 else None
     if team.rank > 0:
@@ -74,14 +81,19 @@ def tune(
         )
         ranks = f" by {team.size} ranks" if team.size > 1 else ""
         say(f"{counts}, on {device}{ranks}; the store is in {cache_folder()}")
+    if extended:
+        say(f"kept {', '.join(sorted(entrants.kept)) or 'no variant'}")
     if export:
         say(f"exported {exported} result(s) to {export}")
     if json:
         print_json(
             {"version": 1, "device": device, "results": results, "merged": merged, "exported": exported}
+            | {"kept": sorted(entrants.kept), "unbuilt": entrants.errors}
         )
     lost = core.has_unsaved_results() and not export
-    raise typer.Exit(_status(results) or int(lost or any(file["unusable"] for file in merged)))
+    raise typer.Exit(
+        _status(results) or int(lost or bool(entrants.errors) or any(file["unusable"] for file in merged))
+    )
 
 
 def _is_data_file(path: Path) -> bool:
@@ -130,6 +142,7 @@ def _run(
     device: str,
     kernel: str | None,
     again: bool,
+    entrants: Entrants,
     say: Callable[[str], None],
 ) -> list[Result]:
     results = []
@@ -137,6 +150,7 @@ def _run(
         for number, job in team.share(list(enumerate(wanted, 1))):
             results.append(result := jobs.run(job, device, kernel, again))
             result.rank = team.rank
+            entrants.keep(job, result.winner)
             say(f"[{number}/{len(wanted)}] {job.name}: {_describe(result)}")
     except KeyboardInterrupt:
         say(f"interrupted after {len(results)} problem(s), whose winners are kept: run it again to go on")

@@ -1,0 +1,73 @@
+#include "tune/kept.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+
+#include "core/messages.h"
+#include "jit/build_cache.h"
+#include "jit/load.h"
+#include "opsmith/registry.h"
+#include "tune/store.h"
+
+namespace opsmith::tune {
+namespace {
+
+jit::Path kept_folder() { return cache_folder() / "kept"; }
+
+/// The digest of the library that this code is in.
+const std::string& engine_digest() {
+  static const std::string digest = [] {
+    Dl_info library{};
+    dladdr(reinterpret_cast<const void*>(&kept_folder), &library);
+    return jit::digest_of(jit::contents_of(library.dli_fname).value_or(OPSMITH_VERSION));
+  }();
+  return digest;
+}
+
+/// A kernel shares structures with the engine and a meaning with its operator, so it is kept for one build of
+/// each. The version, which may come from anyone's export, is hashed and never becomes part of a path.
+jit::BuildCache shelf_for(const Operator& op, const std::string& version) {
+  const Text key(engine_digest(), "\n", Registry::global().origin(op).digest, "\n", version);
+  return {kept_folder(), "kernel", key.c_str()};
+}
+
+bool try_to_load(const Operator& op, const std::string& version) {
+  const auto binary = shelf_for(op, version).find();
+  if (!binary) return false;
+  try {
+    jit::load_library(*binary, *binary, version.substr(version.find('-') + 1));
+    return true;
+  } catch (const Error& refusal) {
+    warn(Text("ignoring a kept kernel of ", op.name(), ": ", refusal.what()));
+    return false;
+  }
+}
+
+}  // namespace
+
+std::string version_of(const Kernel& kernel) {
+  const std::string code = Registry::global().origin(kernel).digest;
+  return std::to_string(kernel.info.version) + (code.empty() ? "" : "-" + code);
+}
+
+void keep(const Operator& op, const Kernel& kernel) {
+  jit::BuildCache shelf = shelf_for(op, version_of(kernel));
+  // Whoever else has the lock is keeping this very kernel.
+  if (!shelf.find() && shelf.try_lock()) shelf.publish(Registry::global().origin(kernel).binary, {});
+}
+
+void load_kept_winner(const Operator& op, const Entry& entry, const Selector& selector) {
+  const Registry& registry = Registry::global();
+  // A library adds its kernels by the operator's name, which may by now mean a newer version.
+  if (!std::ranges::count(registry.operators(), &op)) return;
+  const std::vector<const Kernel*> loaded = registry.kernels(op);
+  for (const Entry::Place& place : entry.ranking) {
+    if (!selector.allows(place.kernel)) continue;
+    if (std::ranges::count(loaded, place.kernel, [](const Kernel* k) { return k->info.name; })) return;
+    const auto version = entry.kernels.find(place.kernel);
+    if (version != entry.kernels.end() && try_to_load(op, version->second)) return;
+  }
+}
+
+}  // namespace opsmith::tune
