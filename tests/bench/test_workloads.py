@@ -41,10 +41,18 @@ def test_writing_and_reading_loses_nothing(tmp_path):
     odd = Entry(
         "someone's",
         {"dtype": Operand((2, 1, 3), "int8", (0, 7, 1), 3), "name": Operand((), "complex64", ())},
-        {"alpha": 1 + 2j, "beta": 0, "eps": 1e-7, "causal": False, "stride": (2, 1), "padding": "same"},
+        {
+            "alpha": 1 + 2j,
+            "beta": 0,
+            "eps": 1e-7,
+            "top": float("inf"),
+            "causal": False,
+            "stride": (2, 1),
+            "padding": "same",
+        },
         deterministic=True,
     )
-    workloads = {**_workloads.read(PROJECT), **read(tmp_path, BY_HAND), 'a "b"\n': [odd], "none": []}
+    workloads = {**_workloads.read(PROJECT), **read(tmp_path, BY_HAND), 'a "b"\n\x7f😀': [odd], "none": []}
     _workloads.write(tmp_path / "new" / "w.toml", workloads)
     assert _workloads.read(tmp_path / "new" / "w.toml") == workloads
 

@@ -1,13 +1,13 @@
 """The workload file, which docs/benchmarking.md describes."""
 
+import json
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-import tomli_w
 
 from opsmith import _files
 from opsmith._native import core
@@ -38,8 +38,23 @@ def read(path: str | os.PathLike[str]) -> Workloads:
 
 def write(path: str | os.PathLike[str], workloads: Workloads) -> None:
     """Replaces the file in one step. `read` gives back equal entries."""
-    groups = {group: [_entry_fields(entry) for entry in entries] for group, entries in workloads.items()}
-    _files.write_text(Path(path), tomli_w.dumps({"version": VERSION, "groups": groups}))
+    lines = [f"version = {VERSION}", "", "[groups]"]
+    for group, entries in workloads.items():
+        lines += [f"{_key(group)} = [", *(f"  {_toml(_entry_fields(entry))}," for entry in entries), "]"]
+    _files.write_text(Path(path), "\n".join(lines) + "\n")
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name)
+
+
+def _toml(value: Any) -> str:
+    """On one line. The standard library only reads TOML, and offline GPU hosts seldom have a writer."""
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{_key(key)} = {_toml(item)}' for key, item in value.items())} }}"
+    if isinstance(value, float):
+        return repr(float(value))  # JSON spells inf and nan differently
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 @contextmanager
