@@ -134,8 +134,8 @@ Modes Invocation::wanted_modes() const {
 
 std::shared_ptr<const Decision> Invocation::decide() const {
   const ScopedModes scope(wanted_modes());
-  const nb::gil_scoped_release unlocked;
-  return Dispatcher::global().decide(context(), call_, selector_);
+  std::optional<nb::gil_scoped_release> unlocked;
+  return Dispatcher::global().decide(context(), call_, selector_, [&] { unlocked.emplace(); });
 }
 
 nb::object Invocation::run(nb::handle empty) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string_view>
 
@@ -51,8 +52,10 @@ class Dispatcher {
   static Dispatcher& global();
 
   /// The stored winner, else the best estimate. The call may lack its outputs: `problem` describes them.
+  /// `before_planning` is called only if no plan is cached, so that a caller can let go of a lock.
   std::shared_ptr<const Decision> decide(const Context& context, const Call& call,
-                                         std::string_view selector = {});
+                                         std::string_view selector = {},
+                                         const std::function<void()>& before_planning = {});
 
   /// Asks each selected kernel about a completed problem. `exhaustive` is passed on to the kernels.
   static Survey survey(const Context& context, const Problem& problem, std::string_view selector,

@@ -1,10 +1,22 @@
 #include "opsmith/device/launch.h"
 
 #include <limits>
+#include <unordered_map>
 
-#include "opsmith/error.h"
+#include "cuda/driver.h"
 
 namespace opsmith::device {
+namespace {
+
+/// The driver's handle for a kernel, which serves every device. Launching by it skips the runtime's look-ups.
+CUfunction handle_of(const void* kernel) {
+  thread_local std::unordered_map<const void*, cudaKernel_t> handles;
+  cudaKernel_t& handle = handles[kernel];
+  if (!handle) OPSMITH_CUDA(cudaGetKernel(&handle, kernel));
+  return reinterpret_cast<CUfunction>(handle);
+}
+
+}  // namespace
 
 void allow_full_shared_memory(const Context& context, const void* kernel) {
   cudaFuncAttributes attributes{};
@@ -16,24 +28,31 @@ void allow_full_shared_memory(const Context& context, const void* kernel) {
 void launch_untyped(const Context& context, const Grid& grid, const void* kernel, const void** arguments) {
   expect<Error>(grid.blocks <= std::numeric_limits<int32_t>::max(), "a grid of ", grid.blocks,
                 " blocks is too large");
-  cudaLaunchAttribute attributes[2] = {};
-  cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
-                            .blockDim = dim3(grid.threads),
-                            .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
-                            .stream = context.stream,
-                            .attrs = attributes};
+  static const auto launch_kernel = driver_function<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx");
+  CUlaunchAttribute attributes[2] = {};
+  CUlaunchConfig config{.gridDimX = static_cast<unsigned>(grid.blocks),
+                        .gridDimY = 1,
+                        .gridDimZ = 1,
+                        .blockDimX = static_cast<unsigned>(grid.threads),
+                        .blockDimY = 1,
+                        .blockDimZ = 1,
+                        .sharedMemBytes = static_cast<unsigned>(grid.shared_bytes),
+                        .hStream = context.stream,
+                        .attrs = attributes};
   // Later GPUs run our sm_80 PTX, which has no instruction to wait with.
   if (context.gpu().hopper) {
-    cudaLaunchAttribute& early = attributes[config.numAttrs++];
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
+    CUlaunchAttribute& early = attributes[config.numAttrs++];
+    early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    early.value.programmaticStreamSerializationAllowed = 1;
   }
   if (grid.cluster > 1) {
-    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+    CUlaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    cluster.value.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   }
-  OPSMITH_CUDA(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments)));
+  // The driver numbers its errors as the runtime does.
+  check_cuda(launch_kernel(&config, handle_of(kernel), const_cast<void**>(arguments), nullptr),
+             "cuLaunchKernelEx");
 }
 
 }  // namespace opsmith::device

@@ -1,27 +1,12 @@
 #include "opsmith/device/tensor_map.h"
 
-#include <cuda.h>
-#include <cuda_runtime_api.h>
-
-#include "opsmith/error.h"
+#include "cuda/driver.h"
 
 namespace opsmith::device {
-namespace {
-
-/// Found through the runtime, so that nothing links the driver.
-decltype(&cuTensorMapEncodeTiled) find_encoder() {
-  void* function = nullptr;
-  OPSMITH_CUDA(
-      cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-  expect<Error>(function != nullptr, "the driver has no cuTensorMapEncodeTiled");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
-}  // namespace
 
 TensorMap make_tensor_map(const MatrixView& matrix, const TensorMapShape& shape) {
   static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
-  static const auto encode = find_encoder();
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const int size = size_of(matrix.dtype);
   const CUtensorMapDataType type = shape.round_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
                                    : size == 1         ? CU_TENSOR_MAP_DATA_TYPE_UINT8

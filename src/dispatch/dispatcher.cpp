@@ -71,7 +71,8 @@ Dispatcher& Dispatcher::global() {
 }
 
 std::shared_ptr<const Decision> Dispatcher::decide(const Context& context, const Call& call,
-                                                   std::string_view selector) {
+                                                   std::string_view selector,
+                                                   const std::function<void()>& before_planning) {
   const Modes& mode = modes();
   Problem problem(call, mode.deterministic);
   expect(problem.device() == context.device, call.op().name(), ": the tensors are on ", problem.device(),
@@ -94,6 +95,7 @@ std::shared_ptr<const Decision> Dispatcher::decide(const Context& context, const
   }
   if (!decision) {
     std::string own_key = key;  // planning a child reuses the buffer
+    if (before_planning) before_planning();
     problem.complete();
     decision = choose(context, problem, call, selector);
     state_->cache.insert(std::move(own_key), decision);

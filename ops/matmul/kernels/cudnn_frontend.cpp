@@ -8,10 +8,31 @@ namespace {
 
 using Mode = vendor::fe::PointwiseMode_t;
 
-Mode mode_of(Activation activation) {
-  constexpr Mode kModes[] = {Mode::IDENTITY,  Mode::RELU_FWD,   Mode::GELU_FWD, Mode::GELU_APPROX_TANH_FWD,
-                             Mode::SWISH_FWD, Mode::SIGMOID_FWD};
-  return kModes[static_cast<int>(activation)];
+using Node = vendor::FrontendGraph::Node;
+
+Node activated(vendor::FrontendGraph& graph, Activation activation, const Node& x) {
+  const auto constant = [&](float value) {
+    return graph->tensor(vendor::fe::graph::Tensor_attributes(value));
+  };
+  switch (activation) {
+    case Activation::relu:
+      return graph.pointwise(Mode::RELU_FWD, x);
+    case Activation::gelu: {
+      // GELU_FWD may run as the tanh form, so the exact one is spelled out.
+      const Node erf = graph.pointwise(Mode::ERF, graph.pointwise(Mode::MUL, x, constant(0.70710678f)));
+      const Node half = graph.pointwise(Mode::MUL, x, constant(0.5f));
+      return graph.pointwise(Mode::MUL, half, graph.pointwise(Mode::ADD, erf, constant(1)));
+    }
+    case Activation::gelu_tanh:
+      return graph.pointwise(Mode::GELU_APPROX_TANH_FWD, x);
+    case Activation::silu:
+      return graph.pointwise(Mode::SWISH_FWD, x);
+    case Activation::sigmoid:
+      return graph.pointwise(Mode::SIGMOID_FWD, x);
+    case Activation::none:
+      break;
+  }
+  return x;
 }
 
 /// cuDNN's matrices have exactly three dimensions, and one that is broadcast has size 1.
@@ -68,7 +89,7 @@ class CudnnFrontendGemm : public Plan {
     const auto a = input(gemm.a);
     auto result = graph_->matmul(a, input(gemm.b), vendor::fe::graph::Matmul_attributes());
     if (gemm.addend) result = graph_.pointwise(Mode::ADD, result, input(gemm.addend));
-    if (gemm.activation != Activation::none) result = graph_.pointwise(mode_of(gemm.activation), result);
+    result = activated(graph_, gemm.activation, result);
     if (gemm.residual) result = graph_.pointwise(Mode::ADD, result, input(gemm.residual));
     graph_.output(result, "out", layout_of(gemm.out, gemm, problem.device()));
     gemm.explain(planner);

@@ -66,6 +66,9 @@ __device__ void multiply_tile(const GemmCall& call, uint32_t index, bool vectors
   const int column = threadIdx.x % 16 * 4;
 
   float sums[4 * kQuads][kQuads][4] = {};
+  // The small tile has the registers to sum in runs, which makes it as accurate as a split-K kernel.
+  constexpr int kRun = 64;
+  float earlier[4][4] = {};
   a.load(call.k);
   b.load(call.k);
   int turn = 0;
@@ -93,6 +96,13 @@ __device__ void multiply_tile(const GemmCall& call, uint32_t index, bool vectors
           sums[i][j / 4][j % 4] =
               fmaf(left[i / 4].values[i % 4], right[j / 4].values[j % 4], sums[i][j / 4][j % 4]);
         }
+      }
+    }
+    if (kQuads == 1 && (k_left - 1) % kRun < kDepth) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        earlier[i / 4][i % 4] += sums[i / 4][0][i % 4];
+        sums[i / 4][0][i % 4] = k_left <= kDepth ? earlier[i / 4][i % 4] : 0;
       }
     }
   }
