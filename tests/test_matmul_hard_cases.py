@@ -44,14 +44,16 @@ def accepting(operator, *args, most=MOST_CONFIGS, **kwargs):
 
 
 def assert_all_give(expected, operator, *args, tolerance=0.0, **kwargs):
-    wrong = []
+    wrong = {}
     for kernel in accepting(operator, *args, **kwargs):
         result = operator(*args, **kwargs, kernel=kernel)
         assert result.shape == expected.shape
         if not ((result - expected.to(result.dtype)).abs() <= tolerance).all():
-            wrong.append(kernel)
+            wrong[kernel] = result.flatten()[-1].item()
         result.fill_(float("nan"))  # the next kernel may be given this memory
-    assert not wrong
+    assert not wrong, (
+        f"{operator.__name__}: the last element should be {expected.flatten()[-1].item()}: {wrong}"
+    )
 
 
 def exact(a, b):

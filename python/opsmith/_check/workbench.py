@@ -106,6 +106,8 @@ class Workbench:
         if self.spec.error_scale and any(peer.is_floating_point() or peer.is_complex() for peer in peers):
             scales = as_list(self._call("error_scale", self.spec.error_scale, self._inputs(wide, wide=True)))
         truths = self._reference(self._inputs(wide, wide=True))
+        if data == "special" and self.on_gpu and not self.spec.error_scale:
+            peers = self._with_second_opinion(peers, truths, tensors)
         repeats = any(operand._broadcast for operand in self._operands.values())
         return [
             expect(
@@ -119,6 +121,23 @@ class Workbench:
                 zero_mean=data in ("normal", "small", "large") and not repeats,
             )
             for index, (truth, peer, scale) in enumerate(zip(truths, peers, scales, strict=True))
+        ]
+
+    def _with_second_opinion(
+        self, peers: list[torch.Tensor], truths: list[torch.Tensor], tensors: dict[str, torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """Puts in the CPU's answer where it differs on NaN, so that those elements aren't judged.
+
+        PyTorch isn't of one mind: given an infinity, its rms_norm gives NaN on a GPU and 0 on the CPU.
+        """
+        on_host = {name: widened(tensor.cpu()) for name, tensor in tensors.items()}
+        try:
+            others = [x.to(self.device) for x in self._reference(self._inputs(on_host, wide=True))]
+        except BadCase:  # a reference needn't run on the CPU
+            return peers
+        return [
+            torch.where(other.isnan() != truth.isnan(), other, widened(peer)).to(peer.dtype)
+            for peer, truth, other in zip(peers, truths, others, strict=True)
         ]
 
     def _inputs(self, tensors: Mapping[str, torch.Tensor], *, wide: bool = False) -> dict[str, Any]:
