@@ -134,7 +134,12 @@ def test_matmul_proposes_by_dtype_and_layout():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "kernel", ["cute.hopper_half_64x208", "cutlass.bfloat16_row_column_128x256_2x1_cooperative"]
+    "kernel",
+    [
+        "cute.hopper_half_128x96",
+        "cute.hopper_half_64x208",
+        "cutlass.bfloat16_row_column_128x256_2x1_cooperative",
+    ],
 )
 def test_a_matmul_variant_is_right_in_a_later_process(kernel, run_python):
     if not core.gpus()[0]["hopper"]:
