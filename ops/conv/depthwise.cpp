@@ -48,7 +48,7 @@ void offer_segments(const Problem& problem, Offers& offers, int64_t rows, int64_
   constexpr double kFlopsPerSecond = 42e12;
   constexpr int kSetupRows = 1;
   // Large filters are bound by FMAs, and small ones need more threads to hide their loads.
-  const double full = problem.gpu().multiprocessors * (conv.width.taps >= 5 ? 340.0 : 768.0);
+  const double full = problem.gpu().multiprocessors * (conv.width.taps >= 5 ? 260.0 : 768.0);
   const double extra = kNeeds.extra_seconds(conv, problem);
   for (int segments = 1; segments <= kMostSegments; segments *= 2) {
     const double filled = std::min(1.0, static_cast<double>(threads) * segments / full);

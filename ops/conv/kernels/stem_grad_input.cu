@@ -165,7 +165,10 @@ class StemGradInput : public StagedPlan {
     require(places.blocks <= kMostBlocks, "a filter row of ", stem.columns.taps, " taps of ", stem.channels,
             " channels has more than ", kMostBlocks * 16, " terms");
     require_shared(problem, places.bytes);
-    for (const int warps : {most_warps(places.blocks), kLeastWarps}) {
+    // Large blocks share more of dy, but with few terms, small ones let an SM hold more warps.
+    const int most = most_warps(places.blocks);
+    const bool few_terms = places.blocks == 1;
+    for (const int warps : {few_terms ? kLeastWarps : most, few_terms ? most : kLeastWarps}) {
       if (Arrangement(stem, warps).bytes <= problem.gpu().shared_memory_per_block)
         offers.add({{"warps", warps}}, estimate_seconds(problem));
     }
