@@ -1,5 +1,5 @@
 // my_op(x, weight, bias) = relu(x @ weight.T + bias), as one fused cuDNN graph.
-// cudnn-frontend's headers take about 40 s to compile.
+// cudnn-frontend's headers take about 20 s to compile.
 #include <opsmith/vendor/cudnn_frontend.h>
 
 using namespace opsmith;
