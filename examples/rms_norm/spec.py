@@ -5,7 +5,9 @@ from opsmith.spec import Case, Spec, tensor
 
 
 def reference(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
-    return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
+    # Not torch.rms_norm: on a GPU, and only there, one infinity turns its whole row to NaN.
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 
 
 def case(*shape: int) -> Case:
