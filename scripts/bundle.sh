@@ -10,7 +10,7 @@ rm -f bundle/*.whl
 mv dist/opsmith-*.whl bundle/
 cp build/tests/cpp/opsmith_tests bundle/
 strip bundle/opsmith_tests
-# What a host set up for PyTorch may lack: one of our dependencies, and one of PyTorch's operator samples'.
-.venv/bin/python -m pip download --quiet --no-deps --dest bundle tomli-w expecttest
+# PyTorch's operator samples need it, and a host set up for PyTorch may lack it.
+.venv/bin/python -m pip download --quiet --no-deps --dest bundle expecttest
 git describe --always --dirty --abbrev=12 > bundle/commit
 du -sh bundle

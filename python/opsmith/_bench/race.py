@@ -20,6 +20,8 @@ from opsmith._native import core
 # A peer this far behind the best one after these rounds can't become the best, and stops there.
 _HOPELESS = 1.25
 _FIRST_ROUNDS = 3
+_HOST_ROUNDS = 4
+_BURST_SECONDS = 3e-3
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,12 @@ def run(contest: Contest, device: torch.device, *, cold: bool, rounds: int, seed
             again = replace(repeated.contender, name=f"{repeated.contender.name} again", role="control")
             entrants.append(_enter(again, operands, contest.expected, timer, device))
         _time(entrants, timer, rounds, random.Random(seed))
+        for entrant in entrants:
+            _conclude(entrant, contest.work, device, cold=operands.cache == "cold")
+        if device.type == "cuda":
+            _time_host(entrants, operands.sets[0])
 
     race = Race(contest.group, contest.name, [entrant.timing for entrant in entrants], operands.cache)
-    for entrant in entrants:
-        _conclude(entrant, contest.work, device, cold=operands.cache == "cold")
     if repeated and (first := repeated.timing.seconds) and (second := entrants[-1].timing.seconds):
         race.control = max(first, second) / min(first, second) - 1
     work = _with_units_used(contest.work, entrants, device)
@@ -90,9 +94,6 @@ def _enter(
             trial, result = timer.prepare(contender.call, operands, contender.scope)
             timing.launched, timing.note = trial.launched, trial.note
             timing.error = expected.measure(result)
-            # A vendor's algorithm is called through Opsmith, so its host time would be ours again.
-            if device.type == "cuda" and (contender.role == "candidate" or not contender.plan):
-                timing.host_seconds = _host_seconds(contender.call, operands.sets[0], trial.calls)
             entrant.trial = trial
     except (core.Unsupported, NotImplementedError) as decline:
         reasons = [line.strip() for line in str(decline).splitlines()]
@@ -123,13 +124,26 @@ def _peak_workspace(call: Call, arguments: Arguments) -> int:
     return int(requested["peak"] - requested["current"])
 
 
-def _host_seconds(call: Call, arguments: Arguments, calls: int) -> float:
-    times = []
-    for _ in range(min(max(calls, 5), 50)):
-        start = time.perf_counter()
-        call(arguments)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def _time_host(entrants: Sequence[_Entrant], arguments: Arguments) -> None:
+    """In turns too, since the host's speed also drifts. A burst is short enough not to fill the queue."""
+    # A vendor's algorithm is called through Opsmith, so its host time would be ours again.
+    timed = [
+        each
+        for each in entrants
+        if each.timing.seconds and (each.timing.role == "candidate" or not each.plan)
+    ]
+    samples: list[list[float]] = [[] for _ in timed]
+    for _ in range(_HOST_ROUNDS):
+        for entrant, times in zip(timed, samples, strict=True):
+            calls = min(max(round(_BURST_SECONDS / (entrant.timing.seconds or 1)), 2), 40)
+            with entrant.contender.scope():
+                for _ in range(calls):
+                    start = time.perf_counter()
+                    entrant.contender.call(arguments)
+                    times.append(time.perf_counter() - start)
+            del times[-calls]  # the first finds the host's caches cold
+    for entrant, times in zip(timed, samples, strict=True):
+        entrant.timing.host_seconds = statistics.median(times)
 
 
 def _time(entrants: Sequence[_Entrant], timer: HostTimer, rounds: int, shuffler: random.Random) -> None:
