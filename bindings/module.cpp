@@ -3,6 +3,7 @@
 
 namespace opsmith::python {
 
+void bind_check(nb::module_& module);
 void bind_jit(nb::module_& module);
 void bind_operator(nb::module_& module);
 void bind_sass(nb::module_& module);
@@ -37,6 +38,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // adapters and registered operators live as long as the process
   bind_errors(module);
   bind_operator(module);
+  bind_check(module);
   bind_jit(module);
   bind_sass(module);
   bind_system(module);

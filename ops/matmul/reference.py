@@ -83,8 +83,13 @@ def fast_scaled_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, 
     return scaled_product(a, b, scale_a, scale_b, **options)
 
 
+def magnitude(x: Tensor) -> Tensor:
+    """On a GPU, PyTorch compiles a complex `abs` when it is first called, once for each kind of layout."""
+    return torch.hypot(x.real, x.imag) if x.is_complex() else x.abs()
+
+
 def product_scale(a: Tensor, b: Tensor) -> ErrorScale:
-    return ErrorScale(a.abs() @ b.abs(), a.shape[-1])
+    return ErrorScale(magnitude(a) @ magnitude(b), a.shape[-1])
 
 
 def add_product_scale(c: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> ErrorScale:

@@ -31,6 +31,22 @@ class Tensor:
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
 def fill(array: object, kind: int, first: float, second: float, seed: int, /) -> None: ...
+def measure_answer(figures: object, place: int, answer: object, /) -> None: ...
+def measure_errors(
+    figures: object, place: int, answer: object, output: object, exact: bool, details: object, /
+) -> None: ...
+def measure_changes(
+    figures: object,
+    place: int,
+    now: object,
+    then: object,
+    element_bytes: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    start: int,
+    writable: bool,
+    /,
+) -> None: ...
 
 class Kernel:
     name: str

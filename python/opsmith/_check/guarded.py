@@ -1,7 +1,12 @@
 """Tensors between guard bands, so that stray reads show in the result and stray writes in the bands."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 
+from opsmith._check.tally import Tally
+from opsmith._native import core
 from opsmith._operand import distinct_elements, span_of
 
 _BAND = 4096  # bytes; a multiple of every alignment
@@ -12,11 +17,29 @@ PLAIN_BYTE = 0xA5  # repeated, a finite number, so that adding to it shows too
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def bits(tensor: torch.Tensor) -> torch.Tensor:
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as integers, which compare as bits do."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
     return tensor.view(_BITS[tensor.element_size()])
+
+
+class Changes(NamedTuple):
+    """As ChangeFigures in src/check/passes.h."""
+
+    before: float
+    past: float
+    changed: float
+    own: float
+
+
+def count_differences(tally: Tally, one: torch.Tensor, other: torch.Tensor) -> Callable[[], float]:
+    """How many elements of two contiguous tensors differ in their bits."""
+    if not one.numel():
+        return lambda: 0
+    storages = (each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in (one, other))
+    pending = tally.queue(core.measure_changes, 4, *storages, one.itemsize, (0,), (1,), 0, False)
+    return lambda: Changes(*pending()).changed
 
 
 class Guarded:
@@ -24,7 +47,6 @@ class Guarded:
 
     def __init__(
         self,
-        name: str,
         shape: tuple[int, ...],
         strides: tuple[int, ...],
         dtype: torch.dtype,
@@ -33,7 +55,6 @@ class Guarded:
         offset: int = 0,
         banded: bool = True,
     ) -> None:
-        self.name = name
         size = dtype.itemsize
         # A kernel that ignores a ragged edge overshoots by up to a tile, and must not reach other tensors.
         overshoot = min(_ROWS_IN_A_TILE * max(strides[-2:], default=1) * size, _WIDEST_BAND)
@@ -77,26 +98,20 @@ class Guarded:
     def reload(self) -> None:
         self.storage.copy_(self._pristine)
 
-    def changes(self, *, elements_too: bool) -> torch.Tensor:
-        """Which bytes of the storage differ from what was loaded."""
-        now = self.storage
-        if not elements_too:
-            now = now.clone()
-            self._copy_elements(self._pristine, now)
-        return now != self._pristine
+    def changes(self, tally: Tally, *, writable: bool) -> Callable[[], Changes]:
+        """How the storage now differs from what was loaded."""
+        place = self._dtype.itemsize, *self._geometry
+        pending = tally.queue(core.measure_changes, 4, self.storage, self._pristine, *place, writable)
+        return lambda: Changes(*pending())
 
-    def describe_stray_write(self) -> str | None:
-        places = self.changes(elements_too=False).nonzero()
-        if not len(places):
-            return None
-        shape, strides, start = self._geometry
-        first, last = (int(place) // self._dtype.itemsize - start for place in places[[0, -1]])
-        span = span_of(shape, strides)
-        if first < 0:
-            return f"it wrote up to {-first} elements before the start of {self.name}"
-        if first >= span:
-            return f"it wrote up to {last - span + 1} elements past the end of {self.name}"
-        return f"it wrote between the elements of {self.name}, first at offset {first}; strides are {strides}"
+    def describe_stray_write(self, changes: Changes, name: str) -> str | None:
+        if changes.changed - changes.own > changes.before + changes.past:
+            return f"it wrote between the elements of {name}, whose strides are {self._geometry[1]}"
+        if changes.before:
+            return f"it wrote up to {changes.before:.0f} elements before the start of {name}"
+        if changes.past:
+            return f"it wrote up to {changes.past:.0f} elements past the end of {name}"
+        return None
 
     def _copy_elements(self, source: torch.Tensor, target: torch.Tensor) -> None:
-        bits(distinct_elements(self.view_of(target))).copy_(bits(distinct_elements(self.view_of(source))))
+        _bits(distinct_elements(self.view_of(target))).copy_(_bits(distinct_elements(self.view_of(source))))

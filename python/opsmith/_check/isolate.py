@@ -35,7 +35,9 @@ def check_isolated(
         sanitize.launcher("memcheck", Path())  # fails now if the program is missing
     ledger = Ledger(request)
     while not _supervise(ledger, timeout, progress):
-        ledger.failures[-1] = _shrunk(ledger.failures[-1], request, timeout, progress)
+        ledger.failures[-1] = _shrunk(
+            ledger.failures[-1], replace(request, device=ledger.request.device), timeout, progress
+        )
     for tool in sanitize.TOOLS if sanitized else ():
         ledger.failures += _under_sanitizer(request, tool, timeout * _SANITIZER_ALLOWANCE, progress)
     return ledger.result()

@@ -1,13 +1,16 @@
 """Judging one run: its outputs' form, the memory around them, then their values."""
 
-from dataclasses import dataclass, field
+import cmath
+import functools
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
 import torch
 
 from opsmith._check.data import Data
-from opsmith._check.expected import Expected, widened
+from opsmith._check.expected import Expected, Overall, widened
 from opsmith._check.locate import HUGE
 from opsmith._check.memory import Memory
 from opsmith._check.result import Kind
@@ -26,59 +29,95 @@ class Finding:
     ratio: torch.Tensor | None = None
 
 
-@dataclass
 class Run:
-    outputs: list[torch.Tensor] = field(default_factory=list)
-    finding: Finding | None = None
-    ratio: torch.Tensor | None = None  #: of the first output
-    over_bound: float = 0.0
-    over_torch: float | None = None
+    """What one call left behind. Making it only queues work, and a GPU is waited for when it is judged."""
+
+    def __init__(self, bench: Workbench, variant: Variant, data: Data, results: Any, memory: Memory) -> None:
+        self.data = data
+        self._expected = bench.sample(data).expected
+        self._highest = bench.precision == "highest"
+        self._split = variant.tensor_cores and bench.dtype == torch.float32 and self._highest
+        returned = as_list(results)
+        self.malformed = _form(returned, self._expected) or _substitute(bench, returned, data)
+        if self.malformed:
+            returned = []
+        #: Copies, since the next run will use the same memory.
+        self.outputs = [x.detach().clone(memory_format=torch.contiguous_format) for x in returned]
+        self._errors = {i: self._expected[i].measure(x) for i, x in enumerate(self.outputs) if x.numel()}
+        addresses = {output.data_ptr() for output in returned}
+        watched = [(buffer, name, name in bench.written) for name, buffer in bench.buffers.items()]
+        watched += [
+            (buffer, "its output" if buffer.tensor.data_ptr() in addresses else "its workspace", True)
+            for buffer in memory.in_use
+        ]
+        self._changes = [
+            (buffer, name, writable, buffer.changes(bench.tally, writable=writable))
+            for buffer, name, writable in watched
+        ]
+
+    @functools.cached_property
+    def finding(self) -> Finding | None:
+        return self.malformed or self._wrong_write() or self._wrong_output()
+
+    @property
+    def over_bound(self) -> float:
+        return min(max((errors()[0] for errors in self._errors.values()), default=0), HUGE)
+
+    @property
+    def over_torch(self) -> float | None:
+        measured = filter(None, map(self._overall, self._errors)) if self._highest else ()
+        return max((rms / overall.of_torch for rms, overall in measured), default=None)
+
+    @property
+    def elements(self) -> int:
+        """Of the first output."""
+        return self.outputs[0].numel() if self.outputs else 0
+
+    def ratio(self) -> torch.Tensor:
+        """The first output's errors over their bounds."""
+        return self._expected[0].details(self.outputs[0])[0]
+
+    def _wrong_write(self) -> Finding | None:
+        for buffer, name, writable, pending in self._changes:
+            changes = pending()
+            if stray := buffer.describe_stray_write(changes, name):
+                return Finding("out-of-bounds-write", stray, self.data)
+            if changes.own and not writable:
+                return Finding("input-changed", f"it changed its input {name}", self.data)
+        return None
+
+    def _wrong_output(self) -> Finding | None:
+        for index, errors in self._errors.items():
+            if errors()[0] > 1:
+                return _wrong_values(self.outputs[index], self._expected[index], self.data, index)
+            if not (measured := self._overall(index)):
+                continue
+            rms, overall = measured
+            if rms > (limit := overall.limit_if_split if self._split else overall.limit):
+                times, allowed = rms / overall.of_torch, limit / overall.of_torch
+                message = f"its overall error is {times:.3g} times PyTorch's, and may be {allowed:.3g} times"
+                return Finding("low-precision", f"on {self.data} data {message}", self.data)
+        return None
+
+    def _overall(self, index: int) -> tuple[float, Overall] | None:
+        """An output's root-mean-square error and its limits, where it has some."""
+        overall = self._expected[index].overall
+        rms = math.sqrt(self._errors[index]()[1] / self.outputs[index].numel())
+        return (rms, overall) if overall and rms < HUGE * overall.of_torch else None
 
 
-def judge(bench: Workbench, variant: Variant, data: Data, results: Any, memory: Memory) -> Run:
-    outputs, expected = as_list(results), bench.sample(data).expected
-    if finding := _form(outputs, expected):
-        return Run(finding=finding)
-    outputs = [output.detach().resolve_conj().resolve_neg() for output in outputs]
+def run_once(bench: Workbench, variant: Variant, data: Data, memory: Memory) -> Run:
+    """On whatever the bench has loaded."""
+    memory.in_use.clear()
+    return Run(bench, variant, data, variant.call(bench, memory), memory)
+
+
+def _substitute(bench: Workbench, outputs: list[torch.Tensor], data: Data) -> Finding | None:
     for name, output in zip(bench.outputs, outputs, strict=False):
         given = bench.arguments.get(name)
         if given is not None and given.numel() and given.data_ptr() != output.data_ptr():
-            return Run(finding=Finding("unwritten-output", f"it returned a tensor other than {name}", data))
-
-    # Everything is queued before anything is read, so that a GPU is waited for once.
-    watched = [(buffer, name not in bench.written) for name, buffer in bench.buffers.items()]
-    watched += [(buffer, False) for buffer in memory.in_use]
-    touched = [buffer.changes(elements_too=read_only).any() for buffer, read_only in watched]
-    measured = {i: expected[i].measure(got) for i, got in enumerate(outputs) if got.numel()}
-    figures = [figure for ratio, rms in measured.values() for figure in (ratio.max(), rms)]
-    values = torch.stack(touched + figures).tolist() if touched + figures else []
-
-    run = Run(outputs, ratio=measured[0][0] if 0 in measured else None)
-    for (buffer, _), was_touched in zip(watched, values, strict=False):
-        if was_touched and not run.finding:
-            if buffer in memory.in_use and any(x.data_ptr() == buffer.tensor.data_ptr() for x in outputs):
-                buffer.name = "its output"
-            if stray := buffer.describe_stray_write():
-                run.finding = Finding("out-of-bounds-write", stray, data)
-            else:
-                run.finding = Finding("input-changed", f"it changed its input {buffer.name}", data)
-
-    split = variant.tensor_cores and bench.dtype == torch.float32 and bench.precision == "highest"
-    worsts, errors = values[len(touched) :: 2], values[len(touched) + 1 :: 2]
-    for (index, (ratio, _)), worst, rms in zip(measured.items(), worsts, errors, strict=True):
-        run.over_bound = max(run.over_bound, min(worst, HUGE))
-        if worst > 1 and not run.finding:
-            kind, message = _wrong_values(outputs[index], expected[index], ratio, data)
-            run.finding = Finding(kind, message, data, index, ratio)
-        if (overall := expected[index].overall) and rms < HUGE * overall.of_torch:
-            times = rms / overall.of_torch
-            if bench.precision == "highest":
-                run.over_torch = max(run.over_torch or 0, times)
-            if rms > (limit := overall.limit_if_split if split else overall.limit) and not run.finding:
-                allowed = f"and may be {limit / overall.of_torch:.3g} times"
-                message = f"on {data} data its overall error is {times:.3g} times PyTorch's, {allowed}"
-                run.finding = Finding("low-precision", message, data)
-    return run
+            return Finding("unwritten-output", f"it returned a tensor other than {name}", data)
+    return None
 
 
 def _form(outputs: list[Any], expected: list[Expected]) -> Finding | None:
@@ -98,19 +137,25 @@ def _form(outputs: list[Any], expected: list[Expected]) -> Finding | None:
     return None
 
 
-def _wrong_values(got: torch.Tensor, expected: Expected, ratio: torch.Tensor, data: Data) -> tuple[Kind, str]:
+def _wrong_values(got: torch.Tensor, expected: Expected, data: Data, output: int) -> Finding:
+    ratio, bounds = expected.details(got)
     index = tuple(int(place) for place in numpy.unravel_index(int(ratio.argmax()), ratio.shape))
-    value, truth = widened(got)[index], expected.truth[index]
-    message = f"on {data} data, element {list(index)} is {value.item():.9g}, and should be {truth.item():.9g}"
-    if expected.bound is None:
-        return "wrong-values", message
-    if not (value.isfinite() and truth.isfinite()):
-        return "special-values" if data == "special" else "wrong-values", message
-    if expected.exact and expected.bound[index] < 1e-200:
-        return "inexact", message + " exactly"
-    message += f" within {expected.bound[index].item():.2g}"
-    # Small errors nearly everywhere come from the arithmetic, where a slip of logic gives large ones.
-    error, size = (widened(got) - expected.truth).abs().nan_to_num(), expected.truth.abs().nan_to_num(0, 0, 0)
+    bound = 0.0 if bounds is None else bounds[index].item()
+    value, truth = widened(got[index]).item(), widened(expected.wanted(index, bound)).item()
+    message = f"on {data} data, element {list(index)} is {value:.9g}, and should be {truth:.9g}"
+    kind: Kind = "wrong-values"
+    if not (cmath.isfinite(value) and cmath.isfinite(truth)):
+        kind = "special-values" if data == "special" else kind
+    elif bound:
+        message += f" within {bound:.2g}"
+        kind = "low-precision" if _slight_and_widespread(got, expected.truth, ratio) else kind
+    elif bounds is not None:
+        kind, message = "inexact", message + " exactly"
+    return Finding(kind, message, data, output, ratio)
+
+
+def _slight_and_widespread(got: torch.Tensor, truth: torch.Tensor, ratio: torch.Tensor) -> bool:
+    """Such errors come from the arithmetic, where a slip of logic gives large ones."""
+    error, size = (widened(got) - truth).abs().nan_to_num(), truth.abs().nan_to_num(0, 0, 0)
     widespread = (error > 0).sum() > 0.5 * error.numel() and (ratio > 0.25).sum() > 0.2 * error.numel()
-    slight = error.max() < size.max() / 32
-    return "low-precision" if widespread and slight else "wrong-values", message
+    return bool(widespread and error.max() < size.max() / 32)

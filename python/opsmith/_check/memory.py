@@ -46,7 +46,7 @@ class Memory:
         torch.full(shape, poison if self._value is None else self._value, dtype=dtype, device=self._device)
 
     def _new(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Guarded:
-        buffer = Guarded("its workspace", shape, strides, dtype, self._device, banded=self._banded)
+        buffer = Guarded(shape, strides, dtype, self._device, banded=self._banded)
         buffer.load(buffer.poisoned(self._value))
         return buffer
 

@@ -11,7 +11,7 @@ from opsmith._check.result import Failure, Kind, Result, Summary
 class Request:
     target: Any
     like: Any
-    device: str
+    device: str  #: empty for the default, which an isolated check leaves its worker to find
     dtypes: Sequence[object] | None
     seed: int
     kernel: str | None = None
@@ -24,6 +24,13 @@ class Request:
     # After a crash, a new process takes up where the last one stopped, without the kernels that crashed.
     first_step: int = 0
     crashed: frozenset[tuple[str, str]] = frozenset()
+
+
+@dataclass(frozen=True)
+class Placed:
+    """The device that the default has turned out to be."""
+
+    device: str
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class Finished:
     failures: list[Failure]
 
 
-Event = Started | Paused | Finished
+Event = Placed | Started | Paused | Finished
 
 
 class DeviceLost(RuntimeError):
@@ -67,7 +74,9 @@ class Ledger:
 
     def record(self, event: Event) -> None:
         self.running = event if isinstance(event, Started) else None
-        if isinstance(event, Finished):
+        if isinstance(event, Placed):
+            self.request = replace(self.request, device=event.device)
+        elif isinstance(event, Finished):
             self.request = replace(self.request, first_step=event.step + 1)
             self.failures += event.failures
             for summary in event.summaries:

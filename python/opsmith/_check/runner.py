@@ -159,15 +159,13 @@ class Runner:
             self._start(subject, bench, config)
             return self._sanitized(bench, variant, self._log)
         self._emit(Paused())
-        for data in kinds:
-            bench.sample(data)
+        bench.prepare(kinds)
         self._start(subject, bench, config)
         return Trial(bench, variant).run(kinds, on_streams=on_streams)
 
     def _sanitized(self, bench: Workbench, variant: Variant, log: sanitize.Log) -> Outcome:
         bench.load(bench.storages("normal"))
-        memory = Memory(bench.device, banded=False)
-        variant.call(bench, memory)
+        variant.call(bench, Memory(bench.device, banded=False))
         torch.cuda.synchronize()
         complaint = log.news()
         return Outcome(Finding("sanitizer", complaint) if complaint else None)
@@ -182,10 +180,10 @@ class Runner:
         )
 
     def _map(self, subject: Subject, bench: Workbench, outcome: Outcome, summary: Summary) -> None:
-        key = subject.name, bench.dtype
-        if outcome.ratio is not None and (outcome.finding or outcome.ratio.numel() > self._mapped[key]):
-            summary.error_map, summary.error_map_case = error_map(outcome.ratio), str(bench.case)
-            self._mapped[key] = summary.error_map_elements = outcome.ratio.numel()
+        key, run = (subject.name, bench.dtype), outcome.run
+        if run and run.elements > (0 if outcome.finding else self._mapped[key]):
+            summary.error_map, summary.error_map_case = error_map(run.ratio()), str(bench.case)
+            self._mapped[key] = summary.error_map_elements = run.elements
 
     def _report(self, subject: Subject, bench: Workbench, config: str, finding: Finding) -> list[Failure]:
         reported = self._reported.setdefault((subject.name, bench.dtype), set())

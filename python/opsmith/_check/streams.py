@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from opsmith._check.judge import Finding, judge
-from opsmith._check.memory import Memory
+from opsmith._check.data import Data
+from opsmith._check.judge import Finding, Run, run_once
 from opsmith._check.subjects import Variant
 from opsmith._check.workbench import Workbench
 
@@ -20,57 +20,60 @@ def _side_stream(device: str) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def check(bench: Workbench, variant: Variant, memory: Memory) -> Finding | None:
-    bench.sample("integer")  # made now, on the stream that will free it
+def check(bench: Workbench, variant: Variant) -> Finding | None:
+    bench.prepare(["normal", "integer"])  # now, on the stream that will free them
     with torch.cuda.stream(_side_stream(bench.device)):
         torch.cuda.synchronize()
-        finding = _behind_a_delay(bench, variant, memory) or _in_a_graph(bench, variant, memory)
+        finding = _behind_a_delay(bench, variant) or _in_a_graph(bench, variant)
         torch.cuda.synchronize()
     return finding
 
 
-def _behind_a_delay(bench: Workbench, variant: Variant, memory: Memory) -> Finding | None:
+def _behind_a_delay(bench: Workbench, variant: Variant) -> Finding | None:
     # This run leaves other values in the buffers, and does any slow setting up that a new stream needs.
     bench.load(bench.sample("integer").storages)
-    memory.in_use.clear()
-    variant.call(bench, memory)
+    bench.memory.in_use.clear()
+    variant.call(bench, bench.memory)
     torch.cuda.synchronize()
 
     torch.cuda._sleep(_DELAY_CYCLES)
     bench.load(bench.sample("normal").storages)
-    memory.in_use.clear()
-    if finding := judge(bench, variant, "normal", variant.call(bench, memory), memory).finding:
+    if finding := run_once(bench, variant, "normal", bench.memory).finding:
         cause = "on a side stream it doesn't wait for its inputs: some of its work goes to another stream"
         return replace(finding, kind="wrong-stream", message=f"{cause}\n{finding.message}")
     return None
 
 
-def _in_a_graph(bench: Workbench, variant: Variant, memory: Memory) -> Finding | None:
-    memory.in_use.clear()
+def _in_a_graph(bench: Workbench, variant: Variant) -> Finding | None:
+    bench.memory.in_use.clear()
     try:
-        graph, results = _capture(bench, variant, memory)
+        graph, results = _capture(bench, variant)
     except RuntimeError as error:
         if not variant.must_capture:  # a Python callable is free to synchronise
             return None
         cause = "it can't be captured in a CUDA graph: does it synchronise, allocate or use another stream?"
         return Finding("graph-capture", f"{cause}\n{str(error).splitlines()[0]}")
-    for data in ("integer", "normal"):
+
+    def replay(data: Data) -> Run:
         bench.load(bench.sample(data).storages)
         graph.replay()
-        if finding := judge(bench, variant, data, results, memory).finding:
+        return Run(bench, variant, data, results, bench.memory)
+
+    for run in (replay("integer"), replay("normal")):
+        if finding := run.finding:
             cause = "its captured graph is wrong when replayed with new inputs"
             return replace(finding, kind="graph-capture", message=f"{cause}\n{finding.message}")
     return None
 
 
-def _capture(bench: Workbench, variant: Variant, memory: Memory) -> tuple[torch.cuda.CUDAGraph, Any]:
+def _capture(bench: Workbench, variant: Variant) -> tuple[torch.cuda.CUDAGraph, Any]:
     # torch.cuda.graph would empty the allocator's cache each time, which takes far longer than the check.
     graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
     scratch = torch.empty(1, device=bench.device)
     graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
         scratch.zero_()  # PyTorch warns of an empty graph
-        results = variant.call(bench, memory)
+        results = variant.call(bench, bench.memory)
     except BaseException:
         _end_capture(graph, pool, scratch, quietly=True)
         raise

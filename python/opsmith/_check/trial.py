@@ -8,8 +8,8 @@ import torch
 
 from opsmith._check import streams
 from opsmith._check.data import Data
-from opsmith._check.guarded import bits
-from opsmith._check.judge import Finding, Run, judge
+from opsmith._check.guarded import count_differences
+from opsmith._check.judge import Finding, Run, run_once
 from opsmith._check.memory import Memory
 from opsmith._check.request import DeviceLost
 from opsmith._check.subjects import Variant
@@ -24,7 +24,7 @@ class Outcome:
     finding: Finding | None = None
     over_bound: float = 0.0
     over_torch: float | None = None
-    ratio: torch.Tensor | None = None  #: of the failing run, or else of the first
+    run: Run | None = None  #: the one that failed, or else the first
 
 
 def finding_for(error: Exception, device: str) -> Finding:
@@ -43,15 +43,15 @@ def finding_for(error: Exception, device: str) -> Finding:
 class Trial:
     def __init__(self, bench: Workbench, variant: Variant) -> None:
         self._bench, self._variant = bench, variant
-        self._memory = Memory(bench.device)
 
     def run(self, kinds: Sequence[Data], *, on_streams: bool) -> Outcome:
         """Each kind of data in turn, in the same buffers."""
         outcome = Outcome()
         try:
             outcome.finding = self._values(kinds, outcome)
-            if not outcome.finding and on_streams and self._bench.on_gpu and outcome.ratio is not None:
-                outcome.finding = streams.check(self._bench, self._variant, self._memory)
+            has_output = outcome.run and outcome.run.elements
+            if not outcome.finding and on_streams and self._bench.on_gpu and has_output:
+                outcome.finding = streams.check(self._bench, self._variant)
         except (core.Unsupported, BadCase):
             raise
         except Exception as error:
@@ -59,16 +59,21 @@ class Trial:
         return outcome
 
     def _values(self, kinds: Sequence[Data], outcome: Outcome) -> Finding | None:
-        for data in kinds:
-            run = self._once(data)
+        # Every run is queued before any is judged, so that a GPU is waited for once.
+        first = outcome.run = self._once(kinds[0])
+        again = self._once(kinds[0]).outputs if self._variant.deterministic else []
+        differences = [
+            count_differences(self._bench.tally, old, new)
+            for old, new in zip(first.outputs, again, strict=False)
+        ]
+        for run in [first, *map(self._once, () if first.malformed else kinds[1:])]:
             outcome.over_bound = max(outcome.over_bound, run.over_bound)
-            if run.over_torch is not None:
-                outcome.over_torch = max(outcome.over_torch or 0, run.over_torch)
-            if run.finding or data == kinds[0]:
-                outcome.ratio = run.ratio
+            if (over_torch := run.over_torch) is not None:
+                outcome.over_torch = max(outcome.over_torch or 0, over_torch)
             if run.finding:
-                return run.finding if run.finding.ratio is None else self._diagnose(run, run.finding)
-            if data == kinds[0] and self._variant.deterministic and self._differs_next_time(run, data):
+                outcome.run = run
+                return run.finding if run.finding.ratio is None else self._diagnose(run.finding)
+            if run is first and any(count() for count in differences):
                 return Finding(
                     "nondeterministic", "two runs differ in their bits, and its plan says they can't"
                 )
@@ -82,23 +87,17 @@ class Trial:
                 name: buffer.with_zeros_around(storages[name]) for name, buffer in bench.buffers.items()
             }
         bench.load(storages)
-        self._memory.in_use.clear()
-        return judge(bench, self._variant, data, self._variant.call(bench, self._memory), self._memory)
-
-    def _differs_next_time(self, run: Run, data: Data) -> bool:
-        before = [bits(output).clone() for output in run.outputs]
-        after = self._once(data).outputs
-        return not all(torch.equal(old, bits(new)) for old, new in zip(before, after, strict=True))
+        return run_once(bench, self._variant, data, bench.memory)
 
     def _in_memory_holding(self, value: float, data: Data) -> Run:
-        bench, memory = self._bench, Memory(self._bench.device, value=value)
+        bench = self._bench
         outputs = {
             name: buffer.poisoned(value) for name, buffer in bench.buffers.items() if name in bench.outputs
         }
         bench.load(bench.sample(data).storages | outputs)
-        return judge(bench, self._variant, data, self._variant.call(bench, memory), memory)
+        return run_once(bench, self._variant, data, Memory(bench.device, value=value))
 
-    def _diagnose(self, run: Run, finding: Finding) -> Finding:
+    def _diagnose(self, finding: Finding) -> Finding:
         """Changes one circumstance at a time, to see which one the wrong values depend on."""
         assert finding.ratio is not None
         data, wrong = finding.data, finding.ratio > 1

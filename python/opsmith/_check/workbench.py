@@ -9,8 +9,10 @@ import torch
 
 from opsmith._check.arithmetic import summation, unit_roundoff
 from opsmith._check.data import ALL_DATA, Data, fill_input
-from opsmith._check.expected import Expected, expect, widened
+from opsmith._check.expected import Exactly, Expected, WithinBounds, widened
 from opsmith._check.guarded import NAN_BYTE, PLAIN_BYTE, Guarded
+from opsmith._check.memory import Memory
+from opsmith._check.tally import Tally
 from opsmith._frameworks import dtype_name
 from opsmith._operand import strides_of
 from opsmith._random import fill
@@ -28,7 +30,11 @@ class BadCase(ValueError):
 class Sample:
     storages: dict[str, torch.Tensor]
     expected: list[Expected]
-    telling: bool
+
+    @property
+    def telling(self) -> bool:
+        """Whether outputs of zeros would fail."""
+        return any(output.telling for output in self.expected)
 
 
 def as_list(results: Any) -> list[Any]:
@@ -53,9 +59,7 @@ class Workbench:
         self.precision: str = case.given.get("precision", "highest")
         self._operands = case._operands()
         self.buffers = {
-            name: Guarded(
-                name, x.shape, strides_of(x), x.dtype or dtype, device, offset=x._offset, banded=banded
-            )
+            name: Guarded(x.shape, strides_of(x), x.dtype or dtype, device, offset=x._offset, banded=banded)
             for name, x in self._operands.items()
         }
         self.arguments = case._bind({name: buffer.tensor for name, buffer in self.buffers.items()})
@@ -64,6 +68,7 @@ class Workbench:
         self.written = {
             value.argument if isinstance(value, SameAs) else name for name, value in given.items()
         }
+        self.memory, self.tally = Memory(device, banded=banded), Tally(device)
         self._samples: dict[Data, Sample] = {}
 
     def twin(self, case: Case | None = None) -> "Workbench":
@@ -94,13 +99,19 @@ class Workbench:
         if data not in self._samples:
             storages = self.storages(data)
             expected = self._expected({n: b.view_of(storages[n]) for n, b in self.buffers.items()}, data)
-            telling = data == "normal" and any(output.zeros_would_fail() for output in expected)
-            self._samples[data] = Sample(storages, expected, telling)
+            self._samples[data] = Sample(storages, expected)
         return self._samples[data]
+
+    def prepare(self, kinds: Sequence[Data]) -> None:
+        """Waits for the references, so that a fault or a delay in one isn't blamed on a kernel."""
+        if new := [data for data in kinds if data not in self._samples]:
+            for data in new:
+                self.sample(data)
+            self.tally.wait()
 
     def _expected(self, tensors: dict[str, torch.Tensor], data: Data) -> list[Expected]:
         # Copies, so that a reference that works in place or returns its input changes nothing.
-        wide = {name: widened(tensor.clone()) for name, tensor in tensors.items()}
+        wide = {name: widened(tensor, copy=True) for name, tensor in tensors.items()}
         peers = self._reference(self._inputs({name: tensor.clone() for name, tensor in tensors.items()}))
         scales: list[ErrorScale | None] = [None] * len(peers)
         if self.spec.error_scale and any(peer.is_floating_point() or peer.is_complex() for peer in peers):
@@ -110,7 +121,8 @@ class Workbench:
             peers = self._with_second_opinion(peers, truths, tensors)
         repeats = any(operand._broadcast for operand in self._operands.values())
         return [
-            expect(
+            WithinBounds(
+                self.tally,
                 truth,
                 peer,
                 scale,
@@ -120,6 +132,8 @@ class Workbench:
                 whole_inputs=data == "integer",
                 zero_mean=data in ("normal", "small", "large") and not repeats,
             )
+            if truth.numel() and (peer.is_floating_point() or peer.is_complex())
+            else Exactly(self.tally, truth.to(peer.dtype))
             for index, (truth, peer, scale) in enumerate(zip(truths, peers, scales, strict=True))
         ]
 

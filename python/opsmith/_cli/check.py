@@ -46,7 +46,7 @@ def check(
     request = Request(
         target,
         like,
-        device_of(device),
+        device_of(device) if device is not None or sanitize else "",
         dtype or None,
         seed or 0,
         kernel,

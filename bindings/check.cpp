@@ -1,0 +1,101 @@
+// The checker's passes. Each takes a float64 tensor of zeros and a place in it, where its figures go.
+#include "bindings.h"
+#include "check/passes.h"
+#include "operands.h"
+#include "opsmith/error.h"
+
+namespace opsmith::python {
+namespace {
+
+using namespace nb::literals;
+
+/// Views contiguous tensors of one device.
+class Arrays {
+ public:
+  TensorView view(nb::handle array, const char* name) {
+    TensorView tensor = operands_.add(array, name, false);
+    expect(tensor.contiguous() && tensor.device == context().device, "check: ", name, " is ", tensor, " on ",
+           tensor.device, ", but must be contiguous and on ", context().device);
+    return tensor;
+  }
+
+  /// Null for None.
+  double* doubles(nb::handle array, const char* name, int64_t least) {
+    if (array.is_none()) return nullptr;
+    const TensorView tensor = view(array, name);
+    expect(tensor.dtype == DType::float64 && tensor.numel() >= least, "check: ", name, " is ", tensor,
+           ", but must hold ", least, " float64 values");
+    return tensor.as<double>();
+  }
+
+  template <class Figures>
+  Figures* figures(nb::handle array, int64_t place) {
+    const int64_t end = place + static_cast<int64_t>(sizeof(Figures) / sizeof(double));
+    return reinterpret_cast<Figures*>(doubles(array, "figures", end) + place);
+  }
+
+  const Context& context() const { return operands_.context(); }
+
+ private:
+  Operands operands_{"check"};
+};
+
+/// From Python's class of that name.
+check::Answer to_answer(Arrays& arrays, nb::handle given) {
+  const auto number = [&](const char* name) { return nb::cast<double>(given.attr(name)); };
+  const TensorView truth = arrays.view(given.attr("truth"), "truth");
+  const TensorView peer = arrays.view(given.attr("peer"), "peer");
+  expect(peer.shape == truth.shape, "the reference has shape ", peer.shape, ", but ", truth.shape,
+         " in float64");
+  return {.truth = truth,
+          .peer = peer,
+          .summed = arrays.doubles(given.attr("summed"), "summed", truth.numel()),
+          .stages = arrays.doubles(given.attr("stages"), "stages", truth.numel()),
+          .unit = number("unit"),
+          .per_summed = number("per_summed"),
+          .slack = number("slack"),
+          .largest = number("largest"),
+          .exact_size = number("exact_size"),
+          .exact_summed = number("exact_summed"),
+          .exact_stages = number("exact_stages")};
+}
+
+void measure_answer(nb::handle figures, int64_t place, nb::handle answer) {
+  Arrays arrays;
+  auto* found = arrays.figures<check::AnswerFigures>(figures, place);
+  check::measure_answer(arrays.context(), to_answer(arrays, answer), found);
+}
+
+void measure_errors(nb::handle figures, int64_t place, nb::handle given, nb::handle output, bool exact,
+                    nb::handle details) {
+  Arrays arrays;
+  auto* found = arrays.figures<check::ErrorFigures>(figures, place);
+  const check::Answer answer = to_answer(arrays, given);
+  const TensorView got = arrays.view(output, "output");
+  expect(got.shape == answer.truth.shape, "check: the output has shape ", got.shape);
+  check::measure_errors(arrays.context(), answer, got, exact,
+                        arrays.doubles(details, "details", 2 * got.numel()), found);
+}
+
+void measure_changes(nb::handle figures, int64_t place, nb::handle now, nb::handle then, int element_bytes,
+                     nb::handle shape, nb::handle strides, int64_t start, bool writable) {
+  Arrays arrays;
+  auto* found = arrays.figures<check::ChangeFigures>(figures, place);
+  const TensorView later = arrays.view(now, "now");
+  const TensorView earlier = arrays.view(then, "then");
+  expect(later.bytes() == earlier.bytes(), "check: the storages' sizes differ");
+  const check::Placement placement{element_bytes, later.bytes() / element_bytes, start,
+                                   to_dims(shape, "shape"), to_dims(strides, "strides")};
+  check::measure_changes(arrays.context(), later.data, earlier.data, placement, writable, found);
+}
+
+}  // namespace
+
+void bind_check(nb::module_& module) {
+  module.def("measure_answer", measure_answer);
+  module.def("measure_errors", measure_errors, "figures"_a, "place"_a, "answer"_a, "output"_a, "exact"_a,
+             "details"_a.none());
+  module.def("measure_changes", measure_changes);
+}
+
+}  // namespace opsmith::python
