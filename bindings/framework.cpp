@@ -123,8 +123,8 @@ nb::object Framework::allocate(const Layout& layout, TensorView& view, nb::handl
     view = tensor;
     return nb::cast(tensor);
   }
-  nb::object array =
-      empty(to_tuple(layout.shape), to_tuple(layout.strides), dtype_name(layout.dtype), layout.device.is_cuda());
+  nb::object array = empty(to_tuple(layout.shape), to_tuple(layout.strides), dtype_name(layout.dtype),
+                           layout.device.is_cuda());
   view = exchange_ ? exchange_view(array) : this->view(array, nullptr, true).view;
   expect<Error>(view.device == layout.device && view.alignment == kMaxAlignment, "an allocator returned ",
                 static_cast<const Layout&>(view), " on ", view.device, " for ", layout, " on ",

@@ -51,6 +51,10 @@ struct Gemm {
   bool swapped = false;  ///< whether this is the transposed form of the call
 
   int64_t batches() const { return batch.product(); }
+  /// Whether the output is just a @ b.
+  bool bare() const {
+    return unit_alpha && !scale_a && !addend && !up && !residual && activation == Activation::none;
+  }
   /// The same work as outᵀ = bᵀ @ aᵀ. A gated product has no such form.
   Gemm transposed() const;
   /// Tells `explain` of the folding, broadcasting and swapping.

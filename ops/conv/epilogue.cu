@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads)
       values[i] = static_cast<A>(run.values[i]);
       if (bias) values[i] += static_cast<A>(bias[offsets[kBias] + i * bias_stride]);
     }
-    if constexpr (sizeof(T) == 2) device::activate_registers<0, kWidth>(activation, values);
+    if constexpr (sizeof(T) == 2) device::activate_registers<kWidth>(activation, values);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       if constexpr (std::is_floating_point_v<T>) values[i] = activate(activation, values[i]);

@@ -2,13 +2,29 @@
 #pragma once
 
 #include "opsmith/gemm.h"
+#include "passes/pack.h"
 
 namespace opsmith {
+
+/// Small blocks numbered below this start while the kernel before is still running, and so gain by
+/// prefetching.
+inline constexpr uint32_t kFirstWave = 1024;
 
 /// They number their blocks in 32 bits, and take the batch from a single GemmCall.
 inline void require_one_grid(const Gemm& gemm, int64_t blocks) {
   require(gemm.batch.size() <= 2, "the batch dimensions ", gemm.batch, " don't merge into two");
   require(blocks <= INT32_MAX, "it would need ", blocks, " blocks");
+}
+
+/// For kernels that read their operands 16 bytes at a time with no staging, and so suit only a short K.
+inline void require_short_aligned_runs(const Gemm& gemm, int64_t longest_k) {
+  const int width = 16 / size_of(gemm.a.dtype);
+  require(gemm.k <= longest_k, "K is ", gemm.k, ", which is over ", longest_k);
+  require(gemm.k % width == 0 && gemm.n % width == 0, "K and N are ", gemm.k, " and ", gemm.n,
+          ", but must be multiples of ", width);
+  require(has_aligned_rows(gemm.a), gemm.a.argument, " doesn't have contiguous rows aligned to 16 bytes");
+  require(has_aligned_rows(gemm.b) || has_aligned_rows(gemm.b.transposed()), gemm.b.argument,
+          " has neither rows nor columns that are contiguous and aligned to 16 bytes");
 }
 
 inline int64_t tile_count(const Gemm& gemm, int tile_m, int tile_n) {

@@ -20,7 +20,7 @@ namespace {
 using Outcome = Trial::Outcome;
 using Clock = std::chrono::steady_clock;
 
-constexpr int kEntrantsPerKernel = 12;     // estimates compare well within a kernel, but not between kernels
+constexpr int kEntrantsPerKernel = 24;     // estimates compare well within a kernel, but not between kernels
 constexpr int kUnrankedPerKernel = 32;     // where estimates tie, they can't say which to leave out
 constexpr double kHopeless = 4;            // times the best so far
 constexpr double kPatienceSeconds = 0.02;  // spent on a hopeless kernel before its other entrants are skipped

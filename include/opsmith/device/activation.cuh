@@ -44,13 +44,13 @@ __device__ float quick_activate(float x) {
   if constexpr (kActivation == Activation::sigmoid) return falling_sigmoid(x * -kLog2E);
 }
 
-/// Activates values[kFirst] to values[kLast - 1], with one branch for them all.
-template <int kFirst, int kLast>
+/// Activates `kCount` values, with one branch for them all.
+template <int kCount>
 __device__ void activate_registers(Activation activation, float* values) {
   const auto apply = [&]<Activation kActivation>() {
     if (activation != kActivation) return;
 #pragma unroll
-    for (int i = kFirst; i < kLast; ++i) values[i] = quick_activate<kActivation>(values[i]);
+    for (int i = 0; i < kCount; ++i) values[i] = quick_activate<kActivation>(values[i]);
   };
   apply.template operator()<Activation::relu>();
   apply.template operator()<Activation::gelu>();

@@ -3,15 +3,16 @@
 
 #include "opsmith/device/activation.cuh"
 #include "opsmith/device/hopper_parameters.h"
+#include "opsmith/device/launch.h"
 
 namespace opsmith::device {
 
-/// The 16 rows that one warp holds of a slice, laid out as in Accumulators.
+/// The 16 rows that one warp holds of a piece of a tile, laid out as in Accumulators.
 template <int kColumns>
 struct Fragment {
   static constexpr int kGroups = kColumns / 8;
 
-  float (&values)[kColumns / 2];
+  float* values;
   BatchIndex batch;
   int first_row;
   int first_column;
@@ -21,6 +22,11 @@ struct Fragment {
   __device__ int lane() const { return threadIdx.x % 32; }
   __device__ int row(int half) const { return first_row + lane() / 4 + 8 * half; }
   __device__ int column(int group) const { return first_column + 8 * group + 2 * (lane() % 4); }
+  __device__ bool inside() const { return first_row < rows && first_column < columns; }
+
+  __device__ Fragment moved(float* other_values, int down, int right) const {
+    return {other_values, batch, first_row + down, first_column + right, rows, columns};
+  }
 
   /// Sets each value to `function(value, element)`, for an operand with one element for each row.
   template <class Function>
@@ -68,17 +74,20 @@ struct Fragment {
     }
   }
 
-  /// Asks L2 for a matrix that `add` will read once the product is done.
-  __device__ void prefetch(const MatrixView& operand) const {
-    if (!operand.data || operand.row_stride == 0 || operand.column_stride == 0) return;
+  /// Asks the caches for `width` columns of an operand that `add` will read once the product is done.
+  __device__ void prefetch(const MatrixView& operand, int width) const {
+    if (!operand.data || operand.column_stride != 1) return;
     const int size = operand.dtype == DType::float32 ? 4 : 2;
     const int my_row = first_row + lane() / 2;
     const char* start =
         static_cast<const char*>(operand.data) + operand.offset(batch, my_row, first_column) * size;
-    const int bytes = my_row < rows ? min(kColumns, columns - first_column) * size : 0;
+    const int bytes = my_row < rows ? min(width, columns - first_column) * size : 0;
+    if (operand.row_stride == 0) {
+      if (32 * lane() < bytes) asm volatile("prefetch.global.L1 [%0];" ::"l"(start + 32 * lane()));
+      return;
+    }
 #pragma unroll 1
-    for (int at = lane() % 2 * 128; at < bytes; at += 256)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
+    for (int at = lane() % 2 * 128; at < bytes; at += 256) prefetch_to_l2(start + at);
   }
 
  private:
@@ -103,10 +112,9 @@ struct Fragment {
       const auto* pairs =
           reinterpret_cast<const Pair*>(operand.at<T>(batch, min(row(half), rows - 1), column(0)));
       const int columns_left = columns - column(0);
+      if (sizeof(Pair) > 4) __syncwarp();  // bounds the loads in flight, and so their registers
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        if (group % (64 / sizeof(Pair) * 2) == 0)
-          __syncwarp();  // bounds the loads in flight, and so their registers
         const float2 pair = widen(8 * group < columns_left ? pairs[4 * group] : Pair{});
         float* two = values + 4 * group + 2 * half;
         two[0] = fmaf(factor, pair.x, two[0]);
@@ -119,11 +127,11 @@ struct Fragment {
 /// The functor of a GEMM that has none of its own. See opsmith/device/fused_gemm.cuh.
 struct NoFunctor {};
 
-/// Applies a GemmCall's scales, addend, activation, gate and residual, and then the functor. A gated
-/// fragment holds the gate's sums in its left half and the other's in its right; the result is the left half.
-template <bool kScaled, int kColumns, class Functor>
+/// Applies a GemmCall's scales, addend, activation, gate and residual, and then the functor. For a gated
+/// product, `load_up` fills an array with the sums that the activated ones are multiplied by.
+template <bool kScaled, bool kMayBeGated, int kColumns, class LoadUp, class Functor>
 __device__ void apply_epilogue(const HopperParameters& p, const Fragment<kColumns>& fragment,
-                               const Functor& functor) {
+                               const LoadUp& load_up, const Functor& functor) {
   constexpr int kCount = kColumns / 2;
   const GemmCall& call = p.call;
   float* values = fragment.values;
@@ -136,20 +144,17 @@ __device__ void apply_epilogue(const HopperParameters& p, const Fragment<kColumn
     fragment.combine_by_row(call.scale_a, scale);
     fragment.combine_by_column(call.scale_b, scale);
   }
-  // The loop stays rolled so that the addend and the residual share one copy of the code.
-#pragma unroll 1
-  for (int pass = 0; pass < 2; ++pass) {
-    const MatrixView& operand = pass ? call.residual : call.addend;
-    if (operand.data) fragment.add(operand, pass ? 1 : p.beta);
-    if (kScaled || pass || call.activation == Activation::none) continue;
-    activate_registers<0, kCount / 2>(call.activation, values);
-    if (call.gated) {
+  if (call.addend.data) fragment.add(call.addend, p.beta);
+  if (!kScaled && call.activation != Activation::none) {
+    activate_registers<kCount>(call.activation, values);
+    if (kMayBeGated && call.gated) {
+      float up[kCount];
+      load_up(up);
 #pragma unroll
-      for (int i = 0; i < kCount / 2; ++i) values[i] *= values[i + kCount / 2];
-    } else {
-      activate_registers<kCount / 2, kCount>(call.activation, values);
+      for (int i = 0; i < kCount; ++i) values[i] *= up[i];
     }
   }
+  if (call.residual.data) fragment.add(call.residual, 1);
   if constexpr (!std::is_same_v<Functor, NoFunctor>) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {

@@ -1,7 +1,8 @@
-// Moves a warp's results from registers to global memory, by way of two swizzled buffers in shared memory.
-// Each warp has its own, so warps never wait for one another.
+// Moves a warp's results from registers to global memory, by way of a ring of swizzled buffers in shared
+// memory. Each warp has its own, so warps never wait for one another.
 #pragma once
 
+#include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 #include <cute/swizzle.hpp>
@@ -14,12 +15,39 @@ class FragmentStore {
  public:
   __device__ FragmentStore(const HopperParameters& p, char* staging) : p_(p), staging_(staging) {}
 
-  /// Stores the fragment's first `width` columns.
   template <int kColumns>
-  __device__ void store(const Fragment<kColumns>& fragment, int width) {
+  __device__ void store(const Fragment<kColumns>& fragment) {
     const DType dtype = p_.call.out.dtype;
-    if (dtype == DType::bfloat16 || dtype == DType::float16) return store_as<uint16_t>(fragment, width);
-    store_as<uint32_t>(fragment, width);
+    if (dtype == DType::bfloat16 || dtype == DType::float16)
+      return store_as<uint16_t>(fragment, p_.tma_store);
+    store_as<uint32_t>(fragment, p_.tma_store);
+  }
+
+  template <class Bits, int kColumns>
+  __device__ void store_as(const Fragment<kColumns>& fragment, bool by_tma) {
+    constexpr int kPiece = store_columns(kColumns, sizeof(Bits));
+#pragma unroll
+    for (int piece = 0; piece < kColumns; piece += kPiece) {
+      const int column = fragment.first_column + piece;
+      wait_for_buffer();
+      stage<Bits, kPiece>(fragment.values + piece / 2, fragment.lane());
+      if (by_tma) {
+        cute::tma_store_fence();
+        __syncwarp();
+        if (cute::elect_one_sync()) {
+          cute::SM90_TMA_STORE_4D::copy(&p_.out, staging_ + buffer_, column, fragment.first_row,
+                                        static_cast<int>(fragment.batch.inner),
+                                        static_cast<int>(fragment.batch.outer));
+        }
+        cute::tma_store_arrive();
+      } else {
+        __syncwarp();
+        copy_out<Bits, kPiece>(p_.call.out.at<Bits>(fragment.batch, fragment.first_row, column),
+                               min(kRows, fragment.rows - fragment.first_row),
+                               min(kPiece, fragment.columns - column), fragment.lane());
+      }
+      buffer_ = buffer_ + kBufferBytes == p_.buffers * kBufferBytes ? 0 : buffer_ + kBufferBytes;
+    }
   }
 
   /// Shared memory must outlive the copies that read it.
@@ -35,36 +63,13 @@ class FragmentStore {
     return staging_ + buffer_ + cute::Swizzle<kBits, 4, 3>::apply(row * kRowBytes + byte);
   }
 
-  template <class Bits, int kColumns>
-  __device__ void store_as(const Fragment<kColumns>& fragment, int width) {
-    constexpr int kPiece = store_columns(kColumns, sizeof(Bits));
-    const int end = min(width, fragment.columns - fragment.first_column);
-    // Only the choice of registers is unrolled: a copy of the rest for each piece would spill them.
-#pragma unroll 1
-    for (int column = 0; column < end; column += kPiece) {
-      cute::tma_store_wait<1>();
-      __syncwarp();
-#pragma unroll
-      for (int piece = 0; piece < kColumns; piece += kPiece) {
-        if (piece == column) stage<Bits, kPiece>(fragment.values + piece / 2, fragment.lane());
-      }
-      if (p_.tma_store) {
-        cute::tma_store_fence();
-        __syncwarp();
-        if (fragment.lane() == 0) {
-          cute::SM90_TMA_STORE_4D::copy(&p_.out, staging_ + buffer_, fragment.first_column + column,
-                                        fragment.first_row, static_cast<int>(fragment.batch.inner),
-                                        static_cast<int>(fragment.batch.outer));
-          cute::tma_store_arrive();
-        }
-      } else {
-        __syncwarp();
-        copy_out<Bits, kPiece>(
-            p_.call.out.at<Bits>(fragment.batch, fragment.first_row, fragment.first_column + column),
-            min(kRows, fragment.rows - fragment.first_row), min(kPiece, end - column), fragment.lane());
-      }
-      buffer_ ^= kStagingBytesPerWarp / 2;
-    }
+  /// Until the copy that last read the next buffer is done. The instruction's count must be a constant.
+  __device__ void wait_for_buffer() const {
+    cute::tma_store_wait<kMaxBuffers - 1>();
+    if (p_.buffers == 3) cute::tma_store_wait<2>();
+    if (p_.buffers == 2) cute::tma_store_wait<1>();
+    if (p_.buffers == 1) cute::tma_store_wait<0>();
+    __syncwarp();
   }
 
   template <class Bits, int kPiece>

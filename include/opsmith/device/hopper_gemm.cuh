@@ -1,5 +1,5 @@
-// The Hopper GEMM. Blocks are persistent, and their warps are specialised: one thread asks the copy engine
-// for operand tiles, stage after stage, and two warpgroups multiply them and store the results.
+// The Hopper GEMM. Blocks are persistent, and their warps are specialised: one warpgroup asks the copy engine
+// for operand tiles, stage after stage, and two more multiply them and store the results.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -10,6 +10,7 @@
 #include "opsmith/device/hopper_math.cuh"
 #include "opsmith/device/hopper_plan.h"
 #include "opsmith/device/launch.h"
+#include "opsmith/device/tile_loader.cuh"
 
 namespace opsmith::device {
 
@@ -25,6 +26,9 @@ struct BlockState {
   __device__ char* first_stage() const { return shared + kStagesOffset; }
   __device__ int a_bytes() const { return p.tile_m * kBlockBytes; }
   __device__ int stage_bytes() const { return a_bytes() + kColumns * kBlockBytes; }
+  __device__ char* buffers(int warp) const {
+    return first_stage() + p.stages * stage_bytes() + warp * p.buffers * kBufferBytes;
+  }
   /// Of the output. A gated tile spends half its columns on each weight.
   __device__ int tile_n() const { return p.call.gated ? kColumns / 2 : kColumns; }
 
@@ -34,73 +38,74 @@ struct BlockState {
   __device__ uint32_t tile_step() const { return gridDim.x >> (cluster() - 1); }
 
   __device__ BatchIndex batch(const Tile& tile) const {
-    const auto inner = static_cast<uint32_t>(p.call.inner_batches);
-    return {static_cast<uint32_t>(tile.batch) / inner, static_cast<uint32_t>(tile.batch) % inner};
+    auto inner = static_cast<uint32_t>(tile.batch);
+    const uint32_t outer = p.inner_batches.take_from(inner);
+    return {outer, inner};
   }
 };
 
-/// Copies one operand's tile into a stage. A gated product takes its second piece from the second weight.
-struct TileLoader {
-  const TensorMap* map;
-  const TensorMap* second_map;
-  OperandLoad load;
-  int first_row;
-  int inner;
-  int outer;
-
-  __device__ TileLoader(const TensorMap& map, const TensorMap* second_map, const OperandLoad& load,
-                        const MatrixView& view, BatchIndex batch, int first_row)
-      : map(&map),
-        second_map(second_map),
-        load(load),
-        first_row(first_row),
-        inner(view.batch_strides.inner ? static_cast<int>(batch.inner) : 0),
-        outer(view.batch_strides.outer ? static_cast<int>(batch.outer) : 0) {}
-
-  __device__ void copy(int k, char* stage, uint64_t* barrier, int place_in_pair) const {
-    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    constexpr uint16_t kBothBlocks = 0b11;
-#pragma unroll 1
-    for (int piece = load.shared ? place_in_pair : 0; piece < load.pieces; piece += load.shared ? 2 : 1) {
-      const bool second = second_map && piece > 0;
-      const int row = first_row + (second ? 0 : piece * load.piece_rows);
-      const int x = load.mn_major ? row : k;
-      const int y = load.mn_major ? k : row;
-      const TensorMap* from = second ? second_map : map;
-      char* to = stage + piece * load.piece_rows * kBlockBytes;
-      if (load.shared) {
-        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(from, barrier, kBothBlocks, kHint, to, x, y, inner, outer);
-      } else {
-        cute::SM90_TMA_LOAD_4D::copy(from, barrier, kHint, to, x, y, inner, outer);
-      }
-    }
-  }
-};
-
+/// One thread of each of the producer's four warps runs this. The first also keeps the barriers' accounts.
 template <int kColumns>
-__device__ void produce(const BlockState<kColumns>& block) {
+__device__ void produce(const BlockState<kColumns>& block, int warp) {
   const HopperParameters& p = block.p;
+  TileLoader loader(p, warp, block.place_in_pair());
+  if (loader.idle() && warp > 0) return;
   RingPosition position;
   for (uint32_t index = block.first_tile(); index < p.scheduler.count; index += block.tile_step()) {
     const Tile tile = p.scheduler.tile(index, block.place_in_pair());
-    const BatchIndex batch = block.batch(tile);
-    const TileLoader a(p.a, nullptr, p.a_load, p.call.a, batch, tile.m * p.tile_m);
-    const TileLoader b(p.b, p.call.gated ? &p.up : nullptr, p.b_load, p.call.b, batch,
-                       tile.n * block.tile_n());
-    if (index == block.first_tile()) await_previous_kernel();
+    loader.begin_tile(block.batch(tile), loader.loads_b() ? tile.n * block.tile_n() : tile.m * p.tile_m);
+    const int first_k = tile.split * p.k_blocks * p.k_step;
+    if (index == block.first_tile()) {
+      // Memory would idle while the kernel before ends. Blocks that share an operand ask for different parts.
+      const auto sharers = static_cast<int>(loader.loads_b() ? p.scheduler.tiles_m : p.scheduler.tiles_n);
+      int k_block = loader.loads_b() ? tile.m : tile.n;
 #pragma unroll 1
-    for (int k_block = tile.split * p.k_blocks; k_block < (tile.split + 1) * p.k_blocks; ++k_block) {
-      block.pipeline().wait_until_empty(position);
-      uint64_t* barrier = block.pipeline().expect(position, block.stage_bytes());
+      for (int i = 0; i < p.prefetched && k_block < p.k_blocks; ++i, k_block += sharers)
+        loader.prefetch(first_k + k_block * p.k_step);
+      await_previous_kernel();
+    }
+#pragma unroll 1
+    for (int left = p.k_blocks, k = first_k; left > 0; --left, k += p.k_step) {
       char* stage = block.first_stage() + position.stage * block.stage_bytes();
-      a.copy(k_block * p.k_step, stage, barrier, block.place_in_pair());
-      b.copy(k_block * p.k_step, stage + block.a_bytes(), barrier, block.place_in_pair());
+      block.pipeline().wait_until_empty(position);
+      if (warp == 0) block.pipeline().expect(position, block.stage_bytes());
+      loader.copy(k, stage, block.pipeline().arrival_barrier(position));
       position.advance(p.stages);
     }
   }
+  if (warp > 0 || block.cluster() == 1) return;
   // The other block's consumers signal our barriers, which must exist until they have.
-  for (int i = 0; i < p.stages && block.cluster() > 1; ++i, position.advance(p.stages)) {
-    block.pipeline().wait_until_empty(position);
+#pragma unroll 1
+  for (int i = 0; i < p.stages; ++i, position.advance(p.stages)) block.pipeline().wait_until_empty(position);
+}
+
+/// Passes a warp's sums through the epilogue and stores them. `corner` is the place of the first piece.
+template <class Math, class Sums, class Functor>
+__device__ void finish_tile(const HopperParameters& p, Sums& sums,
+                            const Fragment<Sums::kPieceColumns>& corner, FragmentStore& store,
+                            const Functor& functor) {
+  const auto fragment = [&](int piece, float* values) {
+    return corner.moved(values, piece / Sums::kPiecesAcross * 64,
+                        piece % Sums::kPiecesAcross * Sums::kPieceColumns);
+  };
+  if (std::is_same_v<Functor, NoFunctor> && p.bare) {
+#pragma unroll
+    for (int piece = 0; piece < Sums::kPieces; ++piece)
+      store.store_as<uint16_t>(fragment(piece, sums.piece(piece)), true);
+    return;
+  }
+  // Unrolled, this would outgrow the instruction cache. A gated tile has the second weight's sums on the
+  // right.
+  constexpr int kHalfway = Sums::kPiecesAcross / 2;
+#pragma unroll 1
+  for (int piece = 0; piece < Sums::kPieces; ++piece) {
+    typename Sums::Piece values;
+    const auto part = fragment(piece, values);
+    if (!part.inside() || (p.call.gated && piece % Sums::kPiecesAcross >= kHalfway)) continue;
+    sums.copy_piece(piece, values);
+    const auto load_up = [&](typename Sums::Piece& up) { sums.copy_piece(piece + kHalfway, up); };
+    apply_epilogue<Math::kScaled, Sums::kColumns % 128 == 0>(p, part, load_up, functor);
+    store.store(part);
   }
 }
 
@@ -119,48 +124,40 @@ __device__ void consume(const BlockState<Sums::kColumns>& block, int warp, const
                      p.stages,
                      block.cluster(),
                      p.k_blocks};
-  FragmentStore store(p, block.shared + kStagingOffset + warp * kStagingBytesPerWarp);
+  FragmentStore store(p, block.buffers(warp));
   await_previous_kernel();
 
   for (uint32_t index = block.first_tile() + (p.pingpong ? group * block.tile_step() : 0);
        index < p.scheduler.count; index += step) {
     const Tile tile = p.scheduler.tile(index, block.place_in_pair());
-    Sums sums;
-    const auto fragment = [&](int slice) {
-      return Fragment<Sums::kColumns>{sums.values[slice],
-                                      p.partial_sums ? BatchIndex{tile.split, tile.batch} : block.batch(tile),
-                                      tile.m * p.tile_m + group_row + 64 * slice + 16 * (warp % 4),
-                                      tile.n * block.tile_n(),
-                                      static_cast<int>(p.call.m),
-                                      static_cast<int>(p.call.n)};
-    };
-#pragma unroll
-    for (int slice = 0; slice < Sums::kSlices; ++slice) {
-      fragment(slice).prefetch(p.call.residual.data ? p.call.residual : p.call.addend);
+    const Fragment<Sums::kPieceColumns> corner{
+        .batch = p.partial_sums ? BatchIndex{tile.split, tile.batch} : block.batch(tile),
+        .first_row = tile.m * p.tile_m + group_row + 16 * (warp % 4),
+        .first_column = tile.n * block.tile_n(),
+        .rows = static_cast<int>(p.call.m),
+        .columns = static_cast<int>(p.call.n)};
+#pragma unroll 1
+    for (int slice = 0; slice < Sums::kSlices && !p.bare; ++slice) {
+      corner.moved(nullptr, 64 * slice, 0).prefetch(p.call.addend, Sums::kColumns);
+      corner.moved(nullptr, 64 * slice, 0).prefetch(p.call.residual, Sums::kColumns);
     }
 
     if (p.pingpong && index != block.first_tile()) {
       reader.position.skip(p.k_blocks, p.stages);
       NamedBarrier::sync(256, group);
     }
+    Sums sums;
     Math::run(p, reader, sums, [&] {
       if (p.pingpong && index + block.tile_step() < p.scheduler.count) NamedBarrier::arrive(256, 1 - group);
     });
-
-#pragma unroll
-    for (int slice = 0; slice < Sums::kSlices; ++slice) {
-      const auto part = fragment(slice);
-      if (part.first_row >= part.rows || part.first_column >= part.columns) continue;
-      apply_epilogue<Math::kScaled>(p, part, functor);
-      store.store(part, block.tile_n());
-    }
+    finish_tile<Math>(p, sums, corner, store, functor);
   }
   store.drain();
 }
 
 template <class Math, int kSlices, int kColumns, class Functor>
-__global__ __launch_bounds__(kHopperThreads, 1) void hopper_gemm(const __grid_constant__ HopperParameters p,
-                                                                 const __grid_constant__ Functor functor) {
+__global__ __launch_bounds__(kHopperThreads, fits_twice(64 * kSlices, kColumns) ? 2 : 1) void hopper_gemm(
+    const __grid_constant__ HopperParameters p, const __grid_constant__ Functor functor) {
   extern __shared__ __align__(1024) char shared[];
   const BlockState<kColumns> block{p, shared};
   const int warp =
@@ -173,16 +170,16 @@ __global__ __launch_bounds__(kHopperThreads, 1) void hopper_gemm(const __grid_co
     if (p.tma_store) cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&p.out));
   }
   if (block.cluster() > 1) {
-    cute::cluster_sync();
-  } else {
-    __syncthreads();
+    cute::cluster_arrive_relaxed();  // the barriers have a fence of their own
+    cute::cluster_wait();
   }
+  __syncthreads();
 
   // Wide tiles need the registers that the producer has no use for.
   constexpr bool kMoveRegisters = kSlices * kColumns >= 128;
   if (warp >= kConsumerWarps) {
     if constexpr (kMoveRegisters) cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == kConsumerWarps && cute::elect_one_sync()) produce(block);
+    if (cute::elect_one_sync()) produce(block, warp - kConsumerWarps);
   } else {
     if constexpr (kMoveRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
     consume<Math, Accumulators<kSlices, kColumns>>(block, warp, functor);

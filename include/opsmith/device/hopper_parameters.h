@@ -4,6 +4,7 @@
 
 #include "opsmith/device/tensor_map.h"
 #include "opsmith/device/tile_scheduler.h"
+#include "opsmith/gemm_call.h"
 
 namespace opsmith::device {
 
@@ -11,10 +12,13 @@ inline constexpr int kHopperThreads = 384;  ///< a producer warpgroup and two co
 inline constexpr int kConsumerWarps = 8;
 inline constexpr int kBlockBytes = 128;  ///< of K in one stage: one row of the 128-byte swizzle
 inline constexpr int kMaxStages = 16;
-inline constexpr int kStagingBytesPerWarp = 4096;
-// Shared memory holds the barriers, the epilogue's staging buffers, then the stages.
-inline constexpr int kStagingOffset = 1024;
-inline constexpr int kStagesOffset = kStagingOffset + kConsumerWarps * kStagingBytesPerWarp;
+// Shared memory holds the barriers, the stages, then each consumer warp's buffers for its results.
+inline constexpr int kStagesOffset = 1024;
+inline constexpr int kBufferBytes = 16 * kBlockBytes;
+inline constexpr int kMaxBuffers = 4;
+
+/// Whether a warpgroup's sums leave enough registers for a second block on the SM.
+OPSMITH_HOST_DEVICE constexpr bool fits_twice(int rows, int columns) { return rows * columns <= 64 * 64; }
 
 /// How operands are multiplied and summed.
 enum class Math : uint8_t {
@@ -51,19 +55,23 @@ OPSMITH_HOST_DEVICE constexpr int store_columns(int columns, int element_bytes) 
 
 struct HopperParameters {
   TensorMap a, b, up, out;
-  GemmCall call;
   TileScheduler scheduler;
+  Divisor inner_batches;
   OperandLoad a_load, b_load;
   int tile_m = 0;
   int k_blocks = 0;  ///< stages that one tile takes
   int k_step = 0;    ///< elements in each
   int stages = 0;
+  int buffers = 0;     ///< of each consumer warp
+  int prefetched = 0;  ///< stages of each operand that a block asks L2 for before it may load
   float alpha = 1;
   float beta = 1;
   Math math = Math::bf16;
   bool pingpong = false;  ///< each consumer has tiles of its own, and stores one while the other multiplies
   bool partial_sums = false;  ///< `out` is indexed by (split, batch), and a later kernel finishes it
   bool tma_store = false;
+  bool bare = false;  ///< the sums are only rounded to 16 bits, and stored by TMA
+  GemmCall call;
 };
 
 }  // namespace opsmith::device

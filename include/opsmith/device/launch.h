@@ -35,6 +35,11 @@ __device__ inline void await_previous_kernel() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+
+/// May come before `await_previous_kernel`: every write passes through L2, so what it brings is never stale.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 #endif
 
 }  // namespace opsmith::device

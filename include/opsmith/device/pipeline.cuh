@@ -39,9 +39,10 @@ struct Pipeline {
 
   __device__ void wait_until_empty(RingPosition at) { empty[at.stage].wait(at.phase ^ 1); }
 
-  /// Returns the barrier on which the copies of `bytes` bytes into the stage must complete.
-  __device__ uint64_t* expect(RingPosition at, uint32_t bytes) {
-    full[at.stage].arrive_and_expect_tx(bytes);
+  /// One thread states the bytes that will fill a stage, whoever copies them.
+  __device__ void expect(RingPosition at, uint32_t bytes) { full[at.stage].arrive_and_expect_tx(bytes); }
+  /// On which the copies into a stage must complete.
+  __device__ uint64_t* arrival_barrier(RingPosition at) {
     return reinterpret_cast<uint64_t*>(&full[at.stage]);
   }
 

@@ -1,18 +1,12 @@
 // The epilogue of the portable kernels, whose threads each end up with a few neighbouring sums of one row.
 #pragma once
 
+#include <algorithm>
+
+#include "opsmith/device/activation.cuh"
 #include "opsmith/gemm.h"
 
 namespace opsmith::device {
-
-/// Whether the output is the bare product, in rows that can be written `width` elements at a time.
-inline bool stores_vectors(const Gemm& gemm, int width) {
-  const bool bare =
-      gemm.unit_alpha && !gemm.addend && !gemm.residual && !gemm.up && gemm.activation == Activation::none;
-  const int bytes = width * size_of(gemm.out.dtype);
-  return bare && gemm.out.row_major() && gemm.n % width == 0 &&
-         gemm.out.row_alignment() >= (bytes < 16 ? bytes : 16);
-}
 
 template <class T, int kWidth>
 struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Vector {
@@ -30,33 +24,86 @@ __device__ float widen(const Vector<T, kWidth>& vector, int index) {
   }
 }
 
-/// The whole epilogue, kept out of line: it is long, and its callers are unrolled.
-static __device__ __noinline__ void finish_one(const GemmCall& call, BatchIndex batch, int64_t row,
-                                               int64_t column, float sum) {
-  if (column < call.n) call.finish(batch, row, column, sum);
+/// Calls `function` with a pointer to an element of a float32, bfloat16 or float16 matrix.
+template <class Function>
+__device__ void with_element(const MatrixView& matrix, BatchIndex batch, int64_t row, int64_t column,
+                             const Function& function) {
+  if (matrix.dtype == DType::float32) return function(matrix.at<float>(batch, row, column));
+  if (matrix.dtype == DType::bfloat16) return function(matrix.at<__nv_bfloat16>(batch, row, column));
+  function(matrix.at<__half>(batch, row, column));
 }
 
-/// Finishes the sums from (row, column) on, leaving out those beyond the edge.
+/// Finishes `kWidth` sums at a time. It is made while planning, and passed to the kernel.
 template <int kWidth>
-__device__ void store_row(const GemmCall& call, bool vectors, BatchIndex batch, int64_t row, int64_t column,
-                          const float (&sums)[kWidth]) {
-  if (row >= call.m || column >= call.n) return;
-  const auto store_as = [&]<class T>(T* out) {
-    Vector<T, kWidth> rounded;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) rounded.values[i] = static_cast<T>(sums[i]);
-    *reinterpret_cast<Vector<T, kWidth>*>(out) = rounded;
-  };
-  if (!vectors) {
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) finish_one(call, batch, row, column + i, sums[i]);
-  } else if (call.out.dtype == DType::float32) {
-    store_as(call.out.at<float>(batch, row, column));
-  } else if (call.out.dtype == DType::bfloat16) {
-    store_as(call.out.at<__nv_bfloat16>(batch, row, column));
-  } else {
-    store_as(call.out.at<__half>(batch, row, column));
+class RowStore {
+ public:
+  using Sums = Vector<float, kWidth>;
+
+  RowStore() = default;  // for any product
+  explicit RowStore(const Gemm& gemm)
+      : vectors_(gemm.out.row_major() && gemm.n % kWidth == 0 &&
+                 gemm.out.row_alignment() >= std::min(kWidth * size_of(gemm.out.dtype), kMaxAlignment)),
+        bare_(vectors_ && gemm.bare()) {}
+
+  /// Whether the sums are only rounded and written as vectors.
+  bool bare() const { return bare_; }
+
+  /// For the sums from (row, column) on. Those beyond the edge are left out.
+  __device__ void operator()(const GemmCall& call, BatchIndex batch, int64_t row, int64_t column,
+                             const Sums& sums) const {
+    if (row >= call.m || column >= call.n) return;
+    if (bare_) return store_vector(call.out, batch, row, column, sums);
+    finish(call, vectors_, batch, row, column, sums);
   }
-}
+
+ private:
+  static __device__ void store_vector(const MatrixView& out, BatchIndex batch, int64_t row, int64_t column,
+                                      const Sums& sums) {
+    with_element(out, batch, row, column, [&]<class T>(T* first) {
+      Vector<T, kWidth> rounded;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) rounded.values[i] = static_cast<T>(sums.values[i]);
+      *reinterpret_cast<Vector<T, kWidth>*>(first) = rounded;
+    });
+  }
+
+  /// Kept out of line: it is long, and its callers are unrolled.
+  static __device__ __noinline__ void finish(const GemmCall& call, bool vectors, BatchIndex batch,
+                                             int64_t row, int64_t column, Sums sums) {
+    const int last = static_cast<int>(min(int64_t{kWidth}, call.n - column)) - 1;
+    const auto add = [&](const MatrixView& operand, float factor) {
+      if (!operand.data) return;
+      with_element(operand, batch, row, column, [&](const auto* first) {
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i)
+          sums.values[i] += factor * static_cast<float>(first[min(i, last) * operand.column_stride]);
+      });
+    };
+#pragma unroll
+    for (float& sum : sums.values) sum *= static_cast<float>(call.alpha.real);
+    add(call.addend, static_cast<float>(call.beta.real));
+    if (call.out.dtype != DType::float32) {
+      activate_registers<kWidth>(call.activation, sums.values);
+    } else if (call.activation != Activation::none) {
+#pragma unroll
+      for (float& sum : sums.values) sum = activate_exactly(call.activation, sum);
+    }
+    add(call.residual, 1);
+    if (vectors) return store_vector(call.out, batch, row, column, sums);
+    with_element(call.out, batch, row, column, [&]<class T>(T* first) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        if (i <= last) first[i * call.out.column_stride] = static_cast<T>(sums.values[i]);
+      }
+    });
+  }
+
+  static __device__ __noinline__ float activate_exactly(Activation activation, float x) {
+    return activate(activation, x);
+  }
+
+  bool vectors_ = false;
+  bool bare_ = false;
+};
 
 }  // namespace opsmith::device

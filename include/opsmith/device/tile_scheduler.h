@@ -1,6 +1,6 @@
 #pragma once
 
-#include "opsmith/gemm_call.h"
+#include "opsmith/device/divisor.h"
 
 namespace opsmith::device {
 
@@ -17,32 +17,46 @@ struct Tile {
 
 /// Numbers the tiles so that those in flight together form a near square, whose operands stay in L2.
 /// A pair of tiles has one number. Persistent blocks take every so many, so the order is fixed.
-struct TileScheduler {
-  uint32_t tiles_m = 1;  ///< pairs count once
-  uint32_t tiles_n = 1;
-  uint32_t splits = 1;
-  uint32_t band = 1;  ///< rows of tiles that are walked together, column by column
-  uint32_t count = 1;
-  Pairing pairing = Pairing::none;
+class TileScheduler {
+ public:
+  TileScheduler() = default;
+  /// Pairs count once. `band` rows of tiles are walked together, column by column.
+  TileScheduler(Pairing pairing, int64_t tiles_m, int64_t tiles_n, int64_t band, int splits, int64_t batches)
+      : tiles_m(static_cast<uint32_t>(tiles_m)),
+        tiles_n(static_cast<uint32_t>(tiles_n)),
+        count(static_cast<uint32_t>(tiles_m * tiles_n * splits * batches)),
+        pairing(pairing),
+        per_matrix_(tiles_m * tiles_n),
+        per_band_(band * tiles_n),
+        band_(band),
+        short_band_(tiles_m % band),
+        splits_(splits) {}
 
   OPSMITH_HOST_DEVICE int cluster() const { return pairing == Pairing::none ? 1 : 2; }
 
   OPSMITH_HOST_DEVICE Tile tile(uint32_t index, int place_in_pair) const {
-    const uint32_t matrix = index / (tiles_m * tiles_n);
-    const uint32_t in_matrix = index - matrix * (tiles_m * tiles_n);
-    const uint32_t band_index = in_matrix / (band * tiles_n);
-    const uint32_t in_band = in_matrix - band_index * (band * tiles_n);
-    const uint32_t first_row = band_index * band;
-    const uint32_t rows = tiles_m - first_row < band ? tiles_m - first_row : band;
-    const int m = static_cast<int>(first_row + in_band % rows);
-    const int column = static_cast<int>(in_band / rows);
+    uint32_t split = per_matrix_.take_from(index);
+    const uint32_t batch = splits_.take_from(split);
+    const uint32_t band = per_band_.take_from(index);
+    const uint32_t first_row = band * band_.value();
+    const Divisor rows = first_row + band_.value() > tiles_m ? short_band_ : band_;
+    const uint32_t column = rows.take_from(index);
+    const auto m = static_cast<int>(first_row + index);
     // Every other band runs backwards, and so starts on the columns that are still in L2.
-    const int n = band_index & 1 ? static_cast<int>(tiles_n) - 1 - column : column;
+    const auto n = static_cast<int>(band & 1 ? tiles_n - 1 - column : column);
     return {.m = pairing == Pairing::along_m ? 2 * m + place_in_pair : m,
             .n = pairing == Pairing::along_n ? 2 * n + place_in_pair : n,
-            .split = static_cast<int>(matrix % splits),
-            .batch = static_cast<int>(matrix / splits)};
+            .split = static_cast<int>(split),
+            .batch = static_cast<int>(batch)};
   }
+
+  uint32_t tiles_m = 1;
+  uint32_t tiles_n = 1;
+  uint32_t count = 1;
+  Pairing pairing = Pairing::none;
+
+ private:
+  Divisor per_matrix_, per_band_, band_, short_band_, splits_;
 };
 
 }  // namespace opsmith::device

@@ -4,22 +4,12 @@
 #include <cute/atom/mma_atom.hpp>
 #include <cute/tensor.hpp>
 
-#include "opsmith/device/hopper_parameters.h"
+#include "opsmith/device/accumulators.cuh"
 #include "opsmith/device/pipeline.cuh"
 
 namespace opsmith::device {
 
 using Major = cute::GMMA::Major;
-
-/// A warpgroup's part of a tile: `kSlices` slices of 64 rows, `kColumns` wide. In slice s, a thread's
-/// values[s][4j + 2h + e] is row 16·warp + lane/4 + 8h and column 8j + 2·(lane%4) + e.
-template <int kSlices_, int kColumns_>
-struct Accumulators {
-  static constexpr int kSlices = kSlices_;
-  static constexpr int kColumns = kColumns_;
-  static constexpr int kPerSlice = kColumns / 2;
-  float values[kSlices][kPerSlice];
-};
 
 /// Where WGMMA finds an operand in a stage. A stage's row is 128 bytes whatever the dtype, so the layouts
 /// of a 16-bit type serve them all.

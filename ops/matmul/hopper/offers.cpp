@@ -26,7 +26,7 @@ double clocks_per_stage(const Product& product, const Tiling& t, const Schedule&
       static_cast<double>(std::min<int64_t>(t.tile_n, gemm.n)) * (t.pairing == Pairing::along_m ? 0.5 : 1);
   const double l2_bytes_per_clock = std::min(64.0, 5600.0 / schedule.blocks);
   const double loading = (a_rows + b_rows) * device::kBlockBytes / l2_bytes_per_clock;
-  const double latency = 900.0 / schedule.stages;
+  const double latency = 900.0 / t.stages;
   // Promotion overlaps only with the other warpgroup's multiplying.
   const double stalled = product.promotes() ? (t.pingpong ? 1.5 : 1.1) : 1;
   return std::max({multiplying * stalled, loading, latency, 150.0}) + 0.06 * loading;
@@ -62,12 +62,34 @@ double estimated_seconds(const Problem& problem, const Product& product, const T
   return seconds;
 }
 
+/// Adds a tiling with each depth of the ring that has something to say for it.
+void add_depths(const Product& product, const device::HopperKernel& kernel, const Gpu& gpu, Tiling tiling,
+                std::vector<Tiling>& tilings) {
+  const Schedule schedule(product, tiling, gpu);
+  const int wanted = schedule.wanted_buffers;
+  const int deepest = schedule.stages_within(gpu.shared_memory_per_block, std::min(wanted, 2));
+  const auto add = [&](int stages) {
+    tiling.stages = stages;
+    tilings.push_back(tiling);
+  };
+  add(deepest);
+  const auto add_shallower = [&](int stages) {
+    if (stages >= 3 && stages < tiling.stages) add(stages);
+  };
+  // With every buffer, a warp needn't wait for its stores, which all blocks make at the same moment.
+  add_shallower(schedule.stages_within(gpu.shared_memory_per_block, wanted));
+  if (device::fits_twice(kernel.rows, kernel.columns))
+    add_shallower(schedule.stages_within(half_of_shared_memory(gpu), wanted));
+}
+
 /// Adds the tilings that one kernel has for a product.
 void enumerate(const Product& product, const device::HopperKernel& kernel, const Gpu& gpu, bool may_split,
                std::vector<Tiling>& tilings) {
   for (const bool pingpong : {false, true}) {
-    Tiling tiling{
-        kernel.rows * (pingpong ? 1 : 2), kernel.columns, pingpong, Pairing::none, 1, product.gemm.swapped};
+    Tiling tiling{.tile_m = kernel.rows * (pingpong ? 1 : 2),
+                  .tile_n = kernel.columns,
+                  .pingpong = pingpong,
+                  .swap = product.gemm.swapped};
     const Schedule alone(product, tiling, gpu);
     if (alone.tile_count > INT32_MAX / 2) continue;
     // Splitting pays only where it fills idle SMs, and leaves each part several stages.
@@ -78,10 +100,10 @@ void enumerate(const Product& product, const device::HopperKernel& kernel, const
       if (pairing == Pairing::along_n && alone.scheduler.tiles_n < 2) continue;
       tiling.pairing = pairing;
       tiling.splits = 1;
-      tilings.push_back(tiling);
+      add_depths(product, kernel, gpu, tiling, tilings);
       if (!may_split || filling < 2) continue;
       tiling.splits = static_cast<int>(ceil_div(product.k_blocks(), ceil_div(product.k_blocks(), filling)));
-      tilings.push_back(tiling);
+      add_depths(product, kernel, gpu, tiling, tilings);
     }
   }
 }
@@ -94,11 +116,15 @@ namespace opsmith::device {
 void HopperPlan::offer(const Problem& problem, Offers& offers, HopperKernels kernels) {
   using namespace hopper;
   std::vector<std::pair<double, Tiling>> priced;
+  const char* why_none = "there would be too many";
   const auto price = [&](const Product& product) {
     std::vector<Tiling> tilings;
     for (const HopperKernel& kernel : kernels) {
-      if (!mismatch(product, kernel))
+      if (const char* reason = mismatch(product, kernel)) {
+        why_none = reason;
+      } else {
         enumerate(product, kernel, problem.gpu(), !kernels.has_functor && !product.gemm.up, tilings);
+      }
     }
     for (const Tiling& tiling : tilings)
       priced.emplace_back(estimated_seconds(problem, product, tiling), tiling);
@@ -117,7 +143,7 @@ void HopperPlan::offer(const Problem& problem, Offers& offers, HopperKernels ker
   if (!kernels.has_functor && !gemm.up && (gemm.m <= kFewRows || !gemm.out.row_major()))
     price(Product(problem, true));
 
-  require(!priced.empty(), "the product has too many tiles");
+  require(!priced.empty(), "no compiled tile will do: ", why_none);
   std::ranges::stable_sort(priced, {}, &std::pair<double, Tiling>::first);
   for (const auto& [seconds, tiling] : priced) {
     if (seconds > kWorthRacing * priced.front().first) break;

@@ -11,6 +11,9 @@ using hopper::Product;
 using hopper::Schedule;
 using hopper::Tiling;
 
+/// For each block: about what memory can deliver between one kernel and the next.
+constexpr int kPrefetchedBytes = 48 << 10;
+
 const HopperKernel& kernel_for(const Product& product, const Tiling& tiling, HopperKernels kernels) {
   const auto* found = std::ranges::find_if(kernels, [&](const HopperKernel& kernel) {
     return kernel.rows * (tiling.pingpong ? 1 : 2) == tiling.tile_m && kernel.columns == tiling.tile_n;
@@ -36,7 +39,9 @@ class HopperPlan::Steps {
     const Gemm& gemm = product_.gemm;
     const Schedule schedule(product_, tiling, problem.gpu());
     if (tiling.splits > 1 || !product_.epilogue_fits) finishing_ = Finishing(gemm, tiling.splits);
-    grid_ = {schedule.blocks, kHopperThreads, kStagesOffset + schedule.stages * schedule.stage_bytes,
+    fixed_.buffers = schedule.buffers_within(problem.gpu().shared_memory_per_block, tiling.stages);
+    require(fixed_.buffers > 0, tiling.stages, " stages don't fit in shared memory");
+    grid_ = {schedule.blocks, kHopperThreads, schedule.shared_bytes(tiling.stages, fixed_.buffers),
              schedule.scheduler.cluster()};
 
     const Matrix& out = finishing_ ? finishing_.sums() : gemm.out;
@@ -50,14 +55,17 @@ class HopperPlan::Steps {
     fixed_.tile_m = tiling.tile_m;
     fixed_.k_blocks = schedule.k_blocks;
     fixed_.k_step = kBlockBytes / size_of(gemm.a.dtype);
-    fixed_.stages = schedule.stages;
+    fixed_.stages = tiling.stages;
+    fixed_.prefetched = static_cast<int>(ceil_div(kPrefetchedBytes, schedule.stage_bytes));
     fixed_.math = half_sums ? Math::f16_half_sums : product_.math;
     fixed_.pingpong = tiling.pingpong;
     fixed_.partial_sums = bool{finishing_};
     fixed_.tma_store = finishing_ || (has_aligned_rows(out) && out.columns * size_of(out.dtype) % 16 == 0);
+    fixed_.bare = fixed_.tma_store && is_half(out.dtype) && gemm.bare();
 
     const BatchIndex batches{gemm.batch.size() > 1 ? gemm.batch[0] : 1,
                              gemm.batch.size() > 0 ? gemm.batch[-1] : 1};
+    fixed_.inner_batches = Divisor(batches.inner);
     a_map_ = operand_map(product_.a, fixed_.a_load, batches);
     b_map_ = operand_map(product_.b, fixed_.b_load, batches);
     up_map_ = operand_map(product_.up, fixed_.b_load, batches);

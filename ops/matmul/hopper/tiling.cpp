@@ -67,19 +67,22 @@ Product::Product(const Problem& problem, bool swap)
 Tiling Tiling::from(const Config& config) {
   const int64_t pair = config["pair"];
   const int64_t splits = config["splits"];
-  require(pair >= 0 && pair <= 2 && splits >= 1 && splits <= 1024, "configuration ", config.text(),
-          " is out of range");
+  const int64_t stages = config["stages"];
+  require(
+      pair >= 0 && pair <= 2 && splits >= 1 && splits <= 1024 && stages >= 2 && stages <= device::kMaxStages,
+      "configuration ", config.text(), " is out of range");
   return {.tile_m = static_cast<int>(config["tile_m"]),
           .tile_n = static_cast<int>(config["tile_n"]),
           .pingpong = config["pingpong"] != 0,
           .pairing = static_cast<Pairing>(pair),
           .splits = static_cast<int>(splits),
+          .stages = static_cast<int>(stages),
           .swap = config["swap"] != 0};
 }
 
 Config Tiling::config() const {
   return {{"tile_m", tile_m}, {"tile_n", tile_n}, {"pingpong", pingpong}, {"pair", static_cast<int>(pairing)},
-          {"splits", splits}, {"swap", swap}};
+          {"splits", splits}, {"stages", stages}, {"swap", swap}};
 }
 
 Schedule::Schedule(const Product& product, const Tiling& tiling, const Gpu& gpu) {
@@ -90,26 +93,40 @@ Schedule::Schedule(const Product& product, const Tiling& tiling, const Gpu& gpu)
   const int64_t tiles_n = ceil_div(gemm.n, gemm.up ? columns / 2 : columns);
   tile_count = tiles_m * tiles_n * tiling.splits * gemm.batches();
 
-  scheduler.pairing = tiling.pairing;
-  const int in_flight = gpu.multiprocessors / scheduler.cluster();
+  const int cluster = tiling.pairing == Pairing::none ? 1 : 2;
+  const int in_flight = gpu.multiprocessors / cluster;
   const auto square_side = static_cast<int64_t>(std::lround(std::sqrt(1.0 * in_flight * columns / rows)));
   const int64_t bands = std::max<int64_t>(
       1, std::lround(static_cast<double>(tiles_m) / static_cast<double>(std::max<int64_t>(square_side, 1))));
-  scheduler.tiles_m = static_cast<uint32_t>(tiles_m);
-  scheduler.tiles_n = static_cast<uint32_t>(tiles_n);
-  scheduler.splits = tiling.splits;
-  scheduler.band = static_cast<uint32_t>(ceil_div(tiles_m, bands));
-  scheduler.count = static_cast<uint32_t>(tile_count);
+  const int64_t band = std::max<int64_t>(ceil_div(tiles_m, bands), 1);
+  scheduler = {tiling.pairing, tiles_m, tiles_n, band, tiling.splits, gemm.batches()};
 
   // Blocks that would idle through the last wave aren't started, which leaves the others their power.
-  const int64_t waves = std::max<int64_t>(ceil_div(tile_count, in_flight), 1);
-  blocks = static_cast<int>(ceil_div(tile_count, waves)) * scheduler.cluster();
+  waves = std::max<int64_t>(ceil_div(tile_count, in_flight), 1);
+  blocks = static_cast<int>(ceil_div(tile_count, waves)) * cluster;
   const int stages_together = product.math == Math::split_tf32 ? 2 : 1;
   k_blocks = static_cast<int>(round_up(ceil_div(product.k_blocks(), tiling.splits), stages_together));
   stage_bytes = (tiling.tile_m + tiling.tile_n) * device::kBlockBytes;
-  stages =
-      static_cast<int>(std::min<int64_t>({(gpu.shared_memory_per_block - device::kStagesOffset) / stage_bytes,
-                                          device::kMaxStages, k_blocks * waves}));
+
+  const int element = tiling.splits > 1 || !product.epilogue_fits ? 4 : size_of(gemm.out.dtype);
+  const int slices = tiling.tile_m / (tiling.pingpong ? 64 : 128);
+  const int pieces = slices * tiling.tile_n / device::store_columns(tiling.tile_n, element);
+  wanted_buffers = std::clamp(gemm.up ? pieces / 2 : pieces, 1, device::kMaxBuffers);
+}
+
+int Schedule::stages_within(int bytes, int buffers) const {
+  const int64_t useful = std::clamp<int64_t>(k_blocks * waves, 2, device::kMaxStages);
+  return static_cast<int>(std::min<int64_t>((bytes - shared_bytes(0, buffers)) / stage_bytes, useful));
+}
+
+int Schedule::buffers_within(int bytes, int stages) const {
+  return std::min((bytes - shared_bytes(stages, 0)) / (device::kConsumerWarps * device::kBufferBytes),
+                  wanted_buffers);
+}
+
+int Schedule::shared_bytes(int stages, int buffers) const {
+  return device::kStagesOffset + stages * stage_bytes +
+         buffers * device::kConsumerWarps * device::kBufferBytes;
 }
 
 const char* mismatch(const Product& product, const device::HopperKernel& kernel) {

@@ -29,8 +29,9 @@ struct Tiling {
   int tile_m;
   int tile_n;  ///< of the accumulators: a gated tile's output is half as wide
   bool pingpong;
-  device::Pairing pairing;
-  int splits;
+  device::Pairing pairing = device::Pairing::none;
+  int splits = 1;
+  int stages = 2;
   bool swap;
 
   static Tiling from(const Config& config);
@@ -45,9 +46,19 @@ struct Schedule {
   int64_t tile_count;  ///< the scheduler's count, before narrowing
   int blocks;
   int k_blocks;  ///< for each tile
-  int stages;
+  int64_t waves;
   int stage_bytes;
+  int wanted_buffers;  ///< with which a warp can leave its whole tile to the copy engine
+
+  /// The stages that fit in this much shared memory beside so many buffers for each warp.
+  int stages_within(int bytes, int buffers) const;
+  /// The buffers that fit beside so many stages.
+  int buffers_within(int bytes, int stages) const;
+  int shared_bytes(int stages, int buffers) const;
 };
+
+/// The shared memory that leaves room on the SM for a block of the next kernel.
+inline int half_of_shared_memory(const Gpu& gpu) { return (gpu.shared_memory_per_block - 1024) / 2; }
 
 /// Why a kernel's shape doesn't suit a product, or null if it does.
 const char* mismatch(const Product& product, const device::HopperKernel& kernel);

@@ -12,9 +12,13 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int64_t kLongestK = 128;
 
+template <class T>
+using Store = device::RowStore<16 / sizeof(T)>;
+
 template <class T, int kRows, bool kBByRows>
 __global__ __launch_bounds__(kThreads, 1) void tiny_gemm(const __grid_constant__ GemmCall call,
-                                                         uint32_t across, uint32_t down, bool vectors) {
+                                                         uint32_t across, uint32_t down,
+                                                         const Store<T> store) {
   constexpr int kWidth = 16 / sizeof(T);
   using Chunk = device::Vector<T, kWidth>;
   const uint32_t index = blockIdx.x * kThreads + threadIdx.x;
@@ -28,10 +32,15 @@ __global__ __launch_bounds__(kThreads, 1) void tiny_gemm(const __grid_constant__
   const T* a[kRows];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) a[r] = call.a.at<T>(batch, min(first_row + r * down, call.m - 1));
+  const bool inside = matrix < call.batches;
+  if (inside && call.k > 0 && blockIdx.x < kFirstWave) {
+    device::prefetch_to_l2(a[0]);
+    device::prefetch_to_l2(b + (kBByRows ? min(first_row, call.k - 1) * call.b.row_stride : 0));
+  }
   device::await_previous_kernel();
-  if (matrix >= call.batches) return;
+  if (!inside) return;
 
-  float sums[kRows][kWidth] = {};
+  device::Vector<float, kWidth> sums[kRows] = {};
 #pragma unroll 2
   for (int k = 0; k < call.k; k += kWidth) {
     Chunk a_rows[kRows];
@@ -49,13 +58,12 @@ __global__ __launch_bounds__(kThreads, 1) void tiny_gemm(const __grid_constant__
       for (int j = 0; j < kWidth; ++j) {
         const float right = device::widen(kBByRows ? b_block[i] : b_block[j], kBByRows ? j : i);
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) sums[r][j] = fmaf(device::widen(a_rows[r], i), right, sums[r][j]);
+        for (int r = 0; r < kRows; ++r) sums[r].values[j] += device::widen(a_rows[r], i) * right;
       }
     }
   }
 #pragma unroll
-  for (int r = 0; r < kRows; ++r)
-    device::store_row(call, vectors, batch, first_row + r * down, column, sums[r]);
+  for (int r = 0; r < kRows; ++r) store(call, batch, first_row + r * down, column, sums[r]);
 }
 
 class TinyGemm : public Plan {
@@ -66,14 +74,9 @@ class TinyGemm : public Plan {
     require(is_half(dtype) || dtype == DType::float32, gemm.a.argument, " has dtype ", dtype,
             ", not float16, bfloat16 or float32");
     const int width = 16 / size_of(dtype);
-    require(gemm.k <= kLongestK, "K is ", gemm.k, ", which is over ", kLongestK);
-    require(gemm.k % width == 0 && gemm.n % width == 0, "K and N are ", gemm.k, " and ", gemm.n,
-            ", but must be multiples of ", width);
-    require(has_aligned_rows(gemm.a), gemm.a.argument, " doesn't have contiguous rows aligned to 16 bytes");
-    require(has_aligned_rows(gemm.b) || has_aligned_rows(gemm.b.transposed()), gemm.b.argument,
-            " has neither rows nor columns that are contiguous and aligned to 16 bytes");
+    require_short_aligned_runs(gemm, kLongestK);
     require_one_grid(gemm, tile_count(gemm, 1, width));
-    const double epilogue = device::stores_vectors(gemm, width) ? 4 : 120;
+    const double epilogue = gemm.bare() ? 4 : 30;
     for (const int rows : {1, 4}) {
       const double outputs = static_cast<double>(round_up(gemm.m, rows) * gemm.n * gemm.batches());
       const double per_term = (rows == 1 ? 3.5 : 1.7) * (has_aligned_rows(gemm.b) ? 1 : 2);
@@ -88,36 +91,30 @@ class TinyGemm : public Plan {
   }
 
   TinyGemm(const Problem& problem, Planner& planner)
-      : gemm_(problem),
-        width_(16 / size_of(gemm_.a.dtype)),
-        rows_(planner.config()["rows"] == 1 ? 1 : 4),
-        vectors_(device::stores_vectors(gemm_, width_)) {
-    kernel_ = gemm_.a.dtype == DType::float32   ? pick<float>()
-              : gemm_.a.dtype == DType::float16 ? pick<__half>()
-                                                : pick<__nv_bfloat16>();
+      : gemm_(problem), width_(16 / size_of(gemm_.a.dtype)), rows_(planner.config()["rows"] == 1 ? 1 : 4) {
     gemm_.explain(planner);
   }
 
   void run(const Context& context, const Call& call) const override {
-    device::launch(context, {ceil_div(tile_count(gemm_, rows_, width_), kThreads), kThreads}, kernel_,
-                   gemm_.bind(call), static_cast<uint32_t>(gemm_.n / width_),
-                   static_cast<uint32_t>(ceil_div(gemm_.m, rows_)), vectors_);
+    if (gemm_.a.dtype == DType::float32) return launch<float>(context, call);
+    if (gemm_.a.dtype == DType::float16) return launch<__half>(context, call);
+    launch<__nv_bfloat16>(context, call);
   }
 
  private:
-  using Function = void (*)(GemmCall, uint32_t, uint32_t, bool);
-
   template <class T>
-  Function pick() const {
-    if (has_aligned_rows(gemm_.b)) return rows_ == 1 ? tiny_gemm<T, 1, true> : tiny_gemm<T, 4, true>;
-    return rows_ == 1 ? tiny_gemm<T, 1, false> : tiny_gemm<T, 4, false>;
+  void launch(const Context& context, const Call& call) const {
+    const auto by_rows = rows_ == 1 ? tiny_gemm<T, 1, true> : tiny_gemm<T, 4, true>;
+    const auto by_columns = rows_ == 1 ? tiny_gemm<T, 1, false> : tiny_gemm<T, 4, false>;
+    device::launch(context, {ceil_div(tile_count(gemm_, rows_, width_), kThreads), kThreads},
+                   has_aligned_rows(gemm_.b) ? by_rows : by_columns, gemm_.bind(call),
+                   static_cast<uint32_t>(gemm_.n / width_), static_cast<uint32_t>(ceil_div(gemm_.m, rows_)),
+                   Store<T>(gemm_));
   }
 
   Gemm gemm_;
   int width_;
   int rows_;
-  bool vectors_;
-  Function kernel_;
 };
 
 const KernelOf<TinyGemm> kernel({.name = "cuda.tiny", .operators = kPlainGemms, .rank = 1});

@@ -74,7 +74,7 @@ struct OperandTile {
 
 template <class T, bool kAAlongK, bool kBAlongK>
 __global__ __launch_bounds__(kThreads, 2) void ampere_gemm(const __grid_constant__ GemmCall call,
-                                                           bool vectors) {
+                                                           const device::RowStore<4> store) {
   extern __shared__ __align__(128) char shared[];
   const TileOrigin at(call, blockIdx.x, kTile, kTile);
   const OperandTile<kAAlongK> a{call.a.at<uint16_t>(at.batch, at.row, 0),
@@ -137,7 +137,7 @@ __global__ __launch_bounds__(kThreads, 2) void ampere_gemm(const __grid_constant
 #pragma unroll 1
   for (int row = threadIdx.x / 32; row < a.extent; row += kThreads / 32) {
     const auto four = reinterpret_cast<const device::Vector<float, 4>&>(staged[row][column]);
-    device::store_row(call, vectors, at.batch, at.row + row, at.column + column, four.values);
+    store(call, at.batch, at.row + row, at.column + column, four);
   }
 }
 
@@ -148,8 +148,8 @@ class AmpereGemm : public Plan {
     require(is_half(gemm.a.dtype), gemm.a.argument, " has dtype ", gemm.a.dtype, ", not float16 or bfloat16");
     require_one_grid(gemm, tile_count(gemm, kTile, kTile));
     double seconds = estimate::tiled(problem, gemm, kTile, kTile, 350e12) + estimate::kLaunchSeconds;
-    if (!device::stores_vectors(gemm, 4))
-      seconds += 8e-12 * static_cast<double>(gemm.m * gemm.n * gemm.batches());
+    if (!device::RowStore<4>(gemm).bare())
+      seconds += 2e-12 * static_cast<double>(gemm.m * gemm.n * gemm.batches());
     for (const Matrix& operand : {gemm.a, gemm.b})
       seconds += estimate::copy(Packing(operand, gemm.batch, {}));
     offers.add({}, seconds);
@@ -159,7 +159,7 @@ class AmpereGemm : public Plan {
       : gemm_(problem),
         a_(gemm_.a, gemm_.batch, {}),
         b_(gemm_.b, gemm_.batch, {}),
-        vectors_(device::stores_vectors(gemm_, 4)),
+        store_(gemm_),
         kernel_(gemm_.a.dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {
     gemm_.explain(planner);
     a_.reserve(planner);
@@ -173,11 +173,11 @@ class AmpereGemm : public Plan {
     a_.run(context, bound.a);
     b_.run(context, bound.b);
     device::launch(context, {tile_count(gemm_, kTile, kTile), kThreads, kSharedBytes}, kernel_, bound,
-                   vectors_);
+                   store_);
   }
 
  private:
-  using Function = void (*)(GemmCall, bool);
+  using Function = void (*)(GemmCall, device::RowStore<4>);
 
   template <class T>
   Function pick() const {
@@ -187,7 +187,7 @@ class AmpereGemm : public Plan {
 
   Gemm gemm_;
   Packing a_, b_;
-  bool vectors_;
+  device::RowStore<4> store_;
   Function kernel_;
 };
 

@@ -54,7 +54,7 @@ class OperandStream {
 
 /// A thread has kQuads × kQuads blocks of 4 × 4 sums, 64 apart.
 template <int kQuads>
-__device__ void multiply_tile(const GemmCall& call, uint32_t index, bool vectors) {
+__device__ void multiply_tile(const GemmCall& call, uint32_t index, const device::RowStore<4> store) {
   constexpr int kTile = 64 * kQuads;
   using Stream = OperandStream<kTile>;
   __shared__ __align__(16) float stages[2][2][Stream::kStageSize];
@@ -110,16 +110,17 @@ __device__ void multiply_tile(const GemmCall& call, uint32_t index, bool vectors
   for (int i = 0; i < 4 * kQuads; ++i) {
 #pragma unroll
     for (int q = 0; q < kQuads; ++q) {
-      device::store_row(call, vectors, at.batch, at.row + row + i / 4 * 64 + i % 4,
-                        at.column + column + 64 * q, sums[i][q]);
+      const auto& [s0, s1, s2, s3] = sums[i][q];
+      store(call, at.batch, at.row + row + i / 4 * 64 + i % 4, at.column + column + 64 * q, {s0, s1, s2, s3});
     }
   }
 }
 
 template <int kQuads>
-__global__ __launch_bounds__(kThreads) void sgemm(const __grid_constant__ GemmCall call, bool vectors) {
+__global__ __launch_bounds__(kThreads) void sgemm(const __grid_constant__ GemmCall call,
+                                                  const device::RowStore<4> store) {
   device::await_previous_kernel();
-  multiply_tile<kQuads>(call, blockIdx.x, vectors);
+  multiply_tile<kQuads>(call, blockIdx.x, store);
 }
 
 __global__ __launch_bounds__(kThreads) void sgemm_if_misfit(const __grid_constant__ GemmCall call,
@@ -131,7 +132,7 @@ __global__ __launch_bounds__(kThreads) void sgemm_if_misfit(const __grid_constan
     any |= i < a_count ? a_flags[i] : b_flags[i - a_count];
   if (!__syncthreads_or(any)) return;
   for (uint32_t index = blockIdx.x; index < tiles; index += gridDim.x) {
-    multiply_tile<1>(call, index, false);
+    multiply_tile<1>(call, index, {});
     __syncthreads();
   }
 }
@@ -147,21 +148,19 @@ class Sgemm : public Plan {
   }
 
   Sgemm(const Problem& problem, Planner& planner)
-      : gemm_(problem),
-        tile_(planner.config()["tile"] == 64 ? 64 : 128),
-        vectors_(device::stores_vectors(gemm_, 4)) {
+      : gemm_(problem), tile_(planner.config()["tile"] == 64 ? 64 : 128), store_(gemm_) {
     gemm_.explain(planner);
   }
 
   void run(const Context& context, const Call& call) const override {
     device::launch(context, {tile_count(gemm_, tile_, tile_), kThreads}, tile_ == 64 ? sgemm<1> : sgemm<2>,
-                   gemm_.bind(call), vectors_);
+                   gemm_.bind(call), store_);
   }
 
  private:
   Gemm gemm_;
   int tile_;
-  bool vectors_;
+  device::RowStore<4> store_;
 };
 
 const KernelOf<Sgemm> kernel({.name = "cute.sgemm", .operators = kPlainGemms, .rank = 2});

@@ -15,6 +15,8 @@ constexpr int kMostRows = 16;
 constexpr int kMostWarps = 16;
 constexpr int kLoads = 4;   // in flight for each row
 constexpr int kLoadK = 32;  // what four lanes load together
+/// Asked of L2 while the kernel before is finishing.
+constexpr int64_t kPrefetchedElements = 4 << 20;
 
 /// The weight is read once, so it shouldn't push the activations out of L1.
 __device__ uint4 load_once(const void* address) {
@@ -29,7 +31,7 @@ __device__ uint4 load_once(const void* address) {
 /// strip from each weight.
 template <class T, int kStrips, int kGroups>
 __global__ __launch_bounds__(kMostWarps * 32) void skinny_gemm(const __grid_constant__ GemmCall call,
-                                                               uint32_t across) {
+                                                               uint32_t across, int prefetched) {
   __shared__ float parts[kMostWarps][8 * kGroups][16 * kStrips + 4];
   const int warp = threadIdx.x / 32;
   const int warps = blockDim.x / 32;
@@ -48,10 +50,15 @@ __global__ __launch_bounds__(kMostWarps * 32) void skinny_gemm(const __grid_cons
   }
 #pragma unroll
   for (int i = 0; i < kGroups; ++i) rows[i] = call.a.at<T>(batch, min(int64_t{8 * i + g}, call.m - 1));
+  const int depth = static_cast<int>(call.k);
+  constexpr int kLineK = 128 / sizeof(T);
+  for (int k = (4 * warp + t) * kLineK; k < prefetched; k += 4 * warps * kLineK) {
+#pragma unroll
+    for (const T* weight : weights) device::prefetch_to_l2(weight + k);
+  }
   device::await_previous_kernel();
 
   float sums[kStrips][kGroups][4] = {};
-  const int depth = static_cast<int>(call.k);
   for (int start = warp * kLoads * kLoadK; start < depth; start += warps * kLoads * kLoadK) {
     uint4 w[kLoads][2 * kStrips];
 #pragma unroll
@@ -131,6 +138,8 @@ class SkinnyGemm : public Plan {
       : gemm_(problem),
         strips_(gemm_.up || planner.config()["strips"] == 2 ? 2 : 1),
         warps_(static_cast<int>(std::clamp<int64_t>(planner.config()["warps"], 1, kMostWarps))),
+        prefetched_(static_cast<int>(
+            std::min(gemm_.k, kPrefetchedElements / (gemm_.n * gemm_.batches() * (gemm_.up ? 2 : 1))))),
         kernel_(gemm_.a.dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {
     gemm_.explain(planner);
     planner.note("operands are swapped: the weight takes the tensor cores' longer side");
@@ -140,11 +149,11 @@ class SkinnyGemm : public Plan {
   void run(const Context& context, const Call& call) const override {
     const int64_t across = ceil_div(gemm_.n, gemm_.up ? 16 : 16 * strips_);
     device::launch(context, {across * gemm_.batches(), warps_ * 32}, kernel_, gemm_.bind(call),
-                   static_cast<uint32_t>(across));
+                   static_cast<uint32_t>(across), prefetched_);
   }
 
  private:
-  using Function = void (*)(GemmCall, uint32_t);
+  using Function = void (*)(GemmCall, uint32_t, int);
 
   template <class T>
   Function pick() const {
@@ -155,6 +164,7 @@ class SkinnyGemm : public Plan {
   Gemm gemm_;
   int strips_;
   int warps_;
+  int prefetched_;  ///< of each weight's row
   Function kernel_;
 };
 

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "opsmith/device/hopper_parameters.h"
+
+namespace opsmith::device {
+
+/// A warpgroup's part of a tile: `kSlices` slices of 64 rows, `kColumns` wide. In slice s, a thread's
+/// values[s][4j + 2h + e] is row 16·warp + lane/4 + 8h and column 8j + 2·(lane%4) + e.
+///
+/// The epilogue takes it in pieces, numbered along each slice in turn.
+template <int kSlices_, int kColumns_>
+struct Accumulators {
+  static constexpr int kSlices = kSlices_;
+  static constexpr int kColumns = kColumns_;
+  static constexpr int kPieceColumns = store_columns(kColumns, 2);
+  static constexpr int kPiecesAcross = kColumns / kPieceColumns;
+  static constexpr int kPieces = kSlices * kPiecesAcross;
+  using Piece = float[kPieceColumns / 2];
+
+  float values[kSlices][kColumns / 2];
+
+  /// For an index that is known when compiling.
+  __device__ float* piece(int index) {
+    return values[index / kPiecesAcross] + index % kPiecesAcross * (kPieceColumns / 2);
+  }
+
+  /// For any index. Registers can't be indexed at run time, so there is a branch for each piece.
+  template <int kCandidate = 0>
+  __device__ void copy_piece(int index, Piece& to) {
+    if constexpr (kCandidate + 1 < kPieces) {
+      if (index != kCandidate) return copy_piece<kCandidate + 1>(index, to);
+    }
+    // As plain assignments, the branches would be merged into selects, or into an array in local memory.
+#pragma unroll
+    for (int i = 0; i < kPieceColumns / 2; ++i)
+      asm volatile("mov.f32 %0, %1;" : "=f"(to[i]) : "f"(piece(kCandidate)[i]));
+  }
+};
+
+}  // namespace opsmith::device

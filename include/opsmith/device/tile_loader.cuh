@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "opsmith/device/hopper_parameters.h"
+
+namespace opsmith::device {
+
+/// One producer warp's share of the copies that fill a stage. Two warps serve each operand, because one
+/// thread working through every piece takes longer than the tensor cores need for a narrow stage.
+class TileLoader {
+ public:
+  __device__ TileLoader(const HopperParameters& p, int warp, int place_in_pair) : loads_b_(warp >= 2) {
+    const OperandLoad& load = loads_b_ ? p.b_load : p.a_load;
+    const int piece = load.shared ? warp % 2 * 2 + place_in_pair : warp % 2;
+    // A gated product takes its second piece from the second weight.
+    const bool up = loads_b_ && p.call.gated && piece > 0;
+    const BatchIndex& strides = (up ? p.call.up : loads_b_ ? p.call.b : p.call.a).batch_strides;
+    map_ = up ? &p.up : loads_b_ ? &p.b : &p.a;
+    copies_ = (piece < load.pieces) + (!load.shared && piece + 2 < load.pieces);
+    row_in_tile_ = up ? 0 : piece * load.piece_rows;
+    offset_ = ((loads_b_ ? p.tile_m : 0) + piece * load.piece_rows) * kBlockBytes;
+    has_inner_ = strides.inner != 0;
+    has_outer_ = strides.outer != 0;
+    mn_major_ = load.mn_major;
+    shared_ = load.shared;
+  }
+
+  __device__ bool loads_b() const { return loads_b_; }
+  __device__ bool idle() const { return copies_ == 0; }
+
+  __device__ void begin_tile(BatchIndex batch, int first_row) {
+    row_ = first_row + row_in_tile_;
+    inner_ = has_inner_ ? static_cast<int>(batch.inner) : 0;
+    outer_ = has_outer_ ? static_cast<int>(batch.outer) : 0;
+  }
+
+  __device__ void copy(int k, char* stage, uint64_t* barrier) const {
+    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    constexpr uint16_t kBothBlocks = 0b11;
+    char* to = stage + offset_;
+    if (idle()) return;
+    if (shared_) {
+      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(map_, barrier, kBothBlocks, kHint, to, x(k), y(k), inner_,
+                                             outer_);
+      return;
+    }
+    cute::SM90_TMA_LOAD_4D::copy(map_, barrier, kHint, to, x(k), y(k), inner_, outer_);
+    if (copies_ == 1) return;
+    cute::SM90_TMA_LOAD_4D::copy(map_, barrier, kHint, to + kNext * kBlockBytes, row_ + kNext, k, inner_,
+                                 outer_);
+  }
+
+  /// Only as far as L2.
+  __device__ void prefetch(int k) const {
+    for (int i = 0; i < copies_; ++i)
+      cute::SM90_TMA_LOAD_4D::PREFETCH::copy(map_, x(k) + i * kNext, y(k), inner_, outer_);
+  }
+
+ private:
+  /// The rows from a warp's first piece to its second. Only an MN-major tile, cut every 64, has so many.
+  static constexpr int kNext = 2 * 64;
+
+  __device__ int x(int k) const { return mn_major_ ? row_ : k; }
+  __device__ int y(int k) const { return mn_major_ ? k : row_; }
+
+  const TensorMap* map_;
+  int copies_;
+  int row_in_tile_;
+  int offset_;  ///< in a stage
+  int row_ = 0;
+  int inner_ = 0;
+  int outer_ = 0;
+  bool loads_b_, has_inner_, has_outer_, mn_major_, shared_;
+};
+
+}  // namespace opsmith::device

@@ -1,0 +1,172 @@
+// Half-precision products with a short K, such as large batches of small matrices, which are bound by memory.
+// Each warp makes one square tile, straight from global memory into tensor-core registers. Neither a sum's
+// terms nor a tile's columns need come in order, so each thread takes those that lie together in memory.
+#include "../estimate.h"
+#include "../passes/pack.h"
+#include "../portable.h"
+#include "opsmith/device/divisor.h"
+#include "opsmith/device/launch.h"
+#include "opsmith/device/mma_sync.cuh"
+#include "opsmith/device/row_store.cuh"
+
+namespace opsmith {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int64_t kLongestK = 256;
+
+struct Tiles {
+  device::Divisor across, down, inner_batches;
+  uint32_t count;
+};
+
+template <int kCount>
+using Pairs = device::Vector<uint32_t, kCount / 2>;
+
+template <int kCount, class T>
+__device__ Pairs<kCount> load_if(bool inside, const T* first) {
+  return inside ? *reinterpret_cast<const Pairs<kCount>*>(first) : Pairs<kCount>{};
+}
+
+/// Of each kSize terms, thread (g, t) of `mma_sync` holds run t of a's rows 8i + g, and of b's columns
+/// kColumns · g + j. So it ends with run t of the sums in each of those rows.
+template <class T, int kSize, bool kBByRows>
+__global__ __launch_bounds__(kWarps * 32) void small_gemm(const __grid_constant__ GemmCall call,
+                                                          const Tiles tiles,
+                                                          const device::RowStore<kSize / 4> store) {
+  constexpr int kRun = kSize / 4;
+  constexpr int kRows = kSize / 8;
+  constexpr int kColumns = kSize / 8;
+  const int g = threadIdx.x % 32 / 4;
+  const int t = threadIdx.x % 4;
+  const uint32_t index = blockIdx.x * kWarps + threadIdx.x / 32;
+  uint32_t tile_n = min(index, tiles.count - 1);
+  uint32_t tile_m = tiles.across.take_from(tile_n);
+  uint32_t inner = tiles.down.take_from(tile_m);
+  const uint32_t outer = tiles.inner_batches.take_from(inner);
+  const BatchIndex batch{outer, inner};
+  const int64_t first_row = int64_t{tile_m} * kSize + g;
+  const int64_t first_column = int64_t{tile_n} * kSize;
+
+  // Beyond an edge, a thread reads the last that there is.
+  const T* a[kRows];
+  const T* b[kColumns];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) a[i] = call.a.at<T>(batch, min(first_row + 8 * i, call.m - 1));
+#pragma unroll
+  for (int j = 0; j < kColumns; ++j)
+    b[j] = call.b.at<T>(batch, 0, min(first_column + kColumns * g + j, call.n - (kBByRows ? kColumns : 1)));
+  const int depth = static_cast<int>(call.k);
+  if (blockIdx.x < kFirstWave && kRun * t < depth) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      device::prefetch_to_l2(a[i] + kRun * t);
+      if (!kBByRows) device::prefetch_to_l2(b[i] + kRun * t);
+    }
+    if (kBByRows) device::prefetch_to_l2(b[0] + (kRun * t + g % kRun) * call.b.row_stride);
+  }
+  device::await_previous_kernel();
+  if (index >= tiles.count) return;
+
+  float sums[kRows / 2][kColumns][4] = {};
+#pragma unroll 1
+  for (int start = 0; start < depth; start += kSize) {
+    const int k = start + kRun * t;
+    Pairs<kRun> left[kRows];
+    Pairs<kRun> right[kColumns];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) left[i] = load_if<kRun>(k < depth, a[i] + k);
+    if constexpr (kBByRows) {
+#pragma unroll
+      for (int pair = 0; pair < kRun / 2; ++pair) {
+        const auto even = load_if<kColumns>(k < depth, b[0] + (k + 2 * pair) * call.b.row_stride);
+        const auto odd = load_if<kColumns>(k < depth, b[0] + (k + 2 * pair + 1) * call.b.row_stride);
+#pragma unroll
+        for (int j = 0; j < kColumns; ++j)
+          right[j].values[pair] = __byte_perm(even.values[j / 2], odd.values[j / 2], j % 2 ? 0x7632 : 0x5410);
+      }
+    } else {
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) right[j] = load_if<kRun>(k < depth, b[j] + k);
+    }
+#pragma unroll
+    for (int at = 0; at < kRun / 2; at += 2) {
+#pragma unroll
+      for (int i = 0; i < kRows; i += 2) {
+        const uint32_t* top = left[i].values + at;
+        const uint32_t* bottom = left[i + 1].values + at;
+#pragma unroll
+        for (int j = 0; j < kColumns; ++j) {
+          device::mma_sync<T>(sums[i / 2][j], {top[0], bottom[0], top[1], bottom[1]}, right[j].values[at],
+                              right[j].values[at + 1]);
+        }
+      }
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    device::Vector<float, kRun> run;
+#pragma unroll
+    for (int c = 0; c < kRun; ++c) run.values[c] = sums[i / 2][c % kColumns][i % 2 * 2 + c / kColumns];
+    store(call, batch, first_row + 8 * i, first_column + kRun * t, run);
+  }
+}
+
+class SmallGemm : public Plan {
+ public:
+  static void offer(const Problem& problem, Offers& offers) {
+    const Gemm gemm(problem);
+    require(is_half(gemm.a.dtype), gemm.a.argument, " has dtype ", gemm.a.dtype, ", not float16 or bfloat16");
+    require_short_aligned_runs(gemm, kLongestK);
+    require_one_grid(gemm, tile_count(gemm, 16, 16));
+    for (const int size : {16, 32}) {
+      const double steps = static_cast<double>(ceil_div(gemm.k, size));
+      const double tiles = static_cast<double>(tile_count(gemm, size, size));
+      const double tile_clocks = size * size / 256.0 * (12 * steps + (gemm.bare() ? 10 : 70)) + 20;
+      const double issuing = tiles * tile_clocks / (problem.gpu().multiprocessors * estimate::kClockHertz);
+      const double waiting = 0.25e-6 * (steps - 1);
+      offers.add({{"tile", size}},
+                 0.9 * estimate::kLaunchSeconds + 0.1 * issuing +
+                     std::max({issuing, waiting, problem.bytes() / estimate::kBytesPerSecond}));
+    }
+  }
+
+  SmallGemm(const Problem& problem, Planner& planner)
+      : gemm_(problem),
+        size_(planner.config()["tile"] == 16 ? 16 : 32),
+        b_by_rows_(has_aligned_rows(gemm_.b)) {
+    tiles_ = {.across = device::Divisor(ceil_div(gemm_.n, size_)),
+              .down = device::Divisor(ceil_div(gemm_.m, size_)),
+              .inner_batches = device::Divisor(gemm_.batch.size() > 0 ? gemm_.batch[-1] : 1),
+              .count = static_cast<uint32_t>(tile_count(gemm_, size_, size_))};
+    gemm_.explain(planner);
+    planner.uses_tensor_cores();
+  }
+
+  void run(const Context& context, const Call& call) const override {
+    size_ == 16 ? launch<16>(context, call) : launch<32>(context, call);
+  }
+
+ private:
+  template <int kSize>
+  void launch(const Context& context, const Call& call) const {
+    const auto pick = [&]<class T>(std::type_identity<T>) {
+      return b_by_rows_ ? small_gemm<T, kSize, true> : small_gemm<T, kSize, false>;
+    };
+    device::launch(context, {ceil_div(tiles_.count, kWarps), kWarps * 32},
+                   gemm_.a.dtype == DType::float16 ? pick(std::type_identity<__half>{})
+                                                   : pick(std::type_identity<__nv_bfloat16>{}),
+                   gemm_.bind(call), tiles_, device::RowStore<kSize / 4>(gemm_));
+  }
+
+  Gemm gemm_;
+  int size_;
+  bool b_by_rows_;
+  Tiles tiles_{};
+};
+
+const KernelOf<SmallGemm> kernel({.name = "cute.small", .operators = kPlainGemms, .rank = 1});
+
+}  // namespace
+}  // namespace opsmith
