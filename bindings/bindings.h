@@ -15,6 +15,8 @@ Dims to_dims(nb::handle object, const char* what);
 DType to_dtype(nb::handle object, const char* what);
 /// From "cpu", "cuda", "cuda:1" or an object that prints as one.
 Device to_device(nb::handle object);
+/// The layout of a tensor that starts `offset` elements into aligned memory.
+Layout to_layout(nb::handle shape, nb::handle strides, int64_t offset, nb::handle dtype, nb::handle device);
 const char* python_type(nb::handle object);
 
 inline nb::str to_str(const Text& text) { return nb::str(text.c_str(), text.size()); }

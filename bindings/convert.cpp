@@ -51,4 +51,12 @@ Device to_device(nb::handle object) {
   return Device::cuda(index);
 }
 
+Layout to_layout(nb::handle shape, nb::handle strides, int64_t offset, nb::handle dtype, nb::handle device) {
+  Layout layout(to_dtype(dtype, "dtype"), to_device(device), to_dims(shape, "shape"),
+                to_dims(strides, "strides"));
+  const int bits = static_cast<int>(offset % kMaxAlignment) * size_of(layout.dtype) | kMaxAlignment;
+  layout.alignment = bits & -bits;
+  return layout;
+}
+
 }  // namespace opsmith::python

@@ -4,6 +4,7 @@
 namespace opsmith::python {
 
 void bind_check(nb::module_& module);
+void bind_handover(nb::module_& module);
 void bind_jit(nb::module_& module);
 void bind_operator(nb::module_& module);
 void bind_sass(nb::module_& module);
@@ -39,6 +40,7 @@ NB_MODULE(_core, module) {
   bind_errors(module);
   bind_operator(module);
   bind_check(module);
+  bind_handover(module);
   bind_jit(module);
   bind_sass(module);
   bind_system(module);

@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "core/words.h"
+#include "handover.h"
 #include "invocation.h"
 #include "opsmith/registry.h"
 
@@ -111,9 +112,15 @@ void bind_operator(nb::module_& module) {
                    })
       .def(
           "kernels", [](const Operator& op) { return Registry::global().kernels(op); }, kBorrowed)
-      .def("__call__", [](const Operator& op, const nb::args& args,
-                          const nb::kwargs& kwargs) { return Invocation(op, args, kwargs).run(); })
+      .def("__call__",
+           [](const Operator& op, const nb::args& args, const nb::kwargs& kwargs) {
+             return run_or_hand_over(op, args, kwargs, [&] { return Invocation(op, args, kwargs).run(); });
+           })
       .def("call_in_order",
+           [](const Operator& op, const nb::args& args) {
+             return run_or_hand_over(op, args, {}, [&] { return Invocation(op, args).run(); });
+           })
+      .def("call_directly",
            [](const Operator& op, const nb::args& args) { return Invocation(op, args).run(); })
       .def("call_with_allocator",
            [](const Operator& op, const nb::callable& empty, const nb::args& args, const nb::kwargs& kwargs) {

@@ -70,10 +70,7 @@ nb::object stored_winner(const Operator& op, const nb::args& args, const nb::kwa
 
 /// A tensor of any layout to race with. A race reads nothing of it but indices.
 Tensor stand_in(nb::handle shape, nb::handle strides, int64_t offset, nb::handle dtype, nb::handle device) {
-  Layout layout(to_dtype(dtype, "dtype"), to_device(device), to_dims(shape, "shape"),
-                to_dims(strides, "strides"));
-  const int bits = static_cast<int>(offset % kMaxAlignment) * size_of(layout.dtype) | kMaxAlignment;
-  layout.alignment = bits & -bits;
+  const Layout layout = to_layout(shape, strides, offset, dtype, device);
   Tensor tensor = Tensor::empty(layout);
   if (tune::may_hold_indices(layout.dtype)) tune::generate(tensor, 1, 0, own_stream(layout.device));
   return tensor;

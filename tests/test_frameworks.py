@@ -75,12 +75,12 @@ def test_weights_work_under_no_grad_and_writes_are_seen_by_autograd():
     assert out._version == 1
 
 
-def test_tensors_with_no_memory_are_refused():
+def test_tensors_with_no_memory_are_refused_among_other_arrays():
     with torch._subclasses.FakeTensorMode():
         fake = torch.ones(2, 2)
     for tensor in (fake, torch.ones(2, 2, device="meta")):
         with pytest.raises(TypeError, match="matmul: a "):
-            ops.matmul(tensor, tensor)
+            ops.matmul(tensor, np.ones((2, 2), np.float32))
 
 
 def test_the_plan_cache_is_bounded():

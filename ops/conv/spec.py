@@ -8,7 +8,7 @@ import torch
 
 from opsmith.spec import Case, Spec
 
-from . import reference
+from . import gradients, reference
 from .cases import FLOATS, HALVES, Layer, dense, depthwise, epilogue_cases, plain_cases
 
 TIMED = (
@@ -39,6 +39,7 @@ conv = Spec(
     reference.fused,
     [*plain_cases(Layer.forward, lambda layer: layer.output().shape), *epilogue_cases()],
     (*FLOATS, torch.int8),
+    backward=gradients.of_convolution,
     error_scale=reference.layer_scale,
     finite=["weight"],
     **shared(Layer.forward),
@@ -47,6 +48,7 @@ conv_grad_input = Spec(
     reference.input_gradient,
     list(plain_cases(Layer.grad_input, lambda layer: layer.x)),
     FLOATS,
+    backward=gradients.of_input_gradient,
     error_scale=reference.input_gradient_scale,
     finite=["weight"],
     **shared(Layer.grad_input),
@@ -55,6 +57,7 @@ conv_grad_weight = Spec(
     reference.weight_gradient,
     list(plain_cases(Layer.grad_weight, lambda layer: layer.weight)),
     FLOATS,
+    backward=gradients.of_weight_gradient,
     error_scale=reference.weight_gradient_scale,
     finite=["grad_output"],
     **shared(Layer.grad_weight),

@@ -6,7 +6,7 @@ import torch
 
 from opsmith.spec import Case, Spec, tensor
 
-from . import cases, reference, variants
+from . import cases, gradients, reference, variants
 from .cases import dense, gated, plain, scaled
 from .reference import COMPLEX, FLOATS, FP8, HALVES, INTEGERS
 
@@ -24,6 +24,7 @@ matmul = Spec(
     reference.product,
     [*cases.size_cases(), *cases.layout_cases(), *cases.precision_cases()],
     FLOATS + COMPLEX + INTEGERS,
+    backward=gradients.of_product,
     error_scale=reference.product_scale,
     from_sizes=lambda m, k, n: plain(m, k, n, "nn"),
     peers={"torch": reference.fast_product},
@@ -37,6 +38,7 @@ addmm = Spec(
     reference.add_product,
     list(cases.addmm_cases()),
     FLOATS + COMPLEX + INTEGERS,
+    backward=gradients.of_added_product,
     error_scale=reference.add_product_scale,
     from_sizes=lambda m, k, n: plain(m, k, n, "nn", c=tensor(m, n)),
     benchmarks=timed(lambda m, k, n: plain(m, k, n, c=tensor(m, n))),
@@ -46,6 +48,7 @@ linear = Spec(
     reference.layer,
     list(cases.linear_cases()),
     (*FLOATS, torch.complex64, torch.int8),
+    backward=gradients.of_layer,
     error_scale=reference.layer_scale,
     from_sizes=lambda m, k, n: dense(m, k, n),
     benchmarks=timed(lambda m, k, n: dense(m, k, n, bias=tensor(n), activation="gelu")),
@@ -63,6 +66,7 @@ scaled_matmul = Spec(
     reference.scaled_product,
     list(cases.scaled_cases()),
     (*FP8, torch.int8),
+    backward=gradients.of_scaled_product,
     error_scale=reference.scaled_scale,
     finite=("scale_a", "scale_b"),
     from_sizes=lambda m, k, n: scaled(m, k, n),

@@ -8,6 +8,7 @@ from opsmith._inspect import inspect
 from opsmith._jit.compiler import BuildError
 from opsmith._jit.load import load
 from opsmith._matmul import addmm, gated_linear, linear, matmul, scaled_matmul
+from opsmith._models import watch_for_torch as _watch_for_torch
 from opsmith._modes import deterministic, recording, tuning
 from opsmith._native import core as _engine
 from opsmith._operators import kernels
@@ -17,6 +18,8 @@ __version__ = "0.1.0"
 
 Tensor = _engine.Tensor
 Unsupported = _engine.Unsupported
+
+_watch_for_torch(addmm, conv, conv_grad_input, conv_grad_weight, gated_linear, linear, matmul, scaled_matmul)
 
 __all__ = [
     "BuildError",

@@ -168,6 +168,9 @@ class Spec:
     cases: Sequence[Case]
     dtypes: Sequence[object] = (torch.float32,)
     _: KW_ONLY
+    #: Takes the result's gradient, and by name any arguments, outputs and `needs`, the names of the inputs
+    #: that want a gradient. It gives {input's name: gradient}.
+    backward: Callable[..., Mapping[str, torch.Tensor | None]] | None = None
     #: Called as the float64 reference is. Without it, bounds come from PyTorch's own error at the dtype.
     error_scale: Callable[..., ErrorScale | Sequence[ErrorScale]] | None = None
     #: Called as the reference is. Where it gives False, the case counts as declined.
@@ -186,6 +189,8 @@ class Spec:
     def __post_init__(self) -> None:
         if not callable(self.reference):
             raise TypeError(f"reference is {self.reference!r}, but must be a function")
+        if self.backward is not None and not callable(self.backward):
+            raise TypeError(f"backward is {self.backward!r}, but must be a function")
         if isinstance(self.dtypes, str | torch.dtype):
             raise TypeError(f"dtypes is {self.dtypes!r}, but must be a list")
         object.__setattr__(self, "dtypes", tuple(map(_operand.torch_dtype, self.dtypes)))
@@ -201,6 +206,7 @@ class Spec:
         from opsmith._specs import spec_of
 
         changes.setdefault("extended", None)  # those kernels are the other operator's
+        changes.setdefault("backward", None)
         return dataclasses.replace(spec_of(operator), **changes)
 
 

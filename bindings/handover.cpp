@@ -1,0 +1,87 @@
+#include "handover.h"
+
+#include "opsmith/dispatcher.h"
+#include "opsmith/tensor.h"
+
+namespace opsmith::python {
+namespace {
+
+struct Torch {
+  nb::object hook;
+  nb::object tensor_type, parameter_type;
+  nb::object grad_enabled, autocast_enabled, mode_count;
+  nb::object forward_ad;  ///< that module's dictionary
+  nb::object requires_grad, dual_level;
+};
+
+const Torch* torch = nullptr;  // guarded by the GIL
+
+void watch_torch(const nb::callable& hook) {
+  const nb::object module = nb::module_::import_("torch");
+  const nb::object engine = module.attr("_C");
+  torch = new Torch{hook,
+                    module.attr("Tensor"),
+                    module.attr("nn").attr("Parameter"),
+                    engine.attr("is_grad_enabled"),
+                    engine.attr("_is_any_autocast_enabled"),
+                    engine.attr("_len_torch_dispatch_stack"),
+                    module.attr("autograd").attr("forward_ad").attr("__dict__"),
+                    nb::steal(PyUnicode_InternFromString("requires_grad")),
+                    nb::steal(PyUnicode_InternFromString("_current_level"))};
+}
+
+struct Seen {
+  bool tensor = false;
+  bool subclass = false;
+  bool gradient = false;
+
+  void add(nb::handle value) {
+    if (value.is_none()) return;
+    if (const nb::handle type = value.type(); type.is(torch->tensor_type) || type.is(torch->parameter_type)) {
+      tensor = true;
+      gradient = gradient || value.attr(torch->requires_grad).ptr() == Py_True;
+    } else if (PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(torch->tensor_type.ptr()))) {
+      subclass = true;
+    }
+  }
+};
+
+bool in_forward_ad() {
+  PyObject* level = PyDict_GetItem(torch->forward_ad.ptr(), torch->dual_level.ptr());
+  return level && PyLong_AsLong(level) >= 0;
+}
+
+/// A tensor with no memory: enough to describe, survey or decide a call, but never to run one.
+Tensor placeholder(nb::handle shape, nb::handle strides, int64_t offset, nb::handle dtype,
+                   nb::handle device) {
+  return {Value(to_layout(shape, strides, offset, dtype, device)).tensor, nullptr};
+}
+
+}  // namespace
+
+bool may_need_torch(const nb::args& args, nb::handle kwargs) {
+  if (!torch) return false;
+  Seen seen;
+  for (const nb::handle value : args) seen.add(value);
+  if (kwargs) {
+    for (const auto& [name, value] : nb::borrow<nb::dict>(kwargs)) seen.add(value);
+  }
+  if (seen.subclass || !seen.tensor) return seen.subclass;
+  return (seen.gradient && torch->grad_enabled().ptr() == Py_True) ||
+         torch->autocast_enabled().ptr() == Py_True || PyLong_AsLong(torch->mode_count().ptr()) > 0 ||
+         in_forward_ad();
+}
+
+nb::object hand_over(nb::handle op, const nb::args& args, nb::handle kwargs) {
+  if (!torch) return {};
+  nb::object result = torch->hook(op, nb::handle(args), kwargs ? kwargs : nb::handle(Py_None));
+  return result.ptr() == Py_NotImplemented ? nb::object() : result;
+}
+
+void bind_handover(nb::module_& module) {
+  module.def("watch_torch", watch_torch);
+  module.def("placeholder", placeholder);
+  module.def("current_modes", [] { return nb::make_tuple(modes().tuning, modes().deterministic); });
+}
+
+}  // namespace opsmith::python

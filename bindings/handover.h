@@ -1,0 +1,30 @@
+// Some calls need more than the engine gives: a gradient, a tensor subclass, autocast or a dispatch mode.
+// Those are handed over to opsmith/_torch/handover.py, which takes them through PyTorch's dispatcher.
+#pragma once
+
+#include "bindings.h"
+#include "opsmith/error.h"
+
+namespace opsmith::python {
+
+/// Whether the call may be one of those. It costs a few pointer comparisons until PyTorch is imported.
+bool may_need_torch(const nb::args& args, nb::handle kwargs);
+/// The call's result, or null if PyTorch has no part in it after all.
+nb::object hand_over(nb::handle op, const nb::args& args, nb::handle kwargs);
+
+/// `run()`, unless the call is handed over. `kwargs` is null if `args` has every parameter in order.
+template <class Op, class Run>
+nb::object run_or_hand_over(const Op& op, const nb::args& args, nb::handle kwargs, const Run& run) {
+  if (may_need_torch(args, kwargs)) {
+    if (nb::object result = hand_over(nb::find(op), args, kwargs)) return result;
+  }
+  try {
+    return run();
+  } catch (const WrongType&) {
+    // A meta tensor, or one inside vmap, looks plain until its memory is asked for.
+    if (nb::object result = hand_over(nb::find(op), args, kwargs)) return result;
+    throw;
+  }
+}
+
+}  // namespace opsmith::python

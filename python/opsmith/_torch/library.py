@@ -1,0 +1,101 @@
+"""Each operator as one of `torch.ops.opsmith`, made from its declaration alone."""
+
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
+
+from opsmith._native import core
+from opsmith._torch import inheritance
+from opsmith._torch.signature import Arguments, Signature
+
+if TYPE_CHECKING:
+    from opsmith.spec import Spec
+
+_library = torch.library.Library("opsmith", "FRAGMENT")
+_by_operator: dict[core.Operator, "Registered"] = {}
+_by_overload: dict[object, "Registered"] = {}
+_versions: Counter[str] = Counter()
+_lock = threading.RLock()
+
+
+def registered(target: core.Operator | str) -> "Registered":
+    operator = core.find_operator(target) if isinstance(target, str) else target
+    if operator not in _by_operator:
+        with _lock:
+            if operator not in _by_operator:
+                entry = Registered(operator)
+                _by_operator[operator] = _by_overload[entry.overload] = entry
+    return _by_operator[operator]
+
+
+def registered_as(overload: object) -> "Registered | None":
+    return _by_overload.get(overload)
+
+
+class Registered:
+    def __init__(self, operator: core.Operator) -> None:
+        self.operator, self.name, self.built_in = operator, operator.name, not operator.source
+        self.signature = Signature(operator)
+        self._spec: Spec | None = None
+        # A graph that holds an operator goes on meaning that version, so one loaded again gets a new name.
+        _versions[self.name] += 1
+        name = self.name if _versions[self.name] == 1 else f"{self.name}__{_versions[self.name]}"
+        _library.define(self.signature.schema(name), tags=[torch.Tag.pt2_compliant_tag])
+        self.overload = getattr(torch.ops.opsmith, name).default
+        _library.impl(name, self._on_device, "CompositeExplicitAutograd")
+        _library.impl(name, self._on_autograd, "Autograd", with_keyset=True)
+        for device, key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")):
+            _library.impl(name, partial(self._on_autocast, device), key)
+        torch.library.register_fake(self.overload, self._on_fake, lib=_library)
+
+    def __call__(self, arguments: Mapping[str, Any]) -> Any:
+        """Through the dispatcher."""
+        return self.overload(*self.signature.pack(arguments))
+
+    def run(self, arguments: Mapping[str, Any]) -> Any:
+        """Straight to the engine."""
+        return inheritance.call(self.operator.call_directly, *map(arguments.get, self.signature.declared))
+
+    def spec(self) -> "Spec | None":
+        if self._spec is None or not self.built_in:  # a user's may be edited while the process lives
+            from opsmith._specs import spec_if_any
+
+            with _disable_current_modes():  # a spec file may make tensors, and those must be real
+                self._spec = spec_if_any(self.operator)
+        return self._spec
+
+    def _on_device(self, *packed: Any) -> Any:
+        return self.run(self.signature.unpack(packed))
+
+    def _on_autograd(self, keys: torch.DispatchKeySet, *packed: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            self._refuse_tangents(self.signature.unpack(packed))
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*packed):
+            from opsmith._torch.training import record
+
+            return record(self, self.signature.unpack(packed))
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.overload.redispatch(keys & torch._C._after_autograd_keyset, *packed)
+
+    def _on_autocast(self, device: str, *packed: Any) -> Any:
+        from opsmith._torch.autocast import call_cast
+
+        return call_cast(self, self.signature.unpack(packed), device)
+
+    def _on_fake(self, *packed: Any) -> Any:
+        from opsmith._torch.shapes import empty_outputs
+
+        return empty_outputs(self, self.signature.unpack(packed))
+
+    def _refuse_tangents(self, arguments: Arguments) -> None:
+        for name, tensor in self.signature.tensors(arguments).items():
+            if forward_ad.unpack_dual(tensor).tangent is not None:
+                raise NotImplementedError(
+                    f"{self.name}: {name} has a forward-mode tangent, but only reverse mode is supported"
+                )

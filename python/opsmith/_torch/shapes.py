@@ -1,0 +1,105 @@
+"""What an operator says of a call whose tensors have no memory, and whose sizes may be symbols."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from opsmith._frameworks import dtype_name
+from opsmith._native import core
+from opsmith._specs import call_with
+from opsmith._torch.library import Registered
+from opsmith._torch.signature import Arguments
+
+_UNKNOWN_SIZE = 64  # stands for one that depends on data
+_SYMBOLS = (SymInt, torch.SymFloat, torch.SymBool)
+
+
+def example(value: Any) -> Any:
+    """A symbol's value in the call that is being traced. Asking ties the graph to nothing."""
+    if isinstance(value, list | tuple):
+        return [example(each) for each in value]
+    if not isinstance(value, _SYMBOLS):
+        return value
+    node = value.node
+    if node.hint is not None:
+        return node.hint
+    known = node.shape_env.size_hint(node.expr, allow_none=True)
+    if known is None:
+        known = node.shape_env.optimization_hint(node.expr, fallback=_UNKNOWN_SIZE)
+    return node.pytype(known)
+
+
+def placeholders(arguments: Mapping[str, Any], *, on_host: bool = False) -> Arguments:
+    """Arguments that the engine can describe, survey or decide, though not run."""
+
+    def placeholder(x: Tensor) -> core.Tensor:
+        device = "cpu" if on_host else str(x.device)
+        layout = example([x.shape, x.stride(), x.storage_offset()])
+        return core.placeholder(layout[0], layout[1], layout[2], dtype_name(x.dtype), device)
+
+    return {name: placeholder(x) if isinstance(x, Tensor) else example(x) for name, x in arguments.items()}
+
+
+def describe(entry: Registered, arguments: Mapping[str, Any]) -> list[tuple[str, Any, Any, str]]:
+    """Each output's name, shape, strides and dtype. Bad arguments raise what the call itself would."""
+    for name, value in arguments.items():
+        if isinstance(value, Tensor) and dtype_name(value.dtype) == "complex32":
+            raise TypeError(f"{entry.name}: {name} has a dtype that Opsmith doesn't support: complex32")
+    # On the host, since a trace may be for a GPU that this machine lacks.
+    return entry.operator.survey(**placeholders(arguments, on_host=True))["outputs"]
+
+
+def empty_outputs(entry: Registered, arguments: Arguments) -> Tensor | tuple[Tensor, ...]:
+    tensors = entry.signature.tensors(arguments)
+    first, *_ = tensors
+    device = tensors[first].device
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            raise ValueError(f"{entry.name}: {name} is on {tensor.device}, but {first} is on {device}")
+    described = describe(entry, arguments)
+    shapes = [shape for _, shape, _, _ in described]
+    if symbols := _symbols_in(list(arguments.values())):
+        symbolic = _shapes_by_reference(entry, arguments)
+        if symbolic and example(symbolic) == example(shapes):
+            shapes = symbolic
+        else:
+            for symbol in symbols:  # the shapes hold for these sizes alone
+                guard_scalar(symbol)
+    outputs = tuple(
+        torch.empty_strided(shape, _dense(shape, strides), dtype=getattr(torch, dtype), device=device)
+        for shape, (_, _, strides, dtype) in zip(shapes, described, strict=True)
+    )
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _symbols_in(value: Any) -> list[Any]:
+    if isinstance(value, Tensor):
+        return _symbols_in(value.shape)
+    if isinstance(value, list | tuple):
+        return [symbol for each in value for symbol in _symbols_in(each)]
+    return [value] if isinstance(value, _SYMBOLS) else []
+
+
+def _shapes_by_reference(entry: Registered, arguments: Arguments) -> list[torch.Size] | None:
+    """The engine computes with numbers alone, but the spec's reference is PyTorch, which knows symbols."""
+    if (spec := entry.spec()) is None:
+        return None
+    try:
+        results = call_with(spec.reference, {name: x for name, x in arguments.items() if name != "kernel"})
+    except Exception:  # it may read values, or not be PyTorch at all
+        return None
+    return [result.shape for result in (results if isinstance(results, tuple | list) else [results])]
+
+
+def _dense(shape: Sequence[Any], model: Sequence[int]) -> Sequence[Any]:
+    """Strides without gaps, in the order of the model's."""
+    if not _symbols_in(shape):
+        return model
+    strides, step = [0] * len(shape), 1
+    for axis in sorted(range(len(shape)), key=lambda axis: (model[axis], example(shape[axis]) != 1)):
+        strides[axis] = step
+        step = step * torch.sym_max(shape[axis], 1)
+    return strides

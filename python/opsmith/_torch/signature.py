@@ -1,0 +1,81 @@
+"""An operator's declaration as a schema, and its arguments on either side of PyTorch's dispatcher."""
+
+import keyword
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from opsmith._frameworks import dtype_name
+from opsmith._native import core
+
+#: A call's arguments by name, `kernel` among them. One that is left out is absent, and never None.
+Arguments = dict[str, Any]
+
+_TYPES = {
+    "input": "Tensor",
+    "integer": "SymInt",
+    "integers": "SymInt[]",
+    "flag": "bool",
+    "real": "float",
+    "scalar": "Scalar",
+    "choice": "str",
+    "dtype": "ScalarType",
+    "precision": "str",
+}
+_WORD = "_word"
+
+
+class Signature:
+    """The schema has the parameters but the outputs, then `kernel`, then a string for each that takes words
+    besides numbers, as `padding` does."""
+
+    def __init__(self, operator: core.Operator) -> None:
+        parameters = operator.parameters
+        self.declared = [p["name"] for p in parameters] + ["kernel"]
+        self.inputs = [p["name"] for p in parameters if p["kind"] == "input"]
+        self.outputs = [p["name"] for p in parameters if p["kind"] == "output"]
+        self._dtypes = [p["name"] for p in parameters if p["kind"] == "dtype"]
+        self._lists = [p["name"] for p in parameters if p["kind"] == "integers"]
+        passed = [p for p in parameters if p["kind"] != "output"]
+        self.positional = [p["name"] for p in passed]
+        self._worded = [p["name"] for p in passed if p["words"] and _TYPES[p["kind"]] != "str"]
+        self._types = {
+            p["name"]: _TYPES[p["kind"]] + ("" if p["required"] and p["name"] not in self._worded else "?")
+            for p in passed
+        } | dict.fromkeys(["kernel", *(name + _WORD for name in self._worded)], "str?")
+        self.slots = list(self._types)
+
+    def schema(self, name: str) -> str:
+        last_required = max((i for i, kind in enumerate(self._types.values()) if kind[-1] != "?"), default=-1)
+        slots = [
+            f"{kind} {slot}{'_' * keyword.iskeyword(slot)}{'=None' * (i > last_required)}"
+            for i, (slot, kind) in enumerate(self._types.items())
+        ]
+        results = ", ".join(["Tensor"] * len(self.outputs))
+        return f"{name}({', '.join(slots)}) -> {results if len(self.outputs) == 1 else f'({results})'}"
+
+    def pack(self, arguments: Mapping[str, Any]) -> list[Any]:
+        """In the schema's order."""
+        changed: Arguments = {}
+        for name in self._lists:
+            if name in arguments and not isinstance(arguments[name], list | tuple):
+                changed[name] = [arguments[name]]
+        for name in self._worded:
+            if isinstance(arguments.get(name), str):
+                changed |= {name: None, name + _WORD: arguments[name]}
+        for name in self._dtypes:
+            if name in arguments:
+                changed[name] = getattr(torch, dtype_name(arguments[name]), arguments[name])
+        return list(map({**arguments, **changed}.get, self.slots))
+
+    def unpack(self, packed: Sequence[Any]) -> Arguments:
+        """The dispatcher leaves out trailing arguments that have their defaults."""
+        arguments = {slot: x for slot, x in zip(self.slots, packed, strict=False) if x is not None}
+        for name in self._worded:
+            if name + _WORD in arguments:
+                arguments[name] = arguments.pop(name + _WORD)
+        return arguments
+
+    def tensors(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        return {name: arguments[name] for name in self.inputs if name in arguments}

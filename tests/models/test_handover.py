@@ -1,0 +1,144 @@
+"""Calls that PyTorch has a part in: autocast, subclasses, modes, tracing, and the order of imports."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import opsmith as ops
+from opsmith._native import core
+
+
+class Watcher(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.append(str(func))
+        return func(*args, **kwargs or {})
+
+
+def test_a_call_with_no_gradient_runs_no_python_of_the_dispatchers():
+    layer, x, files = torch.nn.Linear(4, 4), torch.ones(4, 4), set()
+    sys.setprofile(lambda frame, _event, _arg: files.add(frame.f_code.co_filename))
+    try:
+        ops.matmul(x, x)
+        with torch.no_grad():
+            ops.linear(x, layer.weight, layer.bias)
+    finally:
+        sys.setprofile(None)
+    assert files
+    assert not [file for file in files if "/_torch/" in file]
+
+
+@pytest.mark.parametrize("low", [torch.bfloat16, torch.float16])
+def test_autocast(device, low):
+    x, weight, residual = (torch.randn(8, 8, device=device, requires_grad=True) for _ in range(3))
+    plain = x.detach()
+    with torch.autocast(device, low):
+        ours, theirs = ops.linear(x, weight, residual=residual), F.linear(x, weight) + residual
+        assert ops.matmul(plain, plain.to(low)).dtype == low
+        assert ops.conv(plain[None], plain[..., None]).dtype == low
+        assert ops.matmul(plain.double(), plain.double()).dtype == torch.float64
+        assert ops.matmul(plain, plain, out=torch.empty_like(plain)).dtype == torch.float32
+    tolerance = {"atol": 8 * torch.finfo(low).eps, "rtol": 0}
+    torch.testing.assert_close(ours, theirs, **tolerance)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), weight) for y in (ours, theirs)), **tolerance)
+
+
+def test_autocast_gives_an_operator_a_dtype_that_it_takes(powers):
+    with torch.autocast("cpu", torch.bfloat16):
+        for dtype in (torch.float32, torch.bfloat16):
+            assert torch.equal(powers(torch.full((3,), 2, dtype=dtype))[1], torch.full((3,), 8.0))
+
+
+def test_subclasses_modes_and_vmap_see_the_registered_operator():
+    class Tagged(torch.Tensor):
+        pass
+
+    x = torch.randn(3, 2, 2)
+    assert type(ops.matmul(x.as_subclass(Tagged), x)) is Tagged
+    torch.testing.assert_close(torch.vmap(ops.matmul)(x, x), x @ x)
+    out = torch.empty(3, 2, 2)
+    with Watcher() as watcher:
+        assert ops.matmul(x, x, out=out) is out
+        with pytest.raises(ValueError, match="out has shape"):
+            ops.matmul(x[0], x[0], out=out)
+    assert watcher.seen[0] == "opsmith.matmul.default"
+    torch.testing.assert_close(out, x @ x)
+
+
+def test_tensors_with_no_memory_give_the_real_layout():
+    def layer(device):
+        x = torch.ones(2, 3, 8, 8, device=device).to(memory_format=torch.channels_last)
+        y = ops.conv(x, torch.ones(4, 3, 3, 3, device=device), stride=2)
+        return y.shape, y.stride(), y.dtype
+
+    with torch._subclasses.FakeTensorMode():
+        fake = layer("cpu")
+    assert fake == layer("meta") == layer("cpu")
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "options"),
+    [
+        (ValueError, "activation is 'swish'", {"activation": "swish"}),
+        (TypeError, "activation is 3", {"activation": 3}),
+        (TypeError, "out_dtype", {"out_dtype": "float33"}),
+        (ValueError, "residual has shape", {"activation": "gelu", "residual": torch.ones(5, 2, 2)}),
+        (TypeError, "bias has dtype", {"bias": torch.ones(2).double()}),
+        (ValueError, "kernel is 'none'", {"kernel": "none"}),
+        (ops.Unsupported, "cublas declines", {"kernel": "cublas"}),
+    ],
+)
+def test_errors_are_the_same_with_a_gradient(error, message, options):
+    for gradient in (False, True):
+        with pytest.raises(error, match=message):
+            ops.linear(torch.ones(2, 2, requires_grad=gradient), torch.ones(2, 2), **options)
+
+
+def test_operators_are_traced_whole_for_any_size(powers):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def model(x, filters, weight):
+        hidden = ops.conv(x, filters, padding="same", activation="relu").flatten(2)
+        return powers(ops.linear(hidden.mT, weight, activation="gelu"))[0]
+
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    filters, weight = torch.randn(4, 3, 3, 3, requires_grad=True), torch.randn(5, 4, requires_grad=True)
+    for batch, size in ((2, 6), (7, 9)):
+        arguments = torch.randn(batch, 3, size, size), filters, weight
+        results = [function(*arguments) for function in (compiled, model)]
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (filters, weight)) for y in results))
+    assert len(graphs) == 1
+
+
+def test_a_backward_pass_inherits_the_modes_of_its_forward(device):
+    a, b = torch.ones(3, 5, device=device, requires_grad=True), torch.ones(5, 7, device=device)
+    grad, matmul = torch.ones(3, 7, device=device), core.find_operator("matmul")
+    ops.matmul(a, b).backward(grad)
+    assert core.stored_winner(matmul, grad, b.T) is None
+    with ops.tuning():
+        y = ops.matmul(a, b)
+    y.backward(grad)
+    assert core.stored_winner(matmul, grad, b.T) is not None
+    assert core.current_modes() == (False, False)
+
+
+@pytest.mark.parametrize("imports", ["torch, opsmith", "opsmith.spec, torch, opsmith"])
+def test_operators_are_registered_whatever_the_order_of_imports(imports):
+    script = f"""
+import sys, {imports}
+assert torch.ops.opsmith.matmul(torch.ones(2, requires_grad=True), torch.ones(2)).requires_grad
+assert "torch._dynamo" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-W", "error", "-c", script], check=True)
