@@ -19,13 +19,6 @@ const DLPackExchangeAPI* exchange_api(nb::handle type) {
 
 nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 
-nb::handle dtype_name(DType dtype) {
-  static nb::handle names[kDTypeCount];  // guarded by the GIL
-  nb::handle& name = names[static_cast<int>(dtype)];
-  if (!name) name = interned(name_of(dtype));
-  return name;
-}
-
 bool is_true(const nb::object& object) { return object.ptr() == Py_True; }
 
 }  // namespace
@@ -35,7 +28,9 @@ Framework::Framework(nb::handle type) : type_(nb::borrow(type)), is_own_(type.is
   writable_ = is_true(adapter.attr("writable"));
   resolve_ = adapter.attr("resolve");
   current_stream_ = adapter.attr("current_stream");
-  empty_ = adapter.attr("empty");
+  empty_on_cpu_ = adapter.attr("empty_on_cpu");
+  empty_on_gpu_ = adapter.attr("empty_on_gpu");
+  dtype_ = adapter.attr("dtype");
   adopt_ = adapter.attr("adopt");
   mark_written_ = adapter.attr("mark_written");
   deterministic_ = adapter.attr("deterministic");
@@ -116,15 +111,24 @@ Stream Framework::stream(Device device) const {
   return static_cast<Stream>(stream);
 }
 
+nb::handle Framework::dtype(DType dtype) const {
+  nb::object& known = dtypes_[static_cast<int>(dtype)];
+  if (!known) known = dtype_(name_of(dtype));
+  return known;
+}
+
 nb::object Framework::allocate(const Layout& layout, TensorView& view, nb::handle empty) const {
-  if (!empty) empty = empty_;
-  if (empty.is_none()) {
+  const bool cuda = layout.device.is_cuda();
+  const nb::handle own_empty = cuda ? empty_on_gpu_ : empty_on_cpu_;
+  if (!empty && own_empty.is_none()) {
     const Tensor tensor = Tensor::empty(layout);
     view = tensor;
     return nb::cast(tensor);
   }
-  nb::object array = empty(to_tuple(layout.shape), to_tuple(layout.strides), dtype_name(layout.dtype),
-                           layout.device.is_cuda());
+  const nb::tuple shape = to_tuple(layout.shape);
+  const nb::tuple strides = to_tuple(layout.strides);
+  nb::object array = empty ? empty(shape, strides, name_of(layout.dtype), cuda)
+                           : own_empty(shape, strides, dtype(layout.dtype));
   view = exchange_ ? exchange_view(array) : this->view(array, nullptr, true).view;
   expect<Error>(view.device == layout.device && view.alignment == kMaxAlignment, "an allocator returned ",
                 static_cast<const Layout&>(view), " on ", view.device, " for ", layout, " on ",

@@ -21,7 +21,7 @@ class Framework {
   bool writable() const { return writable_; }
   bool is_own() const { return is_own_; }
 
-  /// A new array and its view. `empty`, unless it is null, takes the place of the adapter's.
+  /// A new array and its view. `empty(shape, strides, dtype name, on a GPU)`, unless it is null, makes it.
   nb::object allocate(const Layout& layout, TensorView& view, nb::handle empty) const;
   /// What the caller gets for an array from `allocate`.
   nb::object result(const nb::object& array) const { return adopt_.is_none() ? array : adopt_(array); }
@@ -36,13 +36,16 @@ class Framework {
   explicit Framework(nb::handle type);
   static const Framework* find(nb::handle type);
   Imported view_torch(nb::handle array, bool will_write) const;
+  nb::handle dtype(DType dtype) const;
   TensorView exchange_view(nb::handle array) const;
 
   nb::object type_;
   bool is_own_;
   bool writable_ = true;
   const DLPackExchangeAPI* exchange_ = nullptr;  ///< PyTorch's, which is far quicker than `__dlpack__`
-  nb::object resolve_, current_stream_, empty_, adopt_, mark_written_, deterministic_, allows_tf32_;
+  nb::object resolve_, current_stream_, empty_on_cpu_, empty_on_gpu_, dtype_, adopt_;
+  nb::object mark_written_, deterministic_, allows_tf32_;
+  mutable nb::object dtypes_[kDTypeCount];  ///< guarded by the GIL
 };
 
 }  // namespace opsmith::python

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 Dims = tuple[int, ...]
+#: (shape, strides, dtype) -> a new array
+Empty = Callable[[Dims, Dims, Any], Any]
 
 
 @dataclass(frozen=True)
@@ -17,9 +19,11 @@ class Adapter:
     resolve: Callable[[Any, bool], Any] | None = None
     #: device index -> cudaStream_t
     current_stream: Callable[[int], int] | None = None
-    #: (shape, strides, dtype name, on the current GPU) -> a new array
-    empty: Callable[[Dims, Dims, str, bool], Any] | None = None
-    #: opsmith.Tensor -> the framework's array, where it has no `empty`
+    empty_on_cpu: Empty | None = None
+    empty_on_gpu: Empty | None = None  #: on the current one
+    #: A dtype's name -> what those two take
+    dtype: Callable[[str], Any] = str
+    #: opsmith.Tensor -> the framework's array, where it can't allocate
     adopt: Callable[[Any], Any] | None = None
     mark_written: Callable[[Any], None] | None = None
     deterministic: Callable[[], bool] | None = None
@@ -52,16 +56,11 @@ def dtype_name(dtype: object) -> str:
 def _torch() -> Adapter:
     import torch
 
-    # Inductor's allocators skip the dispatcher, which would be a fifth of a small call's time.
-    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-    on_cpu = getattr(guards, "_empty_strided_cpu", None)
-    on_gpu = getattr(guards, "_empty_strided_cuda", None)
-
-    def empty(shape: Dims, strides: Dims, dtype: str, cuda: bool) -> Any:
-        if allocate := on_gpu if cuda else on_cpu:
-            return allocate(shape, strides, getattr(torch, dtype))
-        return torch.empty_strided(
-            shape, strides, dtype=getattr(torch, dtype), device="cuda" if cuda else "cpu"
+    def allocator(device: str) -> Empty:
+        # Inductor's allocators skip the dispatcher, which would be a fifth of a small call's time.
+        guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+        return getattr(guards, f"_empty_strided_{device}", None) or (
+            lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
         )
 
     def resolve(tensor: torch.Tensor, will_write: bool) -> torch.Tensor:
@@ -74,17 +73,19 @@ def _torch() -> Adapter:
     return Adapter(
         resolve=resolve,
         current_stream=lambda index: torch.cuda.current_stream(index).cuda_stream,
-        empty=empty,
+        empty_on_cpu=allocator("cpu"),
+        empty_on_gpu=allocator("cuda"),
+        dtype=lambda name: getattr(torch, name),
         mark_written=torch.autograd.graph.increment_version,
         deterministic=torch._C._get_deterministic_algorithms,
         allows_tf32=lambda setting: torch._C._get_fp32_precision_getter("cuda", setting) == "tf32",
     )
 
 
-def _strided_allocator(module: Any) -> Callable[[Dims, Dims, str, bool], Any]:
-    """An `empty` for NumPy or CuPy: a dense array, its axes permuted into the order of the strides."""
+def _strided_allocator(module: Any) -> Empty:
+    """For NumPy or CuPy: a dense array, its axes permuted into the order of the strides."""
 
-    def empty(shape: Dims, strides: Dims, dtype: str, _cuda: bool) -> Any:
+    def empty(shape: Dims, strides: Dims, dtype: str) -> Any:
         order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
         array = module.empty([shape[axis] for axis in order], dtype)
         return (
@@ -98,14 +99,15 @@ def _cupy() -> Adapter:
     import cupy
 
     return Adapter(
-        current_stream=lambda index: cupy.cuda.get_current_stream(index).ptr, empty=_strided_allocator(cupy)
+        current_stream=lambda index: cupy.cuda.get_current_stream(index).ptr,
+        empty_on_gpu=_strided_allocator(cupy),
     )
 
 
 def _numpy() -> Adapter:
     import numpy
 
-    return Adapter(empty=_strided_allocator(numpy))
+    return Adapter(empty_on_cpu=_strided_allocator(numpy))
 
 
 def _jax() -> Adapter:
