@@ -29,7 +29,7 @@ void expect_our_abi(const std::string& bytes, const std::string& source) {
 void expect_whole(const std::string& bytes, const std::string& source) {
   Elf64_Ehdr header{};
   if (!bytes.starts_with(ELFMAG)) return;
-  std::memcpy(&header, bytes.data(), std::min(sizeof header, bytes.size()));
+  bytes.copy(reinterpret_cast<char*>(&header), sizeof header);
   expect<Error>(header.e_shoff + uint64_t{header.e_shnum} * header.e_shentsize <= bytes.size(), source,
                 " is cut short: build or copy it again");
 }

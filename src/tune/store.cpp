@@ -26,7 +26,7 @@ const char* setting(const char* name) {
   return value && *value ? value : nullptr;
 }
 
-fs::path store_folder() { return cache_folder() / "tuning" / ("v" + std::to_string(kStoreFormat)); }
+fs::path store_folder() { return cache_folder() / "tuning" / Text("v", kStoreFormat).c_str(); }
 
 fs::path folder_for(const std::string& problem, const std::string& device) {
   return store_folder() / digest(problem + "\n" + device);
