@@ -2,6 +2,10 @@
 install(TARGETS opsmith LIBRARY DESTINATION lib)
 install(DIRECTORY include/opsmith DESTINATION include)
 
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(opsmithConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+install(FILES cmake/opsmithConfig.cmake ${PROJECT_BINARY_DIR}/opsmithConfigVersion.cmake DESTINATION lib/cmake/opsmith)
+
 if(OPSMITH_PYTHON)
   set_target_properties(opsmith PROPERTIES INSTALL_RPATH "$ORIGIN/../../nvidia/cu13/lib")
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../nvidia/cu13/lib")
@@ -34,4 +38,11 @@ if(OPSMITH_PYTHON AND NOT SKBUILD_STATE STREQUAL "editable")
           DESTINATION third_party/cudnn-frontend/include)
   install(DIRECTORY ${OPSMITH_CUDNN_FRONTEND_INCLUDE}/cudnn_frontend DESTINATION third_party/cudnn-frontend/include)
   opsmith_ship_licence(cudnn-frontend nvidia_cudnn_frontend ${OPSMITH_CUDNN_FRONTEND_INCLUDE})
+
+  # These are only compiled in. The licence of robin_map is at the top of its header.
+  file(GLOB nanobind_licence ${OPSMITH_NANOBIND_FOLDER}/../nanobind-*.dist-info/licenses/LICENSE)
+  install(FILES ${nanobind_licence} ${OPSMITH_NANOBIND_FOLDER}/ext/robin_map/include/tsl/robin_map.h
+          DESTINATION third_party/nanobind)
+  install(FILES ${OPSMITH_JSON_INCLUDE}/nlohmann/LICENSE.MIT DESTINATION third_party/json OPTIONAL)
+  install(FILES LICENSE DESTINATION third_party/dlpack) # the same as ours
 endif()

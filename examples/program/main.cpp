@@ -1,6 +1,7 @@
-// Opsmith without Python: a fused linear layer, on a GPU if there is one. From a built checkout:
+// Opsmith without Python: a fused linear layer, on a GPU if there is one. To build it:
 //
-//   c++ -std=c++20 examples/program/main.cpp -Iinclude -Lbuild -lopsmith -Wl,-rpath,"$PWD/build" -o program
+//   cmake -S examples/program -B program -DCMAKE_PREFIX_PATH="$(opsmith doctor --prefix)"
+//   cmake --build program
 #include <opsmith/opsmith.h>
 
 #include <algorithm>

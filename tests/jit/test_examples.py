@@ -1,5 +1,6 @@
 """Builds every template and example, and checks each one wherever its kernels can run."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import torch
 
 import opsmith
 from opsmith._cli.new import Template
-from opsmith._native import PACKAGE_FOLDER, core
+from opsmith._native import core
 from opsmith._specs import call_with, spec_of
 from opsmith._targets import resolve
 
@@ -91,15 +92,14 @@ def test_the_epilogue_example_refuses_what_its_functor_would_misread(example):
 
 
 def test_program_without_python(tmp_path):
-    program, library = tmp_path / "program", PACKAGE_FOLDER / "lib"
-    runtime = next(
-        line for line in Path("/proc/self/maps").read_text().splitlines() if "libcudart.so.13" in line
+    cmake = shutil.which(
+        "cmake", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     )
-    runtime_folder = Path(runtime[runtime.index("/") :]).parent
-    flags = ["-std=c++20", f"-I{PACKAGE_FOLDER / 'include'}", f"-L{library}", "-lopsmith"]
-    search = ["-Wl,--disable-new-dtags", f"-Wl,-rpath,{library}:{runtime_folder}"]
-    subprocess.run(["c++", EXAMPLES / "program/main.cpp", *flags, *search, "-o", program], check=True)
-    assert "\n0 of 3840 elements are wrong" in subprocess.check_output([program], text=True)
+    prefix = command("doctor", "--prefix", cwd=tmp_path).stdout.strip()
+    configure = ["-S", EXAMPLES / "program", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}"]
+    for arguments in (configure, ["--build", tmp_path]):
+        subprocess.run([cmake, *arguments], check=True)
+    assert "\n0 of 3840 elements are wrong" in subprocess.check_output([tmp_path / "program"], text=True)
 
 
 def test_a_launcher_is_wrapped_in_under_20_lines():

@@ -1,11 +1,23 @@
+from typing import Annotated
+
+import typer
 from rich.table import Column, Table
 
 from opsmith import _machine
 from opsmith._cli.options import JsonOption, console, print_json
+from opsmith._native import PACKAGE_FOLDER
 
 
-def doctor(json: JsonOption = False) -> None:
+def doctor(
+    json: JsonOption = False,
+    prefix: Annotated[
+        bool, typer.Option("--prefix", help="Print only the folder for CMAKE_PREFIX_PATH.")
+    ] = False,
+) -> None:
     """Say which GPU, libraries and compiler were found, and how to get what is missing."""
+    if prefix:
+        print(PACKAGE_FOLDER)
+        return
     components = [*_machine.gpus(), *_machine.libraries(), *_machine.tools()]
     if json:
         print_json(components)
