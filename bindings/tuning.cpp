@@ -94,6 +94,10 @@ void bind_tuning(nb::module_& module) {
              [](const nb::bytes& path) { return to_bytes(tune::exchange_recording(path.c_str())); });
   module.def("has_unsaved_results", tune::has_unsaved_entries);
   module.def("export_store", [] { return to_bytes(tune::export_store()); });
+  module.def("add_shipped_winners", [](const nb::bytes& lines, const nb::bytes& source) {
+    tune::add_shipped_entries({lines.c_str(), lines.size()}, source.c_str());
+    Dispatcher::global().invalidate();
+  });
   module.def("merge_into_store", [](const nb::bytes& lines, const nb::bytes& source) {
     const tune::Merged merged = tune::merge_into_store({lines.c_str(), lines.size()}, source.c_str());
     Dispatcher::global().invalidate();

@@ -110,6 +110,32 @@ Unsaved& unsaved() {
   return instance;
 }
 
+struct Shipped {
+  std::mutex mutex;
+  std::multimap<std::string, Entry> by_problem;
+};
+Shipped& shipped() {
+  static Shipped& instance = *new Shipped;
+  return instance;
+}
+
+/// Warns of the lines that are unusable, and counts them.
+std::vector<Entry> parse_lines(std::string_view lines, const std::string& source, int& unusable) {
+  std::vector<Entry> entries;
+  for (int number = 1; !lines.empty(); ++number) {
+    const std::string_view line = lines.substr(0, lines.find('\n'));
+    lines.remove_prefix(std::min(line.size() + 1, lines.size()));
+    if (line.find_first_not_of(" \t\r") == line.npos) continue;
+    try {
+      entries.push_back(parse_entry(line));
+    } catch (const Error& damage) {
+      ++unusable;
+      warn(Text("ignoring line ", number, " of ", source, ": ", damage.what()));
+    }
+  }
+  return entries;
+}
+
 }  // namespace
 
 fs::path cache_folder() {
@@ -128,6 +154,11 @@ std::vector<Entry> find_entries(const std::string& problem, const std::string& d
     for (const auto& [path, entry] : unsaved().entries) {
       if (path.parent_path() == folder) entries.push_back(entry);
     }
+  }
+  {
+    const std::lock_guard lock(shipped().mutex);
+    const auto [first, last] = shipped().by_problem.equal_range(problem);
+    for (auto found = first; found != last; ++found) entries.push_back(found->second);
   }
   std::erase_if(entries,
                 [&](const Entry& entry) { return entry.problem != problem || entry.device != device; });
@@ -168,18 +199,7 @@ std::string export_store() {
 
 Merged merge_into_store(std::string_view lines, const std::string& source) {
   Merged merged;
-  for (int number = 1; !lines.empty(); ++number) {
-    const std::string_view line = lines.substr(0, lines.find('\n'));
-    lines.remove_prefix(std::min(line.size() + 1, lines.size()));
-    if (line.find_first_not_of(" \t\r") == line.npos) continue;
-    Entry entry;
-    try {
-      entry = parse_entry(line);
-    } catch (const Error& damage) {
-      ++merged.unusable;
-      warn(Text("ignoring line ", number, " of ", source, ": ", damage.what()));
-      continue;
-    }
+  for (const Entry& entry : parse_lines(lines, source, merged.unusable)) {
     if (has_as_new(entry)) {
       ++merged.kept;
     } else {
@@ -188,6 +208,13 @@ Merged merge_into_store(std::string_view lines, const std::string& source) {
     }
   }
   return merged;
+}
+
+void add_shipped_entries(std::string_view lines, const std::string& source) {
+  int unusable = 0;
+  const std::vector<Entry> entries = parse_lines(lines, source, unusable);
+  const std::lock_guard lock(shipped().mutex);
+  for (const Entry& entry : entries) shipped().by_problem.emplace(entry.problem, entry);
 }
 
 }  // namespace opsmith::tune

@@ -31,4 +31,7 @@ struct Merged {
 /// Adds exported lines, warning of those that are unusable. Throws if the store can't be written.
 Merged merge_into_store(std::string_view lines, const std::string& source);
 
+/// Lets `find_entries` find exported lines for the life of the process. They are never written or exported.
+void add_shipped_entries(std::string_view lines, const std::string& source);
+
 }  // namespace opsmith::tune

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from opsmith._cli import bench, check, doctor, explain, inspect, new, profile, report, tune
+from opsmith._cli import bench, build, check, doctor, explain, inspect, new, profile, report, tune
 from opsmith._native import core
 
 app = typer.Typer(
@@ -29,6 +29,7 @@ app.command()(tune.tune)
 app.command()(inspect.inspect)
 app.command()(profile.profile)
 app.command()(report.report)
+app.command()(build.build)
 app.command()(doctor.doctor)
 
 

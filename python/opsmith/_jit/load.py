@@ -58,11 +58,15 @@ def load(
     """
     source = _existing(path)
     options = (defines or {}, include_paths, nvcc_flags, cxx_flags, link_flags, cutlass)
-    binary = binary_of(source, options)
-    functions = {op.name: Function(op) for op in core.load_library(binary, str(source))}
     module = ModuleType(source.stem, f"The operators of {source}.")
-    vars(module).update(functions, __file__=str(source), __all__=list(functions))
+    vars(module).update(exports_of(binary_of(source, options), source), __file__=str(source))
     return module
+
+
+def exports_of(binary: Path, source: Path) -> dict[str, Any]:
+    """Registers a library, and gives what a module of it holds."""
+    functions = {op.name: Function(op) for op in core.load_library(binary, str(source))}
+    return {**functions, "__all__": list(functions)}
 
 
 def binary_of(path: StrPath, options: tuple[Any, ...] = ({}, (), (), (), (), None)) -> Path:
