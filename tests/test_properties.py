@@ -1,0 +1,149 @@
+"""Seeded random shapes, strides, dtypes and options, put through the checker on every kernel that takes them.
+
+OPSMITH_SEEDS=20 runs that many seeds.
+"""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+from hypothesis import strategies as st
+
+from opsmith._epilogue import ACTIVATIONS
+from opsmith._specs import spec_of
+from opsmith.spec import Case, tensor
+from opsmith.testing import assert_correct
+
+EXAMPLES = {"cpu": 25, "cuda": 60}
+# Around the widths of vectors and tiles.
+SIZES = {"cpu": (0, 1, 2, 3, 8, 15, 16, 17), "cuda": (0, 1, 3, 8, 16, 17, 40, 64, 127, 128, 136, 264, 520)}
+
+
+class Dice:
+    def __init__(self, draw, operator, device):
+        self._draw, self.device = draw, device
+        self.dtype = self.pick(*spec_of(operator).dtypes)
+        # The fastest kernels take only plain layouts, which would be rare if each tensor were drawn alone.
+        self._awkward = self.pick(False, True)
+
+    def pick(self, *choices):
+        return self._draw(st.sampled_from(choices))
+
+    def number(self, low, high):
+        return self._draw(st.integers(low, high))
+
+    def sizes(self, count):
+        return [self.pick(*SIZES[self.device]) for _ in range(count)]
+
+    def batch(self):
+        return [self.number(1, 3) for _ in range(self.pick(0, 0, 1, 2))]
+
+    def broadcasting_to(self, shape):
+        return [self.pick(size, size, 1) for size in shape[self.number(0, len(shape)) :]]
+
+    def operand(self, *shape, dtype=None):
+        x = tensor(*shape, dtype=dtype)
+        x = self.pick(x, x.channels_last(), x.channels_last() if len(shape) > 3 else x.transposed())
+        if not self._awkward or not shape:
+            return x
+        x = self.pick(x, x.sliced(), x.sliced(2), x.padded(), x.transposed(), x.broadcast(0), x.broadcast(-1))
+        return x.offset(self.pick(0, 0, 1, 4))
+
+    def precision(self):
+        lower = {torch.float32: "tf32", torch.float16: "fp16"}.get(self.dtype)
+        return self.pick(None, None, lower)
+
+    def epilogue(self, channels, shape):
+        if not self.dtype.is_floating_point:
+            return {}
+        return {
+            "bias": self.pick(None, self.operand(channels)),
+            "activation": self.pick(None, *ACTIVATIONS),
+            "residual": self.pick(
+                None, None, self.operand(*shape), self.operand(*self.broadcasting_to(shape))
+            ),
+        }
+
+
+def product_case(dice, operator):
+    (m, k, n), batch = dice.sizes(3), dice.batch()
+    a = dice.operand(*batch, m, k)
+    if operator == "linear":
+        return Case(
+            x=a, weight=dice.operand(n, k), precision=dice.precision(), **dice.epilogue(n, [*batch, m, n])
+        )
+    if operator == "gated_linear":
+        weights = {name: dice.operand(n, k) for name in ("gate_weight", "up_weight")}
+        return Case(x=a, **weights, activation=dice.pick(*ACTIVATIONS))
+    b = dice.operand(*dice.broadcasting_to(batch), k, n)
+    if operator == "scaled_matmul":
+        scales = {"scale_a": dice.pick((), (m, 1)), "scale_b": dice.pick((), (1, n))}
+        return Case(a=a, b=b, **{name: tensor(*shape, dtype="float32") for name, shape in scales.items()})
+    case = Case(a=a, b=b, precision=dice.precision())
+    if operator == "addmm":
+        c = dice.operand(*dice.broadcasting_to([*batch, m, n]))
+        return case.replace(c=c, alpha=dice.pick(1, 0, 2), beta=dice.pick(1, 0, 3))
+    return case
+
+
+def conv_case(dice, operator):
+    kind = dice.pick("general", "general", "depthwise", "stem", "patches")
+    axes = 2 if kind in ("depthwise", "stem") else dice.number(1, 3)
+
+    def per_axis(low, high):
+        return tuple(dice.number(low, high) for _ in range(axes))
+
+    groups, channels, filters = 1, dice.pick(1, 3, 8, 16), dice.pick(1, 5, 8, 24)
+    taps, stride, padding, dilation = per_axis(1, 3), per_axis(1, 3), per_axis(0, 3), (1,) * axes
+    if kind == "general":
+        groups, dilation = dice.pick(1, 1, 2, 3), per_axis(1, 2)
+    elif kind == "depthwise":
+        groups, channels, filters = dice.pick(8, 9, 16, 40), 1, 1
+        taps, stride = (dice.number(3, 7),) * 2, (dice.number(1, 2),) * 2
+    elif kind == "stem":
+        channels, filters, taps = dice.number(1, 4), dice.pick(8, 24, 72), per_axis(2, 7)
+    else:
+        stride, padding = taps, (0,) * axes
+
+    room = per_axis(0, 40 if dice.device == "cuda" and axes < 3 else 4)
+    reach = [gap * (count - 1) + 1 - 2 * pad for gap, count, pad in zip(dilation, taps, padding, strict=True)]
+    image = [max(least, 1) + more for least, more in zip(reach, room, strict=True)]
+    result = [(size - least) // step + 1 for size, least, step in zip(image, reach, stride, strict=True)]
+    batch = dice.pick([2], [1], [3], [])
+    x, y = (*batch, groups * channels, *image), (*batch, groups * filters, *result)
+    weight = (groups * filters, channels, *taps)
+    window = Case(
+        stride=stride, padding=padding, dilation=dilation, groups=groups, precision=dice.precision()
+    )
+    if operator == "conv_grad_input":
+        return window.replace(input_shape=x, weight=dice.operand(*weight), grad_output=dice.operand(*y))
+    if operator == "conv_grad_weight":
+        return window.replace(x=dice.operand(*x), weight_shape=weight, grad_output=dice.operand(*y))
+    return window.replace(x=dice.operand(*x), weight=dice.operand(*weight), **dice.epilogue(weight[0], y))
+
+
+MAKERS = {
+    **dict.fromkeys(("matmul", "addmm", "linear", "gated_linear", "scaled_matmul"), product_case),
+    **dict.fromkeys(("conv", "conv_grad_input", "conv_grad_weight"), conv_case),
+}
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("OPSMITH_SEEDS", "1"))))
+@pytest.mark.parametrize("operator", MAKERS)
+def test_random_calls(operator, device, seed):
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=EXAMPLES[device],
+        deadline=None,
+        database=None,
+        phases=[hypothesis.Phase.generate],  # the checker shrinks what fails
+        suppress_health_check=[hypothesis.HealthCheck.too_slow],
+    )
+    @hypothesis.given(st.data())
+    def passes(data):
+        dice = Dice(data.draw, operator, device)
+        case = MAKERS[operator](dice, operator)
+        assert_correct(operator, device=device, dtypes=[dice.dtype], cases=[case], seed=seed)
+
+    passes()
