@@ -133,10 +133,12 @@ void BuildCache::write(const Path& file, std::string_view bytes) const {
   std::ofstream stream(partial, std::ios::binary);
   stream << bytes;
   stream.close();
-  if (!stream) refuse_folder(folder_, std::strerror(errno));
-  std::error_code failure;
-  fs::rename(partial, file, failure);
-  if (failure) refuse_folder(folder_, failure.message());
+  std::error_code failure(stream ? 0 : errno ? errno : EIO, std::generic_category());
+  if (!failure) fs::rename(partial, file, failure);
+  if (!failure) return;
+  std::error_code ignored;
+  fs::remove(partial, ignored);  // the disk may be full
+  refuse_folder(folder_, failure.message());
 }
 
 void BuildCache::prune() const {

@@ -1,5 +1,6 @@
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -117,3 +118,13 @@ def test_a_built_library_loads_and_another_abi_is_refused(source, tmp_path):
     library.write_text("something else")
     with pytest.raises(RuntimeError, match="not an Opsmith library"):
         opsmith.load(library)
+
+
+def test_a_full_cache_is_named_and_costs_nothing_built(source, compiler, tmp_path):
+    first = source.write(2).load()
+    (folder,) = (tmp_path / "cache/builds").iterdir()
+    (folder / f"{threading.get_native_id()}.partial").symlink_to("/dev/full")
+    with pytest.raises(RuntimeError, match=r"No space left on device.*set OPSMITH_CACHE"):
+        source.write(3).load()
+    assert not list(folder.glob("*.partial"))
+    assert (source.factor(first), source.factor()) == (2, 3)

@@ -25,6 +25,11 @@ _ENDED = object()
 Progress = Callable[[Started], None]
 
 
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, result: Result) -> None:
+        self.result = result  #: of what had been finished
+
+
 def check_isolated(
     request: Request, timeout: float, progress: Progress, *, sanitized: bool = False
 ) -> Result:
@@ -34,12 +39,18 @@ def check_isolated(
             raise ValueError("--sanitize runs compute-sanitizer, which needs a GPU, but the device is cpu")
         sanitize.launcher("memcheck", Path())  # fails now if the program is missing
     ledger = Ledger(request)
-    while not _supervise(ledger, timeout, progress):
-        ledger.failures[-1] = _shrunk(
-            ledger.failures[-1], replace(request, device=ledger.request.device), timeout, progress
+    try:
+        while not _supervise(ledger, timeout, progress):
+            ledger.failures[-1] = _shrunk(
+                ledger.failures[-1], replace(request, device=ledger.request.device), timeout, progress
+            )
+        for tool in sanitize.TOOLS if sanitized else ():
+            ledger.failures += _under_sanitizer(request, tool, timeout * _SANITIZER_ALLOWANCE, progress)
+    except KeyboardInterrupt:
+        ledger.failures.append(
+            Failure("interrupted", "Ctrl-C stopped the check, so these results are partial")
         )
-    for tool in sanitize.TOOLS if sanitized else ():
-        ledger.failures += _under_sanitizer(request, tool, timeout * _SANITIZER_ALLOWANCE, progress)
+        raise Interrupted(ledger.result()) from None
     return ledger.result()
 
 

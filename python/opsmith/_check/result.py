@@ -24,6 +24,7 @@ Kind = Literal[
     "crash",
     "hang",
     "nothing-checked",
+    "interrupted",
 ]
 ErrorMap = tuple[tuple[float, ...], ...]
 

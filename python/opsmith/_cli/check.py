@@ -1,10 +1,11 @@
+import signal
 from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
-from opsmith._check.isolate import check_isolated
+from opsmith._check.isolate import Interrupted, check_isolated
 from opsmith._check.render import print_result
 from opsmith._check.request import Request, Started
 from opsmith._cli.options import (
@@ -59,9 +60,13 @@ def check(
         def progress(started: Started) -> None:
             status.update(Text(f"{started.blame.operator} {started.kernel} {started.blame.dtype}"))
 
-        result = check_isolated(request, timeout, progress, sanitized=sanitize)
+        try:
+            result = check_isolated(request, timeout, progress, sanitized=sanitize)
+            exit_status = 0 if result.ok else 1
+        except Interrupted as stop:
+            result, exit_status = stop.result, 128 + signal.SIGINT
     if json:
         print_json(result)
     else:
         print_result(console, result)
-    raise typer.Exit(0 if result.ok else 1)
+    raise typer.Exit(exit_status)

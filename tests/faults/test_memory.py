@@ -1,0 +1,50 @@
+import json
+
+import pytest
+import torch
+
+import opsmith
+
+# In a process of its own, where nothing else has left free memory behind.
+MANY_SHAPES = """
+    import itertools, json, os, random, resource
+
+    def used():
+        host = int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+        return host, -torch.cuda.mem_get_info()[0] if os.environ["DEVICE"] == "cuda" else 0
+
+    if os.environ["DEVICE"] == "cuda":
+        import torch
+        a = torch.ones(64, 64, dtype=torch.bfloat16, device="cuda")
+    else:
+        a = np.ones((64, 64), "f")
+    shapes = list(itertools.product(range(1, 26), range(1, 21), range(1, 21)))
+    random.Random(0).shuffle(shapes)
+    for index, (m, k, n) in enumerate(shapes):
+        if index == 4000:  # the plan cache has long been full
+            before = used()
+        left, right = a[:m, :k], a[:k, :n]
+        for _ in range(10):
+            opsmith.matmul(left, right)
+    print(json.dumps([now - then for now, then in zip(used(), before)]))
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.timing])])
+def test_100_000_calls_over_10_000_shapes_leave_memory_flat(run_python, device):
+    host, gpu = json.loads(run_python(MANY_SHAPES, DEVICE=device))
+    assert host < 1 << 20 and gpu <= 2 << 20
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("convert", "error"), [(torch.from_dlpack, torch.OutOfMemoryError), (None, MemoryError)]
+)
+def test_the_call_after_running_out_of_gpu_memory_works(convert, error):
+    def ones(*shape):
+        tensor = opsmith.generate(shape, "float32", "constant", value=1, device="cuda")
+        return convert(tensor) if convert else tensor
+
+    with pytest.raises(error, match="out of memory"):
+        opsmith.matmul(ones(1 << 20, 1), ones(1, 1 << 20))
+    assert torch.from_dlpack(opsmith.matmul(ones(8, 16), ones(16, 8))).eq(16).all()
