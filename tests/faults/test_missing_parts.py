@@ -1,6 +1,8 @@
 """Whatever a machine lacks gets one clear message, and what doesn't need it still works."""
 
+import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -53,6 +55,14 @@ attempt(lambda: opsmith.conv(x, weight, kernel="cudnn"))
     total, refusal = run_python(ATTEMPT + program, LD_PRELOAD=shim(), LACKING="libcudnn").split("\n", 1)
     assert float(total) == 2 * 8 * 16 * 9
     assert refusal.count("pip install nvidia-cudnn-cu13") == 1
+
+
+def test_no_pytorch(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ModuleNotFoundError('No module named torch', name='torch')")
+    hidden = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *filter(None, sys.path)])}
+    command = [sys.executable, "-m", "opsmith", "check", "matmul"]
+    done = subprocess.run(command, env=hidden, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "pip install torch" in done.stderr
 
 
 def test_an_older_gpu(run_python, shim):

@@ -37,7 +37,8 @@ def main() -> None:
         send(None)
     except _FOR_THE_USER as error:
         base = next(base for base in _FOR_THE_USER if isinstance(error, base))
-        send((ValueError if base is core.Unsupported else base)(str(error)))
+        kind = ValueError if base is core.Unsupported else base
+        send(ImportError(str(error), name=error.name) if isinstance(error, ImportError) else kind(str(error)))
     sys.stdout.flush()
     if not request.sanitizer:
         os._exit(0)  # PyTorch takes most of a second to shut down

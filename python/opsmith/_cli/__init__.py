@@ -39,7 +39,9 @@ def main() -> None:
     try:
         app()
     except (ValueError, TypeError, OSError, ImportError, core.Unsupported) as error:
-        print(f"opsmith: {error}", file=sys.stderr)
+        lacks_torch = isinstance(error, ImportError) and error.name == "torch"
+        remedy = ". This command needs PyTorch: pip install torch" if lacks_torch else ""
+        print(f"opsmith: {error}{remedy}", file=sys.stderr)
         sys.exit(2)
     except (RuntimeError, MemoryError) as error:
         print(f"opsmith: {error}", file=sys.stderr)
