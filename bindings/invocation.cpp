@@ -1,5 +1,7 @@
 #include "invocation.h"
 
+#include <cstring>
+
 #include "cuda/device.h"
 
 namespace opsmith::python {
@@ -26,8 +28,9 @@ Value to_value(const Operator& op, const Parameter& parameter, nb::handle object
   int64_t integer = 0;
   switch (parameter.kind) {
     case Kind::prepared:
-      if (!nb::isinstance<Prepared>(object)) throw refuse("a prepared argument, such as a sparse matrix");
-      return nb::cast<const Prepared&>(object);
+      if (!nb::isinstance<SharedPrepared>(object))
+        throw refuse("a prepared argument, such as a sparse matrix");
+      return *nb::cast<const SharedPrepared&>(object).prepared;
     case Kind::integer:
       if (!PyIndex_Check(object.ptr()) || !nb::try_cast(object, integer)) throw refuse("a 64-bit integer");
       return integer;
@@ -52,12 +55,22 @@ Value to_value(const Operator& op, const Parameter& parameter, nb::handle object
 
 }  // namespace
 
+int owner_of_part(const Operator& op, int index) {
+  const std::string_view name = op.parameter(index).name;
+  for (int i = 0; i < index && op.parameter(index).kind == Kind::input; ++i) {
+    if (op.parameter(i).kind != Kind::prepared) continue;
+    const std::string_view owner = op.parameter(i).name;
+    if (name.starts_with(owner) && name.substr(owner.size()).starts_with('_')) return i;
+  }
+  return -1;
+}
+
 Invocation::Invocation(const Operator& op, const nb::args& args, const nb::kwargs& kwargs)
     : call_(op), operands_(op.name()) {
   const int count = op.parameter_count();
   size_t used = 0;
   for (int i = 0; i < count && used < args.size(); ++i) {
-    if (op.parameter(i).kind != Kind::output) arguments_[i] = args[used++];
+    if (op.parameter(i).kind != Kind::output && owner_of_part(op, i) < 0) arguments_[i] = args[used++];
   }
   expect<WrongType>(used == args.size(), op.name(), " takes at most ", used,
                     " positional arguments, but got ", args.size());
@@ -80,6 +93,7 @@ Invocation::Invocation(const Operator& op, const nb::args& args) : call_(op), op
 
 void Invocation::convert() {
   const Operator& op = call_.op();
+  unpack_prepared();
   // An output leads if there is one, since its owner is who will read the result.
   convert_tensors(Kind::output);
   convert_tensors(Kind::input);
@@ -96,6 +110,23 @@ void Invocation::convert() {
     expect<WrongType>(nb::isinstance<nb::str>(kernel), op.name(), ": kernel has type ", python_type(kernel),
                       ", but must be a string");
     selector_ = utf8(kernel);
+  }
+}
+
+void Invocation::unpack_prepared() {
+  const Operator& op = call_.op();
+  for (int i = 0; i < op.parameter_count(); ++i) {
+    const nb::handle whole = arguments_[i];
+    if (op.parameter(i).kind != Kind::prepared || !given(whole) || nb::isinstance<SharedPrepared>(whole))
+      continue;
+    const char* name = op.parameter(i).name;
+    arguments_[i] = unpacked_.emplace_back(nb::getattr(whole, "_prepared", nb::none()));
+    expect<WrongType>(given(arguments_[i]), op.name(), ": ", name, " has type ", python_type(whole),
+                      ", but must be a prepared argument, such as opsmith.sparse.matrix() makes");
+    for (int part = i + 1; part < op.parameter_count(); ++part) {
+      if (given(arguments_[part]) || owner_of_part(op, part) != i) continue;
+      arguments_[part] = unpacked_.emplace_back(whole.attr(op.parameter(part).name + std::strlen(name) + 1));
+    }
   }
 }
 

@@ -7,6 +7,10 @@
 
 namespace opsmith::python {
 
+/// An input named `A_values` is a part of the prepared argument `A`, and comes from that object's attribute
+/// `values`. Returns the index of `A`, or -1 if the parameter is no part.
+int owner_of_part(const Operator& op, int index);
+
 /// A Python call of an operator, converted by the operator's declaration.
 class Invocation {
  public:
@@ -28,12 +32,14 @@ class Invocation {
 
  private:
   void convert();
+  void unpack_prepared();
   void convert_tensors(Parameter::Kind kind);
   void follow_framework_precision();
 
   Call call_;
   Operands operands_;
   nb::handle arguments_[kMaxParameters + 1];
+  std::vector<nb::object> unpacked_;
   std::string_view selector_;
 };
 

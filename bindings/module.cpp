@@ -8,6 +8,7 @@ void bind_handover(nb::module_& module);
 void bind_jit(nb::module_& module);
 void bind_operator(nb::module_& module);
 void bind_sass(nb::module_& module);
+void bind_sparse(nb::module_& module);
 void bind_system(nb::module_& module);
 void bind_tensor(nb::module_& module);
 void bind_tuning(nb::module_& module);
@@ -43,6 +44,7 @@ NB_MODULE(_core, module) {
   bind_handover(module);
   bind_jit(module);
   bind_sass(module);
+  bind_sparse(module);
   bind_system(module);
   bind_tensor(module);
   bind_tuning(module);

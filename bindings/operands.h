@@ -7,6 +7,11 @@
 
 namespace opsmith::python {
 
+/// Python's hold on a prepared argument.
+struct SharedPrepared {
+  std::shared_ptr<const Prepared> prepared;
+};
+
 /// The arrays of one call. The first one added leads: it gives the device, the stream and the result's type.
 class Operands {
  public:

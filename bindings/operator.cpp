@@ -15,12 +15,13 @@ using namespace nb::literals;
 
 constexpr auto kBorrowed = nb::rv_policy::reference;  // registered objects live as long as the process
 
-nb::dict describe(const Parameter& parameter) {
+nb::dict describe(const Operator& op, int index) {
+  const Parameter& parameter = op.parameter(index);
   constexpr const char* kKinds[] = {"input", "output", "prepared", "integer", "integers", "flag",
                                     "real",  "scalar", "choice",   "dtype",   "precision"};
   nb::dict fields;
   fields["name"] = parameter.name;
-  fields["kind"] = kKinds[static_cast<int>(parameter.kind)];
+  fields["kind"] = owner_of_part(op, index) >= 0 ? "part" : kKinds[static_cast<int>(parameter.kind)];
   fields["required"] = parameter.required;
   fields["in_place"] = parameter.may_be_output;
   fields["words"] = split(parameter.words);
@@ -98,7 +99,7 @@ void bind_kernel(nb::module_& module) {
 
 void bind_operator(nb::module_& module) {
   bind_kernel(module);
-  const nb::class_<Prepared> prepared(module, "Prepared");
+  const nb::class_<SharedPrepared> prepared(module, "Prepared");
 
   nb::class_<Operator> type(module, "Operator");
   bind_origin(type);
@@ -106,8 +107,7 @@ void bind_operator(nb::module_& module) {
       .def_prop_ro("parameters",
                    [](const Operator& op) {
                      nb::list parameters;
-                     for (int i = 0; i < op.parameter_count(); ++i)
-                       parameters.append(describe(op.parameter(i)));
+                     for (int i = 0; i < op.parameter_count(); ++i) parameters.append(describe(op, i));
                      return parameters;
                    })
       .def(

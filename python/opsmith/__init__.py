@@ -1,5 +1,6 @@
 """Opsmith: write a GPU kernel, prove it against PyTorch, time it, and dispatch to it where it wins."""
 
+from opsmith import sparse
 from opsmith._bench import bench
 from opsmith._check import check
 from opsmith._conv import conv, conv_grad_input, conv_grad_weight
@@ -13,6 +14,7 @@ from opsmith._modes import deterministic, recording, tuning
 from opsmith._native import core as _engine
 from opsmith._operators import kernels
 from opsmith._random import fill, generate
+from opsmith.sparse._products import sddmm, spmm
 
 __version__ = "0.1.0"
 
@@ -43,5 +45,8 @@ __all__ = [
     "matmul",
     "recording",
     "scaled_matmul",
+    "sddmm",
+    "sparse",
+    "spmm",
     "tuning",
 ]

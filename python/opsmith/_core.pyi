@@ -48,6 +48,22 @@ def measure_changes(
     /,
 ) -> None: ...
 
+class Pattern(Prepared):
+    shape: tuple[int, int]
+    nnz: int
+    device: str
+    address: int  # tells it from every other live pattern
+    indptr: Tensor
+    indices: Tensor
+    @staticmethod
+    def from_csr(indptr: object, indices: object, rows: int, columns: int, /) -> Pattern: ...
+    @staticmethod
+    def from_coo(rows: object, columns: object, height: int, width: int, /) -> tuple[Pattern, Tensor]: ...
+    def transposed(self, like: object, /) -> tuple[Pattern, Tensor]: ...
+    def to(self, device: object, /) -> Pattern: ...
+
+def gather(values: object, order: Tensor, /) -> Any: ...
+
 class Kernel:
     name: str
     device: str

@@ -14,11 +14,15 @@ _MARKS = (
 )
 
 
+def wide_encoding(data: bytes) -> str | None:
+    """UTF-16 or UTF-32, if the data begins with the mark of one."""
+    return next((name for mark, name in _MARKS if data.startswith(mark)), None)
+
+
 def read_text(path: Path) -> str:
     data = path.read_bytes()
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(wide_encoding(data) or "utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} has an unknown encoding (byte {error.start}): save it as UTF-8") from None
     if "\0" in text:

@@ -5,13 +5,14 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast, get_args
+from urllib.parse import unquote
 
 import torch
 
 from opsmith._native import core
 from opsmith._operand import Operand, torch_dtype
 from opsmith._random import Distribution
-from opsmith.spec import Built, Case, SameAs, Spec, tensor
+from opsmith.spec import Built, Case, SameAs, Spec, sparse, tensor
 
 _LAYOUTS = ("transposed", "channels_last", "sliced", "padded", "offset", "broadcast")
 _SHORT = {"t": "transposed", "T": "transposed", "cl": "channels_last"}
@@ -19,9 +20,11 @@ _SHORT = {"t": "transposed", "T": "transposed", "cl": "channels_last"}
 
 def parse_case(text: str, operator: core.Operator | None, spec: Spec | None = None) -> Case:
     """Reads `a=64x32:transposed,b=32x16,precision=tf32`. Unnamed shapes go to the inputs in order."""
+    if known := [case for case in (spec.cases if spec else ()) if str(case) == text]:
+        return Case(**known[0].given)  # some have arguments that no text can describe
     try:
         return _parse(text, operator, spec)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OSError) as error:
         raise ValueError(f"--shape is {text!r}: {error}") from None
 
 
@@ -30,7 +33,12 @@ def _parse(text: str, operator: core.Operator | None, spec: Spec | None) -> Case
     kinds = {parameter["name"]: parameter["kind"] for parameter in parameters} or _kinds_in(spec)
     unnamed: list[str] = []
     given: dict[str, Any] = {}
+    prepared = [name for name, kind in kinds.items() if kind == "prepared"]
     for item in _items(text):
+        if item.startswith("matrix=") and "matrix" not in kinds:  # as --matrix gives it
+            if not prepared:
+                raise ValueError("the operator takes no sparse matrix")
+            item = item.replace("matrix", prepared[0], 1)
         if not (named := re.fullmatch(r"(\w+)=(.*)", item)):
             unnamed.append(item)
         elif named[1] not in kinds:
@@ -43,15 +51,19 @@ def _parse(text: str, operator: core.Operator | None, spec: Spec | None) -> Case
     free = [name for name, kind in kinds.items() if kind == "input" and name not in given]
     needed = [p["name"] for p in parameters if p["required"] and p["name"] in free]
     several = len(needed if operator else free) > 1
-    if spec and spec.from_sizes and len(unnamed) == 1 and several and ":" not in unnamed[0]:
+    bare = len(unnamed) == 1 and ":" not in unnamed[0] and (several or (prepared and "x" not in unnamed[0]))
+    if spec and spec.from_sizes and bare:
         sizes = _integers(unnamed[0])
         signature = inspect.signature(spec.from_sizes)
+        if missing := [name for name in prepared if name in signature.parameters and name not in given]:
+            raise ValueError(f"it has no matrix for {missing[0]}: give --matrix FILE")
+        matrices = {name: given[name] for name in prepared if name in signature.parameters}
         try:
-            signature.bind(*sizes)
+            signature.bind(*sizes, **matrices)
         except TypeError:
-            form = "x".join(signature.parameters).upper().replace("X", "x")
+            form = "x".join(name.upper() for name in signature.parameters if name not in matrices)
             raise ValueError(f"give {form}, or a shape for each of {', '.join(needed)}") from None
-        return spec.from_sizes(*sizes).replace(**given)
+        return spec.from_sizes(*sizes, **matrices).replace(**given)
     if len(unnamed) > len(free):
         raise ValueError(f"it has {len(unnamed)} unnamed shapes for the inputs {', '.join(free) or '(none)'}")
     given |= {name: _operand(item) for name, item in zip(free, unnamed, strict=False)}
@@ -80,7 +92,7 @@ def _value(name: str, text: str, kinds: dict[str, str]) -> object:
     if kind in ("input", "output"):
         return SameAs(text) if text in kinds else _operand(text)
     if kind == "prepared":
-        raise ValueError(f"{name} is a prepared argument, which only a spec's cases can describe")
+        return sparse(unquote(text, errors="surrogateescape"))
     if kind == "dtype":
         return torch_dtype(text)
     if kind == "flag":

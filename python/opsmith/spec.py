@@ -23,8 +23,9 @@ import torch
 from opsmith import _operand
 from opsmith._frameworks import dtype_name
 from opsmith._operand import Operand
+from opsmith.sparse._described import Described, as_shape_text, described
 
-__all__ = ["Built", "Case", "ErrorScale", "Operand", "SameAs", "Spec", "Variant", "tensor"]
+__all__ = ["Built", "Case", "ErrorScale", "Operand", "SameAs", "Spec", "Variant", "sparse", "tensor"]
 
 
 def tensor(*shape: int, dtype: object = None) -> Operand:
@@ -58,6 +59,22 @@ class Built:
     def __str__(self) -> str:
         parts = " ".join(f"{name}={part}" for name, part in self.parts.items())
         return f"{getattr(self.make, '__name__', 'built')}({parts})"
+
+
+class _Sparse(Built):
+    """A sparse matrix with a given pattern, whose values are drawn as any tensor's are."""
+
+    def __init__(self, source: Described, values: Operand | None = None) -> None:
+        super().__init__(source.with_values, values=values or tensor(source.nnz))
+        self.shape, self.nnz, self._text = source.shape, source.nnz, source.text
+
+    def __str__(self) -> str:
+        return as_shape_text(self._text)
+
+
+def sparse(source: str | os.PathLike[str]) -> _Sparse:
+    """A sparse matrix with the pattern of a file, or of "generated:nodes=N:edges=E:max_degree=D"."""
+    return _Sparse(described(os.fspath(source)))
 
 
 class Case:
@@ -177,7 +194,8 @@ class Spec:
     accepts: Callable[..., bool] | None = None
     #: The arguments for which the operator is specified only on finite values.
     finite: Collection[str] = ()
-    #: The case that bare sizes on the command line stand for, as in `--shape 64x32x16`.
+    #: The case that bare sizes on the command line stand for, as in `--shape 64x32x16`. It is also given,
+    #: by name, any sparse matrix that comes with them.
     from_sizes: Callable[..., Case] | None = None
     #: Rivals for `bench`, called as the reference is. One named "torch" is timed in the reference's place.
     peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)

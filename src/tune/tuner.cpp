@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "core/messages.h"
+#include "core/trial_formats.h"
 #include "cuda/device.h"
 #include "cuda/nvtx.h"
 #include "dispatch/planning.h"
@@ -77,6 +78,7 @@ std::vector<Trial> race_and_store(const Context& caller, const Problem& problem,
   order_streams(caller.device, caller.stream, context.stream);
 
   const auto start = std::chrono::steady_clock::now();
+  TrialFormats losers_too;
   std::vector<Trial> trials = tune::run_race(context, problem, call, selector);
   if (has_winner(trials)) {
     tune::store_winners(problem, selector, trials);

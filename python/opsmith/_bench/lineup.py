@@ -22,7 +22,7 @@ from opsmith._modes import _mode, tuning
 from opsmith._native import core
 from opsmith.spec import Spec
 
-_VENDOR_KERNEL = "cublaslt"
+_VENDOR_KERNELS = ("cublaslt", "cusparse")
 _VENDOR_PEERS = 8
 
 Rivals = Mapping[str, Callable[..., Any]]
@@ -126,10 +126,13 @@ def _rival(
 
 
 def _vendor_peers(operator: core.Operator, selectors: Sequence[str]) -> list[Contender]:
-    heuristics = [selector for selector in selectors if selector.partition(":")[0] == _VENDOR_KERNEL]
+    offered = {
+        name: [each for each in selectors if each.partition(":")[0] == name] for name in _VENDOR_KERNELS
+    }
     return [
-        _dispatched(f"{_VENDOR_KERNEL}#{place}", "peer", operator, selector)
-        for place, selector in enumerate(heuristics[:_VENDOR_PEERS], 1)
+        _dispatched(f"{name}#{place}", "peer", operator, selector)
+        for name, algorithms in offered.items()
+        for place, selector in enumerate(algorithms[:_VENDOR_PEERS], 1)
     ]
 
 

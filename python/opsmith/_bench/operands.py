@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from opsmith._bench.results import Cache
+from opsmith.sparse import Matrix
 
 Arguments = dict[str, Any]
 
@@ -15,6 +16,8 @@ _MOST_SETS = 256
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
+    elif isinstance(value, Matrix):
+        yield from tensors_in(value.values)
     elif isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item)
@@ -40,6 +43,8 @@ def duplicate(arguments: Arguments) -> Arguments:
     def moved(value: Any) -> Any:
         if type(value) in (tuple, list):
             return type(value)(map(moved, value))
+        if isinstance(value, Matrix):  # the pattern stays, with what was prepared from it
+            return value.with_values(moved(value.values))
         if not _is_plain(value):
             return value
         storage = copies[value.untyped_storage().data_ptr()]

@@ -14,6 +14,7 @@ from opsmith._bench.race import Contender
 from opsmith._native import core
 from opsmith._operand import torch_dtype
 from opsmith._specs import arguments_for, call_with
+from opsmith.sparse import Matrix
 from opsmith.spec import Spec
 
 _MOVES = {"clone", "copy_", "_to_copy", "_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty"}
@@ -75,8 +76,9 @@ class Peers:
                 usual = call_with(self._functions["torch"], self._inputs)
         except (RuntimeError, TypeError):  # the race says why, where this peer's time would be
             usual = None
-        #: Whether PyTorch needs several operations, which `torch.compile` might fuse.
-        self.fused = counter.stages > 1
+        #: Whether PyTorch needs several operations, which `torch.compile` might fuse. It can't compile
+        #: sparse tensors.
+        self.fused = counter.stages > 1 and "prepared" not in kinds.values()
         self.expected = Expected(exact, usual=usual, precision=precision)
 
     def eager(self) -> list[Contender]:
@@ -108,6 +110,8 @@ class Peers:
 
 
 def _widened(value: Any) -> Any:
+    if isinstance(value, Matrix):
+        return value.with_values(_widened(value.values))
     if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
         return value.to(torch.complex128 if value.is_complex() else torch.float64)
     return value

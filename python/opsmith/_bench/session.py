@@ -173,10 +173,15 @@ class Session:
             for entry in entries:
                 operator = registered.get(entry.operator)
                 wanted = only is None or any(each.name == entry.operator for each in only)
-                if operator and wanted and (not dtypes or entry.dtype in dtypes):
-                    arguments = partial(entry.arguments, str(self._device), request.seed)
-                    spec = spec_if_any(operator, source)
-                    calls.append(Call(group, str(entry), operator, arguments, spec, entry.deterministic))
+                if not (operator and wanted and (not dtypes or entry.dtype in dtypes)):
+                    continue
+                if files := entry.missing_files:
+                    if (note := f"the cases on {files[0]}, which was not found") not in self._skipped:
+                        self._skipped.append(note)
+                    continue
+                arguments = partial(entry.arguments, str(self._device), request.seed)
+                spec = spec_if_any(operator, source)
+                calls.append(Call(group, str(entry), operator, arguments, spec, entry.deterministic))
         return calls
 
     def _for(self, call: Call, lineup: Lineup, source: str) -> Lineup:

@@ -173,11 +173,7 @@ def _cases(request: Request, operator: core.Operator | None, spec: Spec) -> list
     for case in request.cases:
         if not isinstance(case, Case | str):
             raise TypeError(f"cases holds {case!r}, but must hold Case objects or text such as '64x32,32x16'")
-    known = {str(case): Case(**case.given) for case in spec.cases}
-    cases = [
-        case if isinstance(case, Case) else known.get(case) or parse_case(case, operator, spec)
-        for case in request.cases
-    ]
+    cases = [case if isinstance(case, Case) else parse_case(case, operator, spec) for case in request.cases]
     return [part for case in cases for part in growing(case)] if request.growing else cases
 
 

@@ -12,10 +12,12 @@ from opsmith._cli.options import (
     DeviceOption,
     DtypeOption,
     JsonOption,
+    MatrixOption,
     SeedOption,
     ShapeOption,
     console,
     print_json,
+    with_matrices,
 )
 
 if TYPE_CHECKING:
@@ -41,6 +43,7 @@ def bench(
     workloads: WorkloadsOption = None,
     group: GroupOption = None,
     shape: ShapeOption = None,
+    matrix: MatrixOption = None,
     dtype: DtypeOption = None,
     kernel: Annotated[
         list[str] | None, typer.Option(help="Also race this kernel or family alone. May be repeated.")
@@ -79,7 +82,7 @@ def bench(
             kernels=kernel or (),
             workloads=workloads,
             groups=group or (),
-            shapes=shape or (),
+            shapes=with_matrices(shape, matrix) or (),
             dtypes=dtype or (),
             device=device,
             cache="cold" if cold else "warm",

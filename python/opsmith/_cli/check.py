@@ -13,11 +13,13 @@ from opsmith._cli.options import (
     DtypeOption,
     JsonOption,
     KernelOption,
+    MatrixOption,
     SeedOption,
     ShapeOption,
     Target,
     console,
     print_json,
+    with_matrices,
 )
 from opsmith._machine import device_of
 
@@ -28,6 +30,7 @@ def check(
     kernel: KernelOption = None,
     dtype: DtypeOption = None,
     shape: ShapeOption = None,
+    matrix: MatrixOption = None,
     seed: SeedOption = None,
     like: Annotated[
         str | None,
@@ -51,7 +54,7 @@ def check(
         dtype or None,
         seed or 0,
         kernel,
-        shape or None,
+        with_matrices(shape, matrix, widths=(1, 33, 64)) or None,
         all_configs,
         operator,
     )

@@ -7,10 +7,12 @@ from opsmith._cli.options import (
     DtypeOption,
     JsonOption,
     KernelOption,
+    MatrixOption,
     ShapeOption,
     Target,
     console,
     print_json,
+    with_matrices,
 )
 from opsmith._machine import device_of
 
@@ -18,6 +20,7 @@ from opsmith._machine import device_of
 def explain(
     target: Target,
     shape: ShapeOption = None,
+    matrix: MatrixOption = None,
     dtype: DtypeOption = None,
     device: DeviceOption = None,
     kernel: KernelOption = None,
@@ -29,7 +32,7 @@ def explain(
     for operator in _targets.resolve(target):
         # As `check` and `bench` do, and unlike a call that follows PyTorch's settings.
         precision = {p["name"]: "highest" for p in operator.parameters if p["kind"] == "precision"}
-        for case in chosen_cases(operator, shape, dtype, device):
+        for case in chosen_cases(operator, with_matrices(shape, matrix), dtype, device):
             arguments = precision | case._unfilled(case.dtypes[0], device)
             explanations.append(_explain.explain(operator, **arguments, kernel=kernel))
     if json:

@@ -2,10 +2,13 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 from rich.console import Console
+
+from opsmith.sparse._described import as_shape_text
 
 Target = Annotated[str, typer.Argument(help="An operator's name, or the path of one.", show_default=False)]
 DeviceOption = Annotated[
@@ -21,11 +24,28 @@ ShapeOption = Annotated[
         "(a=64x32:transposed,b=32x16,precision=tf32), or MxKxN for a product. May be repeated.",
     ),
 ]
+MatrixOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--matrix",
+        help="A sparse operator's matrix: a file, or generated:nodes=N:edges=E:max_degree=D. --shape then "
+        "gives the dense width. May be repeated.",
+    ),
+]
 SeedOption = Annotated[int | None, typer.Option("--seed", min=0, help="The seed of the generated data.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 
 # Markup is off so that names from users, and shapes such as [4,8], stay text.
 console = Console(markup=False, highlight=False, emoji=False)
+
+
+def with_matrices(
+    shapes: list[str] | None, matrices: list[str] | None, widths: Sequence[int] = (32, 64, 128, 256, 512)
+) -> list[str] | None:
+    """Each --shape, or else each of these widths, with each --matrix."""
+    if not matrices:
+        return shapes
+    return [f"matrix={as_shape_text(matrix)},{shape}" for matrix in matrices for shape in shapes or widths]
 
 
 def print_json(data: object) -> None:

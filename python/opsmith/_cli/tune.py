@@ -10,7 +10,16 @@ import typer
 
 from opsmith import _files, _targets, _workloads
 from opsmith._cases import chosen_cases
-from opsmith._cli.options import DeviceOption, DtypeOption, JsonOption, KernelOption, ShapeOption, print_json
+from opsmith._cli.options import (
+    DeviceOption,
+    DtypeOption,
+    JsonOption,
+    KernelOption,
+    MatrixOption,
+    ShapeOption,
+    print_json,
+    with_matrices,
+)
 from opsmith._native import core
 from opsmith._paths import cache_folder
 from opsmith._tune import jobs
@@ -31,6 +40,7 @@ def tune(
         typer.Option(help="Only this group of the file: a name, prefix or glob. May be repeated."),
     ] = None,
     shape: ShapeOption = None,
+    matrix: MatrixOption = None,
     dtype: DtypeOption = None,
     kernel: KernelOption = None,
     device: DeviceOption = None,
@@ -62,7 +72,9 @@ def tune(
             f"opsmith: warning: {message}", file=sys.stderr
         )
         device = team.device(device)
-        wanted = _jobs(target, workloads, group or [], shape or [], dtype or [], device)
+        wanted = _jobs(
+            target, workloads, group or [], with_matrices(shape, matrix) or [], dtype or [], device
+        )
         merged = [_merge(path) for path in merge or ()]
         entrants = enter(wanted, device, kernel, say) if extended else Entrants()
         results = team.gather(_run(team, wanted, device, kernel, again, entrants, say))
@@ -125,15 +137,11 @@ def _jobs(
         entry
         for entries in _workloads.select(_workloads.read(file), groups).values()
         for entry in entries
-        if (not names or entry.operator in names) and (not dtypes or _first_dtype(entry) in dtypes)
+        if (not names or entry.operator in names) and (not dtypes or entry.dtype in dtypes)
     ]
     if not entries:
         raise ValueError(f"{file} has no problem{' that was asked for' if names or dtypes or groups else ''}")
     return jobs.jobs_for_entries(entries)
-
-
-def _first_dtype(entry: _workloads.Entry) -> str | None:
-    return next((each.dtype for each in entry.tensors.values() if isinstance(each, _workloads.Operand)), None)
 
 
 def _run(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from opsmith._frameworks import dtype_name
 from opsmith._modes import deterministic
 from opsmith._native import core
-from opsmith._workloads import Entry, Operand
+from opsmith._workloads import Entry, Operand, SparseOperand
 
 if TYPE_CHECKING:
     from opsmith.spec import Case
@@ -54,8 +54,9 @@ def _stand_ins_for(entry: Entry) -> Callable[[str], dict[str, Any]]:
             for name, tensor in entry.tensors.items()
             if isinstance(tensor, Operand)
         }
+        matrices = {n: x.make(device, 0) for n, x in entry.tensors.items() if isinstance(x, SparseOperand)}
         same = {name: made[other] for name, other in entry.tensors.items() if isinstance(other, str)}
-        return {**made, **same, **entry.options}
+        return {**made, **matrices, **same, **entry.options}
 
     return make
 
@@ -66,7 +67,7 @@ def run(job: Job, device: str, kernel: str | None, again: bool) -> Result:
         with deterministic(job.deterministic):
             arguments = job.arguments(device) | ({"kernel": kernel} if kernel else {})
             return _tune(job.name, core.find_operator(job.operator), arguments, again)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OSError) as error:
         return Result(job.name, "invalid", error=str(error))
     except (core.Unsupported, MemoryError) as error:
         return Result(job.name, "failed", error=str(error))

@@ -4,9 +4,12 @@ import fnmatch
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opsmith._random import fill
+from opsmith.sparse import Matrix
+from opsmith.sparse._described import described, exists
 
 if TYPE_CHECKING:
     import torch
@@ -67,10 +70,25 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class SparseOperand:
+    matrix: str  #: a file, or a generated graph
+    dtype: str
+    folder: Path | None = field(default=None, compare=False)  #: where a relative path starts
+
+    def __str__(self) -> str:
+        return self.matrix
+
+    def make(self, device: str, seed: int) -> Matrix:
+        """The pattern, with standard normal values."""
+        source = described(self.matrix, self.folder)
+        return source.with_values(Operand((source.nnz,), self.dtype, (1,)).make(device, seed))
+
+
+@dataclass(frozen=True)
 class Entry:
     operator: str
     #: By parameter. A string names another parameter whose very tensor this is, as in `out=residual`.
-    tensors: Mapping[str, Operand | str]
+    tensors: Mapping[str, Operand | SparseOperand | str]
     options: Mapping[str, Option] = field(default_factory=dict)
     deterministic: bool = False
     name: str | None = None
@@ -78,7 +96,12 @@ class Entry:
     @property
     def dtype(self) -> str | None:
         """Of its first tensor."""
-        return next((each.dtype for each in self.tensors.values() if isinstance(each, Operand)), None)
+        return next((each.dtype for each in self.tensors.values() if not isinstance(each, str)), None)
+
+    @property
+    def missing_files(self) -> list[str]:
+        matrices = (each for each in self.tensors.values() if isinstance(each, SparseOperand))
+        return [each.matrix for each in matrices if not exists(each.matrix, each.folder)]
 
     def __str__(self) -> str:
         if self.name:
@@ -97,7 +120,7 @@ class Entry:
         made = {
             name: tensor.make(device, (seed * len(self.tensors) + index) % 2**64)
             for index, (name, tensor) in enumerate(self.tensors.items())
-            if isinstance(tensor, Operand)
+            if not isinstance(tensor, str)
         }
         same = {name: made[other] for name, other in self.tensors.items() if isinstance(other, str)}
         return {**made, **same, **self.options}

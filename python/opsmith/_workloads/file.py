@@ -11,7 +11,16 @@ from typing import Any
 
 from opsmith import _files
 from opsmith._native import core
-from opsmith._workloads.entry import LAYOUTS, Dims, Entry, Operand, Option, Workloads, dense_strides
+from opsmith._workloads.entry import (
+    LAYOUTS,
+    Dims,
+    Entry,
+    Operand,
+    Option,
+    SparseOperand,
+    Workloads,
+    dense_strides,
+)
 
 VERSION = 1
 
@@ -32,7 +41,7 @@ def read(path: str | os.PathLike[str]) -> Workloads:
             known = workloads.setdefault(group, [])
             for number, entry in enumerate(entries, 1):
                 with _at(f"entry {number} of group {group!r}"):
-                    known.append(_entry(entry, dtype))
+                    known.append(_entry(entry, dtype, Path(path).parent))
     return workloads
 
 
@@ -103,15 +112,20 @@ def _dims(value: Any, what: str) -> Dims:
     return tuple(value)
 
 
-def _entry(value: Any, dtype: str) -> Entry:
+def _entry(value: Any, dtype: str, folder: Path) -> Entry:
     fields = _table(value, "it", "operator", "name", "dtype", "tensors", "options", "deterministic")
     if not (operator := _field(fields, "operator", str, "")):
         raise ValueError("it names no operator")
     dtype = _dtype(fields.get("dtype", dtype))
-    tensors: dict[str, Operand | str] = {}
+    tensors: dict[str, Operand | SparseOperand | str] = {}
     for name, tensor in _table(fields.get("tensors", {}), "tensors").items():
         with _at(f"tensor {name}"):
-            tensors[name] = tensor if isinstance(tensor, str) else _operand(tensor, dtype)
+            if isinstance(tensor, dict) and "matrix" in tensor:
+                _table(tensor, "it", "matrix", "dtype")
+                source = _field(tensor, "matrix", str, "")
+                tensors[name] = SparseOperand(source, _dtype(tensor.get("dtype", dtype)), folder)
+            else:
+                tensors[name] = tensor if isinstance(tensor, str) else _operand(tensor, dtype)
     for name, tensor in tensors.items():
         if isinstance(tensor, str) and not isinstance(tensors.get(tensor), Operand):
             raise ValueError(
@@ -156,9 +170,13 @@ def _option(name: str, value: Any) -> Option:
 
 
 def _entry_fields(entry: Entry) -> dict[str, Any]:
-    def tensor(operand: Operand | str) -> Any:
+    def tensor(operand: Operand | SparseOperand | str) -> Any:
         if isinstance(operand, str):
             return operand
+        if isinstance(operand, SparseOperand):
+            return {"matrix": operand.matrix} | (
+                {"dtype": operand.dtype} if operand.dtype != entry.dtype else {}
+            )
         layout = operand.layout
         extras = {
             "dtype": operand.dtype != entry.dtype and operand.dtype,

@@ -1,0 +1,97 @@
+// One call of spmm, as the host or device code of a format sees it.
+#pragma once
+
+#include <cmath>
+
+#include "opsmith/element.h"
+#include "opsmith/problem.h"
+
+namespace opsmith::sparse {
+
+enum class Reduce : uint8_t { sum, mean, max, min };
+Reduce reduce_of(const Arguments& arguments);
+
+/// Calls `function` with a `std::type_identity` of one of the four types that sparse products take.
+template <class Function>
+void visit_real(DType dtype, Function&& function) {
+  if (dtype == DType::float64) return function(std::type_identity<double>{});
+  if (dtype == DType::float32) return function(std::type_identity<float>{});
+  if (dtype == DType::float16) return function(std::type_identity<__half>{});
+  function(std::type_identity<__nv_bfloat16>{});
+}
+
+/// A matrix with any strides, in elements.
+struct Dense {
+  void* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  static Dense of(const TensorView& view) { return {view.data, view.strides[0], view.strides[1]}; }
+  Dense transposed() const { return {data, column_stride, row_stride}; }
+
+  template <class T>
+  OPSMITH_HOST_DEVICE T& at(int64_t row, int64_t column) const {
+    return static_cast<T*>(data)[row * row_stride + column * column_stride];
+  }
+};
+
+/// Where a part's result goes: a row of the output, or the complement of a row of partial results.
+using Destination = int32_t;
+inline constexpr Destination kNowhere = INT32_MIN;
+
+struct Product {
+  explicit Product(const Call& call);
+
+  DType dtype;
+  Reduce reduce;
+  int64_t width;  ///< the columns of x and of the output
+  const void* values;
+  int64_t value_stride;
+  Dense x;
+  Dense out;
+  const int32_t* indptr;
+  void* partials = nullptr;                   ///< rows of `width` accumulators
+  const Destination* destinations = nullptr;  ///< one for each of the running part's `rows`
+
+  template <class T>
+  OPSMITH_HOST_DEVICE T value(int64_t position) const {
+    return static_cast<const T*>(values)[position * value_stride];
+  }
+  /// What the entry with this place in the values, and in this column, gives to one feature.
+  template <class T>
+  OPSMITH_HOST_DEVICE Accumulator<T> term(int64_t position, int64_t column, int64_t feature) const {
+    return static_cast<Accumulator<T>>(value<T>(position)) *
+           static_cast<Accumulator<T>>(x.at<T>(column, feature));
+  }
+
+  OPSMITH_HOST_DEVICE bool sums() const { return reduce <= Reduce::mean; }
+  /// The total of no terms.
+  template <class A>
+  OPSMITH_HOST_DEVICE A identity() const {
+    return sums() ? 0 : reduce == Reduce::max ? -INFINITY : INFINITY;
+  }
+  /// A NaN on either side gives NaN.
+  template <class A>
+  OPSMITH_HOST_DEVICE A combine(A total, A term) const {
+    if (sums()) return total + term;
+    return (reduce == Reduce::max ? term > total : term < total) || term != term ? term : total;
+  }
+  /// From the total of all of a row's terms to its element of the output.
+  template <class A>
+  OPSMITH_HOST_DEVICE A finish(int32_t row, A total) const {
+    if (reduce == Reduce::sum) return total;
+    const int32_t count = indptr[row + 1] - indptr[row];
+    return count == 0 ? 0 : reduce == Reduce::mean ? total / count : total;
+  }
+
+  template <class T>
+  OPSMITH_HOST_DEVICE void store(Destination destination, int64_t feature, Accumulator<T> total) const {
+    if (destination >= 0) {
+      out.at<T>(destination, feature) = static_cast<T>(finish(destination, total));
+    } else if (destination != kNowhere) {
+      static_cast<Accumulator<T>*>(partials)[~destination * width + feature] = total;
+    }
+  }
+};
+
+}  // namespace opsmith::sparse

@@ -1,0 +1,32 @@
+// Rough times of the sparse products, fitted on an H100. They choose what runs untuned and what is raced.
+#pragma once
+
+#include <cmath>
+
+#include "opsmith/sparse/format.h"
+
+namespace opsmith::sparse {
+
+/// Of a kernel that gathers a dense row from L2 for each entry.
+inline double gather_seconds(const Problem& problem) {
+  constexpr double kLaunchSeconds = 2.5e-6;
+  constexpr double kGatheredBytesPerSecond = 8e12;
+  constexpr double kBytesPerSecond = 2.5e12;
+  const Layout& x = problem["x"];
+  const int64_t row_bytes = round_up(x.shape[1] * size_of(x.dtype), 32);
+  const double gathered = static_cast<double>(problem.prepared<Pattern>("A").nnz()) * row_bytes;
+  return kLaunchSeconds + std::max(gathered / kGatheredBytesPerSecond, problem.bytes() / kBytesPerSecond);
+}
+
+/// Only float32 sums are compiled with two vectors for each thread.
+inline int most_coarsening(const Problem& problem) {
+  return problem["x"].dtype == DType::float32 && reduce_of(problem) <= Reduce::mean ? 2 : 1;
+}
+
+/// How many doublings part two settings.
+inline double steps_between(double a, double b) { return std::abs(std::log2(a / b)); }
+
+/// A configuration is taken to lose this much for each step from the one that should suit best.
+inline double with_steps(double seconds, double steps) { return seconds * (1 + 0.03 * steps); }
+
+}  // namespace opsmith::sparse

@@ -1,0 +1,24 @@
+// The general GPU kernels: they take every call, need no format, and the tuner checks the others against
+// them.
+#include "../direct.h"
+#include "../passes/each.cuh"
+
+namespace opsmith::sparse {
+namespace {
+
+template <class Direct>
+class OnGpu : public Plan {
+ public:
+  void run(const Context& context, const Call& call) const override {
+    visit_real(call["x"].dtype,
+               [&]<class T>(std::type_identity<T>) { for_each_element<T>(context, Direct(call)); });
+  }
+};
+
+const KernelOf<OnGpu<DirectSpmm>> spmm(
+    {.name = "cuda.direct", .operators = "spmm", .rank = 100, .baseline = true});
+const KernelOf<OnGpu<DirectSddmm>> sddmm(
+    {.name = "cuda.direct", .operators = "sddmm", .rank = 100, .baseline = true});
+
+}  // namespace
+}  // namespace opsmith::sparse

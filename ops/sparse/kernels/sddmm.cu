@@ -1,0 +1,193 @@
+// sddmm on CSR. A group of lanes takes eight entries of a row at a time, each lane sums its share of the
+// features for all eight, and the lanes then trade sums until each holds one entry's.
+#include <bit>
+
+#include "../estimate.h"
+#include "../passes/group.cuh"
+
+namespace opsmith::sparse {
+namespace {
+
+constexpr int kChunk = 8;
+constexpr int kMostThreads = 512;
+
+struct SddmmJob {
+  const Task* tasks;
+  const int32_t* columns;
+  const char* x;
+  const char* y;  ///< its columns, as rows
+  Dense out;
+  uint32_t x_row_bytes;
+  uint32_t y_row_bytes;
+  uint32_t begin;  ///< the bytes of each row that this launch covers; a later one adds to the output
+  uint32_t end;
+  int lane_bits;
+};
+
+/// The sum over the group of `dots[lane % kChunk]`.
+template <class A>
+__device__ A own_sum(A (&dots)[kChunk], int lane, int lanes) {
+#pragma unroll
+  for (int half = kChunk / 2; half > 0; half /= 2) {
+#pragma unroll
+    for (int i = 0; i < half; ++i) {
+      const bool upper = lane & half;
+      dots[i] =
+          (upper ? dots[i + half] : dots[i]) + __shfl_xor_sync(kWarp, upper ? dots[i] : dots[i + half], half);
+    }
+  }
+  for (int offset = kChunk; offset < lanes; offset *= 2) dots[0] += __shfl_xor_sync(kWarp, dots[0], offset);
+  return dots[0];
+}
+
+template <class T, int kPack>
+__global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 1 : 2)
+    sddmm_rows(const __grid_constant__ SddmmJob job) {
+  using A = Accumulator<T>;
+  using P = Pack<T, kPack>;
+  const int lanes = 1 << job.lane_bits;
+  const int lane = threadIdx.x & (lanes - 1);
+  const int group = threadIdx.x >> job.lane_bits;
+  const Task task = job.tasks[blockIdx.x * (blockDim.x >> job.lane_bits) + group];
+  Walk walk(task, group, lane % kChunk, kChunk);
+  int32_t upcoming = walk.inside() ? load_once(job.columns + walk.at) : -1;
+  const char* x = job.x + uint64_t{job.x_row_bytes} * max(task.row, 0);
+  device::await_previous_kernel();
+
+  while (__any_sync(kWarp, upcoming >= 0)) {
+    const bool writes = upcoming >= 0 && lane < kChunk;
+    T* out = &job.out.at<T>(walk.at, 0);
+    const A earlier = writes && job.begin > 0 ? static_cast<A>(__ldcs(out)) : 0;
+    int32_t columns[kChunk];
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) columns[i] = __shfl_sync(kWarp, upcoming, i, kChunk);
+    walk.at += walk.step;
+    upcoming = walk.inside() ? load_once(job.columns + walk.at) : -1;
+
+    A dots[kChunk] = {};
+#pragma unroll 1
+    for (uint32_t byte = job.begin + lane * sizeof(P); byte < job.end && task.begin < task.end;
+         byte += lanes * sizeof(P)) {
+      const P left = load_kept<P>(x + byte);
+      P rights[kChunk];
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) {
+        const uint64_t offset = uint64_t{static_cast<uint32_t>(columns[i])} * job.y_row_bytes;
+        rights[i] = columns[i] >= 0 ? load_kept<P>(job.y + byte + offset) : P{};
+      }
+#pragma unroll
+      for (int i = 0; i < kChunk * kPack; ++i)
+        dots[i / kPack] +=
+            static_cast<A>(left.at[i % kPack]) * static_cast<A>(rights[i / kPack].at[i % kPack]);
+    }
+    const A sum = own_sum(dots, lane, lanes);
+    if (writes) __stcs(out, static_cast<T>(earlier + sum));
+  }
+}
+
+struct Tasks : Prepared::Format {
+  Tasks(const Pattern& pattern, int rows_per_block, int piece) {
+    const std::vector<Task> dealt = deal({rows_of(pattern.host_indptr())}, rows_per_block, piece);
+    tasks = upload(dealt, pattern.device());
+    blocks = std::ssize(dealt) / rows_per_block;
+  }
+
+  Tensor tasks;
+  int64_t blocks;
+};
+
+class Sddmm : public Plan {
+ public:
+  static void offer(const Problem& problem, Offers& offers) {
+    const Layout& x = problem["x"];
+    const int row_bytes = static_cast<int>(std::clamp<int64_t>(x.shape[1] * size_of(x.dtype), 1, 1 << 30));
+    const int best_panel = panel_for(problem);
+    const int best_piece = std::clamp(Schedule::suited_to(problem).piece, kChunk, 256);
+    const auto add = [&](int panel, int lanes, int threads, int piece) {
+      const int covered = panel ? panel : row_bytes;
+      const double steps = 0.7 * steps_between(best_panel ? best_panel : row_bytes, covered) +
+                           steps_between(std::clamp(covered / 16, 8, 32), lanes) +
+                           1.2 * steps_between(256, threads) + 1.1 * steps_between(best_piece, piece);
+      offers.add({{"panel", panel}, {"lanes", lanes}, {"rows_per_block", threads / lanes}, {"piece", piece}},
+                 with_steps(gather_seconds(problem), steps));
+    };
+    for (const int panel : {0, 128, 256, 512, 1024}) {
+      // A half-precision output can't hold a running sum.
+      if (panel >= row_bytes || (panel > 0 && is_half(x.dtype))) continue;
+      for (const int lanes : {8, 16, 32}) {
+        if (!offers.exhaustive()) {
+          add(panel, lanes, 256, best_piece);
+          continue;
+        }
+        for (int threads = 128; threads <= kMostThreads; threads *= 2) {
+          for (int piece = kChunk; piece <= 2048; piece *= 2) add(panel, lanes, threads, piece);
+        }
+      }
+    }
+  }
+
+  Sddmm(const Problem& problem, Planner& planner)
+      : x_(problem["x"], false, "x", planner),
+        y_(problem["y"], true, "y", planner),
+        panel_(planner.config()["panel"]),
+        lanes_(static_cast<int>(planner.config()["lanes"])),
+        rows_per_block_(static_cast<int>(planner.config()["rows_per_block"])),
+        piece_(static_cast<int>(planner.config()["piece"])),
+        key_{{"rows_per_block", rows_per_block_}, {"piece", piece_}} {}
+
+  void prepare(const Context& context, const Call& call) const override { tasks(context, call); }
+
+  void run(const Context& context, const Call& call) const override {
+    const Tasks& dealt = tasks(context, call);
+    const DType dtype = call["x"].dtype;
+    const Dense x = x_.stage(context, Dense::of(call["x"]));
+    const Dense y = y_.stage(context, Dense::of(call["y"]).transposed());
+    const int64_t row_bytes = call["x"].shape[1] * size_of(dtype);
+    SddmmJob job{.tasks = dealt.tasks.as<Task>(),
+                 .columns = call.prepared<Pattern>("A").indices().as<int32_t>(),
+                 .x = static_cast<const char*>(x.data),
+                 .y = static_cast<const char*>(y.data),
+                 .out = {call["out"].data, call["out"].strides[0]},
+                 .x_row_bytes = static_cast<uint32_t>(x.row_stride * size_of(dtype)),
+                 .y_row_bytes = static_cast<uint32_t>(y.row_stride * size_of(dtype)),
+                 .lane_bits = std::countr_zero<unsigned>(lanes_)};
+    visit_real(dtype, [&]<class T>(std::type_identity<T>) {
+      const auto kernel = x_.vectors() && y_.vectors() ? sddmm_rows<T, 16 / sizeof(T)> : sddmm_rows<T, 1>;
+      do {
+        job.begin = job.end;
+        job.end = static_cast<uint32_t>(panel_ ? std::min(job.begin + panel_, row_bytes) : row_bytes);
+        device::launch(context, {dealt.blocks, rows_per_block_ * lanes_}, kernel, job);
+      } while (job.end < row_bytes);
+    });
+  }
+
+ private:
+  /// The bytes of each column of y that a pass takes, so that L2 holds what it gathers; 0 for all of them.
+  static int panel_for(const Problem& problem) {
+    constexpr int kFewestUses = 16;  // of each column, to repay reading the indices and the output again
+    const auto& pattern = problem.prepared<Pattern>("A");
+    const int64_t room = problem.gpu().l2_bytes * 2 / 3;
+    if (problem["y"].bytes() <= room || pattern.nnz() < kFewestUses * pattern.columns()) return 0;
+    return static_cast<int>(
+        std::bit_floor<uint64_t>(std::clamp<int64_t>(room / pattern.columns(), 256, 1024)));
+  }
+
+  const Tasks& tasks(const Context& context, const Call& call) const {
+    const auto& pattern = call.prepared<Pattern>("A");
+    return pattern.format(context, "sddmm", key_,
+                          [&] { return new Tasks(pattern, rows_per_block_, piece_); });
+  }
+
+  DenseRows x_;
+  DenseRows y_;
+  int64_t panel_;
+  int lanes_;
+  int rows_per_block_;
+  int piece_;
+  Config key_;
+};
+
+const KernelOf<Sddmm> kernel({.name = "cuda.csr", .operators = "sddmm"});
+
+}  // namespace
+}  // namespace opsmith::sparse

@@ -1,0 +1,90 @@
+// The signatures of the sparse products, and the rules for their arguments.
+#include "opsmith/kernel.h"
+#include "opsmith/sparse/matrix.h"
+#include "opsmith/sparse/product.h"
+
+namespace opsmith::sparse {
+namespace {
+
+const Pattern& pattern_of(const Problem& problem) {
+  const auto* pattern = dynamic_cast<const Pattern*>(&problem.prepared("A"));
+  expect<WrongType>(pattern != nullptr, "A must be a sparse matrix");
+  return *pattern;
+}
+
+const Layout& dense_operand(const Problem& problem, const char* name) {
+  const Layout& layout = problem[name];
+  expect<WrongType>(layout.dtype <= DType::bfloat16, name, " has dtype ", layout.dtype,
+                    ", but must be float16, bfloat16, float32 or float64");
+  expect(layout.rank() == 2, name, " has shape ", layout.shape, ", but must have two dimensions");
+  return layout;
+}
+
+Result described(const Pattern& pattern, int64_t width, const Layout& out, int64_t input_bytes) {
+  return {.outputs = {out},
+          .flops = 2.0 * static_cast<double>(pattern.nnz()) * static_cast<double>(width),
+          .bytes = static_cast<double>(pattern.indptr().bytes() + pattern.indices().bytes() + input_bytes +
+                                       out.bytes())};
+}
+
+/// No more rows of a dense operand are read than there are entries.
+int64_t bytes_read(const Pattern& pattern, int64_t rows, int64_t width, DType dtype) {
+  return std::min(rows, pattern.nnz()) * width * size_of(dtype);
+}
+
+Result describe_spmm(const Problem& problem) {
+  const Pattern& pattern = pattern_of(problem);
+  const Layout& x = dense_operand(problem, "x");
+  const Layout& values = problem["A_values"];
+  expect(values.shape == Dims{pattern.nnz()}, "A's values have shape ", values.shape, ", but it has ",
+         pattern.nnz(), " entries");
+  expect<WrongType>(values.dtype == x.dtype, "x has dtype ", x.dtype, ", but A's values are ", values.dtype);
+  expect(x.shape[0] == pattern.columns(), "x has shape ", x.shape, ", but A has shape ",
+         Dims{pattern.rows(), pattern.columns()}, ", so x needs ", pattern.columns(), " rows");
+  const int64_t width = x.shape[1];
+  return described(pattern, width, {x.dtype, x.device, {pattern.rows(), width}},
+                   values.bytes() + bytes_read(pattern, pattern.columns(), width, x.dtype));
+}
+
+Result describe_sddmm(const Problem& problem) {
+  const Pattern& pattern = pattern_of(problem);
+  const Layout& x = dense_operand(problem, "x");
+  const Layout& y = dense_operand(problem, "y");
+  expect<WrongType>(y.dtype == x.dtype, "y has dtype ", y.dtype, ", but x is ", x.dtype);
+  const int64_t width = x.shape[1];
+  expect(y.shape[0] == width, "x has shape ", x.shape, " and y has shape ", y.shape, ", so y needs ", width,
+         " rows");
+  const Dims shape{pattern.rows(), pattern.columns()};
+  expect(shape == Dims{x.shape[0], y.shape[1]}, "x @ y has shape ", Dims{x.shape[0], y.shape[1]},
+         ", but A has shape ", shape);
+  return described(
+      pattern, width, {x.dtype, x.device, {pattern.nnz()}},
+      bytes_read(pattern, shape[0], width, x.dtype) + bytes_read(pattern, shape[1], width, x.dtype));
+}
+
+const Operator spmm{"spmm",
+                    {prepared("A"), input("x"),
+                     choice("reduce", "sum mean max min amax amin").defaults_to("sum"), input("A_values")},
+                    describe_spmm};
+
+const Operator sddmm{"sddmm", {prepared("A"), input("x"), input("y")}, describe_sddmm};
+
+}  // namespace
+
+Reduce reduce_of(const Arguments& arguments) {
+  constexpr Reduce kByWord[] = {Reduce::sum, Reduce::mean, Reduce::max,
+                                Reduce::min, Reduce::max,  Reduce::min};
+  return kByWord[arguments.choice("reduce")];
+}
+
+Product::Product(const Call& call)
+    : dtype(call["x"].dtype),
+      reduce(reduce_of(call)),
+      width(call["x"].shape[1]),
+      values(call["A_values"].data),
+      value_stride(call["A_values"].strides[0]),
+      x(Dense::of(call["x"])),
+      out(Dense::of(call["out"])),
+      indptr(call.prepared<Pattern>("A").indptr().as<int32_t>()) {}
+
+}  // namespace opsmith::sparse

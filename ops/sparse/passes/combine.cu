@@ -1,0 +1,34 @@
+#include "each.cuh"
+#include "passes.h"
+
+namespace opsmith::sparse {
+namespace {
+
+struct CombineJob {
+  Product product;
+  const int32_t* rows;
+  const int32_t* offsets;
+  int64_t elements;
+
+  template <class T>
+  OPSMITH_HOST_DEVICE void compute(int64_t element) const {
+    const int64_t place = element / product.width;
+    const int64_t feature = element % product.width;
+    const auto* partials = static_cast<const Accumulator<T>*>(product.partials) + feature;
+    auto total = product.identity<Accumulator<T>>();
+    for (int32_t slot = offsets[place], end = offsets[place + 1]; slot < end; ++slot)
+      total = product.combine(total, partials[slot * product.width]);
+    product.store<T>(rows[place], feature, total);
+  }
+};
+
+}  // namespace
+
+void combine_partials(const Context& context, const Product& product, const int32_t* rows,
+                      const int32_t* offsets, int64_t count) {
+  visit_real(product.dtype, [&]<class T>(std::type_identity<T>) {
+    for_each_element<T>(context, CombineJob{product, rows, offsets, count * product.width});
+  });
+}
+
+}  // namespace opsmith::sparse

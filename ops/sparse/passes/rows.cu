@@ -1,0 +1,219 @@
+// spmm over stored rows. A group of lanes reads a chunk of a row's entries, one each, and then gathers the
+// dense row of each entry together. All blocks finish one tile of features before the next begins, so that
+// the part of x that is being gathered stays in the caches.
+#include <bit>
+
+#include "group.cuh"
+
+namespace opsmith::sparse {
+namespace {
+
+struct RowsJob {
+  Product product;
+  StoredEntries entries;
+  const Task* tasks;
+  uint32_t blocks_per_tile;
+  uint32_t row_bytes;  ///< between the rows of x
+  int lane_bits;
+  int chunk;
+  bool out_vectors;
+  int lockstep;
+  uint32_t across;
+};
+
+struct Entry {
+  int32_t column = -1;
+  int32_t position = 0;
+};
+
+__device__ Entry next_entry(const StoredEntries& entries, Walk& walk) {
+  Entry entry;
+  if (walk.inside()) {
+    entry.column = load_once(entries.columns + walk.at);
+    entry.position = entries.positions ? load_once(entries.positions + walk.at) : walk.at;
+  }
+  walk.at += walk.step;
+  return entry;
+}
+
+template <class T>
+__device__ T value_of(const Product& product, const Entry& entry) {
+  if (entry.column < 0) return {};
+  return load_once(static_cast<const T*>(product.values) + entry.position * product.value_stride);
+}
+
+/// A thread's running results. A minimum is kept as the maximum of the negated terms.
+template <class A, int kCount, bool kSums>
+struct Totals {
+  A at[kCount];
+
+  __device__ Totals() {
+    for (A& total : at) total = kSums ? 0 : -INFINITY;
+  }
+  __device__ void add(int i, A term) {
+    at[i] = kSums ? at[i] + term : term > at[i] || term != term ? term : at[i];
+  }
+
+  /// Leaves the totals of all of a task's sharers with the first.
+  __device__ void share(const Task& task, int lanes) {
+    const int threads = task.sharers * lanes;
+    for (int offset = lanes; offset < min(task.most_sharers * lanes, 32); offset *= 2) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const A other = __shfl_xor_sync(kWarp, at[i], offset);
+        if (offset < threads) add(i, other);
+      }
+    }
+    if (task.most_sharers * lanes <= 32) return;
+
+    extern __shared__ uint4 memory[];
+    A* own = reinterpret_cast<A*>(memory) + threadIdx.x / 32 * kCount * lanes + threadIdx.x % 32;
+    if (threadIdx.x % 32 < lanes) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) own[i * lanes] = at[i];
+    }
+    __syncthreads();
+    if ((threadIdx.x & (threads - 1)) >= lanes) return;
+    for (int warp = 1; warp < threads / 32; ++warp) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) add(i, own[(warp * kCount + i) * lanes]);
+    }
+  }
+};
+
+template <class T, int kPack>
+__device__ void store_pack(const RowsJob& job, Destination destination, int64_t feature,
+                           const Accumulator<T>* totals, Accumulator<T> sign) {
+  const Product& product = job.product;
+  if constexpr (sizeof(T) * kPack == 16) {
+    if (job.out_vectors && destination >= 0) {
+      Pack<T, kPack> pack;
+#pragma unroll
+      for (int i = 0; i < kPack; ++i)
+        pack.at[i] = static_cast<T>(product.finish(destination, sign * totals[i]));
+      uint4 bits;
+      memcpy(&bits, &pack, sizeof bits);
+      __stcs(reinterpret_cast<uint4*>(&product.out.at<T>(destination, 0) + feature), bits);
+      return;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) product.store<T>(destination, feature + i, sign * totals[i]);
+}
+
+/// A thread keeps kPacks packs of kPack features, and has the packs of kUnroll entries in flight.
+template <class T, int kPack, int kPacks, int kUnroll, bool kSums>
+__global__ void __launch_bounds__(1024, 1) spmm_rows(const __grid_constant__ RowsJob job) {
+  using A = Accumulator<T>;
+  const Product& product = job.product;
+  const int lanes = 1 << job.lane_bits;
+  const int lane = threadIdx.x & (lanes - 1);
+  const int group = threadIdx.x >> job.lane_bits;
+  const uint32_t tile = job.across ? blockIdx.x % job.across : blockIdx.x / job.blocks_per_tile;
+  const uint32_t block = job.across ? blockIdx.x / job.across : blockIdx.x % job.blocks_per_tile;
+  const uint32_t index = block * (blockDim.x >> job.lane_bits) + group;
+
+  // The format never changes, so it can be read while the previous kernel is finishing.
+  const Task task = job.tasks[index];
+  const Destination destination = product.destinations[index];
+  Walk walk(task, group, lane, job.chunk);
+  Entry entry = next_entry(job.entries, walk);
+  Entry upcoming = next_entry(job.entries, walk);
+  device::await_previous_kernel();
+  T value = value_of<T>(product, entry);
+
+  const auto feature = [&](int pack) { return ((tile * kPacks + pack) * lanes + lane) * kPack; };
+  const char* x[kPacks];
+#pragma unroll
+  for (int pack = 0; pack < kPacks; ++pack) {
+    // A lane beyond the width repeats the tile's first features, and stores nothing.
+    const uint32_t first = feature(pack) < product.width ? feature(pack) : tile * kPacks * lanes * kPack;
+    x[pack] = static_cast<const char*>(product.x.data) + first * sizeof(T);
+  }
+  const A sign = !kSums && product.reduce == Reduce::min ? -1 : 1;
+
+  Totals<A, kPacks * kPack, kSums> totals;
+  const auto filled = [&] { return __reduce_max_sync(kWarp, entry.column < 0 ? 0 : lane + 1); };
+  int count = filled();
+  do {
+    for (int round = job.lockstep; count > 0; count = filled()) {
+      if (job.lockstep && round-- == 0) break;
+      const int32_t own_column = entry.column;
+      const T own_value = value;
+      entry = upcoming;
+      value = value_of<T>(product, entry);
+      upcoming = next_entry(job.entries, walk);
+#pragma unroll 1
+      for (int first = 0; first < count; first += kUnroll) {
+        int32_t columns[kUnroll];
+        Pack<T, kPack> packs[kUnroll][kPacks];
+#pragma unroll
+        for (int i = 0; i < kUnroll; ++i) {
+          columns[i] = __shfl_sync(kWarp, own_column, first + i, lanes);
+          const uint64_t offset = uint64_t{static_cast<uint32_t>(columns[i])} * job.row_bytes;
+#pragma unroll
+          for (int pack = 0; pack < kPacks; ++pack)
+            packs[i][pack] = columns[i] >= 0 ? load_kept<Pack<T, kPack>>(x[pack] + offset) : Pack<T, kPack>{};
+        }
+#pragma unroll
+        for (int i = 0; i < kUnroll; ++i) {
+          const A factor = __shfl_sync(kWarp, sign * static_cast<A>(own_value), first + i, lanes);
+          if (!kSums && columns[i] < 0) continue;
+#pragma unroll
+          for (int k = 0; k < kPacks * kPack; ++k)
+            totals.add(k, factor * static_cast<A>(packs[i][k / kPack].at[k % kPack]));
+        }
+      }
+    }
+  } while (job.lockstep && __syncthreads_or(count > 0));
+
+  totals.share(task, lanes);
+  if (destination == kNowhere) return;
+#pragma unroll
+  for (int pack = 0; pack < kPacks; ++pack) {
+    if (feature(pack) < product.width)
+      store_pack<T, kPack>(job, destination, feature(pack), totals.at + pack * kPack, sign);
+  }
+}
+
+}  // namespace
+
+void RowsLaunch::run(const Context& context, const Product& product, const StoredEntries& entries,
+                     const Task* tasks, int64_t count) const {
+  const int lanes = schedule.lanes;
+  RowsJob job{.product = product,
+              .entries = entries,
+              .tasks = tasks,
+              .blocks_per_tile = static_cast<uint32_t>(count / schedule.rows_per_block),
+              .row_bytes = static_cast<uint32_t>(product.x.row_stride * size_of(product.dtype)),
+              .lane_bits = std::countr_zero<unsigned>(lanes),
+              .chunk = schedule.piece > 0 ? std::min(lanes, schedule.piece) : lanes,
+              .out_vectors = out_vectors,
+              .lockstep = schedule.lockstep};
+  visit_real(product.dtype, [&]<class T>(std::type_identity<T>) {
+    constexpr int kPack = 16 / sizeof(T);
+    constexpr int kScalars = sizeof(T) == 8 ? 2 : 4;
+    const auto launch = [&](void (*kernel)(RowsJob), int features) {
+      const int threads = schedule.rows_per_block * lanes;
+      const int shared = threads / 32 * lanes * features * static_cast<int>(sizeof(Accumulator<T>));
+      const int64_t tiles = ceil_div(product.width, lanes * features);
+      if (schedule.across) job.across = tiles;
+      device::launch(context, {tiles * job.blocks_per_tile, threads, shared}, kernel, job);
+    };
+    if (!x_vectors) {
+      return launch(product.sums() ? spmm_rows<T, 1, kScalars, 4, true> : spmm_rows<T, 1, kScalars, 4, false>,
+                    kScalars);
+    }
+    if (!product.sums()) return launch(spmm_rows<T, kPack, 1, 4, false>, kPack);
+    if constexpr (sizeof(T) == 4) {
+      if (schedule.coarsening == 2)
+        return launch(
+            schedule.unroll == 2 ? spmm_rows<T, kPack, 2, 2, true> : spmm_rows<T, kPack, 2, 4, true>,
+            2 * kPack);
+      if (schedule.unroll == 8) return launch(spmm_rows<T, kPack, 1, 8, true>, kPack);
+    }
+    launch(spmm_rows<T, kPack, 1, 4, true>, kPack);
+  });
+}
+
+}  // namespace opsmith::sparse

@@ -1,0 +1,70 @@
+"""A sparse matrix as a case or a workload file names it: by a file, or as a generated graph."""
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from opsmith.sparse._files import load
+from opsmith.sparse._matrix import Matrix
+
+_GENERATED = re.compile(r"generated:nodes=(\d+):edges=(\d+):max_degree=(\d+)")
+
+
+class Described:
+    """Its pattern is made once for a device, when it is first needed there."""
+
+    def __init__(self, text: str, shape: tuple[int, int], nnz: int, make: Callable[[str], Matrix]) -> None:
+        self.text, self.shape, self.nnz, self._make = text, shape, nnz, make
+
+    def with_values(self, values: Any) -> Matrix:
+        return _on_device(self, str(values.device)).with_values(values)
+
+
+def described(text: str, folder: Path | None = None) -> Described:
+    """A relative path is looked for in `folder`, or else the working one, and then in OPSMITH_DATA."""
+    if text.startswith("generated:"):
+        return _generated(text)
+    places = _places(text, folder)
+    if not (path := next((place for place in places if place.exists()), None)):
+        raise FileNotFoundError(f"there is no matrix file {' or '.join(dict.fromkeys(map(str, places)))}")
+    return _loaded(text, path.resolve(), path.stat().st_mtime_ns)
+
+
+def exists(text: str, folder: Path | None = None) -> bool:
+    return text.startswith("generated:") or any(place.exists() for place in _places(text, folder))
+
+
+def _places(text: str, folder: Path | None) -> list[Path]:
+    data = os.environ.get("OPSMITH_DATA")
+    return [(folder or Path()) / Path(text).expanduser(), *([Path(data) / text] if data else [])]
+
+
+def as_shape_text(name: str) -> str:
+    """With the characters that part the arguments of `--shape` escaped, as in a URL."""
+    return quote(name, safe="/:=", errors="surrogateescape")
+
+
+@functools.lru_cache(maxsize=16)
+def _generated(text: str) -> Described:
+    from opsmith.sparse._generate import expect_possible, generate
+
+    if not (found := _GENERATED.fullmatch(text)):
+        raise ValueError(f"{text!r} must have the form generated:nodes=N:edges=E:max_degree=D")
+    nodes, edges, max_degree = map(int, found.groups())
+    expect_possible(nodes, edges, max_degree)
+    return Described(text, (nodes, nodes), edges, functools.partial(generate, nodes, edges, max_degree))
+
+
+@functools.lru_cache(maxsize=2)
+def _loaded(text: str, path: Path, _modified: int) -> Described:
+    matrix = load(path)
+    return Described(text, matrix.shape, matrix.nnz, matrix.to)
+
+
+@functools.lru_cache(maxsize=2)
+def _on_device(source: Described, device: str) -> Matrix:
+    return source._make(device)

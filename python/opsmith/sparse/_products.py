@@ -1,0 +1,29 @@
+"""The products of a sparse matrix with dense ones."""
+
+from typing import Any, Literal, TypeVar
+
+from opsmith._native import core
+from opsmith.sparse._matrix import Matrix
+
+Array = TypeVar("Array")
+Reduce = Literal["sum", "mean", "max", "min", "amax", "amin"]
+
+_spmm = core.find_operator("spmm").call_in_order
+_sddmm = core.find_operator("sddmm").call_in_order
+
+
+def spmm(
+    A: Matrix, x: Array, *, reduce: Reduce = "sum", out: Array | None = None, kernel: str | None = None
+) -> Array:
+    """`A @ x`, or the mean, maximum or minimum of each row's terms, as `torch.sparse.mm` defines them.
+
+    Only stored entries take part, and a row without any gives zeros.
+    """
+    result: Array = _spmm(A, x, reduce, None, out, kernel)
+    return result
+
+
+def sddmm(A: Matrix, x: Any, y: Any, *, kernel: str | None = None) -> Matrix:
+    """`x @ y` at the entries of `A`, whose pattern the result shares and whose values play no part."""
+    values = _sddmm(A, x, y, None, kernel)
+    return A.with_values(values)
