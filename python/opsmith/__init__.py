@@ -9,6 +9,7 @@ from opsmith._inspect import inspect
 from opsmith._jit.compiler import BuildError
 from opsmith._jit.load import load
 from opsmith._matmul import addmm, gated_linear, linear, matmul, scaled_matmul
+from opsmith._models import partition_report, use
 from opsmith._models import watch_for_torch as _watch_for_torch
 from opsmith._modes import deterministic, recording, tuning
 from opsmith._native import core as _engine
@@ -43,10 +44,12 @@ __all__ = [
     "linear",
     "load",
     "matmul",
+    "partition_report",
     "recording",
     "scaled_matmul",
     "sddmm",
     "sparse",
     "spmm",
     "tuning",
+    "use",
 ]

@@ -2,15 +2,52 @@
 
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from opsmith._imports import when_imported
 from opsmith._native import core
 from opsmith._operators import operator_of
+from opsmith._reports import PartitionReport, Usage
 
+_WARNING_LINES = 6
 _functions: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 _steps: list[Callable[[Callable[..., Any]], None]] = []
+
+
+@contextmanager
+def use(kernel: str | None = None) -> Iterator[Usage]:
+    """On this thread, PyTorch's matrix products and convolutions run on Opsmith, as do their gradients.
+
+    They go to `kernel`, a name or a family, wherever it accepts them. What this yields counts the calls and
+    holds each decline. If `kernel` declined any, leaving the block also warns of that.
+    """
+    if kernel is not None and not isinstance(kernel, str):
+        raise TypeError(f"use: kernel is {kernel!r}, but must be a string")
+    from opsmith._torch.routing import Router
+
+    with Router(usage := Usage(kernel)):
+        yield usage
+    if kernel is not None and usage.declined:
+        warnings.warn("\n".join(str(usage).splitlines()[:_WARNING_LINES]), RuntimeWarning, stacklevel=3)
+
+
+def partition_report(model: Callable[..., Any], example_inputs: Any) -> PartitionReport:
+    """What `torch.compile(model, backend="opsmith")` takes, by which kernel, and what it leaves and why.
+
+    `example_inputs` is a tensor, a tuple or list of arguments, or a dict of them by name. The model runs
+    once, on PyTorch's kernels. The backward pass is included if a result needs a gradient.
+    """
+    if not callable(model):
+        raise TypeError(f"partition_report: model is {model!r}, but must be a module or a function")
+    from opsmith._torch.backend import report_on
+
+    if isinstance(example_inputs, Mapping):
+        return report_on(model, (), example_inputs)
+    return report_on(
+        model, example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs], {}
+    )
 
 
 def watch_for_torch(*functions: Callable[..., Any]) -> None:

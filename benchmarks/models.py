@@ -1,0 +1,214 @@
+"""Whole models in bfloat16 with random weights: backend="opsmith" against plain torch.compile and eager.
+
+Usage: python benchmarks/models.py [MODEL ...] [--step forward|training] [--tune] [--json FILE]
+It needs torchvision and transformers. `--small` shrinks everything, to try it without a GPU.
+"""
+
+import argparse
+import copy
+import json
+import random
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import opsmith
+
+CONTENDERS = ("eager", "inductor", "opsmith")
+
+
+class LlamaBlock(nn.Module):
+    """Of Llama-3-8B's sizes, when `width` is 4096."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norms = nn.ModuleList(nn.RMSNorm(width, eps=1e-5) for _ in range(2))
+        self.q, self.out = (nn.Linear(width, width, bias=False) for _ in range(2))
+        self.k, self.v = (nn.Linear(width, width // 4, bias=False) for _ in range(2))
+        self.gate, self.up = (nn.Linear(width, width * 7 // 2, bias=False) for _ in range(2))
+        self.down = nn.Linear(width * 7 // 2, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.norms[0](x)
+        q, k, v = (
+            layer(normed).unflatten(-1, (-1, 128)).transpose(1, 2) for layer in (self.q, self.k, self.v)
+        )
+        mixed = functional.scaled_dot_product_attention(
+            rotary(q), rotary(k), v, is_causal=True, enable_gqa=True
+        )
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        normed = self.norms[1](x)
+        return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+
+
+def rotary(x: Tensor) -> Tensor:
+    places, pairs = (torch.arange(size, device=x.device) for size in (x.shape[-2], x.shape[-1] // 2))
+    angles = places[:, None] * 500_000.0 ** (-pairs / len(pairs))
+    (first, second), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+
+class Gpt2(nn.Module):
+    def __init__(self, layers: int) -> None:
+        super().__init__()
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        self.model = GPT2LMHeadModel(GPT2Config(n_layer=layers, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0))
+
+    def forward(self, tokens: Tensor) -> Any:
+        return self.model(tokens, use_cache=False).logits
+
+
+def image_model(name: str, small: bool, **options: Any) -> tuple[nn.Module, Tensor]:
+    import torchvision
+
+    model = torchvision.models.get_model(name, **options)
+    for parameter_name, parameter in model.named_parameters():
+        # These start at or near zero, which would hide the errors of all that comes before them.
+        if parameter_name.endswith(("layer_scale", "head.weight")):
+            nn.init.normal_(parameter, std=0.1)
+    size = options.get("image_size", 32 if small else 224)
+    images = torch.randn(2 if small else 128, 3, size, size)
+    return model.to(memory_format=torch.channels_last), images.to(memory_format=torch.channels_last)
+
+
+MODELS: dict[str, Callable[[bool], tuple[nn.Module, Tensor]]] = {
+    "resnet50": lambda small: image_model("resnet50", small),
+    "convnext_t": lambda small: image_model("convnext_tiny", small, stochastic_depth_prob=0.0),
+    "vit_b16": lambda small: image_model("vit_b_16", small, image_size=32 if small else 224),
+    "gpt2": lambda small: (Gpt2(1 if small else 12), torch.randint(50257, (2, 8) if small else (16, 1024))),
+    "llama_block": lambda small: (
+        LlamaBlock(512 if small else 4096),
+        torch.randn((2, 8, 512) if small else (2, 2048, 4096)),
+    ),
+}
+
+
+@dataclass
+class Row:
+    model: str
+    step: str
+    milliseconds: dict[str, float]
+    #: The error against a float32 run, over eager PyTorch's: of the output, and then of all the gradients.
+    errors: dict[str, list[float]]
+
+    def speed_over(self, peer: str) -> float:
+        return self.milliseconds[peer] / self.milliseconds["opsmith"]
+
+    def __str__(self) -> str:
+        times = (f"{self.milliseconds[name]:.2f}" for name in CONTENDERS)
+        speeds = (f"{self.speed_over(peer):.3f}" for peer in ("inductor", "eager"))
+        errors = (
+            ", ".join(f"{error:.2f}" for error in self.errors[name]) for name in ("opsmith", "inductor")
+        )
+        return "| " + " | ".join([self.model, self.step, *times, *speeds, *errors]) + " |"
+
+
+def step_of(
+    model: nn.Module, backend: str, x: Tensor, seed_grad: Tensor | None
+) -> Callable[[], list[Tensor]]:
+    """Gives the output, and with `seed_grad` the parameters' gradients after it."""
+    forward = model if backend == "eager" else torch.compile(model, backend=backend)
+
+    def step() -> list[Tensor]:
+        with torch.set_grad_enabled(seed_grad is not None):
+            y = forward(x)
+        if seed_grad is None:
+            return [y]
+        return [y.detach(), *torch.autograd.grad(y, list(model.parameters()), seed_grad.to(y.dtype))]
+
+    return step
+
+
+def errors_of(results: list[Tensor], truths: list[Tensor]) -> list[float]:
+    distances = torch.stack([(ours - truth).norm() for ours, truth in zip(results, truths, strict=True)])
+    return [float(part.norm()) for part in (distances[:1], distances[1:]) if len(part)]
+
+
+def median_milliseconds(steps: dict[str, Callable[[], object]], rounds: int, device: str) -> dict[str, float]:
+    """In shuffled turns, since the card's speed depends on what ran before."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    calls, times = 3, {name: list[float]() for name in steps}
+    for _ in range(rounds):
+        for name in random.sample(list(steps), len(steps)):
+            wait()
+            start = time.perf_counter()
+            for _ in range(calls):
+                steps[name]()
+            wait()
+            times[name].append((time.perf_counter() - start) / calls * 1e3)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def prepare(
+    name: str, training: bool, device: str, small: bool, tune: bool
+) -> tuple[dict[str, Callable[[], Any]], dict[str, list[float]]]:
+    """Each contender's step, compiled and warm, and its errors."""
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    torch.backends.cudnn.benchmark = False  # nothing is timed yet
+    with torch.device(device):
+        model, x = MODELS[name](small)
+    model, x = model.bfloat16().train(training), x.bfloat16() if x.is_floating_point() else x
+    exact, exact_x = copy.deepcopy(model).float(), x.float() if x.is_floating_point() else x
+    with torch.no_grad():
+        seed_grad = torch.randn_like(exact(exact_x), dtype=torch.bfloat16) if training else None
+    truths = step_of(exact, "eager", exact_x, seed_grad)()
+    del exact
+    torch.backends.cudnn.benchmark = True
+    steps = {backend: step_of(model, backend, x, seed_grad) for backend in CONTENDERS}
+    with opsmith.tuning(tune):
+        errors = {backend: errors_of(step(), truths) for backend, step in steps.items()}
+    return steps, {
+        backend: [error / eager for error, eager in zip(found, errors["eager"], strict=True)]
+        for backend, found in errors.items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
+    parser.add_argument("--step", choices=["forward", "training"], action="append")
+    parser.add_argument("--tune", action="store_true", help="race our kernels first")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--small", action="store_true")
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    options = parser.parse_args()
+    if unknown := set(options.models) - set(MODELS):
+        parser.error(f"{min(unknown)} is not one of {', '.join(MODELS)}")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu" and not options.small:
+        parser.error("there is no GPU, so only --small can run")
+    torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
+
+    machine = torch.cuda.get_device_name() if device == "cuda" else "the CPU kernels"
+    print(f"{machine}, PyTorch {torch.__version__}, {'tuned' if options.tune else 'stored winners only'}\n")
+    print("| Model | Step | Eager, ms | Inductor | Opsmith | Speed over Inductor | over eager ", end="")
+    print("| Error over eager's | Inductor's |\n" + "|---" * 9 + "|")
+    rows: list[Row] = []
+    for step in options.step or ["forward", "training"]:
+        for name in options.models or MODELS:
+            steps, errors = prepare(name, step == "training", device, options.small, options.tune)
+            rows.append(Row(name, step, median_milliseconds(steps, options.rounds, device), errors))
+            print(rows[-1], flush=True)
+            del steps
+            if options.json:
+                record = {"version": 1, "machine": machine, "torch": torch.__version__, "tuned": options.tune}
+                options.json.write_text(json.dumps(record | {"rows": list(map(asdict, rows))}, indent=1))
+    for step in dict.fromkeys(row.step for row in rows):
+        speed = statistics.geometric_mean(row.speed_over("inductor") for row in rows if row.step == step)
+        print(f"\n{step}: {speed:.3f}× plain torch.compile's speed, as a geometric mean", end="")
+    print()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,187 @@
+"""Finding, after a product or a convolution, the bias, activation, gate and residual that can join it."""
+
+import math
+from collections.abc import Collection
+from copy import copy
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Node
+
+from opsmith._torch import aten as operators
+from opsmith._torch.activations import activation_after
+from opsmith._torch.graphs import CAST, RESHAPES, aten, is_contiguous, is_tensor, same, sole_user, value
+from opsmith._torch.shapes import example
+from opsmith._torch.signature import Arguments
+
+SHIFTS = (aten.add.Tensor, aten.sub.Tensor)
+SCALES = (aten.mul.Tensor, aten.div.Tensor)
+
+
+@dataclass
+class Match:
+    root: Node
+    named: Arguments  #: the root's arguments
+    #: Every node that the call replaces, in order. Only the last has users outside them.
+    nodes: tuple[Node, ...]
+    #: Steps with one value for each output channel, such as a bias, or normalisation by stored statistics.
+    by_channel: tuple[tuple[object, Node], ...] = ()
+    #: `activation`, `residual`, and `up`, the second weight of a gate, as its product takes it.
+    epilogue: Arguments = field(default_factory=dict)
+
+    @property
+    def last(self) -> Node:
+        return self.nodes[-1]
+
+
+def match_from(root: Node, claimed: Collection[Node]) -> Match:
+    return _Matcher(root, claimed).longest()
+
+
+class _Matcher:
+    """Each step extends `_trial`, which becomes `_best` whenever it ends in the root's own dtype."""
+
+    def __init__(self, root: Node, claimed: Collection[Node]) -> None:
+        self._root, self._claimed = root, claimed
+        self._named = operators.by_name(root.target, root.args, root.kwargs)
+        self._best = Match(root, self._named, (root,))
+        self._trial = copy(self._best)
+        self._is_convolution = root.target is aten.convolution.default
+
+    def longest(self) -> Match:
+        target, named = self._root.target, self._named
+        unscaled = named.get("alpha", 1) == named.get("beta", 1) == 1
+        if self._is_convolution or target is aten.mm.default or (target is aten.addmm.default and unscaled):
+            while self._step_by_channel():
+                pass
+            if self._activation():
+                self._gate()
+            if "up" not in self._trial.epilogue:
+                self._residual()
+        elif target is aten.bmm.default:
+            self._residual()
+        return self._best
+
+    def _is_cast(self, node: Node) -> bool:
+        """To a dtype that loses nothing that the root's would keep."""
+        if node.target is not CAST:
+            return False
+        dtype, own = value(node).dtype, value(self._root).dtype
+        return bool(own.is_floating_point and dtype in (own, torch.promote_types(own, torch.float32)))
+
+    def _passes_through(self, node: Node) -> bool:
+        return self._is_cast(node) or (node.target in RESHAPES and not self._is_convolution)
+
+    def _lead_in(self) -> list[Node]:
+        """The trial's last node, and the casts and reshapes that alone follow it."""
+        nodes = [self._trial.last]
+        while (user := sole_user(nodes[-1])) and self._passes_through(user):
+            nodes.append(user)
+        return nodes
+
+    def _binary(self, targets: Collection[object]) -> tuple[list[Node], Node] | None:
+        """The nodes up to a next one that has such a target, and its other operand."""
+        _, *nodes = lead = self._lead_in()
+        user = sole_user(lead[-1])
+        if user is None or user.target not in targets or user.kwargs or len(user.args) != 2:
+            return None
+        first, second = user.args
+        if second is lead[-1] and user.target in (aten.add.Tensor, aten.mul.Tensor):
+            first, second = second, first
+        if first is not lead[-1] or second is first or not isinstance(second, Node) or not is_tensor(second):
+            return None
+        result, operand = value(user), value(second)
+        fits = same(result.shape, value(first).shape) and operand.device == result.device
+        same_kind = result.is_complex() == value(first).is_complex()
+        return ([*nodes, user], second) if fits and same_kind else None
+
+    def _extend(self, nodes: list[Node], **epilogue: object) -> bool:
+        trial = self._trial
+        if any(node in self._claimed for node in nodes):
+            return False
+        # A product's result is reshaped to stand for the last node, so that must lie in the same order.
+        if not self._is_convolution and not is_contiguous(nodes[-1]):
+            return False
+        trial.nodes, trial.epilogue = (*trial.nodes, *nodes), trial.epilogue | epilogue
+        return True
+
+    def _settle(self) -> bool:
+        lead = self._lead_in()
+        for count, node in enumerate(lead):
+            if value(node).dtype == value(self._root).dtype:
+                self._trial.nodes += tuple(lead[1 : count + 1])
+                self._best = copy(self._trial)
+                break
+        return True
+
+    def _step_by_channel(self) -> bool:
+        root, trial = value(self._root), self._trial
+        if self._is_convolution:
+            # A scale is folded into the weight at each call, which pays only if that is the smaller tensor.
+            weight = value(self._named["weight"])
+            pays = math.prod(example(root.shape)) >= math.prod(example(weight.shape))
+            found, wanted = self._binary(SHIFTS + SCALES * pays), [root.shape[1]] + [1] * (root.dim() - 2)
+        elif self._root.target is aten.mm.default and not trial.by_channel:
+            found, wanted = self._binary([aten.add.Tensor]), [root.shape[-1]]
+        else:
+            return False
+        if found is None:
+            return False
+        nodes, operand = found
+        shape = list(value(operand).shape)
+        if not same(shape, [1] * (len(shape) - len(wanted)) + wanted):
+            return False
+        if not self._is_convolution and value(operand).dtype != root.dtype:
+            return False
+        if not self._extend(nodes):
+            return False
+        trial.by_channel += ((nodes[-1].target, operand),)
+        return self._settle()
+
+    def _activation(self) -> bool:
+        lead = self._lead_in()
+        found = activation_after(lead[-1], self._is_cast) if value(lead[-1]).is_floating_point() else None
+        return bool(found and self._extend(lead[1:] + found[1], activation=found[0]) and self._settle())
+
+    def _gate(self) -> None:
+        if self._root.target is not aten.mm.default or self._trial.by_channel:
+            return
+        if (found := self._binary([aten.mul.Tensor])) is None:
+            return
+        nodes, other = found
+        behind = [other]
+        while self._passes_through(behind[0]):
+            behind.insert(0, behind[0].all_input_nodes[0])
+        up = behind[0]
+        if up.target is not aten.mm.default or any(len(node.users) > 1 for node in behind):
+            return
+        (x, gate_weight), (up_x, up_weight) = self._root.args, up.args
+        alike = same(value(up_weight).shape, value(gate_weight).shape) and _same_values(x, up_x)
+        whole = same(value(other).shape, value(nodes[-1]).shape)
+        if alike and whole and self._extend(behind + nodes, up=up_weight):
+            self._settle()
+
+    def _residual(self) -> None:
+        if (found := self._binary([aten.add.Tensor])) is None:
+            return
+        nodes, residual = found
+        root, shape = value(self._root), value(nodes[-1]).shape
+        reshapes_freely = same(value(residual).shape, shape) and is_contiguous(residual)
+        fits = value(residual).dtype == root.dtype and (same(shape, root.shape) or reshapes_freely)
+        if fits and self._extend(nodes, residual=residual):
+            self._settle()
+
+
+def _same_values(first: object, second: object) -> bool:
+    """Whether two nodes are the same reshapes and casts of one."""
+    if first is second:
+        return True
+    if not isinstance(first, Node) or not isinstance(second, Node) or first.target is not second.target:
+        return False
+    alike = same(value(first).shape, value(second).shape) if is_tensor(first) else False
+    return (
+        first.target in (*RESHAPES, CAST)
+        and alike
+        and value(first).dtype == value(second).dtype
+        and _same_values(first.args[0], second.args[0])
+    )

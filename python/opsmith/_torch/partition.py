@@ -1,0 +1,197 @@
+"""Putting our operators in place of the products and convolutions of a graph that Inductor will compile."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.node import map_arg
+
+from opsmith._modes import tuning
+from opsmith._native import core
+from opsmith._reports import Left, PartitionReport, Taken
+from opsmith._torch import aten as operators
+from opsmith._torch.calls import call_for
+from opsmith._torch.graphs import Builder, aten, is_tensor, same, value
+from opsmith._torch.layouts import Layouts
+from opsmith._torch.library import registered, registered_as
+from opsmith._torch.matching import SCALES, Match, match_from
+from opsmith._torch.shapes import placeholders
+from opsmith._torch.signature import Arguments
+
+# Other operators that multiply matrices, which a reader of the report would look for.
+_RELATED = re.compile(r"attention|(^|_)(add)?b?mm($|_)|convolution|linear$|rnn|lstm")
+
+
+class Declined(Exception):
+    """Its message says why."""
+
+
+class Partitioner:
+    """Rewrites one graph in place, under its fake mode, and adds what it did to the report."""
+
+    def __init__(self, graph: Graph, report: PartitionReport, *, backward: bool = False) -> None:
+        self._graph, self._report, self._backward = graph, report, backward
+        self._layouts = Layouts(graph)
+        self._replaced: dict[Node, Node] = {}
+
+    def run(self) -> None:
+        # A call takes the place of the last node that it covers, since only there are all its operands ready.
+        matches = {match.last: match for match in self._matches()}
+        for node in list(self._graph.nodes):
+            if node._erased:
+                continue
+            self._layouts.visit(node)
+            if match := matches.get(node):
+                self._take(match)
+        self._graph.lint()
+
+    def _matches(self) -> list[Match]:
+        roots = [node for node in self._graph.nodes if self._is_root(node)]
+        # Gates go first, or the second product of one might be taken alone.
+        gates = [
+            root for root in roots if root.target is aten.mm.default and "up" in match_from(root, ()).epilogue
+        ]
+        claimed: set[Node] = set()
+        matches = []
+        for root in gates + roots:
+            if root not in claimed:
+                matches.append(match_from(root, claimed))
+                claimed.update(matches[-1].nodes)
+        for node in self._graph.nodes:
+            if node not in claimed and isinstance(node.target, torch._ops.OpOverload):
+                self._note_other(node)
+        return matches
+
+    def _is_root(self, node: Node) -> bool:
+        return operators.is_candidate(node.target) and not _objection(node)
+
+    def _note_other(self, node: Node) -> None:
+        target: Any = node.target
+        if entry := registered_as(target):
+            arguments = entry.signature.unpack(node.args) | dict(node.kwargs)
+            try:
+                self._report.taken.append(self._taken(node, entry.name, arguments, is_choice=False))
+            except Declined as decline:
+                self._leave(node, str(decline))
+        elif operators.is_candidate(target):
+            self._leave(node, _objection(node))
+        elif _RELATED.search(target.overloadpacket.__name__):
+            self._leave(node, "no operator of Opsmith's stands for it")
+        else:
+            self._report.others[str(target.overloadpacket)] += 1
+
+    def _take(self, match: Match) -> None:
+        build = Builder(match.last)
+        try:
+            if match.root.target is aten.convolution_backward.default:
+                results, taken = self._gradients(match.root, build)
+            else:
+                results, taken = self._fused(self._up_to_date(match), build)
+        except Declined as decline:
+            build.undo()
+            self._leave(match.root, str(decline))
+            return
+        self._report.taken += taken
+        for old, new in results.items():
+            self._replaced[old] = self._layouts.replace(old, new, build)
+        for node in reversed(dict.fromkeys([*match.nodes, *results])):
+            if not node.users:  # one may still give its sizes
+                self._graph.erase_node(node)
+
+    def _up_to_date(self, match: Match) -> Match:
+        """Some of its operands may have been replaced since it was found."""
+
+        def current(argument: Any) -> Any:
+            return map_arg(argument, lambda node: self._replaced.get(node, node))
+
+        root = match.root
+        return replace(
+            match,
+            named=operators.by_name(root.target, root.args, root.kwargs),
+            by_channel=current(match.by_channel),
+            epilogue=dict(current(match.epilogue)),
+        )
+
+    def _fused(self, match: Match, build: Builder) -> tuple[dict[Node, Node], list[Taken]]:
+        name, arguments = call_for(match, build)
+        node, taken = self._call(match.root, name, arguments, build)
+        if any(target in SCALES for target, _ in match.by_channel):
+            taken = replace(taken, fused=("scale", *taken.fused))
+        if not same(value(node).shape, value(match.last).shape):
+            node = build(aten.reshape.default, node, build.shape_of(match.last))
+        return {match.last: node}, [taken]
+
+    def _gradients(self, root: Node, build: Builder) -> tuple[dict[Node, Node], list[Taken]]:
+        named = operators.by_name(root.target, root.args, root.kwargs)
+        grad = named["grad_output"] = self._layouts.channels_last(named["grad_output"], build)
+        calls = operators.convolution_gradients(named, build.shape_of)
+        results, taken = {}, []
+        for user in root.users:
+            place: Any = user.args[1]
+            if place in calls:
+                results[user], one = self._call(root, *calls[place], build)
+                taken.append(one)
+            elif place == 2 and named["output_mask"][2]:
+                results[user] = build(aten.sum.dim_IntList, grad, [0, *range(2, value(grad).dim())])
+        return results, taken
+
+    def _call(self, root: Node, name: str, arguments: Arguments, build: Builder) -> tuple[Node, Taken]:
+        if name.startswith("conv") and "x" in arguments:
+            arguments["x"] = self._layouts.channels_last(arguments["x"], build)
+        taken = self._taken(root, name, arguments, is_choice=True)
+        entry = registered(name)
+        node = build(entry.overload, *entry.signature.pack(arguments))
+        node.meta["eager_input_vals"] = value(node.args), {}  # has Inductor keep to these strides
+        return node, taken
+
+    def _taken(self, node: Node, name: str, arguments: Arguments, *, is_choice: bool) -> Taken:
+        entry, values = registered(name), value(arguments)
+        try:
+            with tuning(False):
+                kernel = entry.operator.decide(**placeholders(_with_precision(name, values)))["kernel"]
+        except (TypeError, ValueError, core.Unsupported) as error:
+            raise Declined(str(error)) from error
+        slow = {each.name for each in entry.operator.kernels() if each.baseline and each.device == "cuda"}
+        if is_choice and kernel in slow:
+            raise Declined(f"only {kernel} would run it, which is simple rather than fast")
+        fused = [part for part in ("bias", "activation", "up_weight", "residual") if part in arguments]
+        names = {"activation": arguments.get("activation"), "up_weight": "gate"}
+        parts = tuple(names.get(part) or part for part in fused)
+        return Taken(_module_of(node), self._backward, name, parts, kernel, operators.summary(values))
+
+    def _leave(self, node: Node, reason: str) -> None:
+        target: Any = node.target
+        problem = operators.summary(value(operators.by_name(target, node.args, node.kwargs)))
+        self._report.left.append(
+            Left(_module_of(node), self._backward, str(target.overloadpacket), problem, reason)
+        )
+
+
+def _objection(node: Node) -> str:
+    values = value(operators.by_name(node.target, node.args, node.kwargs))
+    if any(is_tensor(each) and has_free_unbacked_symbols(value(each)) for each in node.all_input_nodes):
+        return "its sizes depend on data"
+    return operators.objection(node.target, values)
+
+
+def _with_precision(name: str, values: Arguments) -> Arguments:
+    """The engine reads PyTorch's setting for PyTorch's tensors, but it is asked about placeholders."""
+    first = next(value for value in values.values() if isinstance(value, torch.Tensor))
+    if (
+        "precision" not in registered(name).signature.slots
+        or not first.is_cuda
+        or first.dtype != torch.float32
+    ):
+        return values
+    setting = torch._C._get_fp32_precision_getter("cuda", "conv" if name.startswith("conv") else "matmul")
+    return {"precision": "tf32" if setting == "tf32" else "highest", **values}
+
+
+def _module_of(node: Node) -> str:
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    path = next(reversed(stack.values()), [""])[0]
+    # Dynamo gives the expression that reached it, such as L['self'].layers._modules['0'].
+    return ".".join(part for part in re.findall(r"\w+", path)[2:] if part not in ("_modules", "getattr"))

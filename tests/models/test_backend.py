@@ -1,0 +1,175 @@
+"""The torch.compile backend. Its rewriting is tested apart from Inductor, which is slow to compile."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import opsmith as ops
+from opsmith._reports import PartitionReport
+from opsmith._torch.backend import _partition
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch._dynamo.reset()
+
+
+def rewritten(function, report):
+    """The function with its graphs rewritten as for Inductor, and then run as they are."""
+
+    def inner(module, _inputs, is_backward=False, **_):
+        view_to_reshape(module)
+        _partition(module.graph, report, backward=is_backward)
+        module.recompile()
+        return make_boxed_func(module)
+
+    def backend(graph, inputs):
+        with torch._functorch.config.patch(enable_autograd_cache=False):
+            return compile_fx(graph, inputs, inner_compile=inner)
+
+    return torch.compile(function, backend=backend, fullgraph=True)
+
+
+def calls(report):
+    return [" + ".join([taken.operator, *taken.fused]) for taken in report.taken]
+
+
+def gpt2_gelu(x):
+    return 0.5 * x * (1.0 + torch.tanh(0.7978845608 * (x + 0.044715 * torch.pow(x, 3.0))))
+
+
+def products(x, w, v, b):
+    """Each result, under the calls that should make it."""
+    h, up = F.linear(x, w), F.linear(x, v)
+    shared = F.linear(x, v, b)
+    return {
+        "gated_linear + silu + gate": up * (h * torch.sigmoid(h)),
+        "linear + bias + gelu": F.gelu(F.linear(x + 1, w, b)),
+        "linear + bias + gelu_tanh + residual": x + gpt2_gelu((x + 2) @ w + b),
+        "linear + relu": (x + 3).matmul(w).relu(),
+        "linear + sigmoid": torch.sigmoid((x + 4) @ w),
+        "linear + bias": F.gelu(shared) + shared,
+        "matmul": F.relu6((x + 5) @ w),
+        "matmul; ": (quick := (x + 8) @ w) * torch.sigmoid(1.702 * quick),
+        "linear + residual; matmul": (x + 6) @ w + (x + 7) @ v,
+        "addmm": x @ x.mT + x[..., :24],
+    }
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_what_follows_a_product_joins_it(device, dtype):
+    shapes = (2, 24, 32), (32, 32), (32, 32), (32,)
+    inputs = [(torch.randn(shape, device=device) / 4).to(dtype) for shape in shapes]
+    report = PartitionReport()
+    ours, eager = rewritten(products, report)(*inputs), products(*inputs)
+    exact = products(*(x.double() for x in inputs))
+    assert Counter(calls(report)) == Counter(call for key in exact for call in key.split("; ") if call)
+    for key, truth in exact.items():
+        bound = 2 * (eager[key] - truth).norm() + 4 * torch.finfo(torch.float32).eps * truth.norm()
+        assert ours[key].dtype == dtype
+        assert (ours[key] - truth).norm() <= bound, key
+
+
+class Images(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU())
+        self.depthwise = nn.Conv2d(8, 8, 3, padding=1, groups=8)
+        self.up = nn.ConvTranspose2d(8, 8, 2, stride=2)
+        self.head = nn.Linear(8 * 12 * 12, 24)
+        for statistic in (*self.stem[1].parameters(), self.stem[1].running_mean, self.stem[1].running_var):
+            nn.init.uniform_(statistic, 0.5, 2)
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = x + F.silu(self.depthwise(x))
+        return x, self.head(F.max_pool2d(self.up(x), 2).view(len(x), -1))
+
+
+def outcome(model, function, x):
+    """Every result and gradient."""
+    model.zero_grad()
+    results = function(x)
+    if torch.is_grad_enabled():
+        sum(result.square().mean() for result in results).backward()
+    return [*results, *(parameter.grad for parameter in model.parameters() if parameter.grad is not None)]
+
+
+def test_the_report_says_what_is_taken_and_left(device):
+    model, x = Images().to(device), torch.randn(4, 3, 12, 12, device=device)
+    state = copy.deepcopy(model.state_dict())
+    training = ops.partition_report(model, (x,))
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    backward = Counter(taken.operator for taken in training.taken if taken.backward)
+    assert backward == {"matmul": 2, "conv_grad_input": 1, "conv_grad_weight": 2}
+
+    with torch.no_grad():
+        report = ops.partition_report(model.eval(), x)
+    assert calls(report) == ["conv + scale + bias + relu", "conv + bias + silu + residual", "linear + bias"]
+    assert [taken.module for taken in report.taken] == ["stem.0", "depthwise", "head"]
+    assert all(taken.kernel in ops.kernels(taken.operator) for taken in report.taken)
+    assert [(left.module, left.reason) for left in report.left] == [("up", "it is a transposed convolution")]
+    assert "up: aten.convolution, because it is a transposed convolution" in str(report)
+
+
+def test_what_we_dont_support_is_left_alone():
+    def function(whole, x, mask):
+        return whole @ whole, x[mask] @ x
+
+    inputs = torch.randint(-9, 9, (32, 32), dtype=torch.int8), torch.randn(32, 32), torch.randn(32) > 0
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        report = ops.partition_report(function, inputs)
+    assert not report.taken
+    assert [left.reason for left in report.left] == [
+        "int8 isn't a floating-point dtype",
+        "its sizes depend on data",
+    ]
+
+
+class Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[str(func.overloadpacket)] += 1
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+def test_through_inductor_for_any_batch(device, training):
+    model = Images().to(device).train(training)
+    compiled = torch.compile(model, backend="opsmith", fullgraph=True)
+    for batch in (4, 7):
+        x = torch.randn(batch, 3, 12, 12, device=device)
+        torch._dynamo.mark_dynamic(x, 0)
+        with torch.set_grad_enabled(training), torch._dynamo.config.patch(error_on_recompile=True):
+            expected = outcome(model, model, x)
+            with Counting() as mode:
+                ours = outcome(model, compiled, x)
+        torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
+        assert ours[0].stride() == expected[0].stride()
+        assert (mode.counts["opsmith.conv"], mode.counts["opsmith.linear"]) == (2, 1)
+        assert mode.counts["opsmith.conv_grad_weight"] == 2 * training
+        assert not mode.counts["aten.mm"] + mode.counts["aten.addmm"]
+
+
+def test_code_that_reads_storage_sees_the_original_layout():
+    def function(x, weight):
+        return F.conv2d(x, weight).relu().as_strided((5, 7), (11, 3)) + 1
+
+    inputs, report = (torch.randn(2, 3, 8, 8), torch.randn(4, 3, 3, 3)), PartitionReport()
+    torch.testing.assert_close(rewritten(function, report)(*inputs), function(*inputs))
+    assert calls(report) == ["conv + relu"]
