@@ -69,12 +69,12 @@ def _meet_torch() -> None:
         from opsmith._torch import handover, library
 
         core.watch_torch(handover.take)
-        for operator in core.operators():
+        for operator in filter(library.can_register, core.operators()):
             library.registered(operator)
-    except (ImportError, AttributeError, RuntimeError) as error:  # `import torch` must go on working
+    except Exception as error:  # `import torch` must go on working
         warnings.warn(f"Opsmith's operators can't be registered with this PyTorch: {error}", stacklevel=2)
     else:
-        _for_every_function(lambda function: library.registered(operator_of(function)))
+        _for_every_function(lambda f: library.can_register(op := operator_of(f)) and library.registered(op))
 
 
 def _meet_dynamo() -> None:

@@ -8,12 +8,14 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from opsmith._native import core
-from opsmith._torch.library import Registered, registered
+from opsmith._torch.library import Registered, can_register, registered
 from opsmith._torch.signature import Arguments
 
 
 def take(operator: core.Operator, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
     """The call's result, or NotImplemented for the engine to run it, or to say what is wrong with it."""
+    if not can_register(operator):
+        return NotImplemented
     entry = registered(operator)
     signature = entry.signature
     names = signature.declared if kwargs is None else signature.positional

@@ -34,6 +34,10 @@ def registered(target: core.Operator | str) -> "Registered":
     return _by_operator[operator]
 
 
+def can_register(operator: core.Operator) -> bool:
+    return all(parameter["kind"] != "prepared" for parameter in operator.parameters)
+
+
 def registered_as(overload: object) -> "Registered | None":
     return _by_overload.get(overload)
 

@@ -111,13 +111,12 @@ class Router(inheritance.InheritedMode):
         usage, reason = self._usage, f"it doesn't serve {name}"
         arguments = {key: value for key, value in arguments.items() if value is not None}
         chosen = usage.kernel is not None and "kernel" not in arguments
-        result: Tensor
         for form in forms_of(name, arguments) if chosen else ():
             if form.operator not in self._served:
                 continue
             settings = {"kernel": usage.kernel, "out": None if form.finish else out}
             try:
-                result = registered(form.operator).run(form.arguments | settings)
+                result: Tensor = registered(form.operator).run(form.arguments | settings)
             except core.Unsupported as decline:
                 reason = str(decline).splitlines()[-1].strip()
                 continue
@@ -127,12 +126,12 @@ class Router(inheritance.InheritedMode):
             return form.finish(result) if out is None else out.resize_as_(result).copy_(form.finish(result))
         if chosen and name == "gated_linear":
             return self._gated(arguments)
-        result = registered(name).run(arguments | {"out": out})
+        fallback: Tensor = registered(name).run(arguments | {"out": out})
         if chosen:
             usage.declined[Decline(name, operators.summary(arguments), reason, "Opsmith")] += 1
         else:
             usage.taken[name] += 1
-        return result
+        return fallback
 
     def _gated(self, arguments: Arguments) -> Tensor:
         weights = arguments["gate_weight"], arguments["up_weight"]
