@@ -17,12 +17,17 @@ struct SddmmJob {
   const char* x;
   const char* y;  ///< its columns, as rows
   Dense out;
-  uint32_t x_row_bytes;
-  uint32_t y_row_bytes;
+  int32_t x_row_bytes;
+  int32_t y_row_bytes;
   uint32_t begin;  ///< the bytes of each row that this launch covers; a later one adds to the output
   uint32_t end;
   int lane_bits;
 };
+
+template <class P>
+__device__ P load_pack(const char* base, uint32_t row, uint32_t row_bytes) {
+  return *static_cast<const P*>(__builtin_assume_aligned(base + uint64_t{row} * row_bytes, sizeof(P)));
+}
 
 /// The sum over the group of `dots[lane % kChunk]`.
 template <class A>
@@ -41,7 +46,7 @@ __device__ A own_sum(A (&dots)[kChunk], int lane, int lanes) {
 }
 
 template <class T, int kPack>
-__global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 1 : 2)
+__global__ void __launch_bounds__(kMostThreads, sizeof(T) == 4 ? 2 : 1)
     sddmm_rows(const __grid_constant__ SddmmJob job) {
   using A = Accumulator<T>;
   using P = Pack<T, kPack>;
@@ -51,37 +56,32 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 1 : 2)
   const Task task = job.tasks[blockIdx.x * (blockDim.x >> job.lane_bits) + group];
   Walk walk(task, group, lane % kChunk, kChunk);
   int32_t upcoming = walk.inside() ? load_once(job.columns + walk.at) : -1;
-  const char* x = job.x + uint64_t{job.x_row_bytes} * max(task.row, 0);
+  const int32_t row = max(task.row, 0);
   device::await_previous_kernel();
 
   while (__any_sync(kWarp, upcoming >= 0)) {
     const bool writes = upcoming >= 0 && lane < kChunk;
-    T* out = &job.out.at<T>(walk.at, 0);
-    const A earlier = writes && job.begin > 0 ? static_cast<A>(__ldcs(out)) : 0;
+    const A earlier = writes && job.begin > 0 ? static_cast<A>(__ldcs(&job.out.at<T>(walk.at, 0))) : 0;
     int32_t columns[kChunk];
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) columns[i] = __shfl_sync(kWarp, upcoming, i, kChunk);
+    for (int i = 0; i < kChunk; ++i) columns[i] = __shfl_sync(kWarp, max(upcoming, 0), i, kChunk);
     walk.at += walk.step;
     upcoming = walk.inside() ? load_once(job.columns + walk.at) : -1;
 
-    A dots[kChunk] = {};
+    A dots[kChunk] = {};  // an absent entry reads column 0, and its sum is dropped
 #pragma unroll 1
-    for (uint32_t byte = job.begin + lane * sizeof(P); byte < job.end && task.begin < task.end;
-         byte += lanes * sizeof(P)) {
-      const P left = load_kept<P>(x + byte);
+    for (uint32_t byte = job.begin + lane * sizeof(P); byte < job.end; byte += lanes * sizeof(P)) {
+      const P left = load_pack<P>(job.x + byte, row, job.x_row_bytes);
       P rights[kChunk];
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
-        const uint64_t offset = uint64_t{static_cast<uint32_t>(columns[i])} * job.y_row_bytes;
-        rights[i] = columns[i] >= 0 ? load_kept<P>(job.y + byte + offset) : P{};
-      }
+      for (int i = 0; i < kChunk; ++i) rights[i] = load_pack<P>(job.y + byte, columns[i], job.y_row_bytes);
 #pragma unroll
       for (int i = 0; i < kChunk * kPack; ++i)
         dots[i / kPack] +=
             static_cast<A>(left.at[i % kPack]) * static_cast<A>(rights[i / kPack].at[i % kPack]);
     }
     const A sum = own_sum(dots, lane, lanes);
-    if (writes) __stcs(out, static_cast<T>(earlier + sum));
+    if (writes) __stcs(&job.out.at<T>(walk.at - walk.step, 0), static_cast<T>(earlier + sum));
   }
 }
 
@@ -148,8 +148,8 @@ class Sddmm : public Plan {
                  .x = static_cast<const char*>(x.data),
                  .y = static_cast<const char*>(y.data),
                  .out = {call["out"].data, call["out"].strides[0]},
-                 .x_row_bytes = static_cast<uint32_t>(x.row_stride * size_of(dtype)),
-                 .y_row_bytes = static_cast<uint32_t>(y.row_stride * size_of(dtype)),
+                 .x_row_bytes = static_cast<int32_t>(x.row_stride * size_of(dtype)),
+                 .y_row_bytes = static_cast<int32_t>(y.row_stride * size_of(dtype)),
                  .lane_bits = std::countr_zero<unsigned>(lanes_)};
     visit_real(dtype, [&]<class T>(std::type_identity<T>) {
       const auto kernel = x_.vectors() && y_.vectors() ? sddmm_rows<T, 16 / sizeof(T)> : sddmm_rows<T, 1>;

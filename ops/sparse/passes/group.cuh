@@ -1,6 +1,8 @@
 // What the kernels in which a group of lanes walks along a sparse row have in common.
 #pragma once
 
+#include <bit>
+
 #include "opsmith/device/launch.h"
 #include "passes.h"
 
@@ -14,17 +16,41 @@ struct alignas(sizeof(T) * kCount) Pack {
   T at[kCount];
 };
 
-/// Reads a dense operand, whose rows are worth keeping in L1.
+/// Reads the pack at `base` in a dense row, which is worth keeping in L1. For a negative row it reads
+/// nothing, and the pack is arbitrary. In PTX it is three instructions, where the compiler makes nine.
 template <class P>
-__device__ P load_kept(const char* address) {
-  using Bits = std::conditional_t<
-      sizeof(P) == 16, uint4,
-      std::conditional_t<sizeof(P) == 8, uint2, std::conditional_t<sizeof(P) == 4, uint32_t, uint16_t>>>;
-  const Bits bits = __ldg(reinterpret_cast<const Bits*>(address));
+__device__ P load_row(const char* base, int32_t row, int32_t row_bytes) {
+#define OPSMITH_IF_ROW(load)                                                                            \
+  "{ .reg .pred p; .reg .b64 a; setp.ge.s32 p, %4, 0; mad.wide.s32 a, %4, %5, %6; @p ld.global.nc" load \
+  ", [a]; }"
+#define OPSMITH_LOAD_ROW(load)                                              \
+  asm volatile(OPSMITH_IF_ROW(load)                                         \
+               : "=r"(bits[0]), "=r"(bits[1]), "=r"(bits[2]), "=r"(bits[3]) \
+               : "r"(row), "r"(row_bytes), "l"(base))
+  uint32_t bits[4];
+  if constexpr (sizeof(P) == 16) OPSMITH_LOAD_ROW(".v4.b32 {%0, %1, %2, %3}");
+  if constexpr (sizeof(P) == 8) OPSMITH_LOAD_ROW(".v2.b32 {%0, %1}");
+  if constexpr (sizeof(P) == 4) OPSMITH_LOAD_ROW(".b32 %0");
+  if constexpr (sizeof(P) == 2) OPSMITH_LOAD_ROW(".u16 %0");
+#undef OPSMITH_LOAD_ROW
+#undef OPSMITH_IF_ROW
   P pack;
-  memcpy(&pack, &bits, sizeof pack);
+  memcpy(&pack, bits, sizeof pack);
   return pack;
 }
+
+/// Divides 31-bit numbers with one multiplication.
+struct Divisor {
+  uint32_t value;
+  uint32_t shift;
+  uint32_t factor;
+
+  explicit Divisor(uint32_t value)
+      : value(value),
+        shift(31 + std::bit_width(value - 1)),
+        factor(static_cast<uint32_t>(((uint64_t{1} << shift) + value - 1) / value)) {}
+  __device__ uint32_t quotient(uint32_t dividend) const { return uint64_t{dividend} * factor >> shift; }
+};
 
 /// Reads something that is used once, without taking L1 from the dense rows.
 template <class T>

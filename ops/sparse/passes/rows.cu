@@ -12,8 +12,9 @@ struct RowsJob {
   Product product;
   StoredEntries entries;
   const Task* tasks;
-  uint32_t blocks_per_tile;
-  uint32_t row_bytes;  ///< between the rows of x
+  Divisor blocks_per_tile;
+  int32_t row_bytes;  ///< between the rows of x
+  int32_t value_bytes;
   int lane_bits;
   int chunk;
   bool out_vectors;
@@ -37,9 +38,12 @@ __device__ Entry next_entry(const StoredEntries& entries, Walk& walk) {
 }
 
 template <class T>
-__device__ T value_of(const Product& product, const Entry& entry) {
-  if (entry.column < 0) return {};
-  return load_once(static_cast<const T*>(product.values) + entry.position * product.value_stride);
+__device__ T value_of(const RowsJob& job, const Entry& entry) {
+  const char* address =
+      static_cast<const char*>(job.product.values) + int64_t{entry.position} * job.value_bytes;
+  T value = {};
+  if (entry.column >= 0) value = load_once(reinterpret_cast<const T*>(address));
+  return value;
 }
 
 /// A thread's running results. A minimum is kept as the maximum of the negated terms.
@@ -109,8 +113,9 @@ __global__ void __launch_bounds__(1024, 1) spmm_rows(const __grid_constant__ Row
   const int lanes = 1 << job.lane_bits;
   const int lane = threadIdx.x & (lanes - 1);
   const int group = threadIdx.x >> job.lane_bits;
-  const uint32_t tile = job.across ? blockIdx.x % job.across : blockIdx.x / job.blocks_per_tile;
-  const uint32_t block = job.across ? blockIdx.x / job.across : blockIdx.x % job.blocks_per_tile;
+  uint32_t tile = job.blocks_per_tile.quotient(blockIdx.x);
+  uint32_t block = blockIdx.x - tile * job.blocks_per_tile.value;
+  if (job.across) tile ^= block, block ^= tile, tile ^= block;
   const uint32_t index = block * (blockDim.x >> job.lane_bits) + group;
 
   // The format never changes, so it can be read while the previous kernel is finishing.
@@ -120,7 +125,7 @@ __global__ void __launch_bounds__(1024, 1) spmm_rows(const __grid_constant__ Row
   Entry entry = next_entry(job.entries, walk);
   Entry upcoming = next_entry(job.entries, walk);
   device::await_previous_kernel();
-  T value = value_of<T>(product, entry);
+  T value = value_of<T>(job, entry);
 
   const auto feature = [&](int pack) { return ((tile * kPacks + pack) * lanes + lane) * kPack; };
   const char* x[kPacks];
@@ -141,7 +146,7 @@ __global__ void __launch_bounds__(1024, 1) spmm_rows(const __grid_constant__ Row
       const int32_t own_column = entry.column;
       const T own_value = value;
       entry = upcoming;
-      value = value_of<T>(product, entry);
+      value = value_of<T>(job, entry);
       upcoming = next_entry(job.entries, walk);
 #pragma unroll 1
       for (int first = 0; first < count; first += kUnroll) {
@@ -150,15 +155,14 @@ __global__ void __launch_bounds__(1024, 1) spmm_rows(const __grid_constant__ Row
 #pragma unroll
         for (int i = 0; i < kUnroll; ++i) {
           columns[i] = __shfl_sync(kWarp, own_column, first + i, lanes);
-          const uint64_t offset = uint64_t{static_cast<uint32_t>(columns[i])} * job.row_bytes;
 #pragma unroll
           for (int pack = 0; pack < kPacks; ++pack)
-            packs[i][pack] = columns[i] >= 0 ? load_kept<Pack<T, kPack>>(x[pack] + offset) : Pack<T, kPack>{};
+            packs[i][pack] = load_row<Pack<T, kPack>>(x[pack], columns[i], job.row_bytes);
         }
 #pragma unroll
         for (int i = 0; i < kUnroll; ++i) {
           const A factor = __shfl_sync(kWarp, sign * static_cast<A>(own_value), first + i, lanes);
-          if (!kSums && columns[i] < 0) continue;
+          if (columns[i] < 0) continue;
 #pragma unroll
           for (int k = 0; k < kPacks * kPack; ++k)
             totals.add(k, factor * static_cast<A>(packs[i][k / kPack].at[k % kPack]));
@@ -184,8 +188,9 @@ void RowsLaunch::run(const Context& context, const Product& product, const Store
   RowsJob job{.product = product,
               .entries = entries,
               .tasks = tasks,
-              .blocks_per_tile = static_cast<uint32_t>(count / schedule.rows_per_block),
-              .row_bytes = static_cast<uint32_t>(product.x.row_stride * size_of(product.dtype)),
+              .blocks_per_tile = Divisor(static_cast<uint32_t>(count / schedule.rows_per_block)),
+              .row_bytes = static_cast<int32_t>(product.x.row_stride * size_of(product.dtype)),
+              .value_bytes = static_cast<int32_t>(product.value_stride * size_of(product.dtype)),
               .lane_bits = std::countr_zero<unsigned>(lanes),
               .chunk = schedule.piece > 0 ? std::min(lanes, schedule.piece) : lanes,
               .out_vectors = out_vectors,
@@ -197,8 +202,9 @@ void RowsLaunch::run(const Context& context, const Product& product, const Store
       const int threads = schedule.rows_per_block * lanes;
       const int shared = threads / 32 * lanes * features * static_cast<int>(sizeof(Accumulator<T>));
       const int64_t tiles = ceil_div(product.width, lanes * features);
-      if (schedule.across) job.across = tiles;
-      device::launch(context, {tiles * job.blocks_per_tile, threads, shared}, kernel, job);
+      job.across = schedule.across;
+      if (job.across) job.blocks_per_tile = Divisor(tiles);
+      device::launch(context, {tiles * count / schedule.rows_per_block, threads, shared}, kernel, job);
     };
     if (!x_vectors) {
       return launch(product.sums() ? spmm_rows<T, 1, kScalars, 4, true> : spmm_rows<T, 1, kScalars, 4, false>,
