@@ -23,9 +23,6 @@ void in_parallel(int64_t count, int64_t work, const Visit& visit) {
   for (std::future<void>& other : others) other.get();
 }
 
-/// Memory for a format, which any stream may use.
-Tensor allocate(int64_t bytes, Device device);
-
 /// The items 0, 1, 2... in order of their keys, and where each key's begin. Equal keys keep their order.
 struct Grouped {
   Indices offsets;

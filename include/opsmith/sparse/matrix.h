@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
+#include "opsmith/format_memory.h"
 #include "opsmith/prepared.h"
-#include "opsmith/tensor.h"
 
 namespace opsmith::sparse {
 
@@ -13,13 +13,6 @@ namespace opsmith::sparse {
 inline constexpr int64_t kLargestCount = INT32_MAX;
 
 using Indices = std::vector<int32_t>;
-
-/// A copy on `device` that is ready on return. Any stream may read it, since freeing it waits for the device.
-Tensor upload_bytes(const void* data, int64_t bytes, Device device);
-template <class T>
-Tensor upload(const std::vector<T>& items, Device device) {
-  return upload_bytes(items.data(), static_cast<int64_t>(items.size() * sizeof(T)), device);
-}
 
 class Pattern;
 

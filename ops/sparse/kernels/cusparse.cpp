@@ -5,7 +5,6 @@
 
 #include "../estimate.h"
 #include "../host.h"
-#include "cuda/event.h"
 
 namespace opsmith::sparse {
 namespace {
@@ -41,7 +40,11 @@ struct CooRows : Prepared::Format {
 
 /// Preprocessing binds a descriptor to a buffer, which calls may also write. So they take turns with both.
 struct Preprocessed : Prepared::Format {
-  explicit Preprocessed(SparseDescriptor made) : matrix(std::move(made)) {}
+  explicit Preprocessed(SparseDescriptor made) : matrix(std::move(made)) {
+    cudaEvent_t event = nullptr;
+    OPSMITH_CUDA(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    last_use = {event, [](cudaEvent_t raw) { OPSMITH_CUDA(cudaEventDestroy(raw)); }};
+  }
 
   template <class Work>
   void in_turn(const Context& context, const Work& work) const {
@@ -49,13 +52,13 @@ struct Preprocessed : Prepared::Format {
     if (context.capturing()) return work();
     OPSMITH_CUDA(cudaStreamWaitEvent(context.stream, last_use.get()));
     work();
-    last_use.record(context.stream);
+    OPSMITH_CUDA(cudaEventRecord(last_use.get(), context.stream));
   }
 
   SparseDescriptor matrix;
   Tensor buffer;
   mutable std::mutex mutex;
-  mutable Event last_use;
+  vendor::Handle<cudaEvent_t> last_use;
 };
 
 struct Scalars {
@@ -170,7 +173,7 @@ class Spmm {
     OPSMITH_CUSPARSE(cusparseSpMM_bufferSize, vendor::cusparse(context), kAsIs, kAsIs, scalars.one(),
                      made.matrix.get(), x.get(), scalars.zero(), out.get(), scalars.type(), algorithm_,
                      &bytes);
-    made.buffer = allocate(static_cast<int64_t>(bytes), context.device);
+    made.buffer = format_memory(static_cast<int64_t>(bytes), context.device);
     OPSMITH_CUSPARSE(cusparseSpMM_preprocess, vendor::cusparse(context), kAsIs, kAsIs, scalars.one(),
                      made.matrix.get(), x.get(), scalars.zero(), out.get(), scalars.type(), algorithm_,
                      made.buffer.data);
@@ -204,7 +207,7 @@ struct Sddmm {
     size_t bytes = 0;
     OPSMITH_CUSPARSE(cusparseSDDMM_bufferSize, vendor::cusparse(context), kAsIs, kAsIs, scalars.one(),
                      x.get(), y.get(), scalars.zero(), made.matrix.get(), scalars.type(), kAlgorithm, &bytes);
-    made.buffer = allocate(static_cast<int64_t>(bytes), context.device);
+    made.buffer = format_memory(static_cast<int64_t>(bytes), context.device);
     OPSMITH_CUSPARSE(cusparseSDDMM_preprocess, vendor::cusparse(context), kAsIs, kAsIs, scalars.one(),
                      x.get(), y.get(), scalars.zero(), made.matrix.get(), scalars.type(), kAlgorithm,
                      made.buffer.data);

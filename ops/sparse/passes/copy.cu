@@ -1,5 +1,4 @@
 // Moving elements without looking at them: values into another order, and dense operands into rows.
-#include "cuda/device.h"
 #include "each.cuh"
 #include "passes.h"
 
@@ -55,7 +54,6 @@ void gather(const Context& context, const TensorView& from, const TensorView& or
          " entries");
   expect(from.device == order.device, "values is on ", from.device, ", but the indices are on ",
          order.device);
-  const DeviceGuard guard(context.device);
   const GatherJob job{{from.data, from.strides[0]}, order.as<int32_t>(), to.data, order.numel()};
   visit_bits(from.dtype, [&]<class Bits>(std::type_identity<Bits>) { for_each_element<Bits>(context, job); });
 }
