@@ -24,6 +24,10 @@ nb::object run_or_hand_over(const Op& op, const nb::args& args, nb::handle kwarg
     // A meta tensor, or one inside vmap, looks plain until its memory is asked for.
     if (nb::object result = hand_over(nb::find(op), args, kwargs)) return result;
     throw;
+  } catch (const InvalidArgument&) {
+    // The values of a sparse matrix aren't among the arguments, so their gradient shows only now.
+    if (nb::object result = hand_over(nb::find(op), args, kwargs)) return result;
+    throw;
   }
 }
 

@@ -6,7 +6,7 @@ import torch
 
 from opsmith.spec import Case, Spec, sparse
 
-from . import cases, reference
+from . import cases, gradients, reference
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -24,6 +24,7 @@ spmm = Spec(
     reference.product,
     list(cases.product_cases()),
     FLOATS,
+    backward=gradients.of_product,
     error_scale=reference.product_scale,
     from_sizes=lambda width, *, A: cases.product(width, A=A),
     peers={"torch": reference.fast_product},
@@ -33,6 +34,7 @@ sddmm = Spec(
     reference.sampled,
     list(cases.sampled_cases()),
     FLOATS,
+    backward=gradients.of_sampled,
     error_scale=reference.sampled_scale,
     from_sizes=lambda width, *, A: cases.sampled(width, A=A),
     peers={"torch": reference.fast_sampled},

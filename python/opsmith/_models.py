@@ -61,27 +61,42 @@ def introduce(function: Callable[..., Any]) -> None:
     """The same for the function of an operator that is loaded later."""
     _functions.add(function)
     for step in _steps:
-        step(function)
+        with _harmless():
+            step(function)
 
 
-def _meet_torch() -> None:
+@contextmanager
+def _harmless() -> Iterator[None]:
+    """An import of PyTorch must go on working, whatever its version."""
     try:
-        from opsmith._torch import handover, library
-
-        core.watch_torch(handover.take)
-        for operator in filter(library.can_register, core.operators()):
-            library.registered(operator)
-    except Exception as error:  # `import torch` must go on working
-        warnings.warn(f"Opsmith's operators can't be registered with this PyTorch: {error}", stacklevel=2)
-    else:
-        _for_every_function(lambda f: library.can_register(op := operator_of(f)) and library.registered(op))
+        yield
+    except Exception as error:
+        warnings.warn(f"Opsmith's operators can't be registered with this PyTorch: {error!r}", stacklevel=1)
 
 
+@_harmless()
+def _meet_torch() -> None:
+    from opsmith._torch import handover, library
+
+    core.watch_torch(handover.take)
+    for operator in core.operators():
+        library.registered(operator)
+    _for_every_function(lambda function: library.registered(operator_of(function)))
+
+
+@_harmless()
 def _meet_dynamo() -> None:
     import torch
 
-    # Dynamo then calls them with fake tensors, which are handed over to the registered operators.
-    _for_every_function(torch.compiler.allow_in_graph)
+    from opsmith._torch import sparse
+
+    def allow(function: Callable[..., Any]) -> None:
+        # Dynamo then calls it with fake tensors, which are handed over to the registered operator.
+        if all(parameter["kind"] != "prepared" for parameter in operator_of(function).parameters):
+            torch.compiler.allow_in_graph(function)
+
+    _for_every_function(allow)
+    sparse.teach_dynamo()
 
 
 def _for_every_function(step: Callable[[Callable[..., Any]], Any]) -> None:

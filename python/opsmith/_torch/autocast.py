@@ -40,7 +40,7 @@ def call_cast(entry: Registered, arguments: Arguments, device: str) -> Any:
 
 
 def _takes(entry: Registered, arguments: Arguments, names: list[str], dtype: torch.dtype | None) -> bool:
-    described = placeholders(arguments, on_host=not core.gpus())
+    described = placeholders(entry, arguments, on_host=not core.gpus())
     for name in names if dtype else ():
         x = described[name]
         described[name] = core.placeholder(x.shape, x.strides, 0, str(dtype), x.device)

@@ -8,14 +8,15 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from opsmith._native import core
-from opsmith._torch.library import Registered, can_register, registered
+from opsmith._torch.library import Registered, registered
 from opsmith._torch.signature import Arguments
+from opsmith._torch.sparse import slots_of
+from opsmith.sparse._arrays import adopt
+from opsmith.sparse._matrix import Matrix
 
 
 def take(operator: core.Operator, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
     """The call's result, or NotImplemented for the engine to run it, or to say what is wrong with it."""
-    if not can_register(operator):
-        return NotImplemented
     entry = registered(operator)
     signature = entry.signature
     names = signature.declared if kwargs is None else signature.positional
@@ -26,6 +27,8 @@ def take(operator: core.Operator, args: tuple[Any, ...], kwargs: dict[str, Any] 
         return NotImplemented
     arguments = {name: value for name, value in (given | (kwargs or {})).items() if value is not None}
     outputs = {name: arguments.pop(name) for name in signature.outputs if name in arguments}
+    if not _unpack_matrices(entry, arguments):
+        return NotImplemented
     inputs = signature.tensors(arguments)
     arrays = [*inputs.values(), *outputs.values()]
     all_torch = all(isinstance(array, Tensor) for array in arrays)
@@ -53,6 +56,21 @@ def take(operator: core.Operator, args: tuple[Any, ...], kwargs: dict[str, Any] 
 
             describe(entry, arguments)
         raise
+
+
+def _unpack_matrices(entry: Registered, arguments: Arguments) -> bool:
+    """False if the call isn't PyTorch's, or if a prepared argument isn't a sparse matrix."""
+    for name, parts in entry.signature.prepared.items():
+        if name not in arguments:
+            continue
+        matrix, dense = arguments.pop(name), entry.signature.tensors(arguments).values()
+        if not isinstance(matrix, Matrix) or not any(isinstance(x, Tensor) for x in (*dense, matrix.values)):
+            return False
+        arguments |= slots_of(name, matrix)
+        for part in parts:
+            array = arguments.get(part, getattr(matrix, part.removeprefix(f"{name}_")))
+            arguments[part] = array if isinstance(array, Tensor) else adopt(array, "torch")
+    return True
 
 
 def _has_gradient(value: object) -> bool:

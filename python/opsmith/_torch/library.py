@@ -11,13 +11,14 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opsmith._native import core
-from opsmith._torch import inheritance
+from opsmith._torch import inheritance, sparse
 from opsmith._torch.signature import Arguments, Signature
 
 if TYPE_CHECKING:
     from opsmith.spec import Spec
 
 _library = torch.library.Library("opsmith", "FRAGMENT")
+sparse.define_transposed_product(_library)
 _by_operator: dict[core.Operator, "Registered"] = {}
 _by_overload: dict[object, "Registered"] = {}
 _versions: Counter[str] = Counter()
@@ -32,10 +33,6 @@ def registered(target: core.Operator | str) -> "Registered":
                 entry = Registered(operator)
                 _by_operator[operator] = _by_overload[entry.overload] = entry
     return _by_operator[operator]
-
-
-def can_register(operator: core.Operator) -> bool:
-    return all(parameter["kind"] != "prepared" for parameter in operator.parameters)
 
 
 def registered_as(overload: object) -> "Registered | None":
@@ -64,6 +61,8 @@ class Registered:
 
     def run(self, arguments: Mapping[str, Any]) -> Any:
         """Straight to the engine."""
+        if self.signature.prepared:
+            arguments = self.signature.with_patterns(arguments, sparse.pattern_from)
         return inheritance.call(self.operator.call_directly, *map(arguments.get, self.signature.declared))
 
     def spec(self) -> "Spec | None":

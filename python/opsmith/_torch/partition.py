@@ -70,7 +70,7 @@ class Partitioner:
 
     def _note_other(self, node: Node) -> None:
         target: Any = node.target
-        if entry := registered_as(target):
+        if (entry := registered_as(target)) and not entry.signature.prepared:
             arguments = entry.signature.unpack(node.args) | dict(node.kwargs)
             try:
                 self._report.taken.append(self._taken(node, entry.name, arguments, is_choice=False))
@@ -78,7 +78,7 @@ class Partitioner:
                 self._leave(node, str(decline))
         elif operators.is_candidate(target):
             self._leave(node, _objection(node))
-        elif _RELATED.search(target.overloadpacket.__name__):
+        elif target.namespace != "opsmith" and _RELATED.search(target.overloadpacket.__name__):
             self._leave(node, "no operator of Opsmith's stands for it")
         else:
             self._report.others[str(target.overloadpacket)] += 1
@@ -151,7 +151,7 @@ class Partitioner:
         entry, values = registered(name), value(arguments)
         try:
             with tuning(False):
-                kernel = entry.operator.decide(**placeholders(_with_precision(name, values)))["kernel"]
+                kernel = entry.operator.decide(**placeholders(entry, _with_precision(name, values)))["kernel"]
         except (TypeError, ValueError, core.Unsupported) as error:
             raise Declined(str(error)) from error
         slow = {each.name for each in entry.operator.kernels() if each.baseline and each.device == "cuda"}

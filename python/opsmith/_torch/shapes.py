@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from opsmith._frameworks import dtype_name
 from opsmith._native import core
 from opsmith._specs import call_with
+from opsmith._torch import sparse
 from opsmith._torch.library import Registered
 from opsmith._torch.signature import Arguments
 
@@ -32,14 +33,21 @@ def example(value: Any) -> Any:
     return node.pytype(known)
 
 
-def placeholders(arguments: Mapping[str, Any], *, on_host: bool = False) -> Arguments:
-    """Arguments that the engine can describe, survey or decide, though not run."""
+def placeholders(entry: Registered, arguments: Mapping[str, Any], *, on_host: bool = False) -> Arguments:
+    """Arguments that the engine can describe, survey or decide, though not run.
+
+    A call with a sparse matrix is always moved to the host, where a stand-in for its pattern is.
+    """
 
     def placeholder(x: Tensor) -> core.Tensor:
-        device = "cpu" if on_host else str(x.device)
+        device = "cpu" if on_host or entry.signature.prepared else str(x.device)
         layout = example([x.shape, x.stride(), x.storage_offset()])
         return core.placeholder(layout[0], layout[1], layout[2], dtype_name(x.dtype), device)
 
+    def pattern(indptr: Tensor, indices: Tensor, columns: int) -> core.Pattern:
+        return sparse.pattern_of_sizes(*example([indptr.numel() - 1, columns, indices.numel()]))
+
+    arguments = entry.signature.with_patterns(arguments, pattern)
     return {name: placeholder(x) if isinstance(x, Tensor) else example(x) for name, x in arguments.items()}
 
 
@@ -49,7 +57,7 @@ def describe(entry: Registered, arguments: Mapping[str, Any]) -> list[tuple[str,
         if isinstance(value, Tensor) and dtype_name(value.dtype) == "complex32":
             raise TypeError(f"{entry.name}: {name} has a dtype that Opsmith doesn't support: complex32")
     # On the host, since a trace may be for a GPU that this machine lacks.
-    return entry.operator.survey(**placeholders(arguments, on_host=True))["outputs"]
+    return entry.operator.survey(**placeholders(entry, arguments, on_host=True))["outputs"]
 
 
 def empty_outputs(entry: Registered, arguments: Arguments) -> Tensor | tuple[Tensor, ...]:
@@ -83,8 +91,10 @@ def _symbols_in(value: Any) -> list[Any]:
     return [value] if isinstance(value, _SYMBOLS) else []
 
 
-def _shapes_by_reference(entry: Registered, arguments: Arguments) -> list[torch.Size] | None:
+def _shapes_by_reference(entry: Registered, arguments: Arguments) -> list[Any] | None:
     """The engine computes with numbers alone, but the spec's reference is PyTorch, which knows symbols."""
+    if entry.built_in and entry.name in sparse.SHAPES:
+        return [sparse.SHAPES[entry.name](arguments)]
     if (spec := entry.spec()) is None:
         return None
     try:

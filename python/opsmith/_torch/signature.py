@@ -1,13 +1,14 @@
 """An operator's declaration as a schema, and its arguments on either side of PyTorch's dispatcher."""
 
 import keyword
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from opsmith._frameworks import dtype_name
 from opsmith._native import core
+from opsmith._torch.sparse import PATTERN_SLOTS
 
 #: A call's arguments by name, `kernel` among them. One that is left out is absent, and never None.
 Arguments = dict[str, Any]
@@ -32,18 +33,29 @@ class Signature:
 
     def __init__(self, operator: core.Operator) -> None:
         parameters = operator.parameters
+
+        def named(*kinds: str) -> list[str]:
+            return [p["name"] for p in parameters if p["kind"] in kinds]
+
         self.declared = [p["name"] for p in parameters] + ["kernel"]
-        self.inputs = [p["name"] for p in parameters if p["kind"] == "input"]
-        self.outputs = [p["name"] for p in parameters if p["kind"] == "output"]
-        self._dtypes = [p["name"] for p in parameters if p["kind"] == "dtype"]
-        self._lists = [p["name"] for p in parameters if p["kind"] == "integers"]
-        passed = [p for p in parameters if p["kind"] != "output"]
-        self.positional = [p["name"] for p in passed]
-        self._worded = [p["name"] for p in passed if p["words"] and _TYPES[p["kind"]] != "str"]
-        self._types = {
-            p["name"]: _TYPES[p["kind"]] + ("" if p["required"] and p["name"] not in self._worded else "?")
-            for p in passed
-        } | dict.fromkeys(["kernel", *(name + _WORD for name in self._worded)], "str?")
+        self.inputs, self.outputs = named("input", "part"), named("output")
+        #: Each prepared parameter, with the inputs that are its attributes, such as a matrix's values.
+        self.prepared = {
+            owner: [part for part in named("part") if part.startswith(f"{owner}_")]
+            for owner in named("prepared")
+        }
+        self.positional = named(*_TYPES, "prepared")
+        self._dtypes, self._lists = named("dtype"), named("integers")
+        self._worded = [p["name"] for p in parameters if p["words"] and _TYPES[p["kind"]] != "str"]
+        self._types: dict[str, str] = {}
+        for p in parameters:
+            name, mark = p["name"], "" if p["required"] and p["name"] not in self._worded else "?"
+            if name in self.prepared:
+                self._types |= {name + suffix: kind + mark for suffix, kind in PATTERN_SLOTS.items()}
+                self._types |= dict.fromkeys(self.prepared[name], "Tensor" + mark)
+            elif p["kind"] in _TYPES:
+                self._types[name] = _TYPES[p["kind"]] + mark
+        self._types |= dict.fromkeys(["kernel", *(name + _WORD for name in self._worded)], "str?")
         self.slots = list(self._types)
 
     def schema(self, name: str) -> str:
@@ -79,3 +91,11 @@ class Signature:
 
     def tensors(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         return {name: arguments[name] for name in self.inputs if name in arguments}
+
+    def with_patterns(self, arguments: Mapping[str, Any], make: Callable[..., object]) -> Arguments:
+        """Each prepared argument is made from its slots, and takes their place."""
+        joined = dict(arguments)
+        for name in self.prepared:
+            if f"{name}_indptr" in joined:
+                joined[name] = make(*(joined.pop(name + suffix) for suffix in PATTERN_SLOTS))
+        return joined

@@ -17,6 +17,10 @@ def framework_of(array: object) -> str:
     return next((_MODULES[package] for package in packages if package in _MODULES), "")
 
 
+def may_meet_torch(array: object) -> bool:
+    return framework_of(array) in ("torch", "numpy") and sys.modules.get("torch") is not None
+
+
 def device_of(array: Any) -> str:
     if framework_of(array) == "torch":
         return str(array.device)

@@ -23,6 +23,7 @@ class Structure:
         self._order = order  # where each entry was, if the pattern is a reordering
         self._views: dict[tuple[str, str], Any] = {}
         self._transposed: Structure | None = None
+        self.torch_indices: tuple[Any, Any] | None = None
         _live[pattern.address] = self
 
     @classmethod
@@ -36,6 +37,15 @@ class Structure:
             assert tensor is not None
             self._views[key] = _arrays.adopt(tensor, key[1])
         return self._views[key]
+
+    def make_torch_indices(self) -> tuple[Any, Any]:
+        """`indptr` and `indices` as PyTorch's operators take them, and as a backward pass may keep them."""
+        import torch
+
+        with torch.inference_mode(False):
+            indptr, indices = (_arrays.adopt(x, "torch") for x in (self.pattern.indptr, self.pattern.indices))
+        self.torch_indices = indptr, indices
+        return self.torch_indices
 
     def transposed(self, like: object) -> "Structure":
         if not self._transposed:
@@ -62,6 +72,9 @@ class Matrix:
     def __init__(self, structure: Structure, values: Any) -> None:
         _expect_values(values, structure)
         self._structure, self._prepared, self._values = structure, structure.pattern, values
+        # Now, since torch.compile can read them but not make them.
+        if not structure.torch_indices and _arrays.may_meet_torch(values):
+            structure.make_torch_indices()
 
     @property
     def shape(self) -> tuple[int, int]:
