@@ -10,15 +10,17 @@ namespace opsmith::sparse {
 namespace {
 
 struct Decomposition : Prepared::Format {
-  Decomposition(const Pattern& pattern, const std::vector<Rule>& rules, const Storage& storage)
+  Decomposition(const Pattern& pattern, const std::vector<Rule>& rules, const Config& settings,
+                const Storage& storage)
       : rest(rules.empty() && storage.partitions == 0 ? StoredRows(pattern)
-                                                      : apply(pattern, rules, storage)) {}
+                                                      : apply(pattern, rules, settings, storage)) {}
 
-  StoredRows apply(const Pattern& pattern, const std::vector<Rule>& rules, const Storage& storage) {
+  StoredRows apply(const Pattern& pattern, const std::vector<Rule>& rules, const Config& settings,
+                   const Storage& storage) {
     Entries left(pattern);
-    for (const Rule& rule : rules) {
+    for (const Rule rule : rules) {
       const int64_t before = std::ssize(left.indices);
-      std::unique_ptr<Part> part = rule(left, pattern.device());
+      std::unique_ptr<Part> part = rule(left, settings, pattern.device());
       const int64_t removed = before - std::ssize(left.indices);
       expect<Error>(removed == (part ? part->entries : 0), "a rule removed ", removed,
                     " entries, but its part holds ", part ? part->entries : 0);
@@ -148,6 +150,7 @@ void Entries::remove(const std::vector<bool>& taken) {
 struct Composed::State {
   Text name;
   std::vector<Rule> rules;
+  Config settings;
   Storage storage;
   Config storage_key;
   Config assembly_key;
@@ -156,18 +159,22 @@ struct Composed::State {
   Scratch partials;
 
   const Assembly& assembly(const Context& context, const Pattern& pattern) const {
-    const Decomposition& decomposition = pattern.format(
-        context, name.c_str(), storage_key, [&] { return new Decomposition(pattern, rules, storage); });
+    const Decomposition& decomposition = pattern.format(context, name.c_str(), storage_key, [&] {
+      return new Decomposition(pattern, rules, settings, storage);
+    });
     return pattern.format(context, name.c_str(), assembly_key,
                           [&] { return new Assembly(pattern, decomposition, launch.schedule); });
   }
 };
 
-Composed::Composed(const Problem& problem, Planner& planner, const Text& name, std::vector<Rule> rules,
+Composed::Composed(const Problem& problem, Planner& planner, std::initializer_list<Rule> rules,
                    const Storage& storage, const Schedule& schedule) {
   require_valid(storage, schedule);
   const Config key{{"partitions", storage.partitions}, {"widest", storage.widest}, {"ell", storage.ell}};
-  State state{name, std::move(rules), storage, key, key, {schedule}};
+  State state{Text("parts"), rules, planner.config(), storage, key, key, {schedule}};
+  // A rule that is edited and loaded again has another address, so it doesn't find its old parts.
+  for (const Rule rule : rules)
+    state.name.add(" ", reinterpret_cast<intptr_t>(rule), " ", state.settings.text());
   state.assembly_key.add("rows_per_block", schedule.rows_per_block).add("piece", schedule.piece);
   const Assembly& assembly = state.assembly(planner.context(), problem.prepared<Pattern>("A"));
 
@@ -181,7 +188,6 @@ Composed::Composed(const Problem& problem, Planner& planner, const Text& name, s
     require(std::abs(stride) <= INT32_MAX / 8, "the values are ", stride, " elements apart");
     state.x = DenseRows(x, false, "x", planner);
     state.launch.x_vectors = state.x.vectors();
-    state.launch.out_vectors = has_vector_rows(problem["out"]);
     if (x.strides[1] != 1) allowance -= x.bytes();
   }
   if (assembly.shared_count > 0) {

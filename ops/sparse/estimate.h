@@ -1,17 +1,19 @@
 // Rough times of the sparse products, fitted on an H100. They choose what runs untuned and what is raced.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "opsmith/sparse/format.h"
 
 namespace opsmith::sparse {
 
+inline constexpr double kLaunchSeconds = 2.5e-6;
+inline constexpr double kGatheredBytesPerSecond = 8e12;
+inline constexpr double kBytesPerSecond = 2.5e12;
+
 /// Of a kernel that gathers a dense row from L2 for each entry.
 inline double gather_seconds(const Problem& problem) {
-  constexpr double kLaunchSeconds = 2.5e-6;
-  constexpr double kGatheredBytesPerSecond = 8e12;
-  constexpr double kBytesPerSecond = 2.5e12;
   const Layout& x = problem["x"];
   const int64_t row_bytes = round_up(x.shape[1] * size_of(x.dtype), 32);
   const double gathered = static_cast<double>(problem.prepared<Pattern>("A").nnz()) * row_bytes;

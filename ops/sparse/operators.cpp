@@ -1,7 +1,5 @@
 // The signatures of the sparse products, and the rules for their arguments.
-#include "opsmith/kernel.h"
-#include "opsmith/sparse/matrix.h"
-#include "opsmith/sparse/product.h"
+#include "passes/passes.h"
 
 namespace opsmith::sparse {
 namespace {
@@ -85,6 +83,7 @@ Product::Product(const Call& call)
       value_stride(call["A_values"].strides[0]),
       x(Dense::of(call["x"])),
       out(Dense::of(call["out"])),
+      out_vectors(has_vector_rows(call["out"])),
       indptr(call.prepared<Pattern>("A").indptr().as<int32_t>()) {}
 
 }  // namespace opsmith::sparse

@@ -1,4 +1,5 @@
 // The schedule that runs untuned.
+#include <algorithm>
 #include <bit>
 
 #include "passes/passes.h"

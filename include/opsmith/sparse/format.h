@@ -1,8 +1,6 @@
 // Formats that compose. Rules take the entries that suit them in turn, and CSR or hyb holds the rest.
 #pragma once
 
-#include <functional>
-
 #include "opsmith/kernel.h"
 #include "opsmith/sparse/matrix.h"
 #include "opsmith/sparse/product.h"
@@ -38,7 +36,8 @@ class Part {
 };
 
 /// Removes the entries that suit its format, and returns them as a part on `device`. Null if none do.
-using Rule = std::function<std::unique_ptr<Part>(Entries& left, Device device)>;
+/// `settings` is the kernel's configuration.
+using Rule = std::unique_ptr<Part> (*)(Entries& left, const Config& settings, Device device);
 
 /// How the entries that no rule takes are stored.
 struct Storage {
@@ -64,11 +63,11 @@ struct Schedule {
 /// A plan of spmm that runs a decomposition, on the host or a GPU. It is deterministic if its parts are.
 class Composed : public Plan {
  public:
-  /// The matrix keeps the parts under `name`, which must tell these rules and their settings from any others.
-  Composed(const Problem& problem, Planner& planner, const Text& name, std::vector<Rule> rules,
+  /// It declines a matrix if there are rules, and none of them takes anything.
+  Composed(const Problem& problem, Planner& planner, std::initializer_list<Rule> rules,
            const Storage& storage, const Schedule& schedule);
-  Composed(const Problem& problem, Planner& planner, const Text& name, std::vector<Rule> rules)
-      : Composed(problem, planner, name, std::move(rules), {}, Schedule::suited_to(problem)) {}
+  Composed(const Problem& problem, Planner& planner, std::initializer_list<Rule> rules)
+      : Composed(problem, planner, rules, {}, Schedule::suited_to(problem)) {}
   ~Composed() override;
 
   void prepare(const Context& context, const Call& call) const override;

@@ -49,6 +49,7 @@ struct Product {
   int64_t value_stride;
   Dense x;
   Dense out;
+  bool out_vectors;  ///< whether the output's rows are whole, aligned 16-byte vectors
   const int32_t* indptr;
   void* partials = nullptr;                   ///< rows of `width` accumulators
   const Destination* destinations = nullptr;  ///< one for each of the running part's `rows`
@@ -92,6 +93,32 @@ struct Product {
       static_cast<Accumulator<T>*>(partials)[~destination * width + feature] = total;
     }
   }
+
+#ifdef __CUDACC__
+  /// Stores the features that fill 16 bytes of T. `feature` and the width must be multiples of their number.
+  template <class T>
+  __device__ void store_vector(Destination destination, int64_t feature, const Accumulator<T>* totals) const {
+    constexpr int kCount = 16 / sizeof(T);
+    uint4 bits;
+    if (destination >= 0 && out_vectors) {
+      T elements[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) elements[i] = static_cast<T>(finish(destination, totals[i]));
+      memcpy(&bits, elements, sizeof bits);
+      __stcs(reinterpret_cast<uint4*>(&out.at<T>(destination, 0) + feature), bits);
+    } else if (destination >= 0) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) store<T>(destination, feature + i, totals[i]);
+    } else if (destination != kNowhere) {
+      auto* first = static_cast<Accumulator<T>*>(partials) + ~destination * width + feature;
+#pragma unroll
+      for (int i = 0; i < kCount; i += sizeof bits / sizeof *totals) {
+        memcpy(&bits, totals + i, sizeof bits);
+        *reinterpret_cast<uint4*>(first + i) = bits;
+      }
+    }
+  }
+#endif
 };
 
 }  // namespace opsmith::sparse

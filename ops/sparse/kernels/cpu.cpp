@@ -29,7 +29,7 @@ void offer_spmm(const Problem& problem, Offers& offers) {
 Plan* build_spmm(const Problem& problem, Planner& planner) {
   if (planner.config().text().empty()) return new OnCpu<DirectSpmm>;
   const Storage storage = storage_of(planner.config());
-  return new Composed(problem, planner, Text("rows"), {}, storage, {.piece = std::max(storage.widest, 4)});
+  return new Composed(problem, planner, {}, storage, {.piece = std::max(storage.widest, 4)});
 }
 
 const Kernel spmm({.name = "cpu", .operators = "spmm", .device = DeviceKind::cpu, .baseline = true},

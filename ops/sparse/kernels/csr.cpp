@@ -56,7 +56,7 @@ class Csr : public Composed {
   }
 
   Csr(const Problem& problem, Planner& planner)
-      : Composed(problem, planner, Text("rows"), {}, {}, schedule_of(planner.config())) {}
+      : Composed(problem, planner, {}, {}, schedule_of(planner.config())) {}
 };
 
 const KernelOf<Csr> kernel({.name = "cuda.csr", .operators = "spmm"});

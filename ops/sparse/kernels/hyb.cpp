@@ -27,7 +27,7 @@ class Bucketed : public Composed {
   }
 
   Bucketed(const Problem& problem, Planner& planner)
-      : Composed(problem, planner, Text("rows"), {}, storage_of(planner.config()),
+      : Composed(problem, planner, {}, storage_of(planner.config()),
                  schedule_for(problem, planner.config())) {}
 
  private:

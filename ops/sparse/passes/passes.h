@@ -34,11 +34,10 @@ struct StoredEntries {
   const int32_t* positions;  ///< in the values; null if the entries are the matrix's own
 };
 
-/// Computes each task's result. `vectors` says whether x, and then the output, have vector rows.
+/// Computes each task's result.
 struct RowsLaunch {
   Schedule schedule;
   bool x_vectors = false;
-  bool out_vectors = false;
 
   void run(const Context& context, const Product& product, const StoredEntries& entries, const Task* tasks,
            int64_t count) const;

@@ -3,7 +3,7 @@
 // the part of x that is being gathered stays in the caches.
 #include <bit>
 
-#include "group.cuh"
+#include "../passes/group.cuh"
 
 namespace opsmith::sparse {
 namespace {
@@ -17,7 +17,6 @@ struct RowsJob {
   int32_t value_bytes;
   int lane_bits;
   int chunk;
-  bool out_vectors;
   int lockstep;
   uint32_t across;
 };
@@ -84,26 +83,6 @@ struct Totals {
     }
   }
 };
-
-template <class T, int kPack>
-__device__ void store_pack(const RowsJob& job, Destination destination, int64_t feature,
-                           const Accumulator<T>* totals, Accumulator<T> sign) {
-  const Product& product = job.product;
-  if constexpr (sizeof(T) * kPack == 16) {
-    if (job.out_vectors && destination >= 0) {
-      Pack<T, kPack> pack;
-#pragma unroll
-      for (int i = 0; i < kPack; ++i)
-        pack.at[i] = static_cast<T>(product.finish(destination, sign * totals[i]));
-      uint4 bits;
-      memcpy(&bits, &pack, sizeof bits);
-      __stcs(reinterpret_cast<uint4*>(&product.out.at<T>(destination, 0) + feature), bits);
-      return;
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kPack; ++i) product.store<T>(destination, feature + i, sign * totals[i]);
-}
 
 /// A thread keeps kPacks packs of kPack features, and has the packs of kUnroll entries in flight.
 template <class T, int kPack, int kPacks, int kUnroll, bool kSums>
@@ -173,10 +152,14 @@ __global__ void __launch_bounds__(1024, 1) spmm_rows(const __grid_constant__ Row
 
   totals.share(task, lanes);
   if (destination == kNowhere) return;
+  for (A& total : totals.at) total *= sign;
 #pragma unroll
-  for (int pack = 0; pack < kPacks; ++pack) {
-    if (feature(pack) < product.width)
-      store_pack<T, kPack>(job, destination, feature(pack), totals.at + pack * kPack, sign);
+  for (int pack = 0; pack < kPacks && feature(pack) < product.width; ++pack) {
+    if constexpr (kPack > 1) {
+      product.store_vector<T>(destination, feature(pack), totals.at + pack * kPack);
+    } else {
+      product.store<T>(destination, feature(pack), totals.at[pack]);
+    }
   }
 }
 
@@ -193,7 +176,6 @@ void RowsLaunch::run(const Context& context, const Product& product, const Store
               .value_bytes = static_cast<int32_t>(product.value_stride * size_of(product.dtype)),
               .lane_bits = std::countr_zero<unsigned>(lanes),
               .chunk = schedule.piece > 0 ? std::min(lanes, schedule.piece) : lanes,
-              .out_vectors = out_vectors,
               .lockstep = schedule.lockstep};
   visit_real(product.dtype, [&]<class T>(std::type_identity<T>) {
     constexpr int kPack = 16 / sizeof(T);

@@ -1,0 +1,3 @@
+from opsmith.spec import Spec
+
+spec = Spec.like("spmm")

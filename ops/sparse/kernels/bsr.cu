@@ -1,0 +1,182 @@
+// Full blocks on tensor cores, composed with CSR for the other entries. A warp takes a stretch of one row of
+// blocks and 64 features, straight from global memory: an MMA doesn't mind which of its k and n is which, so
+// they are numbered to make each lane's loads and stores adjacent.
+#include "../blocks.h"
+#include "../estimate.h"
+#include "../passes/group.cuh"
+#include "opsmith/device/mma_sync.cuh"
+
+namespace opsmith::sparse {
+namespace {
+
+constexpr int kMmaRows = 16;
+constexpr int kFeatures = 64;
+constexpr int kWarps = 4;
+constexpr int kLongestStretch = 128;  // blocks
+constexpr int kHeights[] = {16, 32};
+
+struct Stretch {
+  int32_t begin;
+  int32_t end;
+};
+
+struct BlocksJob {
+  Product product;
+  const Stretch* stretches;
+  const int32_t* columns;
+  const int32_t* starts;
+  int64_t tiles;
+  int64_t warps;
+};
+
+/// Four adjacent values, as two pairs.
+__device__ uint2 load_values(const Product& product, int32_t position) {
+  const uint16_t* first = static_cast<const uint16_t*>(product.values) + position;
+  if (reinterpret_cast<uintptr_t>(first) % sizeof(uint2) == 0) return *reinterpret_cast<const uint2*>(first);
+  return {first[0] | uint32_t{first[1]} << 16, first[2] | uint32_t{first[3]} << 16};
+}
+
+template <class T, int kMmas>
+__global__ void __launch_bounds__(kWarps * 32) spmm_blocks(const __grid_constant__ BlocksJob job) {
+  const Product& product = job.product;
+  const int64_t warp = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
+  device::await_previous_kernel();
+  if (warp >= job.warps) return;
+  const int64_t index = warp / job.tiles;
+  const int64_t left = warp % job.tiles * kFeatures;
+  const int quad = threadIdx.x % 32 / 4;
+  const int in_quad = threadIdx.x % 4;
+  const int64_t loaded = left + 8 * quad < product.width ? left + 8 * quad : left;
+
+  // MMA n covers the features 8·c + n, for its eight columns c.
+  float sums[kMmas][8][4] = {};
+  const Stretch stretch = job.stretches[index];
+#pragma unroll 2
+  for (int64_t block = stretch.begin; block < stretch.end; ++block) {
+    Pack<uint32_t, 4> x[4];
+#pragma unroll
+    for (int k = 0; k < 4; ++k)
+      x[k] =
+          reinterpret_cast<Pack<uint32_t, 4>&>(product.x.at<T>(job.columns[block] + 4 * in_quad + k, loaded));
+#pragma unroll
+    for (int mma = 0; mma < kMmas; ++mma) {
+      const int32_t* starts = job.starts + (block * kMmas + mma) * kMmaRows + quad;
+      const uint2 upper = load_values(product, starts[0] + 4 * in_quad);
+      const uint2 lower = load_values(product, starts[8] + 4 * in_quad);
+#pragma unroll
+      for (int n = 0; n < 8; ++n) {
+        const uint32_t halves = n % 2 ? 0x7632 : 0x5410;
+        device::mma_sync<T>(sums[mma][n], {upper.x, lower.x, upper.y, lower.y},
+                            __byte_perm(x[0].at[n / 2], x[1].at[n / 2], halves),
+                            __byte_perm(x[2].at[n / 2], x[3].at[n / 2], halves));
+      }
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < kMmas * 4; ++i) {
+    const int64_t feature = left + 8 * (2 * in_quad + i % 2);
+    if (feature >= product.width) continue;
+    float totals[8];
+#pragma unroll
+    for (int n = 0; n < 8; ++n) totals[n] = sums[i / 4][n][i % 4];
+    product.store_vector<T>(product.destinations[index * kMmas * kMmaRows + i / 2 * 8 + quad], feature,
+                            totals);
+  }
+}
+
+class Blocks : public Part {
+ public:
+  /// It must be the first rule, so that a row's adjacent entries have adjacent values.
+  static std::unique_ptr<Part> take(Entries& left, const Config& settings, Device device) {
+    const auto height = static_cast<int>(settings["height"]);
+    const FullBlocks found(left.indptr, left.indices, height);
+    if (found.columns.empty()) return nullptr;
+    std::vector<bool> taken(left.indices.size());
+    for (const int32_t start : found.starts) std::fill_n(taken.begin() + start, kBlockWidth, true);
+    left.remove(taken);
+    return std::make_unique<Blocks>(found, height, device);
+  }
+
+  Blocks(const FullBlocks& found, int height, Device device)
+      : height_(height), columns_(upload(found.columns, device)), starts_(upload(found.starts, device)) {
+    name = Text("BSR with ", found.columns.size(), " blocks of ", height, "x", kBlockWidth);
+    entries = slots = found.entries();
+    std::vector<Stretch> stretches;
+    for (int32_t down = 0; down + 1 < std::ssize(found.offsets); ++down) {
+      for (int32_t begin = found.offsets[down]; begin < found.offsets[down + 1]; begin += kLongestStretch) {
+        stretches.push_back({begin, std::min(begin + kLongestStretch, found.offsets[down + 1])});
+        for (int row = 0; row < height; ++row) rows.push_back(down * height + row);
+      }
+    }
+    stretches_ = upload(stretches, device);
+  }
+
+  void run(const Context& context, const Product& product) const override {
+    const int64_t tiles = ceil_div(product.width, kFeatures);
+    const BlocksJob job{
+        product, stretches_.as<Stretch>(),          columns_.as<int32_t>(), starts_.as<int32_t>(),
+        tiles,   std::ssize(rows) / height_ * tiles};
+    const bool tall = height_ > kMmaRows;
+    const auto kernel = product.dtype == DType::float16
+                            ? (tall ? spmm_blocks<__half, 2> : spmm_blocks<__half, 1>)
+                            : (tall ? spmm_blocks<__nv_bfloat16, 2> : spmm_blocks<__nv_bfloat16, 1>);
+    device::launch(context, {ceil_div(job.warps, kWarps), kWarps * 32}, kernel, job);
+  }
+
+ private:
+  int height_;
+  Tensor columns_;
+  Tensor starts_;
+  Tensor stretches_;
+};
+
+/// The entries in full blocks of each height.
+struct Census : Prepared::Format {
+  explicit Census(const Pattern& pattern) {
+    const Indices indices = pattern.host_indices();
+    for (const int height : kHeights)
+      entries.push_back(FullBlocks(pattern.host_indptr(), indices, height).entries());
+  }
+
+  std::vector<int64_t> entries;
+};
+
+class Bsr : public Composed {
+ public:
+  static void offer(const Problem& problem, Offers& offers) {
+    const Layout& x = problem["x"];
+    require(is_half(x.dtype), "tensor cores would round ", x.dtype);
+    require(reduce_of(problem) <= Reduce::mean, "tensor cores only sum");
+    require(has_vector_rows(x), "x is ", x, ", whose rows aren't whole, aligned 16-byte vectors");
+    require(problem["A_values"].contiguous(), "the matrix's values aren't contiguous");
+    const auto& pattern = problem.prepared<Pattern>("A");
+    require(pattern.longest_row() >= kBlockWidth, "no row has ", kBlockWidth, " entries");
+    const Census& census =
+        pattern.format(offers.context(), "full blocks", {}, [&] { return new Census(pattern); });
+    require(census.entries[0] > 0, "the matrix has no full block of ", kHeights[0], "x", kBlockWidth);
+    for (size_t i = 0; i < std::size(kHeights); ++i) {
+      if (census.entries[i] > 0)
+        offers.add({{"height", kHeights[i]}}, seconds(problem, census.entries[i], kHeights[i]));
+    }
+  }
+
+  Bsr(const Problem& problem, Planner& planner) : Composed(problem, planner, {Blocks::take}) {
+    planner.uses_tensor_cores();
+  }
+
+ private:
+  static double seconds(const Problem& problem, int64_t in_blocks, int height) {
+    constexpr double kCostOfABlockInRows = 3;
+    const double share = static_cast<double>(in_blocks) / problem.prepared<Pattern>("A").nnz();
+    const double gathered = gather_seconds(problem) - kLaunchSeconds;
+    const double combining =
+        share < 1 ? 2 * kLaunchSeconds + 9.0 * problem["out"].bytes() / kBytesPerSecond : 0;
+    return kLaunchSeconds + gathered * (1 - share + share * kCostOfABlockInRows / height) + combining;
+  }
+};
+
+const KernelOf<Bsr> kernel({.name = "cuda.bsr", .operators = "spmm", .rank = 3});
+
+}  // namespace
+}  // namespace opsmith::sparse
