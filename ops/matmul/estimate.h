@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "passes/pack.h"
 
@@ -10,13 +11,20 @@ namespace opsmith::estimate {
 
 inline constexpr double kBytesPerSecond = 2.8e12;
 inline constexpr double kLaunchSeconds = 2e-6;
-inline constexpr double kClockHertz = 1.55e9;  // what is left under sustained load
+inline constexpr double kClockHertz = 1.75e9;
+
+/// The time of things that run side by side: a little over the slowest, and more so as they come close.
+inline double overlapped(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += time * time * time * time;
+  return std::sqrt(std::sqrt(sum));
+}
 
 /// The FLOP/s that a good kernel reaches for these operands.
 inline double peak_flops(const Gemm& gemm) {
   const DType dtype = gemm.a.dtype;
-  if (is_half(dtype)) return 700e12;
-  if (size_of(dtype) == 1) return 1200e12;
+  if (is_half(dtype)) return 790e12;
+  if (size_of(dtype) == 1) return 1420e12;
   return dtype == DType::float32 && gemm.precision != Precision::highest ? 330e12 : 50e12;
 }
 
@@ -38,9 +46,9 @@ inline double vendor(const Problem& problem, const Gemm& gemm, int alignment) {
   const double flops =
       problem.flops() * padded /
       static_cast<double>(std::max<int64_t>(gemm.out.rows * gemm.out.columns * gemm.batches(), 1));
-  const double per_matrix = 2e-9 * static_cast<double>(gemm.batches());
-  return 2.2 * kLaunchSeconds +
-         1.05 * std::max({flops / rate, problem.bytes() / kBytesPerSecond, per_matrix});
+  const double per_matrix = 3e-9 * static_cast<double>(gemm.batches());
+  return 1.6 * kLaunchSeconds +
+         std::max({flops / rate, 1.05 * problem.bytes() / kBytesPerSecond, per_matrix});
 }
 
 /// The time of an extra pass that moves this many bytes.

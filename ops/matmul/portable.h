@@ -6,10 +6,6 @@
 
 namespace opsmith {
 
-/// Small blocks numbered below this start while the kernel before is still running, and so gain by
-/// prefetching.
-inline constexpr uint32_t kFirstWave = 1024;
-
 /// They number their blocks in 32 bits, and take the batch from a single GemmCall.
 inline void require_one_grid(const Gemm& gemm, int64_t blocks) {
   require(gemm.batch.size() <= 2, "the batch dimensions ", gemm.batch, " don't merge into two");

@@ -1,4 +1,5 @@
-// Activations in a dozen instructions or fewer, within about 2e-7·|x| of the exact ones.
+// Activations in a dozen instructions or fewer, within about 2e-7·|x| of the exact ones. Both GELUs cancel
+// to exactly zero far to the left, as PyTorch's do, so that a gate times infinity is NaN in the same places.
 #pragma once
 
 #include "opsmith/activation.h"
@@ -28,17 +29,17 @@ __device__ inline float normal_cdf(float x) {
 #pragma unroll
   for (int i = 1; i < 9; ++i) exponent = fmaf(exponent, fabsf(x), kFit[i]);
   const float tail = quick_exp2(exponent);
-  return x < 0 ? tail : 1 - tail;
+  return 0.5f + copysignf(0.5f - tail, x);
 }
 
 template <Activation kActivation>
 __device__ float quick_activate(float x) {
   constexpr float kLog2E = 1.44269504f;
-  constexpr float kTanhScale = -2 * 0.797884561f * kLog2E;
+  constexpr float kTanhScale = 2 * 0.797884561f * kLog2E;
   if constexpr (kActivation == Activation::relu) return x < 0 ? 0 : x;
   if constexpr (kActivation == Activation::gelu) return x * normal_cdf(x);
   if constexpr (kActivation == Activation::gelu_tanh) {
-    return x * falling_sigmoid(x * fmaf(x * x, kTanhScale * 0.044715f, kTanhScale));
+    return x * (1 - falling_sigmoid(x * fmaf(x * x, kTanhScale * 0.044715f, kTanhScale)));
   }
   if constexpr (kActivation == Activation::silu) return x * falling_sigmoid(x * -kLog2E);
   if constexpr (kActivation == Activation::sigmoid) return falling_sigmoid(x * -kLog2E);

@@ -1,168 +1,170 @@
-// What happens to a product's sums while they are still in registers.
+// What happens to a tile's sums between the registers and memory.
 #pragma once
 
 #include "opsmith/device/activation.cuh"
-#include "opsmith/device/hopper_parameters.h"
+#include "opsmith/device/fragment_store.cuh"
+#include "opsmith/device/held_vector.cuh"
 #include "opsmith/device/launch.h"
 
 namespace opsmith::device {
 
-/// The 16 rows that one warp holds of a piece of a tile, laid out as in Accumulators.
-template <int kColumns>
-struct Fragment {
-  static constexpr int kGroups = kColumns / 8;
-
-  float* values;
-  BatchIndex batch;
-  int first_row;
-  int first_column;
-  int rows;  ///< of the whole output
-  int columns;
-
-  __device__ int lane() const { return threadIdx.x % 32; }
-  __device__ int row(int half) const { return first_row + lane() / 4 + 8 * half; }
-  __device__ int column(int group) const { return first_column + 8 * group + 2 * (lane() % 4); }
-  __device__ bool inside() const { return first_row < rows && first_column < columns; }
-
-  __device__ Fragment moved(float* other_values, int down, int right) const {
-    return {other_values, batch, first_row + down, first_column + right, rows, columns};
-  }
-
-  /// Sets each value to `function(value, element)`, for an operand with one element for each row.
-  template <class Function>
-  __device__ void combine_by_row(const MatrixView& operand, const Function& function) const {
-    const float by_half[] = {operand.load<float>(batch, min(row(0), rows - 1), 0),
-                             operand.load<float>(batch, min(row(1), rows - 1), 0)};
-#pragma unroll
-    for (int i = 0; i < 4 * kGroups; ++i) values[i] = function(values[i], by_half[i / 2 % 2]);
-  }
-
-  /// The same for an operand with one element for each column.
-  template <class Function>
-  __device__ void combine_by_column(const MatrixView& operand, const Function& function) const {
-    // The lanes share the loads and trade by shuffle, so the dtype is looked at once for 32 columns.
-    float held[(kColumns + 31) / 32];
-    load_columns(operand, held);
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-#pragma unroll
-      for (int e = 0; e < 2; ++e) {
-        const float element = __shfl_sync(~0u, held[group / 4], group % 4 * 8 + lane() % 4 * 2 + e);
-        values[4 * group + e] = function(values[4 * group + e], element);
-        values[4 * group + 2 + e] = function(values[4 * group + 2 + e], element);
-      }
-    }
-  }
-
-  /// Adds `factor` times an operand: a vector, or a row-major matrix whose pairs of columns are aligned.
-  __device__ void add(const MatrixView& operand, float factor) const {
-    const auto add_element = [=](float value, float element) { return fmaf(factor, element, value); };
-    if (operand.column_stride == 0) {
-      combine_by_row(operand, add_element);
-    } else if (operand.row_stride == 0) {
-      combine_by_column(operand, add_element);
-    } else if (operand.dtype == DType::float32) {
-      add_pairs<float, float2>(operand, factor, [](float2 pair) { return pair; });
-    } else if (operand.dtype == DType::bfloat16) {
-      add_pairs<uint16_t, uint32_t>(operand, factor, [](uint32_t pair) {
-        return float2{__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
-      });
-    } else {
-      add_pairs<uint16_t, uint32_t>(operand, factor, [](uint32_t pair) {
-        return __half22float2(reinterpret_cast<const __half2&>(pair));
-      });
-    }
-  }
-
-  /// Asks the caches for `width` columns of an operand that `add` will read once the product is done.
-  __device__ void prefetch(const MatrixView& operand, int width) const {
-    if (!operand.data || operand.column_stride != 1) return;
-    const int size = operand.dtype == DType::float32 ? 4 : 2;
-    const int my_row = first_row + lane() / 2;
-    const char* start =
-        static_cast<const char*>(operand.data) + operand.offset(batch, my_row, first_column) * size;
-    const int bytes = my_row < rows ? min(width, columns - first_column) * size : 0;
-    if (operand.row_stride == 0) {
-      if (32 * lane() < bytes) asm volatile("prefetch.global.L1 [%0];" ::"l"(start + 32 * lane()));
-      return;
-    }
-#pragma unroll 1
-    for (int at = lane() % 2 * 128; at < bytes; at += 256) prefetch_to_l2(start + at);
-  }
-
- private:
-  template <int kCount>
-  __device__ void load_columns(const MatrixView& operand, float (&held)[kCount]) const {
-    const auto load = [&]<class T>(const T* vector) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        held[i] = static_cast<float>(
-            vector[min(first_column + 32 * i + lane(), columns - 1) * operand.column_stride]);
-      }
-    };
-    if (operand.dtype == DType::float32) return load(operand.at<float>(batch));
-    if (operand.dtype == DType::bfloat16) return load(operand.at<__nv_bfloat16>(batch));
-    load(operand.at<__half>(batch));
-  }
-
-  template <class T, class Pair, class Widen>
-  __device__ void add_pairs(const MatrixView& operand, float factor, const Widen& widen) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto* pairs =
-          reinterpret_cast<const Pair*>(operand.at<T>(batch, min(row(half), rows - 1), column(0)));
-      const int columns_left = columns - column(0);
-      if (sizeof(Pair) > 4) __syncwarp();  // bounds the loads in flight, and so their registers
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        const float2 pair = widen(8 * group < columns_left ? pairs[4 * group] : Pair{});
-        float* two = values + 4 * group + 2 * half;
-        two[0] = fmaf(factor, pair.x, two[0]);
-        two[1] = fmaf(factor, pair.y, two[1]);
-      }
-    }
-  }
-};
-
 /// The functor of a GEMM that has none of its own. See opsmith/device/fused_gemm.cuh.
 struct NoFunctor {};
 
-/// Applies a GemmCall's scales, addend, activation, gate and residual, and then the functor. For a gated
-/// product, `load_up` fills an array with the sums that the activated ones are multiplied by.
-template <bool kScaled, bool kMayBeGated, int kColumns, class LoadUp, class Functor>
-__device__ void apply_epilogue(const HopperParameters& p, const Fragment<kColumns>& fragment,
-                               const LoadUp& load_up, const Functor& functor) {
-  constexpr int kCount = kColumns / 2;
-  const GemmCall& call = p.call;
-  float* values = fragment.values;
-  if (p.alpha != 1) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] *= p.alpha;
+/// Applies a GemmCall's scales, addend, activation, gate and residual, and then the functor, to one warp's
+/// part of a tile. Make it before the product: it starts the loads, which afterwards would each wait a
+/// microsecond behind the copy engine's traffic. A `kScaled` one has scales, and otherwise at most a vector
+/// to add.
+template <class Sums, bool kScaled, class Functor>
+class TileEpilogue {
+ public:
+  using Part = Fragment<Sums::kPieceColumns>;
+
+  /// `corner` is the place of the first piece.
+  __device__ TileEpilogue(const HopperParameters& p, FragmentStore& store, const Part& corner)
+      : p_(p), store_(store), corner_(corner) {
+    if (p.bare || kScaled) return;  // the loops for 8-bit operands have no registers to spare
+    const GemmCall& call = p.call;
+#pragma unroll 1
+    for (int which = 0; which < 2; ++which) {
+      const MatrixView& operand = which ? call.residual : call.addend;
+      if (!operand.data || is_vector(operand)) continue;
+      is_fetched(which) ? fetch(operand) : prefetch(operand);
+    }
+    if (!call.addend.data || !is_vector(call.addend)) return;
+    call.addend.column_stride == 0 ? bias_.load_rows(call.addend, corner)
+                                   : bias_.load_columns(call.addend, corner);
   }
-  if (kScaled && call.scale_a.data) {
-    const auto scale = [](float value, float factor) { return value * factor; };
-    fragment.combine_by_row(call.scale_a, scale);
-    fragment.combine_by_column(call.scale_b, scale);
-  }
-  if (call.addend.data) fragment.add(call.addend, p.beta);
-  if (!kScaled && call.activation != Activation::none) {
-    activate_registers<kCount>(call.activation, values);
-    if (kMayBeGated && call.gated) {
-      float up[kCount];
-      load_up(up);
+
+  __device__ void finish(Sums& sums, const Functor& functor) {
+    if (std::is_same_v<Functor, NoFunctor> && p_.bare) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] *= up[i];
+      for (int piece = 0; piece < Sums::kPieces; ++piece)
+        store_.store_as<uint16_t>(part(piece, sums.piece(piece)), true);
+      return;
+    }
+    // Unrolled, this would outgrow the instruction cache.
+#pragma unroll 1
+    for (int piece = 0; piece < Sums::kPieces; ++piece) {
+      typename Sums::Piece values;
+      const Part here = part(piece, values);
+      if (!here.inside() || (is_gated() && piece % Sums::kPiecesAcross >= kHalfway)) continue;
+      sums.copy_piece(piece, values);
+      scale(here);
+      if (p_.call.addend.data) add(false, piece, here);
+      activate(sums, piece, values);
+      if (!kScaled && p_.call.residual.data) add(true, piece, here);
+      apply(functor, here);
+      store_.store(here);
     }
   }
-  if (call.residual.data) fragment.add(call.residual, 1);
-  if constexpr (!std::is_same_v<Functor, NoFunctor>) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      // Values beyond the edge are never stored, so the functor sees them at a position that exists.
-      values[i] = functor(values[i], min(fragment.row(i / 2 % 2), fragment.rows - 1),
-                          min(fragment.column(i / 4) + i % 2, fragment.columns - 1));
+
+ private:
+  static_assert(Sums::kSlices <= 2, "a warp's lanes take one row each");
+  static constexpr int kCount = Sums::kPieceColumns / 2;
+  /// A gated tile has the second weight's sums to the right of this piece.
+  static constexpr int kHalfway = Sums::kPiecesAcross / 2;
+
+  static __device__ bool is_vector(const MatrixView& x) { return x.row_stride == 0 || x.column_stride == 0; }
+  __device__ bool is_gated() const { return !kScaled && Sums::kColumns % 128 == 0 && p_.call.gated; }
+  __device__ bool is_fetched(bool residual) const {
+    return p_.fetched == (residual ? Fetched::residual : Fetched::addend);
+  }
+
+  __device__ Part part(int piece, float* values = nullptr) const {
+    return corner_.moved(values, piece / Sums::kPiecesAcross * 64,
+                         piece % Sums::kPiecesAcross * Sums::kPieceColumns);
+  }
+
+  __device__ void fetch(const MatrixView& matrix) const {
+    FragmentStore ahead = store_;
+    ahead.drain();
+#pragma unroll 1
+    for (int piece = 0; piece < Sums::kPieces; ++piece) {
+      if (part(piece).inside()) ahead.fetch(matrix, part(piece));
     }
   }
-}
+
+  __device__ void prefetch(const MatrixView& matrix) const {
+    const int size = matrix.dtype == DType::float32 ? 4 : 2;
+    const int row = corner_.first_row + corner_.lane / 16 * 64 + corner_.lane % 16;
+    if (row >= corner_.rows || corner_.lane >= 16 * Sums::kSlices) return;
+    const char* start = static_cast<const char*>(matrix.data) +
+                        matrix.offset(corner_.batch, row, corner_.first_column) * size;
+    const int bytes = min(Sums::kColumns, corner_.columns - corner_.first_column) * size;
+#pragma unroll 1
+    for (int at = 0; at < bytes; at += 128) prefetch_to_l2(start + at);
+  }
+
+  __device__ void scale(const Part& here) const {
+    if (p_.alpha != 1) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) here.values[i] *= p_.alpha;
+    }
+    if (!kScaled || !p_.call.scale_a.data) return;
+    const auto times = [](float value, float factor) { return value * factor; };
+    HeldVector<Sums::kPieceColumns> of_a, of_b;
+    of_a.load_rows(p_.call.scale_a, here);
+    of_b.load_columns(p_.call.scale_b, here);
+    of_a.combine_rows(DType::float32, 0, here, times);
+    of_b.combine_columns(DType::float32, 0, here, times);
+  }
+
+  __device__ void add_vector(const MatrixView& vector, float factor, bool held, int piece,
+                             const Part& here) const {
+    const auto plus = [=](float value, float x) { return fmaf(factor, x, value); };
+    const int across = Sums::kPiecesAcross;
+    HeldVector<Sums::kPieceColumns> fresh;
+    if (vector.column_stride == 0) {
+      if (held) return bias_.combine_rows(vector.dtype, piece / across, here, plus);
+      fresh.load_rows(vector, here);
+      fresh.combine_rows(vector.dtype, 0, here, plus);
+    } else {
+      if (held) return bias_.combine_columns(vector.dtype, piece % across * Sums::kPieceColumns, here, plus);
+      fresh.load_columns(vector, here);
+      fresh.combine_columns(vector.dtype, 0, here, plus);
+    }
+  }
+
+  __device__ void add(bool residual, int piece, const Part& here) const {
+    const MatrixView& operand = residual ? p_.call.residual : p_.call.addend;
+    const float factor = residual ? 1 : p_.beta;
+    if (kScaled || is_vector(operand)) {
+      add_vector(operand, factor, !kScaled && !residual, piece, here);
+    } else if (operand.dtype == DType::float32) {
+      here.add_floats(operand, factor);
+    } else {
+      uint32_t pairs[Part::kPairs];
+      is_fetched(residual) ? store_.read_fetched(pairs) : here.load(operand, pairs);
+      here.add(pairs, operand.dtype, factor);
+    }
+  }
+
+  __device__ void activate(Sums& sums, int piece, float* values) const {
+    if (kScaled || p_.call.activation == Activation::none) return;
+    activate_registers<kCount>(p_.call.activation, values);
+    if (!is_gated()) return;
+    typename Sums::Piece up;
+    sums.copy_piece(piece + kHalfway, up);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] *= up[i];
+  }
+
+  static __device__ void apply(const Functor& functor, const Part& here) {
+    if constexpr (!std::is_same_v<Functor, NoFunctor>) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        // Values beyond the edge are never stored, so the functor sees them at a position that exists.
+        here.values[i] = functor(here.values[i], min(here.row(i / 2 % 2), here.rows - 1),
+                                 min(here.column(i / 4) + i % 2, here.columns - 1));
+      }
+    }
+  }
+
+  const HopperParameters& p_;
+  FragmentStore& store_;
+  Part corner_;
+  HeldVector<Sums::kColumns> bias_;
+};
 
 }  // namespace opsmith::device

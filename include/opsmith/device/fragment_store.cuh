@@ -3,11 +3,14 @@
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/copy_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 #include <cute/swizzle.hpp>
 
-#include "opsmith/device/epilogue.cuh"
+#include "opsmith/device/fragment.cuh"
+#include "opsmith/device/hopper_parameters.h"
 
 namespace opsmith::device {
 
@@ -30,7 +33,7 @@ class FragmentStore {
     for (int piece = 0; piece < kColumns; piece += kPiece) {
       const int column = fragment.first_column + piece;
       wait_for_buffer();
-      stage<Bits, kPiece>(fragment.values + piece / 2, fragment.lane());
+      stage<Bits, kPiece>(fragment.values + piece / 2, fragment.lane);
       if (by_tma) {
         cute::tma_store_fence();
         __syncwarp();
@@ -44,14 +47,47 @@ class FragmentStore {
         __syncwarp();
         copy_out<Bits, kPiece>(p_.call.out.at<Bits>(fragment.batch, fragment.first_row, column),
                                min(kRows, fragment.rows - fragment.first_row),
-                               min(kPiece, fragment.columns - column), fragment.lane());
+                               min(kPiece, fragment.columns - column), fragment.lane);
       }
-      buffer_ = buffer_ + kBufferBytes == p_.buffers * kBufferBytes ? 0 : buffer_ + kBufferBytes;
+      advance();
     }
   }
 
-  /// Shared memory must outlive the copies that read it.
-  __device__ void drain() const { cute::tma_store_wait<0>(); }
+  /// Until no copy reads the buffers.
+  __device__ void drain() const {
+    cute::tma_store_wait<0>();
+    __syncwarp();
+  }
+
+  /// Starts copying a fragment's part of a 16-bit matrix into the next buffer, and moves on from it.
+  template <int kColumns>
+  __device__ void fetch(const MatrixView& matrix, const Fragment<kColumns>& fragment) {
+    constexpr int kAcross = kColumns / 8;  // chunks of 16 bytes
+    const int column = fragment.lane % kAcross * 8;
+#pragma unroll
+    for (int first = 0; first < kRows; first += 32 / kAcross) {
+      const int row = first + fragment.lane / kAcross;
+      if (fragment.first_row + row >= fragment.rows || fragment.first_column + column >= fragment.columns)
+        break;
+      const uint16_t* from = matrix.at<uint16_t>(fragment.batch, fragment.first_row + row);
+      cute::SM80_CP_ASYNC_CACHEGLOBAL<uint4>::copy(
+          *reinterpret_cast<const uint4*>(from + fragment.first_column + column),
+          *reinterpret_cast<uint4*>(at<2 * kColumns>(row, 2 * column)));
+    }
+    advance();
+  }
+
+  /// What was fetched into the buffer that the next store will use.
+  template <int kPairs>
+  __device__ void read_fetched(uint32_t (&pairs)[kPairs]) const {
+    cute::cp_async_wait<0>();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kPairs; i += 4) {
+      cute::SM75_U32x4_LDSM_N::copy(matrix_row<8 * kPairs>(i / 4), pairs[i], pairs[i + 1], pairs[i + 2],
+                                    pairs[i + 3]);
+    }
+  }
 
  private:
   static constexpr int kRows = 16;
@@ -61,6 +97,17 @@ class FragmentStore {
   __device__ char* at(int row, int byte) const {
     constexpr int kBits = kRowBytes == 128 ? 3 : kRowBytes == 64 ? 2 : 1;
     return staging_ + buffer_ + cute::Swizzle<kBits, 4, 3>::apply(row * kRowBytes + byte);
+  }
+
+  /// The row that this lane gives `ldmatrix` or `stmatrix` for a run of 16 columns.
+  template <int kRowBytes>
+  __device__ cute::uint128_t& matrix_row(int run) const {
+    const int lane = threadIdx.x % 32;
+    return *reinterpret_cast<cute::uint128_t*>(at<kRowBytes>(lane % 16, 32 * run + lane / 16 * 16));
+  }
+
+  __device__ void advance() {
+    buffer_ = buffer_ + kBufferBytes == p_.buffers * kBufferBytes ? 0 : buffer_ + kBufferBytes;
   }
 
   /// Until the copy that last read the next buffer is done. The instruction's count must be a constant.
@@ -89,8 +136,8 @@ class FragmentStore {
         };
 #pragma unroll
         for (int i = 0; i < kPiece / 2; i += 8) {
-          auto& row = *reinterpret_cast<cute::uint128_t*>(at<kRowBytes>(lane % 16, i * 4 + lane / 16 * 16));
-          cute::SM90_U32x4_STSM_N::copy(pair(i), pair(i + 2), pair(i + 4), pair(i + 6), row);
+          cute::SM90_U32x4_STSM_N::copy(pair(i), pair(i + 2), pair(i + 4), pair(i + 6),
+                                        matrix_row<kRowBytes>(i / 8));
         }
       };
       if (p_.call.out.dtype == DType::bfloat16) {

@@ -6,7 +6,7 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "opsmith/device/fragment_store.cuh"
+#include "opsmith/device/epilogue.cuh"
 #include "opsmith/device/hopper_math.cuh"
 #include "opsmith/device/hopper_plan.h"
 #include "opsmith/device/launch.h"
@@ -79,36 +79,6 @@ __device__ void produce(const BlockState<kColumns>& block, int warp) {
   for (int i = 0; i < p.stages; ++i, position.advance(p.stages)) block.pipeline().wait_until_empty(position);
 }
 
-/// Passes a warp's sums through the epilogue and stores them. `corner` is the place of the first piece.
-template <class Math, class Sums, class Functor>
-__device__ void finish_tile(const HopperParameters& p, Sums& sums,
-                            const Fragment<Sums::kPieceColumns>& corner, FragmentStore& store,
-                            const Functor& functor) {
-  const auto fragment = [&](int piece, float* values) {
-    return corner.moved(values, piece / Sums::kPiecesAcross * 64,
-                        piece % Sums::kPiecesAcross * Sums::kPieceColumns);
-  };
-  if (std::is_same_v<Functor, NoFunctor> && p.bare) {
-#pragma unroll
-    for (int piece = 0; piece < Sums::kPieces; ++piece)
-      store.store_as<uint16_t>(fragment(piece, sums.piece(piece)), true);
-    return;
-  }
-  // Unrolled, this would outgrow the instruction cache. A gated tile has the second weight's sums on the
-  // right.
-  constexpr int kHalfway = Sums::kPiecesAcross / 2;
-#pragma unroll 1
-  for (int piece = 0; piece < Sums::kPieces; ++piece) {
-    typename Sums::Piece values;
-    const auto part = fragment(piece, values);
-    if (!part.inside() || (p.call.gated && piece % Sums::kPiecesAcross >= kHalfway)) continue;
-    sums.copy_piece(piece, values);
-    const auto load_up = [&](typename Sums::Piece& up) { sums.copy_piece(piece + kHalfway, up); };
-    apply_epilogue<Math::kScaled, Sums::kColumns % 128 == 0>(p, part, load_up, functor);
-    store.store(part);
-  }
-}
-
 template <class Math, class Sums, class Functor>
 __device__ void consume(const BlockState<Sums::kColumns>& block, int warp, const Functor& functor) {
   using cutlass::arch::NamedBarrier;
@@ -135,12 +105,9 @@ __device__ void consume(const BlockState<Sums::kColumns>& block, int warp, const
         .first_row = tile.m * p.tile_m + group_row + 16 * (warp % 4),
         .first_column = tile.n * block.tile_n(),
         .rows = static_cast<int>(p.call.m),
-        .columns = static_cast<int>(p.call.n)};
-#pragma unroll 1
-    for (int slice = 0; slice < Sums::kSlices && !p.bare; ++slice) {
-      corner.moved(nullptr, 64 * slice, 0).prefetch(p.call.addend, Sums::kColumns);
-      corner.moved(nullptr, 64 * slice, 0).prefetch(p.call.residual, Sums::kColumns);
-    }
+        .columns = static_cast<int>(p.call.n),
+        .lane = static_cast<int>(threadIdx.x % 32)};
+    TileEpilogue<Sums, Math::kScaled, Functor> epilogue(p, store, corner);
 
     if (p.pingpong && index != block.first_tile()) {
       reader.position.skip(p.k_blocks, p.stages);
@@ -150,7 +117,7 @@ __device__ void consume(const BlockState<Sums::kColumns>& block, int warp, const
     Math::run(p, reader, sums, [&] {
       if (p.pingpong && index + block.tile_step() < p.scheduler.count) NamedBarrier::arrive(256, 1 - group);
     });
-    finish_tile<Math>(p, sums, corner, store, functor);
+    epilogue.finish(sums, functor);
   }
   store.drain();
 }
@@ -175,13 +142,14 @@ __global__ __launch_bounds__(kHopperThreads, fits_twice(64 * kSlices, kColumns) 
   }
   __syncthreads();
 
-  // Wide tiles need the registers that the producer has no use for.
-  constexpr bool kMoveRegisters = kSlices * kColumns >= 128;
+  // The consumers get the registers that the producer has no use for.
+  constexpr bool kShared = fits_twice(64 * kSlices, kColumns);
+  constexpr bool kMoveRegisters = kSlices * kColumns >= (kShared ? 48 : 128);
   if (warp >= kConsumerWarps) {
-    if constexpr (kMoveRegisters) cutlass::arch::warpgroup_reg_dealloc<40>();
+    if constexpr (kMoveRegisters) cutlass::arch::warpgroup_reg_dealloc<kShared ? 32 : 40>();
     if (cute::elect_one_sync()) produce(block, warp - kConsumerWarps);
   } else {
-    if constexpr (kMoveRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
+    if constexpr (kMoveRegisters) cutlass::arch::warpgroup_reg_alloc<kShared ? 104 : 232>();
     consume<Math, Accumulators<kSlices, kColumns>>(block, warp, functor);
   }
 }

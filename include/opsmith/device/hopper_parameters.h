@@ -53,6 +53,9 @@ OPSMITH_HOST_DEVICE constexpr int store_columns(int columns, int element_bytes) 
   return columns % widest == 0 ? widest : columns % 32 == 0 ? 32 : 16;
 }
 
+/// Which matrix, if any, is copied into the warps' buffers while the product is made.
+enum class Fetched : uint8_t { none, addend, residual };
+
 struct HopperParameters {
   TensorMap a, b, up, out;
   TileScheduler scheduler;
@@ -67,6 +70,7 @@ struct HopperParameters {
   float alpha = 1;
   float beta = 1;
   Math math = Math::bf16;
+  Fetched fetched = Fetched::none;
   bool pingpong = false;  ///< each consumer has tiles of its own, and stores one while the other multiplies
   bool partial_sums = false;  ///< `out` is indexed by (split, batch), and a later kernel finishes it
   bool tma_store = false;

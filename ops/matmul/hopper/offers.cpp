@@ -1,8 +1,8 @@
-// Which tilings are worth offering, by a model of how long each takes.
+// Which tilings are worth offering.
+#include <algorithm>
 #include <vector>
 
-#include "../estimate.h"
-#include "tiling.h"
+#include "cost.h"
 
 namespace opsmith::hopper {
 namespace {
@@ -12,61 +12,11 @@ using device::Pairing;
 constexpr double kWorthRacing = 1.7;  // times the best estimate
 constexpr int kFewRows = 64;
 
-/// The clocks that one block spends on a stage: the slowest of tensor cores, shared memory, L2 and latency.
-double clocks_per_stage(const Product& product, const Tiling& t, const Schedule& schedule) {
-  const Gemm& gemm = product.gemm;
-  const double products = product.math == device::Math::split_tf32 ? 1.5 : 1;
-  const double slices = t.tile_m / 64.0;
-  // Each instruction reads its 64 rows and all its columns from shared memory, so narrow ones wait for it,
-  // and spend more of the power budget on a FLOP.
-  const double multiplying = products * slices * std::max(2.0 * t.tile_n + 24, 72.0 + t.tile_n);
-  const double a_rows =
-      static_cast<double>(std::min<int64_t>(t.tile_m, gemm.m)) * (t.pairing == Pairing::along_n ? 0.5 : 1);
-  const double b_rows =
-      static_cast<double>(std::min<int64_t>(t.tile_n, gemm.n)) * (t.pairing == Pairing::along_m ? 0.5 : 1);
-  const double l2_bytes_per_clock = std::min(64.0, 5600.0 / schedule.blocks);
-  const double loading = (a_rows + b_rows) * device::kBlockBytes / l2_bytes_per_clock;
-  const double latency = 900.0 / t.stages;
-  // Promotion overlaps only with the other warpgroup's multiplying.
-  const double stalled = product.promotes() ? (t.pingpong ? 1.5 : 1.1) : 1;
-  return std::max({multiplying * stalled, loading, latency, 150.0}) + 0.06 * loading;
-}
-
-/// The clocks that one warpgroup spends on the epilogue of its part of a tile.
-double epilogue_clocks(const Product& product, const Tiling& t, bool finishes) {
-  const Gemm& gemm = product.gemm;
-  const bool own = !finishes;
-  const double values = t.tile_m * t.tile_n / (t.pingpong ? 128.0 : 256.0);
-  double per_value = finishes || size_of(gemm.out.dtype) == 4 ? 14 : 7;
-  if (own && !has_aligned_rows(gemm.out)) per_value = gemm.out.column_stride == 1 ? 24 : 60;
-  if (own && gemm.activation != Activation::none) per_value += (t.pingpong ? 14 : 24) * (gemm.up ? 0.5 : 1);
-  return 350 + values * per_value + (own && (gemm.addend || gemm.residual) ? 700 : 0);
-}
-
-double estimated_seconds(const Problem& problem, const Product& product, const Tiling& t) {
-  const Schedule schedule(product, t, problem.gpu());
-  const bool finishes = t.splits > 1 || !product.epilogue_fits;
-  const double waves = static_cast<double>(
-      ceil_div(schedule.tile_count * schedule.scheduler.cluster(), std::max(schedule.blocks, 1)));
-  const double loop = schedule.k_blocks * clocks_per_stage(product, t, schedule);
-  const double epilogue = epilogue_clocks(product, t, finishes);
-  const double clocks =
-      t.pingpong ? waves * std::max(loop + 60, (loop + epilogue) / 2) + epilogue : waves * (loop + epilogue);
-  const double computing = clocks / estimate::kClockHertz;
-  const double streaming = problem.bytes() / estimate::kBytesPerSecond;
-
-  double seconds = estimate::kLaunchSeconds * (t.pairing == Pairing::none ? 1 : 1.2) +
-                   std::max(computing, streaming) + 0.08 * std::min(computing, streaming);
-  seconds += estimate::copy(product.a) + estimate::copy(product.b) + estimate::copy(product.up);
-  if (finishes) seconds += estimate::pass(Finishing(product.gemm, t.splits).traffic() / 2);
-  return seconds;
-}
-
 /// Adds a tiling with each depth of the ring that has something to say for it.
 void add_depths(const Product& product, const device::HopperKernel& kernel, const Gpu& gpu, Tiling tiling,
                 std::vector<Tiling>& tilings) {
   const Schedule schedule(product, tiling, gpu);
-  const int wanted = schedule.wanted_buffers;
+  const int wanted = schedule.wanted_buffers();
   const int deepest = schedule.stages_within(gpu.shared_memory_per_block, std::min(wanted, 2));
   const auto add = [&](int stages) {
     tiling.stages = stages;

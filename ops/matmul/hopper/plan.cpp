@@ -13,6 +13,8 @@ using hopper::Tiling;
 
 /// For each block: about what memory can deliver between one kernel and the next.
 constexpr int kPrefetchedBytes = 48 << 10;
+/// In stages. A longer loop measured slower for prefetching, by up to a microsecond.
+constexpr int kShortLoop = 16;
 
 const HopperKernel& kernel_for(const Product& product, const Tiling& tiling, HopperKernels kernels) {
   const auto* found = std::ranges::find_if(kernels, [&](const HopperKernel& kernel) {
@@ -56,11 +58,13 @@ class HopperPlan::Steps {
     fixed_.k_blocks = schedule.k_blocks;
     fixed_.k_step = kBlockBytes / size_of(gemm.a.dtype);
     fixed_.stages = tiling.stages;
-    fixed_.prefetched = static_cast<int>(ceil_div(kPrefetchedBytes, schedule.stage_bytes));
+    if (schedule.k_blocks <= kShortLoop)
+      fixed_.prefetched = static_cast<int>(ceil_div(kPrefetchedBytes, schedule.stage_bytes));
     fixed_.math = half_sums ? Math::f16_half_sums : product_.math;
     fixed_.pingpong = tiling.pingpong;
     fixed_.partial_sums = bool{finishing_};
     fixed_.tma_store = finishing_ || (has_aligned_rows(out) && out.columns * size_of(out.dtype) % 16 == 0);
+    if (!finishing_ && fixed_.buffers == schedule.pieces) fixed_.fetched = product_.fetchable();
     fixed_.bare = fixed_.tma_store && is_half(out.dtype) && gemm.bare();
 
     const BatchIndex batches{gemm.batch.size() > 1 ? gemm.batch[0] : 1,

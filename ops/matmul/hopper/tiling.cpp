@@ -30,13 +30,16 @@ Math math_of(const Gemm& gemm) {
   }
 }
 
+bool is_vector(const Matrix& x) { return x.row_stride == 0 || x.column_stride == 0; }
+
 bool is_readable_in_epilogue(const Matrix& x) {
-  if (!x || x.row_stride == 0 || x.column_stride == 0) return true;
+  if (!x || is_vector(x)) return true;
   return x.column_stride == 1 && x.columns % 2 == 0 && has_aligned_rows(x, 2 * size_of(x.dtype));
 }
 
 bool fits_epilogue(const Gemm& gemm) {
   if (gemm.out.dtype == DType::int32) return gemm.unit_alpha && !gemm.addend && !gemm.residual;
+  if (size_of(gemm.a.dtype) == 1) return (!gemm.addend || is_vector(gemm.addend)) && !gemm.residual;
   return is_readable_in_epilogue(gemm.addend) && is_readable_in_epilogue(gemm.residual);
 }
 
@@ -62,6 +65,16 @@ Product::Product(const Problem& problem, bool swap)
               {any_major ? Packing::Need::either : Packing::Need::rows, kMaxAlignment, split});
   b = Packing(gemm.b, gemm.batch, b_rule);
   up = Packing(gemm.up, gemm.batch, b_rule);
+}
+
+device::Fetched Product::fetchable() const {
+  const auto fits = [&](const Matrix& x) {
+    return x && is_half(x.dtype) && !is_vector(x) && has_aligned_rows(x);
+  };
+  if (!epilogue_fits || !is_half(gemm.out.dtype) || gemm.n % 8 != 0) return device::Fetched::none;
+  return fits(gemm.residual) ? device::Fetched::residual
+         : fits(gemm.addend) ? device::Fetched::addend
+                             : device::Fetched::none;
 }
 
 Tiling Tiling::from(const Config& config) {
@@ -110,8 +123,8 @@ Schedule::Schedule(const Product& product, const Tiling& tiling, const Gpu& gpu)
 
   const int element = tiling.splits > 1 || !product.epilogue_fits ? 4 : size_of(gemm.out.dtype);
   const int slices = tiling.tile_m / (tiling.pingpong ? 64 : 128);
-  const int pieces = slices * tiling.tile_n / device::store_columns(tiling.tile_n, element);
-  wanted_buffers = std::clamp(gemm.up ? pieces / 2 : pieces, 1, device::kMaxBuffers);
+  pieces =
+      std::max(slices * tiling.tile_n / device::store_columns(tiling.tile_n, element) / (gemm.up ? 2 : 1), 1);
 }
 
 int Schedule::stages_within(int bytes, int buffers) const {
@@ -121,7 +134,7 @@ int Schedule::stages_within(int bytes, int buffers) const {
 
 int Schedule::buffers_within(int bytes, int stages) const {
   return std::min((bytes - shared_bytes(stages, 0)) / (device::kConsumerWarps * device::kBufferBytes),
-                  wanted_buffers);
+                  wanted_buffers());
 }
 
 int Schedule::shared_bytes(int stages, int buffers) const {

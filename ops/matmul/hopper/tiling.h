@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "../passes/finish.h"
 #include "../passes/pack.h"
 #include "opsmith/device/hopper_parameters.h"
@@ -17,6 +19,9 @@ struct Product {
   int64_t k_blocks() const {
     return ceil_div(a.matrix().columns * size_of(gemm.a.dtype), device::kBlockBytes);
   }
+
+  /// The matrix that the epilogue adds, if the buffers of a 16-bit result could take it in.
+  device::Fetched fetchable() const;
 
   Gemm gemm;
   device::Math math;
@@ -48,8 +53,9 @@ struct Schedule {
   int k_blocks;  ///< for each tile
   int64_t waves;
   int stage_bytes;
-  int wanted_buffers;  ///< with which a warp can leave its whole tile to the copy engine
+  int pieces;  ///< that a warp stores for each tile, a buffer each
 
+  int wanted_buffers() const { return std::min(pieces, device::kMaxBuffers); }
   /// The stages that fit in this much shared memory beside so many buffers for each warp.
   int stages_within(int bytes, int buffers) const;
   /// The buffers that fit beside so many stages.

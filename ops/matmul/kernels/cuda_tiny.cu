@@ -32,13 +32,8 @@ __global__ __launch_bounds__(kThreads, 1) void tiny_gemm(const __grid_constant__
   const T* a[kRows];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) a[r] = call.a.at<T>(batch, min(first_row + r * down, call.m - 1));
-  const bool inside = matrix < call.batches;
-  if (inside && call.k > 0 && blockIdx.x < kFirstWave) {
-    device::prefetch_to_l2(a[0]);
-    device::prefetch_to_l2(b + (kBByRows ? min(first_row, call.k - 1) * call.b.row_stride : 0));
-  }
   device::await_previous_kernel();
-  if (!inside) return;
+  if (matrix >= call.batches) return;
 
   device::Vector<float, kWidth> sums[kRows] = {};
 #pragma unroll 2
@@ -79,14 +74,15 @@ class TinyGemm : public Plan {
     const double epilogue = gemm.bare() ? 4 : 30;
     for (const int rows : {1, 4}) {
       const double outputs = static_cast<double>(round_up(gemm.m, rows) * gemm.n * gemm.batches());
-      const double per_term = (rows == 1 ? 3.5 : 1.7) * (has_aligned_rows(gemm.b) ? 1 : 2);
+      const double per_term = (rows == 1 ? 4.5 : 2.8) * (has_aligned_rows(gemm.b) ? 1 : 2);
       const double instructions = outputs * (static_cast<double>(gemm.k) * per_term + epilogue);
       const double issuing = instructions / (problem.gpu().multiprocessors * 128 * estimate::kClockHertz);
-      const double waiting = 8e-9 * static_cast<double>(gemm.k * (rows + 1));
+      const double waiting = 16e-9 * static_cast<double>(gemm.k * (rows + 1));
+      // With one thread across, its four rows each use half a sector.
+      const double traffic = problem.bytes() * (rows > 1 && gemm.n == width ? 2.5 : 1);
       offers.add({{"rows", rows}},
                  estimate::kLaunchSeconds +
-                     std::max({issuing, waiting, problem.bytes() / estimate::kBytesPerSecond}) +
-                     0.1 * issuing);
+                     estimate::overlapped({issuing, waiting, traffic / estimate::kBytesPerSecond}));
     }
   }
 

@@ -56,6 +56,9 @@ class CudnnFrontendGemm : public Plan {
     const DType dtype = gemm.a.dtype;
     require(is_half(dtype) || dtype == DType::float32, gemm.a.argument, " has dtype ", dtype,
             ", not float16, bfloat16 or float32");
+    // No numerical note tells these engines from exact ones.
+    require(dtype != DType::float32 || gemm.precision != Precision::highest,
+            "its engines round float32 to TF32, and precision is \"highest\"");
     require(std::min({gemm.m, gemm.n, gemm.k}) > 1, "M, N and K are ", gemm.m, ", ", gemm.n, " and ", gemm.k,
             ", but must each be over 1");
     require(gemm.batch.size() <= 1, "the batch dimensions ", gemm.batch, " don't merge into one");

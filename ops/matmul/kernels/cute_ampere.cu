@@ -147,7 +147,7 @@ class AmpereGemm : public Plan {
     const Gemm gemm(problem);
     require(is_half(gemm.a.dtype), gemm.a.argument, " has dtype ", gemm.a.dtype, ", not float16 or bfloat16");
     require_one_grid(gemm, tile_count(gemm, kTile, kTile));
-    double seconds = estimate::tiled(problem, gemm, kTile, kTile, 350e12) + estimate::kLaunchSeconds;
+    double seconds = estimate::tiled(problem, gemm, kTile, kTile, 240e12) + estimate::kLaunchSeconds;
     if (!device::RowStore<4>(gemm).bare())
       seconds += 2e-12 * static_cast<double>(gemm.m * gemm.n * gemm.batches());
     for (const Matrix& operand : {gemm.a, gemm.b})

@@ -11,7 +11,7 @@ namespace opsmith {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kDepth = 8;
+constexpr int kPassDepth = 8;  // of the 32 rows or columns that the threads load at once
 using Quad = device::Vector<float, 4>;
 
 /// Brings one operand's tiles to shared memory through registers, so that a load overlaps the products of the
@@ -19,6 +19,8 @@ using Quad = device::Vector<float, 4>;
 template <int kTile>
 class OperandStream {
  public:
+  /// A small tile has too little arithmetic to hide a trip to memory for each pass.
+  static constexpr int kDepth = kTile == 64 ? 4 * kPassDepth : kPassDepth;
   // The padding keeps the stores of an operand that is contiguous along K in different banks.
   using Stage = cute::Layout<cute::Shape<cute::Int<kTile>, cute::Int<kDepth>>,
                              cute::Stride<cute::_1, cute::Int<kTile + 4>>>;
@@ -27,8 +29,8 @@ class OperandStream {
   __device__ OperandStream(const float* origin, int64_t mn_stride, int64_t k_stride, int64_t extent)
       : k_stride_(k_stride) {
     const bool along_k = k_stride == 1;
-    k_ = along_k ? threadIdx.x % kDepth : threadIdx.x / 32;
-    mn_ = along_k ? threadIdx.x / kDepth : threadIdx.x % 32;
+    k_ = along_k ? threadIdx.x % kPassDepth : threadIdx.x / 32;
+    mn_ = along_k ? threadIdx.x / kPassDepth : threadIdx.x % 32;
     next_ = origin + mn_ * mn_stride + k_ * k_stride;
     step_ = 32 * mn_stride;
     left_ = static_cast<int>(min(extent, int64_t{kTile})) - mn_;
@@ -36,20 +38,28 @@ class OperandStream {
 
   __device__ void load(int64_t k_left) {
 #pragma unroll
-    for (int i = 0; i < kTile / 32; ++i) held_[i] = k_ < k_left && 32 * i < left_ ? next_[i * step_] : 0;
+    for (int i = 0; i < kHeld; ++i) {
+      const int k = i / kAcross * kPassDepth;
+      const bool inside = k_ + k < k_left && i % kAcross * 32 < left_;
+      held_[i] = inside ? next_[i % kAcross * step_ + k * k_stride_] : 0;
+    }
     next_ += kDepth * k_stride_;
   }
 
   __device__ void store(float* stage) const {
 #pragma unroll
-    for (int i = 0; i < kTile / 32; ++i) stage[Stage{}(mn_ + 32 * i, k_)] = held_[i];
+    for (int i = 0; i < kHeld; ++i)
+      stage[Stage{}(mn_ + i % kAcross * 32, k_ + i / kAcross * kPassDepth)] = held_[i];
   }
 
  private:
+  static constexpr int kAcross = kTile / 32;
+  static constexpr int kHeld = kAcross * kDepth / kPassDepth;
+
   const float* next_;
   int64_t k_stride_, step_;
   int mn_, k_, left_;
-  float held_[kTile / 32];
+  float held_[kHeld];
 };
 
 /// A thread has kQuads × kQuads blocks of 4 × 4 sums, 64 apart.
@@ -57,6 +67,7 @@ template <int kQuads>
 __device__ void multiply_tile(const GemmCall& call, uint32_t index, const device::RowStore<4> store) {
   constexpr int kTile = 64 * kQuads;
   using Stream = OperandStream<kTile>;
+  constexpr int kDepth = Stream::kDepth;
   __shared__ __align__(16) float stages[2][2][Stream::kStageSize];
   const TileOrigin at(call, index, kTile, kTile);
   Stream a(call.a.at<float>(at.batch, at.row, 0), call.a.row_stride, call.a.column_stride, call.m - at.row);
@@ -81,6 +92,7 @@ __device__ void multiply_tile(const GemmCall& call, uint32_t index, const device
     b.load(k_left - kDepth);
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
+      if (k % kPassDepth == 0 && k >= k_left) break;
       Quad left[kQuads];
       Quad right[kQuads];
 #pragma unroll
@@ -117,8 +129,8 @@ __device__ void multiply_tile(const GemmCall& call, uint32_t index, const device
 }
 
 template <int kQuads>
-__global__ __launch_bounds__(kThreads) void sgemm(const __grid_constant__ GemmCall call,
-                                                  const device::RowStore<4> store) {
+__global__ __launch_bounds__(kThreads, 2 / kQuads) void sgemm(const __grid_constant__ GemmCall call,
+                                                              const device::RowStore<4> store) {
   device::await_previous_kernel();
   multiply_tile<kQuads>(call, blockIdx.x, store);
 }
@@ -144,7 +156,7 @@ class Sgemm : public Plan {
     require(gemm.a.dtype == DType::float32, gemm.a.argument, " has dtype ", gemm.a.dtype, ", not float32");
     require_one_grid(gemm, tile_count(gemm, 64, 64));
     offers.add({{"tile", 128}}, estimate::tiled(problem, gemm, 128, 128, 38e12) + estimate::kLaunchSeconds);
-    offers.add({{"tile", 64}}, estimate::tiled(problem, gemm, 64, 64, 26e12));
+    offers.add({{"tile", 64}}, estimate::tiled(problem, gemm, 64, 64, 30e12) - estimate::kLaunchSeconds / 2);
   }
 
   Sgemm(const Problem& problem, Planner& planner)

@@ -123,13 +123,13 @@ class SkinnyGemm : public Plan {
       for (const int warps : {8, 4, kMostWarps}) {
         const double blocks = static_cast<double>(tile_count(gemm, kMostRows, gemm.up ? 16 : 16 * strips));
         const double rounds = static_cast<double>(ceil_div(gemm.k, warps * kLoads * kLoadK));
-        const double waiting =
-            0.9e-6 * rounds * std::max(1.0, blocks * warps / (problem.gpu().multiprocessors * 32.0 / strips));
+        const double resident = problem.gpu().multiprocessors * 32.0 / strips;
+        const double waiting = 1.4e-6 * (1 + rounds * std::ceil(blocks * warps / resident));
         // Every block reads all the rows from L2.
-        const double traffic = problem.bytes() * (1 + 0.1 * static_cast<double>(gemm.m) / (16 * strips));
-        const double streaming = traffic / estimate::kBytesPerSecond / std::min(1.0, blocks / 64);
+        const double traffic = problem.bytes() * (0.93 + 0.015 * static_cast<double>(gemm.m));
+        const double streaming = traffic / estimate::kBytesPerSecond;
         offers.add({{"strips", strips}, {"warps", warps}},
-                   estimate::kLaunchSeconds + std::max(waiting, streaming));
+                   0.8 * estimate::kLaunchSeconds + estimate::overlapped({waiting, streaming}));
       }
     }
   }

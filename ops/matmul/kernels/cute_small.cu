@@ -31,9 +31,10 @@ __device__ Pairs<kCount> load_if(bool inside, const T* first) {
 /// Of each kSize terms, thread (g, t) of `mma_sync` holds run t of a's rows 8i + g, and of b's columns
 /// kColumns · g + j. So it ends with run t of the sums in each of those rows.
 template <class T, int kSize, bool kBByRows>
-__global__ __launch_bounds__(kWarps * 32) void small_gemm(const __grid_constant__ GemmCall call,
-                                                          const Tiles tiles,
-                                                          const device::RowStore<kSize / 4> store) {
+__global__ __launch_bounds__(kWarps * 32,
+                             kSize == 16 ? 10 : 4) void small_gemm(const __grid_constant__ GemmCall call,
+                                                                   const Tiles tiles,
+                                                                   const device::RowStore<kSize / 4> store) {
   constexpr int kRun = kSize / 4;
   constexpr int kRows = kSize / 8;
   constexpr int kColumns = kSize / 8;
@@ -57,14 +58,6 @@ __global__ __launch_bounds__(kWarps * 32) void small_gemm(const __grid_constant_
   for (int j = 0; j < kColumns; ++j)
     b[j] = call.b.at<T>(batch, 0, min(first_column + kColumns * g + j, call.n - (kBByRows ? kColumns : 1)));
   const int depth = static_cast<int>(call.k);
-  if (blockIdx.x < kFirstWave && kRun * t < depth) {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      device::prefetch_to_l2(a[i] + kRun * t);
-      if (!kBByRows) device::prefetch_to_l2(b[i] + kRun * t);
-    }
-    if (kBByRows) device::prefetch_to_l2(b[0] + (kRun * t + g % kRun) * call.b.row_stride);
-  }
   device::await_previous_kernel();
   if (index >= tiles.count) return;
 
@@ -76,18 +69,25 @@ __global__ __launch_bounds__(kWarps * 32) void small_gemm(const __grid_constant_
     Pairs<kRun> right[kColumns];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) left[i] = load_if<kRun>(k < depth, a[i] + k);
+    Pairs<kColumns> b_rows[kRun];
+#pragma unroll
+    for (int i = 0; i < (kBByRows ? kRun : kColumns); ++i) {
+      if constexpr (kBByRows) {
+        b_rows[i] = load_if<kColumns>(k < depth, b[0] + (k + i) * call.b.row_stride);
+      } else {
+        right[i] = load_if<kRun>(k < depth, b[i] + k);
+      }
+    }
+    __syncwarp();  // or ptxas saves registers by waiting for the loads one at a time
     if constexpr (kBByRows) {
 #pragma unroll
-      for (int pair = 0; pair < kRun / 2; ++pair) {
-        const auto even = load_if<kColumns>(k < depth, b[0] + (k + 2 * pair) * call.b.row_stride);
-        const auto odd = load_if<kColumns>(k < depth, b[0] + (k + 2 * pair + 1) * call.b.row_stride);
+      for (int i = 0; i < kRun; i += 2) {
 #pragma unroll
-        for (int j = 0; j < kColumns; ++j)
-          right[j].values[pair] = __byte_perm(even.values[j / 2], odd.values[j / 2], j % 2 ? 0x7632 : 0x5410);
+        for (int j = 0; j < kColumns; ++j) {
+          right[j].values[i / 2] =
+              __byte_perm(b_rows[i].values[j / 2], b_rows[i + 1].values[j / 2], j % 2 ? 0x7632 : 0x5410);
+        }
       }
-    } else {
-#pragma unroll
-      for (int j = 0; j < kColumns; ++j) right[j] = load_if<kRun>(k < depth, b[j] + k);
     }
 #pragma unroll
     for (int at = 0; at < kRun / 2; at += 2) {
@@ -123,12 +123,11 @@ class SmallGemm : public Plan {
     for (const int size : {16, 32}) {
       const double steps = static_cast<double>(ceil_div(gemm.k, size));
       const double tiles = static_cast<double>(tile_count(gemm, size, size));
-      const double tile_clocks = size * size / 256.0 * (12 * steps + (gemm.bare() ? 10 : 70)) + 20;
+      const double tile_clocks = size * size / 256.0 * (45 * steps + (gemm.bare() ? 10 : 90));
       const double issuing = tiles * tile_clocks / (problem.gpu().multiprocessors * estimate::kClockHertz);
-      const double waiting = 0.25e-6 * (steps - 1);
+      const double streaming = problem.bytes() / estimate::kBytesPerSecond;
       offers.add({{"tile", size}},
-                 0.9 * estimate::kLaunchSeconds + 0.1 * issuing +
-                     std::max({issuing, waiting, problem.bytes() / estimate::kBytesPerSecond}));
+                 0.7 * estimate::kLaunchSeconds + estimate::overlapped({issuing, 0.5e-6 * steps, streaming}));
     }
   }
 

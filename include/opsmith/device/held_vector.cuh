@@ -1,0 +1,74 @@
+#pragma once
+
+#include "opsmith/device/fragment.cuh"
+
+namespace opsmith::device {
+
+/// A bias or scale, with one element for each row or column, as far as one warp needs it for `kColumns`
+/// columns. The lanes share the loads, and trade by shuffle. Nothing waits for a load until its value is
+/// used.
+template <int kColumns>
+class HeldVector {
+ public:
+  /// The corner's rows, and the same rows of the next slice.
+  template <class Part>
+  __device__ void load_rows(const MatrixView& vector, const Part& corner) {
+    const int row = corner.first_row + corner.lane / 16 * 64 + corner.lane % 16;
+    const int64_t offset = vector.offset(corner.batch, min(row, corner.rows - 1));
+    bits_[0] = vector.dtype == DType::float32 ? static_cast<const uint32_t*>(vector.data)[offset]
+                                              : static_cast<const uint16_t*>(vector.data)[offset];
+  }
+
+  template <class Part>
+  __device__ void load_columns(const MatrixView& vector, const Part& corner) {
+    const auto load = [&](const auto* elements) {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i)
+        bits_[i] = elements[min(corner.first_column + 32 * i + corner.lane, corner.columns - 1) *
+                            vector.column_stride];
+    };
+    if (vector.dtype == DType::float32) return load(vector.at<uint32_t>(corner.batch));
+    load(vector.at<uint16_t>(corner.batch));
+  }
+
+  /// Sets each of a part's values to `function(value, element)`.
+  template <class Part, class Function>
+  __device__ void combine_rows(DType dtype, int slice, const Part& part, const Function& function) const {
+    const int lane = slice * 16 + part.lane / 4;
+    const float held = word(0, dtype);
+    const float by_half[] = {__shfl_sync(~0u, held, lane), __shfl_sync(~0u, held, lane + 8)};
+#pragma unroll
+    for (int i = 0; i < 4 * Part::kGroups; ++i) part.values[i] = function(part.values[i], by_half[i / 2 % 2]);
+  }
+
+  /// The same, for a part that starts `first` columns to the right of the corner.
+  template <class Part, class Function>
+  __device__ void combine_columns(DType dtype, int first, const Part& part, const Function& function) const {
+    const float held[] = {word(first / 32, dtype), word(first / 32 + 1, dtype)};
+    float* values = part.values;
+#pragma unroll
+    for (int group = 0; group < Part::kGroups; ++group) {
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        const float element =
+            __shfl_sync(~0u, held[group / 4], first % 32 + group % 4 * 8 + part.lane % 4 * 2 + e);
+        values[4 * group + e] = function(values[4 * group + e], element);
+        values[4 * group + 2 + e] = function(values[4 * group + 2 + e], element);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kWords = (kColumns + 31) / 32;
+
+  __device__ float word(int index, DType dtype) const {
+    uint32_t bits = bits_[0];
+#pragma unroll
+    for (int i = 1; i < kWords; ++i) bits = index == i ? bits_[i] : bits;
+    return dtype == DType::float32 ? __uint_as_float(bits) : widen_pair(bits, dtype).x;
+  }
+
+  uint32_t bits_[kWords] = {};
+};
+
+}  // namespace opsmith::device

@@ -1,0 +1,77 @@
+// The constants are a least-squares fit to some 2,400 timings on an H100: every promising tiling of 55
+// products.
+#include "cost.h"
+
+#include "../estimate.h"
+
+namespace opsmith::hopper {
+namespace {
+
+using device::Pairing;
+
+/// The clocks that one block spends on a stage.
+double clocks_per_stage(const Product& product, const Tiling& t, const Schedule& schedule) {
+  const double products = product.math == device::Math::split_tf32 ? 1.5 : 1;
+  // Promotion overlaps only with the other warpgroup's multiplying.
+  const double stalled = product.promotes() ? (t.pingpong ? 1.8 : 1.2) : 1;
+  const double between_slices = t.tile_n > 2 * t.tile_m ? 110 : 40;
+  const double multiplying = products * stalled * t.tile_m / 64 * (2 * t.tile_n + between_slices);
+
+  const auto a_rows = static_cast<double>(std::min<int64_t>(t.tile_m, product.gemm.m));
+  const auto b_rows =
+      static_cast<double>(std::min<int64_t>(t.tile_n, product.gemm.n * (product.gemm.up ? 2 : 1)));
+  const double own_rows =
+      a_rows / (t.pairing == Pairing::along_n ? 2 : 1) + b_rows / (t.pairing == Pairing::along_m ? 2 : 1);
+  const double through_l2 = own_rows * device::kBlockBytes * schedule.blocks / 6800;
+  // The copy engine is slower to fill a row beyond the edge with zeros than to load one.
+  const double padding = 6.6 * (t.tile_m - a_rows + t.tile_n - b_rows);
+  return estimate::overlapped({multiplying, through_l2, padding, 1600.0 / t.stages, 245});
+}
+
+/// The clocks that one warpgroup spends on the epilogue of its part of a tile.
+double epilogue_clocks(const Product& product, const Tiling& t, bool finishes, bool fetches) {
+  const Gemm& gemm = product.gemm;
+  const double values = t.tile_m * t.tile_n / (t.pingpong ? 128.0 : 256.0);
+  if (finishes) return 490 + values * 41;
+  double per_value = size_of(gemm.out.dtype) == 4 ? 41 : 7;
+  if (!has_aligned_rows(gemm.out)) {
+    const double used = std::min(1.0, static_cast<double>(gemm.n) / t.tile_n);
+    per_value = gemm.out.column_stride == 1 ? 54 : 140 * used;
+  }
+  if (gemm.activation != Activation::none) per_value += gemm.up ? 7 : 14;
+  if (gemm.addend || gemm.scale_a) per_value += 3.5;
+  if (gemm.residual) per_value += fetches ? 3.5 : 40;
+  return (gemm.bare() ? 490 : 790) + values * per_value;
+}
+
+double starting_seconds(const Gpu& gpu, const Tiling& t, const Schedule& schedule) {
+  const int shared_bytes = schedule.shared_bytes(t.stages, schedule.wanted_buffers());
+  const bool starts_early =
+      schedule.waves == 1 && t.tile_n <= 64 && shared_bytes <= half_of_shared_memory(gpu);
+  const double pairing = t.pairing == Pairing::none ? 0 : t.pairing == Pairing::along_n ? 0.2e-6 : 0.3e-6;
+  return (starts_early ? 0.85e-6 : 1.05e-6) + pairing;
+}
+
+}  // namespace
+
+double estimated_seconds(const Problem& problem, const Product& product, const Tiling& t) {
+  const Schedule schedule(product, t, problem.gpu());
+  const bool finishes = t.splits > 1 || !product.epilogue_fits;
+  const auto waves = static_cast<double>(schedule.waves);
+  const double loop = schedule.k_blocks * clocks_per_stage(product, t, schedule);
+  const bool fetches =
+      schedule.buffers_within(problem.gpu().shared_memory_per_block, t.stages) == schedule.pieces;
+  const double epilogue = epilogue_clocks(product, t, finishes, fetches);
+  const double clocks =
+      t.pingpong ? waves * std::max(loop + 15, (loop + epilogue) / 2) + epilogue : waves * (loop + epilogue);
+  const double bandwidth =
+      std::min(estimate::kBytesPerSecond, 49.0 * std::max(schedule.blocks, 1) * estimate::kClockHertz);
+
+  double seconds = starting_seconds(problem.gpu(), t, schedule) +
+                   estimate::overlapped({clocks / estimate::kClockHertz, problem.bytes() / bandwidth});
+  seconds += estimate::copy(product.a) + estimate::copy(product.b) + estimate::copy(product.up);
+  if (finishes) seconds += 1.3e-6 + estimate::pass(Finishing(product.gemm, t.splits).traffic() / 2);
+  return seconds;
+}
+
+}  // namespace opsmith::hopper
