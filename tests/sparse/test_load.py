@@ -58,6 +58,7 @@ def npz(matrix):
             "Source,Target,Type,Weight\n0,1,Directed,1.5\n2,0,Directed,-2\n1,1,Directed,400\n",
             WEIGHTED,
         ),
+        ("a.csv", "u,v,length\n,,km\n0,1,1.5\n2,0,−2\n1,1,400\n", WEIGHTED),
         ("a.tsv", "a\tb\ttimestamp\n0\t1\t17\n2\t0\t18\n1\t1\t19\n", PLAIN),
     ],
 )
@@ -119,7 +120,9 @@ def npz_promising(elements):
         ("a.npz", npz(scipy.sparse.coo_array((2**31 - 1, 1))), "over the limit"),
         ("a.npz", npz_promising(10**12), "promises 1000000000000 elements"),
         ("a.txt", "0 1 2\n1 2", "cut off: line 2"),
-        ("a.txt", "0 1\n1 2 3\n", "line 2 is '1 2 3', but the first edge has 2 fields"),
+        ("a.txt", "0 1\n1 2 3\n", "line 2 is '1 2 3', but the first edge, on line 1, has 2 fields"),
+        ("a.tsv", "1,000\t2\n", "'1,000' could be a decimal or thousands"),
+        ("a.csv", "u,v,cost,length\n0,1,2,3\n", "the weight could be 'cost' or 'length'"),
         ("a.txt", "0 1\n# why\n1 -2\n", "line 3 is '1 -2', but nodes are whole numbers"),
         ("a.txt", "0 x\n1 2\n", "line 1 is '0 x'"),
         ("a.txt", "ann bob\nbob cy\n", "an edge is two node numbers"),

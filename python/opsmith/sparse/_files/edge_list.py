@@ -11,10 +11,11 @@ from opsmith.sparse._matrix import Matrix, coo
 
 _COMMENT = re.compile(rb"(?:#|%|//)[^\n]*")
 _MOST_TITLE_LINES = 8
+_NO_WEIGHT = re.compile(r"time|date|year|type|label|class|relation|^ts?$|(^|\W|_)id$")
 _NAMES = {
     "row": ("source", "src", "from", "row"),
     "column": ("target", "dst", "dest", "destination", "to", "col", "column"),
-    "weight": ("weight", "weights", "value", "val", "w", "score"),
+    "weight": ("weight", "weights", "value", "val", "w"),
 }
 
 
@@ -29,8 +30,8 @@ class _Form:
 def read(source: Source) -> Matrix:
     text = _plain(source.text())
     form = _form_of(text)
-    if form.delimiter == b";" or form.delimiter == b"\t":
-        text = text.replace(b",", b".")  # as a spreadsheet writes decimals in much of the world
+    if form.delimiter in (b";", b"\t") and b"," in text:
+        text = _with_decimal_points(text)
     # With every field given a type, a line with too many of them is an error too.
     fields = [(f"f{place}", "float64" if place in form.used else "S1") for place in range(form.width)]
     try:
@@ -65,6 +66,14 @@ def _plain(text: bytes) -> bytes:
     return re.sub(rb'(?:[ \t,;]|"")+$', b"", text, flags=re.MULTILINE)
 
 
+def _with_decimal_points(text: bytes) -> bytes:
+    """A spreadsheet writes decimal commas in much of the world, and elsewhere parts thousands with them."""
+    numbers = re.findall(rb"\d+,\d+", text)
+    if numbers and all(re.fullmatch(rb"[1-9]\d{0,2},\d{3}", number) for number in numbers):
+        raise ValueError(f"{quoted(numbers[0])} could be a decimal or thousands: save it without the commas")
+    return text.replace(b",", b".")
+
+
 def _delimiter_of(line: bytes) -> bytes | None:
     line = re.sub(rb'"[^"]*"', b"0", line.strip())
     if b"\t" in line and all(len(field.split()) == 1 for field in line.split(b"\t")) and b",\t" not in line:
@@ -95,7 +104,7 @@ def _form_of(text: bytes) -> _Form:
             header = _fields(above[-1][1], delimiter) if above else []
             if len(header) == len(fields) and any(map(_is_number, header[:2])):
                 break
-            return _Form(delimiter, len(fields), _used(header, len(fields)), skipped)
+            return _Form(delimiter, len(fields), _used(header, fields), skipped)
         if line.strip():
             above.append((skipped + 1, line))
         if len(above) > _MOST_TITLE_LINES:
@@ -108,15 +117,20 @@ def _form_of(text: bytes) -> _Form:
     raise ValueError(f"line {number} is {quoted(line)}, but an edge is two node numbers, counted from 0")
 
 
-def _used(header: list[bytes], width: int) -> tuple[int, ...]:
-    if len(header) != width:
-        return tuple(range(min(width, 3)))
+def _used(header: list[bytes], fields: list[bytes]) -> tuple[int, ...]:
+    if len(header) != len(fields):
+        return tuple(range(min(len(fields), 3)))
     names = [name.decode(errors="replace").lower() for name in header]
     found = {role: [i for i, name in enumerate(names) if name in known] for role, known in _NAMES.items()}
-    first = int(names[0] == "" and width > 2)  # pandas writes its index there
+    first = int(names[0] == "" and len(names) > 2 and all(names[1:]))  # pandas writes its index there
     ends = (found["row"][0], found["column"][0]) if found["row"] and found["column"] else (first, first + 1)
-    weights = found["weight"] or [i for i, name in enumerate(names) if "weight" in name or "score" in name]
-    return (*ends, *[place for place in weights if place not in ends][:1])
+    others = [i for i in range(first, len(names)) if i not in ends]
+    weights = [i for i in others if i in found["weight"] or "weight" in names[i]]
+    weights = weights or [i for i in others if _is_number(fields[i]) and not _NO_WEIGHT.search(names[i])]
+    if len(weights) > 1:
+        choices = " or ".join(repr(names[i]) for i in weights)
+        raise ValueError(f"the weight could be {choices}: name just one column `weight`")
+    return (*ends, *weights)
 
 
 def _first_fault(text: bytes, form: _Form) -> str:
@@ -126,7 +140,7 @@ def _first_fault(text: bytes, form: _Form) -> str:
         fields, place = _fields(line, form.delimiter), f"line {number} is {quoted(line)}"
         if len(fields) != form.width:
             cut = "" if line.endswith(b"\n") or len(fields) > form.width else "it is cut off: "
-            return f"{cut}{place}, but the first edge has {form.width} fields"
+            return f"{cut}{place}, but the first edge, on line {form.skipped + 1}, has {form.width} fields"
         ends, weights = [fields[i] for i in form.used[:2]], [fields[i] for i in form.used[2:]]
         if not all(_is_number(end) and float(end) >= 0 and float(end).is_integer() for end in ends):
             return f"{place}, but nodes are whole numbers, counted from 0"

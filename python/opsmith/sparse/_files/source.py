@@ -41,6 +41,7 @@ class Source:
         if b"\0" in data:
             raise ValueError("it holds NUL bytes, so it is neither text nor a gzip or .npz file")
         data = data.removeprefix(codecs.BOM_UTF8).replace("\N{NO-BREAK SPACE}".encode(), b" ")
+        data = data.replace("\N{MINUS SIGN}".encode(), b"-")
         return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
     def expect_shape(self, rows: int, columns: int, what: str = "its size line promises") -> None:
