@@ -185,11 +185,20 @@ def test_a_nan_reaches_only_the_rows_that_refer_to_it(device, dtype):
     dense = random_matrix(80, 64, 0.1, device)[1]
     dense[16:32, 16:48], dense[48:64, :16], dense[50, 0] = 1, 1, 0
     A = ops.sparse.matrix(dense.to_sparse_csr()).to(dtype=dtype)
+    kernels = ["cpu", "cpu:partitions=2,widest=8", "cpu:width=16"]
+    if device == "cuda":
+        kernels = [
+            "cuda.csr",
+            "cuda.hyb:partitions=2,widest=8",
+            "cuda.ell:width=16",
+            "cuda.direct",
+            "cusparse",
+        ]
+        kernels += ["cuda.bsr"] * (dtype == torch.bfloat16)
     for column in (0, 17, 63):
         x = torch.ones(64, 32, device=device, dtype=dtype)
         x[column] = torch.nan
-        accepted = ops.explain(ops.spmm, A, x).accepted
-        for kernel in ["cpu", "cpu:partitions=2,widest=8", "cpu:width=16"] if device == "cpu" else accepted:
+        for kernel in kernels:
             hit = ops.spmm(A, x, kernel=kernel).isnan()
             assert torch.equal(hit, (dense[:, column, None] != 0).expand_as(hit)), kernel
 

@@ -55,6 +55,7 @@ def test_bench_takes_a_matrix(graph, device, operator):
     (race,) = record["races"]
     timed = {timing["name"] for timing in race["timings"] if timing["seconds"]}
     assert {"untuned", "tuned", "torch" if device == "cpu" else "cusparse#1"} <= timed
+    assert all("ms from CSR" in timing["note"] for timing in race["timings"] if timing["name"] == "tuned")
     assert race["flops"] == 2 * 3 * 8
 
 
@@ -71,6 +72,21 @@ def test_the_checker_catches_a_product_that_reads_absent_entries():
     case = "A=generated:nodes=20:edges=60:max_degree=9,8"
     result = ops.check(through_dense, like="spmm", device="cpu", dtypes=["float32"], cases=[case])
     assert [failure.kind for failure in result.failures] == ["special-values"]
+
+
+def test_a_users_format_composes_with_csr(device):
+    ops.load(Path(__file__).parents[2] / "examples" / "sparse_format")
+    dense = 2 * torch.eye(8) + torch.diag(torch.ones(7), 1)
+    dense[5, 0] = 3
+    A, x = ops.sparse.matrix(dense.to(device).to_sparse_csr()), torch.arange(16.0, device=device).view(8, 2)
+    kernel = f"{device}.diagonals"
+    assert ops.explain(ops.spmm, A, x, kernel=kernel).plan.notes == (
+        "2 diagonals: 15 entries in 16 slots, 6.3% padding",
+        "CSR: 1 entries, no padding",
+        "a second pass combines 2 partial results into 1 rows",
+    )
+    assert torch.equal(ops.spmm(A, x, kernel=kernel), dense.to(device) @ x)
+    assert torch.equal(ops.spmm(A, x, kernel=kernel, reduce="max"), ops.spmm(A, x, reduce="max"))
 
 
 def test_a_workload_file_names_matrices(graph):

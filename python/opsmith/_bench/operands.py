@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from opsmith._bench.results import Cache
-from opsmith.sparse import Matrix
+from opsmith._native import core
+from opsmith.sparse import Matrix, csr
 
 Arguments = dict[str, Any]
 
@@ -51,6 +52,15 @@ def duplicate(arguments: Arguments) -> Arguments:
         return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
 
     return {name: moved(value) for name, value in arguments.items()}
+
+
+def unprepared(arguments: Arguments) -> Arguments:
+    """Its sparse matrices, validated afresh and with no format."""
+    return {
+        name: csr(each.indptr, core.Tensor.from_dlpack(each.indices).to(each.device), each.values, each.shape)
+        for name, each in arguments.items()
+        if isinstance(each, Matrix)
+    }
 
 
 class Operands:

@@ -11,7 +11,7 @@ import torch
 
 from opsmith._bench import roofs
 from opsmith._bench.accuracy import Expected
-from opsmith._bench.operands import Arguments, Operands, tensors_in
+from opsmith._bench.operands import Arguments, Operands, tensors_in, unprepared
 from opsmith._bench.results import Race, Role, Timing
 from opsmith._bench.timers import Call, HostTimer, Refusal, Scope, Trial, timer_on
 from opsmith._explain import Plan
@@ -94,6 +94,8 @@ def _enter(
             trial, result = timer.prepare(contender.call, operands, contender.scope)
             timing.launched, timing.note = trial.launched, trial.note
             timing.error = expected.measure(result)
+            if contender.plan and not timing.note:
+                timing.note = _preparation(contender.call, operands.sets[0], device)
             entrant.trial = trial
     except (core.Unsupported, NotImplementedError) as decline:
         reasons = [line.strip() for line in str(decline).splitlines()]
@@ -114,6 +116,18 @@ def _enter(
 
 def selector_of(plan: Plan) -> str:
     return ":".join(filter(None, (plan.kernel, plan.config)))
+
+
+def _preparation(call: Call, arguments: Arguments, device: torch.device) -> str:
+    """What a sparse matrix costs once, which the race leaves out."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    if not (matrices := unprepared(arguments)):
+        return ""
+    call(arguments | matrices)
+    wait()
+    return f"{(time.perf_counter() - start) * 1e3:.1f} ms from CSR arrays to the first result"
 
 
 def _peak_workspace(call: Call, arguments: Arguments) -> int:
