@@ -185,7 +185,7 @@ Composed::Composed(const Problem& problem, Planner& planner, std::initializer_li
   int64_t allowance = (32 << 20) + 2 * static_cast<int64_t>(problem.bytes());
   if (problem.device().is_cuda()) {
     const int64_t stride = problem["A_values"].strides[0];
-    require(std::abs(stride) <= INT32_MAX / 8, "the values are ", stride, " elements apart");
+    require(stride >= 0 && stride <= INT32_MAX / 8, "the values are ", stride, " elements apart");
     state.x = DenseRows(x, false, "x", planner);
     state.launch.x_vectors = state.x.vectors();
     if (x.strides[1] != 1) allowance -= x.bytes();

@@ -10,6 +10,8 @@ namespace opsmith {
 namespace {
 
 constexpr int kOldestCapability = 80;
+/// A configuration with this setting is right only for finite operands, so it runs only when asked for.
+constexpr const char* kFiniteOnly = "finite";
 
 class Collector final : public Offers {
  public:
@@ -19,10 +21,16 @@ class Collector final : public Offers {
   const Context& context() const override { return context_; }
   bool exhaustive() const override { return exhaustive_ || !wanted_.text().empty(); }
   void add(const Config& config, double estimated_seconds) override {
-    if (config.includes(wanted_)) candidates.push_back({&kernel_, config, estimated_seconds});
+    if (!config.includes(wanted_)) return;
+    if (config.has(kFiniteOnly) && !wanted_.has(kFiniteOnly)) {
+      withheld = true;
+    } else {
+      candidates.push_back({&kernel_, config, estimated_seconds});
+    }
   }
 
   std::vector<Candidate> candidates;
+  bool withheld = false;
 
  private:
   const Context& context_;
@@ -42,6 +50,8 @@ std::vector<Candidate> ask(const Kernel& kernel, const Context& context, const P
   }
   Collector offers(context, kernel, wanted, exhaustive);
   kernel.offer(problem, offers);
+  require(!offers.candidates.empty() || !offers.withheld,
+          "it could spread a NaN or an infinity: if there are none, add the setting finite=1");
   require(!offers.candidates.empty(), "it offers no configuration", wanted.text().empty() ? "" : " with ",
           wanted.text());
   return std::move(offers.candidates);

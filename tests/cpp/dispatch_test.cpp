@@ -50,6 +50,17 @@ const KernelOf<Idle> a({.name = "a", .operators = "ranked", .device = DeviceKind
                        library);
 const KernelOf<Idle> c({.name = "c", .operators = "ranked", .device = DeviceKind::cpu}, __FILE__, library);
 
+const Operator risky{
+    "risky", {input("x")}, [](const Problem& problem) -> Result { return {{problem["x"]}}; }, library};
+struct QuickIfFinite : Idle {
+  static void offer(const Problem& /*problem*/, Offers& offers) {
+    offers.add({{"way", 1}, {"finite", 1}}, 1e-6);
+    offers.add({{"way", 2}}, 2e-6);
+  }
+};
+const KernelOf<QuickIfFinite> d({.name = "d", .operators = "risky", .device = DeviceKind::cpu}, __FILE__,
+                                library);
+
 /// A prepared argument, and an operator that reads a format of it.
 struct Pattern : Prepared {
   explicit Pattern(uint64_t id) : id(id) {}
@@ -122,6 +133,16 @@ TEST_F(Dispatch, TiesBreakByRankThenNameAndModesStayOnTheirThread) {
   EXPECT_EQ(chosen(), "c");
   EXPECT_THROW(dispatcher.decide(cpu, Call(ranked, {{"x", x}}), "b"), Unsupported);
   std::thread([&] { EXPECT_EQ(chosen(), "b"); }).join();
+}
+
+TEST_F(Dispatch, AConfigurationForFiniteDataRunsOnlyWhenAskedFor) {
+  const Tensor x = ones({1});
+  const auto chosen = [&](const char* selector) {
+    return dispatcher.decide(cpu, Call(risky, {{"x", x}}), selector)->candidate.selector();
+  };
+  EXPECT_EQ(chosen(""), "d:way=2");
+  EXPECT_THROW(chosen("d:way=1"), Unsupported);
+  EXPECT_EQ(chosen("d:finite=1"), "d:way=1,finite=1");
 }
 
 TEST_F(Dispatch, APreparedArgumentOwnsItsFormatsAndKeysByFingerprint) {

@@ -14,7 +14,7 @@ struct RowsJob {
   const Task* tasks;
   Divisor blocks_per_tile;
   int32_t row_bytes;  ///< between the rows of x
-  int32_t value_bytes;
+  uint32_t value_bytes;
   int lane_bits;
   int chunk;
   int lockstep;
@@ -23,23 +23,22 @@ struct RowsJob {
 
 struct Entry {
   int32_t column = -1;
-  int32_t position = 0;
+  uint32_t position = 0;
 };
 
-__device__ Entry next_entry(const StoredEntries& entries, Walk& walk) {
+__device__ Entry entry_at(const StoredEntries& entries, const Walk& walk, bool inside) {
   Entry entry;
-  if (walk.inside()) {
+  if (inside) {
     entry.column = load_once(entries.columns + walk.at);
     entry.position = entries.positions ? load_once(entries.positions + walk.at) : walk.at;
   }
-  walk.at += walk.step;
   return entry;
 }
 
 template <class T>
 __device__ T value_of(const RowsJob& job, const Entry& entry) {
   const char* address =
-      static_cast<const char*>(job.product.values) + int64_t{entry.position} * job.value_bytes;
+      static_cast<const char*>(job.product.values) + uint64_t{entry.position} * job.value_bytes;
   T value = {};
   if (entry.column >= 0) value = load_once(reinterpret_cast<const T*>(address));
   return value;
@@ -77,6 +76,7 @@ struct Totals {
     }
     __syncthreads();
     if ((threadIdx.x & (threads - 1)) >= lanes) return;
+#pragma unroll 2
     for (int warp = 1; warp < threads / 32; ++warp) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) add(i, own[(warp * kCount + i) * lanes]);
@@ -84,25 +84,28 @@ struct Totals {
   }
 };
 
-/// A thread keeps kPacks packs of kPack features, and has the packs of kUnroll entries in flight.
-template <class T, int kPack, int kPacks, int kUnroll, bool kSums>
-__global__ void __launch_bounds__(1024, 1) spmm_rows(const __grid_constant__ RowsJob job) {
+/// A thread keeps kPacks packs of kPack features, and has the packs of kUnroll entries in flight. kLanes is
+/// 0 where the job says it.
+template <class T, int kPack, int kPacks, int kUnroll, bool kSums, int kLanes = 0, int kRegisters = 64>
+__global__ void __maxnreg__(kRegisters) spmm_rows(const __grid_constant__ RowsJob job) {
   using A = Accumulator<T>;
   const Product& product = job.product;
-  const int lanes = 1 << job.lane_bits;
+  const int lane_bits = kLanes ? std::countr_zero<unsigned>(kLanes) : job.lane_bits;
+  const int lanes = 1 << lane_bits;
+  const int lockstep = kLanes == 8 && kRegisters == 64 ? job.lockstep : 0;
   const int lane = threadIdx.x & (lanes - 1);
-  const int group = threadIdx.x >> job.lane_bits;
+  const int group = threadIdx.x >> lane_bits;
   uint32_t tile = job.blocks_per_tile.quotient(blockIdx.x);
   uint32_t block = blockIdx.x - tile * job.blocks_per_tile.value;
   if (job.across) tile ^= block, block ^= tile, tile ^= block;
-  const uint32_t index = block * (blockDim.x >> job.lane_bits) + group;
+  const uint32_t index = block * (blockDim.x >> lane_bits) + group;
 
   // The format never changes, so it can be read while the previous kernel is finishing.
   const Task task = job.tasks[index];
   const Destination destination = product.destinations[index];
   Walk walk(task, group, lane, job.chunk);
-  Entry entry = next_entry(job.entries, walk);
-  Entry upcoming = next_entry(job.entries, walk);
+  Entry entry = entry_at(job.entries, walk, walk.starts_inside);
+  Entry upcoming = entry_at(job.entries, walk, walk.advance());
   device::await_previous_kernel();
   T value = value_of<T>(job, entry);
 
@@ -113,6 +116,7 @@ __global__ void __launch_bounds__(1024, 1) spmm_rows(const __grid_constant__ Row
     // A lane beyond the width repeats the tile's first features, and stores nothing.
     const uint32_t first = feature(pack) < product.width ? feature(pack) : tile * kPacks * lanes * kPack;
     x[pack] = static_cast<const char*>(product.x.data) + first * sizeof(T);
+    asm("" : "+l"(x[pack]));  // or the sum is redone for each entry
   }
   const A sign = !kSums && product.reduce == Reduce::min ? -1 : 1;
 
@@ -120,15 +124,15 @@ __global__ void __launch_bounds__(1024, 1) spmm_rows(const __grid_constant__ Row
   const auto filled = [&] { return __reduce_max_sync(kWarp, entry.column < 0 ? 0 : lane + 1); };
   int count = filled();
   do {
-    for (int round = job.lockstep; count > 0; count = filled()) {
-      if (job.lockstep && round-- == 0) break;
+    for (int round = lockstep; count > 0; count = filled()) {
+      if (lockstep && round-- == 0) break;
       const int32_t own_column = entry.column;
       const T own_value = value;
       entry = upcoming;
       value = value_of<T>(job, entry);
-      upcoming = next_entry(job.entries, walk);
-#pragma unroll 1
-      for (int first = 0; first < count; first += kUnroll) {
+      upcoming = entry_at(job.entries, walk, walk.advance());
+#pragma unroll(kLanes ? 8 : 1)
+      for (int first = 0; first < lanes && (first == 0 || first < count); first += kUnroll) {
         int32_t columns[kUnroll];
         Pack<T, kPack> packs[kUnroll][kPacks];
 #pragma unroll
@@ -136,19 +140,19 @@ __global__ void __launch_bounds__(1024, 1) spmm_rows(const __grid_constant__ Row
           columns[i] = __shfl_sync(kWarp, own_column, first + i, lanes);
 #pragma unroll
           for (int pack = 0; pack < kPacks; ++pack)
-            packs[i][pack] = load_row<Pack<T, kPack>>(x[pack], columns[i], job.row_bytes);
+            packs[i][pack] = load_row<Pack<T, kPack>>(x[pack], max(columns[i], 0), job.row_bytes);
         }
 #pragma unroll
         for (int i = 0; i < kUnroll; ++i) {
           const A factor = __shfl_sync(kWarp, sign * static_cast<A>(own_value), first + i, lanes);
-          if (columns[i] < 0) continue;
+          if (columns[i] < 0) continue;  // it read row 0, which is quicker than not reading
 #pragma unroll
           for (int k = 0; k < kPacks * kPack; ++k)
             totals.add(k, factor * static_cast<A>(packs[i][k / kPack].at[k % kPack]));
         }
       }
     }
-  } while (job.lockstep && __syncthreads_or(count > 0));
+  } while (lockstep && __syncthreads_or(count > 0));
 
   totals.share(task, lanes);
   if (destination == kNowhere) return;
@@ -173,7 +177,7 @@ void RowsLaunch::run(const Context& context, const Product& product, const Store
               .tasks = tasks,
               .blocks_per_tile = Divisor(static_cast<uint32_t>(count / schedule.rows_per_block)),
               .row_bytes = static_cast<int32_t>(product.x.row_stride * size_of(product.dtype)),
-              .value_bytes = static_cast<int32_t>(product.value_stride * size_of(product.dtype)),
+              .value_bytes = static_cast<uint32_t>(product.value_stride * size_of(product.dtype)),
               .lane_bits = std::countr_zero<unsigned>(lanes),
               .chunk = schedule.piece > 0 ? std::min(lanes, schedule.piece) : lanes,
               .lockstep = schedule.lockstep};
@@ -194,11 +198,20 @@ void RowsLaunch::run(const Context& context, const Product& product, const Store
     }
     if (!product.sums()) return launch(spmm_rows<T, kPack, 1, 4, false>, kPack);
     if constexpr (sizeof(T) == 4) {
-      if (schedule.coarsening == 2)
-        return launch(
-            schedule.unroll == 2 ? spmm_rows<T, kPack, 2, 2, true> : spmm_rows<T, kPack, 2, 4, true>,
-            2 * kPack);
-      if (schedule.unroll == 8) return launch(spmm_rows<T, kPack, 1, 8, true>, kPack);
+      const auto with_lanes = [&]<int kLanes>() {
+        if (schedule.coarsening == 2)
+          return launch(schedule.unroll == 2 ? spmm_rows<T, kPack, 2, 2, true, kLanes>
+                                             : spmm_rows<T, kPack, 2, 4, true, kLanes>,
+                        2 * kPack);
+        if (schedule.unroll == 8) return launch(spmm_rows<T, kPack, 1, 8, true, kLanes>, kPack);
+        launch(schedule.unroll == 3 ? spmm_rows<T, kPack, 1, 4, true, kLanes, 40>
+                                    : spmm_rows<T, kPack, 1, 4, true, kLanes>,
+               kPack);
+      };
+      if (lanes == 8) return with_lanes.template operator()<8>();
+      if (lanes == 16) return with_lanes.template operator()<16>();
+      if (lanes == 32) return with_lanes.template operator()<32>();
+      if (schedule.coarsening == 2) return launch(spmm_rows<T, kPack, 2, 4, true, 4>, 2 * kPack);
     }
     launch(spmm_rows<T, kPack, 1, 4, true>, kPack);
   });

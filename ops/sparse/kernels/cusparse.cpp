@@ -148,10 +148,12 @@ class Spmm {
   /// `csr=0` is the library's default, and the others are its numbered algorithms.
   static void offer(const Problem& problem, Offers& offers, double seconds) {
     require(reduce_of(problem) == Reduce::sum, "it only sums");
-    offers.add({{"csr", 3}}, seconds);
-    if (is_half(problem["x"].dtype)) return;  // the others add partial sums in the output's type
-    for (const int number : {2, 0, 1}) offers.add({{"csr", number}}, 1.2 * seconds);
-    for (const int number : {4, 1, 2, 3}) offers.add({{"coo", number}}, 2 * seconds);
+    // Some pad with zeros, which they multiply by a row of x that isn't theirs.
+    offers.add({{"csr", 3}, {"finite", 1}}, seconds);
+    if (is_half(problem["x"].dtype)) return;  // the others may add partial sums in the output's type
+    for (const int number : {2, 1}) offers.add({{"csr", number}}, 1.2 * seconds);
+    offers.add({{"csr", 0}, {"finite", 1}}, 1.2 * seconds);
+    for (const int number : {4, 1, 2, 3}) offers.add({{"coo", number}, {"finite", 1}}, 2 * seconds);
   }
 
   explicit Spmm(Planner& planner) {
@@ -163,8 +165,7 @@ class Spmm {
     const int64_t place = config.has("coo") ? config["coo"] - 1 : config["csr"];
     require(place >= 0 && place < 4, "it has no algorithm ", config.text());
     algorithm_ = (config.has("coo") ? kCoo : kCsr)[place];
-    if (algorithm_ != CUSPARSE_SPMM_CSR_ALG3 && algorithm_ != CUSPARSE_SPMM_COO_ALG2)
-      planner.nondeterministic();
+    planner.nondeterministic();  // even CSR_ALG3 is, on long rows
   }
 
   void preprocess(const Context& context, Scalars scalars, Preprocessed& made, const DenseDescriptor& x,

@@ -24,11 +24,6 @@ struct SddmmJob {
   int lane_bits;
 };
 
-template <class P>
-__device__ P load_pack(const char* base, uint32_t row, uint32_t row_bytes) {
-  return *static_cast<const P*>(__builtin_assume_aligned(base + uint64_t{row} * row_bytes, sizeof(P)));
-}
-
 /// The sum over the group of `dots[lane % kChunk]`.
 template <class A>
 __device__ A own_sum(A (&dots)[kChunk], int lane, int lanes) {
@@ -55,7 +50,7 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 4 ? 2 : 1)
   const int group = threadIdx.x >> job.lane_bits;
   const Task task = job.tasks[blockIdx.x * (blockDim.x >> job.lane_bits) + group];
   Walk walk(task, group, lane % kChunk, kChunk);
-  int32_t upcoming = walk.inside() ? load_once(job.columns + walk.at) : -1;
+  int32_t upcoming = walk.starts_inside ? load_once(job.columns + walk.at) : -1;
   const int32_t row = max(task.row, 0);
   device::await_previous_kernel();
 
@@ -65,16 +60,15 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 4 ? 2 : 1)
     int32_t columns[kChunk];
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) columns[i] = __shfl_sync(kWarp, max(upcoming, 0), i, kChunk);
-    walk.at += walk.step;
-    upcoming = walk.inside() ? load_once(job.columns + walk.at) : -1;
+    upcoming = walk.advance() ? load_once(job.columns + walk.at) : -1;
 
     A dots[kChunk] = {};  // an absent entry reads column 0, and its sum is dropped
 #pragma unroll 1
     for (uint32_t byte = job.begin + lane * sizeof(P); byte < job.end; byte += lanes * sizeof(P)) {
-      const P left = load_pack<P>(job.x + byte, row, job.x_row_bytes);
+      const P left = load_row<P>(job.x + byte, row, job.x_row_bytes);
       P rights[kChunk];
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) rights[i] = load_pack<P>(job.y + byte, columns[i], job.y_row_bytes);
+      for (int i = 0; i < kChunk; ++i) rights[i] = load_row<P>(job.y + byte, columns[i], job.y_row_bytes);
 #pragma unroll
       for (int i = 0; i < kChunk * kPack; ++i)
         dots[i / kPack] +=

@@ -16,24 +16,25 @@ struct alignas(sizeof(T) * kCount) Pack {
   T at[kCount];
 };
 
-/// Reads the pack at `base` in a dense row, which is worth keeping in L1. For a negative row it reads
-/// nothing, and the pack is arbitrary. In PTX it is three instructions, where the compiler makes nine.
+// No load here is marked read-only, since the assembler may move such a load above the wait for the kernel
+// before.
+
+/// Reads the pack at `base` in a dense row. In PTX, so that a batch of loads stays ahead of its uses.
 template <class P>
-__device__ P load_row(const char* base, int32_t row, int32_t row_bytes) {
-#define OPSMITH_IF_ROW(load)                                                                            \
-  "{ .reg .pred p; .reg .b64 a; setp.ge.s32 p, %4, 0; mad.wide.s32 a, %4, %5, %6; @p ld.global.nc" load \
-  ", [a]; }"
-#define OPSMITH_LOAD_ROW(load)                                              \
-  asm volatile(OPSMITH_IF_ROW(load)                                         \
-               : "=r"(bits[0]), "=r"(bits[1]), "=r"(bits[2]), "=r"(bits[3]) \
-               : "r"(row), "r"(row_bytes), "l"(base))
+__device__ P load_row(const char* base, uint32_t row, uint32_t row_bytes) {
+  const char* address = base + uint64_t{row} * row_bytes;
   uint32_t bits[4];
-  if constexpr (sizeof(P) == 16) OPSMITH_LOAD_ROW(".v4.b32 {%0, %1, %2, %3}");
-  if constexpr (sizeof(P) == 8) OPSMITH_LOAD_ROW(".v2.b32 {%0, %1}");
-  if constexpr (sizeof(P) == 4) OPSMITH_LOAD_ROW(".b32 %0");
-  if constexpr (sizeof(P) == 2) OPSMITH_LOAD_ROW(".u16 %0");
-#undef OPSMITH_LOAD_ROW
-#undef OPSMITH_IF_ROW
+  if constexpr (sizeof(P) == 16) {
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(bits[0]), "=r"(bits[1]), "=r"(bits[2]), "=r"(bits[3])
+                 : "l"(address));
+  } else if constexpr (sizeof(P) == 8) {
+    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(bits[0]), "=r"(bits[1]) : "l"(address));
+  } else if constexpr (sizeof(P) == 4) {
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(bits[0]) : "l"(address));
+  } else {
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits[0]) : "l"(address));
+  }
   P pack;
   memcpy(&pack, bits, sizeof pack);
   return pack;
@@ -58,7 +59,7 @@ __device__ T load_once(const T* address) {
   T value;
   if constexpr (sizeof(T) == 4) {
     uint32_t bits;
-    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.b32 %0, [%1];" : "=r"(bits) : "l"(address));
+    asm volatile("ld.global.L1::no_allocate.L2::128B.b32 %0, [%1];" : "=r"(bits) : "l"(address));
     memcpy(&value, &bits, sizeof value);
   } else {
     value = __ldcs(address);
@@ -70,16 +71,18 @@ __device__ T load_once(const T* address) {
 struct Walk {
   uint32_t at;
   uint32_t step;
-  uint32_t begin;
-  uint32_t length;
+  uint32_t end;
+  bool starts_inside;
 
   __device__ Walk(const Task& task, int group, int lane, int chunk)
-      : step(task.sharers * chunk), begin(task.begin), length(lane < chunk ? task.end - task.begin : 0) {
+      : step(task.sharers * chunk), end(lane < chunk ? task.end : 0) {
     constexpr int kWorthAligning = 128;  // aligned chunks touch half the sectors, but there may be one more
     const bool aligned = task.end - task.begin >= kWorthAligning * task.sharers;
-    at = (aligned ? begin & -chunk : begin) + (group & (task.sharers - 1)) * chunk + lane;
+    at = (aligned ? task.begin & -chunk : task.begin) + (group & (task.sharers - 1)) * chunk + lane;
+    starts_inside = at >= static_cast<uint32_t>(task.begin) && at < end;
   }
-  __device__ bool inside() const { return at - begin < length; }
+  /// Returns whether the next place is inside the range.
+  __device__ bool advance() { return (at += step) < end; }
 };
 
 }  // namespace opsmith::sparse

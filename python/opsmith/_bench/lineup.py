@@ -68,7 +68,7 @@ class Lineup:
         elif not self.rivals and not self.versions:
             contenders += peers.eager()
             if not peers.fused:
-                contenders += _vendor_peers(operator, [selector for selector, _ in survey["candidates"]])
+                contenders += _vendor_peers(operator, arguments)
             elif self.compile:
                 contenders.append(peers.compiled())
             else:
@@ -125,15 +125,17 @@ def _rival(
     return Contender(name, role, call)
 
 
-def _vendor_peers(operator: core.Operator, selectors: Sequence[str]) -> list[Contender]:
-    offered = {
-        name: [each for each in selectors if each.partition(":")[0] == name] for name in _VENDOR_KERNELS
-    }
-    return [
-        _dispatched(f"{name}#{place}", "peer", operator, selector)
-        for name, algorithms in offered.items()
-        for place, selector in enumerate(algorithms[:_VENDOR_PEERS], 1)
-    ]
+def _vendor_peers(operator: core.Operator, arguments: Arguments) -> list[Contender]:
+    """The data is finite, so algorithms that are right only then enter too."""
+    peers = []
+    for name in (kernel.name for kernel in operator.kernels() if kernel.name in _VENDOR_KERNELS):
+        surveys = (operator.survey(**arguments, kernel=each) for each in (f"{name}:finite=1", name))
+        selectors = [selector for survey in surveys for selector, _ in survey["candidates"]]
+        peers += [
+            _dispatched(f"{name}#{place}", "peer", operator, selector)
+            for place, selector in enumerate(selectors[:_VENDOR_PEERS], 1)
+        ]
+    return peers
 
 
 def _plan(operator: core.Operator, kernel: str | None, tune: bool, given: Arguments) -> Plan:
