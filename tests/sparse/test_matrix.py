@@ -72,6 +72,16 @@ def test_from_scipy(layout, dtype):
     assert A.T.to_dense().tolist() == DENSE.T.tolist()
 
 
+@pytest.mark.parametrize("framework", ["jax.numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
+def test_other_frameworks_keep_their_arrays(framework):
+    module = pytest.importorskip(framework)
+    rows, columns = (module.asarray(each.astype("int32")) for each in DENSE.numpy().nonzero())
+    A = ops.sparse.coo(rows, columns, module.asarray(DENSE[DENSE != 0].numpy()), (3, 4))
+    product = ops.spmm(A.T, module.eye(3, dtype="float32"))
+    assert type(product) is type(A.indices) is type(A.to_dense()) is type(rows)
+    assert product.tolist() == A.to_dense().T.tolist() == DENSE.T.tolist()
+
+
 def test_coo_is_sorted_and_keeps_duplicates(device):
     pairs = torch.tensor([[2, 1], [0, 3], [2, 1], [0, 0]], device=device)
     A = ops.sparse.coo(pairs[:, 0], pairs[:, 1], torch.tensor([1.0, 2, 3, 4], device=device), (4, 4))

@@ -65,6 +65,14 @@ def test_check_takes_a_matrix(graph):
     assert [summary["checked"] for summary in result["summaries"]] == [3]
 
 
+def test_the_python_tools_take_matrices(graph):
+    record = ops.bench(ops.spmm, (ops.sparse.load(graph), torch.randn(3, 4)), rounds=3, tune=False)
+    assert record.ok
+    assert record.races[0]["torch"].seconds
+    case = "A=generated:nodes=20:edges=60:max_degree=9,8"
+    assert ops.check(lambda A, x, y: ops.sddmm(A, x, y), like="sddmm", device="cpu", cases=[case]).ok
+
+
 def test_the_checker_catches_a_product_that_reads_absent_entries():
     def through_dense(A, x):
         return A.to_dense() @ x

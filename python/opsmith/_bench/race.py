@@ -120,7 +120,7 @@ def selector_of(plan: Plan) -> str:
 
 def _preparation(call: Call, arguments: Arguments, device: torch.device) -> str:
     """What a sparse matrix costs once, which the race leaves out."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait: Callable[[], object] = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
     if not (matrices := unprepared(arguments)):

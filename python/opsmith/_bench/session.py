@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.utils.dlpack
 
 from opsmith import _targets, _workloads
 from opsmith._bench import race, records, roofs
@@ -24,6 +25,7 @@ from opsmith._modes import deterministic, tuning
 from opsmith._native import core
 from opsmith._operand import torch_dtype
 from opsmith._specs import spec_if_any
+from opsmith.sparse import Matrix
 
 Given = Sequence[Any] | Mapping[str, Any]
 Pending = Callable[[], tuple[race.Contest, list[str]]]
@@ -219,7 +221,15 @@ def _named(given: Given, names: Sequence[str]) -> dict[str, Any]:
         raise TypeError(f"arguments has type {type(given).__name__}, but must be a tuple, a list or a dict")
     if not isinstance(given, Mapping) and len(given) > len(names):
         raise TypeError(f"there are {len(given)} arguments, but the operator takes {', '.join(names)}")
-    return dict(given if isinstance(given, Mapping) else zip(names, given, strict=False))
+    pairs = given.items() if isinstance(given, Mapping) else zip(names, given, strict=False)
+    return {name: _in_torch(value) for name, value in pairs}
+
+
+def _in_torch(value: Any) -> Any:
+    """A matrix that was loaded from a file has NumPy's values, and the peers need PyTorch's."""
+    if isinstance(value, Matrix) and not isinstance(value.values, torch.Tensor):
+        return value.with_values(torch.utils.dlpack.from_dlpack(value.values))
+    return value
 
 
 def _device_for(request: Request) -> torch.device:

@@ -10,6 +10,7 @@ import torch
 from opsmith._check.memory import Intercept, Memory
 from opsmith._check.workbench import BadCase, Workbench
 from opsmith._native import core
+from opsmith.sparse import Matrix
 from opsmith.spec import Spec
 
 
@@ -87,7 +88,8 @@ class CallableSubject:
             memory.spoil_next(output.truth.shape, output.dtype)
         try:
             with Intercept(memory):
-                return self.function(*args, **kwargs)
+                result = self.function(*args, **kwargs)
+            return result.values if isinstance(result, Matrix) else result
         except NotImplementedError as error:
             raise core.Unsupported(str(error) or "not implemented") from error
         except TypeError as error:
