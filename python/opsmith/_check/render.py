@@ -15,6 +15,8 @@ def print_result(console: Console, result: Result) -> None:
         console.print(summary_table([summary for summary in ran if summary.operator == operator]))
     for line in decline_lines(result.summaries):
         console.print(line, style="dim")
+    if gradients := sum(summary.gradients_checked for summary in ran):
+        console.print(f"Gradients were checked on {gradients} of the cases.", style="dim")
     if ran and result.device == "cpu":
         console.print("These ran on the CPU: no GPU kernel was checked.", style="dim")
     for failure in result.failures:

@@ -19,6 +19,7 @@ Kind = Literal[
     "nondeterministic",
     "wrong-stream",
     "graph-capture",
+    "wrong-gradient",
     "sanitizer",
     "error",
     "crash",
@@ -65,6 +66,8 @@ class Summary:
     declined: int = 0
     #: How many of the checked cases an output of zeros would have failed.
     telling: int = 0
+    #: How many of them also had their gradients checked.
+    gradients_checked: int = 0
     decline_reasons: dict[str, int] = field(default_factory=dict)
     configs_checked: list[str] = field(default_factory=list)
     configs_offered: list[str] = field(default_factory=list)
@@ -86,6 +89,7 @@ class Summary:
         self.failed += other.failed
         self.declined += other.declined
         self.telling += other.telling
+        self.gradients_checked += other.gradients_checked
         for reason, count in other.decline_reasons.items():
             self.decline_reasons[reason] = self.decline_reasons.get(reason, 0) + count
         self.configs_checked = list(dict.fromkeys(self.configs_checked + other.configs_checked))

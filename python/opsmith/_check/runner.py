@@ -11,6 +11,7 @@ import torch
 from opsmith._check import sanitize
 from opsmith._check.arithmetic import torch_precision
 from opsmith._check.data import ALL_DATA, Data, data_for
+from opsmith._check.gradients import Gradients
 from opsmith._check.jobs import Job, jobs_for
 from opsmith._check.judge import Finding
 from opsmith._check.locate import error_map, locate
@@ -64,6 +65,7 @@ class Runner:
         self._reported: dict[tuple[str, torch.dtype], set[tuple[str, str]]] = {}
         self._mapped: Counter[tuple[str, torch.dtype]] = Counter()
         self._chance = random.Random(request.seed)
+        self._gradients = Gradients(job.cases, request.seed, every_case=request.cases is not None)
         self._log = sanitize.Log(request.sanitizer[1]) if request.sanitizer else None
 
     def step(self, dtype: torch.dtype, index: int) -> tuple[list[Summary], list[Failure]]:
@@ -99,6 +101,7 @@ class Runner:
         for config, outcome in self._outcomes(subject, bench, kinds, summary):
             found = Summary(summary.operator, summary.kernel, summary.dtype, configs_checked=[config])
             found.error_over_bound, found.error_over_torch = outcome.over_bound, outcome.over_torch
+            found.gradients_checked = int(outcome.gradients_checked)
             summary.add(found)
             summary.checked = 1
             if not summary.failed:
@@ -161,7 +164,8 @@ class Runner:
         self._emit(Paused())
         bench.prepare(kinds)
         self._start(subject, bench, config)
-        return Trial(bench, variant).run(kinds, on_streams=on_streams)
+        outcome = Trial(bench, variant).run(kinds, on_streams=on_streams)
+        return self._gradients.add_to(outcome, subject, bench, config)
 
     def _sanitized(self, bench: Workbench, variant: Variant, log: sanitize.Log) -> Outcome:
         bench.load(bench.storages("normal"))

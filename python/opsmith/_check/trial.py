@@ -25,6 +25,7 @@ class Outcome:
     over_bound: float = 0.0
     over_torch: float | None = None
     run: Run | None = None  #: the one that failed, or else the first
+    gradients_checked: bool = False
 
 
 def finding_for(error: Exception, device: str) -> Finding:

@@ -17,6 +17,12 @@ from opsmith._torch.signature import Arguments
 Slope = Callable[[Tensor, Tensor], Tensor]
 
 
+class NoGradient(RuntimeError):
+    def __init__(self, operator: str, input: str) -> None:
+        super().__init__(f"{operator}: {input} requires a gradient, but its backward gives none")
+        self.input = input
+
+
 @dataclass(frozen=True)
 class Backward:
     function: Callable[..., Mapping[str, Tensor | None]]
@@ -83,5 +89,5 @@ class OpsmithOperator(torch.autograd.Function):
                 "inputs' names to their gradients"
             )
         if missing := sorted(name for name in needs if found.get(name) is None):
-            raise RuntimeError(f"{entry.name}: {missing[0]} requires a gradient, but its backward gives none")
+            raise NoGradient(entry.name, missing[0])
         return None, None, None, *(found[name] if name in needs else None for name in slots)
