@@ -2,6 +2,8 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 
+#include <algorithm>
+
 #include "cuda/device.h"
 #include "operands.h"
 #include "opsmith/error.h"
@@ -42,6 +44,27 @@ nb::object to_dlpack(const Tensor& tensor, std::optional<intptr_t> stream,
     order_streams(tensor.device, own_stream(tensor.device), reinterpret_cast<Stream>(stream.value_or(1)));
   }
   return export_tensor(exported, max_version && max_version->first >= 1);
+}
+
+Tensor permuted(const Tensor& tensor, nb::handle order) {
+  const Dims axes = to_dims(order, "axes");
+  Dims all;
+  for (int i = 0; i < tensor.rank(); ++i) all.push_back(i);
+  expect(std::ranges::is_permutation(axes, all), "axes is ", axes, ", but the tensor has shape ",
+         tensor.shape);
+  Tensor view = tensor;
+  for (int i = 0; i < axes.size(); ++i) {
+    view.shape[i] = tensor.shape[static_cast<int>(axes[i])];
+    view.strides[i] = tensor.strides[static_cast<int>(axes[i])];
+  }
+  return view;
+}
+
+/// Has Opsmith's stream wait for another, or else the other wait for it.
+void order_own_stream(nb::handle place, intptr_t other, bool after) {
+  const Device device = to_device(place);
+  const Stream streams[] = {own_stream(device), reinterpret_cast<Stream>(other)};
+  order_streams(device, streams[after], streams[!after]);
 }
 
 void fill_array(nb::handle array, int kind, double first, double second, uint64_t seed) {
@@ -85,6 +108,8 @@ void bind_tensor(nb::module_& module) {
         return to_str(Text("opsmith.Tensor(", static_cast<const Layout&>(self), " on ", self.device, ")"));
       });
   module.def("fill", fill_array);
+  module.def("permuted", permuted);
+  module.def("order_own_stream", order_own_stream, "device"_a, "other"_a, "after"_a);
 }
 
 }  // namespace opsmith::python

@@ -1,5 +1,8 @@
 """Opsmith: write a GPU kernel, prove it against PyTorch, time it, and dispatch to it where it wins."""
 
+import importlib as _importlib
+import typing as _typing
+
 from opsmith import sparse
 from opsmith._bench import bench
 from opsmith._check import check
@@ -53,3 +56,10 @@ __all__ = [
     "tuning",
     "use",
 ]
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "tvm":  # on first use, since it imports TVM
+            return _importlib.import_module("opsmith.tvm")
+        raise AttributeError(f"module 'opsmith' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Opsmith inside TVM: finding what to offload, and running it."""
