@@ -1,5 +1,8 @@
+from collections import Counter
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import opsmith
 
@@ -69,3 +72,23 @@ def exact_float32():
     before, torch.backends.cudnn.conv.fp32_precision = torch.backends.cudnn.conv.fp32_precision, "ieee"
     yield
     torch.backends.cudnn.conv.fp32_precision = before
+
+
+class Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[str(func.overloadpacket)] += 1
+        return func(*args, **kwargs or {})
+
+
+@pytest.fixture
+def counting():
+    """Makes a mode that counts the calls of each operator, by compiled code too."""
+    return Counting

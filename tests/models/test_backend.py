@@ -10,11 +10,11 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import opsmith as ops
 from opsmith._reports import PartitionReport
 from opsmith._torch.backend import _partition
+from opsmith._torch.partition import Declined, Partitioner
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +71,10 @@ def test_what_follows_a_product_joins_it(device, dtype):
     report = PartitionReport()
     ours, eager = rewritten(products, report)(*inputs), products(*inputs)
     exact = products(*(x.double() for x in inputs))
-    assert Counter(calls(report)) == Counter(call for key in exact for call in key.split("; ") if call)
+    wanted = [call for key in exact for call in key.split("; ") if call]
+    if ops.explain(ops.gated_linear, *inputs[:3]).plan.kernel == "cuda.simple":
+        wanted[:1] = ["matmul", "matmul"]
+    assert Counter(calls(report)) == Counter(wanted)
     for key, truth in exact.items():
         bound = 2 * (eager[key] - truth).norm() + 4 * torch.finfo(torch.float32).eps * truth.norm()
         assert ours[key].dtype == dtype
@@ -120,6 +123,21 @@ def test_the_report_says_what_is_taken_and_left(device):
     assert "up: aten.convolution, because it is a transposed convolution" in str(report)
 
 
+def test_products_are_taken_alone_if_their_fused_form_is_declined(monkeypatch):
+    def describe(self, node, name, arguments, **options):
+        if name == "gated_linear":
+            raise Declined("no kernel accepts it")
+        return original(self, node, name, arguments, **options)
+
+    def gated(x, gate, up):
+        return F.silu(x @ gate) * (x @ up)
+
+    original, inputs, report = Partitioner._taken, [torch.randn(24, 24) for _ in range(3)], PartitionReport()
+    monkeypatch.setattr(Partitioner, "_taken", describe)
+    torch.testing.assert_close(rewritten(gated, report)(*inputs), gated(*inputs), rtol=1e-4, atol=1e-4)
+    assert (calls(report), report.left) == (["matmul", "matmul"], [])
+
+
 def test_what_we_dont_support_is_left_alone():
     def function(whole, x, mask):
         return whole @ whole, x[mask] @ x
@@ -134,30 +152,17 @@ def test_what_we_dont_support_is_left_alone():
     ]
 
 
-class Counting(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.counts = Counter()
-
-    @classmethod
-    def ignore_compile_internals(cls):
-        return True
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.counts[str(func.overloadpacket)] += 1
-        return func(*args, **kwargs or {})
-
-
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
-def test_through_inductor_for_any_batch(device, training):
+def test_through_inductor_for_any_batch(device, training, counting):
     model = Images().to(device).train(training)
-    compiled = torch.compile(model, backend="opsmith", fullgraph=True)
+    # As on a GPU, where Inductor keeps to the given layouts if sizes are dynamic.
+    compiled = torch.compile(model, backend="opsmith", fullgraph=True, options={"layout_optimization": False})
     for batch in (4, 7):
         x = torch.randn(batch, 3, 12, 12, device=device)
         torch._dynamo.mark_dynamic(x, 0)
         with torch.set_grad_enabled(training), torch._dynamo.config.patch(error_on_recompile=True):
             expected = outcome(model, model, x)
-            with Counting() as mode:
+            with counting() as mode:
                 ours = outcome(model, compiled, x)
         torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
         assert ours[0].stride() == expected[0].stride()

@@ -6,20 +6,9 @@ import sys
 import pytest
 import torch
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import opsmith as ops
 from opsmith._native import core
-
-
-class Watcher(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.seen.append(str(func))
-        return func(*args, **kwargs or {})
 
 
 def test_a_call_with_no_gradient_runs_no_python_of_the_dispatchers():
@@ -56,7 +45,7 @@ def test_autocast_gives_an_operator_a_dtype_that_it_takes(powers):
             assert torch.equal(powers(torch.full((3,), 2, dtype=dtype))[1], torch.full((3,), 8.0))
 
 
-def test_subclasses_modes_and_vmap_see_the_registered_operator():
+def test_subclasses_modes_and_vmap_see_the_registered_operator(counting):
     class Tagged(torch.Tensor):
         pass
 
@@ -64,12 +53,22 @@ def test_subclasses_modes_and_vmap_see_the_registered_operator():
     assert type(ops.matmul(x.as_subclass(Tagged), x)) is Tagged
     torch.testing.assert_close(torch.vmap(ops.matmul)(x, x), x @ x)
     out = torch.empty(3, 2, 2)
-    with Watcher() as watcher:
+    with counting() as mode:
         assert ops.matmul(x, x, out=out) is out
         with pytest.raises(ValueError, match="out has shape"):
             ops.matmul(x[0], x[0], out=out)
-    assert watcher.seen[0] == "opsmith.matmul.default"
+    assert mode.counts["opsmith.matmul"] == 2
     torch.testing.assert_close(out, x @ x)
+
+
+def test_weights_mapped_from_any_byte_of_a_file():
+    weight = torch.frombuffer(bytearray(65), dtype=torch.float32, offset=1).view(4, 4).normal_()
+    x = torch.randn(3, 4)
+    with ops.use() as usage:
+        routed = x @ weight
+    assert usage.taken == {"matmul": 1}
+    for result in (routed, ops.matmul(x, weight), ops.matmul(x, weight.requires_grad_())):
+        torch.testing.assert_close(result, x @ weight)
 
 
 def test_tensors_with_no_memory_give_the_real_layout():

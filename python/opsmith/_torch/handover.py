@@ -8,7 +8,7 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from opsmith._native import core
-from opsmith._torch.library import Registered, registered
+from opsmith._torch.library import Registered, is_misaligned, registered
 from opsmith._torch.signature import Arguments
 from opsmith._torch.sparse import slots_of
 from opsmith.sparse._arrays import adopt
@@ -93,6 +93,7 @@ def _concerns_dispatcher(tensors: list[Tensor], has_outputs: bool) -> bool:
         or tensor.is_meta
         or is_functorch_wrapped_tensor(tensor)
         or torch._is_functional_tensor(tensor)
+        or (not has_outputs and torch._C._has_storage(tensor) and is_misaligned(tensor))
         for tensor in tensors
     )
 

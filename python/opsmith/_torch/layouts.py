@@ -30,7 +30,7 @@ class Layouts:
         return build(aten.clone.default, node, memory_format=torch.channels_last)
 
     def replace(self, old: Node, new: Node, build: Builder) -> Node:
-        if not same(value(old).stride(), value(new).stride()):
+        if not _same_strides(value(old), value(new)):
             if self._may_change:
                 self._before[new] = self._before.get(old, value(old))
             else:
@@ -44,13 +44,22 @@ class Layouts:
         """Call it on each node in order."""
         changed = [each for each in node.all_input_nodes if each in self._before]
         if node.op == "output" and "user_visible_output_idxs" in node.meta:
-            # Inductor restores the results' strides. Those of a tensor saved for backward may change, unless
-            # they are symbols.
-            changed = [each for each in changed if has_free_symbols(value(each).stride())]
-        elif changed and _follows_any_layout(node) and self._refresh(node):
-            return
-        for each in filter(is_tensor, changed):
-            node.replace_input_with(each, _with_strides_of(self._before[each], each, Builder(node)))
+            self._restore_results(node)
+        elif changed and not (_follows_any_layout(node) and self._refresh(node)):
+            for each in filter(is_tensor, changed):
+                node.replace_input_with(each, _with_strides_of(self._before[each], each, Builder(node)))
+
+    def _restore_results(self, output: Node) -> None:
+        """Only a tensor that is saved for backward may stay changed, unless its strides are symbols."""
+        results: Any = output.args[0]
+        restored = [
+            _with_strides_of(self._before[each], each, Builder(output))
+            if each in self._before
+            and (place in output.meta["user_visible_output_idxs"] or has_free_symbols(value(each).stride()))
+            else each
+            for place, each in enumerate(results)
+        ]
+        output.args = (tuple(restored),)
 
     def _refresh(self, node: Node) -> bool:
         target: Any = node.target
@@ -60,9 +69,7 @@ class Layouts:
             return False
         old = node.meta.get("val")
         node.meta["val"] = result
-        if isinstance(result, tuple | list) or (
-            isinstance(old, Tensor) and not same(old.stride(), result.stride())
-        ):
+        if isinstance(result, tuple | list) or (isinstance(old, Tensor) and not _same_strides(old, result)):
             self._before[node] = old
         return True
 
@@ -76,9 +83,18 @@ def _follows_any_layout(node: Node) -> bool:
     return generated and isinstance(node.target, torch._ops.OpOverload) and node.target != aten.sym_stride.int
 
 
+def _same_strides(first: Tensor, second: Tensor) -> bool:
+    return all(
+        same([size], [1]) or same([first.stride(axis)], [second.stride(axis)])
+        for axis, size in enumerate(first.shape)
+    )
+
+
 def _with_strides_of(model: Tensor, node: Node, build: Builder) -> Node:
-    """A copy, if need be, whose dimensions lie in the same order as the model's."""
+    """A copy whose dimensions lie in the same order as the model's."""
     order = torch._prims_common.compute_elementwise_output_logical_to_physical_perm(model)[0]
+    if order == sorted(order):
+        return build(aten.clone.default, node, memory_format=torch.contiguous_format)
     permuted = build(aten.permute.default, node, order)
     packed = build(aten.clone.default, permuted, memory_format=torch.contiguous_format)
     return build(aten.permute.default, packed, [order.index(axis) for axis in range(len(order))])

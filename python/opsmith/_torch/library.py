@@ -39,6 +39,11 @@ def registered_as(overload: object) -> "Registered | None":
     return _by_overload.get(overload)
 
 
+def is_misaligned(tensor: torch.Tensor | None) -> bool:
+    """Weights that are mapped from a file may start at any byte, which PyTorch takes on the host."""
+    return tensor is not None and tensor.is_cpu and tensor.data_ptr() % tensor.element_size() > 0
+
+
 class Registered:
     def __init__(self, operator: core.Operator) -> None:
         self.operator, self.name, self.built_in = operator, operator.name, not operator.source
@@ -61,6 +66,8 @@ class Registered:
 
     def run(self, arguments: Mapping[str, Any]) -> Any:
         """Straight to the engine."""
+        if misaligned := [name for name in self.signature.inputs if is_misaligned(arguments.get(name))]:
+            arguments = {**arguments, **{name: arguments[name].clone() for name in misaligned}}
         if self.signature.prepared:
             arguments = self.signature.with_patterns(arguments, sparse.pattern_from)
         return inheritance.call(self.operator.call_directly, *map(arguments.get, self.signature.declared))

@@ -92,7 +92,11 @@ class Partitioner:
                 results, taken = self._fused(self._up_to_date(match), build)
         except Declined as decline:
             build.undo()
-            self._leave(match.root, str(decline))
+            if len(match.nodes) == 1 or match.root.target is aten.convolution.default:
+                self._leave(match.root, str(decline))
+                return
+            for root in [node for node in match.nodes if operators.is_candidate(node.target)]:
+                self._take(Match(root, {}, (root,)))  # a product may have a good kernel without its epilogue
             return
         self._report.taken += taken
         for old, new in results.items():

@@ -1,0 +1,37 @@
+"""The programs in examples/models."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from opsmith._native import core
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "models"
+pytestmark = [pytest.mark.gpu] if core.gpus() else []  # they take a GPU if there is one
+
+
+def test_the_gcn_finds_the_edges_within_communities(tmp_path):
+    community = torch.arange(200) // 20
+    edges = ((community[:, None] == community) & (torch.rand(200, 200) < 0.3)).nonzero()
+    (tmp_path / "graph.txt").write_text("".join(f"{a} {b}\n" for a, b in edges.tolist()))
+    assert runpy.run_path(str(EXAMPLES / "gcn.py"))["main"](tmp_path / "graph.txt", 30) > 0.9
+
+
+def test_the_transformer_is_fused_and_learns(capsys):
+    runpy.run_path(str(EXAMPLES / "transformer.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "1.gate: gated_linear + silu + gate" in printed
+    assert "1.down: linear + bias + residual" in printed
+    first, *_, last = map(float, re.findall(r"loss (\S+)", printed))
+    assert last < first / 100
+
+
+def test_two_ranks_get_pytorchs_gradients():
+    done = subprocess.run([sys.executable, EXAMPLES / "ddp.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("1 conv, 1 addmm, 2 matmul, 1 conv_grad_weight, and declined 0") == 2
