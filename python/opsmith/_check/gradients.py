@@ -26,6 +26,7 @@ Tensors = dict[str, Tensor]
 _FEW_CASES = 16  # up to this many, each has its gradients checked
 _PERIOD = 8  # and of more, one in this many
 _MOST_ELEMENTS = 100_000
+_HEADROOM = 16
 _NUDGE = 2.0**-30  # so small that it hardly ever crosses a kink
 
 
@@ -151,10 +152,13 @@ class _Comparison:
         relative += summation(bench.dtype, bench.precision, bench.on_gpu, terms).worst
         found = {}
         for name, truth in truths.items():
-            if truth.numel():
-                # How far the inputs move it stands for the size of its terms, however they cancel.
-                size = max(_largest(other[name] - truth) for other in moved) / _NUDGE
-                slack = 4 * _largest(widened(peers[name]) - truth) + torch.finfo(tensors[name].dtype).tiny
+            if not truth.numel():
+                continue
+            # How far the inputs move it stands for the size of its terms, however they cancel.
+            size = max(_largest(other[name] - truth) for other in moved) / _NUDGE
+            limits = torch.finfo(tensors[name].dtype)
+            if _HEADROOM * size < limits.max:  # else partial sums may overflow in some orders
+                slack = 4 * _largest(widened(peers[name]) - truth) + limits.tiny
                 bound = relative * (truth.abs() + size) + slack
                 found[name] = truth, torch.where(peers[name].isfinite(), bound, torch.inf)
         return found
