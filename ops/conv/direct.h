@@ -122,7 +122,9 @@ class Direct : Geometry {
     const int64_t summed = (forward ? in_channels : out_channels) / groups;
     const int64_t first = at.channel / written * summed;
     const View& source = forward ? x_ : y_;
-    const T* filter = weight_.at<T>(forward ? Place{at.channel} : Place{first, at.channel % written});
+    // Chosen field by field: given a choice of two Places, nvcc 13.0 leaves an omitted field undefined.
+    const T* filter =
+        weight_.at<T>({forward ? at.channel : first, forward ? 0 : at.channel % written, 0, 0, 0});
     const int64_t filter_stride = forward ? weight_.strides.channel : weight_.strides.outer;
     Total<T> total = 0;
     for (int64_t t = 0; t < depth.taps; ++t) {
