@@ -37,9 +37,8 @@ TEST_F(Cudnn, DescribesEveryDirectionAndType) {
       CudnnGraph graph;
       const auto x = graph.tensor(dense({2, 8, 9, 9}, dtype));
       const auto weight = graph.tensor(dense({6, 4, 3, 4}, dtype));
-      const auto y = graph.tensor(dense({2, 6, 5, 9}, dtype));
-      EXPECT_NO_THROW(graph.convolution(direction, x, weight, y,
-                                        {.stride = {2, 1}, .padding = {1, 1}, .padding_after = {1, 2}}));
+      const auto y = graph.tensor(dense({2, 6, 5, 8}, dtype));
+      EXPECT_NO_THROW(graph.convolution(direction, x, weight, y, {.stride = {2, 1}, .padding = {1, 1}}));
     }
   }
 }

@@ -1,6 +1,8 @@
 // cuDNN's engines, through its backend API. The tuner searches among them.
 #include "opsmith/vendor/cudnn.h"
 
+#include <cuda_runtime_api.h>
+
 #include <algorithm>
 
 #include "../staging.h"
@@ -39,10 +41,19 @@ cudnnPointwiseMode_t mode_of(Activation activation) {
   return kModes[static_cast<int>(activation)];
 }
 
+/// cuDNN's padding must be even, so it is shown an x that includes the odd zeros of "same".
+Operand evenly_padded(const Convolution& conv, Format format) {
+  Operand x = conv.x;
+  int dimension = 2;
+  for (const Axis& axis : {conv.depth, conv.height, conv.width})
+    x.shape[dimension++] += axis.padding_after - axis.padding;
+  return x.shape == conv.x.shape ? x : x.packed(format);
+}
+
 /// Its tensors are x, weight, y, bias and residual, in that order.
 CudnnGraph graph_of(const Convolution& conv, Format format) {
   CudnnGraph graph(format == Format::channels_last);
-  const auto x = graph.tensor(used_dimensions(conv, conv.x));
+  const auto x = graph.tensor(used_dimensions(conv, evenly_padded(conv, format)));
   const auto weight = graph.tensor(used_dimensions(conv, conv.weight));
   const auto y = graph.tensor(used_dimensions(conv, conv.y));
 
@@ -52,9 +63,9 @@ CudnnGraph graph_of(const Convolution& conv, Format format) {
   sums.dtype = DType::float32;
   const auto next_value = [&] { return stages_left-- > 0 ? graph.intermediate(sums) : y; };
   auto value = next_value();
-  graph.convolution(static_cast<vendor::ConvDirection>(conv.direction), x, weight, value,
-                    {used_axes(conv, &Axis::stride), used_axes(conv, &Axis::padding),
-                     used_axes(conv, &Axis::dilation), used_axes(conv, &Axis::padding_after)});
+  graph.convolution(
+      static_cast<vendor::ConvDirection>(conv.direction), x, weight, value,
+      {used_axes(conv, &Axis::stride), used_axes(conv, &Axis::padding), used_axes(conv, &Axis::dilation)});
   const auto add = [&](const Layout& addend) {
     const auto before = value;
     const auto other = graph.tensor(used_dimensions(conv, addend));
@@ -88,9 +99,12 @@ class FirstOffers : public Offers {
   int left_;
 };
 
-bool may_fuse(const Convolution& conv) {
-  return conv.has_epilogue() && is_floating(conv.dtype) && conv.dtype != DType::float64 &&
-         conv.format() == Format::channels_last && (!conv.bias || conv.bias.strides[1] == 1) &&
+bool may_fuse(const Convolution& conv, Precision precision) {
+  // Engines that are compiled at run time round float32 to TF32, and no note says so.
+  const bool has_engines =
+      is_half(conv.dtype) || (conv.dtype == DType::float32 && precision != Precision::highest);
+  return conv.has_epilogue() && has_engines && conv.format() == Format::channels_last &&
+         (!conv.bias || conv.bias.strides[1] == 1) &&
          (!conv.residual || conv.residual.is_packed(Format::channels_last));
 }
 
@@ -112,7 +126,7 @@ class CudnnConv : public StagedPlan {
       graph_of(needs.inner(conv, problem), needs.x)
           .offer(problem, to, seconds + needs.extra_seconds(conv, problem), {{"fused", fused}});
     };
-    if (may_fuse(conv)) {
+    if (may_fuse(conv, problem.precision())) {
       try {
         FirstOffers likeliest(offers, kFusedEngines);
         offer_engines(true, likeliest);
@@ -127,13 +141,30 @@ class CudnnConv : public StagedPlan {
 
  private:
   CudnnConv(const Problem& problem, Planner& planner, const Needs& needs)
-      : StagedPlan(problem, planner, needs), plan_(graph_of(conv(), needs.x), problem, planner) {}
+      : StagedPlan(problem, planner, needs), plan_(graph_of(conv(), needs.x), problem, planner) {
+    Operand padded = evenly_padded(conv(), needs.x);
+    if (padded.shape == conv().x.shape) return;
+    padded_ = planner.reserve(padded.bytes());
+    padded.shape = conv().x.shape;
+    copy_ = conv().direction == Direction::grad_input ? Copy(padded, conv().x) : Copy(conv().x, padded);
+    planner.note("uneven padding takes one more copy");
+  }
 
   void launch(const Context& context, const Addresses& at) const override {
-    plan_.run(context, {at.x, at.weight, at.y, at.bias, at.residual});
+    if (padded_.bytes == 0) return plan_.run(context, {at.x, at.weight, at.y, at.bias, at.residual});
+    void* padded = context.scratch(padded_);
+    const bool writes_x = conv().direction == Direction::grad_input;
+    if (!writes_x) {
+      OPSMITH_CUDA(cudaMemsetAsync(padded, 0, padded_.bytes, context.stream));
+      copy_.run(context, at.x, padded);
+    }
+    plan_.run(context, {padded, at.weight, at.y, at.bias, at.residual});
+    if (writes_x) copy_.run(context, padded, at.x);
   }
 
   vendor::CudnnPlan plan_;
+  Scratch padded_;
+  Copy copy_;  ///< between x and its place in `padded_`
 };
 
 const KernelOf<CudnnConv> kernel({.name = "cudnn", .operators = kAllDirections, .rank = 10});
