@@ -34,6 +34,11 @@ def shared(direction: Callable[[Layer], Case]) -> dict[str, Any]:
     }
 
 
+def mixes_groups(kernel: str, case: Case) -> bool:
+    """cuDNN's engines fill a tile with several groups and zeros between them, so a NaN reaches them all."""
+    return kernel == "cudnn" and case.given.get("groups", 1) > 1
+
+
 # Whether an infinite factor times the padding counts as NaN differs even among PyTorch's own backends.
 conv = Spec(
     reference.fused,
@@ -42,6 +47,7 @@ conv = Spec(
     backward=gradients.of_convolution,
     error_scale=reference.layer_scale,
     finite=["weight"],
+    needs_finite=mixes_groups,
     **shared(Layer.forward),
 )
 conv_grad_input = Spec(
@@ -51,6 +57,7 @@ conv_grad_input = Spec(
     backward=gradients.of_input_gradient,
     error_scale=reference.input_gradient_scale,
     finite=["weight"],
+    needs_finite=mixes_groups,
     **shared(Layer.grad_input),
 )
 conv_grad_weight = Spec(

@@ -194,6 +194,8 @@ class Spec:
     accepts: Callable[..., bool] | None = None
     #: The arguments for which the operator is specified only on finite values.
     finite: Collection[str] = ()
+    #: Called with a kernel's name and a Case. Where it gives True, that kernel gets only finite values.
+    needs_finite: Callable[[str, Case], bool] | None = None
     #: The case that bare sizes on the command line stand for, as in `--shape 64x32x16`. It is also given,
     #: by name, any sparse matrix that comes with them.
     from_sizes: Callable[..., Case] | None = None

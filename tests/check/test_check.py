@@ -33,6 +33,20 @@ def test_a_spec_narrows_what_is_claimed():
     assert result.summaries[0].decline_reasons == {"its spec doesn't accept the case": 1}
 
 
+def test_a_spec_keeps_nan_from_one_kernel_on_some_cases():
+    def spreads(x):
+        return x + 0 * x.sum()
+
+    def other(x):
+        return spreads(x)
+
+    cases = [Case(x=tensor(9)), Case(x=tensor(10))]
+    spec = Spec(
+        lambda x: x, cases, needs_finite=lambda kernel, case: kernel == "spreads" and case is cases[0]
+    )
+    assert [check(function, like=spec).summaries[0].failed for function in (spreads, other)] == [1, 2]
+
+
 def test_checking_nothing_is_a_failure():
     def declines(a, b):
         raise opsmith.Unsupported("not today")

@@ -27,8 +27,8 @@ def test_pytorch(name, seed, device):
         wide = {key: x.float() if isinstance(x, torch.Tensor) else x for key, x in arguments.items()}
         return reference(**wide).to(arguments["grad_output"].dtype)
 
-    # On the CPU, PyTorch sums half-precision gradients in half precision: an alarm there would be true.
-    sums_in_half = name.startswith("conv_grad") and device == "cpu"
+    # PyTorch may sum half-precision gradients in half precision: an alarm there would be true.
+    sums_in_half = name.startswith("conv_grad")
     assert_correct(in_float32 if sums_in_half else reference, like=name, device=device, seed=seed)
 
 

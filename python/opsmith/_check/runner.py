@@ -27,7 +27,9 @@ from opsmith._native import core
 from opsmith.spec import Case
 
 _FEW_CASES = 16  # up to this many, each gets every kind of data
-_STREAM_PERIOD = 8  # a configuration is tried on streams when first run, and then once in this many runs
+# Trying a run on streams doubles its cost, and a library may name new configurations for every case.
+_EARLY_RUNS = 32  # among a kernel's first runs at a dtype, every new configuration is tried so
+_STREAM_PERIOD = 7  # and so is one run in this many
 _NEW_CONFIGS_PER_CASE = 3
 _REPORTS = 3  # for one kernel and dtype; further failures are only counted
 
@@ -62,6 +64,7 @@ class Runner:
     def __init__(self, request: Request, job: Job, emit: Callable[[Event], None]) -> None:
         self.job, self._request, self._emit = job, request, emit
         self._uses: Counter[tuple[str, torch.dtype]] = Counter()
+        self._runs: Counter[tuple[str, torch.dtype]] = Counter()
         self._reported: dict[tuple[str, torch.dtype], set[tuple[str, str]]] = {}
         self._mapped: Counter[tuple[str, torch.dtype]] = Counter()
         self._chance = random.Random(request.seed)
@@ -116,6 +119,8 @@ class Runner:
         self, subject: Subject, bench: Workbench, kinds: Sequence[Data], summary: Summary
     ) -> Iterator[tuple[str, Outcome]]:
         self._require_claimed(subject, bench)
+        if subject.spec.needs_finite and subject.spec.needs_finite(subject.name, bench.case):
+            kinds = [data for data in kinds if data != "special"]
         config, ran, decline = subject.name, 0, None
         try:
             self._start(subject, bench, config, planning=True)
@@ -123,8 +128,7 @@ class Runner:
             for config, needed in self._in_turn(summary.configs_offered, bench.dtype):
                 if ran and not needed:
                     break
-                self._uses[config, bench.dtype] += 1
-                on_streams = self._uses[config, bench.dtype] % _STREAM_PERIOD == 1
+                on_streams = self._count_use(subject, config, bench.dtype)
                 try:
                     yield config, self._try(subject, bench, config, kinds, on_streams=on_streams)
                     ran += 1
@@ -137,6 +141,13 @@ class Runner:
             yield config, Outcome(finding_for(error, bench.device))
         if decline and not ran:
             raise decline
+
+    def _count_use(self, subject: Subject, config: str, dtype: torch.dtype) -> bool:
+        """Whether this run is to be tried on streams too."""
+        self._uses[config, dtype] += 1
+        self._runs[subject.name, dtype] += 1
+        runs, is_new = self._runs[subject.name, dtype], self._uses[config, dtype] == 1
+        return runs % _STREAM_PERIOD == 0 or (is_new and runs <= _EARLY_RUNS)
 
     def _require_claimed(self, subject: Subject, bench: Workbench) -> None:
         if bench.dtype not in subject.spec.dtypes:
