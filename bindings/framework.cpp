@@ -35,7 +35,9 @@ Framework::Framework(nb::handle type) : type_(nb::borrow(type)), is_own_(type.is
   mark_written_ = adapter.attr("mark_written");
   deterministic_ = adapter.attr("deterministic");
   allows_tf32_ = adapter.attr("allows_tf32");
-  if (!resolve_.is_none()) exchange_ = exchange_api(type);
+  if (resolve_.is_none()) return;
+  exchange_ = exchange_api(type);
+  is_neg_ = type.attr("is_neg");
 }
 
 const Framework* Framework::find(nb::handle type) {
@@ -56,31 +58,31 @@ const Framework& Framework::of(nb::handle array, const char* op, const char* nam
 
 const Framework& Framework::own() { return *find(nb::type<Tensor>()); }
 
-TensorView Framework::exchange_view(nb::handle array) const {
+DLTensor Framework::exchange(nb::handle array) const {
   DLTensor tensor;
   if (exchange_->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) throw nb::python_error();
-  return view_of(tensor);
+  return tensor;
 }
 
-Imported Framework::view_torch(nb::handle array, bool will_write) const {
+Imported Framework::view_torch(nb::handle array, bool will_write, Gradients gradients) const {
   if (!exchange_) {
     const nb::object plain = resolve_(array, will_write);
     return import_array(plain, producer_device(plain).is_cuda() ? nb::object(nb::int_(-1)) : nb::none());
   }
   // The exchange API ignores gradients and the lazy negative and conjugate bits.
   static const nb::handle requires_grad = interned("requires_grad");
-  static const nb::handle is_neg = interned("is_neg");
   static const nb::handle is_conj = interned("is_conj");
-  const TensorView view = exchange_view(array);
-  if (!is_true(array.attr(requires_grad)) && !is_true(array.attr(is_neg)()) &&
-      !(is_complex(view.dtype) && is_true(array.attr(is_conj)()))) {
-    return {view};
+  Imported imported{view_of(exchange(array))};
+  if ((gradients == Gradients::refuse && is_true(array.attr(requires_grad))) || is_true(is_neg_(array)) ||
+      (is_complex(imported.view.dtype) && is_true(array.attr(is_conj)()))) {
+    imported.capsule = resolve_(array, will_write);
+    imported.view = view_of(exchange(imported.capsule));
   }
-  nb::object plain = resolve_(array, will_write);
-  return {exchange_view(plain), std::move(plain)};
+  return imported;
 }
 
-Imported Framework::view(nb::handle array, const Context* context, bool will_write) const {
+Imported Framework::view(nb::handle array, const Context* context, bool will_write,
+                         Gradients gradients) const {
   expect<WrongType>(writable_ || !will_write, "is an immutable ", python_type(array),
                     ", so it can't be written");
   const auto import = [&]() -> Imported {
@@ -88,7 +90,7 @@ Imported Framework::view(nb::handle array, const Context* context, bool will_wri
       const auto& tensor = nb::cast<const Tensor&>(array);
       return {tensor, {}, tensor.read_only};
     }
-    if (!resolve_.is_none()) return view_torch(array, will_write);
+    if (!resolve_.is_none()) return view_torch(array, will_write, gradients);
     const Device device = producer_device(array);
     if (device.is_cuda() && orders_memory()) return import_array(array, nb::int_(-1));
     return import_array(
@@ -129,7 +131,11 @@ nb::object Framework::allocate(const Layout& layout, TensorView& view, nb::handl
   const nb::tuple strides = to_tuple(layout.strides);
   nb::object array = empty ? empty(shape, strides, name_of(layout.dtype), cuda)
                            : own_empty(shape, strides, dtype(layout.dtype));
-  view = exchange_ ? exchange_view(array) : this->view(array, nullptr, true).view;
+  if (exchange_ && !empty) {  // PyTorch gives just what it is asked for
+    view = {layout, exchange(array).data};
+    return array;
+  }
+  view = this->view(array, nullptr, true).view;
   expect<Error>(view.device == layout.device && view.alignment == kMaxAlignment, "an allocator returned ",
                 static_cast<const Layout&>(view), " on ", view.device, " for ", layout, " on ",
                 layout.device);

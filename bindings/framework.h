@@ -4,6 +4,9 @@
 
 namespace opsmith::python {
 
+/// Whether a view must refuse a tensor whose gradient would be lost, or the caller has seen to that.
+enum class Gradients : uint8_t { refuse, ruled_out };
+
 /// The C++ side of one of the adapters in opsmith/_frameworks.py, which says what each member does.
 class Framework {
  public:
@@ -13,7 +16,8 @@ class Framework {
   static const Framework& own();
 
   /// Views an array so that work on the context's stream, or by default on `stream()`, may use it.
-  Imported view(nb::handle array, const Context* context, bool will_write) const;
+  Imported view(nb::handle array, const Context* context, bool will_write,
+                Gradients gradients = Gradients::refuse) const;
   /// The framework's current stream, or Opsmith's if it has none that we know.
   Stream stream(Device device) const;
   /// Whether its arrays' memory is reused only in the order of that stream.
@@ -35,15 +39,16 @@ class Framework {
  private:
   explicit Framework(nb::handle type);
   static const Framework* find(nb::handle type);
-  Imported view_torch(nb::handle array, bool will_write) const;
+  Imported view_torch(nb::handle array, bool will_write, Gradients gradients) const;
   nb::handle dtype(DType dtype) const;
-  TensorView exchange_view(nb::handle array) const;
+  DLTensor exchange(nb::handle array) const;
 
   nb::object type_;
   bool is_own_;
   bool writable_ = true;
   const DLPackExchangeAPI* exchange_ = nullptr;  ///< PyTorch's, which is far quicker than `__dlpack__`
   nb::object resolve_, current_stream_, empty_on_cpu_, empty_on_gpu_, dtype_, adopt_;
+  nb::object is_neg_;
   nb::object mark_written_, deterministic_, allows_tf32_;
   mutable nb::object dtypes_[kDTypeCount];  ///< guarded by the GIL
 };

@@ -26,7 +26,7 @@ void watch_torch(const nb::callable& hook) {
                     engine.attr("_is_any_autocast_enabled"),
                     engine.attr("_len_torch_dispatch_stack"),
                     module.attr("autograd").attr("forward_ad").attr("__dict__"),
-                    nb::steal(PyUnicode_InternFromString("requires_grad")),
+                    module.attr("Tensor").attr("requires_grad"),
                     nb::steal(PyUnicode_InternFromString("_current_level"))};
 }
 
@@ -39,7 +39,7 @@ struct Seen {
     if (value.is_none()) return;
     if (const nb::handle type = value.type(); type.is(torch->tensor_type) || type.is(torch->parameter_type)) {
       tensor = true;
-      gradient = gradient || value.attr(torch->requires_grad).ptr() == Py_True;
+      gradient = gradient || read_property(torch->requires_grad, value).ptr() == Py_True;
     } else if (PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(torch->tensor_type.ptr()))) {
       subclass = true;
     }
@@ -59,17 +59,19 @@ Tensor placeholder(nb::handle shape, nb::handle strides, int64_t offset, nb::han
 
 }  // namespace
 
-bool may_need_torch(const nb::args& args, nb::handle kwargs) {
-  if (!torch) return false;
+NeedsTorch needs_torch(const nb::args& args, nb::handle kwargs) {
+  if (!torch) return NeedsTorch::unknown;
   Seen seen;
   for (const nb::handle value : args) seen.add(value);
   if (kwargs) {
     for (const auto& [name, value] : nb::borrow<nb::dict>(kwargs)) seen.add(value);
   }
-  if (seen.subclass || !seen.tensor) return seen.subclass;
-  return (seen.gradient && torch->grad_enabled().ptr() == Py_True) ||
-         torch->autocast_enabled().ptr() == Py_True || PyLong_AsLong(torch->mode_count().ptr()) > 0 ||
-         in_forward_ad();
+  if (seen.subclass) return NeedsTorch::maybe;
+  if (!seen.tensor) return NeedsTorch::unknown;
+  const bool watched = (seen.gradient && torch->grad_enabled().ptr() == Py_True) ||
+                       torch->autocast_enabled().ptr() == Py_True ||
+                       PyLong_AsLong(torch->mode_count().ptr()) > 0 || in_forward_ad();
+  return watched ? NeedsTorch::maybe : NeedsTorch::no;
 }
 
 nb::object hand_over(nb::handle op, const nb::args& args, nb::handle kwargs) {

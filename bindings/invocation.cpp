@@ -65,7 +65,8 @@ int owner_of_part(const Operator& op, int index) {
   return -1;
 }
 
-Invocation::Invocation(const Operator& op, const nb::args& args, const nb::kwargs& kwargs)
+Invocation::Invocation(const Operator& op, const nb::args& args, const nb::kwargs& kwargs,
+                       Gradients gradients)
     : call_(op), operands_(op.name()) {
   const int count = op.parameter_count();
   size_t used = 0;
@@ -81,22 +82,24 @@ Invocation::Invocation(const Operator& op, const nb::args& args, const nb::kwarg
     expect<WrongType>(!arguments_[index], op.name(), " got two values for ", name);
     arguments_[index] = value;
   }
-  convert();
+  convert(gradients);
 }
 
-Invocation::Invocation(const Operator& op, const nb::args& args) : call_(op), operands_(op.name()) {
+Invocation::Invocation(const Operator& op, const nb::args& args, Gradients gradients)
+    : call_(op), operands_(op.name()) {
   expect<WrongType>(static_cast<int>(args.size()) == op.parameter_count() + 1, op.name(), " got ",
                     args.size(), " arguments, not ", op.parameter_count() + 1);
   for (size_t i = 0; i < args.size(); ++i) arguments_[i] = args[i];
-  convert();
+  convert(gradients);
 }
 
-void Invocation::convert() {
+void Invocation::convert(Gradients gradients) {
   const Operator& op = call_.op();
   unpack_prepared();
+  if (!unpacked_.empty()) gradients = Gradients::refuse;  // the caller never saw these
   // An output leads if there is one, since its owner is who will read the result.
-  convert_tensors(Kind::output);
-  convert_tensors(Kind::input);
+  convert_tensors(Kind::output, gradients);
+  convert_tensors(Kind::input, gradients);
   Device device;
   for (int i = 0; i < op.parameter_count(); ++i) {
     const Parameter& parameter = op.parameter(i);
@@ -130,11 +133,11 @@ void Invocation::unpack_prepared() {
   }
 }
 
-void Invocation::convert_tensors(Kind kind) {
+void Invocation::convert_tensors(Kind kind, Gradients gradients) {
   const Operator& op = call_.op();
   for (int i = 0; i < op.parameter_count(); ++i) {
     if (op.parameter(i).kind == kind && given(arguments_[i])) {
-      call_.set(i, operands_.add(arguments_[i], op.parameter(i).name, kind == Kind::output));
+      call_.set(i, operands_.add(arguments_[i], op.parameter(i).name, kind == Kind::output, gradients));
     }
   }
 }

@@ -15,9 +15,10 @@ int owner_of_part(const Operator& op, int index);
 class Invocation {
  public:
   /// Outputs and `kernel` come by keyword. None stands for a parameter's default.
-  Invocation(const Operator& op, const nb::args& args, const nb::kwargs& kwargs);
+  Invocation(const Operator& op, const nb::args& args, const nb::kwargs& kwargs,
+             Gradients gradients = Gradients::refuse);
   /// Every parameter in order, and then `kernel`.
-  Invocation(const Operator& op, const nb::args& args);
+  Invocation(const Operator& op, const nb::args& args, Gradients gradients = Gradients::refuse);
 
   const Call& call() const { return call_; }
   const Context& context() const { return operands_.context(); }
@@ -31,9 +32,9 @@ class Invocation {
   nb::object run(nb::handle empty = {});
 
  private:
-  void convert();
+  void convert(Gradients gradients);
   void unpack_prepared();
-  void convert_tensors(Parameter::Kind kind);
+  void convert_tensors(Parameter::Kind kind, Gradients gradients);
   void follow_framework_precision();
 
   Call call_;

@@ -37,23 +37,29 @@ std::string first_line(const nb::python_error& error) {
   return message.substr(0, message.find('\n'));
 }
 
+/// Puts the operator's and the argument's names before the errors of `view()`.
+template <class View>
+Imported named(const char* op, const char* name, const View& view) {
+  try {
+    return view();
+  } catch (const WrongType& error) {
+    throw WrongType(op, ": ", name, " ", error.what());
+  } catch (const InvalidArgument& error) {
+    throw InvalidArgument(op, ": ", name, " ", error.what());
+  } catch (const nb::python_error& error) {
+    if (error.matches(PyExc_ValueError)) throw InvalidArgument(op, ": ", name, " ", first_line(error));
+    if (!error.matches(PyExc_BufferError) && !error.matches(PyExc_RuntimeError)) throw;
+    throw WrongType(op, ": ", name, " can't be viewed as a dense tensor: ", first_line(error));
+  }
+}
+
 }  // namespace
 
-TensorView Operands::add(nb::handle array, const char* name, bool will_write) {
+TensorView Operands::add(nb::handle array, const char* name, bool will_write, Gradients gradients) {
   const Framework& owner = Framework::of(array, op_, name);
   const bool in_step = !framework_ || (&owner == framework_ && owner.orders_memory());
-  Imported imported;
-  try {
-    imported = owner.view(array, in_step ? nullptr : &context_, will_write);
-  } catch (const WrongType& error) {
-    throw WrongType(op_, ": ", name, " ", error.what());
-  } catch (const InvalidArgument& error) {
-    throw InvalidArgument(op_, ": ", name, " ", error.what());
-  } catch (const nb::python_error& error) {
-    if (error.matches(PyExc_ValueError)) throw InvalidArgument(op_, ": ", name, " ", first_line(error));
-    if (!error.matches(PyExc_BufferError) && !error.matches(PyExc_RuntimeError)) throw;
-    throw WrongType(op_, ": ", name, " can't be viewed as a dense tensor: ", first_line(error));
-  }
+  Imported imported = named(
+      op_, name, [&] { return owner.view(array, in_step ? nullptr : &context_, will_write, gradients); });
   if (!framework_) {
     framework_ = &owner;
     context_ = {.device = imported.view.device, .stream = owner.stream(imported.view.device)};

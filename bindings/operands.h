@@ -18,7 +18,8 @@ class Operands {
   explicit Operands(const char* op) : op_(op) {}
 
   /// Errors name the operator and the argument.
-  TensorView add(nb::handle array, const char* name, bool will_write);
+  TensorView add(nb::handle array, const char* name, bool will_write,
+                 Gradients gradients = Gradients::refuse);
   /// For a call with no arrays: Opsmith's own tensors lead.
   void lead_by_default(Device device);
 

@@ -114,11 +114,14 @@ void bind_operator(nb::module_& module) {
           "kernels", [](const Operator& op) { return Registry::global().kernels(op); }, kBorrowed)
       .def("__call__",
            [](const Operator& op, const nb::args& args, const nb::kwargs& kwargs) {
-             return run_or_hand_over(op, args, kwargs, [&] { return Invocation(op, args, kwargs).run(); });
+             return run_or_hand_over(op, args, kwargs, [&](Gradients gradients) {
+               return Invocation(op, args, kwargs, gradients).run();
+             });
            })
       .def("call_in_order",
            [](const Operator& op, const nb::args& args) {
-             return run_or_hand_over(op, args, {}, [&] { return Invocation(op, args).run(); });
+             return run_or_hand_over(
+                 op, args, {}, [&](Gradients gradients) { return Invocation(op, args, gradients).run(); });
            })
       .def("call_directly",
            [](const Operator& op, const nb::args& args) { return Invocation(op, args).run(); })

@@ -70,17 +70,25 @@ class Encoder {
   }
 
  private:
-  void put(const char* string) { bytes_.append(string, std::strlen(string) + 1); }
+  void put(const char* string) {
+    for (; *string; ++string) bytes_.push_back(*string);
+    bytes_.push_back('\0');
+  }
   void put(Word word) { bytes_.append(1, '\xff').append(word.text()).push_back('\0'); }
   void put(const Dims& dims) {
     bytes_.push_back(static_cast<char>(dims.size()));
     bytes_.append(reinterpret_cast<const char*>(dims.begin()), dims.size() * sizeof(int64_t));
   }
+  /// In one piece, since appending is most of the time that finding a plan takes.
   void put(const Layout& layout) {
-    put(layout.dtype);
-    put(layout.shape);
-    put(layout.strides);
-    put(layout.alignment);
+    const int rank = layout.rank();
+    int64_t words[1 + 2 * kMaxRank];
+    words[0] = rank | static_cast<int>(layout.dtype) << 8 | layout.alignment << 16;
+    for (int i = 0; i < rank; ++i) {
+      words[1 + 2 * i] = layout.shape.begin()[i];
+      words[2 + 2 * i] = layout.strides.begin()[i];
+    }
+    bytes_.append(reinterpret_cast<const char*>(words), (1 + 2 * rank) * sizeof(int64_t));
   }
 
   std::string& bytes_;
