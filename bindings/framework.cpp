@@ -105,6 +105,15 @@ Imported Framework::view(nb::handle array, const Context* context, bool will_wri
   return imported;
 }
 
+bool Framework::peek(nb::handle array, DLTensor& tensor) const {
+  if (!exchange_) return false;
+  if (exchange_->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  return tensor.data && tensor.strides && tensor.dtype.code != kDLComplex && !is_true(is_neg_(array));
+}
+
 Stream Framework::stream(Device device) const {
   if (!device.is_cuda() || !orders_memory()) return own_stream(device);
   if (!exchange_) return reinterpret_cast<Stream>(nb::cast<intptr_t>(current_stream_(device.index)));
@@ -119,6 +128,19 @@ nb::handle Framework::dtype(DType dtype) const {
   return known;
 }
 
+Framework::Order::Order(const Layout& layout)
+    : shape(to_tuple(layout.shape)),
+      strides(to_tuple(layout.strides)),
+      dtype(layout.dtype),
+      cuda(layout.device.is_cuda()) {}
+
+nb::object Framework::make(const Order& order, void*& address) const {
+  nb::object array =
+      (order.cuda ? empty_on_gpu_ : empty_on_cpu_)(order.shape, order.strides, dtype(order.dtype));
+  address = exchange(array).data;
+  return array;
+}
+
 nb::object Framework::allocate(const Layout& layout, TensorView& view, nb::handle empty) const {
   const bool cuda = layout.device.is_cuda();
   const nb::handle own_empty = cuda ? empty_on_gpu_ : empty_on_cpu_;
@@ -127,14 +149,15 @@ nb::object Framework::allocate(const Layout& layout, TensorView& view, nb::handl
     view = tensor;
     return nb::cast(tensor);
   }
-  const nb::tuple shape = to_tuple(layout.shape);
-  const nb::tuple strides = to_tuple(layout.strides);
-  nb::object array = empty ? empty(shape, strides, name_of(layout.dtype), cuda)
-                           : own_empty(shape, strides, dtype(layout.dtype));
-  if (exchange_ && !empty) {  // PyTorch gives just what it is asked for
-    view = {layout, exchange(array).data};
+  const Order order(layout);
+  if (exchange_ && !empty) {
+    void* address = nullptr;
+    nb::object array = make(order, address);
+    view = {layout, address};
     return array;
   }
+  nb::object array = empty ? empty(order.shape, order.strides, name_of(layout.dtype), cuda)
+                           : own_empty(order.shape, order.strides, dtype(layout.dtype));
   view = this->view(array, nullptr, true).view;
   expect<Error>(view.device == layout.device && view.alignment == kMaxAlignment, "an allocator returned ",
                 static_cast<const Layout&>(view), " on ", view.device, " for ", layout, " on ",

@@ -12,12 +12,17 @@ class Framework {
  public:
   /// Throws WrongType, naming the argument, if the object is not an array.
   static const Framework& of(nb::handle array, const char* op, const char* name);
+  /// Null if the type is no array's.
+  static const Framework* find(nb::handle type);
   /// The framework of opsmith.Tensor.
   static const Framework& own();
 
   /// Views an array so that work on the context's stream, or by default on `stream()`, may use it.
   Imported view(nb::handle array, const Context* context, bool will_write,
                 Gradients gradients = Gradients::refuse) const;
+  /// The quickest look at an array. False unless it is PyTorch's, real, and has its values in memory as they
+  /// are.
+  bool peek(nb::handle array, DLTensor& tensor) const;
   /// The framework's current stream, or Opsmith's if it has none that we know.
   Stream stream(Device device) const;
   /// Whether its arrays' memory is reused only in the order of that stream.
@@ -27,6 +32,14 @@ class Framework {
 
   /// A new array and its view. `empty(shape, strides, dtype name, on a GPU)`, unless it is null, makes it.
   nb::object allocate(const Layout& layout, TensorView& view, nb::handle empty) const;
+  /// The same in two steps, for a framework whose arrays `peek` takes.
+  struct Order {
+    explicit Order(const Layout& layout);
+    nb::tuple shape, strides;
+    DType dtype;
+    bool cuda;
+  };
+  nb::object make(const Order& order, void*& address) const;
   /// What the caller gets for an array from `allocate`.
   nb::object result(const nb::object& array) const { return adopt_.is_none() ? array : adopt_(array); }
   void mark_written(nb::handle array) const;
@@ -38,7 +51,6 @@ class Framework {
 
  private:
   explicit Framework(nb::handle type);
-  static const Framework* find(nb::handle type);
   Imported view_torch(nb::handle array, bool will_write, Gradients gradients) const;
   nb::handle dtype(DType dtype) const;
   DLTensor exchange(nb::handle array) const;

@@ -7,6 +7,7 @@
 #include "handover.h"
 #include "invocation.h"
 #include "opsmith/registry.h"
+#include "repeats.h"
 
 namespace opsmith::python {
 namespace {
@@ -79,6 +80,11 @@ nb::dict survey(const Operator& op, const nb::args& args, const nb::kwargs& kwar
   return fields;
 }
 
+nb::object run_in_order(const Operator& op, const nb::args& args, Gradients gradients) {
+  nb::object result = gradients == Gradients::ruled_out ? run_repeatably(op, args) : nb::object();
+  return result ? result : Invocation(op, args, gradients).run();
+}
+
 template <class Registered>
 void bind_origin(nb::class_<Registered>& type) {
   type.def_prop_ro("source", [](const Registered& self) { return Registry::global().origin(self).source; })
@@ -120,8 +126,8 @@ void bind_operator(nb::module_& module) {
            })
       .def("call_in_order",
            [](const Operator& op, const nb::args& args) {
-             return run_or_hand_over(
-                 op, args, {}, [&](Gradients gradients) { return Invocation(op, args, gradients).run(); });
+             return run_or_hand_over(op, args, {},
+                                     [&](Gradients gradients) { return run_in_order(op, args, gradients); });
            })
       .def("call_directly",
            [](const Operator& op, const nb::args& args) { return Invocation(op, args).run(); })

@@ -57,6 +57,11 @@ class Dispatcher {
                                          std::string_view selector = {},
                                          const std::function<void()>& before_planning = {});
 
+  /// While this stays the same, a caller may keep a decision and not ask again for the same problem and
+  /// modes. It is empty while every call must come here: under capture, or while decisions are observed or
+  /// logged.
+  std::optional<uint64_t> epoch_for_reuse(const Context& context) const;
+
   /// Asks each selected kernel about a completed problem. `exhaustive` is passed on to the kernels.
   static Survey survey(const Context& context, const Problem& problem, std::string_view selector,
                        bool exhaustive);

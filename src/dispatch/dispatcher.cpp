@@ -108,6 +108,11 @@ std::shared_ptr<const Decision> Dispatcher::decide(const Context& context, const
   return decision;
 }
 
+std::optional<uint64_t> Dispatcher::epoch_for_reuse(const Context& context) const {
+  if (state_->observer || log_level >= 2 || context.capturing()) return std::nullopt;
+  return state_->epoch + Registry::global().generation();
+}
+
 std::shared_ptr<Decision> Dispatcher::choose(const Context& context, const Problem& problem, const Call& call,
                                              std::string_view selector) {
   Advisor* advisor = modes().untuned || !has_work(problem) ? nullptr : state_->advisor.load();
