@@ -42,7 +42,7 @@ struct Assembly : Prepared::Format {
   Assembly(const Pattern& pattern, const Decomposition& decomposition, const Schedule& schedule)
       : decomposition(decomposition) {
     const std::vector<Task> dealt =
-        deal(decomposition.rest.partitions, schedule.rows_per_block, schedule.piece);
+        deal(pattern, decomposition.rest.partitions, schedule.rows_per_block, schedule.piece, schedule.order);
     std::vector<Indices> results;
     for (const auto& part : decomposition.parts) results.push_back(part->rows);
     results.push_back(result_rows(dealt));
@@ -175,7 +175,9 @@ Composed::Composed(const Problem& problem, Planner& planner, std::initializer_li
   // A rule that is edited and loaded again has another address, so it doesn't find its old parts.
   for (const Rule rule : rules)
     state.name.add(" ", reinterpret_cast<intptr_t>(rule), " ", state.settings.text());
-  state.assembly_key.add("rows_per_block", schedule.rows_per_block).add("piece", schedule.piece);
+  state.assembly_key.add("rows_per_block", schedule.rows_per_block)
+      .add("piece", schedule.piece)
+      .add("order", schedule.order);
   const Assembly& assembly = state.assembly(planner.context(), problem.prepared<Pattern>("A"));
 
   for (const auto& part : assembly.decomposition.parts)

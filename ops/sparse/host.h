@@ -11,6 +11,7 @@
 namespace opsmith::sparse {
 
 /// Calls `visit(first, last)` on ranges that cover [0, count), on as many threads as `work` steps repay.
+/// If several throw, the earliest range's exception is passed on.
 template <class Visit>
 void in_parallel(int64_t count, int64_t work, const Visit& visit) {
   constexpr int64_t kWorkPerThread = 1 << 20;

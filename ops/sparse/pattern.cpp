@@ -55,7 +55,7 @@ Indices read(const Context& context, const TensorView& array, int64_t limit, con
   constexpr int64_t kChunk = 1 << 20;
   const int64_t stride = array.strides[0];
   Indices narrowed(array.numel());
-  for (int64_t first = 0; first < array.numel(); first += kChunk) {
+  const auto read_chunk = [&](int64_t first) {
     Layout layout(array.dtype, array.device, {std::min(kChunk, array.numel() - first)}, {stride});
     Tensor chunk({layout, array.as<char>() + first * stride * size_of(array.dtype)}, nullptr);
     if (array.device.is_cuda()) {
@@ -73,7 +73,10 @@ Indices read(const Context& context, const TensorView& array, int64_t limit, con
       }
     };
     array.dtype == DType::int32 ? narrow(chunk.as<int32_t>()) : narrow(chunk.as<int64_t>());
-  }
+  };
+  in_parallel(ceil_div(array.numel(), kChunk), array.numel() / 4, [&](int64_t first, int64_t last) {
+    for (int64_t chunk = first; chunk < last; ++chunk) read_chunk(chunk * kChunk);
+  });
   return narrowed;
 }
 
@@ -95,6 +98,7 @@ uint64_t mix(uint64_t bits) {
 
 Pattern::Pattern(Indices indptr, const Indices& indices, int64_t columns, Device device)
     : host_indptr_(std::move(indptr)),
+      landmarks_(rows()),
       columns_(columns),
       indptr_(upload_indices(host_indptr_, device)),
       indices_(upload_indices(indices, device)) {
@@ -107,12 +111,15 @@ Pattern::Pattern(Indices indptr, const Indices& indices, int64_t columns, Device
     for (int64_t row = first; row < last; ++row) {
       uint64_t of_row = mix(row + 1);
       int32_t previous = -1;
+      uint64_t least = UINT64_MAX;
       for (int64_t at = host_indptr_[row]; at < host_indptr_[row + 1]; ++at) {
         of_row += mix((at + 1) << 32 | indices[at]);
+        least = std::min(least, mix(indices[at] + uint64_t{1}) << 32 | indices[at]);
         increasing &= indices[at] > previous;
         previous = indices[at];
       }
       sum += mix(of_row);
+      landmarks_[row] = std::max(static_cast<int32_t>(least), 0);
     }
     fingerprint += sum;
     if (!increasing) canonical = false;

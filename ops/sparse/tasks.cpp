@@ -8,15 +8,36 @@ namespace opsmith::sparse {
 namespace {
 
 constexpr int kPiecesBeforeCutting = 4;  // a cut costs a second pass, so a group first takes this many
-constexpr int kClassBits = 5;
-constexpr int kClasses = 32 << kClassBits;
+constexpr int kClasses = 1024;
 
-/// Lengths within 4 entries or 3% share a class, so that similar rows keep their order and its locality.
-int32_t length_class(int32_t length) {
+/// Lengths share a class if they are within 4 entries, or agree in `bits` bits after their first.
+int32_t length_class(int32_t length, int bits) {
   if (length == 0) return 0;
   const auto steps = static_cast<uint32_t>(length - 1) / 4;
-  const int dropped = std::max(static_cast<int>(std::bit_width(steps)) - kClassBits - 1, 0);
-  return 1 + (dropped << kClassBits) + static_cast<int32_t>(steps >> dropped);
+  const int dropped = std::max(static_cast<int>(std::bit_width(steps)) - bits - 1, 0);
+  return 1 + (dropped << bits) + static_cast<int32_t>(steps >> dropped);
+}
+
+/// A stable sort, by a key from 0 up to `key_count`.
+template <class Key>
+Segments sorted_by(const Segments& segments, int64_t key_count, const Key& key) {
+  Indices keys(segments.size());
+  std::ranges::transform(segments, keys.begin(), key);
+  Segments sorted(segments.size());
+  std::ranges::transform(group_by(keys, key_count).order, sorted.begin(),
+                         [&](int32_t i) { return segments[i]; });
+  return sorted;
+}
+
+Segments in_running_order(const Pattern& pattern, const Segments& segments, int order) {
+  // Landmarks keep the columns' order, and with it whatever locality the matrix came with.
+  const int64_t span = pattern.columns() / (4 * std::ssize(segments) + 1) + 1;
+  const Segments near = sorted_by(segments, pattern.columns() / span + 1, [&](const Segment& segment) {
+    return order ? static_cast<int32_t>(pattern.landmarks()[segment.row] / span) : 0;
+  });
+  return sorted_by(near, kClasses, [&](const Segment& segment) {
+    return kClasses - 1 - length_class(segment.end - segment.begin, order < 2 ? 5 : 3 - order);
+  });
 }
 
 void add_tasks(const Segment& segment, int rows_per_block, int piece, std::vector<Task>& tasks) {
@@ -40,18 +61,16 @@ Segments rows_of(const Indices& indptr) {
   return rows;
 }
 
-std::vector<Task> deal(const std::vector<Segments>& partitions, int rows_per_block, int piece) {
+std::vector<Task> deal(const Pattern& pattern, const std::vector<Segments>& partitions, int rows_per_block,
+                       int piece, int order) {
   std::vector<Task> tasks;
   for (const Segments& segments : partitions) {
     if (piece == 0) {
       for (const Segment& segment : segments) tasks.push_back({segment.begin, segment.end, segment.row});
       continue;
     }
-    Indices keys;
-    for (const Segment& segment : segments)
-      keys.push_back(kClasses - 1 - length_class(segment.end - segment.begin));
-    for (const int32_t i : group_by(keys, kClasses).order)
-      add_tasks(segments[i], rows_per_block, piece, tasks);
+    for (const Segment& segment : in_running_order(pattern, segments, order))
+      add_tasks(segment, rows_per_block, piece, tasks);
   }
   tasks.resize(round_up(std::ssize(tasks), rows_per_block));
   require(std::ssize(tasks) <= kLargestCount, "it would need ", tasks.size(), " tasks");

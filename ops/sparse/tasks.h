@@ -28,8 +28,11 @@ struct alignas(16) Task {
 Segments rows_of(const Indices& indptr);
 
 /// Tasks for whole blocks. In each partition the longest rows come first, so that a block's groups finish
-/// together and the last blocks are short. A row that would hold up even a whole block is cut across blocks.
-std::vector<Task> deal(const std::vector<Segments>& partitions, int rows_per_block, int piece);
+/// together and the last blocks are short. Among similar lengths, rows with one landmark are adjacent, so
+/// that a block finds their common columns in L1. A row that would hold up even a whole block is cut across
+/// blocks.
+std::vector<Task> deal(const Pattern& pattern, const std::vector<Segments>& partitions, int rows_per_block,
+                       int piece, int order);
 
 /// The row of each task that gives a result, which is the first of its sharers; -1 for the others.
 Indices result_rows(const std::vector<Task>& tasks);

@@ -55,6 +55,7 @@ struct Schedule {
   int unroll = 4;
   int lockstep = 0;
   int across = 0;
+  int order = 2;
 
   /// A good one for the problem's matrix and width.
   static Schedule suited_to(const Problem& problem);

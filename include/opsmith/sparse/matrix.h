@@ -50,6 +50,9 @@ class Pattern final : public Prepared, public std::enable_shared_from_this<Patte
   const TensorView& indices() const { return indices_; }
   const Indices& host_indptr() const { return host_indptr_; }
   Indices host_indices() const;
+  /// For each row, its column of least hash. The more columns two rows share, the likelier they share this
+  /// one.
+  const Indices& landmarks() const { return landmarks_; }
 
   std::shared_ptr<const Pattern> to(Device device) const;
   /// Built on first use, as a format is.
@@ -61,6 +64,7 @@ class Pattern final : public Prepared, public std::enable_shared_from_this<Patte
                           int64_t columns, Device device);
 
   Indices host_indptr_;
+  Indices landmarks_;
   int64_t columns_;
   int64_t longest_row_ = 0;
   bool canonical_ = true;

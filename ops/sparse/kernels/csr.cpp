@@ -27,7 +27,8 @@ Schedule schedule_of(const Config& config) {
           static_cast<int>(config["piece"]),
           trial("OPSMITH_UNROLL", 4),
           trial("OPSMITH_LOCKSTEP", 0),
-          trial("OPSMITH_ACROSS", 0)};
+          trial("OPSMITH_ACROSS", 0),
+          trial("OPSMITH_ORDER", 2)};
 }
 
 double steps_from(const Schedule& best, const Schedule& other) {

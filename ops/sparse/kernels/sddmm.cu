@@ -81,7 +81,8 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 4 ? 2 : 1)
 
 struct Tasks : Prepared::Format {
   Tasks(const Pattern& pattern, int rows_per_block, int piece) {
-    const std::vector<Task> dealt = deal({rows_of(pattern.host_indptr())}, rows_per_block, piece);
+    const std::vector<Task> dealt =
+        deal(pattern, {rows_of(pattern.host_indptr())}, rows_per_block, piece, piece >= 256 ? 1 : 2);
     tasks = upload(dealt, pattern.device());
     blocks = std::ssize(dealt) / rows_per_block;
   }
