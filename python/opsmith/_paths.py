@@ -9,3 +9,7 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("OPSMITH_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opsmith"
+
+
+def spec_path(source: str) -> Path:
+    return Path(source, "spec.py") if Path(source).is_dir() else Path(source).with_suffix(".py")

@@ -11,6 +11,7 @@ from typing import Any
 
 from opsmith._native import PACKAGE_FOLDER, core
 from opsmith._operators import operator_of
+from opsmith._paths import spec_path
 from opsmith.spec import Spec
 
 
@@ -35,10 +36,6 @@ def spec_if_any(operator: core.Operator, source: str = "") -> Spec | None:
     if operator.source and not any(spec_path(each).is_file() for each in (operator.source, source) if each):
         return None
     return spec_of(operator, source)
-
-
-def spec_path(source: str) -> Path:
-    return Path(source, "spec.py") if Path(source).is_dir() else Path(source).with_suffix(".py")
 
 
 def run_file(path: Path) -> types.ModuleType:

@@ -123,6 +123,17 @@ def test_the_report_says_what_is_taken_and_left(device):
     assert "up: aten.convolution, because it is a transposed convolution" in str(report)
 
 
+def test_reports_dont_use_up_the_compilations_that_dynamo_allows():
+    def function(x):
+        return x @ x
+
+    x, graphs = torch.ones(24, 24), []
+    with torch._dynamo.config.patch(recompile_limit=1):
+        assert [calls(ops.partition_report(function, x)) for _ in range(2)] == [["matmul"]] * 2
+        torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    assert graphs
+
+
 def test_products_are_taken_alone_if_their_fused_form_is_declined(monkeypatch):
     def describe(self, node, name, arguments, **options):
         if name == "gated_linear":

@@ -124,6 +124,16 @@ def test_a_weights_gradient_has_its_layout_and_a_plain_result_may_be_changed_in_
     torch.testing.assert_close(grad, torch.autograd.grad((x @ weight.T).relu().sum(), weight)[0])
 
 
+def test_gradients_for_each_sample_by_torch_func():
+    def per_sample(layer):
+        gradient = torch.func.grad(lambda weight, x: layer(x, weight).square().sum())
+        return torch.vmap(gradient, in_dims=(None, 0))(weight, samples)
+
+    weight, samples = torch.randn(5, 4), torch.randn(3, 2, 4)
+    ours = per_sample(lambda x, weight: ops.linear(x, weight, activation="relu"))
+    torch.testing.assert_close(ours, per_sample(lambda x, weight: (x @ weight.T).relu()))
+
+
 def test_a_users_operator(powers):
     x = torch.randn(5, 7, requires_grad=True)
     square, cube = powers(x, scale=2)

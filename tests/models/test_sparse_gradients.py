@@ -65,6 +65,17 @@ def test_autocast_brings_the_values_to_the_features_dtype(device):
     assert torch.equal(A.values.grad, torch.full_like(A.values, 3))
 
 
+def test_making_a_matrix_only_breaks_the_graph():
+    def function(A, x):
+        return ops.spmm(A.T, ops.spmm(ops.sparse.csr(A.indptr, A.indices, 2 * A.values, A.shape), x))
+
+    A, x = matrix("cpu"), dense("cpu", 5, 3)
+    expected = 2 * A.to_dense().T @ A.to_dense() @ x
+    torch.testing.assert_close(
+        torch.compile(function, backend="eager")(matrix("cpu").with_values(A.values), x), expected
+    )
+
+
 def test_a_new_matrix_of_equal_sizes_causes_no_recompile(device):
     def attend(A, x, y):
         scores = ops.sddmm(A, x, y.T)

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ from opsmith._torch.signature import Arguments
 
 #: (the result's gradient, the result) -> the gradient before an activation
 Slope = Callable[[Tensor, Tensor], Tensor]
+#: One of the methods by which a Registered makes a call
+Run = Callable[[Registered, Arguments], Any]
 
 
 class NoGradient(RuntimeError):
@@ -29,9 +32,8 @@ class Backward:
     names: frozenset[str]
     takes_any_option: bool
 
-    def wants(self, name: str, value: object) -> bool:
-        """Only the tensors that it names are kept alive for it."""
-        return name in self.names or (self.takes_any_option and not isinstance(value, Tensor))
+    def takes_option(self, name: str) -> bool:
+        return name != "kernel" and (self.takes_any_option or name in self.names)
 
 
 def backward_of(entry: Registered) -> Backward | None:
@@ -46,48 +48,83 @@ def _inspect(function: Callable[..., Any]) -> Backward:
     return Backward(function, names, len(names) < len(parameters))
 
 
-def record_call(entry: Registered, arguments: Arguments, slope: Slope | None = None) -> Any:
+def record_call(entry: Registered, arguments: Arguments, run: Run, slope: Slope | None = None) -> Any:
+    tensors = entry.signature.tensors(arguments)
     if (backward := backward_of(entry)) is None:
-        name = next(name for name, x in entry.signature.tensors(arguments).items() if x.requires_grad)
+        name = next(name for name, tensor in tensors.items() if tensor.requires_grad)
         raise ValueError(
             f"{entry.name}: {name} requires a gradient, which would be lost because the operator's spec "
             "names no backward: write one, detach it, or use torch.no_grad()"
         )
-    packed = entry.signature.pack(arguments)
-    return OpsmithOperator.apply(entry, backward, slope, *packed)  # type: ignore[no-untyped-call]
+    options = {name: value for name, value in arguments.items() if name not in tensors}
+    function: Any = Transformed if torch._C._are_functorch_transforms_active() else OpsmithOperator
+    return function.apply(_Call(entry, backward, slope, run, list(tensors), options), *tensors.values())
+
+
+@dataclass
+class _Call:
+    """All of a call but its input tensors, which autograd must see."""
+
+    entry: Registered
+    backward: Backward
+    slope: Slope | None
+    run: Run
+    inputs: list[str]
+    options: Arguments
+
+    def compute(self, tensors: Sequence[Tensor]) -> Any:
+        return self.run(self.entry, self.options | dict(zip(self.inputs, tensors, strict=True)))
+
+    def save(self, ctx: Any, tensors: Sequence[Tensor], result: Any) -> None:
+        """Only the tensors that the backward names are kept alive for it."""
+        outputs = result if isinstance(result, tuple) else (result,)
+        known = zip([*self.inputs, *self.entry.signature.outputs], [*tensors, *outputs], strict=True)
+        kept = {name: tensor for name, tensor in known if name in self.backward.names}
+        ctx.call, ctx.kept = self, list(kept)
+        ctx.save_for_backward(*kept.values(), *(outputs if self.slope else ()))
+
+    def gradients(self, ctx: Any, grads: tuple[Tensor, ...]) -> list[Tensor | None]:
+        backward, saved, name = self.backward, ctx.saved_tensors, self.entry.name
+        needs = frozenset(itertools.compress(self.inputs, ctx.needs_input_grad[1:]))
+        arguments = {key: value for key, value in self.options.items() if backward.takes_option(key)}
+        arguments.update(zip(ctx.kept, saved, strict=False))
+        if "needs" in backward.names:
+            arguments["needs"] = needs
+        grad = self.slope(grads[0], saved[-1]) if self.slope else grads if len(grads) > 1 else grads[0]
+        found = inheritance.call(functools.partial(backward.function, grad, **arguments))
+        if not isinstance(found, Mapping):
+            raise TypeError(
+                f"{name}: its backward returned {type(found).__name__}, but must return a dict from "
+                "inputs' names to their gradients"
+            )
+        if missing := [each for each in self.inputs if each in needs and found.get(each) is None]:
+            raise NoGradient(name, missing[0])
+        return [found[each] if each in needs else None for each in self.inputs]
 
 
 class OpsmithOperator(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, entry: Registered, backward: Backward, slope: Slope | None, *packed: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            result = entry.overload(*packed)
-        outputs = result if isinstance(result, tuple) else (result,)
-        known = entry.signature.unpack(packed) | dict(zip(entry.signature.outputs, outputs, strict=True))
-        known.pop("kernel", None)
-        kept = {name: value for name, value in known.items() if backward.wants(name, value)}
-        ctx.tensor_names = [name for name, value in kept.items() if isinstance(value, Tensor)]
-        ctx.save_for_backward(*map(kept.pop, ctx.tensor_names), *([result] if slope else []))
-        ctx.call = entry, backward, slope, kept
+    def forward(ctx: Any, call: _Call, *tensors: Tensor) -> Any:
+        result = call.compute(tensors)
+        call.save(ctx, tensors, result)
         if inheritance.any_to_bequeath():
             inheritance.bequeath(ctx)
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        entry, backward, slope, options = ctx.call
-        saved, slots = ctx.saved_tensors, entry.signature.slots
-        needs = frozenset(name for name, on in zip(slots, ctx.needs_input_grad[3:], strict=True) if on)
-        arguments = options | dict(zip(ctx.tensor_names, saved, strict=False))
-        if "needs" in backward.names:
-            arguments["needs"] = needs
-        grad = slope(grads[0], saved[-1]) if slope else grads if len(grads) > 1 else grads[0]
-        found = inheritance.call(functools.partial(backward.function, grad, **arguments))
-        if not isinstance(found, Mapping):
-            raise TypeError(
-                f"{entry.name}: its backward returned {type(found).__name__}, but must return a dict from "
-                "inputs' names to their gradients"
-            )
-        if missing := sorted(name for name in needs if found.get(name) is None):
-            raise NoGradient(entry.name, missing[0])
-        return None, None, None, *(found[name] if name in needs else None for name in slots)
+        return None, *ctx.call.gradients(ctx, grads)
+
+
+class Transformed(OpsmithOperator):
+    """The form that torch.func needs, which is slower to apply."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: _Call, *tensors: Tensor) -> Any:  # type: ignore[override]
+        return call.compute(tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        inputs[0].save(ctx, inputs[1:], output)

@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import reset_code
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import detect_fake_mode
@@ -68,7 +71,8 @@ def _partition(graph: Graph, report: PartitionReport, *, backward: bool = False)
 
 
 def report_on(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> PartitionReport:
-    report = PartitionReport()
+    report, compiled_code = PartitionReport(), set()
+    model = model._orig_mod if isinstance(model, OptimizedModule) else model
 
     def in_place_of_inductor(
         module: GraphModule, _inputs: object, is_backward: bool = False, **_: Any
@@ -79,18 +83,20 @@ def report_on(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
         return make_boxed_func(module)
 
     def backend(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        compiled_code.add(InstructionTranslator.current_tx().f_code)
         with autograd_config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True):
             return compile_fx(graph, inputs, inner_compile=in_place_of_inductor)
 
     # The model must run, since Python between its graphs may depend on their results. It leaves no trace.
     buffers = [(each, each.clone()) for each in model.buffers()] if isinstance(model, torch.nn.Module) else []
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    # Each backend that a function has met counts towards Dynamo's limit, past which it would report nothing.
-    limits = torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit)
     try:
-        with torch.random.fork_rng(gpus), limits:
+        with torch.random.fork_rng(gpus):
             torch.compile(model, backend=backend, dynamic=False)(*args, **kwargs)
     finally:
         for buffer, saved in buffers:
             buffer.data.copy_(saved)
+        # Dynamo compiles a function only a few times, and these times would count.
+        for code in compiled_code:
+            reset_code(code)
     return report

@@ -1,5 +1,8 @@
 """The calls that the engine hands over, since they may need a gradient, a subclass, autocast or a mode."""
 
+import functools
+import importlib
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,45 +12,49 @@ from torch.autograd import forward_ad
 
 from opsmith._native import core
 from opsmith._torch.library import Registered, is_misaligned, registered
-from opsmith._torch.signature import Arguments
+from opsmith._torch.signature import Arguments, Signature
 from opsmith._torch.sparse import slots_of
 from opsmith.sparse._arrays import adopt
 from opsmith.sparse._matrix import Matrix
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def take(operator: core.Operator, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
     """The call's result, or NotImplemented for the engine to run it, or to say what is wrong with it."""
     entry = registered(operator)
     signature = entry.signature
-    names = signature.declared if kwargs is None else signature.positional
-    given = dict(zip(names, args, strict=False))
-    if len(args) > len(names) or any(
-        name in given or name not in signature.declared for name in kwargs or ()
-    ):
+    if (arguments := _by_name(signature, args, kwargs)) is None or not _unpack_matrices(entry, arguments):
         return NotImplemented
-    arguments = {name: value for name, value in (given | (kwargs or {})).items() if value is not None}
     outputs = {name: arguments.pop(name) for name in signature.outputs if name in arguments}
-    if not _unpack_matrices(entry, arguments):
-        return NotImplemented
     inputs = signature.tensors(arguments)
     arrays = [*inputs.values(), *outputs.values()]
     all_torch = all(isinstance(array, Tensor) for array in arrays)
-
-    for name, value in (arguments | outputs).items():
-        if _has_gradient(value) and (outputs or not all_torch or name not in inputs):
-            why = (
-                "its result is written to a given tensor"
-                if outputs
-                else "some of its arrays aren't PyTorch's"
-                if name in inputs
-                else "it is read as a plain number"
-            )
+    with_gradient = [
+        name for name, x in (arguments | outputs).items() if isinstance(x, Tensor) and _has_gradient(x)
+    ]
+    for name in with_gradient:
+        if outputs or not all_torch or name not in inputs:
+            why = "some of its arrays aren't PyTorch's" if name in inputs else "it is read as a plain number"
+            why = "its result is written to a given tensor" if outputs else why
             raise ValueError(
                 f"{entry.name}: {name} requires a gradient, which would be lost because {why}: "
                 "detach it, or use torch.no_grad()"
             )
-    if not all_torch or not _concerns_dispatcher(arrays, bool(outputs)):
+    if not all_torch or not signature.required <= arguments.keys():
         return NotImplemented
+    if not arrays or any(array.layout is not torch.strided for array in arrays):
+        return NotImplemented
+
+    autocast = not outputs and torch._C._is_any_autocast_enabled()  # as in PyTorch, never with `out`
+    is_plain = not (autocast or torch._C._len_torch_dispatch_stack()) and all(map(_is_plain, arrays))
+    if with_gradient and not autocast and forward_ad._current_level < 0:
+        # Autograd alone needs no dispatcher, and torch.func needs it to come first.
+        if is_plain or torch._C._are_functorch_transforms_active():
+            run = Registered.run if is_plain else Registered.__call__
+            return _training().record(entry, signature.canonical(arguments), run)
+    elif is_plain and not with_gradient:
+        return entry.run(arguments | outputs) if any(map(is_misaligned, inputs.values())) else NotImplemented
     try:
         return _write(entry, arguments, outputs) if outputs else entry(arguments)
     except RuntimeError as error:
@@ -56,6 +63,17 @@ def take(operator: core.Operator, args: tuple[Any, ...], kwargs: dict[str, Any] 
 
             describe(entry, arguments)
         raise
+
+
+def _by_name(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Arguments | None:
+    """None if they don't fit. Without `kwargs`, every parameter comes in order."""
+    names = signature.declared if kwargs is None else signature.positional
+    given = dict(zip(names, args, strict=False))
+    if len(args) > len(names) or (
+        kwargs and any(key in given or key not in signature.declared for key in kwargs)
+    ):
+        return None
+    return {name: value for name, value in (given | (kwargs or {})).items() if value is not None}
 
 
 def _unpack_matrices(entry: Registered, arguments: Arguments) -> bool:
@@ -73,29 +91,21 @@ def _unpack_matrices(entry: Registered, arguments: Arguments) -> bool:
     return True
 
 
-def _has_gradient(value: object) -> bool:
-    if not isinstance(value, Tensor):
-        return False
-    if value.requires_grad and torch.is_grad_enabled():
+def _has_gradient(tensor: Tensor) -> bool:
+    if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def _concerns_dispatcher(tensors: list[Tensor], has_outputs: bool) -> bool:
-    if not tensors or any(tensor.layout != torch.strided for tensor in tensors):
-        return False
-    # As in PyTorch, a call with `out` is never autocast.
-    if torch._C._len_torch_dispatch_stack() or (torch._C._is_any_autocast_enabled() and not has_outputs):
-        return True
-    return any(
-        type(tensor) not in (Tensor, torch.nn.Parameter)
-        or _has_gradient(tensor)
-        or tensor.is_meta
-        or is_functorch_wrapped_tensor(tensor)
-        or torch._is_functional_tensor(tensor)
-        or (not has_outputs and torch._C._has_storage(tensor) and is_misaligned(tensor))
-        for tensor in tensors
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN_TYPES and not (
+        tensor.is_meta or is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
     )
+
+
+@functools.cache
+def _training() -> ModuleType:
+    return importlib.import_module("opsmith._torch.training")
 
 
 def _write(entry: Registered, arguments: Arguments, outputs: dict[str, Tensor]) -> Any:

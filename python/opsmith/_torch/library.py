@@ -4,13 +4,16 @@ import threading
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opsmith._native import core
+from opsmith._paths import spec_path
 from opsmith._torch import inheritance, sparse
 from opsmith._torch.signature import Arguments, Signature
 
@@ -44,11 +47,21 @@ def is_misaligned(tensor: torch.Tensor | None) -> bool:
     return tensor is not None and tensor.is_cpu and tensor.data_ptr() % tensor.element_size() > 0
 
 
+def _edition(file: Path) -> tuple[int, ...]:
+    try:
+        status = file.stat()
+    except OSError:
+        return ()
+    return status.st_mtime_ns, status.st_size
+
+
 class Registered:
     def __init__(self, operator: core.Operator) -> None:
         self.operator, self.name, self.built_in = operator, operator.name, not operator.source
         self.signature = Signature(operator)
         self._spec: Spec | None = None
+        self._spec_file = spec_path(operator.source) if operator.source else None
+        self._spec_edition: tuple[int, ...] | None = None
         # A graph that holds an operator goes on meaning that version, so one loaded again gets a new name.
         _versions[self.name] += 1
         name = self.name if _versions[self.name] == 1 else f"{self.name}__{_versions[self.name]}"
@@ -64,6 +77,10 @@ class Registered:
         """Through the dispatcher."""
         return self.overload(*self.signature.pack(arguments))
 
+    def below_autograd(self, arguments: Mapping[str, Any]) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self(arguments)
+
     def run(self, arguments: Mapping[str, Any]) -> Any:
         """Straight to the engine."""
         if misaligned := [name for name in self.signature.inputs if is_misaligned(arguments.get(name))]:
@@ -73,11 +90,14 @@ class Registered:
         return inheritance.call(self.operator.call_directly, *map(arguments.get, self.signature.declared))
 
     def spec(self) -> "Spec | None":
-        if self._spec is None or not self.built_in:  # a user's may be edited while the process lives
-            from opsmith._specs import spec_if_any
+        # A user's may be edited while the process lives.
+        edition = _edition(self._spec_file) if self._spec_file else ()
+        if edition != self._spec_edition:
+            # A spec file may make tensors, and those must be real.
+            with _disable_current_modes(), temporarily_clear_interpreter_stack():
+                from opsmith._specs import spec_if_any
 
-            with _disable_current_modes():  # a spec file may make tensors, and those must be real
-                self._spec = spec_if_any(self.operator)
+                self._spec, self._spec_edition = spec_if_any(self.operator), edition
         return self._spec
 
     def _on_device(self, *packed: Any) -> Any:
@@ -89,7 +109,7 @@ class Registered:
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*packed):
             from opsmith._torch.training import record
 
-            return record(self, self.signature.unpack(packed))
+            return record(self, self.signature.unpack(packed), Registered.below_autograd)
         with torch._C._AutoDispatchBelowAutograd():
             return self.overload.redispatch(keys & torch._C._after_autograd_keyset, *packed)
 

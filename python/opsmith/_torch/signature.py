@@ -44,6 +44,7 @@ class Signature:
             owner: [part for part in named("part") if part.startswith(f"{owner}_")]
             for owner in named("prepared")
         }
+        self.required = {p["name"] for p in parameters if p["required"] and p["kind"] != "prepared"}
         self.positional = named(*_TYPES, "prepared")
         self._dtypes, self._lists = named("dtype"), named("integers")
         self._worded = [p["name"] for p in parameters if p["words"] and _TYPES[p["kind"]] != "str"]
@@ -67,19 +68,24 @@ class Signature:
         results = ", ".join(["Tensor"] * len(self.outputs))
         return f"{name}({', '.join(slots)}) -> {results if len(self.outputs) == 1 else f'({results})'}"
 
+    def canonical(self, arguments: Mapping[str, Any]) -> Arguments:
+        """With lists and dtypes as the schema has them."""
+        changed = dict(arguments)
+        for name in self._lists:
+            if name in changed and not isinstance(changed[name], list | tuple | str):
+                changed[name] = [changed[name]]
+        for name in self._dtypes:
+            if name in changed:
+                changed[name] = getattr(torch, dtype_name(changed[name]), changed[name])
+        return changed
+
     def pack(self, arguments: Mapping[str, Any]) -> list[Any]:
         """In the schema's order."""
-        changed: Arguments = {}
-        for name in self._lists:
-            if name in arguments and not isinstance(arguments[name], list | tuple):
-                changed[name] = [arguments[name]]
+        changed = self.canonical(arguments)
         for name in self._worded:
-            if isinstance(arguments.get(name), str):
-                changed |= {name: None, name + _WORD: arguments[name]}
-        for name in self._dtypes:
-            if name in arguments:
-                changed[name] = getattr(torch, dtype_name(arguments[name]), arguments[name])
-        return list(map({**arguments, **changed}.get, self.slots))
+            if isinstance(changed.get(name), str):
+                changed[name + _WORD] = changed.pop(name)
+        return list(map(changed.get, self.slots))
 
     def unpack(self, packed: Sequence[Any]) -> Arguments:
         """The dispatcher leaves out trailing arguments that have their defaults."""

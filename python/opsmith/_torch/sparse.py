@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opsmith._native import core
 from opsmith._torch import inheritance
-from opsmith.sparse._matrix import Matrix
+from opsmith.sparse._matrix import Matrix, Structure
 
 #: What follows a prepared parameter's name in the schema, and its type.
 PATTERN_SLOTS = {"_indptr": "Tensor", "_indices": "Tensor", "_columns": "SymInt"}
@@ -44,6 +44,9 @@ def pattern_of_sizes(rows: int, columns: int, entries: int) -> core.Pattern:
 def teach_dynamo() -> None:
     """It can't pass a Matrix to a function that it doesn't look into, so it gets versions that unpack one."""
     from opsmith.sparse._products import sddmm, spmm
+
+    for method in ("transposed", "view", "make_torch_indices"):  # these call the engine
+        setattr(Structure, method, torch.compiler.disable(getattr(Structure, method)))
 
     @torch.compiler.substitute_in_graph(spmm)
     def traced_spmm(

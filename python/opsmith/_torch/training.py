@@ -4,13 +4,14 @@ ReLU's and the sigmoid's slopes follow from their results, so those stay fused. 
 that a residual or a gate hides, needs its input: there the bias is fused, and the rest is a second pass.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opsmith._epilogue import ACTIVATIONS
-from opsmith._torch.autograd import Slope, backward_of, record_call
+from opsmith._torch.autograd import Run, Slope, backward_of, record_call
 from opsmith._torch.library import Registered, registered
 from opsmith._torch.shapes import describe
 from opsmith._torch.signature import Arguments
@@ -25,28 +26,43 @@ def has_gradient(entry: Registered) -> bool:
     return _is_gated(entry) or backward_of(entry) is not None
 
 
-def record(entry: Registered, arguments: Arguments) -> Any:
+def record(entry: Registered, arguments: Arguments, run: Run) -> Any:
     """Runs a call that needs a gradient."""
     if _is_gated(entry):
-        return _gated(entry, arguments)
+        return _gated(entry, arguments, run)
     if not entry.built_in or "activation" not in arguments:
-        return record_call(entry, arguments)
-    if arguments["activation"] in _SLOPES and "residual" not in arguments:
-        return record_call(entry, arguments, _SLOPES[arguments["activation"]])
-    describe(entry, arguments)  # PyTorch's own operators would take more than this one does
-    activate, residual = ACTIVATIONS[arguments.pop("activation")], arguments.pop("residual", None)
-    result = activate(entry(arguments))
-    return result if residual is None else result + residual
+        return record_call(entry, arguments, run)
+    activate, residual = _activation(entry, arguments), arguments.get("residual")
+    if arguments["activation"] in _SLOPES and residual is None:
+        return record_call(entry, arguments, run, _SLOPES[arguments["activation"]])
+    bare = {name: value for name, value in arguments.items() if name not in ("activation", "residual")}
+    before = record_call(entry, bare, run)
+    # PyTorch's own operators take more than this one does, so it is asked about anything unusual.
+    if not before.is_floating_point() or not (residual is None or _alike(residual, before)):
+        describe(entry, arguments)
+    return activate(before) if residual is None else activate(before) + residual
 
 
 def _is_gated(entry: Registered) -> bool:
     return entry.built_in and entry.name == "gated_linear"
 
 
-def _gated(entry: Registered, arguments: Arguments) -> Tensor:
-    describe(entry, arguments)
+def _gated(entry: Registered, arguments: Arguments, run: Run) -> Tensor:
+    activate = _activation(entry, {"activation": "silu"} | arguments)
+    x, weights = arguments["x"], (arguments["gate_weight"], arguments["up_weight"])
+    if not _alike(*weights) or not x.is_floating_point():
+        describe(entry, arguments)
     shared = {name: arguments[name] for name in ("x", "kernel") if name in arguments}
-    linear = registered("linear")
-    gate, up = (linear(shared | {"weight": arguments[name]}) for name in ("gate_weight", "up_weight"))
-    result: Tensor = ACTIVATIONS[arguments.get("activation", "silu")](gate) * up
+    gate, up = (record_call(registered("linear"), shared | {"weight": weight}, run) for weight in weights)
+    result: Tensor = activate(gate) * up
     return result
+
+
+def _activation(entry: Registered, arguments: Arguments) -> Callable[[Tensor], Tensor]:
+    if not isinstance(name := arguments["activation"], str) or name not in ACTIVATIONS:
+        describe(entry, arguments)
+    return ACTIVATIONS[name]
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    return (first.shape, first.dtype) == (second.shape, second.dtype)
