@@ -38,8 +38,8 @@ struct Operand {
   bool dense;
 };
 
-struct Work {
-  explicit Work(const Call& call)
+struct Job {
+  explicit Job(const Call& call)
       : dtype(call["out"].dtype),
         shape(call["out"].shape),
         count(shape.product()),
@@ -60,9 +60,9 @@ struct Work {
 };
 
 // Without __grid_constant__, indexing the strides would copy the whole argument to local memory.
-__global__ void for_each_element(const __grid_constant__ Work work) {
+__global__ void for_each_element(const __grid_constant__ Job job) {
   const int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  if (i < work.count) work(i);
+  if (i < job.count) job(i);
 }
 
 struct Swiglu : Plan {
@@ -73,11 +73,11 @@ struct Swiglu : Plan {
   }
 
   void run(const Context& context, const Call& call) const override {
-    const Work work(call);
+    const Job job(call);
     if (context.device.is_cuda()) {
-      for_each_element<<<ceil_div(work.count, 256), 256, 0, context.stream>>>(work);
+      for_each_element<<<ceil_div(job.count, 256), 256, 0, context.stream>>>(job);
     } else {
-      for (int64_t i = 0; i < work.count; ++i) work(i);
+      for (int64_t i = 0; i < job.count; ++i) job(i);
     }
   }
 };

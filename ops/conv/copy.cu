@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "opsmith/device/launch.h"
 #include "passes.h"
 
@@ -82,7 +84,7 @@ void visit_word(int bytes, Function&& function) {
 
 Copy::Copy(const Layout& from, const Layout& to)
     : walk_(from.shape, {to.strides, from.strides}), element_bytes_(size_of(from.dtype)) {
-  width_ = min(from.alignment, to.alignment) / element_bytes_;
+  width_ = std::min(from.alignment, to.alignment) / element_bytes_;
   while (width_ > 1 && !(walk_.has_runs(0, width_) && walk_.has_runs(1, width_))) width_ /= 2;
   walk_.widen(width_);
   if (walk_.strides[0][0] != 1 || walk_.strides[0][1] == 1 || width_ > 1 ||
@@ -103,12 +105,12 @@ void Copy::run(const Context& context, const void* from, void* to) const {
   const int64_t steps = walk_.steps();
   visit_word(element_bytes_ * width_, [&]<class Word>(Word) {
     if (rows_ == 0) {
-      device::launch(context, {min(ceil_div(steps, kThreads * kUnroll), kMostBlocks), kThreads},
+      device::launch(context, {std::min(ceil_div(steps, kThreads * kUnroll), kMostBlocks), kThreads},
                      conv_copy<Word>, walk_, steps, element_bytes_, static_cast<const char*>(from),
                      static_cast<char*>(to));
     } else if constexpr (sizeof(Word) <= 8) {
       const int64_t tiles = steps * ceil_div(rows_, kTile) * ceil_div(columns_, kTile);
-      device::launch(context, {min(tiles, kMostBlocks), kThreads}, conv_transpose<Word>, walk_,
+      device::launch(context, {std::min(tiles, kMostBlocks), kThreads}, conv_transpose<Word>, walk_,
                      {rows_, row_stride_, columns_, column_stride_, tiles}, static_cast<const Word*>(from),
                      static_cast<Word*>(to));
     }

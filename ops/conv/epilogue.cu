@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "opsmith/device/activation.cuh"
 #include "opsmith/device/launch.h"
 #include "opsmith/element.h"
@@ -68,8 +70,8 @@ void Epilogue::run(const Context& context, const void* sums, const void* bias, c
   visit(dtype_, [&]<class T>(std::type_identity<T>) {
     if constexpr (std::is_floating_point_v<T> || sizeof(T) == 2 || std::is_same_v<T, int32_t>) {
       const auto kernel = vectorized_ ? conv_epilogue<T, kMaxAlignment / sizeof(T)> : conv_epilogue<T, 1>;
-      device::launch(context, {min(ceil_div(steps, kThreads), kMostBlocks), kThreads}, kernel, walk_, steps,
-                     activation_, static_cast<const T*>(sums), static_cast<const T*>(bias),
+      device::launch(context, {std::min(ceil_div(steps, kThreads), kMostBlocks), kThreads}, kernel, walk_,
+                     steps, activation_, static_cast<const T*>(sums), static_cast<const T*>(bias),
                      static_cast<const T*>(residual), static_cast<T*>(y));
     }
   });

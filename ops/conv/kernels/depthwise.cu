@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kThreads, blocks_for(kTaps* kTaps + slots_of(k
     store_oldest();
   }
 #pragma unroll 1
-  while (oldest < bottom) {
+  while (oldest < bottom) {  // NOLINT(bugprone-infinite-loop): store_oldest moves on
 #pragma unroll
     for (int slot = kSlots - 1; slot >= 0; --slot) move_into(slot);
     store_oldest();

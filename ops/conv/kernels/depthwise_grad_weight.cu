@@ -1,5 +1,7 @@
 // The depthwise weight gradient. A thread keeps a whole filter's sums, and the rows of dy that reach its row
 // of x.
+#include <algorithm>
+
 #include "../depthwise.h"
 
 namespace opsmith::conv::depthwise {
@@ -129,8 +131,9 @@ class DepthwiseGradWeight : public StagedPlan {
   DepthwiseGradWeight(const Problem& problem, Planner& planner)
       : StagedPlan(problem, planner, kNeeds),
         tiling_(conv(), planner.config(), conv().height.out, strips_of(conv())),
-        strip_blocks_(min(tiling_.strip_blocks, ceil_div(kMostBlocksPerSm * problem.gpu().multiprocessors,
-                                                         tiling_.channel_blocks * tiling_.segments))),
+        strip_blocks_(
+            std::min<int64_t>(tiling_.strip_blocks, ceil_div(kMostBlocksPerSm * problem.gpu().multiprocessors,
+                                                             tiling_.channel_blocks * tiling_.segments))),
         sums_(conv().weight, strip_blocks_ * tiling_.segments, planner) {}
 
  private:

@@ -1,4 +1,6 @@
 // The general GPU kernel: slow, but it takes every call, and the tuner checks the others against it.
+#include <algorithm>
+
 #include "../direct.h"
 
 namespace opsmith::conv {
@@ -35,7 +37,7 @@ class DirectConv : public Plan {
     const Direct direct(conv_, call);
     const int parts = conv_.direction == Direction::grad_weight ? kParts : 1;
     const dim3 block(kThreads / parts, parts);
-    const int64_t blocks = min(ceil_div(direct.elements(), block.x), kMostBlocks);
+    const int64_t blocks = std::min(ceil_div(direct.elements(), block.x), kMostBlocks);
     visit_factor(conv_.dtype, [&]<class T>(std::type_identity<T>) {
       conv_direct<T><<<blocks, block, 0, context.stream>>>(direct);
     });
