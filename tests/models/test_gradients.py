@@ -132,6 +132,8 @@ def test_gradients_for_each_sample_by_torch_func():
     weight, samples = torch.randn(5, 4), torch.randn(3, 2, 4)
     ours = per_sample(lambda x, weight: ops.linear(x, weight, activation="relu"))
     torch.testing.assert_close(ours, per_sample(lambda x, weight: (x @ weight.T).relu()))
+    around_vmap = torch.func.grad(lambda x: torch.vmap(ops.matmul, in_dims=(0, None))(x, weight.T).sum())
+    torch.testing.assert_close(around_vmap(samples), weight.sum(0).expand_as(samples))
 
 
 def test_a_users_operator(powers):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_functorch_wrapped_tensor
+from torch._C._functorch import TransformType, get_interpreter_stack, is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from opsmith._native import core
@@ -48,12 +48,13 @@ def take(operator: core.Operator, args: tuple[Any, ...], kwargs: dict[str, Any] 
 
     autocast = not outputs and torch._C._is_any_autocast_enabled()  # as in PyTorch, never with `out`
     is_plain = not (autocast or torch._C._len_torch_dispatch_stack()) and all(map(_is_plain, arrays))
-    if with_gradient and not autocast and forward_ad._current_level < 0:
+    if not (autocast or outputs) and forward_ad._current_level < 0:
         # Autograd alone needs no dispatcher, and torch.func needs it to come first.
-        if is_plain or torch._C._are_functorch_transforms_active():
-            run = Registered.run if is_plain else Registered.__call__
-            return _training().record(entry, signature.canonical(arguments), run)
-    elif is_plain and not with_gradient:
+        if is_plain and with_gradient:
+            return _training().record(entry, signature.canonical(arguments), Registered.run)
+        if _in_functional_gradient() and (with_gradient or _training().has_gradient(entry)):
+            return _training().record(entry, signature.canonical(arguments), Registered.__call__)
+    if is_plain and not with_gradient:
         return entry.run(arguments | outputs) if any(map(is_misaligned, inputs.values())) else NotImplemented
     try:
         return _write(entry, arguments, outputs) if outputs else entry(arguments)
@@ -95,6 +96,10 @@ def _has_gradient(tensor: Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _in_functional_gradient() -> bool:
+    return any(transform.key() == TransformType.Grad for transform in get_interpreter_stack() or ())
 
 
 def _is_plain(tensor: Tensor) -> bool:
