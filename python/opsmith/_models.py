@@ -43,11 +43,14 @@ def partition_report(model: Callable[..., Any], example_inputs: Any) -> Partitio
         raise TypeError(f"partition_report: model is {model!r}, but must be a module or a function")
     from opsmith._torch.backend import report_on
 
-    if isinstance(example_inputs, Mapping):
-        return report_on(model, (), example_inputs)
-    return report_on(
-        model, example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs], {}
-    )
+    return report_on(model, *split_inputs(example_inputs))
+
+
+def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A model's arguments by position and by name, from a tensor, a tuple or list, or a dict."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
 
 
 def watch_for_torch(*functions: Callable[..., Any]) -> None:

@@ -1,0 +1,1 @@
+"""Propagation of pruning over a traced PyTorch model."""

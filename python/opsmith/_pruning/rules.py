@@ -1,0 +1,145 @@
+"""Each operator's rule is a stand-in: a polynomial in its inputs' masks with no negative coefficient.
+
+An output may be non-zero where the stand-in is, and it depends on an input where the stand-in's derivative is
+non-zero. So addition is OR and multiplication is AND. An input that a stand-in leaves out is needed whole.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.nn import functional
+
+aten = torch.ops.aten
+
+#: Takes the node, then its arguments with masks for tensors. It gives None if it doesn't apply.
+Rule = Callable[..., Any]
+
+
+def _itself(node: Node, *args: Any, **kwargs: Any) -> Any:
+    target: Any = node.target
+    return target(*args, **{name: value for name, value in kwargs.items() if name != "dtype"})
+
+
+def _unchanged(_node: Node, x: Tensor, *_: Any, **__: Any) -> Tensor:
+    return x
+
+
+def _reshape(node: Node, x: Tensor, *_: Any) -> Tensor | None:
+    result = node.meta["val"]
+    return None if node.target is aten.view.dtype else x.reshape(result.shape)
+
+
+def _sum(_node: Node, first: Any, second: Any, alpha: Any = 1) -> Any:
+    return first + (second if isinstance(second, Tensor) else float(second != 0)) * float(alpha != 0)
+
+
+def _product(_node: Node, first: Tensor, second: Any) -> Tensor:
+    return first * (second if isinstance(second, Tensor) else float(second != 0))
+
+
+def _quotient(node: Node, numerator: Any, denominator: Any, **_: Any) -> Tensor | None:
+    """Pruning a denominator could make a NaN, which no zero weight would hide."""
+    applies = isinstance(numerator, Tensor) and numerator is not denominator
+    return numerator.expand(node.meta["val"].shape) if applies else None
+
+
+def _added_product(_node: Node, c: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return c * float(beta != 0) + a @ b * float(alpha != 0)
+
+
+def _activation(node: Node, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    if any(isinstance(each, Tensor) for each in (*args, *kwargs.values())):
+        return None
+    return x + float(_itself(node, torch.zeros(()), *args, **kwargs) != 0)
+
+
+def _power(_node: Node, x: Any, exponent: Any) -> Tensor | None:
+    return (
+        x
+        if isinstance(x, Tensor) and isinstance(exponent, int | float) and exponent in (1, 2, 3, 4)
+        else None
+    )
+
+
+def _padding(_node: Node, x: Tensor, pad: list[int], value: Any = 0) -> Tensor:
+    return functional.pad(x, pad, value=float(value != 0))
+
+
+def _embedding(node: Node, weight: Tensor, *_: Any) -> Tensor:
+    return weight.sum(0).expand(node.meta["val"].shape)
+
+
+def _first_output(node: Node) -> Tensor:
+    value = node.meta["val"]
+    result: Tensor = value if isinstance(value, Tensor) else value[0]
+    return result
+
+
+def _by_channel(x: Tensor, axes: int) -> Tensor:
+    """Places aren't told apart, so that a result holds for images of any size."""
+    return x.sum(list(range(-axes, 0)), keepdim=True)
+
+
+def _pooling(node: Node, x: Tensor, *_: Any, **__: Any) -> Tensor:
+    axes = 3 if "3d" in str(node.target) else 1 if "1d" in str(node.target) else 2
+    return _by_channel(x, axes).expand(_first_output(node).shape)
+
+
+def _convolution(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> Tensor:
+    axes, (transposed, _, groups) = weight.dim() - 2, window[-3:]
+    one, zero = [1] * axes, [0] * axes
+    x, weight = _by_channel(x, axes), _by_channel(weight, axes)
+    result: Tensor = aten.convolution(x, weight, bias, one, zero, one, transposed, zero, groups)
+    return result.expand(node.meta["val"].shape)
+
+
+def _normalised(x: Tensor, shared: list[int], weight: Any, bias: Any, shape: list[int]) -> Tensor:
+    """Statistics tie the elements along `shared` together, and subtracting a mean makes zeros non-zero."""
+    result = 1 + (x.sum(shared, keepdim=True).expand(x.shape) if shared else x)
+    result = result if weight is None else result * weight.reshape(shape)
+    return result if bias is None else result + bias.reshape(shape)
+
+
+def _batch_norm(node: Node, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor:
+    training = any(each is True for each in rest)
+    return _normalised(x, [0, *range(2, x.dim())] * training, weight, bias, [-1] + [1] * (x.dim() - 2))
+
+
+def _layer_norm(_node: Node, x: Tensor, shape: list[int], weight: Any, bias: Any, _eps: float) -> Tensor:
+    return _normalised(x, list(range(-len(shape), 0)), weight, bias, shape)
+
+
+def _group_norm(_node: Node, x: Tensor, weight: Any, bias: Any, *sizes: Any) -> Tensor:
+    grouped = x.reshape(x.shape[0], sizes[3], -1)
+    tied = grouped.sum(-1, keepdim=True).expand(grouped.shape).reshape(x.shape)
+    return _normalised(tied, [], weight, bias, [-1] + [1] * (x.dim() - 2))
+
+
+#: These take part of a tensor.
+SELECTIONS = (aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind)
+
+_BY_NAME: dict[str, Rule] = {
+    "mm bmm mv dot t transpose permute expand squeeze unsqueeze cat stack flip roll repeat sum mean": _itself,
+    "slice select split split_with_sizes unbind": _itself,
+    "clone alias detach _to_copy native_dropout": _unchanged,
+    "view _unsafe_view _reshape_alias": _reshape,
+    "add sub": _sum,
+    "mul": _product,
+    "div": _quotient,
+    "addmm baddbmm addmv": _added_product,
+    "relu leaky_relu elu celu gelu silu mish tanh sigmoid softplus": _activation,
+    "hardtanh hardswish hardsigmoid clamp clamp_min clamp_max abs neg erf sin cos": _activation,
+    "pow": _power,
+    "constant_pad_nd": _padding,
+    "embedding": _embedding,
+    "avg_pool2d avg_pool3d _adaptive_avg_pool2d max_pool2d_with_indices max_pool3d_with_indices": _pooling,
+    "upsample_nearest1d upsample_nearest2d upsample_bilinear2d": _pooling,
+    "convolution": _convolution,
+    "native_batch_norm _native_batch_norm_legit_no_training cudnn_batch_norm": _batch_norm,
+    "native_layer_norm": _layer_norm,
+    "native_group_norm": _group_norm,
+}
+RULES = {getattr(aten, name): rule for names, rule in _BY_NAME.items() for name in names.split()}

@@ -1,0 +1,143 @@
+"""Two passes over a graph, repeated until they prune no more.
+
+Forward: which elements may be non-zero. Backward: which elements the outputs depend on. A weight that they
+don't depend on is pruned. That only ever adds zeros, so what was found to be zero stays so.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from opsmith._pruning import probing
+from opsmith._pruning.rules import RULES, SELECTIONS
+
+
+def spread(graph: Graph, masks: list[Tensor], probe: bool) -> list[Tensor]:
+    """`masks` are those of the graph's first inputs."""
+    parameters = graph.find_nodes(op="placeholder")[: len(masks)]
+    with torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        while True:
+            needed = _Round(graph, dict(zip(parameters, masks, strict=True)), probe).needed()
+            # A parameter that this trace doesn't use may serve another path through the model.
+            fewer = [mask & needed.get(node, mask) for node, mask in zip(parameters, masks, strict=True)]
+            if all(map(torch.equal, fewer, masks)):
+                return fewer
+            masks = fewer
+
+
+class _Round:
+    """Each of a node's results has masks of its own, under the node that picks it out."""
+
+    def __init__(self, graph: Graph, masks: dict[Node, Tensor], probe: bool) -> None:
+        self._probe, self._nonzero = probe, dict(masks)
+        self._nodes = [node for node in graph.nodes if node.target is not operator.getitem]
+        from_inputs = {node for node in graph.find_nodes(op="placeholder") if node not in masks}
+        for node in graph.nodes:
+            if not from_inputs.isdisjoint(node.all_input_nodes):
+                from_inputs.add(node)
+        # How much is taken of a table, such as one of positions, may depend on the input's size.
+        self._opaque = {
+            node for node in graph.nodes if _packet(node) in SELECTIONS and node not in from_inputs
+        }
+
+    def needed(self) -> dict[Node, Tensor]:
+        for node in self._nodes:
+            self._nonzero.update(self._forward(node))
+        needed: dict[Node, Tensor] = {}
+        for node in reversed(self._nodes):
+            found = self._backward(node, needed)
+            for each in _tensors(node.all_input_nodes):
+                mask = found[each] if each in found else _everything(each)
+                needed[each] = needed[each] | mask if each in needed else mask
+        return needed
+
+    def _forward(self, node: Node) -> dict[Node, Tensor]:
+        masks = self._masks(node)
+        if results := self._stand_in(node, {each: mask.float() for each, mask in masks.items()}):
+            return {each: result > 0 for each, result in results.items()}
+        seen = self._probed(node, lambda function: probing.nonzero_outputs(function, list(masks.values())))
+        return dict(zip(_results(node), seen, strict=True)) if seen else {}
+
+    def _backward(self, node: Node, needed: dict[Node, Tensor]) -> dict[Node, Tensor]:
+        masks = self._masks(node)
+        wanted = {each: needed.get(each, ~_everything(each)) for each in _results(node)}
+        with torch.enable_grad():
+            leaves = {each: mask.float().requires_grad_() for each, mask in masks.items()}
+            if results := self._stand_in(node, leaves):
+                weights = [wanted[each].float() for each in results]
+                slopes = torch.autograd.grad(
+                    [*results.values()], [*leaves.values()], weights, allow_unused=True
+                )
+                return {
+                    each: slope > 0 for each, slope in zip(leaves, slopes, strict=True) if slope is not None
+                }
+        found = self._probed(node, lambda f: probing.needed_inputs(f, [*masks.values()], [*wanted.values()]))
+        return dict(zip(masks, found, strict=True)) if found else {}
+
+    def _masks(self, node: Node) -> dict[Node, Tensor]:
+        inputs = _tensors(node.all_input_nodes)
+        return {each: self._nonzero[each] if each in self._nonzero else _everything(each) for each in inputs}
+
+    def _stand_in(self, node: Node, masks: dict[Node, Tensor]) -> dict[Node, Tensor]:
+        """Its results by their nodes, or nothing if no rule applies."""
+        rule, results = None if node in self._opaque else RULES.get(_packet(node)), _results(node)
+        if rule is None or not results or not masks or len(masks) < len(node.all_input_nodes):
+            return {}
+        made = rule(node, *map_arg(node.args, masks.__getitem__), **map_arg(node.kwargs, masks.__getitem__))
+        made = [made] if isinstance(made, Tensor) else made or []
+        if any(place >= len(made) for place in results.values()):  # such as a norm's statistics
+            return {}
+        return {each: made[place] for each, place in results.items()}
+
+    def _probed(
+        self, node: Node, ask: Callable[[probing.Function], list[Tensor] | None]
+    ) -> list[Tensor] | None:
+        target: Any = node.target
+        inputs, results = node.all_input_nodes, _results(node)
+        if not (self._probe and _packet(node) and inputs and results):
+            return None
+        if node in self._opaque or target._schema.is_mutable:
+            return None
+        # Random integers would mean nothing as indices or conditions.
+        if not all(
+            each in _tensors([each]) and each.meta["val"].is_floating_point() for each in (*inputs, *results)
+        ):
+            return None
+
+        def function(tensors: list[Tensor]) -> list[Tensor]:
+            values = dict(zip(inputs, tensors, strict=True)).__getitem__
+            made = target(*map_arg(node.args, values), **map_arg(node.kwargs, values))
+            return [made if isinstance(made, Tensor) else made[place] for place in results.values()]
+
+        try:
+            return ask(function)
+        except (RuntimeError, TypeError, ValueError):  # it may have no derivative, or not run on the host
+            return None
+
+
+def _packet(node: Node) -> object:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _tensors(nodes: list[Node]) -> list[Node]:
+    return [node for node in nodes if isinstance(node.meta.get("val"), Tensor)]
+
+
+def _results(node: Node) -> dict[Node, int]:
+    """The nodes that hold those of its results that are used, each with its place."""
+    if _tensors([node]):
+        return {node: 0}
+    picks: list[Any] = _tensors(
+        [user for user in node.users if user.target is operator.getitem and user.users]
+    )
+    return {user: user.args[1] for user in picks}
+
+
+def _everything(node: Node) -> Tensor:
+    return torch.ones((), dtype=torch.bool).expand(node.meta["val"].shape)
