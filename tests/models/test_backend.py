@@ -60,6 +60,7 @@ def products(x, w, v, b):
         "matmul": F.relu6((x + 5) @ w),
         "matmul; ": (quick := (x + 8) @ w) * torch.sigmoid(1.702 * quick),
         "linear + residual; matmul": (x + 6) @ w + (x + 7) @ v,
+        "linear + residual; ": ((x + 9).flatten(0, 1) @ w + (x + 9).flatten(0, 1)[:, :1]).view(x.shape),
         "addmm": x @ x.mT + x[..., :24],
     }
 
@@ -69,6 +70,8 @@ def test_what_follows_a_product_joins_it(device, dtype):
     shapes = (2, 24, 32), (32, 32), (32, 32), (32,)
     inputs = [(torch.randn(shape, device=device) / 4).to(dtype) for shape in shapes]
     report = PartitionReport()
+    if dtype == torch.bfloat16:
+        torch._dynamo.mark_dynamic(inputs[0], 0)
     ours, eager = rewritten(products, report)(*inputs), products(*inputs)
     exact = products(*(x.double() for x in inputs))
     wanted = [call for key in exact for call in key.split("; ") if call]

@@ -15,8 +15,11 @@ def call_for(match: Match, build: Builder) -> tuple[str, Arguments]:
 
 def _product(match: Match, build: Builder) -> tuple[str, Arguments]:
     arguments, epilogue = operators.product_arguments(match.named), dict(match.epilogue)
-    if "residual" in epilogue and not same(value(match.last).shape, value(match.root).shape):
-        epilogue["residual"] = build(aten.reshape.default, epilogue["residual"], build.shape_of(match.root))
+    residual, product = value(epilogue.get("residual")), value(match.root)
+    is_whole = residual is not None and same([residual.numel()], [product.numel()])
+    if is_whole and not same(residual.shape, product.shape):
+        shape = build.shape_of(arguments["a"])[:-1] + build.shape_of(arguments["b"])[-1:]
+        epilogue["residual"] = build(aten.reshape.default, epilogue["residual"], shape)
     for _, bias in match.by_channel:
         arguments["c"] = build(aten.reshape.default, bias, [-1])
     if match.root.target is aten.bmm.default and epilogue:

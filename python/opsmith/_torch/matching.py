@@ -33,6 +33,9 @@ class Match:
     def last(self) -> Node:
         return self.nodes[-1]
 
+    def last_reshape(self) -> Node:
+        return next(node for node in reversed(self.nodes) if node.target in RESHAPES)
+
 
 def match_from(root: Node, claimed: Collection[Node]) -> Match:
     return _Matcher(root, claimed).longest()

@@ -125,7 +125,7 @@ class Partitioner:
         if any(target in SCALES for target, _ in match.by_channel):
             taken = replace(taken, fused=("scale", *taken.fused))
         if not same(value(node).shape, value(match.last).shape):
-            node = build(aten.reshape.default, node, build.shape_of(match.last))
+            node = build(aten.reshape.default, node, match.last_reshape().args[1])
         return {match.last: node}, [taken]
 
     def _gradients(self, root: Node, build: Builder) -> tuple[dict[Node, Node], list[Taken]]:
