@@ -35,7 +35,7 @@ def shared(direction: Callable[[Layer], Case]) -> dict[str, Any]:
 
 
 def mixes_groups(kernel: str, case: Case) -> bool:
-    """cuDNN's engines fill a tile with several groups and zeros between them, so a NaN reaches them all."""
+    """cuDNN's engines for groups multiply by zeros that the definition lacks, which spreads a NaN."""
     return kernel == "cudnn" and case.given.get("groups", 1) > 1
 
 
@@ -67,5 +67,6 @@ conv_grad_weight = Spec(
     backward=gradients.of_weight_gradient,
     error_scale=reference.weight_gradient_scale,
     finite=["grad_output"],
+    needs_finite=mixes_groups,
     **shared(Layer.grad_weight),
 )

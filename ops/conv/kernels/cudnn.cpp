@@ -15,9 +15,9 @@ using vendor::CudnnGraph;
 /// Fused engines are mostly compiled when their plan is built, so only the likeliest are worth racing.
 constexpr int kFusedEngines = 3;
 
-/// cuDNN's good engines need every tensor packed in one format, and its int8 and fused ones channels-last.
+/// cuDNN's good engines need every tensor packed in one format, and its fused ones channels-last.
 Needs needs_of(const Convolution& conv, bool fused) {
-  const Format format = conv.dtype == DType::int8 || fused ? Format::channels_last : conv.format();
+  const Format format = fused ? Format::channels_last : conv.format();
   return {format, format, format, kMaxAlignment, fused ? Needs::Fuses::everything : Needs::Fuses::nothing};
 }
 
