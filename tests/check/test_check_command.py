@@ -83,6 +83,15 @@ def test_wrong_use(arguments, words):
     assert words in done.stderr and "Traceback" not in done.stderr
 
 
+def test_a_check_imports_no_compiler_stack():
+    """It would take longer than the check."""
+    program = (
+        "import sys, opsmith; result = opsmith.check('matmul', dtypes=['float32'], cases=['4x4x4']); "
+        "print(result.ok, *{'sympy', 'torch._dynamo'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
+
+
 def test_explain_shows_folding(device):
     arguments = ["explain", "matmul", "--shape", "4x10x128x32,32x128", "--device", device]
     done = CliRunner().invoke(app, arguments)

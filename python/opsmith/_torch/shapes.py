@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from opsmith._frameworks import dtype_name
 from opsmith._native import core
@@ -74,6 +73,8 @@ def empty_outputs(entry: Registered, arguments: Arguments) -> Tensor | tuple[Ten
         if symbolic and example(symbolic) == example(shapes):
             shapes = symbolic
         else:
+            from torch.fx.experimental.symbolic_shapes import guard_scalar  # its SymPy takes seconds
+
             for symbol in symbols:  # the shapes hold for these sizes alone
                 guard_scalar(symbol)
     outputs = tuple(
