@@ -162,7 +162,7 @@ def test_output_past_2_to_the_31(channels, taps, groups):
     ("x", "weight", "options", "kernel"),
     [
         ((32, 3, 192, 192), (32, 3, 5, 5), {"stride": 2}, "cuda.stem"),
-        ((32, 3, 192, 192), (384, 3, 8, 8), {"stride": 8}, "cuda.matmul"),
+        ((32, 3, 192, 192), (640, 3, 16, 16), {"stride": 16}, "cuda.matmul"),
         ((32, 128, 40, 40), (128, 1, 5, 5), {"groups": 128}, "cuda.depthwise"),
         ((32, 128, 40, 40), (128, 128, 3, 3), {}, "cudnn"),
     ],

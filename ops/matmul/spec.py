@@ -59,6 +59,7 @@ gated_linear = Spec(
     list(cases.gated_cases()),
     FLOATS,
     error_scale=reference.gated_scale,
+    finite=("up_weight",),  # an infinity times a gate within a rounding of 0 may be NaN or infinite
     from_sizes=lambda m, k, n: gated(m, k, n),
     benchmarks=timed(gated),
 )

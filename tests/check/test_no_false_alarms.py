@@ -28,7 +28,7 @@ def test_pytorch(name, seed, device):
         return reference(**wide).to(arguments["grad_output"].dtype)
 
     # PyTorch may sum half-precision gradients in half precision: an alarm there would be true.
-    sums_in_half = name.startswith("conv_grad")
+    sums_in_half = name == "conv_grad_input" or (name, device) == ("conv_grad_weight", "cpu")
     assert_correct(in_float32 if sums_in_half else reference, like=name, device=device, seed=seed)
 
 

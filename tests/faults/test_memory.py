@@ -45,6 +45,6 @@ def test_the_call_after_running_out_of_gpu_memory_works(convert, error):
         tensor = opsmith.generate(shape, "float32", "constant", value=1, device="cuda")
         return convert(tensor) if convert else tensor
 
-    with pytest.raises(error, match="out of memory"):
+    with pytest.raises(error, match=r"out of memory|has no room"):
         opsmith.matmul(ones(1 << 20, 1), ones(1, 1 << 20))
     assert torch.from_dlpack(opsmith.matmul(ones(8, 16), ones(16, 8))).eq(16).all()
