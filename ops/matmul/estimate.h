@@ -23,8 +23,8 @@ inline double overlapped(std::initializer_list<double> times) {
 /// The FLOP/s that a good kernel reaches for these operands.
 inline double peak_flops(const Gemm& gemm) {
   const DType dtype = gemm.a.dtype;
-  if (is_half(dtype)) return 790e12;
-  if (size_of(dtype) == 1) return 1420e12;
+  if (is_half(dtype)) return 740e12;
+  if (size_of(dtype) == 1) return 1330e12;
   return dtype == DType::float32 && gemm.precision != Precision::highest ? 330e12 : 50e12;
 }
 
@@ -34,7 +34,7 @@ inline double tiled(const Problem& problem, const Gemm& gemm, int tile_m, int ti
   const int processors = problem.gpu().multiprocessors;
   const int64_t tiles =
       ceil_div(gemm.m, tile_m) * ceil_div(gemm.n, tile_n) * gemm.batches() * (gemm.up ? 2 : 1);
-  const double flops = 2.0 * tile_m * tile_n * static_cast<double>(round_up(gemm.k, 32) + 32) *
+  const double flops = 2.0 * tile_m * tile_n * static_cast<double>(round_up(gemm.k, 32) + 16) *
                        static_cast<double>(round_up(tiles, processors)) * (is_complex(gemm.a.dtype) ? 4 : 1);
   return kLaunchSeconds + std::max(flops / flops_per_second, problem.bytes() / kBytesPerSecond);
 }
@@ -47,8 +47,9 @@ inline double vendor(const Problem& problem, const Gemm& gemm, int alignment) {
       problem.flops() * padded /
       static_cast<double>(std::max<int64_t>(gemm.out.rows * gemm.out.columns * gemm.batches(), 1));
   const double per_matrix = 3e-9 * static_cast<double>(gemm.batches());
-  return 1.6 * kLaunchSeconds +
-         std::max({flops / rate, 1.05 * problem.bytes() / kBytesPerSecond, per_matrix});
+  const double streaming = (alignment < 16 ? 3 : 1.12) * problem.bytes() / kBytesPerSecond;
+  const double starting = (size_of(gemm.a.dtype) < 4 ? 1.6 : 2.1) * kLaunchSeconds;
+  return starting + overlapped({flops / rate, streaming, per_matrix});
 }
 
 /// The time of an extra pass that moves this many bytes.

@@ -26,9 +26,12 @@ constexpr double kHopeless = 4;            // times the best so far
 constexpr double kPatienceSeconds = 0.02;  // spent on a hopeless kernel before its other entrants are skipped
 constexpr double kLongCallSeconds = 1e-3;  // one such call is enough for a replay
 constexpr double kTie = 1.01;              // finer than a final can tell
-// A GPU may begin to throttle only in the final, where kernels that were this close can change places.
+// Kernels that are this close can change places as the GPU throttles.
 constexpr double kClose = 1.03;
 constexpr int kMostCloseEntrants = 12;
+constexpr double kHeavyFlops = 3e10;
+constexpr double kHeavyFlopsPerByte = 300;
+constexpr double kWarmUpSeconds = 0.2;
 constexpr auto kProgressInterval = std::chrono::seconds(5);
 
 /// Who goes on to a stage, and how long it runs.
@@ -109,6 +112,7 @@ class Race {
       if (entrant.outcome == Outcome::slower) field.push_back(&entrant);
     }
     narrow(field, kHeats);
+    warm_up(field);
     time(field, kHeats);
     narrow(field, kFinal);
     run_final(field);
@@ -252,6 +256,16 @@ class Race {
     if (rounds == 0) return;
     const std::vector<double> medians = track_.timer().medians(replays, rounds);
     for (size_t i = 0; i < field.size(); ++i) field[i]->seconds = medians[i];
+  }
+
+  /// Heavy products lower the GPU's clock within a fraction of a second, and some kernels lose more by that.
+  void warm_up(const std::vector<Entrant*>& field) {
+    if (field.size() < 2 || !field.front()->replay || !context_.device.is_cuda()) return;
+    const Entrant& leader = *field.front();
+    if (problem_.flops() < kHeavyFlops || problem_.flops() < kHeavyFlopsPerByte * problem_.bytes()) return;
+    const auto count =
+        static_cast<size_t>(std::ceil(kWarmUpSeconds / (leader.seconds * leader.replay->calls())));
+    track_.timer().medians(std::vector(count, &*leader.replay), 1);
   }
 
   void run_final(std::vector<Entrant*>& field) {

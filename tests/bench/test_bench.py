@@ -58,6 +58,17 @@ def test_the_command_runs_a_file_and_records_it(device, workloads, tmp_path, mon
     assert shown.exit_code == 0 and "in_place" in shown.stdout
 
 
+def test_a_kernel_sits_out_the_operators_that_lack_it(tmp_path):
+    path = tmp_path / "mixed.toml"
+    path.write_text(
+        "version = 1\n[groups]\nmixed = ["
+        '{ operator = "matmul", tensors = { a = [8, 8], b = [8, 8] } },'
+        '{ operator = "conv", tensors = { x = [1, 2, 8, 8], weight = [2, 2, 3, 3] } }]'
+    )
+    record = opsmith.bench(path, device="cpu", kernel="cute", rounds=3)
+    assert record.ok and ["cute" in [t.name for t in race.timings] for race in record.races] == [True, False]
+
+
 def test_groups_dtypes_and_the_target_narrow_a_file(workloads):
     def groups(target, **narrowing):
         return [race.group for race in opsmith.bench(target, device="cpu", rounds=3, **narrowing).races]

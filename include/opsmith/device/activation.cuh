@@ -1,5 +1,4 @@
-// Activations in a dozen instructions or fewer, within about 2e-7·|x| of the exact ones. Both GELUs cancel
-// to exactly zero far to the left, as PyTorch's do, so that a gate times infinity is NaN in the same places.
+// Activations in a dozen instructions or fewer, within about 2e-7·|x| of the exact ones.
 #pragma once
 
 #include "opsmith/activation.h"
@@ -29,21 +28,25 @@ __device__ inline float normal_cdf(float x) {
 #pragma unroll
   for (int i = 1; i < 9; ++i) exponent = fmaf(exponent, fabsf(x), kFit[i]);
   const float tail = quick_exp2(exponent);
-  return 0.5f + copysignf(0.5f - tail, x);
+  return x < 0 ? tail : 1 - tail;
 }
 
 template <Activation kActivation>
 __device__ float quick_activate(float x) {
   constexpr float kLog2E = 1.44269504f;
-  constexpr float kTanhScale = 2 * 0.797884561f * kLog2E;
+  constexpr float kTanhScale = -2 * 0.797884561f * kLog2E;
   if constexpr (kActivation == Activation::relu) return x < 0 ? 0 : x;
   if constexpr (kActivation == Activation::gelu) return x * normal_cdf(x);
   if constexpr (kActivation == Activation::gelu_tanh) {
-    return x * (1 - falling_sigmoid(x * fmaf(x * x, kTanhScale * 0.044715f, kTanhScale)));
+    return x * falling_sigmoid(x * fmaf(x * x, kTanhScale * 0.044715f, kTanhScale));
   }
   if constexpr (kActivation == Activation::silu) return x * falling_sigmoid(x * -kLog2E);
   if constexpr (kActivation == Activation::sigmoid) return falling_sigmoid(x * -kLog2E);
 }
+
+/// Far to the left, PyTorch's GELUs cancel to zero: from -5.5 in float32 and from -7.2 in float64. Ours go on
+/// shrinking, which matters only when a gate meets an infinity. This makes them underflow in between.
+__device__ inline float cut_off_gelu(float x) { return x < -6.5f ? x - 100 : x; }
 
 /// Activates `kCount` values, with one branch for them all.
 template <int kCount>

@@ -142,6 +142,11 @@ class TileEpilogue {
 
   __device__ void activate(Sums& sums, int piece, float* values) const {
     if (kScaled || p_.call.activation == Activation::none) return;
+    if (is_gated() &&
+        (p_.call.activation == Activation::gelu || p_.call.activation == Activation::gelu_tanh)) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = cut_off_gelu(values[i]);
+    }
     activate_registers<kCount>(p_.call.activation, values);
     if (!is_gated()) return;
     typename Sums::Piece up;

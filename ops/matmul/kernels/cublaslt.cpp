@@ -39,8 +39,8 @@ struct Fusion {
     }
     if (fusion.c && !((g.*fusion.c).dtype == g.out.dtype && has_aligned_rows((g.*fusion.c).transposed(), 1)))
       return std::nullopt;
-    // Its GELU is the tanh form.
-    const bool known = g.activation == Activation::relu || g.activation == Activation::gelu_tanh;
+    // Its GELU is the tanh form, and the ReLU of some of its algorithms turns NaN into 0.
+    const bool known = g.activation == Activation::gelu_tanh;
     if (g.activation != Activation::none && !(known && plain_numbers)) return std::nullopt;
     if (g.scale_a) {
       const bool single = is_single(g.scale_a) && is_single(g.scale_b);
@@ -142,7 +142,6 @@ class LtProduct {
     if (form.finishing) return operation;
     const Activation activation = form.gemm.activation;
     const uint32_t epilogue = (fusion_.bias ? CUBLASLT_EPILOGUE_BIAS : 0) |
-                              (activation == Activation::relu ? CUBLASLT_EPILOGUE_RELU : 0) |
                               (activation == Activation::gelu_tanh ? CUBLASLT_EPILOGUE_GELU : 0);
     if (epilogue) operation.set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue);
     if (fusion_.bias) operation.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.addend.data);

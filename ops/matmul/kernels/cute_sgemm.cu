@@ -36,13 +36,16 @@ class OperandStream {
     left_ = static_cast<int>(min(extent, int64_t{kTile})) - mn_;
   }
 
-  __device__ void load(int64_t k_left) {
+  __device__ void prefetch(int64_t k_left) const {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      const int k = i / kAcross * kPassDepth;
-      const bool inside = k_ + k < k_left && i % kAcross * 32 < left_;
-      held_[i] = inside ? next_[i % kAcross * step_ + k * k_stride_] : 0;
+      if (inside(i, k_left)) device::prefetch_to_l2(source(i));
     }
+  }
+
+  __device__ void load(int64_t k_left) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = inside(i, k_left) ? *source(i) : 0;
     next_ += kDepth * k_stride_;
   }
 
@@ -55,6 +58,13 @@ class OperandStream {
  private:
   static constexpr int kAcross = kTile / 32;
   static constexpr int kHeld = kAcross * kDepth / kPassDepth;
+
+  __device__ bool inside(int i, int64_t k_left) const {
+    return k_ + i / kAcross * kPassDepth < k_left && i % kAcross * 32 < left_;
+  }
+  __device__ const float* source(int i) const {
+    return next_ + i % kAcross * step_ + i / kAcross * kPassDepth * k_stride_;
+  }
 
   const float* next_;
   int64_t k_stride_, step_;
@@ -73,8 +83,16 @@ __device__ void multiply_tile(const GemmCall& call, uint32_t index, const device
   Stream a(call.a.at<float>(at.batch, at.row, 0), call.a.row_stride, call.a.column_stride, call.m - at.row);
   Stream b(call.b.at<float>(at.batch, 0, at.column), call.b.column_stride, call.b.row_stride,
            call.n - at.column);
-  const int row = threadIdx.x / 16 * 4;
-  const int column = threadIdx.x % 16 * 4;
+  // Lanes that differ in one of their two lowest bits share an operand, which halves shared memory's work.
+  const int warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
+  const int row = 4 * (warp / 2 * 4 + lane / 16 * 2 + lane % 2);
+  const int column = 4 * (warp % 2 * 8 + lane / 2 % 8);
+  if (kQuads == 1) {
+    a.prefetch(call.k);
+    b.prefetch(call.k);
+  }
+  device::await_previous_kernel();
 
   float sums[4 * kQuads][kQuads][4] = {};
   // The small tile has the registers to sum in runs, which makes it as accurate as a split-K kernel.
@@ -131,7 +149,6 @@ __device__ void multiply_tile(const GemmCall& call, uint32_t index, const device
 template <int kQuads>
 __global__ __launch_bounds__(kThreads, 2 / kQuads) void sgemm(const __grid_constant__ GemmCall call,
                                                               const device::RowStore<4> store) {
-  device::await_previous_kernel();
   multiply_tile<kQuads>(call, blockIdx.x, store);
 }
 
@@ -156,7 +173,7 @@ class Sgemm : public Plan {
     require(gemm.a.dtype == DType::float32, gemm.a.argument, " has dtype ", gemm.a.dtype, ", not float32");
     require_one_grid(gemm, tile_count(gemm, 64, 64));
     offers.add({{"tile", 128}}, estimate::tiled(problem, gemm, 128, 128, 38e12) + estimate::kLaunchSeconds);
-    offers.add({{"tile", 64}}, estimate::tiled(problem, gemm, 64, 64, 30e12) - estimate::kLaunchSeconds / 2);
+    offers.add({{"tile", 64}}, estimate::tiled(problem, gemm, 64, 64, 34e12) - estimate::kLaunchSeconds / 2);
   }
 
   Sgemm(const Problem& problem, Planner& planner)

@@ -81,7 +81,11 @@ class Lineup:
     def _ours(self, operator: core.Operator) -> list[Contender]:
         untuned = _dispatched("untuned", "candidate", operator, None, scope=partial(_mode, "untuned", True))
         tuned = _dispatched("tuned" if self.tune else "stored", "candidate", operator, None, self.tune)
-        alone = [_dispatched(kernel, "candidate", operator, kernel, self.tune) for kernel in self.kernels]
+        alone = [
+            _dispatched(selector, "candidate", operator, selector, self.tune)
+            for selector in self.kernels
+            if has_kernel(operator, selector)
+        ]
         return [untuned, tuned, *alone]
 
     def _versions(self, operator: core.Operator, arguments: Arguments) -> list[Contender]:
@@ -92,6 +96,11 @@ class Lineup:
             _version(self.versions, name, role, operator.name, kernel, self.tune, arguments)
             for name, role in roles.items()
         ]
+
+
+def has_kernel(operator: core.Operator, selector: str) -> bool:
+    wanted = selector.partition(":")[0]
+    return any(wanted in (kernel.name, kernel.name.partition(".")[0]) for kernel in operator.kernels())
 
 
 def callable_contest(

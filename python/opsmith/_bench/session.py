@@ -13,7 +13,7 @@ import torch.utils.dlpack
 
 from opsmith import _targets, _workloads
 from opsmith._bench import race, records, roofs
-from opsmith._bench.lineup import Call, Lineup, Rivals, callable_contest
+from opsmith._bench.lineup import Call, Lineup, Rivals, callable_contest, has_kernel
 from opsmith._bench.operands import tensors_in
 from opsmith._bench.peers import at_precision
 from opsmith._bench.results import Race, Record
@@ -196,10 +196,10 @@ class Session:
         )
 
 
-def _expect_kernels(selectors: Iterable[str], operators: Iterable[core.Operator]) -> None:
+def _expect_kernels(selectors: Iterable[str], operators: Sequence[core.Operator]) -> None:
     names = sorted({kernel.name for operator in operators for kernel in operator.kernels()})
     for selector in selectors:
-        if not any(selector.partition(":")[0] in (name, name.partition(".")[0]) for name in names):
+        if not any(has_kernel(operator, selector) for operator in operators):
             raise ValueError(f"kernel is {selector!r}, which is not one of {', '.join(names)}, nor a family")
 
 
