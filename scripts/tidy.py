@@ -32,9 +32,11 @@ FLAGS = [
     "-Iinclude",
     "-Isrc",
     '-DOPSMITH_VERSION="0"',
+    '-DOPSMITH_CUDNN_LIBRARIES=""',
     *(f"-isystem{x}" for x in SYSTEM_HEADERS),
 ]
 CUDA_FLAGS = ["-xcuda", "--cuda-host-only", f"--cuda-path={CUDA}", "-nocudalib", "--no-cuda-version-check"]
+CUDA_CHECKS = ["--checks=-performance-unnecessary-value-param"]  # a kernel has only values to take
 
 
 def sources_of(path: Path, seen: set[Path]) -> set[Path]:
@@ -57,7 +59,10 @@ def tidy(name: str) -> bool:
     passed = PASSES / hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
     if passed.exists():
         return True
-    command = ["clang-tidy", "--quiet", name, "--", *FLAGS, *(CUDA_FLAGS if name.endswith(".cu") else [])]
+    checks, flags = (CUDA_CHECKS, CUDA_FLAGS) if name.endswith(".cu") else ([], [])
+    if "cutlass" in name:
+        flags = [*flags, "-D__CUDACC_VER_MAJOR__=13"]  # or its builders refuse the toolkit
+    command = ["clang-tidy", "--quiet", *checks, name, "--", *FLAGS, *flags]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(f"{name}:\n{result.stdout or result.stderr}", flush=True)

@@ -64,7 +64,8 @@ ScratchCall::ScratchCall(const Problem& problem, Stream stream)
     const Value& value = problem.at(i);
     if (value.kind == Value::Kind::word) {
       // A Problem's word runs on into its parameter's later words.
-      call_.set(i, std::string(split(value.word).front()).c_str());
+      const std::string word(split(value.word).front());
+      call_.set(i, word.c_str());
     } else if (value.kind == Value::Kind::tensor && !value.is_output_too) {
       call_.set(i, owned_.emplace_back(Tensor::empty(value.tensor, stream)));
       bytes_ += span_of(value.tensor).bytes();

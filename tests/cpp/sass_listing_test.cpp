@@ -31,7 +31,7 @@ std::string listing(std::string_view base, Format format) {
 }
 
 std::string bare(std::string_view base, std::string_view line_end) {
-  return listing(base, [&](auto /*address*/, auto code) { return concat(code, line_end); });
+  return listing(base, [&](const auto& /*address*/, const auto& code) { return concat(code, line_end); });
 }
 
 std::string error_of(std::string_view text) {
@@ -54,31 +54,35 @@ TEST(SassListing, EveryFormGivesTheSameAnswer) {
       "\xEF\xBB\xBF```\nscale\n" + bare(high, "\n") + "```",
       "\tcode for sm_80\n\t\tFunction : scale\n" +
           listing("",
-                  [](auto at, auto code) {
+                  [](const auto& at, const auto& code) {
                     return concat("  /*00", at, "*/   ", code,
                                   " ;  /* 0x00000a00ff017624 */\n   /* 0x000fe400078e00ff */\n");
                   }),
       "Address  Source  Samples\n-------  ------  -------\n" +
-          listing(high, [&](auto at,
-                            auto code) { return concat("0x", high, at, "      ", code, "      12   0\n"); }),
+          listing(high,
+                  [&](const auto& at, const auto& code) {
+                    return concat("0x", high, at, "      ", code, "      12   0\n");
+                  }),
       "\"Kernel Name\",\"scale(float*, int)\",\n\"Address\",\"Source\",\"Samples\"\n" +
           listing(high,
-                  [&](auto at, auto code) {
+                  [&](const auto& at, const auto& code) {
                     return concat("\"0x", high, at, "\",\"   ", code, "\",\"1,024\"\n");
                   }),
       "#\tAddress\tSource\tLive Registers\n" + listing(high,
-                                                       [&](auto at, auto code) {
+                                                       [&](const auto& at, const auto& code) {
                                                          return concat("7\t00007f12 345600", at, "\t  ", code,
                                                                        "\tGlobal\t3\n");
                                                        }),
-      listing(high, [&](auto at, auto code) { return concat("1", at, "\t", code, "\t3\n"); }),
-      listing(high, [&](auto at, auto code) { return concat("10", at, "\t", code, "\n"); }),
-      listing("", [&](auto at,
-                      auto code) { return concat("   0x0000", high, at, " <+", at, ">:\t", code, "\n"); }),
-      "Function:scale\n" +
-          listing("", [](auto /*at*/, auto code) { return concat("--:-:-:Y:2\t", code, ";\n"); }),
-      "scale(float*, int):\n MOV R1, c[0x0][0x28]\n IADD3 R1, R1, -0x20, RZ\n.L_x_0:\n FADD R4, R4, 1\n"
-      " STL.64 [R1+0x8], R4\n @P0 BRA `(.L_x_0)\n EXIT\n",
+      listing(high, [&](const auto& at, const auto& code) { return concat("1", at, "\t", code, "\t3\n"); }),
+      listing(high, [&](const auto& at, const auto& code) { return concat("10", at, "\t", code, "\n"); }),
+      listing("",
+              [&](const auto& at, const auto& code) {
+                return concat("   0x0000", high, at, " <+", at, ">:\t", code, "\n");
+              }),
+      "Function:scale\n" + listing("", [](const auto& /*at*/,
+                                          const auto& code) { return concat("--:-:-:Y:2\t", code, ";\n"); }),
+      ("scale(float*, int):\n MOV R1, c[0x0][0x28]\n IADD3 R1, R1, -0x20, RZ\n.L_x_0:\n FADD R4, R4, 1\n"
+       " STL.64 [R1+0x8], R4\n @P0 BRA `(.L_x_0)\n EXIT\n"),
   };
   for (const std::string& form : forms) {
     SCOPED_TRACE(form);

@@ -19,7 +19,7 @@ extern "C" __global__ void division_in_the_tile_loop(const float4* in, float* ou
 extern "C" __global__ void guarded_edge(const float4* in, float4* out, int count, int edge) {
   for (int i = threadIdx.x; i < count; i += 256) {
     float4 v = in[i];
-    if (i >= edge) v.x = static_cast<float>(edge / (i + 1)) / v.y;
+    if (i >= edge) v.x = static_cast<float>(edge / (i + 1)) / v.y;  // NOLINT(bugprone-integer-division)
     out[i] = v;
   }
 }
