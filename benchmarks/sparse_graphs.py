@@ -88,7 +88,7 @@ def print_preparation(edges: int) -> None:
     """From CSR arrays on the GPU to the first product."""
     matrix = generate(edges // 500, edges, 5000, "cuda")
     x = torch.ones(matrix.shape[1], 32, device="cuda")
-    out = torch.empty_like(x)
+    out = opsmith.spmm(matrix, x)  # loads the kernels, whose memory is no part of the matrix's
     torch.cuda.synchronize()
     free, start = torch.cuda.mem_get_info()[0], time.perf_counter()
     fresh = unprepared({"A": matrix})["A"]

@@ -42,7 +42,7 @@ struct Assembly : Prepared::Format {
   Assembly(const Pattern& pattern, const Decomposition& decomposition, const Schedule& schedule)
       : decomposition(decomposition) {
     const std::vector<Task> dealt =
-        deal(pattern, decomposition.rest.partitions, schedule.rows_per_block, schedule.piece, schedule.order);
+        deal(pattern, decomposition.rest.partitions, schedule.rows_per_block, schedule.piece);
     std::vector<Indices> results;
     for (const auto& part : decomposition.parts) results.push_back(part->rows);
     results.push_back(result_rows(dealt));
@@ -115,6 +115,7 @@ void require_valid(const Storage& storage, const Schedule& schedule) {
   power_of_two("lanes", schedule.lanes, 4, 32);
   power_of_two("rows_per_block", schedule.rows_per_block, 32 / schedule.lanes, 1024 / schedule.lanes);
   power_of_two("coarsening", schedule.coarsening, 1, 2);
+  power_of_two("unroll", schedule.unroll, 4, 8);
   if (schedule.piece != 0) power_of_two("piece", schedule.piece, 4, 1 << 30);
   require(storage.partitions == 0 || (storage.partitions > 0 && storage.widest > 0), "partitions is ",
           storage.partitions, " and widest is ", storage.widest, ", but both must be positive");
@@ -175,9 +176,7 @@ Composed::Composed(const Problem& problem, Planner& planner, std::initializer_li
   // A rule that is edited and loaded again has another address, so it doesn't find its old parts.
   for (const Rule rule : rules)
     state.name.add(" ", reinterpret_cast<intptr_t>(rule), " ", state.settings.text());
-  state.assembly_key.add("rows_per_block", schedule.rows_per_block)
-      .add("piece", schedule.piece)
-      .add("order", schedule.order);
+  state.assembly_key.add("rows_per_block", schedule.rows_per_block).add("piece", schedule.piece);
   const Assembly& assembly = state.assembly(planner.context(), problem.prepared<Pattern>("A"));
 
   for (const auto& part : assembly.decomposition.parts)

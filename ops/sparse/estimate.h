@@ -20,10 +20,15 @@ inline double gather_seconds(const Problem& problem) {
   return kLaunchSeconds + std::max(gathered / kGatheredBytesPerSecond, problem.bytes() / kBytesPerSecond);
 }
 
-/// Only float32 sums are compiled with two vectors for each thread.
-inline int most_coarsening(const Problem& problem) {
-  return problem["x"].dtype == DType::float32 && reduce_of(problem) <= Reduce::mean ? 2 : 1;
+/// Whether there are kernels with coarsening 2 and with unroll 8: only for float32 sums, to keep the build
+/// short.
+inline bool has_variants(const Problem& problem, int lanes) {
+  return lanes >= 8 && problem["x"].dtype == DType::float32 &&
+         (!problem.has("reduce") || reduce_of(problem) <= Reduce::mean);
 }
+
+/// Whether rows have hundreds of entries, and there are enough of them to fill the GPU many times.
+bool has_long_rows(const Problem& problem);
 
 /// How many doublings part two settings.
 inline double steps_between(double a, double b) { return std::abs(std::log2(a / b)); }

@@ -7,8 +7,7 @@
 namespace opsmith::sparse {
 namespace {
 
-constexpr int kPiecesBeforeCutting = 4;  // a cut costs a second pass, so a group first takes this many
-constexpr int kClasses = 1024;
+constexpr int kShortestCut = 64;  // a group walks this many entries in less time than a second pass takes
 
 /// Lengths share a class if they are within 4 entries, or agree in `bits` bits after their first.
 int32_t length_class(int32_t length, int bits) {
@@ -29,14 +28,17 @@ Segments sorted_by(const Segments& segments, int64_t key_count, const Key& key) 
   return sorted;
 }
 
-Segments in_running_order(const Pattern& pattern, const Segments& segments, int order) {
+Segments in_running_order(const Pattern& pattern, const Segments& segments, int piece) {
   // Landmarks keep the columns' order, and with it whatever locality the matrix came with.
   const int64_t span = pattern.columns() / (4 * std::ssize(segments) + 1) + 1;
   const Segments near = sorted_by(segments, pattern.columns() / span + 1, [&](const Segment& segment) {
-    return order ? static_cast<int32_t>(pattern.landmarks()[segment.row] / span) : 0;
+    return static_cast<int32_t>(pattern.landmarks()[segment.row] / span);
   });
-  return sorted_by(near, kClasses, [&](const Segment& segment) {
-    return kClasses - 1 - length_class(segment.end - segment.begin, order < 2 ? 5 : 3 - order);
+  // Long rows share columns in L1 only while they keep in step, and short ones only through their landmarks.
+  const int bits = piece >= 512 ? 9 : piece >= 256 ? 5 : 1;
+  const int classes = 32 << bits;
+  return sorted_by(near, classes, [&](const Segment& segment) {
+    return classes - 1 - length_class(segment.end - segment.begin, bits);
   });
 }
 
@@ -44,7 +46,8 @@ void add_tasks(const Segment& segment, int rows_per_block, int piece, std::vecto
   const int64_t length = segment.end - segment.begin;
   const auto pieces = static_cast<uint64_t>(ceil_div(length, piece));
   const auto sharers = static_cast<uint16_t>(std::min<uint64_t>(std::bit_ceil(pieces), rows_per_block));
-  const int64_t cuts = std::max<int64_t>(ceil_div(pieces, rows_per_block * kPiecesBeforeCutting), 1);
+  const int64_t cuts =
+      std::max<int64_t>(ceil_div(length, int64_t{rows_per_block} * std::max(piece, kShortestCut)), 1);
   tasks.resize(round_up(std::ssize(tasks), sharers));
   for (int64_t cut = 0; cut < cuts; ++cut) {
     const auto begin = static_cast<int32_t>(segment.begin + length * cut / cuts);
@@ -62,14 +65,14 @@ Segments rows_of(const Indices& indptr) {
 }
 
 std::vector<Task> deal(const Pattern& pattern, const std::vector<Segments>& partitions, int rows_per_block,
-                       int piece, int order) {
+                       int piece) {
   std::vector<Task> tasks;
   for (const Segments& segments : partitions) {
     if (piece == 0) {
       for (const Segment& segment : segments) tasks.push_back({segment.begin, segment.end, segment.row});
       continue;
     }
-    for (const Segment& segment : in_running_order(pattern, segments, order))
+    for (const Segment& segment : in_running_order(pattern, segments, piece))
       add_tasks(segment, rows_per_block, piece, tasks);
   }
   tasks.resize(round_up(std::ssize(tasks), rows_per_block));

@@ -32,7 +32,7 @@ Segments rows_of(const Indices& indptr);
 /// that a block finds their common columns in L1. A row that would hold up even a whole block is cut across
 /// blocks.
 std::vector<Task> deal(const Pattern& pattern, const std::vector<Segments>& partitions, int rows_per_block,
-                       int piece, int order);
+                       int piece);
 
 /// The row of each task that gives a result, which is the first of its sharers; -1 for the others.
 Indices result_rows(const std::vector<Task>& tasks);

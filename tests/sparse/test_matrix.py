@@ -204,7 +204,7 @@ def test_a_nan_reaches_only_the_rows_that_refer_to_it(device, dtype):
             "cuda.direct",
             "cuda.csr:piece=0",
         ]
-        kernels += ["cuda.bsr"] if dtype == torch.bfloat16 else ["cusparse:csr=1", "cusparse:csr=2"]
+        kernels += ["cuda.bsr"] if dtype == torch.bfloat16 else ["cusparse"]
     for column in (0, 17, 63):
         x = torch.ones(64, 32, device=device, dtype=dtype)
         x[column] = torch.nan

@@ -52,10 +52,7 @@ struct Schedule {
   int rows_per_block = 32;  ///< the groups in a block
   int coarsening = 1;       ///< the 16-byte vectors of a row that a thread keeps: 1 or 2
   int piece = 32;           ///< a longer row is shared among groups; 0 keeps rows whole and in their order
-  int unroll = 4;
-  int lockstep = 0;
-  int across = 0;
-  int order = 2;
+  int unroll = 4;           ///< the entries that a thread gathers at once: 4, or without coarsening 8
 
   /// A good one for the problem's matrix and width.
   static Schedule suited_to(const Problem& problem);

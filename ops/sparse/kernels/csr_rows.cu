@@ -17,8 +17,6 @@ struct RowsJob {
   uint32_t value_bytes;
   int lane_bits;
   int chunk;
-  int lockstep;
-  uint32_t across;
 };
 
 struct Entry {
@@ -92,12 +90,10 @@ __global__ void __maxnreg__(kRegisters) spmm_rows(const __grid_constant__ RowsJo
   const Product& product = job.product;
   const int lane_bits = kLanes ? std::countr_zero<unsigned>(kLanes) : job.lane_bits;
   const int lanes = 1 << lane_bits;
-  const int lockstep = kLanes == 8 && kRegisters == 64 ? job.lockstep : 0;
   const int lane = threadIdx.x & (lanes - 1);
   const int group = threadIdx.x >> lane_bits;
-  uint32_t tile = job.blocks_per_tile.quotient(blockIdx.x);
-  uint32_t block = blockIdx.x - tile * job.blocks_per_tile.value;
-  if (job.across) tile ^= block, block ^= tile, tile ^= block;
+  const uint32_t tile = job.blocks_per_tile.quotient(blockIdx.x);
+  const uint32_t block = blockIdx.x - tile * job.blocks_per_tile.value;
   const uint32_t index = block * (blockDim.x >> lane_bits) + group;
 
   // The format never changes, so it can be read while the previous kernel is finishing.
@@ -122,37 +118,33 @@ __global__ void __maxnreg__(kRegisters) spmm_rows(const __grid_constant__ RowsJo
 
   Totals<A, kPacks * kPack, kSums> totals;
   const auto filled = [&] { return __reduce_max_sync(kWarp, entry.column < 0 ? 0 : lane + 1); };
-  int count = filled();
-  do {
-    for (int round = lockstep; count > 0; count = filled()) {
-      if (lockstep && round-- == 0) break;
-      const int32_t own_column = entry.column;
-      const T own_value = value;
-      entry = upcoming;
-      value = value_of<T>(job, entry);
-      upcoming = entry_at(job.entries, walk, walk.advance());
+  for (int count = filled(); count > 0; count = filled()) {
+    const int32_t own_column = entry.column;
+    const T own_value = value;
+    entry = upcoming;
+    value = value_of<T>(job, entry);
+    upcoming = entry_at(job.entries, walk, walk.advance());
 #pragma unroll(kLanes ? 8 : 1)
-      for (int first = 0; first < lanes && (first == 0 || first < count); first += kUnroll) {
-        int32_t columns[kUnroll];
-        Pack<T, kPack> packs[kUnroll][kPacks];
+    for (int first = 0; first < lanes && (first == 0 || first < count); first += kUnroll) {
+      int32_t columns[kUnroll];
+      Pack<T, kPack> packs[kUnroll][kPacks];
 #pragma unroll
-        for (int i = 0; i < kUnroll; ++i) {
-          columns[i] = __shfl_sync(kWarp, own_column, first + i, lanes);
+      for (int i = 0; i < kUnroll; ++i) {
+        columns[i] = __shfl_sync(kWarp, own_column, first + i, lanes);
 #pragma unroll
-          for (int pack = 0; pack < kPacks; ++pack)
-            packs[i][pack] = load_row<Pack<T, kPack>>(x[pack], max(columns[i], 0), job.row_bytes);
-        }
+        for (int pack = 0; pack < kPacks; ++pack)
+          packs[i][pack] = load_row<Pack<T, kPack>>(x[pack], max(columns[i], 0), job.row_bytes);
+      }
 #pragma unroll
-        for (int i = 0; i < kUnroll; ++i) {
-          const A factor = __shfl_sync(kWarp, sign * static_cast<A>(own_value), first + i, lanes);
-          if (columns[i] < 0) continue;  // it read row 0, which is quicker than not reading
+      for (int i = 0; i < kUnroll; ++i) {
+        const A factor = __shfl_sync(kWarp, sign * static_cast<A>(own_value), first + i, lanes);
+        if (columns[i] < 0) continue;  // it read row 0, which is quicker than not reading
 #pragma unroll
-          for (int k = 0; k < kPacks * kPack; ++k)
-            totals.add(k, factor * static_cast<A>(packs[i][k / kPack].at[k % kPack]));
-        }
+        for (int k = 0; k < kPacks * kPack; ++k)
+          totals.add(k, factor * static_cast<A>(packs[i][k / kPack].at[k % kPack]));
       }
     }
-  } while (lockstep && __syncthreads_or(count > 0));
+  }
 
   totals.share(task, lanes);
   if (destination == kNowhere) return;
@@ -172,15 +164,14 @@ __global__ void __maxnreg__(kRegisters) spmm_rows(const __grid_constant__ RowsJo
 void RowsLaunch::run(const Context& context, const Product& product, const StoredEntries& entries,
                      const Task* tasks, int64_t count) const {
   const int lanes = schedule.lanes;
-  RowsJob job{.product = product,
-              .entries = entries,
-              .tasks = tasks,
-              .blocks_per_tile = Divisor(static_cast<uint32_t>(count / schedule.rows_per_block)),
-              .row_bytes = static_cast<int32_t>(product.x.row_stride * size_of(product.dtype)),
-              .value_bytes = static_cast<uint32_t>(product.value_stride * size_of(product.dtype)),
-              .lane_bits = std::countr_zero<unsigned>(lanes),
-              .chunk = schedule.piece > 0 ? std::min(lanes, schedule.piece) : lanes,
-              .lockstep = schedule.lockstep};
+  const RowsJob job{.product = product,
+                    .entries = entries,
+                    .tasks = tasks,
+                    .blocks_per_tile = Divisor(static_cast<uint32_t>(count / schedule.rows_per_block)),
+                    .row_bytes = static_cast<int32_t>(product.x.row_stride * size_of(product.dtype)),
+                    .value_bytes = static_cast<uint32_t>(product.value_stride * size_of(product.dtype)),
+                    .lane_bits = std::countr_zero<unsigned>(lanes),
+                    .chunk = schedule.piece > 0 ? std::min(lanes, schedule.piece) : lanes};
   visit_real(product.dtype, [&]<class T>(std::type_identity<T>) {
     constexpr int kPack = 16 / sizeof(T);
     constexpr int kScalars = sizeof(T) == 8 ? 2 : 4;
@@ -188,8 +179,6 @@ void RowsLaunch::run(const Context& context, const Product& product, const Store
       const int threads = schedule.rows_per_block * lanes;
       const int shared = threads / 32 * lanes * features * static_cast<int>(sizeof(Accumulator<T>));
       const int64_t tiles = ceil_div(product.width, lanes * features);
-      job.across = schedule.across;
-      if (job.across) job.blocks_per_tile = Divisor(tiles);
       device::launch(context, {tiles * count / schedule.rows_per_block, threads, shared}, kernel, job);
     };
     if (!x_vectors) {
@@ -199,19 +188,16 @@ void RowsLaunch::run(const Context& context, const Product& product, const Store
     if (!product.sums()) return launch(spmm_rows<T, kPack, 1, 4, false>, kPack);
     if constexpr (sizeof(T) == 4) {
       const auto with_lanes = [&]<int kLanes>() {
-        if (schedule.coarsening == 2)
-          return launch(schedule.unroll == 2 ? spmm_rows<T, kPack, 2, 2, true, kLanes>
-                                             : spmm_rows<T, kPack, 2, 4, true, kLanes>,
-                        2 * kPack);
+        if (schedule.coarsening == 2) return launch(spmm_rows<T, kPack, 2, 4, true, kLanes>, 2 * kPack);
         if (schedule.unroll == 8) return launch(spmm_rows<T, kPack, 1, 8, true, kLanes>, kPack);
-        launch(schedule.unroll == 3 ? spmm_rows<T, kPack, 1, 4, true, kLanes, 40>
-                                    : spmm_rows<T, kPack, 1, 4, true, kLanes>,
+        // With 40 registers half as many threads again fit a processor, unless one block takes 1,024.
+        const bool whole = schedule.rows_per_block * kLanes == 1024;
+        launch(whole ? spmm_rows<T, kPack, 1, 4, true, kLanes> : spmm_rows<T, kPack, 1, 4, true, kLanes, 40>,
                kPack);
       };
       if (lanes == 8) return with_lanes.template operator()<8>();
       if (lanes == 16) return with_lanes.template operator()<16>();
       if (lanes == 32) return with_lanes.template operator()<32>();
-      if (schedule.coarsening == 2) return launch(spmm_rows<T, kPack, 2, 4, true, 4>, 2 * kPack);
     }
     launch(spmm_rows<T, kPack, 1, 4, true>, kPack);
   });

@@ -148,11 +148,11 @@ class Spmm {
   /// `csr=0` is the library's default, and the others are its numbered algorithms.
   static void offer(const Problem& problem, Offers& offers, double seconds) {
     require(reduce_of(problem) == Reduce::sum, "it only sums");
-    // Some pad with zeros, which they multiply by a row of x that isn't theirs.
+    // Most pad with zeros, which they multiply by a row of x that isn't theirs.
     offers.add({{"csr", 3}, {"finite", 1}}, seconds);
     if (is_half(problem["x"].dtype)) return;  // the others may add partial sums in the output's type
-    for (const int number : {2, 1}) offers.add({{"csr", number}}, 1.2 * seconds);
-    offers.add({{"csr", 0}, {"finite", 1}}, 1.2 * seconds);
+    offers.add({{"csr", 2}}, 1.2 * seconds);
+    for (const int number : {0, 1}) offers.add({{"csr", number}, {"finite", 1}}, 1.2 * seconds);
     for (const int number : {4, 1, 2, 3}) offers.add({{"coo", number}, {"finite", 1}}, 2 * seconds);
   }
 

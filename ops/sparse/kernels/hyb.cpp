@@ -14,13 +14,15 @@ class Bucketed : public Composed {
     const double seconds = kOverCsr * gather_seconds(problem);
     const auto with_schedules = [&](const Storage& storage, double steps) {
       const auto add = [&](int rows, int coarsening) {
-        const double more = 0.9 * steps_between(best.rows_per_block, rows) + steps_between(1, coarsening);
+        const double more =
+            0.9 * steps_between(best.rows_per_block, rows) + steps_between(best.coarsening, coarsening);
         offers.add(config_of(storage).add("rows_per_block", rows).add("coarsening", coarsening),
                    with_steps(seconds, steps + more));
       };
-      if (!offers.exhaustive()) return add(best.rows_per_block, 1);
+      if (!offers.exhaustive()) return add(best.rows_per_block, best.coarsening);
       for (int rows = 32 / best.lanes; rows <= 1024 / best.lanes; rows *= 2) {
-        for (int coarsening = 1; coarsening <= most_coarsening(problem); ++coarsening) add(rows, coarsening);
+        for (int coarsening = 1; coarsening <= (has_variants(problem, best.lanes) ? 2 : 1); ++coarsening)
+          add(rows, coarsening);
       }
     };
     kEll ? for_each_ell(problem, with_schedules) : for_each_hyb(problem, with_schedules);
@@ -32,8 +34,11 @@ class Bucketed : public Composed {
 
  private:
   static Schedule schedule_for(const Problem& problem, const Config& config) {
-    return {Schedule::suited_to(problem).lanes, static_cast<int>(config["rows_per_block"]),
-            static_cast<int>(config["coarsening"]), std::max(storage_of(config).widest, 4)};
+    Schedule schedule = Schedule::suited_to(problem);
+    schedule.rows_per_block = static_cast<int>(config["rows_per_block"]);
+    schedule.coarsening = static_cast<int>(config["coarsening"]);
+    schedule.piece = std::max(storage_of(config).widest, 4);
+    return schedule;
   }
 };
 

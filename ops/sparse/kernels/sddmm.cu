@@ -81,8 +81,7 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 4 ? 2 : 1)
 
 struct Tasks : Prepared::Format {
   Tasks(const Pattern& pattern, int rows_per_block, int piece) {
-    const std::vector<Task> dealt =
-        deal(pattern, {rows_of(pattern.host_indptr())}, rows_per_block, piece, piece >= 256 ? 1 : 2);
+    const std::vector<Task> dealt = deal(pattern, {rows_of(pattern.host_indptr())}, rows_per_block, piece);
     tasks = upload(dealt, pattern.device());
     blocks = std::ssize(dealt) / rows_per_block;
   }
@@ -97,12 +96,15 @@ class Sddmm : public Plan {
     const Layout& x = problem["x"];
     const int row_bytes = static_cast<int>(std::clamp<int64_t>(x.shape[1] * size_of(x.dtype), 1, 1 << 30));
     const int best_panel = panel_for(problem);
-    const int best_piece = std::clamp(Schedule::suited_to(problem).piece, kChunk, 256);
+    const bool long_rows = has_long_rows(problem);
+    const int best_threads = long_rows ? kMostThreads : 256;
+    const int best_piece = std::max(Schedule::suited_to(problem).piece / (long_rows ? 1 : 2), kChunk);
     const auto add = [&](int panel, int lanes, int threads, int piece) {
       const int covered = panel ? panel : row_bytes;
       const double steps = 0.7 * steps_between(best_panel ? best_panel : row_bytes, covered) +
                            steps_between(std::clamp(covered / 16, 8, 32), lanes) +
-                           1.2 * steps_between(256, threads) + 1.1 * steps_between(best_piece, piece);
+                           1.2 * steps_between(best_threads, threads) +
+                           1.1 * steps_between(best_piece, piece);
       offers.add({{"panel", panel}, {"lanes", lanes}, {"rows_per_block", threads / lanes}, {"piece", piece}},
                  with_steps(gather_seconds(problem), steps));
     };
@@ -111,7 +113,7 @@ class Sddmm : public Plan {
       if (panel >= row_bytes || (panel > 0 && is_half(x.dtype))) continue;
       for (const int lanes : {8, 16, 32}) {
         if (!offers.exhaustive()) {
-          add(panel, lanes, 256, best_piece);
+          add(panel, lanes, best_threads, best_piece);
           continue;
         }
         for (int threads = 128; threads <= kMostThreads; threads *= 2) {
@@ -160,6 +162,7 @@ class Sddmm : public Plan {
   /// The bytes of each column of y that a pass takes, so that L2 holds what it gathers; 0 for all of them.
   static int panel_for(const Problem& problem) {
     constexpr int kFewestUses = 16;  // of each column, to repay reading the indices and the output again
+    if (has_long_rows(problem)) return 128;  // and L1 holds some of it
     const auto& pattern = problem.prepared<Pattern>("A");
     const int64_t room = problem.gpu().l2_bytes * 2 / 3;
     if (problem["y"].bytes() <= room || pattern.nnz() < kFewestUses * pattern.columns()) return 0;
