@@ -16,6 +16,7 @@ struct CombineJob {
     const int64_t feature = element % product.width;
     const auto* partials = static_cast<const Accumulator<T>*>(product.partials) + feature;
     auto total = product.identity<Accumulator<T>>();
+#pragma unroll 16  // a hub may have thousands
     for (int32_t slot = offsets[place], end = offsets[place + 1]; slot < end; ++slot)
       total = product.combine(total, partials[slot * product.width]);
     product.store<T>(rows[place], feature, total);
