@@ -126,6 +126,19 @@ def test_the_report_says_what_is_taken_and_left(device):
     assert "up: aten.convolution, because it is a transposed convolution" in str(report)
 
 
+def test_a_convolution_takes_no_more_than_saves_a_pass():
+    def block(x, weight, scale):
+        inner = (F.conv2d(x, weight) * scale).relu()
+        return (F.conv2d(inner, weight) * scale + x).relu()
+
+    inputs, report = (
+        (torch.randn(2, 4, 5, 5), torch.randn(4, 4, 1, 1), torch.randn(4, 1, 1)),
+        PartitionReport(),
+    )
+    torch.testing.assert_close(rewritten(block, report)(*inputs), block(*inputs))
+    assert calls(report) == ["conv + scale + relu", "conv"]
+
+
 def test_reports_dont_use_up_the_compilations_that_dynamo_allows():
     def function(x):
         return x @ x

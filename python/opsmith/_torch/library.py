@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +47,12 @@ def is_misaligned(tensor: torch.Tensor | None) -> bool:
     return tensor is not None and tensor.is_cpu and tensor.data_ptr() % tensor.element_size() > 0
 
 
+@cache
+def _only_a_device_follows(keys: int) -> bool:
+    rest = torch._C.DispatchKeySet.from_raw_repr(keys) & torch._C._after_autograd_keyset
+    return rest.highestPriorityTypeId() in (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
+
+
 def _edition(file: Path) -> tuple[int, ...]:
     try:
         status = file.stat()
@@ -83,11 +89,16 @@ class Registered:
 
     def run(self, arguments: Mapping[str, Any]) -> Any:
         """Straight to the engine."""
-        if misaligned := [name for name in self.signature.inputs if is_misaligned(arguments.get(name))]:
-            arguments = {**arguments, **{name: arguments[name].clone() for name in misaligned}}
+        given = arguments
         if self.signature.prepared:
-            arguments = self.signature.with_patterns(arguments, sparse.pattern_from)
-        return inheritance.call(self.operator.call_directly, *map(arguments.get, self.signature.declared))
+            given = self.signature.with_patterns(arguments, sparse.pattern_from)
+        try:
+            return inheritance.call(self.operator.call_directly, *map(given.get, self.signature.declared))
+        except ValueError:
+            misaligned = [name for name in self.signature.inputs if is_misaligned(arguments.get(name))]
+            if not misaligned:
+                raise
+        return self.run({**arguments, **{name: arguments[name].clone() for name in misaligned}})
 
     def spec(self) -> "Spec | None":
         # A user's may be edited while the process lives.
@@ -110,6 +121,8 @@ class Registered:
             from opsmith._torch.training import record
 
             return record(self, self.signature.unpack(packed), Registered.below_autograd)
+        if _only_a_device_follows(keys.raw_repr()):  # which saves converting the arguments once more
+            return self.run(self.signature.unpack(packed))
         with torch._C._AutoDispatchBelowAutograd():
             return self.overload.redispatch(keys & torch._C._after_autograd_keyset, *packed)
 

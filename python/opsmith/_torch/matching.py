@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from copy import copy
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -33,6 +34,10 @@ class Match:
     def last(self) -> Node:
         return self.nodes[-1]
 
+    @property
+    def scales(self) -> bool:
+        return any(target in SCALES for target, _ in self.by_channel)
+
     def last_reshape(self) -> Node:
         return next(node for node in reversed(self.nodes) if node.target in RESHAPES)
 
@@ -42,13 +47,13 @@ def match_from(root: Node, claimed: Collection[Node]) -> Match:
 
 
 class _Matcher:
-    """Each step extends `_trial`, which becomes `_best` whenever it ends in the root's own dtype."""
+    """Each step extends `_trial`, which joins `_settled` whenever it ends in the root's own dtype."""
 
     def __init__(self, root: Node, claimed: Collection[Node]) -> None:
         self._root, self._claimed = root, claimed
         self._named = operators.by_name(root.target, root.args, root.kwargs)
-        self._best = Match(root, self._named, (root,))
-        self._trial = copy(self._best)
+        self._trial = Match(root, self._named, (root,))
+        self._settled = [copy(self._trial)]
         self._is_convolution = root.target is aten.convolution.default
 
     def longest(self) -> Match:
@@ -63,7 +68,12 @@ class _Matcher:
                 self._residual()
         elif target is aten.bmm.default:
             self._residual()
-        return self._best
+        best = self._settled[-1]
+        user: Any = sole_user(best.last)
+        if self._is_convolution and user and torch.Tag.pointwise in getattr(user.target, "tags", ()):
+            # Inductor must make a pass over the result anyway, in which these two cost less than here.
+            return next(x for x in reversed(self._settled) if not x.scales and "residual" not in x.epilogue)
+        return best
 
     def _is_cast(self, node: Node) -> bool:
         """To a dtype that loses nothing that the root's would keep."""
@@ -113,7 +123,7 @@ class _Matcher:
         for count, node in enumerate(lead):
             if value(node).dtype == value(self._root).dtype:
                 self._trial.nodes += tuple(lead[1 : count + 1])
-                self._best = copy(self._trial)
+                self._settled.append(copy(self._trial))
                 break
         return True
 

@@ -17,7 +17,7 @@ from opsmith._torch.calls import call_for
 from opsmith._torch.graphs import Builder, aten, is_tensor, same, value
 from opsmith._torch.layouts import Layouts
 from opsmith._torch.library import registered, registered_as
-from opsmith._torch.matching import SCALES, Match, match_from
+from opsmith._torch.matching import Match, match_from
 from opsmith._torch.shapes import placeholders
 from opsmith._torch.signature import Arguments
 
@@ -122,7 +122,7 @@ class Partitioner:
     def _fused(self, match: Match, build: Builder) -> tuple[dict[Node, Node], list[Taken]]:
         name, arguments = call_for(match, build)
         node, taken = self._call(match.root, name, arguments, build)
-        if any(target in SCALES for target, _ in match.by_channel):
+        if match.scales:
             taken = replace(taken, fused=("scale", *taken.fused))
         if not same(value(node).shape, value(match.last).shape):
             node = build(aten.reshape.default, node, match.last_reshape().args[1])
