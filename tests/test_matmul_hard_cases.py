@@ -97,6 +97,15 @@ def test_an_output_past_two_to_the_31(k):
         assert [float(x) for x in (*out[:-1].aminmax(), *out[-1].aminmax())] == [k, k, 2 * k, 2 * k], kernel
 
 
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
+def test_a_vanishing_gate_meets_infinity_as_in_pytorch(activation, device):
+    x, gate, up = (torch.zeros(rows, 16, dtype=torch.bfloat16, device=device) for rows in (72, 8, 8))
+    x[:, 0], gate[:4, 0], gate[4:, 0], up[:, 0] = 1, -4.5, -9, torch.inf
+    for kernel in accepting("gated_linear", x, gate, up, activation=activation):
+        result = opsmith.gated_linear(x, gate, up, activation=activation, kernel=kernel)
+        assert result[:, :4].isneginf().all() and result[:, 4:].isnan().all(), kernel
+
+
 def test_offsets_past_two_to_the_31(make, device):
     """The host never touches most of this memory, so it needn't have it."""
     a, b = make(3, 64, 32, dtype=torch.float16), make(3, 32, 64, dtype=torch.float16)

@@ -94,8 +94,7 @@ class HopperPlan::Steps {
     p.call = finishing_ ? finishing_.without_epilogue(context, given) : given;
     p.alpha = static_cast<float>(p.call.alpha.real);
     p.beta = static_cast<float>(p.call.beta.real);
-    product_.a.run(context, p.call.a);
-    product_.b.run(context, p.call.b);
+    product_.a.run_with(context, p.call.a, product_.b, p.call.b);
     product_.up.run(context, p.call.up);
     p.a = make_tensor_map(p.call.a, a_map_);
     p.b = make_tensor_map(p.call.b, b_map_);

@@ -39,8 +39,9 @@ struct Fusion {
     }
     if (fusion.c && !((g.*fusion.c).dtype == g.out.dtype && has_aligned_rows((g.*fusion.c).transposed(), 1)))
       return std::nullopt;
-    // Its GELU is the tanh form, and the ReLU of some of its algorithms turns NaN into 0.
-    const bool known = g.activation == Activation::gelu_tanh;
+    // Its GELU is the tanh form, and too rough for float32. The ReLU of some of its algorithms turns NaN into
+    // 0.
+    const bool known = g.activation == Activation::gelu_tanh && is_half(g.out.dtype);
     if (g.activation != Activation::none && !(known && plain_numbers)) return std::nullopt;
     if (g.scale_a) {
       const bool single = is_single(g.scale_a) && is_single(g.scale_b);

@@ -170,8 +170,7 @@ class AmpereGemm : public Plan {
 
   void run(const Context& context, const Call& call) const override {
     GemmCall bound = gemm_.bind(call);
-    a_.run(context, bound.a);
-    b_.run(context, bound.b);
+    a_.run_with(context, bound.a, b_, bound.b);
     device::launch(context, {tile_count(gemm_, kTile, kTile), kThreads, kSharedBytes}, kernel_, bound,
                    store_);
   }

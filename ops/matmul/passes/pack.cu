@@ -4,6 +4,14 @@
 #include "pack.h"
 
 namespace opsmith {
+
+struct Packing::Job {
+  MatrixView from, to;
+  int64_t rows, columns;
+  uint32_t tiles_across, tiles_down, inner_copies, tiles, blocks;
+  int* misfits;
+};
+
 namespace {
 
 constexpr int kThreads = 256;
@@ -12,11 +20,9 @@ constexpr int kPerThread = kTile * kTile / kThreads;
 constexpr int kMostBlocks = 2048;
 constexpr int kSplitRun = 32;
 
-struct PackJob {
-  MatrixView from, to;
-  int64_t rows, columns;
-  uint32_t tiles_across, tiles_down, inner_copies, tiles;
-  int* misfits;
+/// The blocks of one launch serve the first job and then the second.
+struct PackJobs {
+  Packing::Job each[2];
 };
 
 __device__ float round_to_tf32(float x) {
@@ -32,7 +38,12 @@ __device__ bool survives_splitting(float x) {
 /// Copies tile by tile, an element at a time, since nothing is known of the source's alignment. A source
 /// that is contiguous down its columns is turned in shared memory, so that both sides stay coalesced.
 template <class Bits, bool kSplit>
-__global__ __launch_bounds__(kThreads) void pack_kernel(const __grid_constant__ PackJob job) {
+__global__ __launch_bounds__(kThreads, sizeof(Bits) <= 4
+                                           ? 4
+                                           : 2) void pack_kernel(const __grid_constant__ PackJobs jobs) {
+  const bool second = blockIdx.x >= jobs.each[0].blocks;
+  const Packing::Job& job = jobs.each[second];
+  const uint32_t block = blockIdx.x - (second ? jobs.each[0].blocks : 0);
   __shared__ Bits turned[kTile][kTile + 1];
   const int fast = threadIdx.x % kTile;
   const int slow = threadIdx.x / kTile;
@@ -41,7 +52,7 @@ __global__ __launch_bounds__(kThreads) void pack_kernel(const __grid_constant__ 
   bool misfit = false;
   device::await_previous_kernel();
 
-  for (uint32_t tile = blockIdx.x; tile < job.tiles; tile += gridDim.x) {
+  for (uint32_t tile = block; tile < job.tiles; tile += job.blocks) {
     const uint32_t copy = tile / job.tiles_across / job.tiles_down;
     const BatchIndex batch{copy / job.inner_copies, copy % job.inner_copies};
     const int64_t row = int64_t{tile / job.tiles_across % job.tiles_down} * kTile;
@@ -82,7 +93,7 @@ __global__ __launch_bounds__(kThreads) void pack_kernel(const __grid_constant__ 
   }
   if constexpr (kSplit) {
     const int any = __syncthreads_or(misfit);
-    if (threadIdx.x == 0) job.misfits[blockIdx.x] = any;
+    if (threadIdx.x == 0) job.misfits[block] = any;
   }
 }
 
@@ -145,36 +156,49 @@ void Packing::reserve(Planner& planner) {
   }
 }
 
-void Packing::run(const Context& context, MatrixView& view) const {
-  if (!copied_) return;
+Packing::Job Packing::job_for(const Context& context, MatrixView& view) const {
+  if (!copied_) return {};
   const Dims& strides = matrix_.batch_strides;
   const MatrixView copy{context.scratch(copy_),
                         view.dtype,
                         matrix_.row_stride,
                         matrix_.column_stride,
                         {strides.size() > 1 ? strides[-2] : 0, matrix_.batch_stride()}};
-  PackJob job{.from = view,
-              .to = copy,
-              .rows = source_.rows,
-              .columns = source_.columns,
-              .tiles_across = static_cast<uint32_t>(ceil_div(source_.columns, kTile)),
-              .tiles_down = static_cast<uint32_t>(ceil_div(source_.rows, kTile)),
-              .inner_copies = static_cast<uint32_t>(copies_.inner),
-              .tiles = static_cast<uint32_t>(tile_count(source_, copies_)),
-              .misfits = context.scratch<int>(misfits_)};
+  const auto tiles = static_cast<uint32_t>(tile_count(source_, copies_));
+  Job job{.from = view,
+          .to = copy,
+          .rows = source_.rows,
+          .columns = source_.columns,
+          .tiles_across = static_cast<uint32_t>(ceil_div(source_.columns, kTile)),
+          .tiles_down = static_cast<uint32_t>(ceil_div(source_.rows, kTile)),
+          .inner_copies = static_cast<uint32_t>(copies_.inner),
+          .tiles = tiles,
+          .blocks = split_ ? std::min<uint32_t>(tiles, kMostBlocks) : tiles,
+          .misfits = context.scratch<int>(misfits_)};
   if (!by_rows_) {
     std::swap(job.from.row_stride, job.from.column_stride);
     std::swap(job.to.row_stride, job.to.column_stride);
   }
+  view = copy;
+  return job;
+}
+
+void Packing::run(const Context& context, MatrixView& view) const {
+  MatrixView none;
+  run_with(context, view, Packing(), none);
+}
+
+void Packing::run_with(const Context& context, MatrixView& view, const Packing& other,
+                       MatrixView& other_view) const {
+  if (!copied_ && !other.copied_) return;
+  const PackJobs jobs{{job_for(context, view), other.job_for(context, other_view)}};
   const int size = size_of(view.dtype);
   const auto kernel = split_      ? pack_kernel<float, true>
                       : size == 1 ? pack_kernel<uint8_t, false>
                       : size == 2 ? pack_kernel<uint16_t, false>
                       : size == 4 ? pack_kernel<uint32_t, false>
                                   : pack_kernel<uint64_t, false>;
-  device::launch(context, {split_ ? std::min<int64_t>(job.tiles, kMostBlocks) : job.tiles, kThreads}, kernel,
-                 job);
-  view = copy;
+  device::launch(context, {int64_t{jobs.each[0].blocks} + jobs.each[1].blocks, kThreads}, kernel, jobs);
 }
 
 }  // namespace opsmith

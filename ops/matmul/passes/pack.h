@@ -29,6 +29,8 @@ class Packing {
     bool split = false;
   };
 
+  struct Job;
+
   Packing() = default;
   Packing(const Matrix& operand, const Dims& batch, Rule rule);
 
@@ -42,12 +44,15 @@ class Packing {
   void reserve(Planner& planner);
   /// Makes the copy, if there is one, and points `view` at it.
   void run(const Context& context, MatrixView& view) const;
+  /// The same for two operands, in one launch. Their elements are of one size, and both are split or neither.
+  void run_with(const Context& context, MatrixView& view, const Packing& other, MatrixView& other_view) const;
 
   /// After a split: one int for each block of the pass, nonzero if it met a value that splitting would spoil.
   Scratch misfits() const { return misfits_; }
 
  private:
   int64_t copy_bytes() const;
+  Job job_for(const Context& context, MatrixView& view) const;
 
   Matrix matrix_;
   Matrix source_;  ///< transposed if need be, so that its rows are what is packed
