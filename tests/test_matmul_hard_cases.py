@@ -106,6 +106,19 @@ def test_a_vanishing_gate_meets_infinity_as_in_pytorch(activation, device):
         assert result[:, :4].isneginf().all() and result[:, 4:].isnan().all(), kernel
 
 
+@gpu
+@pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [("cute.ampere", torch.bfloat16), ("cublas", torch.int8), ("cublaslt", torch.int8)],
+    ids=str,
+)
+def test_a_kernel_that_reads_whole_chunks_never_meets_a_ragged_end(kernel, dtype):
+    a, b = (torch.ones(16, 32, dtype=dtype, device="cuda")[:, :20] for _ in range(2))
+    notes = opsmith.explain(opsmith.matmul, a, b.T, kernel=kernel).plan.notes
+    assert sum(note.startswith("copies") for note in notes) == 2
+    assert (opsmith.matmul(a, b.T, kernel=kernel) == 20).all()
+
+
 def test_offsets_past_two_to_the_31(make, device):
     """The host never touches most of this memory, so it needn't have it."""
     a, b = make(3, 64, 32, dtype=torch.float16), make(3, 32, 64, dtype=torch.float16)

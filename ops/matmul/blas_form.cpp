@@ -9,7 +9,7 @@ namespace {
 
 /// BLAS takes any alignment, but its 8-bit kernels need aligned operands that are contiguous along K.
 Packing::Rule rule_for(DType dtype, Packing::Need along_k) {
-  if (size_of(dtype) == 1) return {along_k};
+  if (size_of(dtype) == 1) return {.need = along_k, .whole_chunks = true};
   return {Packing::Need::either, size_of(dtype)};
 }
 

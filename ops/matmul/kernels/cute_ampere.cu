@@ -141,6 +141,8 @@ __global__ __launch_bounds__(kThreads, 2) void ampere_gemm(const __grid_constant
   }
 }
 
+constexpr Packing::Rule kRule{.whole_chunks = true};
+
 class AmpereGemm : public Plan {
  public:
   static void offer(const Problem& problem, Offers& offers) {
@@ -151,14 +153,14 @@ class AmpereGemm : public Plan {
     if (!device::RowStore<4>(gemm).bare())
       seconds += 2e-12 * static_cast<double>(gemm.m * gemm.n * gemm.batches());
     for (const Matrix& operand : {gemm.a, gemm.b})
-      seconds += estimate::copy(Packing(operand, gemm.batch, {}));
+      seconds += estimate::copy(Packing(operand, gemm.batch, kRule));
     offers.add({}, seconds);
   }
 
   AmpereGemm(const Problem& problem, Planner& planner)
       : gemm_(problem),
-        a_(gemm_.a, gemm_.batch, {}),
-        b_(gemm_.b, gemm_.batch, {}),
+        a_(gemm_.a, gemm_.batch, kRule),
+        b_(gemm_.b, gemm_.batch, kRule),
         store_(gemm_),
         kernel_(gemm_.a.dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {
     gemm_.explain(planner);

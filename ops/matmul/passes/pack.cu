@@ -112,10 +112,11 @@ Packing::Packing(const Matrix& operand, const Dims& batch, Rule rule) : matrix_(
   by_rows_ =
       rule.need == Need::either ? prefers_rows(operand) || !operand.column_major() : rule.need == Need::rows;
   source_ = by_rows_ ? operand : operand.transposed();
-  copied_ =
-      operand && source_.rows * source_.columns > 0 && (split_ || !has_aligned_rows(source_, rule.alignment));
-  if (!copied_) return;
   const int size = size_of(operand.dtype);
+  const bool ragged = rule.whole_chunks && source_.columns * size % rule.alignment != 0;
+  copied_ = operand && source_.rows * source_.columns > 0 &&
+            (split_ || ragged || !has_aligned_rows(source_, rule.alignment));
+  if (!copied_) return;
   require(size <= 8, operand.argument, " has strides [", operand.row_stride, ",", operand.column_stride,
           "], and ", operand.dtype, " isn't copied");
 
@@ -151,8 +152,9 @@ void Packing::reserve(Planner& planner) {
     planner.note("copies ", source_.argument, ", split into high and low TF32 parts");
   } else {
     planner.note("copies ", source_.argument, " to align its ", by_rows_ ? "rows" : "columns",
-                 ": their stride is ", source_.row_stride, ", the step along them ", source_.column_stride,
-                 ", and the first is aligned to ", source_.alignment, " bytes");
+                 ": their length is ", source_.columns, ", their stride ", source_.row_stride,
+                 ", the step along them ", source_.column_stride, ", and the first is aligned to ",
+                 source_.alignment, " bytes");
   }
 }
 

@@ -27,6 +27,8 @@ class Packing {
     /// Splits float32 for the tensor cores. Each 32 values of a row (or column) become 32 TF32 high parts
     /// and 32 low parts, so the copy is twice as long.
     bool split = false;
+    /// For a kernel that reads `alignment` bytes at a time even at a row's end, where the tensor may end too.
+    bool whole_chunks = false;
   };
 
   struct Job;
