@@ -69,6 +69,12 @@ def test_a_kernel_sits_out_the_operators_that_lack_it(tmp_path):
     assert record.ok and ["cute" in [t.name for t in race.timings] for race in record.races] == [True, False]
 
 
+def test_pytorchs_frozen_flags_are_no_obstacle(monkeypatch):
+    monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", False)
+    assert opsmith.bench(opsmith.matmul, (torch.ones(8, 8), torch.ones(8, 8)), rounds=3).ok
+    assert torch.backends.flags_frozen() and not torch.backends.cudnn.benchmark
+
+
 def test_groups_dtypes_and_the_target_narrow_a_file(workloads):
     def groups(target, **narrowing):
         return [race.group for race in opsmith.bench(target, device="cpu", rounds=3, **narrowing).races]

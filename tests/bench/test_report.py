@@ -58,7 +58,7 @@ def test_a_kernel_that_crashes_is_not_timed(negate):
 
 def test_names_stay_text(made_up_record):
     name = '"><blink onload="x">{{ 7 * 7 }}&amp;'
-    summary = Summary(name, name, name, 1, 1, 1, 1, {name: 1}, error_over_bound=2, error_map=((2,),))
+    summary = Summary(name, name, name, 1, 1, 1, 1, 1, {name: 1}, error_over_bound=2, error_map=((2,),))
     summary.error_map_case = name
     source = SourceLine(name, 1)
     finding = Finding(name, True, name, name, name, 1, True, source, (Instruction(0, None, name, 1, source),))

@@ -20,13 +20,19 @@ from opsmith.spec import Spec
 _MOVES = {"clone", "copy_", "_to_copy", "_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty"}
 
 
+def _assign(owner: object, name: str, value: object) -> None:
+    # Importing PyTorch's test utilities freezes its flags, against changes that aren't undone.
+    with torch.backends.__allow_nonbracketed_mutation():
+        setattr(owner, name, value)
+
+
 @contextmanager
 def _set(*settings: tuple[object, str, object]) -> Iterator[None]:
     with ExitStack() as undo:
         for owner, name, value in settings:
             if (before := getattr(owner, name)) != value:
-                undo.callback(setattr, owner, name, before)
-                setattr(owner, name, value)
+                undo.callback(_assign, owner, name, before)
+                _assign(owner, name, value)
         yield
 
 
