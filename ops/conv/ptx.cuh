@@ -49,17 +49,7 @@ __device__ inline float at_least(float value, float least) {
   return value;
 }
 
-/// Rounds two floats to a pair of T.
-template <class T>
-__device__ uint32_t pack(float low, float high) {
-  uint32_t pair;
-  if constexpr (std::is_same_v<T, __half>) {
-    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-  }
-  return pair;
-}
+using device::pack;
 
 /// device::mma_sync, on fragments as vector loads give them.
 template <class T>

@@ -73,11 +73,11 @@ int Matrix::row_alignment() const {
 }
 
 Gemm::Gemm(const Problem& problem) : activation(activation_of(problem)), precision(problem.precision()) {
-  // A weight is given as n × k.
+  // A weight is given as n × k. A sparse one isn't a tensor, and leaves `b` absent.
   const bool has_weight = problem.has("x");
   const char* left = has_weight ? "x" : "a";
   const char* right = !has_weight ? "b" : problem.has("weight") ? "weight" : "gate_weight";
-  const Axes axes{problem[left].rank() > 1, problem[right].rank() > 1};
+  const Axes axes{problem[left].rank() > 1, !problem.has(right) || problem[right].rank() > 1};
   const Dims& shape = problem["out"].shape;
   batch = shape.drop_last(int{axes.rows} + int{axes.columns});
   m = axes.rows ? shape[batch.size()] : 1;

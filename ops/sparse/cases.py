@@ -1,42 +1,12 @@
 """The patterns, widths and layouts that every sparse kernel is checked on."""
 
-import functools
-import random
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
 
-from opsmith.sparse import Matrix, csr
-from opsmith.sparse._described import Described
+from opsmith._patterns import Rows, drawn, listed
 from opsmith.spec import Case, Operand, _Sparse, sparse, tensor
-
-Rows = Sequence[Sequence[int]]
-
-
-def listed(
-    name: str, columns: int, rows: Rows, values: Callable[[Operand], Operand] | None = None
-) -> _Sparse:
-    """A matrix from each row's columns. `values` gives their layout."""
-    indptr = [0, *accumulate(map(len, rows))]
-
-    @functools.cache
-    def make(device: str) -> Matrix:
-        indices = torch.tensor([column for row in rows for column in row], dtype=torch.int64, device=device)
-        ones = torch.ones(len(indices), device=device)
-        return csr(torch.tensor(indptr, device=device), indices, ones, (len(rows), columns))
-
-    source = Described(name, (len(rows), columns), indptr[-1], make)
-    return _Sparse(source, values(tensor(source.nnz)) if values else None)
-
-
-def drawn(columns: int, lengths: Sequence[int], *, repeats: bool = False) -> Rows:
-    """Distinct and sorted columns, or else in any order and with duplicates."""
-    chance = random.Random(columns)
-    if repeats:
-        return [chance.choices(range(columns), k=length) for length in lengths]
-    return [sorted(chance.sample(range(columns), length)) for length in lengths]
 
 
 def blocks(size: int, kept: Sequence[Sequence[int]], scatter: int) -> Rows:
@@ -107,6 +77,8 @@ def sampled_cases() -> Iterator[Case]:
     for layout in LAYOUTS:
         yield sampled(40, A=MIXED).replace(x=layout(tensor(rows, 40)))
         yield sampled(40, A=MIXED).replace(y=layout(tensor(40, columns).transposed()))
+    tiled = sparse("generated:blocks:rows=200:columns=150:block=48:sparsity=0.6:scatter=0.001")
+    yield from (sampled(width, A=tiled) for width in (8, 328))
     yield sampled(33, A=MIXED).replace(y=tensor(33, columns))
     yield sampled(64, A=RAGGED).replace(y=tensor(64, RAGGED.shape[1]))
     yield sampled(96, A=MIXED, out=tensor(MIXED.nnz).sliced(2))

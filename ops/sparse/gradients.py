@@ -5,6 +5,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from opsmith._patterns import widened
+
 Gradients = dict[str, Tensor]
 
 
@@ -21,7 +23,7 @@ def of_product(
     if reduce not in ("sum", "mean"):
         return _of_extremes(grad, A_indptr, A_indices, A_values, x, largest="max" in reduce)
     if reduce == "mean":
-        grad = (_widened(grad) / A_indptr.diff().clamp(min=1)[:, None]).to(grad.dtype)
+        grad = (widened(grad) / A_indptr.diff().clamp(min=1)[:, None]).to(grad.dtype)
     found, pattern = {}, (A_indptr, A_indices, A_columns)
     if "x" in needs:
         found["x"] = torch.ops.opsmith._spmm_transposed(*pattern, A_values, grad)
@@ -47,16 +49,12 @@ def of_sampled(
     return found
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def _of_extremes(
     grad: Tensor, indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, *, largest: bool
 ) -> Gradients:
     """Terms that tie share a gradient equally. It holds every term at once: entries × width."""
     rows = torch.repeat_interleave(indptr.diff().long(), output_size=indices.shape[0])
-    values, gathered, grad = _widened(values)[:, None], _widened(x)[indices], _widened(grad)
+    values, gathered, grad = widened(values)[:, None], widened(x)[indices], widened(grad)
     terms = (values * gathered).detach()
     best = torch.zeros_like(grad).scatter_reduce(
         0, rows[:, None].expand_as(terms), terms, "amax" if largest else "amin", include_self=False

@@ -1,19 +1,12 @@
 // The signatures of the sparse products, and the rules for their arguments.
+#include "opsmith/sparse/arguments.h"
 #include "passes/passes.h"
 
 namespace opsmith::sparse {
 namespace {
 
-const Pattern& pattern_of(const Problem& problem) {
-  const auto* pattern = dynamic_cast<const Pattern*>(&problem.prepared("A"));
-  expect<WrongType>(pattern != nullptr, "A must be a sparse matrix");
-  return *pattern;
-}
-
 const Layout& dense_operand(const Problem& problem, const char* name) {
-  const Layout& layout = problem[name];
-  expect<WrongType>(layout.dtype <= DType::bfloat16, name, " has dtype ", layout.dtype,
-                    ", but must be float16, bfloat16, float32 or float64");
+  const Layout& layout = real_operand(problem, name);
   expect(layout.rank() == 2, name, " has shape ", layout.shape, ", but must have two dimensions");
   return layout;
 }
@@ -31,11 +24,9 @@ int64_t bytes_read(const Pattern& pattern, int64_t rows, int64_t width, DType dt
 }
 
 Result describe_spmm(const Problem& problem) {
-  const Pattern& pattern = pattern_of(problem);
+  const Pattern& pattern = pattern_of(problem, "A");
   const Layout& x = dense_operand(problem, "x");
-  const Layout& values = problem["A_values"];
-  expect(values.shape == Dims{pattern.nnz()}, "A's values have shape ", values.shape, ", but it has ",
-         pattern.nnz(), " entries");
+  const Layout& values = values_of(problem, "A");
   expect<WrongType>(values.dtype == x.dtype, "x has dtype ", x.dtype, ", but A's values are ", values.dtype);
   expect(x.shape[0] == pattern.columns(), "x has shape ", x.shape, ", but A has shape ",
          Dims{pattern.rows(), pattern.columns()}, ", so x needs ", pattern.columns(), " rows");
@@ -45,7 +36,7 @@ Result describe_spmm(const Problem& problem) {
 }
 
 Result describe_sddmm(const Problem& problem) {
-  const Pattern& pattern = pattern_of(problem);
+  const Pattern& pattern = pattern_of(problem, "A");
   const Layout& x = dense_operand(problem, "x");
   const Layout& y = dense_operand(problem, "y");
   expect<WrongType>(y.dtype == x.dtype, "y has dtype ", y.dtype, ", but x is ", x.dtype);

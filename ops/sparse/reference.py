@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from opsmith._patterns import longest_row, rows_of, widened
 from opsmith.sparse import Matrix
 from opsmith.spec import ErrorScale
 
@@ -12,19 +13,15 @@ _TERMS_AT_ONCE = 2**26
 
 def _entries(A: Matrix, width: int) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
     """Runs of entries, with their rows and columns."""
-    rows = torch.repeat_interleave(A.indptr.diff().long(), output_size=A.nnz)
+    rows = rows_of(A)
     step = max(_TERMS_AT_ONCE // max(width, 1), 1)
     for first in range(0, A.nnz, step):
         run = slice(first, first + step)
         yield run, rows[run], A.indices[run]
 
 
-def _accumulator(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def product(A: Matrix, x: torch.Tensor, reduce: str = "sum") -> torch.Tensor:
-    values, wide = _accumulator(A.values), _accumulator(x)
+    values, wide = widened(A.values), widened(x)
     sign = {"max": 1, "amax": 1, "min": -1, "amin": -1}.get(reduce)
     totals = wide.new_full((A.shape[0], x.shape[1]), -torch.inf if sign else 0)
     for run, rows, columns in _entries(A, x.shape[1]):
@@ -42,12 +39,11 @@ def product(A: Matrix, x: torch.Tensor, reduce: str = "sum") -> torch.Tensor:
 def product_scale(A: Matrix, x: torch.Tensor, reduce: str = "sum") -> ErrorScale:
     if reduce not in ("sum", "mean"):
         return ErrorScale(product(A, x, reduce).abs(), 1)
-    longest = int(A.indptr.diff().max()) if A.shape[0] else 0
-    return ErrorScale(product(A.with_values(A.values.abs()), x.abs(), reduce), longest)
+    return ErrorScale(product(A.with_values(A.values.abs()), x.abs(), reduce), longest_row(A))
 
 
 def sampled(A: Matrix, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    left, right = _accumulator(x), _accumulator(y).T.contiguous()
+    left, right = widened(x), widened(y).T.contiguous()
     values = left.new_empty(A.nnz)
     for run, rows, columns in _entries(A, x.shape[1]):
         values[run] = (left[rows] * right[columns]).sum(1)

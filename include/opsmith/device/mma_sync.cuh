@@ -17,4 +17,37 @@ __device__ void mma_sync(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, 
             sums[3]);
 }
 
+/// The same where a is 16×32 with two entries in every four columns, and holds only those. b has the pairs at
+/// (2t + 8i, g). `places` has two bits for each entry's place among its four: of rows g and g+8 in its low
+/// and high half, for 16 columns. Lanes with t = 2·kSelector give the first 16, and their neighbours the
+/// rest.
+template <class T, int kSelector>
+__device__ void mma_sync_two_four(float (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[4],
+                                  uint32_t places) {
+#define OPSMITH_MMA_SP(type)                                                                              \
+  asm volatile("mma.sp::ordered_metadata.sync.aligned.m16n8k32.row.col.f32." type "." type                \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                               \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]),  \
+                 "r"(places), "n"(kSelector))
+  if constexpr (std::is_same_v<T, __half>) {
+    OPSMITH_MMA_SP("f16");
+  } else {
+    OPSMITH_MMA_SP("bf16");
+  }
+#undef OPSMITH_MMA_SP
+}
+
+/// Rounds two floats to a pair of T.
+template <class T>
+__device__ uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  }
+  return pair;
+}
+
 }  // namespace opsmith::device

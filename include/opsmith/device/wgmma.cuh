@@ -12,17 +12,20 @@ namespace opsmith::device {
 using Major = cute::GMMA::Major;
 
 /// Where WGMMA finds an operand in a stage. A stage's row is 128 bytes whatever the dtype, so the layouts
-/// of a 16-bit type serve them all.
-template <Major kMajor>
+/// of a 16-bit type serve them all. For narrow sparse blocks, a K-major row may be 64.
+template <Major kMajor, int kRowBytes = kBlockBytes>
 struct StageLayout {
+  static_assert(kRowBytes == kBlockBytes || (kRowBytes == 64 && kMajor == Major::K));
   using Unit = cute::half_t;
-  static constexpr int kSteps = 4;  ///< instructions along K in a stage
-  /// 64 rows are 8 KB either way, as is each 64-wide piece of an MN-major tile.
-  static constexpr int kSliceBytes = 64 * kBlockBytes;
+  static constexpr int kSteps = kRowBytes / 32;  ///< instructions along K in a stage
+  /// Of 64 rows, and so of each 64-wide piece of an MN-major tile.
+  static constexpr int kSliceBytes = 64 * kRowBytes;
 
   static __device__ constexpr auto layout() {
     using namespace cute;
-    if constexpr (kMajor == Major::K) {
+    if constexpr (kRowBytes == 64) {
+      return tile_to_shape(GMMA::Layout_K_SW64_Atom<Unit>{}, Shape<_256, _32>{});
+    } else if constexpr (kMajor == Major::K) {
       return tile_to_shape(GMMA::Layout_K_SW128_Atom<Unit>{}, Shape<_256, _64>{});
     } else {
       return tile_to_shape(GMMA::Layout_MN_SW128_Atom<Unit>{}, Shape<_256, _64>{}, Step<_2, _1>{});
@@ -63,8 +66,11 @@ struct StageReader {
 };
 
 /// The WGMMA instruction for a 64 × kColumns slice.
-template <class A, class B, class Sum, int kColumns, Major kMajorA = Major::K, Major kMajorB = Major::K>
+template <class A, class B, class Sum, int kColumns, Major kMajorA = Major::K, Major kMajorB = Major::K,
+          int kRowBytes = kBlockBytes>
 struct Wgmma {
+  using LayoutA = StageLayout<kMajorA, kRowBytes>;
+  using LayoutB = StageLayout<kMajorB, kRowBytes>;
   using Atom =
       decltype(cute::GMMA::ss_op_selector<A, B, Sum, cute::Shape<cute::_64, cute::Int<kColumns>, cute::_128>,
                                           kMajorA, kMajorB>());
@@ -72,16 +78,16 @@ struct Wgmma {
   static constexpr int kRegisters = std::extent_v<Registers>;
 
   __device__ explicit Wgmma(const StageReader& reader)
-      : a_(StageLayout<kMajorA>::descriptor(reader.a)),
-        b_(StageLayout<kMajorB>::descriptor(reader.b)),
+      : a_(LayoutA::descriptor(reader.a)),
+        b_(LayoutB::descriptor(reader.b)),
         stage_step_(reader.stage_bytes / 16) {}
 
   /// Queues sums (+)= A·B over the K of one stage.
   __device__ void multiply(Registers& sums, int slice, int a_stage, int b_stage, bool accumulate) const {
 #pragma unroll
-    for (int step = 0; step < StageLayout<kMajorA>::kSteps; ++step) {
-      issue(moved(a_, a_stage * stage_step_ + StageLayout<kMajorA>::offset(slice, step)),
-            moved(b_, b_stage * stage_step_ + StageLayout<kMajorB>::offset(0, step)), sums,
+    for (int step = 0; step < LayoutA::kSteps; ++step) {
+      issue(moved(a_, a_stage * stage_step_ + LayoutA::offset(slice, step)),
+            moved(b_, b_stage * stage_step_ + LayoutB::offset(0, step)), sums,
             static_cast<cute::GMMA::ScaleOut>(accumulate || step > 0), cute::make_int_sequence<kRegisters>{});
     }
   }

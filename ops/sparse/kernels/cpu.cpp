@@ -1,6 +1,7 @@
 // The portable kernels: every dtype and layout, on one CPU thread. They are simple on purpose.
 #include "../buckets.h"
 #include "../direct.h"
+#include "opsmith/device/each.cuh"
 
 namespace opsmith::sparse {
 namespace {
@@ -9,10 +10,8 @@ template <class Direct>
 class OnCpu : public Plan {
  public:
   void run(const Context& /*context*/, const Call& call) const override {
-    const Direct direct(call);
-    visit_real(call["x"].dtype, [&]<class T>(std::type_identity<T>) {
-      for (int64_t i = 0; i < direct.elements; ++i) direct.template compute<T>(i);
-    });
+    visit_real(call["x"].dtype,
+               [&]<class T>(std::type_identity<T>) { device::for_each_element_on_host<T>(Direct(call)); });
   }
 };
 

@@ -1,7 +1,7 @@
 // The general GPU kernels: they take every call, need no format, and the tuner checks the others against
 // them.
 #include "../direct.h"
-#include "../passes/each.cuh"
+#include "opsmith/device/each.cuh"
 
 namespace opsmith::sparse {
 namespace {
@@ -11,7 +11,7 @@ class OnGpu : public Plan {
  public:
   void run(const Context& context, const Call& call) const override {
     visit_real(call["x"].dtype,
-               [&]<class T>(std::type_identity<T>) { for_each_element<T>(context, Direct(call)); });
+               [&]<class T>(std::type_identity<T>) { device::for_each_element<T>(context, Direct(call)); });
   }
 };
 

@@ -1,4 +1,4 @@
-#include "each.cuh"
+#include "opsmith/device/each.cuh"
 #include "passes.h"
 
 namespace opsmith::sparse {
@@ -28,7 +28,7 @@ struct CombineJob {
 void combine_partials(const Context& context, const Product& product, const int32_t* rows,
                       const int32_t* offsets, int64_t count) {
   visit_real(product.dtype, [&]<class T>(std::type_identity<T>) {
-    for_each_element<T>(context, CombineJob{product, rows, offsets, count * product.width});
+    device::for_each_element<T>(context, CombineJob{product, rows, offsets, count * product.width});
   });
 }
 

@@ -1,5 +1,5 @@
 // Moving elements without looking at them: values into another order, and dense operands into rows.
-#include "each.cuh"
+#include "opsmith/device/each.cuh"
 #include "passes.h"
 
 namespace opsmith::sparse {
@@ -55,7 +55,8 @@ void gather(const Context& context, const TensorView& from, const TensorView& or
   expect(from.device == order.device, "values is on ", from.device, ", but the indices are on ",
          order.device);
   const GatherJob job{{from.data, from.strides[0]}, order.as<int32_t>(), to.data, order.numel()};
-  visit_bits(from.dtype, [&]<class Bits>(std::type_identity<Bits>) { for_each_element<Bits>(context, job); });
+  visit_bits(from.dtype,
+             [&]<class Bits>(std::type_identity<Bits>) { device::for_each_element<Bits>(context, job); });
 }
 
 bool has_vector_rows(const Layout& layout, bool transposed) {

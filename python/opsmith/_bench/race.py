@@ -16,6 +16,7 @@ from opsmith._bench.results import Race, Role, Timing
 from opsmith._bench.timers import Call, HostTimer, Refusal, Scope, Trial, timer_on
 from opsmith._explain import Plan
 from opsmith._native import core
+from opsmith.sparse import Matrix
 
 # A peer this far behind the best one after these rounds can't become the best, and stops there.
 _HOPELESS = 1.25
@@ -89,6 +90,9 @@ def _enter(
                 timing.plan = selector_of(plan)
                 timing.workspace_bytes = plan.workspace_bytes
             contender.call(operands.sets[0])  # compiles, searches and loads
+            if not contender.plan and any(isinstance(x, Matrix) for x in operands.original.values()):
+                for arguments in operands.sets[1:]:  # a peer may convert each matrix once, as we prepare ours
+                    contender.call(arguments)
             if device.type == "cuda" and not contender.plan:
                 timing.workspace_bytes = _peak_workspace(contender.call, operands.sets[0])
             trial, result = timer.prepare(contender.call, operands, contender.scope)

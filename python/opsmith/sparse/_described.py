@@ -1,4 +1,4 @@
-"""A sparse matrix as a case or a workload file names it: by a file, or as a generated graph."""
+"""A sparse matrix as a case or a workload file names it: by a file, or as a generated graph or mask."""
 
 import functools
 import os
@@ -50,10 +50,17 @@ def as_shape_text(name: str) -> str:
 
 @functools.lru_cache(maxsize=16)
 def _generated(text: str) -> Described:
+    from opsmith.sparse import _masks
     from opsmith.sparse._generate import expect_possible, generate
 
+    if text.split(":")[1] in _masks.KINDS:
+        matrix = _masks.matrix_of(_masks.named(text))
+        return Described(text, matrix.shape, matrix.nnz, matrix.to)
     if not (found := _GENERATED.fullmatch(text)):
-        raise ValueError(f"{text!r} must have the form generated:nodes=N:edges=E:max_degree=D")
+        raise ValueError(
+            f"{text!r} must have the form generated:nodes=N:edges=E:max_degree=D, or name a kind of mask "
+            f"after the first colon: {', '.join(_masks.KINDS)}"
+        )
     nodes, edges, max_degree = map(int, found.groups())
     expect_possible(nodes, edges, max_degree)
     return Described(text, (nodes, nodes), edges, functools.partial(generate, nodes, edges, max_degree))

@@ -1,0 +1,82 @@
+// A tile of 16-bit elements in shared memory, which cp.async fills and ldmatrix reads. It needs Ampere.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm80.hpp>
+
+#include "opsmith/view.h"
+
+namespace opsmith::device {
+
+/// A row's chunks of 16 bytes are permuted, so that the eight rows that ldmatrix reads together lie in
+/// different banks.
+template <int kRows, int kColumns>
+struct SharedTile {
+  static_assert(kColumns == 32 || kColumns % 64 == 0);
+  static constexpr int kChunks = kColumns / 8;
+  static constexpr int kBytes = kRows * kColumns * 2;
+
+  char* data;
+
+  __device__ cute::uint128_t& chunk(int row, int column) const {
+    const int permuted = column / 8 ^ (kChunks == 4 ? row / 2 % 4 : row % 8);
+    return reinterpret_cast<cute::uint128_t*>(data)[row * kChunks + permuted];
+  }
+
+  /// The block's threads start to copy the matrix at `corner`, with zeros beyond its `rows` and `columns`.
+  /// Its rows must be whole, aligned chunks.
+  template <int kThreads>
+  __device__ void fetch(const uint16_t* corner, int64_t leading, int64_t rows, int64_t columns) const {
+    constexpr int kRowsAtOnce = kThreads / kChunks;
+    static_assert(kRows % kRowsAtOnce == 0);
+    using Copy = cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>;
+    const int first_row = threadIdx.x / kChunks;
+    const int column = threadIdx.x % kChunks * 8;
+    const int rows_here = column < columns ? static_cast<int>(rows < kRows ? rows : kRows) : 0;
+    const uint16_t* from = corner + first_row * leading + column;
+#pragma unroll
+    for (int down = 0; down < kRows; down += kRowsAtOnce, from += kRowsAtOnce * leading) {
+      const bool inside = first_row + down < rows_here;
+      Copy::copy(*reinterpret_cast<const cute::uint128_t*>(inside ? from : corner),
+                 chunk(first_row + down, column), inside);
+    }
+  }
+
+  /// A warp reads 16 × 16 elements as `mma_sync`'s a. As its b, to[0] and to[2] are the first eight rows, and
+  /// to[1] and to[3] the others.
+  __device__ void read(int row, int column, uint32_t (&to)[4]) const {
+    cute::SM75_U32x4_LDSM_N::copy(lane_chunk(row, column), to[0], to[1], to[2], to[3]);
+  }
+
+  /// As b, where the sum runs down the rows: to[0] and to[1] are the first eight columns.
+  __device__ void read_transposed(int row, int column, uint32_t (&to)[4]) const {
+    cute::SM75_U16x8_LDSM_T::copy(lane_chunk(row, column), to[0], to[1], to[2], to[3]);
+  }
+
+ private:
+  __device__ const cute::uint128_t& lane_chunk(int row, int column) const {
+    return chunk(row + threadIdx.x % 16, column + threadIdx.x % 32 / 16 * 8);
+  }
+};
+
+/// Takes a block through `count` steps, fetching `kStages - 1` of them ahead. `fetch(step, stage)` starts a
+/// step's copies, and `use(stage)` reads them. On return, no thread reads the stages.
+template <int kStages, class Fetch, class Use>
+__device__ void run_stages(int count, const Fetch& fetch, const Use& use) {
+  const auto start = [&](int step) {
+    if (step < count) fetch(step, step % kStages);
+    cute::cp_async_fence();
+  };
+#pragma unroll 1
+  for (int step = 0; step < kStages - 1; ++step) start(step);
+#pragma unroll 1
+  for (int step = 0; step < count; ++step) {
+    cute::cp_async_wait<kStages - 2>();
+    __syncthreads();
+    start(step + kStages - 1);  // into the stage that every warp has just finished with
+    use(step % kStages);
+  }
+  __syncthreads();
+}
+
+}  // namespace opsmith::device

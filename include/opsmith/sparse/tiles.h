@@ -1,0 +1,88 @@
+// A pattern cut into tiles for tensor cores, with a bit for each element that is an entry.
+#pragma once
+
+#include "opsmith/element.h"
+#include "opsmith/sparse/format.h"
+
+namespace opsmith::sparse {
+
+/// Keeps a format's arrays on its device, so that a view of plain pointers can be passed to a kernel.
+class Arrays {
+ public:
+  template <class T>
+  const T* hold(const std::vector<T>& items, Device device) {
+    return held_.emplace_back(upload(items, device)).template as<T>();
+  }
+
+ private:
+  std::vector<Tensor> held_;
+};
+
+struct Cut {
+  int height = 64;
+  int width = 64;  ///< at most 64
+  int least = 1;   ///< a tile with fewer entries is left out
+
+  /// Declines settings that are out of range.
+  static Cut from(const Config& config);
+  Config config() const { return {{"height", height}, {"width", width}, {"least", least}}; }
+  int64_t area() const { return int64_t{height} * width; }
+};
+
+/// What a cut takes of a pattern. It is far cheaper to find than the tiles are to hold.
+struct TileCount : Prepared::Format {
+  static const TileCount& of(const Context& context, const Pattern& pattern, Cut cut);
+
+  int64_t tiles = 0;
+  int64_t entries = 0;
+};
+
+/// Removes the entries that a cut's tiles hold.
+void remove_tiles(Entries& entries, Cut cut);
+
+/// Tiles as host or device code reads them. A band is a row of tiles. One that would have none has an empty
+/// tile, so that no loop over a band is empty.
+struct TilesView {
+  Cut cut;
+  int32_t band_count;
+  int32_t count;
+  const int32_t* offsets;        ///< where each band's tiles begin
+  const int32_t* longest_first;  ///< the bands, by their number of tiles
+  const int32_t* tops;           ///< each tile's first row
+  const int32_t* lefts;          ///< and first column
+  /// For each line, which is a row of a tile: bit i is set if column `left + i` is an entry.
+  const uint64_t* masks;
+  /// For each line, the place of its first entry in the values. If the pattern is canonical, the others
+  /// follow.
+  const int32_t* starts;
+
+  OPSMITH_HOST_DEVICE bool has(int64_t line, int column) const { return masks[line] >> column & 1; }
+  /// The place in the values of the line's first entry at or after this column.
+  OPSMITH_HOST_DEVICE int32_t position(int64_t line, int column) const {
+    const uint64_t before = masks[line] & ((uint64_t{1} << column) - 1);
+#ifdef __CUDA_ARCH__
+    return starts[line] + __popcll(before);
+#else
+    return starts[line] + __builtin_popcountll(before);
+#endif
+  }
+};
+
+class Tiles : public Prepared::Format {
+ public:
+  static const Tiles& of(const Context& context, const Pattern& pattern, Cut cut);
+  Tiles(const Entries& entries, Cut cut, Device device);
+
+  TilesView view{};
+
+ private:
+  Arrays arrays_;
+};
+
+/// Declines a pattern whose tiles couldn't say where its values are.
+void require_canonical(const Pattern& pattern);
+
+/// Declines a plan that would copy more than its operands justify.
+void require_modest(const Problem& problem, const char* what, double bytes);
+
+}  // namespace opsmith::sparse
