@@ -29,6 +29,8 @@ nb::dict describe(const Operator& op, int index) {
   return fields;
 }
 
+nb::object known(double seconds) { return seconds < Offers::kNoEstimate ? nb::cast(seconds) : nb::none(); }
+
 nb::dict describe(const Decision& decision) {
   const Kernel* kernel = decision.candidate.kernel;
   nb::list children;
@@ -38,6 +40,7 @@ nb::dict describe(const Decision& decision) {
   fields["kernel"] = kernel ? nb::object(nb::str(kernel->info.name)) : nb::none();
   fields["config"] = to_str(decision.candidate.config.text());
   fields["why"] = decision.why;
+  fields["seconds"] = known(decision.candidate.estimated_seconds);
   fields["workspace_bytes"] = decision.workspace_bytes;
   fields["deterministic"] = decision.deterministic;
   fields["tensor_cores"] = decision.tensor_cores;
@@ -63,11 +66,8 @@ nb::dict survey(const Operator& op, const nb::args& args, const nb::kwargs& kwar
   problem.complete();
   const Survey answers = Dispatcher::survey(invocation.context(), problem, invocation.selector(), true);
   nb::list candidates;
-  for (const Candidate& candidate : answers.candidates) {
-    const double seconds = candidate.estimated_seconds;
-    candidates.append(
-        nb::make_tuple(candidate.selector(), seconds < Offers::kNoEstimate ? nb::cast(seconds) : nb::none()));
-  }
+  for (const Candidate& candidate : answers.candidates)
+    candidates.append(nb::make_tuple(candidate.selector(), known(candidate.estimated_seconds)));
   nb::dict declines;
   for (const auto& [kernel, reason] : answers.declines) declines[kernel->info.name] = reason;
   nb::dict fields;

@@ -81,6 +81,7 @@ void bind_sparse(nb::module_& module) {
           "shape",
           [](const SharedPattern& self) { return to_tuple({self.get().rows(), self.get().columns()}); })
       .def_prop_ro("nnz", [](const SharedPattern& self) { return self.get().nnz(); })
+      .def_prop_ro("fingerprint", [](const SharedPattern& self) { return self.get().fingerprint(); })
       .def_prop_ro("device", [](const SharedPattern& self) { return to_str(Text(self.get().device())); })
       .def_prop_ro("address",
                    [](const SharedPattern& self) { return reinterpret_cast<uintptr_t>(&self.get()); })

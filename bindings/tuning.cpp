@@ -85,6 +85,7 @@ void bind_tuning(nb::module_& module) {
       nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
   set_host({.warn = warn_in_python, .check_interrupt = check_signals});
   module.def("exchange_mode", exchange_mode);
+  module.def("is_tuning", [] { return modes().tuning; });
   module.def("forget_plans", [] { Dispatcher::global().invalidate(); });
   module.def("race", race_call);
   module.def("stored_winner", stored_winner);

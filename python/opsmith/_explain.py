@@ -44,6 +44,8 @@ class Explanation:
 
 def explain(operator: object, /, *args: Any, **kwargs: Any) -> Explanation:
     """What `operator(*args, **kwargs)` would run, why, and why other kernels decline. Nothing is written."""
+    if main_call := getattr(operator, "_main_call", None):
+        (operator, kwargs), args = main_call(*args, **kwargs), ()
     op = operator_of(operator)
     survey = op.survey(*args, **{**kwargs, "kernel": None})
     accepted: dict[str, float | None] = {}
@@ -64,6 +66,7 @@ def explain(operator: object, /, *args: Any, **kwargs: Any) -> Explanation:
 
 
 def _to_plan(fields: dict[str, Any]) -> Plan:
+    del fields["seconds"]
     fields["notes"] = tuple(fields["notes"])
     fields["children"] = tuple(_to_plan(child) for child in fields["children"])
     return Plan(**fields)

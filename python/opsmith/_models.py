@@ -91,7 +91,7 @@ def _meet_torch() -> None:
 def _meet_dynamo() -> None:
     import torch
 
-    from opsmith._torch import sparse
+    from opsmith._torch import traced_sparse
 
     def allow(function: Callable[..., Any]) -> None:
         # Dynamo then calls it with fake tensors, which are handed over to the registered operator.
@@ -99,7 +99,7 @@ def _meet_dynamo() -> None:
             torch.compiler.allow_in_graph(function)
 
     _for_every_function(allow)
-    sparse.teach_dynamo()
+    traced_sparse.teach_dynamo()
 
 
 def _for_every_function(step: Callable[[Callable[..., Any]], Any]) -> None:

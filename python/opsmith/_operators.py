@@ -1,8 +1,24 @@
 """Finding the engine's operator behind a name or a callable."""
 
+from collections.abc import Callable
 from types import FunctionType
+from typing import Any, TypeVar
 
 from opsmith._native import core
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+#: Takes a function's arguments, and gives the operator that would do most of its work, with that one's.
+MainCall = Callable[..., tuple[str, dict[str, Any]]]
+
+
+def stands_for(name: str, main_call: MainCall | None = None) -> Callable[[Function], Function]:
+    """Marks one of Opsmith's functions whose operator has another name, or that chooses among several."""
+
+    def mark(function: Function) -> Function:
+        vars(function).update(_operator=core.find_operator(name), _main_call=main_call)
+        return function
+
+    return mark
 
 
 def operator_of(target: object) -> core.Operator:

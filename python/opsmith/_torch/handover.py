@@ -47,14 +47,14 @@ def take(operator: core.Operator, args: tuple[Any, ...], kwargs: dict[str, Any] 
         return NotImplemented
 
     autocast = not outputs and torch._C._is_any_autocast_enabled()  # as in PyTorch, never with `out`
-    is_plain = not (autocast or torch._C._len_torch_dispatch_stack()) and all(map(_is_plain, arrays))
+    plain = not (autocast or torch._C._len_torch_dispatch_stack()) and all(map(is_plain, arrays))
     if not (autocast or outputs) and forward_ad._current_level < 0:
         # Autograd alone needs no dispatcher, and torch.func needs it to come first.
-        if is_plain and with_gradient:
+        if plain and with_gradient:
             return _training().record(entry, signature.canonical(arguments), Registered.run)
         if _in_functional_gradient() and (with_gradient or _training().has_gradient(entry)):
             return _training().record(entry, signature.canonical(arguments), Registered.__call__)
-    if is_plain and not with_gradient:
+    if plain and not with_gradient:
         return entry.run(arguments | outputs) if any(map(is_misaligned, inputs.values())) else NotImplemented
     try:
         return _write(entry, arguments, outputs) if outputs else entry(arguments)
@@ -102,7 +102,7 @@ def _in_functional_gradient() -> bool:
     return any(transform.key() == TransformType.Grad for transform in get_interpreter_stack() or ())
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN_TYPES and not (
         tensor.is_meta or is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
     )

@@ -14,14 +14,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from opsmith._native import core
 from opsmith._paths import spec_path
-from opsmith._torch import inheritance, sparse
+from opsmith._torch import inheritance, sparse, transposed
 from opsmith._torch.signature import Arguments, Signature
 
 if TYPE_CHECKING:
     from opsmith.spec import Spec
 
 _library = torch.library.Library("opsmith", "FRAGMENT")
-sparse.define_transposed_product(_library)
+transposed.define(_library)
 _by_operator: dict[core.Operator, "Registered"] = {}
 _by_overload: dict[object, "Registered"] = {}
 _versions: Counter[str] = Counter()

@@ -1,8 +1,27 @@
-"""Sparse matrices, for `opsmith.spmm` and `opsmith.sddmm`, and the masks of pruned models."""
+"""Sparse matrices, for `opsmith.spmm`, `opsmith.sddmm` and attention, and pruned weights and models."""
 
+from opsmith.sparse._attention import attention, softmax
 from opsmith.sparse._attribute import Attribute
 from opsmith.sparse._files import load
 from opsmith.sparse._matrix import Matrix, coo, csr, matrix
+from opsmith.sparse._optimize import load_model, optimize, save_model
 from opsmith.sparse._propagate import propagate
+from opsmith.sparse._pruned import Pruned, linear, pruned
 
-__all__ = ["Attribute", "Matrix", "coo", "csr", "load", "matrix", "propagate"]
+__all__ = [
+    "Attribute",
+    "Matrix",
+    "Pruned",
+    "attention",
+    "coo",
+    "csr",
+    "linear",
+    "load",
+    "load_model",
+    "matrix",
+    "optimize",
+    "propagate",
+    "pruned",
+    "save_model",
+    "softmax",
+]

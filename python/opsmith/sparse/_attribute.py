@@ -20,7 +20,7 @@ class Attribute:
     def __init__(self, bits: Any) -> None:
         import torch
 
-        given = _as_tensor(bits, "Attribute: bits")
+        given = as_tensor(bits, "Attribute: bits")
         if given.is_floating_point() or given.is_complex() or given.dtype == torch.bool:
             raise TypeError(f"Attribute: bits has dtype {dtype_name(given.dtype)}, but must hold integers")
         if len(wrong := given[~torch.isin(given, given.new_tensor(_WIDTHS))]):
@@ -34,12 +34,12 @@ class Attribute:
         """The elements that are True or 1 are kept, with this width."""
         if not isinstance(bits, int) or bits not in _WIDTHS[1:]:
             raise ValueError(f"from_mask: bits is {bits!r}, but must be 8, 16 or 32")
-        return cls(as_mask(mask, "from_mask: mask") * bits)
+        return cls(as_mask(mask, "from_mask: mask").byte() * bits)
 
     @classmethod
     def from_zeros(cls, tensor: Any) -> "Attribute":
         """Zeros are pruned. The other elements have their dtype's width, or 32 if that is more."""
-        given = _as_tensor(tensor, "from_zeros: tensor")
+        given = as_tensor(tensor, "from_zeros: tensor")
         return cls.from_mask(given != 0, min(8 * given.element_size(), 32))
 
     @classmethod
@@ -83,7 +83,7 @@ def as_mask(mask: Any, what: str) -> "torch.Tensor":
     """Booleans on the host, from an Attribute, booleans, or the zeros and ones of PyTorch's pruning."""
     if isinstance(mask, Attribute):
         return mask.mask
-    given = _as_tensor(mask, what).cpu()
+    given = as_tensor(mask, what).cpu()
     if given.is_complex() or ((given != 0) & (given != 1)).any():
         raise TypeError(
             f"{what} has dtype {dtype_name(given.dtype)}, but must be bool, or hold only real zeros and ones"
@@ -91,7 +91,11 @@ def as_mask(mask: Any, what: str) -> "torch.Tensor":
     return given != 0
 
 
-def _as_tensor(array: Any, what: str) -> "torch.Tensor":
+def as_attribute(mask: Any, what: str) -> Attribute:
+    return mask if isinstance(mask, Attribute) else Attribute.from_mask(as_mask(mask, what))
+
+
+def as_tensor(array: Any, what: str) -> "torch.Tensor":
     import numpy
     import torch
 

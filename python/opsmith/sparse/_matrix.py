@@ -9,7 +9,7 @@ from opsmith._frameworks import dtype_name
 from opsmith._native import core
 from opsmith.sparse import _arrays
 
-_DTYPES = ("float16", "bfloat16", "float32", "float64")
+DTYPES = ("float16", "bfloat16", "float32", "float64")
 _LARGEST_SIZE = 2**31 - 1
 _live: "weakref.WeakValueDictionary[int, Structure]" = weakref.WeakValueDictionary()
 
@@ -216,8 +216,8 @@ def _expect_values(values: Any, structure: Structure) -> None:
         raise TypeError(
             f"values has type {type(values).__name__}, but must be a tensor or array that supports DLPack"
         )
-    if (dtype := dtype_name(values.dtype)) not in _DTYPES:
-        raise TypeError(f"values has dtype {dtype}, but must be one of {', '.join(_DTYPES)}")
+    if (dtype := dtype_name(values.dtype)) not in DTYPES:
+        raise TypeError(f"values has dtype {dtype}, but must be one of {', '.join(DTYPES)}")
     if tuple(values.shape) != (structure.nnz,):
         raise ValueError(f"values has shape {list(values.shape)}, but there are {structure.nnz} entries")
     if (device := _arrays.device_of(values)) != structure.device:

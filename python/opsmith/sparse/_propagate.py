@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from opsmith.sparse._attribute import Attribute, as_mask
+from opsmith.sparse._attribute import Attribute, as_attribute
 
 if TYPE_CHECKING:
     import torch
@@ -20,28 +20,13 @@ def propagate(
 
     Nothing spreads through an operator that has no rule, unless `probe` has it tried on random inputs.
     """
-    import torch
-
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"propagate: model has type {type(model).__name__}, but must be a torch.nn.Module")
-    if not isinstance(masks, Mapping):
-        raise TypeError(f"propagate: masks has type {type(masks).__name__}, but must be a dict")
+    expect_module("propagate", model)
     from opsmith._pruning.spread import spread
     from opsmith._pruning.trace import parameters_of, trace
 
     parameters, kept = parameters_of(model)
-    for name, given in masks.items():
-        if name not in parameters:
-            close = difflib.get_close_matches(str(name), parameters, n=1)
-            hint = f": did you mean {close[0]!r}?" if close else ""
-            raise ValueError(f"propagate: masks has {name!r}, which isn't a parameter of the model{hint}")
-        mask, parameter = as_mask(given, f"propagate: the mask of {name}"), parameters[name]
-        if mask.shape != parameter.shape:
-            raise ValueError(
-                f"propagate: the mask of {name} has shape {list(mask.shape)}, but the parameter has shape "
-                f"{list(parameter.shape)}"
-            )
-        kept[parameter] = kept[parameter] & mask  # a tied parameter has several names
+    for name, attribute in checked_masks("propagate", parameters, masks).items():
+        kept[parameters[name]] = kept[parameters[name]] & attribute.mask  # a tied parameter has several names
 
     found = dict(
         zip(kept, spread(trace(model, list(kept), example_inputs), list(kept.values()), probe), strict=True)
@@ -53,3 +38,30 @@ def propagate(
         for name, parameter in parameters.items()
         if name in masks or not found[parameter].all()
     }
+
+
+def expect_module(function: str, model: object) -> None:
+    import torch
+
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"{function}: model has type {type(model).__name__}, but must be a torch.nn.Module")
+
+
+def checked_masks(
+    function: str, parameters: Mapping[str, "torch.Tensor"], masks: Mapping[str, Any]
+) -> dict[str, Attribute]:
+    if not isinstance(masks, Mapping):
+        raise TypeError(f"{function}: masks has type {type(masks).__name__}, but must be a dict")
+    checked = {}
+    for name, given in masks.items():
+        if name not in parameters:
+            close = difflib.get_close_matches(str(name), parameters, n=1)
+            hint = f": did you mean {close[0]!r}?" if close else ""
+            raise ValueError(f"{function}: masks has {name!r}, which isn't a parameter of the model{hint}")
+        checked[name] = as_attribute(given, f"{function}: the mask of {name}")
+        if checked[name].shape != parameters[name].shape:
+            raise ValueError(
+                f"{function}: the mask of {name} has shape {list(checked[name].shape)}, but the parameter "
+                f"has shape {list(parameters[name].shape)}"
+            )
+    return checked

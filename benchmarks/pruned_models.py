@@ -1,0 +1,182 @@
+"""Pruned models in bfloat16 with random weights: sparse.optimize against the dense model, forward.
+
+Usage: python benchmarks/pruned_models.py [MODEL ...] [--pruning KIND] [--json FILE]
+It needs torchvision and transformers. `--small` shrinks everything, to try it without a GPU.
+"""
+
+import argparse
+import copy
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from models import image_model, median_milliseconds
+from torch import Tensor, nn
+from torch.nn import functional
+
+import opsmith
+from opsmith.sparse import Attribute
+
+SPARSITY = 0.9
+BLOCK = 64
+
+
+class Encoder(nn.Module):
+    def __init__(self, name: str, layers: int) -> None:
+        super().__init__()
+        import transformers
+
+        config = getattr(transformers, f"{name}Config")(num_hidden_layers=layers)
+        self.model = getattr(transformers, f"{name}Model")(config)
+
+    def forward(self, x: Tensor) -> Any:
+        return self.model(x).last_hidden_state
+
+
+def mobilenet(small: bool) -> tuple[nn.Module, Tensor]:
+    model, images = image_model("mobilenet_v2", small)
+    return model.features, images
+
+
+MODELS: dict[str, Callable[[bool], tuple[nn.Module, Tensor]]] = {
+    "bert": lambda small: (
+        Encoder("Bert", 1 if small else 12),
+        torch.randint(30000, (1, 8) if small else (32, 512)),
+    ),
+    "mobilenet": mobilenet,
+    "hubert": lambda small: (
+        Encoder("Hubert", 1 if small else 12),
+        torch.randn((1, 2000) if small else (32, 80_000)),
+    ),
+}
+
+
+def largest(scores: Tensor) -> Tensor:
+    kept = torch.zeros_like(scores, dtype=torch.bool)
+    kept.view(-1)[scores.flatten().topk(max(round(scores.numel() * (1 - SPARSITY)), 1)).indices] = True
+    return kept
+
+
+def structured(weight: Tensor) -> Attribute:
+    """In each weight, the 90% of its 64×64 blocks of least mean magnitude are pruned."""
+    kept = largest(functional.avg_pool2d(weight.abs()[None], BLOCK, ceil_mode=True)[0])
+    down, across = (torch.arange(size, device=weight.device) // BLOCK for size in weight.shape)
+    return Attribute.from_mask(kept[down][:, across])
+
+
+def unstructured(weight: Tensor) -> Attribute:
+    """In each weight, the 90% of its elements of least magnitude are pruned."""
+    return Attribute.from_mask(largest(weight.abs()))
+
+
+def int8(weight: Tensor) -> Attribute:
+    """The blocks that structured pruning keeps may be computed in 8 bits."""
+    return Attribute.from_mask(structured(weight).mask, bits=8)
+
+
+PRUNINGS = {kind.__name__: kind for kind in (structured, unstructured, int8)}
+
+
+@dataclass
+class Row:
+    model: str
+    pruning: str
+    milliseconds: dict[str, float]
+    #: The error against the masked model in float32, over that of the masked model in bfloat16.
+    error: float
+
+    def __str__(self) -> str:
+        dense = min(self.milliseconds["eager"], self.milliseconds["compiled"])
+        times = (f"{time:.2f}" for time in self.milliseconds.values())
+        cells = [
+            self.model,
+            self.pruning,
+            *times,
+            f"{dense / self.milliseconds['opsmith']:.2f}×",
+            f"{self.error:.2f}",
+        ]
+        return f"| {' | '.join(cells)} |"
+
+
+def prune(model: nn.Module, pruning: str) -> dict[str, Attribute]:
+    """Masks its linear layers and 1×1 convolutions. What is kept is scaled up, so that signals don't die out."""
+    masks = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1)):
+            weight = layer.weight
+            attribute = Attribute(PRUNINGS[pruning](weight.flatten(1)).bits.view(weight.shape))
+            kept = weight * attribute.mask.to(weight.device)
+            weight.copy_(kept * weight.norm() / kept.norm())
+            masks[f"{name}.weight"] = attribute
+    return masks
+
+
+@torch.no_grad()
+def measure(name: str, pruning: str, device: str, options: argparse.Namespace) -> Row:
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with torch.device(device):
+        model, x = MODELS[name](options.small)
+    masks = prune(model, pruning)
+    if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
+        torch.optim.swa_utils.update_bn([x], model)
+    model, narrow_x = model.bfloat16().eval(), x.bfloat16() if x.is_floating_point() else x
+    truth = copy.deepcopy(model).float()(narrow_x.to(x.dtype))
+
+    # One example is enough to propagate, and the batch is what is tuned for.
+    ours = opsmith.sparse.optimize(model, narrow_x[:1], masks, tune=False)
+    with opsmith.tuning(not options.small):
+        error = float((ours(narrow_x) - truth).norm() / (model(narrow_x) - truth).norm())
+    compiled = torch.compile(model, backend="eager" if options.small else "inductor")
+    steps: dict[str, Callable[[], object]] = {
+        "eager": lambda: model(narrow_x),
+        "compiled": lambda: compiled(narrow_x),
+        "opsmith": lambda: ours(narrow_x),
+    }
+    for step in steps.values():
+        step()
+    return Row(name, pruning, median_milliseconds(steps, options.rounds, device), error)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
+    parser.add_argument("--pruning", choices=PRUNINGS, action="append")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--small", action="store_true")
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    options = parser.parse_args()
+    if unknown := set(options.models) - set(MODELS):
+        parser.error(f"{min(unknown)} is not one of {', '.join(MODELS)}")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu" and not options.small:
+        parser.error("there is no GPU, so only --small can run")
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
+
+    machine = torch.cuda.get_device_name() if device == "cuda" else "the CPU kernels"
+    prunings = options.pruning or list(PRUNINGS)
+    print(f"{machine}, PyTorch {torch.__version__}. The weights are random, and nothing is trained.\n")
+    print(*(f"- {name}: {PRUNINGS[name].__doc__}" for name in prunings), sep="\n")
+    print(
+        "\n| Model | Pruning | Eager, ms | Compiled | Opsmith | Speedup | Error over eager's |\n"
+        + "|---" * 7
+        + "|"
+    )
+    rows: list[Row] = []
+    for name in options.models or MODELS:
+        for pruning in prunings:
+            rows.append(measure(name, pruning, device, options))
+            print(rows[-1], flush=True)
+            if options.json:
+                record = {"version": 1, "machine": machine, "torch": torch.__version__}
+                options.json.write_text(json.dumps(record | {"rows": list(map(asdict, rows))}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+// Softmax and attention by their definitions, a row at a time, for the host and the GPU.
+#pragma once
+
+#include "opsmith/kernel.h"
+#include "opsmith/sparse/arguments.h"
+#include "opsmith/sparse/product.h"
+
+namespace opsmith::sparse {
+
+struct DirectSoftmax {
+  explicit DirectSoftmax(const Call& call)
+      : in{call["A_values"].data, call["A_values"].strides[0]},
+        out{call["out"].data, call["out"].strides[0]},
+        indptr(call.prepared<Pattern>("A").indptr().as<int32_t>()),
+        rows(call.prepared<Pattern>("A").rows()) {}
+
+  template <class T, class Lanes>
+  OPSMITH_HOST_DEVICE void compute(int64_t row, Lanes lanes) const {
+    using A = Accumulator<T>;
+    const auto value = [&](int64_t at) { return static_cast<A>(in.at<T>(at, 0)); };
+    const auto larger = [](A a, A b) { return a > b ? a : b; };
+    const int64_t first = int64_t{indptr[row]} + lanes.index;
+    const int64_t end = indptr[row + 1];
+    A peak = -INFINITY;
+    for (int64_t at = first; at < end; at += Lanes::kSize) peak = larger(value(at), peak);
+    peak = lanes.reduce(peak, larger);
+    if (peak == -INFINITY) peak = 0;  // a fully masked row then sums to 0, and not to NaN
+
+    A total = 0;
+    for (int64_t at = first; at < end; at += Lanes::kSize) total += std::exp(value(at) - peak);
+    total = lanes.sum(total);
+    for (int64_t at = first; at < end; at += Lanes::kSize)
+      out.at<T>(at, 0) = static_cast<T>(total == 0 ? 0 : std::exp(value(at) - peak) / total);
+  }
+
+  Dense in;
+  Dense out;
+  const int32_t* indptr;
+  int64_t rows;
+};
+
+/// A tensor of [batch, heads, length, dim].
+struct Heads {
+  static Heads of(const TensorView& view) {
+    return {view.data, view.strides[0], view.strides[1], view.strides[2], view.strides[3]};
+  }
+
+  void* data;
+  int64_t batch_stride, head_stride, row_stride, column_stride;
+};
+
+/// One call of attention.
+struct Attention {
+  explicit Attention(const Call& call);
+
+  /// Heads are numbered through the whole batch.
+  template <class T>
+  OPSMITH_HOST_DEVICE Dense matrix(const Heads& x, int64_t head) const {
+    return {static_cast<T*>(x.data) + head / heads * x.batch_stride + head % heads * x.head_stride,
+            x.row_stride, x.column_stride};
+  }
+
+  Heads q, k, v, out;
+  int64_t heads, all_heads, queries, keys;
+  int64_t depth;  ///< of q and k
+  int64_t width;  ///< of v and the output
+  double scale;
+};
+
+struct DirectAttention : Attention {
+  explicit DirectAttention(const Call& call)
+      : Attention(call),
+        indptr(call.prepared<Pattern>("mask").indptr().as<int32_t>()),
+        indices(call.prepared<Pattern>("mask").indices().as<int32_t>()),
+        rows(all_heads * queries) {}
+
+  /// The sums so far are rescaled whenever a score beats their peak, so that no score need be kept.
+  template <class T, class Lanes>
+  OPSMITH_HOST_DEVICE void compute(int64_t row, Lanes lanes) const {
+    using A = Accumulator<T>;
+    constexpr int kFeaturesAtOnce = 128;
+    constexpr int kHeld = kFeaturesAtOnce / Lanes::kSize;
+    const int64_t head = row / queries;
+    const int64_t query = row % queries;
+    const Dense qs = matrix<T>(q, head), ks = matrix<T>(k, head), vs = matrix<T>(v, head);
+    for (int64_t left = 0; left < width; left += kFeaturesAtOnce) {
+      const auto feature = [&](int i) { return left + i * Lanes::kSize + lanes.index; };
+      A sums[kHeld] = {};
+      A peak = -INFINITY;
+      A total = 0;
+      for (int32_t at = indptr[query]; at < indptr[query + 1]; ++at) {
+        A dot = 0;
+        for (int64_t i = lanes.index; i < depth; i += Lanes::kSize)
+          dot += static_cast<A>(qs.at<T>(query, i)) * static_cast<A>(ks.at<T>(indices[at], i));
+        const A score = lanes.sum(dot) * static_cast<A>(scale);
+        const A decay = score > peak ? std::exp(peak - score) : 1;
+        const A weight = score > peak ? 1 : std::exp(score - peak);
+        peak = score > peak ? score : peak;
+        total = total * decay + weight;
+        for (int i = 0; i < kHeld && feature(i) < width; ++i)
+          sums[i] = sums[i] * decay + weight * static_cast<A>(vs.at<T>(indices[at], feature(i)));
+      }
+      for (int i = 0; i < kHeld && feature(i) < width; ++i)
+        matrix<T>(out, head).template at<T>(query, feature(i)) =
+            static_cast<T>(total == 0 ? 0 : sums[i] / total);
+    }
+  }
+
+  const int32_t* indptr;
+  const int32_t* indices;
+  int64_t rows;
+};
+
+}  // namespace opsmith::sparse

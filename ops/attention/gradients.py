@@ -1,0 +1,59 @@
+"""The gradients of softmax and attention, from the sparse products. A backward gets a matrix as tensors."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from opsmith._patterns import widened
+
+from .reference import scale_for
+
+Pattern = tuple[Tensor, Tensor, int]
+
+
+def _before_softmax(pattern: Pattern, grad: Tensor, weights: Tensor) -> Tensor:
+    """A product with ones sums each row, and a sampled one hands the sums back to its entries."""
+    ours, ones = torch.ops.opsmith, grad.new_ones(pattern[2], 1)
+    means = ours.spmm(*pattern, grad * weights, ones)
+    result: Tensor = weights * (grad - ours.sddmm(*pattern, means, ones.T))
+    return result
+
+
+def of_softmax(
+    grad: Tensor, A_indptr: Tensor, A_indices: Tensor, A_columns: int, out: Tensor
+) -> dict[str, Tensor]:
+    with torch.autocast(grad.device.type, enabled=False):
+        return {"A_values": _before_softmax((A_indptr, A_indices, A_columns), widened(grad), widened(out))}
+
+
+def of_attention(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask_indptr: Tensor,
+    mask_indices: Tensor,
+    mask_columns: int,
+    needs: Collection[str],
+    scale: float | None = None,
+) -> dict[str, Tensor]:
+    """A head at a time, whose weights are computed again, so that only one head's are ever held."""
+    given = {"q": q, "k": k, "v": v}
+    pattern = mask_indptr, mask_indices, mask_columns
+    heads = zip(*(x.flatten(0, 1).unbind() for x in (grad, q, k, v)), strict=True)
+    with torch.autocast(grad.device.type, enabled=False):
+        found = [_of_head(pattern, scale_for(q, scale), needs, *map(widened, head)) for head in heads]
+    if not found:
+        return {name: torch.zeros_like(given[name]) for name in needs}
+    return {name: torch.stack([head[name] for head in found]).view(given[name].shape) for name in needs}
+
+
+def _of_head(pattern: Pattern, scale: float, needs: Collection[str], *tensors: Tensor) -> dict[str, Tensor]:
+    ours, (grad, q, k, v) = torch.ops.opsmith, tensors
+    weights = ours.sparse_softmax(*pattern, ours.sddmm(*pattern, q, k.T) * scale)
+    found = {"v": ours._spmm_transposed(*pattern, weights, grad)} if "v" in needs else {}
+    if "q" in needs or "k" in needs:
+        scores = _before_softmax(pattern, ours.sddmm(*pattern, grad, v.T), weights) * scale
+        found |= {"q": ours.spmm(*pattern, scores, k), "k": ours._spmm_transposed(*pattern, scores, q)}
+    return found

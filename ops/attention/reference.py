@@ -1,0 +1,69 @@
+"""Softmax and attention in PyTorch, and what their rounding errors are proportional to."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from opsmith._patterns import longest_row, rows_of, widened
+from opsmith.sparse import Matrix
+from opsmith.spec import ErrorScale
+
+_SCORES_AT_ONCE = 2**26
+
+
+def _below_peak(A: Matrix) -> Tensor:
+    values, rows = widened(A.values), rows_of(A)
+    peaks = values.new_full((A.shape[0],), -torch.inf).scatter_reduce(0, rows, values.detach(), "amax")
+    return values - torch.where(peaks == -torch.inf, 0, peaks)[rows]
+
+
+def softmax(A: Matrix) -> Tensor:
+    weights, rows = _below_peak(A).exp(), rows_of(A)
+    totals = weights.new_zeros(A.shape[0]).index_add(0, rows, weights)
+    return (weights / torch.where(totals == 0, 1, totals)[rows]).to(A.dtype)
+
+
+def softmax_scale(A: Matrix) -> ErrorScale:
+    """Rounding an exponent moves the weight in proportion to that exponent."""
+    return ErrorScale(softmax(A) * (1 + _below_peak(A).abs().nan_to_num(0, 0, 0)), longest_row(A))
+
+
+def scale_for(q: Tensor, scale: float | None) -> float:
+    return float(max(q.shape[-1], 1) ** -0.5) if scale is None else scale
+
+
+def counts_of(mask: Matrix, like: Tensor) -> Tensor:
+    """How many entries the mask has at each place."""
+    counts: Tensor = mask.with_values(like.new_ones(mask.nnz)).to_dense()
+    return counts
+
+
+def _weights(q: Tensor, k: Tensor, mask: Matrix, scale: float | None) -> Iterator[tuple[slice, Tensor]]:
+    """A few heads at a time, numbered through the batch."""
+    q, k = widened(q).flatten(0, 1), widened(k).flatten(0, 1)
+    counts = counts_of(mask, q)
+    sees_any = counts.any(1, keepdim=True)
+    offsets = torch.where(sees_any, counts.log(), 0)
+    step = max(_SCORES_AT_ONCE // max(counts.numel(), 1), 1)
+    for first in range(0, max(len(q), 1), step):
+        heads = slice(first, first + step)
+        yield heads, (q[heads] @ k[heads].mT * scale_for(q, scale) + offsets).softmax(-1) * sees_any
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Matrix, scale: float | None = None) -> Tensor:
+    values = widened(v).flatten(0, 1)
+    parts = [weights @ values[heads] for heads, weights in _weights(q, k, mask, scale)]
+    return torch.cat(parts).unflatten(0, q.shape[:2]).to(q.dtype)
+
+
+def attention_scale(q: Tensor, k: Tensor, v: Tensor, mask: Matrix, scale: float | None = None) -> ErrorScale:
+    """A score's error moves its own weight and their total. Tensor cores take the weights rounded."""
+    queries, keys, values = (x.abs().flatten(0, 1) for x in (q, k, v))
+    plain, moved = [], []
+    for heads, weights in _weights(q, k, mask, scale):
+        shifts = weights * (queries[heads] @ keys[heads].mT) * abs(scale_for(q, scale))
+        plain.append(weights @ values[heads])
+        moved.append(shifts @ values[heads] + shifts.sum(-1, keepdim=True) * plain[-1])
+    sizes, errors = (torch.cat(parts).unflatten(0, q.shape[:2]) for parts in (plain, moved))
+    return ErrorScale(sizes + errors, max(q.shape[-1], longest_row(mask)), stages=sizes)

@@ -1,0 +1,33 @@
+"""The specs of softmax and attention over a sparse matrix, with what each is timed on."""
+
+import torch
+
+from opsmith.spec import Case, Spec, sparse
+
+from . import cases, gradients, peers, reference
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+LONG = sparse("generated:window:length=2048:reach=256")
+
+sparse_softmax = Spec(
+    reference.softmax,
+    list(cases.softmax_cases()),
+    FLOATS,
+    backward=gradients.of_softmax,
+    error_scale=reference.softmax_scale,
+    benchmarks=[Case(A=LONG).only(device="cuda"), Case(A=cases.WINDOW).only(device="cpu")],
+)
+sparse_attention = Spec(
+    reference.attention,
+    list(cases.attention_cases()),
+    FLOATS,
+    backward=gradients.of_attention,
+    error_scale=reference.attention_scale,
+    finite=("q", "k", "v"),
+    from_sizes=lambda batch, heads, dim, *, mask: cases.attention(batch, heads, dim, mask=mask),
+    peers={"torch": peers.fused, "flex_attention": peers.flex},
+    benchmarks=[
+        *(cases.attention(4, 16, dim, mask=LONG).only(*FLOATS[:2], device="cuda") for dim in (64, 128)),
+        cases.attention(1, 2, 32, mask=cases.WINDOW).only(torch.float32, device="cpu"),
+    ],
+)

@@ -1,0 +1,64 @@
+#include "blocks.h"
+
+#include "estimate.h"
+#include "passes/passes.h"
+
+namespace opsmith::sparse {
+namespace {
+
+/// A block costs about as much as a sixteenth of its elements do as single entries.
+constexpr int kBreakEven = 16;
+
+const TileCount& count_of(const Problem& problem, const Context& context, Cut cut) {
+  return TileCount::of(context, problem.prepared<Pattern>("W"), cut);
+}
+
+int64_t packed_bytes(const Problem& problem, Cut cut, const TileCount& count) {
+  return count.tiles * cut.area() * size_of(problem["x"].dtype);
+}
+
+void remove_blocks(Entries& entries, const Config& settings) { remove_tiles(entries, Cut::from(settings)); }
+
+}  // namespace
+
+void BlockPlan::offer(const Problem& problem, Offers& offers, int height, int width,
+                      const std::function<double(Cut, int64_t)>& seconds) {
+  const auto& pattern = problem.prepared<Pattern>("W");
+  require_canonical(pattern);
+  for (const int least : {1, height * width / kBreakEven}) {
+    const Cut cut{height, width, least};
+    const TileCount& count = count_of(problem, offers.context(), cut);
+    const int64_t left = pattern.nnz() - count.entries;
+    if (least > 1 && (left == 0 || count.entries == 0)) continue;
+    const double packing = estimate::pass(2.0 * static_cast<double>(packed_bytes(problem, cut, count)));
+    if (const auto rest = Remainder::seconds(problem, left))
+      offers.add(cut.config(), packing + seconds(cut, count.tiles) + *rest);
+  }
+}
+
+BlockPlan::BlockPlan(const Problem& problem, Planner& planner)
+    : cut_(Cut::from(planner.config())),
+      remainder_(problem, planner,
+                 problem.prepared<Pattern>("W").nnz() - count_of(problem, planner.context(), cut_).entries,
+                 remove_blocks, cut_.config()) {
+  const TileCount& count = count_of(problem, planner.context(), cut_);
+  const int64_t bytes = packed_bytes(problem, cut_, count);
+  require_modest(problem, "the packed blocks", static_cast<double>(bytes));
+  packed_ = planner.reserve(bytes);
+  planner.note(count.entries, " entries in ", count.tiles, " blocks of ", cut_.height, "x", cut_.width);
+}
+
+void BlockPlan::prepare(const Context& context, const Call& call) const {
+  Tiles::of(context, call.prepared<Pattern>("W"), cut_);
+  remainder_.prepare(context, call);
+}
+
+void BlockPlan::run(const Context& context, const Call& call) const {
+  const TilesView& blocks = Tiles::of(context, call.prepared<Pattern>("W"), cut_).view;
+  GemmCall bound = remainder_.run(context, call);
+  bound.b = {context.scratch(packed_), bound.a.dtype, cut_.width, 1};
+  pack_tiles(context, call["W_values"], blocks, bound.b.data);
+  multiply(context, bound, blocks);
+}
+
+}  // namespace opsmith::sparse

@@ -1,0 +1,69 @@
+// Both operators by their definitions, for the host and the GPU.
+#pragma once
+
+#include "opsmith/gemm.h"
+#include "opsmith/sparse/matrix.h"
+#include "opsmith/sparse/product.h"
+
+namespace opsmith::sparse {
+
+/// The weight's values, as one column.
+inline Dense values_in(const Call& call) { return {call["W_values"].data, call["W_values"].strides[0]}; }
+
+struct DirectLinear {
+  DirectLinear(const Call& given, const GemmCall& call)
+      : call(call),
+        values(values_in(given)),
+        indptr(given.prepared<Pattern>("W").indptr().as<int32_t>()),
+        indices(given.prepared<Pattern>("W").indices().as<int32_t>()),
+        elements(call.batches * call.m * call.n) {}
+
+  template <class T>
+  OPSMITH_HOST_DEVICE void compute(int64_t element) const {
+    using A = Accumulator<T>;
+    const int64_t unit = element % call.n;
+    const int64_t row = element / call.n % call.m;
+    const BatchIndex batch = call.batch(element / call.n / call.m);
+    A sum = 0;
+    for (int32_t at = indptr[unit]; at < indptr[unit + 1]; ++at)
+      sum += static_cast<A>(values.at<T>(at, 0)) * static_cast<A>(*call.a.at<T>(batch, row, indices[at]));
+    call.finish(batch, row, unit, sum);
+  }
+
+  GemmCall call;
+  Dense values;
+  const int32_t* indptr;
+  const int32_t* indices;
+  int64_t elements;
+};
+
+/// Each row becomes whole numbers from -127 to 127, times a scale of its own.
+struct DirectQuantize {
+  explicit DirectQuantize(const Call& call)
+      : x(Dense::of(call["x"])),
+        out(Dense::of(call["out"])),
+        scales{call["scales"].data, call["scales"].strides[0]},
+        rows(call["x"].shape[0]),
+        width(call["x"].shape[1]) {}
+
+  template <class T, class Lanes>
+  OPSMITH_HOST_DEVICE void compute(int64_t row, Lanes lanes) const {
+    const auto value = [&](int64_t column) { return static_cast<float>(x.at<T>(row, column)); };
+    float peak = 0;
+    for (int64_t i = lanes.index; i < width; i += Lanes::kSize) peak = fmaxf(peak, fabsf(value(i)));
+    const float scale = lanes.reduce(peak, [](float a, float b) { return fmaxf(a, b); }) * (1.0F / 127);
+    if (lanes.index == 0) scales.at<float>(row, 0) = scale;
+    for (int64_t i = lanes.index; i < width; i += Lanes::kSize) {
+      const float steps = scale > 0 ? rintf(value(i) / scale) : 0;
+      out.at<int8_t>(row, i) = static_cast<int8_t>(fminf(fmaxf(steps, -127), 127));
+    }
+  }
+
+  Dense x;
+  Dense out;
+  Dense scales;
+  int64_t rows;
+  int64_t width;
+};
+
+}  // namespace opsmith::sparse

@@ -1,0 +1,34 @@
+// Rough times of the kernels for pruned weights, from an H100's bandwidths. They choose what runs untuned.
+#pragma once
+
+#include <algorithm>
+
+#include "opsmith/gemm.h"
+#include "opsmith/sparse/tiles.h"
+
+namespace opsmith::sparse::estimate {
+
+inline constexpr double kLaunchSeconds = 2e-6;
+inline constexpr double kBytesPerSecond = 2.6e12;
+inline constexpr double kL2BytesPerSecond = 6e12;
+inline constexpr double kSharedBytesPerSecond = 20e12;
+
+inline double pass(double bytes) { return kLaunchSeconds + bytes / kBytesPerSecond; }
+
+/// The share of the GPU that so many blocks keep busy.
+inline double busy(const Problem& problem, int64_t blocks) {
+  return std::clamp(static_cast<double>(blocks) / problem.gpu().multiprocessors, 0.01, 1.0);
+}
+
+/// Of a kernel whose blocks each take `rows` rows of x through one band, fetching x anew for every tile.
+inline double tiled(const Problem& problem, const Gemm& gemm, Cut cut, int64_t tiles, int rows,
+                    double flops_per_second) {
+  const int64_t slabs = ceil_div(gemm.m, rows);
+  const double columns = static_cast<double>(tiles) * cut.width;
+  const double fetching = 2 * columns * static_cast<double>(gemm.m + slabs * cut.height) / kL2BytesPerSecond;
+  const double math = 2 * columns * cut.height * static_cast<double>(slabs * rows) / flops_per_second;
+  const double on_chip = std::max(fetching, math) / busy(problem, slabs * ceil_div(gemm.n, cut.height));
+  return 2 * kLaunchSeconds + std::max(on_chip, problem.bytes() / kBytesPerSecond);
+}
+
+}  // namespace opsmith::sparse::estimate

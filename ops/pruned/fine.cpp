@@ -1,0 +1,145 @@
+#include "fine.h"
+
+#include <numeric>
+
+#include "estimate.h"
+#include "passes/passes.h"
+
+namespace opsmith::sparse {
+namespace {
+
+class Slices : public Prepared::Format {
+ public:
+  Slices(const Entries& entries, int height, Device device) {
+    const int64_t groups = ceil_div(entries.rows(), kGroupUnits);
+    Indices offsets{0}, columns, positions;
+    std::vector<uint8_t> units(groups * kGroupUnits);
+    for (int64_t top = 0; top < entries.rows(); top += kGroupUnits) {
+      const auto length = [&](int unit) {
+        return top + unit < entries.rows() ? entries.indptr[top + unit + 1] - entries.indptr[top + unit] : 0;
+      };
+      const std::span group(&units[top], kGroupUnits);
+      std::iota(group.begin(), group.end(), 0);
+      std::ranges::stable_sort(group, std::greater(), length);
+      for (int first = 0; first < kGroupUnits; first += height) {
+        const int64_t begin = std::ssize(columns);
+        const int64_t steps = ceil_div(length(group[first]), 2);
+        require(offsets.back() + steps < kLargestCount, "it has too many entries");
+        offsets.push_back(static_cast<int32_t>(offsets.back() + steps));
+        columns.resize(begin + steps * height * 2);
+        positions.resize(columns.size(), -1);
+        for (int place = 0; place < height; ++place) {
+          const int unit = group[first + place];
+          for (int32_t i = 0; i < length(unit); ++i) {
+            const int64_t slot = begin + (int64_t{i} / 2 * height + place) * 2 + i % 2;
+            columns[slot] = entries.indices[entries.indptr[top + unit] + i];
+            positions[slot] = entries.positions[entries.indptr[top + unit] + i];
+          }
+        }
+      }
+    }
+    view = {.height = height,
+            .groups = static_cast<int32_t>(groups),
+            .slots = std::ssize(columns),
+            .offsets = arrays_.hold(offsets, device),
+            .units = arrays_.hold(units, device),
+            .columns = arrays_.hold(columns, device),
+            .positions = arrays_.hold(positions, device)};
+    this->entries = std::ssize(entries.indices);
+  }
+
+  SlicesView view{};
+  int64_t entries = 0;
+
+ private:
+  Arrays arrays_;
+};
+
+const Slices& slices_of(const Context& context, const Pattern& pattern, FinePass::Select select,
+                        const Config& key) {
+  return pattern.format(context, "slices", key, [&] {
+    Entries entries(pattern);
+    if (select) select(entries, key);
+    return new Slices(entries, static_cast<int>(key["slice"]), pattern.device());
+  });
+}
+
+/// What the GPU does, in the same order.
+void multiply_on_host(const GemmCall& call, const SlicesView& slices, const TermPair* pairs) {
+  for (int64_t line = 0; line < int64_t{slices.groups} * kGroupUnits; ++line) {
+    const int64_t unit = line / kGroupUnits * kGroupUnits + slices.units[line];
+    const int32_t* offsets = slices.offsets + line / slices.height;
+    for (int64_t row = 0; row < call.m && unit < call.n; ++row) {
+      float sum = 0;
+      for (int64_t step = offsets[0]; step < offsets[1]; ++step) {
+        for (const auto [column, value] : pairs[step * slices.height + line % slices.height].terms)
+          sum += value * call.a.load<float>({}, row, column);
+      }
+      call.finish({}, row, unit, sum);
+    }
+  }
+}
+
+}  // namespace
+
+void require_one_matrix(const Gemm& gemm) {
+  require(gemm.a.dtype != DType::float64, "it sums in float32, and x is float64");
+  require(gemm.batches() == 1, "the batch dimensions ", gemm.batch, " don't fold into rows");
+}
+
+std::vector<int> FinePass::lane_counts(const Problem& problem, const Gemm& gemm) {
+  std::vector<int> counts{8, 4, 2, 1};
+  if (!problem.device().is_cuda()) return counts;
+  std::erase_if(counts, [&](int lanes) {
+    return FineLaunch::shared_bytes(gemm, lanes) > problem.gpu().shared_memory_per_block;
+  });
+  return counts;
+}
+
+int FinePass::best_lanes(const Problem& problem, const Gemm& gemm, int64_t entries) {
+  const std::vector<int> counts = lane_counts(problem, gemm);
+  const auto cost = [&](int lanes) { return seconds(problem, gemm, entries, lanes); };
+  return counts.empty() ? 0 : std::ranges::min(counts, {}, cost);
+}
+
+double FinePass::seconds(const Problem& problem, const Gemm& gemm, int64_t entries, int lanes) {
+  if (!problem.device().is_cuda()) return Offers::kNoEstimate;
+  const FineLaunch launch(problem.gpu(), gemm, lanes);
+  const double loads = static_cast<double>(entries) * static_cast<double>(launch.slabs);
+  // With under eight lanes to an entry, several columns meet in the banks.
+  const double conflicts = lanes == 8 ? 1 : lanes == 4 ? 1.5 : 2.2;
+  const double on_chip = loads * lanes * 16 * conflicts / estimate::kSharedBytesPerSecond +
+                         loads * 8 / estimate::kL2BytesPerSecond;
+  const double moved =
+      static_cast<double>(gemm.m * (gemm.k * size_of(gemm.a.dtype) + gemm.n * size_of(gemm.out.dtype)));
+  return estimate::pass(20.0 * static_cast<double>(entries)) + estimate::pass(moved) +
+         on_chip / estimate::busy(problem, launch.slabs * launch.splits);
+}
+
+FinePass::FinePass(const Problem& problem, Planner& planner, const Gemm& gemm, int lanes, Select select,
+                   const Config& settings)
+    : gemm_(gemm), lanes_(lanes), select_(select), key_(settings) {
+  require(std::ranges::count(lane_counts(problem, gemm), lanes) > 0, "shared memory doesn't hold rows of ",
+          gemm.k, " elements for ", std::max(lanes, 1), " lane(s)");
+  key_.add("slice", 32 / lanes);
+  const Slices& format = slices_of(planner.context(), problem.prepared<Pattern>("W"), select_, key_);
+  const int64_t bytes = format.view.slots / 2 * int64_t{sizeof(TermPair)};
+  require_modest(problem, "the packed entries", static_cast<double>(bytes));
+  terms_ = planner.reserve(bytes);
+  planner.note(format.entries, " single entries in ", format.view.slots, " slots");
+  if (problem.device().is_cuda()) FineLaunch::allow(planner.context(), gemm.a.dtype);
+}
+
+void FinePass::prepare(const Context& context, const Call& call) const {
+  slices_of(context, call.prepared<Pattern>("W"), select_, key_);
+}
+
+void FinePass::run(const Context& context, const Call& call, const GemmCall& bound) const {
+  const SlicesView& slices = slices_of(context, call.prepared<Pattern>("W"), select_, key_).view;
+  auto* pairs = context.scratch<TermPair>(terms_);
+  pack_terms(context, call["W_values"], slices, pairs);
+  if (!context.device.is_cuda()) return multiply_on_host(bound, slices, pairs);
+  FineLaunch(context.gpu(), gemm_, lanes_).run(context, gemm_, bound, slices, pairs);
+}
+
+}  // namespace opsmith::sparse

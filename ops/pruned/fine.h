@@ -1,0 +1,64 @@
+// Single entries, without tensor cores. A block keeps some whole rows of x in shared memory, transposed, so
+// that one load gives an entry's column for several of them.
+#pragma once
+
+#include "opsmith/gemm.h"
+#include "opsmith/sparse/format.h"
+
+namespace opsmith::sparse {
+
+/// The weight's rows are finished this many at a time, and sorted by length within such a group.
+inline constexpr int kGroupUnits = 256;
+inline constexpr int kStagedPitch = kGroupUnits + 4;
+
+/// Two entries of one row, which a thread loads at once. Padding has the value 0.
+struct alignas(16) TermPair {
+  struct {
+    int32_t column;
+    float value;
+  } terms[2];
+};
+
+/// Sliced ELL. A slice is the rows that a warp takes together, and a step has a TermPair for each of them.
+struct SlicesView {
+  int height;  ///< of a slice
+  int32_t groups;
+  int64_t slots;             ///< terms, padding included
+  const int32_t* offsets;    ///< the step at which each slice begins
+  const uint8_t* units;      ///< for each row of each slice, its place in the group
+  const int32_t* columns;    ///< for each slot
+  const int32_t* positions;  ///< in the values, or -1
+};
+
+/// The step of a plan that multiplies by some of the weight's entries, and finishes the product.
+class FinePass {
+ public:
+  /// Leaves the entries that the pass is for. It is given the settings that the pass was made with.
+  using Select = void (*)(Entries& entries, const Config& settings);
+
+  /// The threads that share an entry, each with 16 bytes of its column: 1, 2, 4 or 8, as far as shared memory
+  /// holds their rows. Empty if it holds none.
+  static std::vector<int> lane_counts(const Problem& problem, const Gemm& gemm);
+  /// The lane count that should be quickest, or 0 if there is none.
+  static int best_lanes(const Problem& problem, const Gemm& gemm, int64_t entries);
+  static double seconds(const Problem& problem, const Gemm& gemm, int64_t entries, int lanes);
+
+  FinePass(const Problem& problem, Planner& planner, const Gemm& gemm, int lanes, Select select = nullptr,
+           const Config& settings = {});
+
+  void prepare(const Context& context, const Call& call) const;
+  /// `bound` has the layouts of the Gemm that was planned.
+  void run(const Context& context, const Call& call, const GemmCall& bound) const;
+
+ private:
+  Gemm gemm_;
+  int lanes_;
+  Select select_;
+  Config key_;
+  Scratch terms_;
+};
+
+/// Declines a product whose batch doesn't fold into the rows of one matrix, or that isn't summed in float32.
+void require_one_matrix(const Gemm& gemm);
+
+}  // namespace opsmith::sparse

@@ -1,0 +1,78 @@
+// Blocks and 2:4 on one CPU thread. They gain nothing here, and let a decomposition be seen and tested
+// without a GPU.
+#include "../blocks.h"
+#include "../two_four.h"
+
+namespace opsmith::sparse {
+namespace {
+
+/// Finishes each element from `sum(row of x, row of the weight)`.
+template <class Sum>
+void finish_all(const GemmCall& call, const Sum& sum) {
+  for (int64_t row = 0; row < call.m; ++row) {
+    for (int64_t unit = 0; unit < call.n; ++unit) call.finish({}, row, unit, sum(row, unit));
+  }
+}
+
+float input(const GemmCall& call, int64_t row, int64_t column) {
+  return column < call.k ? call.a.load<float>({}, row, column) : 0;
+}
+
+class BlocksOnCpu : public BlockPlan {
+ public:
+  using BlockPlan::BlockPlan;
+
+  static void offer(const Problem& problem, Offers& offers) {
+    require_one_matrix(Gemm(problem));
+    for (const int side : {32, 64})
+      BlockPlan::offer(problem, offers, side, side, [](Cut, int64_t) { return Offers::kNoEstimate; });
+  }
+
+ private:
+  void multiply(const Context& /*context*/, const GemmCall& call, const TilesView& blocks) const override {
+    const int height = cut().height;
+    finish_all(call, [&](int64_t row, int64_t unit) {
+      const int32_t* offsets = blocks.offsets + unit / height;
+      float sum = 0;
+      for (int64_t block = offsets[0]; block < offsets[1]; ++block) {
+        for (int i = 0; i < cut().width; ++i) {
+          sum += call.b.load<float>({}, block * height + unit % height, i) *
+                 input(call, row, blocks.lefts[block] + i);
+        }
+      }
+      return sum;
+    });
+  }
+};
+
+class TwoFourOnCpu : public TwoFourPlan {
+ public:
+  using TwoFourPlan::TwoFourPlan;
+
+  static void offer(const Problem& problem, Offers& offers) {
+    require_one_matrix(Gemm(problem));
+    offers.add({}, Offers::kNoEstimate + other_seconds(problem, offers.context()));
+  }
+
+ private:
+  void multiply(const Context& /*context*/, const GemmCall& call, const PlacesView& places) const override {
+    finish_all(call, [&](int64_t row, int64_t unit) {
+      float sum = 0;
+      for (int64_t slot = 0; slot < call.b.row_stride; ++slot) {
+        const int64_t first = slot / 2 * 4;
+        const auto [word, shift] = places.spot(unit, first);
+        const uint32_t place = places.words[word] >> (shift + slot % 2 * 2) & 3;
+        sum += call.b.load<float>({}, unit, slot) * input(call, row, first + place);
+      }
+      return sum;
+    });
+  }
+};
+
+const KernelOf<BlocksOnCpu> blocks(
+    {.name = "cpu.blocks", .operators = "sparse_linear", .device = DeviceKind::cpu, .rank = 5});
+const KernelOf<TwoFourOnCpu> two_four(
+    {.name = "cpu.two_four", .operators = "sparse_linear", .device = DeviceKind::cpu, .rank = 6});
+
+}  // namespace
+}  // namespace opsmith::sparse

@@ -1,0 +1,48 @@
+// The signatures of the operators that pruned layers run on, and the rules for their arguments.
+#include "opsmith/activation.h"
+#include "opsmith/operator.h"
+#include "opsmith/sparse/arguments.h"
+
+namespace opsmith::sparse {
+namespace {
+
+Result describe_linear(const Problem& problem) {
+  const Pattern& pattern = pattern_of(problem, "W");
+  const Layout& values = values_of(problem, "W");
+  const Layout& x = real_operand(problem, "x");
+  expect<WrongType>(values.dtype == x.dtype, "x has dtype ", x.dtype, ", but W's values are ", values.dtype);
+  expect(x.rank() > 0 && x.shape[-1] == pattern.columns(), "x has shape ", x.shape, ", but W has shape ",
+         Dims{pattern.rows(), pattern.columns()}, ", so x's last size must be ", pattern.columns());
+  Dims shape = x.shape;
+  shape[-1] = pattern.rows();
+  for (const char* name : {"bias", "residual"}) {
+    if (!problem.has(name)) continue;
+    const Layout& addend = problem[name];
+    expect(addend.expands_to(shape), name, " has shape ", addend.shape,
+           ", which doesn't broadcast to the result's shape ", shape);
+    expect<WrongType>(addend.dtype == x.dtype, name, " has dtype ", addend.dtype, ", but x has dtype ",
+                      x.dtype);
+  }
+  return {
+      .outputs = {{x.dtype, x.device, shape}},
+      .flops = 2.0 * static_cast<double>(pattern.nnz()) * static_cast<double>(shape.drop_last(1).product())};
+}
+
+Result describe_quantize(const Problem& problem) {
+  const Layout& x = problem["x"];
+  expect<WrongType>(is_half(x.dtype) || x.dtype == DType::float32, "x has dtype ", x.dtype,
+                    ", but must be float16, bfloat16 or float32");
+  expect(x.rank() == 2, "x has shape ", x.shape, ", but must have two dimensions");
+  return {.outputs = {{DType::int8, x.device, x.shape}, {DType::float32, x.device, {x.shape[0]}}},
+          .flops = 2.0 * static_cast<double>(x.numel())};
+}
+
+const Operator linear{"sparse_linear",
+                      {input("x"), prepared("W"), input("bias").optional(), activation(),
+                       input("residual").optional(), precision(), input("W_values")},
+                      describe_linear};
+
+const Operator quantize{"quantize_rows", {input("x"), output("out"), output("scales")}, describe_quantize};
+
+}  // namespace
+}  // namespace opsmith::sparse

@@ -1,0 +1,97 @@
+// Moving values into the order in which a kernel reads them. It happens at every run, since they may change.
+#include "opsmith/device/each.cuh"
+#include "passes.h"
+
+namespace opsmith::sparse {
+namespace {
+
+/// A thread for each eight elements of a line.
+struct TilesJob {
+  Dense values;
+  TilesView tiles;
+  void* packed;
+  int64_t elements;
+
+  template <class T>
+  OPSMITH_HOST_DEVICE void compute(int64_t chunk) const {
+    struct alignas(16) Eight {
+      T at[8];
+    } eight;
+    const int chunks = tiles.cut.width / 8;
+    const int64_t line = chunk / chunks;
+    const int left = static_cast<int>(chunk - line * chunks) * 8;
+    int32_t position = tiles.position(line, left);
+    for (int i = 0; i < 8; ++i)
+      eight.at[i] = tiles.has(line, left + i) ? values.at<T>(position++, 0) : T(0.0F);
+    static_cast<Eight*>(packed)[chunk] = eight;
+  }
+};
+
+struct TermsJob {
+  MatrixView values;
+  SlicesView slices;
+  TermPair* pairs;
+  int64_t elements;
+
+  template <class>
+  OPSMITH_HOST_DEVICE void compute(int64_t slot) const {
+    const int32_t position = slices.positions[slot];
+    pairs[slot / 2].terms[slot % 2] = {slices.columns[slot],
+                                       position < 0 ? 0 : values.load<float>({}, position, 0)};
+  }
+};
+
+struct ColumnsJob {
+  MatrixView from;
+  const int32_t* positions;
+  int64_t count;
+  void* packed;
+  int64_t elements;
+
+  template <class T>
+  OPSMITH_HOST_DEVICE void compute(int64_t i) const {
+    const int32_t position = positions[i % count];
+    static_cast<T*>(packed)[i] = position < 0 ? T(0.0F) : *from.at<T>({}, i / count, position);
+  }
+};
+
+struct SpreadJob {
+  GemmCall call;
+  const int32_t* places;
+  int64_t elements;
+
+  template <class>
+  OPSMITH_HOST_DEVICE void compute(int64_t i) const {
+    const int64_t row = i / call.n;
+    const int64_t column = i - row * call.n;
+    call.finish({}, row, column, places[column] < 0 ? 0 : *call.b.at<float>({}, row, places[column]));
+  }
+};
+
+template <class Job>
+void run_typed(const Context& context, DType dtype, const Job& job) {
+  visit_real(dtype, [&]<class T>(std::type_identity<T>) { device::for_each_element<T>(context, job); });
+}
+
+}  // namespace
+
+void pack_tiles(const Context& context, const TensorView& values, const TilesView& tiles, void* packed) {
+  run_typed(context, values.dtype,
+            TilesJob{{values.data, values.strides[0]}, tiles, packed, tiles.count * tiles.cut.area() / 8});
+}
+
+void pack_terms(const Context& context, const TensorView& values, const SlicesView& slices, TermPair* pairs) {
+  device::for_each_element<void>(
+      context, TermsJob{{values.data, values.dtype, values.strides[0]}, slices, pairs, slices.slots});
+}
+
+void pack_columns(const Context& context, const MatrixView& from, int64_t rows, const int32_t* positions,
+                  int64_t count, void* packed) {
+  run_typed(context, from.dtype, ColumnsJob{from, positions, count, packed, rows * count});
+}
+
+void spread_columns(const Context& context, const GemmCall& call, const int32_t* places) {
+  device::for_each_element<void>(context, SpreadJob{call, places, call.m * call.n});
+}
+
+}  // namespace opsmith::sparse

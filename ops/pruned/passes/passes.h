@@ -1,0 +1,35 @@
+// The work that the plans of a pruned product are made of. All but FineLaunch also runs on the host.
+#pragma once
+
+#include "../fine.h"
+#include "opsmith/sparse/tiles.h"
+
+namespace opsmith::sparse {
+
+/// Lays the values out tile after tile, each by rows, with zeros where there is no entry.
+void pack_tiles(const Context& context, const TensorView& values, const TilesView& tiles, void* packed);
+
+void pack_terms(const Context& context, const TensorView& values, const SlicesView& slices, TermPair* pairs);
+
+/// `packed[row][i] = from[row][positions[i]]`, or 0 where that position is -1.
+void pack_columns(const Context& context, const MatrixView& from, int64_t rows, const int32_t* positions,
+                  int64_t count, void* packed);
+
+/// Finishes a product from the sums of only some of its columns, which `call.b` holds. `places` gives each
+/// column's place among them, or -1 if its sums are 0.
+void spread_columns(const Context& context, const GemmCall& call, const int32_t* places);
+
+struct FineLaunch {
+  static int64_t shared_bytes(const Gemm& gemm, int lanes);
+  static void allow(const Context& context, DType dtype);
+
+  FineLaunch(const Gpu& gpu, const Gemm& gemm, int lanes);
+  void run(const Context& context, const Gemm& gemm, const GemmCall& call, const SlicesView& slices,
+           const TermPair* pairs) const;
+
+  int lanes;
+  int64_t slabs;  ///< of x's rows
+  int splits;     ///< the blocks that share a slab, taking its groups in turn
+};
+
+}  // namespace opsmith::sparse

@@ -1,0 +1,82 @@
+"""A pruned layer in PyTorch, what its rounding errors are proportional to, and PyTorch's quickest ways to it."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opsmith._epilogue import ACTIVATIONS, epilogue_scale
+from opsmith._patterns import longest_row, once_for_each_matrix, widened
+from opsmith.sparse import Matrix
+from opsmith.spec import ErrorScale
+
+
+def _through(convert: Callable[[Matrix], Tensor]) -> Callable[..., Tensor]:
+    def layer(
+        x: Tensor,
+        W: Matrix,
+        bias: Tensor | None = None,
+        activation: str | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        weight = convert(W)
+        fuses = bias is None or bias.shape == W.shape[:1]
+        result = functional.linear(
+            x.to(weight.dtype), weight, bias.to(weight.dtype) if fuses and bias is not None else None
+        )
+        result = ACTIVATIONS[activation](result if fuses else result + bias)
+        return (result if residual is None else result + residual).to(x.dtype)
+
+    return layer
+
+
+def _dense(W: Matrix) -> Tensor:
+    weight: Tensor = W.to_dense()
+    return weight
+
+
+#: Wide, so that duplicates add up without rounding.
+layer = _through(lambda W: _dense(W.with_values(widened(W.values))))
+
+
+def layer_scale(
+    x: Tensor,
+    W: Matrix,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> ErrorScale:
+    summed = layer(x.abs(), W.with_values(W.values.abs()))
+    return epilogue_scale(layer(x, W), summed, max(W.shape[1], longest_row(W)), bias, activation, residual)
+
+
+def _in_blocks(side: int, W: Matrix) -> Tensor:
+    if W.device == "cpu" or any(size % side for size in W.shape):
+        raise NotImplementedError(f"it needs a GPU, and sizes that are multiples of {side}")
+    return _dense(W).to_sparse_bsr((side, side))
+
+
+def _two_four(W: Matrix) -> Tensor:
+    weight = _dense(W)
+    if not weight.is_cuda or weight.shape[1] % 4 or (weight.view(-1, 4).count_nonzero(1) > 2).any():
+        raise NotImplementedError("it needs a GPU, and a weight that is 2:4")
+    return torch.sparse.to_sparse_semi_structured(weight)
+
+
+_LAYOUTS: dict[str, Callable[[Matrix], Tensor]] = {
+    "torch": _dense,
+    "torch.csr": lambda W: _dense(W).to_sparse_csr(),
+    **{f"torch.bsr{side}": functools.partial(_in_blocks, side) for side in (32, 64, 128)},
+    "torch.two_four": _two_four,
+}
+PEERS = {name: _through(once_for_each_matrix(convert)) for name, convert in _LAYOUTS.items()}
+
+
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """It is defined in float32, which decides its ties, whatever it is given."""
+    values = x.float()
+    scales = functional.pad(values.abs(), (0, 1)).amax(1) * (1 / 127)
+    steps = torch.where(scales[:, None] > 0, values / scales[:, None], 0)
+    return steps.round().clamp(-127, 127).to(torch.int8), scales

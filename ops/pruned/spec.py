@@ -1,0 +1,33 @@
+"""The specs of the operators that pruned layers run on, with what each is timed on."""
+
+import torch
+
+from opsmith.spec import Case, Spec, tensor
+
+from . import cases, gradients, reference, variants
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+sparse_linear = Spec(
+    reference.layer,
+    list(cases.layer_cases()),
+    FLOATS,
+    backward=gradients.of_layer,
+    error_scale=reference.layer_scale,
+    finite=("x", "W"),
+    from_sizes=lambda rows, *, W: cases.layer(rows, W=W),
+    peers=reference.PEERS,
+    benchmarks=[
+        cases.layer(4096, W=cases.blocks(3072, 768, 64, 0.9)).only(*FLOATS[:2], device="cuda"),
+        cases.layer(4096, W=cases.blocks(2048, 512, 1, 0.95)).only(*FLOATS[:3], device="cuda"),
+        cases.layer(64, W=cases.MIXED).only(torch.float32, device="cpu"),
+    ],
+    extended=variants.for_layer,
+)
+quantize_rows = Spec(
+    reference.quantize,
+    list(cases.quantize_cases()),
+    FLOATS[:3],
+    finite=("x",),
+    benchmarks=[Case(x=tensor(4096, 4096)).only(device="cuda"), Case(x=tensor(64, 256)).only(device="cpu")],
+)

@@ -1,0 +1,137 @@
+#include "two_four.h"
+
+#include "estimate.h"
+#include "passes/passes.h"
+
+namespace opsmith::sparse {
+namespace {
+
+constexpr uint32_t kFirstTwo = 0b0100;  // the places 0 and 1
+
+/// The values in a packed row.
+int64_t pitch_of(int64_t columns) { return round_up(columns, 16) / 2; }
+
+/// Whether an entry is among the first two of its four columns. Rows must be sorted.
+bool fits(const Entries& entries, int64_t row, int32_t at) {
+  return at < entries.indptr[row] + 2 || entries.indices[at - 2] / 4 != entries.indices[at] / 4;
+}
+
+void remove_fitting(Entries& entries, const Config& /*settings*/) {
+  std::vector<bool> taken(entries.indices.size());
+  for (int64_t row = 0; row < entries.rows(); ++row) {
+    for (int32_t at = entries.indptr[row]; at < entries.indptr[row + 1]; ++at)
+      taken[at] = fits(entries, row, at);
+  }
+  entries.remove(taken);
+}
+
+struct LeftOver : Prepared::Format {
+  static int64_t of(const Problem& problem, const Context& context) {
+    const auto& pattern = problem.prepared<Pattern>("W");
+    return pattern.format(context, "beyond 2:4", {}, [&] { return new LeftOver(pattern); }).count;
+  }
+  explicit LeftOver(const Pattern& pattern) {
+    Entries entries(pattern);
+    remove_fitting(entries, {});
+    count = std::ssize(entries.indices);
+  }
+
+  int64_t count;
+};
+
+/// The values of a weight that is exactly 2:4 are already in the kernel's order.
+bool is_in_place(const Problem& problem, int64_t left_over) {
+  const auto& pattern = problem.prepared<Pattern>("W");
+  const Layout& values = problem["W_values"];
+  return left_over == 0 && pattern.nnz() == pattern.rows() * pitch_of(pattern.columns()) &&
+         values.contiguous() && values.alignment == 16;
+}
+
+int64_t packed_bytes(const Problem& problem) {
+  const auto& pattern = problem.prepared<Pattern>("W");
+  return pattern.rows() * pitch_of(pattern.columns()) * size_of(problem["x"].dtype);
+}
+
+class Places : public Prepared::Format {
+ public:
+  static const Places& of(const Context& context, const Call& call, bool in_place) {
+    const auto& pattern = call.prepared<Pattern>("W");
+    return pattern.format(context, "2:4", {{"in_place", in_place}},
+                          [&] { return new Places(Entries(pattern), in_place, pattern.device()); });
+  }
+
+  Places(const Entries& entries, bool in_place, Device device)
+      : view{static_cast<int32_t>(ceil_div(entries.rows(), kTwoFourHeight)),
+             static_cast<int32_t>(ceil_div(entries.columns, kTwoFourWidth))} {
+    std::vector<uint32_t> words(int64_t{view.bands} * view.tiles_across * PlacesView::kWordsInTile,
+                                kFirstTwo * 0x11111111);
+    const int64_t pitch = pitch_of(entries.columns);
+    Indices sources(entries.rows() * pitch, -1);
+    for (int64_t row = 0; row < entries.rows(); ++row) {
+      const int32_t end = entries.indptr[row + 1];
+      for (int32_t at = entries.indptr[row], next = at; at < end; at = next) {
+        const int32_t column = entries.indices[at];
+        while (next < end && entries.indices[next] / 4 == column / 4) ++next;
+        // The two places must increase, so a lone entry in the last one takes the second slot.
+        const bool lone = next == at + 1;
+        const int first = std::min(column % 4, 2);
+        const int second = lone ? 3 : entries.indices[at + 1] % 4;
+        int32_t* slots = &sources[row * pitch + column / 4 * 2];
+        slots[column % 4 == 3] = entries.positions[at];
+        if (!lone) slots[1] = entries.positions[at + 1];
+        const auto [word, shift] = view.spot(row, column);
+        words[word] ^= (kFirstTwo ^ static_cast<uint32_t>(first | second << 2)) << shift;
+      }
+    }
+    view.words = arrays_.hold(words, device);
+    if (!in_place) positions = arrays_.hold(sources, device);
+  }
+
+  PlacesView view;
+  const int32_t* positions = nullptr;  ///< of each packed value among the weight's, or -1
+
+ private:
+  Arrays arrays_;
+};
+
+}  // namespace
+
+double TwoFourPlan::other_seconds(const Problem& problem, const Context& context) {
+  const auto& pattern = problem.prepared<Pattern>("W");
+  require_canonical(pattern);
+  const auto bytes = static_cast<double>(packed_bytes(problem));
+  require_modest(problem, "the 2:4 part", bytes);
+  const int64_t left_over = LeftOver::of(problem, context);
+  const auto rest = Remainder::seconds(problem, left_over);
+  require(rest.has_value(), left_over, " entries are beyond 2:4, and rows of ", pattern.columns(),
+          " are too long for a pass over them");
+  return *rest + (is_in_place(problem, left_over) ? 0 : estimate::pass(4 * bytes));
+}
+
+TwoFourPlan::TwoFourPlan(const Problem& problem, Planner& planner)
+    : remainder_(problem, planner, LeftOver::of(problem, planner.context()), remove_fitting,
+                 {{"two_four", 1}}),
+      in_place_(is_in_place(problem, LeftOver::of(problem, planner.context()))) {
+  if (!in_place_) packed_ = planner.reserve(packed_bytes(problem));
+  planner.note(problem.prepared<Pattern>("W").nnz() - LeftOver::of(problem, planner.context()),
+               " entries as 2:4, ", in_place_ ? "read where they lie" : "packed at each call");
+}
+
+void TwoFourPlan::prepare(const Context& context, const Call& call) const {
+  Places::of(context, call, in_place_);
+  remainder_.prepare(context, call);
+}
+
+void TwoFourPlan::run(const Context& context, const Call& call) const {
+  const Places& places = Places::of(context, call, in_place_);
+  const TensorView& values = call["W_values"];
+  GemmCall bound = remainder_.run(context, call);
+  bound.b = {in_place_ ? values.data : context.scratch(packed_), values.dtype, pitch_of(bound.k), 1};
+  if (!in_place_) {
+    pack_columns(context, {values.data, values.dtype, 0, values.strides[0]}, 1, places.positions,
+                 bound.n * bound.b.row_stride, bound.b.data);
+  }
+  multiply(context, bound, places.view);
+}
+
+}  // namespace opsmith::sparse

@@ -1,0 +1,118 @@
+"""The file of an optimised model, which docs/pruning.md describes."""
+
+import io
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from opsmith import _files
+from opsmith._frameworks import dtype_name
+from opsmith.sparse._attribute import Attribute
+
+FORMAT = "opsmith pruned model"
+VERSION = 1
+_HEADER = "header.json"
+_LONGEST_HEADER = 64 << 20
+
+
+def write(
+    path: str | os.PathLike[str], state: Mapping[str, Any], attributes: Mapping[str, Attribute]
+) -> None:
+    """Replaces the file in one step."""
+    listed = []
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for index, (name, tensor) in enumerate(state.items()):
+            if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
+                raise TypeError(f"save_model: {name} in the model's state isn't a plain tensor")
+            fields = {"name": name, "dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
+            listed.append(fields | {"pruned": name in attributes})
+            values = tensor.detach().cpu()
+            if attribute := attributes.get(name):
+                archive.writestr(f"{index}.bits", _bytes_of(attribute.bits), zipfile.ZIP_DEFLATED, 1)
+                values = values[attribute.mask]
+            archive.writestr(f"{index}.values", _bytes_of(values))
+        archive.writestr(_HEADER, json.dumps({"format": FORMAT, "version": VERSION, "tensors": listed}))
+    _files.write_bytes(Path(path), content.getvalue())
+
+
+def read(
+    path: str | os.PathLike[str], shapes: Mapping[str, torch.Size]
+) -> tuple[dict[str, Tensor], dict[str, Attribute]]:
+    """The file must have just these tensors, which bounds what is allocated for it."""
+    with Path(path).open("rb") as file:
+        try:
+            return _read(file, shapes)
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            EOFError,
+            OSError,
+            RuntimeError,
+            KeyError,
+            TypeError,
+        ) as error:
+            raise ValueError(f"{os.fspath(path)} isn't a saved model, or is damaged: {error}") from None
+        except ValueError as error:
+            raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+
+def _read(
+    file: IO[bytes], shapes: Mapping[str, torch.Size]
+) -> tuple[dict[str, Tensor], dict[str, Attribute]]:
+    with zipfile.ZipFile(file) as archive:
+        listed = _header(archive)["tensors"]
+        names = [fields["name"] for fields in listed]
+        if strays := [name for name in names if name not in shapes]:
+            raise ValueError(f"it has {strays[0]!r}, which the model doesn't")
+        if missing := sorted(shapes.keys() - names):
+            raise ValueError(f"it lacks the model's {missing[0]!r}")
+        state, attributes = {}, {}
+        for index, (name, fields) in enumerate(zip(names, listed, strict=True)):
+            shape, dtype = shapes[name], getattr(torch, fields["dtype"], None)
+            if fields["shape"] != list(shape):
+                raise ValueError(f"{name} has shape {fields['shape']}, but the model's has {list(shape)}")
+            if not isinstance(dtype, torch.dtype):
+                raise ValueError(f"{name} has the unknown dtype {fields['dtype']!r}")
+            if not fields["pruned"]:
+                state[name] = _tensor(archive, f"{index}.values", dtype, shape.numel()).view(shape)
+                continue
+            attributes[name] = Attribute(
+                _tensor(archive, f"{index}.bits", torch.uint8, shape.numel()).view(shape)
+            )
+            mask = attributes[name].mask
+            kept = _tensor(archive, f"{index}.values", dtype, int(mask.sum()))
+            state[name] = kept.new_zeros(shape).masked_scatter_(mask, kept)
+    return state, attributes
+
+
+def _header(archive: zipfile.ZipFile) -> Any:
+    if _HEADER not in archive.namelist():
+        raise ValueError(f"it has no {_HEADER}, so sparse.save_model didn't write it")
+    if archive.getinfo(_HEADER).file_size > _LONGEST_HEADER:
+        raise ValueError(f"its header is over {_LONGEST_HEADER >> 20} MiB")
+    header = json.loads(archive.read(_HEADER))
+    if header["format"] != FORMAT:
+        raise ValueError(f"its format is {header['format']!r}, and not {FORMAT!r}")
+    if header["version"] != VERSION:
+        raise ValueError(f"its version is {header['version']!r}, but this Opsmith reads version {VERSION}")
+    return header
+
+
+def _tensor(archive: zipfile.ZipFile, member: str, dtype: torch.dtype, count: int) -> Tensor:
+    if (size := archive.getinfo(member).file_size) != count * dtype.itemsize:
+        raise ValueError(f"{member} has {size} bytes, but should have {count * dtype.itemsize}")
+    if not count:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(bytearray(archive.read(member)), dtype=dtype)
+
+
+def _bytes_of(tensor: Tensor) -> bytes:
+    plain = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.flatten())
+    return plain.view(torch.uint8).numpy().tobytes()

@@ -1,0 +1,84 @@
+"""The layers of an optimised model. Each stays an instance of PyTorch's, with its parameters and hooks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opsmith._pruning.forms import Forms
+from opsmith.sparse._attribute import Attribute
+from opsmith.sparse._pruned import Pruned, linear
+
+
+class PrunedLayer(nn.Module):
+    weight: Tensor
+    attribute: Attribute
+    _pruned: Pruned
+
+    @property
+    def pruned(self) -> Pruned:
+        forms = self._pruned._forms
+        if self.weight is forms.weight and self.weight.device == forms.device:
+            return self._pruned
+        return self._for_another_weight()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _for_another_weight(self) -> Pruned:
+        """One that isn't a parameter is only lent, as by `functional_call`."""
+        forms = self._pruned._forms
+        if self.weight.device != forms.device:
+            return self.prepare()
+        other = Pruned(forms.with_weight(self.weight))
+        if type(self.weight) is nn.Parameter:
+            self._pruned = other
+        return other
+
+    def prepare(self) -> Pruned:
+        self._pruned = Pruned(Forms(self.weight, self.attribute.bits))
+        return self._pruned
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_pruned"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.prepare()
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, kept={self.attribute.mask.float().mean():.1%}"
+
+
+class PrunedLinear(PrunedLayer, nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_nested:
+            return nn.Linear.forward(self, input)
+        return linear(input, self.pruned, self.bias)
+
+
+class PrunedPointwise(PrunedLayer, nn.Conv2d):
+    """A 1×1 convolution is a linear layer on each pixel, if its channels are adjacent."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dim() != 4 or not input.is_contiguous(memory_format=torch.channels_last):
+            return self._conv_forward(input, self.pruned.to_dense().view_as(self.weight), self.bias)
+        return linear(input.permute(0, 2, 3, 1), self.pruned, self.bias).permute(0, 3, 1, 2)
+
+
+def convert(module: nn.Module, attribute: Attribute) -> None:
+    """Makes it a pruned layer if there is one for it. A subclass may compute anything, so it is left alone."""
+    kind: type[PrunedLayer]
+    if type(module) in (nn.Linear, PrunedLinear):
+        kind = PrunedLinear
+    elif type(module) in (nn.Conv2d, PrunedPointwise) and _is_pointwise(module):
+        kind = PrunedPointwise
+    else:
+        return
+    module.__class__ = kind
+    assert isinstance(module, PrunedLayer)
+    module.attribute = attribute
+    module.prepare()
+
+
+def _is_pointwise(conv: Any) -> bool:
+    unpadded = conv.padding in ((0, 0), "valid", "same")
+    return bool(conv.kernel_size == conv.stride == (1, 1) and conv.groups == 1 and unpadded)

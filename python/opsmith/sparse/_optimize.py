@@ -1,0 +1,72 @@
+"""From a pruned model to one that gains from it, and that model's file."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from opsmith._models import split_inputs
+from opsmith._modes import tuning
+from opsmith.sparse._attribute import Attribute
+from opsmith.sparse._propagate import checked_masks, expect_module, propagate
+
+if TYPE_CHECKING:
+    import torch
+
+Model = TypeVar("Model", bound="torch.nn.Module")
+
+
+def optimize(
+    model: Model,
+    example_inputs: Any,
+    masks: Mapping[str, Any] | None = None,
+    *,
+    tune: bool = True,
+    probe: bool = False,
+) -> Model:
+    """A copy of the masked model, whose linear layers and 1×1 convolutions skip what is pruned.
+
+    Pruned are the zeros of its parameters, what `torch.nn.utils.prune` masks, what `masks` does, and whatever
+    `propagate` then finds. With `tune`, each layer's decompositions are raced on the example.
+    """
+    import torch
+
+    from opsmith._pruning.rebuild import attributes_in, build_in, plain_copy
+
+    expect_module("optimize", model)
+    twin = plain_copy(model)
+    parameters = dict(twin.named_parameters(remove_duplicate=False))
+    widths = attributes_in(model) | checked_masks("optimize", parameters, {} if masks is None else masks)
+    start = {
+        name: Attribute((x.detach().cpu() != 0) * (widths[name].bits if name in widths else 32))
+        for name, x in parameters.items()
+        if x.is_floating_point()
+    }
+    build_in(twin, propagate(twin, example_inputs, start, probe=probe))
+    if tune:
+        args, kwargs = split_inputs(example_inputs)
+        buffers = {name: x.clone() for name, x in twin.named_buffers()}  # running statistics must not move
+        with torch.no_grad(), tuning():
+            torch.func.functional_call(twin, buffers, args, kwargs)
+    return cast(Model, twin)
+
+
+def save_model(model: "torch.nn.Module", path: str | os.PathLike[str]) -> None:
+    """Writes the state of a model that `optimize` gave, without its pruned weights and without pickle."""
+    from opsmith._pruning import archive
+    from opsmith._pruning.rebuild import attributes_in
+
+    expect_module("save_model", model)
+    archive.write(path, model.state_dict(), attributes_in(model))
+
+
+def load_model(model: Model, path: str | os.PathLike[str]) -> Model:
+    """A copy of `model` with the file's state and pruned layers. `model` gives the code, devices and dtypes."""
+    from opsmith._pruning import archive
+    from opsmith._pruning.rebuild import build_in, plain_copy
+
+    expect_module("load_model", model)
+    twin = plain_copy(model)
+    state, attributes = archive.read(path, {name: x.shape for name, x in twin.state_dict().items()})
+    twin.load_state_dict(state)
+    build_in(twin, attributes)
+    return cast(Model, twin)

@@ -1,0 +1,104 @@
+"""Softmax and attention over a sparse matrix. tests/test_kernels.py checks each kernel's values."""
+
+import numpy
+import pytest
+import torch
+from torch.nn import functional
+
+import opsmith as ops
+
+ALLOWED = torch.tensor([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [0, 1, 0, 0, 0], [1, 1, 1, 1, 1]], dtype=torch.bool)
+
+
+def mask_on(device):
+    return ops.sparse.matrix(ALLOWED.to(device).to_sparse())
+
+
+def heads(device, dtype=torch.float64):
+    shapes = (2, 2, 4, 8), (2, 2, 5, 8), (2, 2, 5, 16)
+    return [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
+
+
+def test_softmax_shares_the_pattern_and_gives_zeros_for_a_masked_row(device):
+    values = torch.tensor([1000.0, -torch.inf, 1000, -torch.inf, 0, 0, 0, 0, 0], device=device)
+    A = mask_on(device).with_values(values)
+    result = ops.sparse.softmax(A)
+    assert result.indices.data_ptr() == A.indices.data_ptr()
+    torch.testing.assert_close(result.values.cpu(), torch.tensor([0.5, 0, 0.5, 0, *[0.2] * 5]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_attention_is_pytorchs_and_a_query_without_keys_gives_zeros(device, dtype):
+    inputs = heads(device, dtype)
+    wide = [x.detach().double().requires_grad_() for x in inputs]
+    ours = ops.sparse.attention(*inputs, mask_on(device), scale=0.3)
+    theirs = functional.scaled_dot_product_attention(*wide, ALLOWED.to(device), scale=0.3)
+    assert not ours[:, :, 1].any()
+    bound = {"rtol": 0.02, "atol": 0.02} if dtype == torch.bfloat16 else {}
+    torch.testing.assert_close(ours.double(), theirs, **bound)
+    for got, wanted in zip(
+        torch.autograd.grad(ours.sum(), inputs), torch.autograd.grad(theirs.sum(), wide), strict=True
+    ):
+        torch.testing.assert_close(got.double(), wanted, **bound)
+
+
+def test_attention_is_the_three_products_in_one(device):
+    indptr, indices = (torch.tensor(x, device=device) for x in ([0, 3, 3, 4, 6], [2, 0, 2, 1, 4, 3]))
+    mask = ops.sparse.csr(indptr, indices, torch.zeros(6, device=device), (4, 5))
+    q, k, v = (x[:1, :1] for x in heads(device))
+    weights = ops.sparse.softmax(ops.sddmm(mask, q[0, 0], k[0, 0].T))
+    torch.testing.assert_close(ops.sparse.attention(q, k, v, mask, scale=1)[0, 0], ops.spmm(weights, v[0, 0]))
+
+
+def test_gradcheck(device):
+    mask = mask_on(device)
+    values = torch.randn(mask.nnz, dtype=torch.float64, device=device, requires_grad=True)
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(lambda x: ops.sparse.softmax(mask.with_values(x)).values, [values], fast_mode=True)
+        assert check(lambda *x: ops.sparse.attention(*x, mask), heads(device), fast_mode=True)
+
+
+def test_opcheck(device):
+    mask = mask_on(device)
+    pattern, checks = (mask.indptr, mask.indices, 5), torch.library.opcheck
+    checks(torch.ops.opsmith.sparse_softmax.default, (*pattern, mask.values.requires_grad_()))
+    one_head = [x[:1, :1].detach().requires_grad_() for x in heads(device)]
+    checks(torch.ops.opsmith.sparse_attention.default, (*one_head, *pattern))
+
+
+def test_they_compile_into_one_graph(device):
+    def both(mask, q, k, v):
+        return ops.sparse.attention(q, k, v, mask), ops.sparse.softmax(mask).values
+
+    arguments = mask_on(device), *heads(device)
+    torch.testing.assert_close(
+        torch.compile(both, backend="eager", fullgraph=True)(*arguments), both(*arguments)
+    )
+
+
+def test_numpy_arrays():
+    mask = ops.sparse.csr(numpy.array([0, 1, 1]), numpy.array([1]), numpy.ones(1), (2, 2))
+    x = numpy.arange(4.0).reshape(1, 1, 2, 2)
+    assert ops.sparse.attention(x, x, x, mask).tolist() == [[[[2, 3], [0, 0]]]]
+    assert ops.explain(ops.sparse.attention, x, x, x, mask).plan.kernel == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"q": torch.ones(4, 8)}, ValueError, r"q has shape \[4, 8\], but must be \[batch, heads"),
+        ({"q": torch.ones(1, 1, 3, 8)}, ValueError, r"mask has shape \[4, 5\], but there are 3 queries"),
+        ({"k": torch.ones(1, 2, 5, 8)}, ValueError, "batches and heads must be equal"),
+        ({"k": torch.ones(1, 1, 5, 7)}, ValueError, "last dimensions must be equal"),
+        ({"v": torch.ones(1, 1, 6, 8)}, ValueError, "lengths must be equal"),
+        ({"v": torch.ones(1, 1, 5, 8).half()}, TypeError, "v has dtype float16, but q has dtype float32"),
+        ({"mask": ALLOWED}, TypeError, "mask has type .*Tensor, but must be a prepared argument"),
+        ({"scale": float("nan")}, ValueError, "scale must be finite"),
+    ],
+)
+def test_bad_arguments_are_named(change, error, message):
+    keys = torch.ones(1, 1, 5, 8)
+    with pytest.raises(error, match=message):
+        ops.sparse.attention(
+            **{"q": torch.ones(1, 1, 4, 8), "k": keys, "v": keys, "mask": mask_on("cpu")} | change
+        )

@@ -1,0 +1,186 @@
+"""Whole pruned models, and their files."""
+
+import copy
+import json
+import zipfile
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+
+import opsmith as ops
+from opsmith.sparse import Attribute, _masks
+
+
+def mlp(device="cpu"):
+    return nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8), nn.LayerNorm(8)).to(device)
+
+
+def masks():
+    second = _masks.blocks(8, 32, 1, 0.5).clone()
+    second[:, :10] = False
+    return {"0.weight": _masks.two_four(32, 16), "2.weight": second}
+
+
+def masked(model, masks):
+    twin = copy.deepcopy(model)
+    for name, mask in masks.items():
+        weight = twin.get_parameter(name).detach()
+        weight.mul_(mask.to(weight.device))
+    return twin
+
+
+def test_it_gives_the_masked_models_outputs_and_leaves_the_model_alone(device):
+    model, x = mlp(device), torch.randn(4, 16, device=device)
+    before = model(x)
+    fast = ops.sparse.optimize(model, x, masks())
+    torch.testing.assert_close(fast(x), masked(model, masks())(x))
+    assert torch.equal(model(x), before) and type(model[0]) is nn.Linear
+    assert fast[0].pruned.nnz <= 22 * 8  # the units that nothing reads are gone
+    with torch.no_grad():
+        assert "measured" in fast[0].pruned.plan(x, fast[0].bias)
+
+
+def test_it_finds_zeros_and_pytorchs_pruning():
+    model, x = mlp(), torch.randn(4, 16)
+    prune.l1_unstructured(model[0], "weight", 0.75)
+    model[2].weight.detach()[:, ::2] = 0
+    fast = ops.sparse.optimize(model, x, tune=False)
+    torch.testing.assert_close(fast(x), model(x))
+    assert fast[0].pruned.nnz < 128 and fast[2].pruned.nnz == 128
+    assert prune.is_pruned(model) and not prune.is_pruned(fast)
+
+
+def test_it_trains_moves_copies_and_compiles(device):
+    x = torch.randn(4, 16)
+    fast = ops.sparse.optimize(mlp(), x, masks(), tune=False)
+    fast(x)
+    fast, x = copy.deepcopy(fast).to(device, torch.float64), x.to(device, torch.float64)
+    fast(x)[:, 0].sum().backward()
+    assert fast[2].weight.grad.any() and not fast[2].weight.grad[:, :10].any()
+    torch.optim.SGD(fast.parameters(), lr=1).step()
+    plain = mlp(device).double()
+    plain.load_state_dict(fast.state_dict())
+    torch.testing.assert_close(fast(x), plain(x))
+    torch.testing.assert_close(torch.compile(fast, backend="eager", fullgraph=True)(x), plain(x))
+
+
+def test_it_can_be_optimised_again_and_lent_other_weights():
+    x, other = torch.randn(4, 16), masked(mlp(), masks())
+    fast = ops.sparse.optimize(mlp(), x, masks(), tune=False)
+    torch.testing.assert_close(ops.sparse.optimize(fast, x, tune=False)(x), before := fast(x))
+    with torch.no_grad():
+        torch.testing.assert_close(torch.func.functional_call(fast, other.state_dict(), x), other(x))
+        torch.testing.assert_close(fast(x), before)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_convolutions(device, layout):
+    layers = (
+        nn.Conv2d(3, 8, 3),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.Conv2d(8, 16, 1),
+        nn.Conv2d(16, 4, 1, stride=2),
+    )
+    model = nn.Sequential(*layers).to(device, torch.float64, memory_format=layout)
+    given = {f"{i}.weight": torch.rand(model[i].weight.shape) < 0.5 for i in (0, 3, 4)}
+    x = torch.randn(2, 3, 7, 6, dtype=torch.float64, device=device).contiguous(memory_format=layout)
+    fast = ops.sparse.optimize(model, x, given)
+    assert [hasattr(fast[i], "pruned") for i in (0, 3, 4)] == [False, True, False]
+    assert fast[1].num_batches_tracked == 0
+    torch.testing.assert_close(fast(x), masked(model, given)(x))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_module_that_reads_its_layers_weights_itself(training):
+    model, x = (
+        nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True).train(training),
+        torch.randn(2, 5, 16),
+    )
+    given = {name: torch.rand(x.shape) < 0.3 for name, x in model.named_parameters() if x.dim() == 2}
+    with torch.no_grad():
+        torch.testing.assert_close(
+            ops.sparse.optimize(model, x, given, tune=False)(x), masked(model, given)(x)
+        )
+
+
+def test_bad_masks_are_named():
+    with pytest.raises(ValueError, match=r"optimize: masks has '0\.wieght'.*did you mean '0\.weight'"):
+        ops.sparse.optimize(mlp(), torch.ones(16), {"0.wieght": torch.ones(32, 16)})
+    with pytest.raises(ValueError, match=r"the mask of 0\.weight has shape \[16, 32\]"):
+        ops.sparse.optimize(mlp(), torch.ones(16), {"0.weight": torch.ones(16, 32)})
+
+
+@pytest.fixture
+def saved(tmp_path):
+    given = masks() | {"0.weight": Attribute.from_mask(masks()["0.weight"], bits=8)}
+    fast = ops.sparse.optimize(mlp().bfloat16(), torch.ones(16).bfloat16(), given, tune=False)
+    ops.sparse.save_model(fast, path := tmp_path / "my model (1).opsmith")
+    return fast, path
+
+
+def test_saving_and_loading(saved):
+    (fast, path), x = saved, torch.randn(4, 16).bfloat16()
+    for skeleton in (mlp().bfloat16(), fast):
+        loaded = ops.sparse.load_model(skeleton, path)
+        assert torch.equal(loaded(x), fast(x))
+        assert all(torch.equal(loaded[i].attribute.bits, fast[i].attribute.bits) for i in (0, 2))
+    assert fast[0].attribute.bits.max() == 8
+
+
+def test_a_file_of_version_1(tmp_path):
+    tensors = [
+        {"name": "weight", "dtype": "float16", "shape": [1, 3], "pruned": True},
+        {"name": "bias", "dtype": "float16", "shape": [1], "pruned": False},
+    ]
+    with zipfile.ZipFile(path := tmp_path / "model", "w") as archive:
+        archive.writestr(
+            "header.json", json.dumps({"format": "opsmith pruned model", "version": 1, "tensors": tensors})
+        )
+        for member, digits in {"0.bits": "100010", "0.values": "003c0040", "1.values": "0044"}.items():
+            archive.writestr(member, bytes.fromhex(digits))
+    assert ops.sparse.load_model(nn.Linear(3, 1), path)(torch.tensor([1.0, 10, 100])).item() == 205
+
+
+def rewritten(path, change):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, change(name, content))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-30]), "isn't a saved model, or is damaged"),
+        (lambda path: path.write_bytes(b""), "isn't a saved model, or is damaged"),
+        (lambda path: torch.save({}, path), "has no header.json"),
+        (
+            lambda path: rewritten(path, lambda _, x: x.replace(b'"version": 1', b'"version": 2')),
+            "its version is 2",
+        ),
+        (
+            lambda path: rewritten(path, lambda _, x: x.replace(b"bfloat16", b"Tensor")),
+            "unknown dtype 'Tensor'",
+        ),
+        (
+            lambda path: rewritten(path, lambda name, x: x[: -2 if name == "0.values" else None]),
+            "0.values has",
+        ),
+    ],
+)
+def test_a_damaged_file_is_refused(saved, damage, message):
+    damage(saved[1])
+    with pytest.raises(ValueError, match=message):
+        ops.sparse.load_model(mlp(), saved[1])
+
+
+def test_another_models_file_is_refused(saved):
+    other = mlp()
+    other[2] = nn.Linear(32, 9)
+    for model, message in ((other, r"2\.weight has shape \[8, 32\]"), (mlp()[:3], r"it has '3\.weight'")):
+        with pytest.raises(ValueError, match=message):
+            ops.sparse.load_model(model, saved[1])
