@@ -204,7 +204,7 @@ def test_bad_weights_are_named(weight, mask, error, message):
 
 def test_bad_inputs_are_named():
     W = ops.sparse.pruned(torch.ones(2, 3), torch.ones(2, 3))
-    with pytest.raises(ValueError, match=r"x has shape \[4\], but W has shape \[2, 3\]"):
+    with pytest.raises(ValueError, match=r"x has shape \[4\], but W has shape \[2,3\]"):
         ops.sparse.linear(torch.ones(4), W)
     with pytest.raises(TypeError, match="x has dtype float16, but W's values are float32"):
         ops.sparse.linear(torch.ones(3).half(), W)
