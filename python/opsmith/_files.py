@@ -1,9 +1,15 @@
-"""Reading text as editors save it, and writing it so that a reader never sees half."""
+"""Reading files of bounded size as editors save them, and writing so that a reader never sees half."""
 
 import codecs
+import io
 import os
 import secrets
 from pathlib import Path
+from typing import BinaryIO
+
+#: For sources, specs, workloads and records. docs/limits.md lists every reader's limit.
+TEXT_LIMIT = 64 << 20
+_CHUNK_BYTES = 1 << 20
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -19,8 +25,32 @@ def wide_encoding(data: bytes) -> str | None:
     return next((name for mark, name in _MARKS if data.startswith(mark)), None)
 
 
+def expect_size(size: int, limit: int, name: object, remedy: str = "") -> None:
+    if size > limit:
+        amount = f"{limit >> 20:,} MiB" if limit and limit % (1 << 20) == 0 else f"{limit:,} bytes"
+        raise ValueError(f"{name} is over the limit of {amount}{remedy and ': '}{remedy}")
+
+
+def read_stream(stream: BinaryIO | io.BufferedIOBase, limit: int, name: object, remedy: str = "") -> bytes:
+    """A pipe or a compressed stream states no size and may never end, so it is counted as it comes."""
+    held = io.BytesIO()
+    while chunk := stream.read(_CHUNK_BYTES):
+        expect_size(held.tell() + len(chunk), limit, name, remedy)
+        held.write(chunk)
+    return held.getvalue()
+
+
+def read_bytes(path: Path, limit: int = TEXT_LIMIT, name: str = "", remedy: str = "") -> bytes:
+    with path.open("rb") as file:
+        expect_size(os.fstat(file.fileno()).st_size, limit, name or path, remedy)
+        return read_stream(file, limit, name or path, remedy)
+
+
 def read_text(path: Path) -> str:
-    data = path.read_bytes()
+    return decode(read_bytes(path), path)
+
+
+def decode(data: bytes, path: Path) -> str:
     try:
         text = data.decode(wide_encoding(data) or "utf-8-sig")
     except UnicodeDecodeError as error:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from opsmith._files import read_bytes
 from opsmith._native import PACKAGE_FOLDER, core
 from opsmith._operators import operator_of
 from opsmith._paths import spec_path
@@ -40,7 +41,7 @@ def spec_if_any(operator: core.Operator, source: str = "") -> Spec | None:
 
 def run_file(path: Path) -> types.ModuleType:
     """A user's Python file as a module. It runs again only when its content has changed."""
-    return _run(path.resolve(), path.read_bytes())
+    return _run(path.resolve(), read_bytes(path))
 
 
 def call_with(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:

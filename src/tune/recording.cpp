@@ -22,6 +22,7 @@ namespace {
 
 constexpr std::string_view kTitle = "# Problems recorded by Opsmith, for `opsmith tune` and `opsmith bench`.";
 constexpr std::string_view kVersion = "\nversion = 1\n";
+constexpr uintmax_t kLargestFile = 64 << 20;  // as for reading a workload file
 
 std::string toml_string(std::string_view text) {
   std::string quoted = "\"";
@@ -108,6 +109,10 @@ void append(const std::string& path, std::string_view entry) {
          ": it is not a plain file");
   flock(file, LOCK_EX);  // where there are no locks, the worst is a repeated entry
 
+  std::error_code gone;
+  const uintmax_t size = std::filesystem::file_size(path, gone);
+  expect(gone || size + entry.size() <= kLargestFile, "can't record problems in ", path,
+         ": it would be over the limit of ", kLargestFile >> 20, " MiB, so choose another file");
   std::ifstream reader(path, std::ios::binary);
   const std::string held(std::istreambuf_iterator<char>(reader), {});
   expect(held.empty() || held.starts_with(kTitle), "can't record problems in ", path,

@@ -77,7 +77,7 @@ def read(path: Path) -> Record:
                 f"its version is {fields['version']!r}, but this Opsmith reads version {VERSION}"
             )
         record: Record = _typed(fields, Record, "record")
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is not a benchmark record that can be read: {error}") from None
     return record
 

@@ -10,6 +10,7 @@ from opsmith._cli.options import JsonOption, console, print_json
 from opsmith._inspect.diff import compare
 from opsmith._inspect.render import render_changes, render_inspection
 from opsmith._inspect.results import FORMAT_VERSION, Finding, Inspection
+from opsmith._inspect.targets import read_listing
 from opsmith._native import core
 
 _TARGET_HELP = (
@@ -41,7 +42,7 @@ def inspect(
     failing = _failing_kinds(fail_on or ["any"])
 
     def read(name: str) -> Inspection:
-        source = sys.stdin.buffer.read() if name == "-" else name
+        source = read_listing(sys.stdin.buffer, "standard input") if name == "-" else name
         try:
             result = _inspect.inspect(
                 source, kernel=kernel, arch=arch, threads=threads, dynamic_shared=dynamic_shared

@@ -27,6 +27,8 @@ from opsmith._tune.extended import Entrants, enter
 from opsmith._tune.jobs import Job, Result
 from opsmith._tune.team import Team, assemble
 
+_EXPORT_LIMIT = 256 << 20
+
 
 def tune(
     target: Annotated[
@@ -187,10 +189,11 @@ def _merge(path: Path) -> dict[str, object]:
 
 
 def _export_bytes(path: Path) -> bytes:
+    data = _files.read_bytes(path, _EXPORT_LIMIT, remedy="split it between lines, and merge each part")
     try:
-        return _files.read_text(path).encode()
+        return _files.decode(data, path).encode()
     except ValueError:  # an export is ASCII, so this is damage, which must cost only the lines that it is in
-        return path.read_bytes()
+        return data
 
 
 def _export(path: Path) -> int:

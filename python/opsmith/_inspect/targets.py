@@ -7,12 +7,15 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from types import ModuleType
-from typing import Any
+from typing import Any, BinaryIO
 
-from opsmith import _targets
+from opsmith import _files, _targets
 from opsmith._inspect import binaries
 from opsmith._jit import toolchain
 from opsmith._native import PACKAGE_FOLDER, core
+
+_LISTING_LIMIT = 256 << 20
+_TOO_LONG = "give only the functions that matter, or the library and `--kernel`"
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,13 @@ def _from_path(path: Path, kernel: str | None, arch: str | None) -> Target:
         head = file.read(20)
         if binaries.is_binary(head) and not binaries.is_cubin(head) and path.is_file():
             return Target(str(path), list(map(Code, binaries.fatbins_in(path))))
-        return Target(str(path), _from_bytes(head + file.read()))
+        _files.expect_size(path.stat().st_size, _LISTING_LIMIT, path, _TOO_LONG)
+        return Target(str(path), _from_bytes(head + read_listing(file, path)))
+
+
+def read_listing(stream: BinaryIO, name: object) -> bytes:
+    """Or a cubin."""
+    return _files.read_stream(stream, _LISTING_LIMIT, name, _TOO_LONG)
 
 
 def _from_operators(target: object, kernel: str | None) -> Target:
@@ -176,7 +185,7 @@ def _compile(source: Path, arch: str | None) -> Code:
         original = str(source.resolve()).replace("\\", "\\\\").replace('"', '\\"')
         marker = f'#line 1 "{original}"\n' if source.suffix == ".cu" else ""
         copy = folder / f"source{source.suffix}"
-        copy.write_text(marker + _decode(source.read_bytes()), encoding="utf-8")
+        copy.write_text(marker + _decode(_files.read_bytes(source)), encoding="utf-8")
         log = binaries.run_tool("nvcc", *flags, *includes, copy.name, "-o", "code.cubin", cwd=folder).stderr
         return Code((folder / "code.cubin").read_bytes(), compiler_log=log)
 

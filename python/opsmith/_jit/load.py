@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from opsmith._files import expect_size
 from opsmith._jit.compiler import BuildError, build
 from opsmith._jit.progress import Progress
 from opsmith._jit.recipe import Recipe, StrPath, make_recipe
@@ -15,6 +16,7 @@ from opsmith._native import core
 from opsmith._paths import cache_folder
 
 _ATTEMPTS = 3
+_LIBRARY_LIMIT = 1 << 30  # the cache reads a library whole
 
 
 class Function:
@@ -75,6 +77,7 @@ def binary_of(path: StrPath, options: tuple[Any, ...] = ({}, (), (), (), (), Non
     if source.suffix == ".so" and source.is_file():
         if any(options):
             raise ValueError(f"{source} is already built, so it takes no build options")
+        expect_size(source.stat().st_size, _LIBRARY_LIMIT, source)
         return _cached_copy(source)
     return _cached_build(make_recipe(source, *options))
 

@@ -70,7 +70,7 @@ def _toml(value: Any) -> str:
 def _at(place: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"{place}: {error}") from None
 
 

@@ -7,21 +7,29 @@ from opsmith.sparse._files.source import Source
 from opsmith.sparse._matrix import Matrix
 
 LIMIT = 2**27
+MAX_BYTES = 2**31
 
 
 def load(
-    path: str | os.PathLike[str], *, device: object = None, dtype: object = None, limit: int = LIMIT
+    path: str | os.PathLike[str],
+    *,
+    device: object = None,
+    dtype: object = None,
+    limit: int = LIMIT,
+    max_bytes: int = MAX_BYTES,
 ) -> Matrix:
     """Reads Matrix Market, .smtx, SciPy's .npz or an edge list, plain or gzipped.
 
     The values are a NumPy array: float32 ones if the file has none, and otherwise float64, unless `dtype` or
     an .npz says otherwise. `limit` is the most rows or columns that a file may ask for, since even empty
-    ones take memory. A file that is damaged or inconsistent raises ValueError.
+    ones take memory. `max_bytes` bounds its size, both as stored and once inflated. A file that is past
+    either, damaged or inconsistent raises ValueError.
     """
-    if not isinstance(limit, int) or limit < 0:
-        raise ValueError(f"limit is {limit!r}, but must be an integer of at least 0")
+    for name, value in (("limit", limit), ("max_bytes", max_bytes)):
+        if not isinstance(value, int) or value < 0:
+            raise ValueError(f"{name} is {value!r}, but must be an integer of at least 0")
     try:
-        matrix = _read(Source(Path(path), limit))
+        matrix = _read(Source(Path(path), limit, max_bytes))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
     return matrix.to(device, dtype)

@@ -15,7 +15,9 @@ from opsmith.sparse._matrix import Matrix, matrix
 def read(source: Source) -> Matrix:
     content = source.content()
     try:
-        _expect_whole_arrays(zipfile.ZipFile(io.BytesIO(content)))
+        archive = zipfile.ZipFile(io.BytesIO(content))
+        source.expect_inflated_size(sum(member.file_size for member in archive.infolist()))
+        _expect_whole_arrays(archive)
         with numpy.load(io.BytesIO(content)) as arrays:
             if not {"format", "shape", "data"} <= set(arrays):
                 raise ValueError(f"it has the arrays {', '.join(arrays)}, so save_npz didn't write it")

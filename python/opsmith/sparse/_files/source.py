@@ -6,16 +6,18 @@ import io
 import zlib
 from pathlib import Path
 
-from opsmith._files import wide_encoding
+from opsmith._files import expect_size, read_bytes, read_stream, wide_encoding
 
 _START_BYTES = 1 << 20
 _MOST_INFLATION = 1032  # of deflate
 _MOST_ENTRIES = 2**31 - 1
+_TOO_LARGE = "if that is right, raise `max_bytes`"
 
 
 class Source:
-    def __init__(self, path: Path, limit: int) -> None:
-        self._raw, self._limit = path.read_bytes(), limit
+    def __init__(self, path: Path, limit: int, max_bytes: int) -> None:
+        self._limit, self._max_bytes = limit, max_bytes
+        self._raw = read_bytes(path, max_bytes, "its size", _TOO_LARGE)
         self._gzipped = self._raw.startswith(b"\x1f\x8b")
         self.suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         #: Enough to hold a header, so that a hopeless one is refused before the rest is inflated.
@@ -27,7 +29,10 @@ class Source:
         if not self._gzipped:
             return self._raw[:count]
         try:
-            return gzip.GzipFile(fileobj=io.BytesIO(self._raw)).read(count)
+            stream = gzip.GzipFile(fileobj=io.BytesIO(self._raw))
+            if count is None:
+                return read_stream(stream, self._max_bytes, "its inflated size", _TOO_LARGE)
+            return stream.read(count)
         except EOFError:
             raise ValueError("it is cut off: its gzip stream ends early") from None
         except (gzip.BadGzipFile, zlib.error) as error:
@@ -50,6 +55,9 @@ class Source:
                 f"{what} {rows} rows and {columns} columns, over the limit of {self._limit}: "
                 "if that is right, raise `limit`"
             )
+
+    def expect_inflated_size(self, size: int) -> None:
+        expect_size(size, self._max_bytes, "its inflated size", _TOO_LARGE)
 
     def expect_room(self, entries: int, numbers: int) -> None:
         """Each number takes at least a digit and a space."""
