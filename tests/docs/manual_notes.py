@@ -1,0 +1,131 @@
+"""What each page's examples need besides themselves, and why some aren't run.
+
+A note is about each example whose text holds its words.
+"""
+
+import shlex
+import sys
+from dataclasses import dataclass, field
+
+from manual import ROOT
+
+
+@dataclass(frozen=True)
+class Notes:
+    #: Python that first does what the page's prose tells its reader to do, or takes them to have done.
+    before: dict[str, str] = field(default_factory=dict)
+    #: Replacements for the run without a GPU, whose kernels are slow. A GPU runs the text as it stands.
+    on_cpu: dict[str, str] = field(default_factory=dict)
+    #: With the reason.
+    needs_gpu: dict[str, str] = field(default_factory=dict)
+    needs_hopper: bool = False
+    #: With the reason. Their syntax and options are still checked.
+    not_run: dict[str, str] = field(default_factory=dict)
+    #: Commands that must exit with 1.
+    finds_a_fault: tuple[str, ...] = ()
+
+
+def shell(*commands):
+    return f"import subprocess; subprocess.run({' && '.join(commands)!r}, shell=True, check=True)\n"
+
+
+def copy(source, name):
+    return f"import shutil; shutil.copy({str(ROOT / source)!r}, {name!r})\n"
+
+
+def record(call):
+    """In a program of its own."""
+    return shell(f"OPSMITH_RECORD=problems.toml {shlex.join([sys.executable, '-c', call])}")
+
+
+ON_CPU = {'"cuda"': '"cpu"'}
+SMALL = {"4096": "32"}
+NEW_OPERATOR = (
+    'from opsmith._cli import app; app(["new", "my_op", "--template", "cuda"], standalone_mode=False)'
+)
+EXPORT = 'from opsmith._cli import app; app(["tune", "--export", "winners.jsonl"], standalone_mode=False)'
+CALL_MATMUL = 'import numpy, opsmith; opsmith.matmul(*numpy.ones((2, 64, 64), "float32"))'
+CALL_RMS_NORM = 'import numpy, opsmith; opsmith.load("rms_norm").rms_norm(*numpy.ones((2, 64), "float32"))'
+INSTALL_THE_WHEEL = """
+import glob, sys, zipfile
+zipfile.ZipFile(*glob.glob("dist/*.whl")).extractall("site")
+sys.path.insert(0, "site")
+"""
+SAVE_A_GRAPH = """
+import gzip, scipy.io, scipy.sparse
+with gzip.open("cora.mtx.gz", "wb") as file:
+    scipy.io.mmwrite(file, scipy.sparse.random_array((40, 40), density=0.1, rng=0))
+"""
+WHOLE_WORKLOAD = {"workloads.toml": "it takes minutes on a GPU, where scripts/run_bundle.sh runs that file"}
+
+NOTES = {
+    "README": Notes(on_cpu=ON_CPU | SMALL | {"3072": "24", "--template cuda": "--template cpu"}),
+    "benchmarking": Notes(
+        before={
+            "bench my_op/": NEW_OPERATOR,
+            "--against": shell("mkdir old", "cp my_op/my_op.cu old", "mv my_op/* .", "mv spec.py my_op.py"),
+            "--compare": shell(*(f"cp benchmarks/results/h100-matmul.json {x}.json" for x in ("old", "new"))),
+        },
+        on_cpu=ON_CPU | SMALL | {"cute": "cpu", "my_op.cu": "my_op.cpp", "--html": "--shape 8x8x8 --html"},
+        not_run=WHOLE_WORKLOAD,
+    ),
+    "checking": Notes(
+        before={
+            "check my_op/": NEW_OPERATOR,
+            "gemm.py": shell("echo 'def my_matmul(a, b): return a @ b' > gemm.py"),
+        },
+        on_cpu=ON_CPU | {"bfloat16": "float32", "--like matmul": "--like matmul --shape 30x4x5"},
+        not_run={"check matmul": "tests/test_kernels.py makes that check, a kernel at a time"},
+    ),
+    "convolution": Notes(
+        on_cpu={"64x64x56x56x128x3": "1x4x8x8x8x3"},
+        needs_gpu={"cuda.depthwise": "it names a GPU kernel"},
+    ),
+    "epilogues": Notes(needs_gpu={"fused_epilogue": "it has no cpu kernel"}, needs_hopper=True),
+    "extended": Notes(
+        not_run={"--extended": "it compiles for minutes; tests/tuning/test_extended.py covers the option"}
+    ),
+    "inspect": Notes(
+        not_run={"libfoo.so": "it would repeat the library that tests/inspect builds"},
+        finds_a_fault=("faulty_dead_store",),
+    ),
+    "loading": Notes(on_cpu=ON_CPU),
+    "models": Notes(
+        before={"my_gemm": copy("tests/models/own_kernels.cpp", "my_gemm.cpp")},
+        on_cpu={"my_gemm.cu": "my_gemm.cpp"},
+    ),
+    "performance": Notes(not_run=WHOLE_WORKLOAD),
+    "profile": Notes(not_run={"opsmith profile": "it needs the right to read a GPU's counters"}),
+    "pruning": Notes(
+        before={
+            "masks = {": "import torch, opsmith; from torch import nn\n"
+            "first, second = torch.rand(2048, 512) < 0.1, torch.rand(512, 2048) < 0.1"
+        }
+    ),
+    "shipping": Notes(
+        before={
+            "opsmith tune": shell("mv examples/rms_norm .") + record(CALL_RMS_NORM),
+            "import rms_norm": INSTALL_THE_WHEEL + "import torch; x, weight = torch.ones(2, 64)",
+        },
+    ),
+    "sparse": Notes(
+        before={"check spmm": SAVE_A_GRAPH},
+        needs_gpu={"--kernel cuda.hyb": "it names a GPU kernel"},
+        not_run=WHOLE_WORKLOAD,
+    ),
+    "specs": Notes(on_cpu={"512x64x256": "51x6x25"}),
+    "tuning": Notes(
+        before={"tune problems.toml": record(CALL_MATMUL), "--merge": EXPORT},
+        on_cpu=ON_CPU | SMALL,
+    ),
+    "tutorial": Notes(
+        before={
+            "check add_relu": shell(
+                "sed -i.right 's/i >= count/i > count/; s/i < count/i <= count/' add_relu/add_relu.cu"
+            ),
+            "spec = Spec(": shell("mv add_relu/add_relu.cu.right add_relu/add_relu.cu"),
+        },
+        on_cpu=ON_CPU | {"new add_relu": "new add_relu --template cpu", "add_relu.cu": "add_relu.cpp"},
+        finds_a_fault=("check add_relu",),
+    ),
+}
