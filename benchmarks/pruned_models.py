@@ -102,7 +102,7 @@ class Row:
 
 
 def prune(model: nn.Module, pruning: str) -> dict[str, Attribute]:
-    """Masks its linear layers and 1×1 convolutions. What is kept is scaled up, so that signals don't die out."""
+    """Masks its linear layers and 1×1 convolutions. What is kept is scaled up, or signals would die."""
     masks = {}
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1)):

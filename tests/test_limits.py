@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import numpy
@@ -14,6 +15,7 @@ import scipy.sparse
 import torch
 
 import opsmith
+import opsmith.spec
 from opsmith._cli import app
 from opsmith._native import core
 
@@ -87,6 +89,14 @@ def plan_with_a_swollen_entry():
 
 MARKET = b"%%MatrixMarket matrix coordinate pattern general\n"
 INDICES = torch.zeros(1, dtype=torch.int32)
+
+
+def swollen_model():
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.writestr("header.json", bytes(64 * MIB + 1))
+    return "a.zip"
+
+
 EXCESSES = {
     "Dimensions of a tensor": [
         lambda: opsmith.matmul(ones(*[1] * 17), ones(1, 1)),
@@ -105,6 +115,7 @@ EXCESSES = {
     "Rows or columns of a sparse matrix": [
         lambda: opsmith.sparse.coo(INDICES, INDICES, ones(1), (2**31, 1)),
         lambda: opsmith.sparse.coo(INDICES, INDICES, ones(1), (1, 2**31)),
+        lambda: opsmith.spec.sparse(f"generated:nodes={2**31}:edges=9:max_degree=1"),
     ],
     "Entries of a sparse matrix": [
         lambda: opsmith.sparse.coo(*[INDICES.expand(2**31)] * 2, ones(2**31), (1, 1))
@@ -120,6 +131,8 @@ EXCESSES = {
         lambda: opsmith.sparse.load(file("a.gz", gzip.compress(b"0 1\n" * MIB)), max_bytes=2 * MIB),
         lambda: opsmith.sparse.load(file("a.npz", npz_of_zeros(MIB // 4)), max_bytes=2 * MIB),
     ],
+    "Elements of a generated mask": [lambda: opsmith.spec.sparse("generated:window:length=32769:reach=1")],
+    "Header of a saved model": [lambda: opsmith.sparse.load_model(torch.nn.ReLU(), swollen_model())],
     "Source file": [lambda: opsmith.load(past(64, "a.cpp")), lambda: opsmith.inspect(past(64, "a.cu"))],
     "Spec or other Python file": [lambda: opsmith.check(past(64, "a.py") + ":f", like="matmul")],
     "Built library, for `load`": [lambda: opsmith.load(past(1024, "a.so"))],

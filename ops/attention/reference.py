@@ -54,7 +54,7 @@ def _weights(q: Tensor, k: Tensor, mask: Matrix, scale: float | None) -> Iterato
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Matrix, scale: float | None = None) -> Tensor:
     values = widened(v).flatten(0, 1)
     parts = [weights @ values[heads] for heads, weights in _weights(q, k, mask, scale)]
-    return torch.cat(parts).unflatten(0, q.shape[:2]).to(q.dtype)
+    return torch.cat(parts).view(*q.shape[:-1], v.shape[-1]).to(q.dtype)
 
 
 def attention_scale(q: Tensor, k: Tensor, v: Tensor, mask: Matrix, scale: float | None = None) -> ErrorScale:

@@ -1,4 +1,4 @@
-"""A pruned layer in PyTorch, what its rounding errors are proportional to, and PyTorch's quickest ways to it."""
+"""A pruned layer in PyTorch: its meaning, the scale of its rounding errors, and the quickest ways to it."""
 
 import functools
 from collections.abc import Callable
@@ -22,11 +22,13 @@ def _through(convert: Callable[[Matrix], Tensor]) -> Callable[..., Tensor]:
         residual: Tensor | None = None,
     ) -> Tensor:
         weight = convert(W)
-        fuses = bias is None or bias.shape == W.shape[:1]
-        result = functional.linear(
-            x.to(weight.dtype), weight, bias.to(weight.dtype) if fuses and bias is not None else None
-        )
-        result = ACTIVATIONS[activation](result if fuses else result + bias)
+        if bias is None or bias.shape == W.shape[:1]:
+            result = functional.linear(
+                x.to(weight.dtype), weight, bias if bias is None else bias.to(weight.dtype)
+            )
+        else:
+            result = functional.linear(x.to(weight.dtype), weight) + bias
+        result = ACTIVATIONS[activation](result)
         return (result if residual is None else result + residual).to(x.dtype)
 
     return layer

@@ -96,12 +96,6 @@ NOTES = {
     ),
     "performance": Notes(not_run=WHOLE_WORKLOAD),
     "profile": Notes(not_run={"opsmith profile": "it needs the right to read a GPU's counters"}),
-    "pruning": Notes(
-        before={
-            "masks = {": "import torch, opsmith; from torch import nn\n"
-            "first, second = torch.rand(2048, 512) < 0.1, torch.rand(512, 2048) < 0.1"
-        }
-    ),
     "shipping": Notes(
         before={
             "opsmith tune": shell("mv examples/rms_norm .") + record(CALL_RMS_NORM),

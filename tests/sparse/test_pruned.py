@@ -92,7 +92,8 @@ def test_autocast_and_out(device, route):
     with torch.autocast(device, torch.bfloat16):
         narrow = ops.sparse.linear(x, W, bias)
     assert narrow.dtype == torch.bfloat16 and (narrow - truth).norm() < 0.01 * truth.norm()
-    assert ops.sparse.linear(x, W, bias, out=(out := torch.empty_like(truth))) is out
+    out = torch.empty_like(truth)
+    assert ops.sparse.linear(x, W, bias, out=out) is out
     torch.testing.assert_close(out, truth, rtol=1e-4, atol=1e-4)
 
 

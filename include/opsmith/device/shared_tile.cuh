@@ -28,7 +28,7 @@ struct SharedTile {
   template <int kThreads>
   __device__ void fetch(const uint16_t* corner, int64_t leading, int64_t rows, int64_t columns) const {
     constexpr int kRowsAtOnce = kThreads / kChunks;
-    static_assert(kRows % kRowsAtOnce == 0);
+    static_assert(kRows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
     using Copy = cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>;
     const int first_row = threadIdx.x / kChunks;
     const int column = threadIdx.x % kChunks * 8;
@@ -38,12 +38,12 @@ struct SharedTile {
     for (int down = 0; down < kRows; down += kRowsAtOnce, from += kRowsAtOnce * leading) {
       const bool inside = first_row + down < rows_here;
       Copy::copy(*reinterpret_cast<const cute::uint128_t*>(inside ? from : corner),
-                 chunk(first_row + down, column), inside);
+                 (&chunk(first_row, column))[down * kChunks], inside);
     }
   }
 
-  /// A warp reads 16 × 16 elements as `mma_sync`'s a. As its b, to[0] and to[2] are the first eight rows, and
-  /// to[1] and to[3] the others.
+  /// A warp reads an aligned 16 × 16 elements as `mma_sync`'s a. As its b, to[0] and to[2] are the first
+  /// eight rows, and to[1] and to[3] the others.
   __device__ void read(int row, int column, uint32_t (&to)[4]) const {
     cute::SM75_U32x4_LDSM_N::copy(lane_chunk(row, column), to[0], to[1], to[2], to[3]);
   }
@@ -54,13 +54,16 @@ struct SharedTile {
   }
 
  private:
+  /// The permutation repeats every 8 rows and 64 columns. Added on, those become constants in the
+  /// instruction, where they would each take a register.
   __device__ const cute::uint128_t& lane_chunk(int row, int column) const {
-    return chunk(row + threadIdx.x % 16, column + threadIdx.x % 32 / 16 * 8);
+    return (
+        &chunk(threadIdx.x % 16, column % 64 + threadIdx.x % 32 / 16 * 8))[row * kChunks + column / 64 * 8];
   }
 };
 
 /// Takes a block through `count` steps, fetching `kStages - 1` of them ahead. `fetch(step, stage)` starts a
-/// step's copies, and `use(stage)` reads them. On return, no thread reads the stages.
+/// step's copies, and `use(step, stage)` reads them. On return, no thread reads the stages.
 template <int kStages, class Fetch, class Use>
 __device__ void run_stages(int count, const Fetch& fetch, const Use& use) {
   const auto start = [&](int step) {
@@ -74,7 +77,7 @@ __device__ void run_stages(int count, const Fetch& fetch, const Use& use) {
     cute::cp_async_wait<kStages - 2>();
     __syncthreads();
     start(step + kStages - 1);  // into the stage that every warp has just finished with
-    use(step % kStages);
+    use(step, step % kStages);
   }
   __syncthreads();
 }

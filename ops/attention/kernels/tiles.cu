@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kKeys = 64;  // of a tile
 constexpr int kThreads = 128;
+constexpr int kStages = 2;
 constexpr int kWidest = 128;
 
 template <class Combine>
@@ -27,8 +28,9 @@ struct WarpRows {
   static constexpr int kHeight = 4 * 16 * kSlices;
   using Queries = device::SharedTile<kHeight, kDim>;
   using Keys = device::SharedTile<kKeys, kDim>;
-  using Scores = float[kSlices][kKeys / 8][4];
-  using Masks = uint64_t[kSlices][2];
+  /// The keys that are scored at once: half a tile's, where the sums leave no registers for more.
+  static constexpr int kRun = kSlices * kDim > 128 ? kKeys / 2 : kKeys;
+  using Scores = float[kSlices][kRun / 8][4];
 
   float sums[kSlices][kDim / 8][4] = {};
   float peaks[kSlices][2];
@@ -42,16 +44,16 @@ struct WarpRows {
   static __device__ int top(int slice) { return (threadIdx.x / 32 * kSlices + slice) * 16; }
   static __device__ int row(int slice, int half) { return top(slice) + threadIdx.x % 32 / 4 + 8 * half; }
 
-  static __device__ void score(Queries queries, Keys keys, Scores& scores) {
+  static __device__ void score(Queries queries, Keys keys, int first, Scores& scores) {
 #pragma unroll
     for (int column = 0; column < kDim; column += 16) {
       uint32_t a[kSlices][4];
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) queries.read(top(slice), column, a[slice]);
 #pragma unroll
-      for (int group = 0; group < kKeys / 8; group += 2) {
+      for (int group = 0; group < kRun / 8; group += 2) {
         uint32_t b[4];
-        keys.read(8 * group, column, b);
+        keys.read(first + 8 * group, column, b);
 #pragma unroll
         for (int slice = 0; slice < kSlices; ++slice) {
           device::mma_sync<T>(scores[slice][group], a[slice], b[0], b[2]);
@@ -61,12 +63,12 @@ struct WarpRows {
     }
   }
 
-  static __device__ void hide(const Masks& masks, Scores& scores) {
+  static __device__ void hide(const uint64_t* masks, int first, Scores& scores) {
 #pragma unroll
     for (int i = 0; i < 2 * kSlices; ++i) {
-      const uint64_t own = masks[i / 2][i % 2] >> threadIdx.x % 4 * 2;
+      const uint64_t own = masks[row(i / 2, i % 2)] >> (first + threadIdx.x % 4 * 2);
 #pragma unroll
-      for (int j = 0; j < kKeys / 4; ++j) {
+      for (int j = 0; j < kRun / 4; ++j) {
         if (!(own >> (j / 2 * 8 + j % 2) & 1)) scores[i / 2][j / 2][i % 2 * 2 + j % 2] = -INFINITY;
       }
     }
@@ -80,7 +82,7 @@ struct WarpRows {
       const int half = i % 2;
       float peak = peaks[slice][half];
 #pragma unroll
-      for (int j = 0; j < kKeys / 4; ++j) peak = fmaxf(peak, scores[slice][j / 2][2 * half + j % 2]);
+      for (int j = 0; j < kRun / 4; ++j) peak = fmaxf(peak, scores[slice][j / 2][2 * half + j % 2]);
       peak = across_quad(peak, [](float a, float b) { return fmaxf(a, b); });
       const float base = peak == -INFINITY ? 0 : peak;  // of a row that has met no key yet
       const float decay = device::quick_exp2((peaks[slice][half] - base) * scale_log2);
@@ -89,7 +91,7 @@ struct WarpRows {
 #pragma unroll
       for (int j = 0; j < kDim / 4; ++j) sums[slice][j / 2][2 * half + j % 2] *= decay;
 #pragma unroll
-      for (int j = 0; j < kKeys / 4; ++j) {
+      for (int j = 0; j < kRun / 4; ++j) {
         float& score = scores[slice][j / 2][2 * half + j % 2];
         score = device::quick_exp2((score - base) * scale_log2);
         totals[slice][half] += score;
@@ -98,9 +100,9 @@ struct WarpRows {
   }
 
   /// Two groups of sums lie in a thread just as one MMA's first operand must.
-  __device__ void add_values(const Scores& weights, Keys values) {
+  __device__ void add_values(const Scores& weights, Keys values, int first) {
 #pragma unroll
-    for (int key = 0; key < kKeys; key += 16) {
+    for (int key = 0; key < kRun; key += 16) {
       uint32_t a[kSlices][4];
 #pragma unroll
       for (int i = 0; i < 4 * kSlices; ++i) {
@@ -110,7 +112,7 @@ struct WarpRows {
 #pragma unroll
       for (int group = 0; group < kDim / 8; group += 2) {
         uint32_t b[4];
-        values.read_transposed(key, 8 * group, b);
+        values.read_transposed(first + key, 8 * group, b);
 #pragma unroll
         for (int slice = 0; slice < kSlices; ++slice) {
           device::mma_sync<T>(sums[slice][group], a[slice], b[0], b[1]);
@@ -120,10 +122,25 @@ struct WarpRows {
     }
   }
 
+  /// Takes in one tile of keys and values, but for the runs of it that none of the warp's queries see.
+  __device__ void attend(Queries queries, Keys keys, Keys values, const uint64_t* masks, float scale_log2) {
+    constexpr uint64_t kWholeRun = ~uint64_t{0} >> (kKeys - kRun);
+    const uint64_t one_row = masks[top(0) + threadIdx.x % (16 * kSlices)];
+#pragma unroll 1
+    for (int first = 0; first < kKeys; first += kRun) {
+      const uint64_t seen = one_row >> first & kWholeRun;
+      if (!__any_sync(~0u, seen != 0)) continue;
+      Scores scores = {};
+      score(queries, keys, first, scores);
+      if (__any_sync(~0u, seen != kWholeRun)) hide(masks, first, scores);
+      weigh(scores, scale_log2);
+      add_values(scores, values, first);
+    }
+  }
+
   /// By way of the warp's own rows of the queries, so that memory gets whole chunks.
   __device__ void store(Queries staging, const Dense& out, int64_t first_row, const Attention& call) const {
     const int lane = threadIdx.x % 32;
-    __syncwarp();
 #pragma unroll
     for (int i = 0; i < 2 * kSlices; ++i) {
       const float total = across_quad(totals[i / 2][i % 2], [](float a, float b) { return a + b; });
@@ -153,56 +170,34 @@ __global__ __launch_bounds__(kThreads, 2) void attend(const __grid_constant__ At
   using Rows = WarpRows<T, kDim, kSlices>;
   extern __shared__ __align__(128) char shared[];
   const typename Rows::Queries queries{shared};
-  const typename Rows::Keys keys{queries.data + queries.kBytes};
-  const typename Rows::Keys values{keys.data + keys.kBytes};
+  const auto operand = [&](int stage, int which) {
+    return typename Rows::Keys{shared + Rows::Queries::kBytes + (2 * stage + which) * Rows::Keys::kBytes};
+  };
   // A head's bands run together, so that L2 holds its keys and values.
   const int64_t head = blockIdx.x / tiles.band_count;
   const Dense k = call.matrix<T>(call.k, head);
   const Dense v = call.matrix<T>(call.v, head);
-  const auto fetch = [](auto tile, const Dense& from, int64_t first, int64_t rows, int64_t columns) {
+  const auto copy = [](auto tile, const Dense& from, int64_t first, int64_t rows, int64_t columns) {
     tile.template fetch<kThreads>(&from.at<uint16_t>(first, 0), from.row_stride, rows - first, columns);
-    cute::cp_async_fence();
-  };
-  const auto await_copies = [] {
-    cute::cp_async_wait<0>();
-    __syncthreads();
   };
   const auto scale_log2 = static_cast<float>(call.scale * M_LOG2E);
   device::await_previous_kernel();
 
   const int band = tiles.longest_first[blockIdx.x % tiles.band_count];
   const int64_t first_row = int64_t{band} * Rows::kHeight;
-  const int end = tiles.offsets[band + 1];
-  int tile = tiles.offsets[band];
-  int left = tiles.lefts[tile];
-  fetch(queries, call.matrix<T>(call.q, head), first_row, call.queries, call.depth);
-  fetch(keys, k, left, call.keys, call.depth);
+  const int first_tile = tiles.offsets[band];
+  copy(queries, call.matrix<T>(call.q, head), first_row, call.queries, call.depth);
   Rows rows;
-#pragma unroll 1
-  for (; tile < end; ++tile) {
-    typename Rows::Masks masks;
-    uint64_t some = 0, all = ~uint64_t{0};
-#pragma unroll
-    for (int i = 0; i < 2 * kSlices; ++i) {
-      masks[i / 2][i % 2] = tiles.masks[int64_t{tile} * Rows::kHeight + Rows::row(i / 2, i % 2)];
-      some |= masks[i / 2][i % 2];
-      all &= masks[i / 2][i % 2];
-    }
-    const int next = tiles.lefts[min(tile + 1, end - 1)];
-
-    // Values arrive while the keys are used, and the next keys while the values are.
-    await_copies();
-    fetch(values, v, left, call.keys, call.width);
-    const bool has_work = __any_sync(~0u, some != 0);
-    typename Rows::Scores scores = {};
-    if (has_work) Rows::score(queries, keys, scores);
-    if (has_work && ~all != 0) Rows::hide(masks, scores);
-    await_copies();
-    if (tile + 1 < end) fetch(keys, k, left = next, call.keys, call.depth);
-    if (!has_work) continue;
-    rows.weigh(scores, scale_log2);
-    rows.add_values(scores, values);
-  }
+  const auto fetch = [&](int step, int stage) {
+    const int left = tiles.lefts[first_tile + step];
+    copy(operand(stage, 0), k, left, call.keys, call.depth);
+    copy(operand(stage, 1), v, left, call.keys, call.width);
+  };
+  const auto use = [&](int step, int stage) {
+    const uint64_t* masks = tiles.masks + int64_t{first_tile + step} * Rows::kHeight;
+    rows.attend(queries, operand(stage, 0), operand(stage, 1), masks, scale_log2);
+  };
+  device::run_stages<kStages>(tiles.offsets[band + 1] - first_tile, fetch, use);
   rows.store(queries, call.matrix<T>(call.out, head), first_row, call);
 }
 
@@ -250,7 +245,7 @@ class AttentionByTiles : public Plan {
   void run(const Context& context, const Call& call) const override {
     const Attention attention(call);
     const TilesView& view = tiles(context, call);
-    const int shared_bytes = (cut_.height + 2 * kKeys) * dim_ * 2;
+    const int shared_bytes = (cut_.height + kStages * 2 * kKeys) * dim_ * 2;
     device::launch(context, {attention.all_heads * view.band_count, kThreads, shared_bytes}, kernel_,
                    attention, view);
   }

@@ -41,7 +41,7 @@ __global__ __launch_bounds__(kBandThreads, 2) void multiply_blocks(const __grid_
     inputs_in(stage).template fetch<kBandThreads>(call.a.at<uint16_t>({}, top) + left, call.a.row_stride,
                                                   call.m - top, call.k - left);
   };
-  const auto use = [&](int stage) {
+  const auto use = [&](int /*step*/, int stage) {
 #pragma unroll
     for (int column = 0; column < kSide; column += 16) {
       uint32_t a[Sums::kSlices][4];

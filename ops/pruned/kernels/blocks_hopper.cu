@@ -28,9 +28,8 @@ __device__ void for_each_tile(const HopperParameters& p, const TilesView& blocks
 #pragma unroll 1
   for (uint32_t first = 0, own = blockIdx.x; first + own < count;
        first += gridDim.x, own = gridDim.x - 1 - own) {
-    uint32_t rank = first + own;
-    const uint32_t slab = p.inner_batches.take_from(rank);
-    visit(static_cast<int>(slab * kRows), blocks.longest_first[rank]);
+    const uint32_t slab = (first + own) / blocks.band_count;
+    visit(static_cast<int>(slab * kRows), blocks.longest_first[first + own - slab * blocks.band_count]);
   }
 }
 
@@ -149,7 +148,6 @@ class HopperBlocks : public BlockPlan {
     const int room = problem.gpu().shared_memory_per_block - kBesideStages;
     fixed_.stages = std::min(room / stage_bytes(cut().height, cut().width), device::kMaxStages);
     fixed_.buffers = kBuffers;
-    fixed_.inner_batches = device::Divisor(ceil_div(gemm().n, cut().height));  // here, the bands of a slab
     fixed_.math = gemm().a.dtype == DType::bfloat16 ? device::Math::bf16 : device::Math::f16;
     fixed_.tma_store = true;
     fixed_.bare = gemm().bare();

@@ -45,7 +45,7 @@ __global__ __launch_bounds__(kBandThreads, 2) void multiply_two_four(const __gri
     cute::SM80_CP_ASYNC_CACHEGLOBAL<uint4>::copy(reinterpret_cast<const uint4*>(words)[threadIdx.x],
                                                  reinterpret_cast<uint4*>(places_in(stage))[threadIdx.x]);
   };
-  const auto use = [&](int stage) {
+  const auto use = [&](int /*step*/, int stage) {
     uint2 words[Sums::kSlices];
 #pragma unroll
     for (int slice = 0; slice < Sums::kSlices; ++slice)

@@ -42,7 +42,7 @@ __global__ __launch_bounds__(kThreads) void sddmm_tiles(const __grid_constant__ 
     operand(stage, 1).template fetch<kThreads>(&job.y.at<uint16_t>(left, first), job.y.row_stride,
                                                job.columns - left, job.width - first);
   };
-  const auto use = [&](int stage) {
+  const auto use = [&](int /*step*/, int stage) {
 #pragma unroll
     for (int step = 0; step < kSide; step += 16) {
       uint32_t a[2][4], b[2][4];

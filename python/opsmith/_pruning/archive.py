@@ -96,7 +96,7 @@ def _header(archive: zipfile.ZipFile) -> Any:
     if _HEADER not in archive.namelist():
         raise ValueError(f"it has no {_HEADER}, so sparse.save_model didn't write it")
     if archive.getinfo(_HEADER).file_size > _LONGEST_HEADER:
-        raise ValueError(f"its header is over {_LONGEST_HEADER >> 20} MiB")
+        raise ValueError(f"its header is over the limit of {_LONGEST_HEADER >> 20} MiB")
     header = json.loads(archive.read(_HEADER))
     if header["format"] != FORMAT:
         raise ValueError(f"its format is {header['format']!r}, and not {FORMAT!r}")

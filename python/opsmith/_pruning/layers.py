@@ -20,7 +20,8 @@ class PrunedLayer(nn.Module):
         forms = self._pruned._forms
         if self.weight is forms.weight and self.weight.device == forms.device:
             return self._pruned
-        return self._for_another_weight()
+        other: Pruned = self._for_another_weight()
+        return other
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _for_another_weight(self) -> Pruned:
@@ -38,10 +39,10 @@ class PrunedLayer(nn.Module):
         return self._pruned
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_pruned"}
+        return {name: value for name, value in vars(self).items() if name != "_pruned"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        vars(self).update(state)
         self.prepare()
 
     def extra_repr(self) -> str:
@@ -61,11 +62,12 @@ class PrunedPointwise(PrunedLayer, nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() != 4 or not input.is_contiguous(memory_format=torch.channels_last):
             return self._conv_forward(input, self.pruned.to_dense().view_as(self.weight), self.bias)
-        return linear(input.permute(0, 2, 3, 1), self.pruned, self.bias).permute(0, 3, 1, 2)
+        pixels: Tensor = linear(input.permute(0, 2, 3, 1), self.pruned, self.bias)
+        return pixels.permute(0, 3, 1, 2)
 
 
 def convert(module: nn.Module, attribute: Attribute) -> None:
-    """Makes it a pruned layer if there is one for it. A subclass may compute anything, so it is left alone."""
+    """Makes it a pruned layer if there is one for it. A subclass may compute anything, and has none."""
     kind: type[PrunedLayer]
     if type(module) in (nn.Linear, PrunedLinear):
         kind = PrunedLinear

@@ -12,7 +12,7 @@ from opsmith.sparse._attribute import Attribute
 
 
 def plain_copy(model: nn.Module) -> nn.Module:
-    """With PyTorch's own layers. What `torch.nn.utils.prune` has masked becomes zeros, under its first name."""
+    """With PyTorch's own layers, and with zeros in place of the masks of `torch.nn.utils.prune`."""
     # Its hooks leave results of autograd in the modules, and those refuse to be copied.
     attributes = (value for module in model.modules() for value in vars(module).values())
     computed = {id(x): x.detach().clone() for x in attributes if isinstance(x, Tensor) and not x.is_leaf}

@@ -47,7 +47,7 @@ def _define(
     shape: Callable[[int, Tensor], tuple[int, int]],
     gradients: Callable[..., tuple[Tensor, Tensor]],
 ) -> None:
-    """`run` gets the transpose. `gradients` gets the matrix itself, and gives those of its values and of x."""
+    """`run` gets the transpose. `gradients` gets the matrix itself, and gives those of its values and x."""
     library.define(f"{name}({_PARAMETERS}) -> Tensor")
 
     def on_device(

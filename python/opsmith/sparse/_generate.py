@@ -34,7 +34,9 @@ def generate(nodes: int, edges: int, max_degree: int, device: str) -> Matrix:
 
 
 def expect_possible(nodes: int, edges: int, max_degree: int) -> None:
-    if not (0 < max_degree <= nodes < 2**31 and max_degree <= edges <= min(nodes * max_degree, 2**31 - 1)):
+    if max(nodes, edges) >= 2**31:
+        raise ValueError(f"nodes is {nodes} and edges is {edges}, but each must be from 0 to {2**31 - 1}")
+    if not (0 < max_degree <= nodes and max_degree <= edges <= nodes * max_degree):
         raise ValueError(f"no graph has {nodes} nodes, {edges} edges and a largest degree of {max_degree}")
 
 

@@ -61,7 +61,7 @@ def named(text: str) -> Tensor:
     except (ValueError, KeyError, TypeError):
         form = "".join(f":{name}={name[0].upper()}" for name in signature.parameters)
         raise ValueError(f"{text!r} must have the form generated:{kind}{form}") from None
-    rows, columns = (settings.get(name, settings.get("length")) for name in ("rows", "columns"))
+    rows, columns = (settings.get(name, settings.get("length", 0)) for name in ("rows", "columns"))
     if (
         min(settings.values()) < 0
         or max(settings.values()) > _MOST_ELEMENTS

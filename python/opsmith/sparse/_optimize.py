@@ -60,7 +60,7 @@ def save_model(model: "torch.nn.Module", path: str | os.PathLike[str]) -> None:
 
 
 def load_model(model: Model, path: str | os.PathLike[str]) -> Model:
-    """A copy of `model` with the file's state and pruned layers. `model` gives the code, devices and dtypes."""
+    """A copy of `model`, on its devices and in its dtypes, with the file's state and pruned layers."""
     from opsmith._pruning import archive
     from opsmith._pruning.rebuild import build_in, plain_copy
 
