@@ -61,8 +61,12 @@ def largest(scores: Tensor) -> Tensor:
 
 
 def structured(weight: Tensor) -> Attribute:
-    """In each weight, the 90% of its 64×64 blocks of least mean magnitude are pruned."""
-    kept = largest(functional.avg_pool2d(weight.abs()[None], BLOCK, ceil_mode=True)[0])
+    """In each weight, the 90% of its 64×64 blocks of least mean magnitude are pruned.
+
+    A weight of under ten blocks across keeps the best of each row of them, so that no unit is cut off.
+    """
+    scores = functional.avg_pool2d(weight.abs()[None], BLOCK, ceil_mode=True)[0]
+    kept = largest(scores) if scores.shape[1] >= 10 else scores == scores.amax(1, keepdim=True)
     down, across = (torch.arange(size, device=weight.device) // BLOCK for size in weight.shape)
     return Attribute.from_mask(kept[down][:, across])
 
@@ -84,6 +88,7 @@ PRUNINGS = {kind.__name__: kind for kind in (structured, unstructured, int8)}
 class Row:
     model: str
     pruning: str
+    kept: float  #: the share of the masked weights' elements
     milliseconds: dict[str, float]
     #: The error against the masked model in float32, over that of the masked model in bfloat16.
     error: float
@@ -94,6 +99,7 @@ class Row:
         cells = [
             self.model,
             self.pruning,
+            f"{self.kept:.1%}",
             *times,
             f"{dense / self.milliseconds['opsmith']:.2f}×",
             f"{self.error:.2f}",
@@ -120,7 +126,11 @@ def measure(name: str, pruning: str, device: str, options: argparse.Namespace) -
     torch.compiler.reset()
     with torch.device(device):
         model, x = MODELS[name](options.small)
+    for parameter_name, parameter in model.named_parameters():
+        if parameter_name.endswith("bias"):  # they start as zeros, which would count as pruned
+            nn.init.normal_(parameter, std=0.02)
     masks = prune(model, pruning)
+    kept = sum(int(x.mask.sum()) for x in masks.values()) / sum(x.mask.numel() for x in masks.values())
     if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
         torch.optim.swa_utils.update_bn([x], model)
     model, narrow_x = model.bfloat16().eval(), x.bfloat16() if x.is_floating_point() else x
@@ -138,7 +148,7 @@ def measure(name: str, pruning: str, device: str, options: argparse.Namespace) -
     }
     for step in steps.values():
         step()
-    return Row(name, pruning, median_milliseconds(steps, options.rounds, device), error)
+    return Row(name, pruning, kept, median_milliseconds(steps, options.rounds, device), error)
 
 
 def main() -> None:
@@ -162,10 +172,10 @@ def main() -> None:
     machine = torch.cuda.get_device_name() if device == "cuda" else "the CPU kernels"
     prunings = options.pruning or list(PRUNINGS)
     print(f"{machine}, PyTorch {torch.__version__}. The weights are random, and nothing is trained.\n")
-    print(*(f"- {name}: {PRUNINGS[name].__doc__}" for name in prunings), sep="\n")
+    print(*(f"- {name}: {' '.join(str(PRUNINGS[name].__doc__).split())}" for name in prunings), sep="\n")
     print(
-        "\n| Model | Pruning | Eager, ms | Compiled | Opsmith | Speedup | Error over eager's |\n"
-        + "|---" * 7
+        "\n| Model | Pruning | Kept | Eager, ms | Compiled | Opsmith | Speedup | Error over eager's |\n"
+        + "|---" * 8
         + "|"
     )
     rows: list[Row] = []

@@ -2,7 +2,10 @@
 
 import copy
 import json
+import subprocess
+import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -184,3 +187,22 @@ def test_another_models_file_is_refused(saved):
     for model, message in ((other, r"2\.weight has shape \[8, 32\]"), (mlp()[:3], r"it has '3\.weight'")):
         with pytest.raises(ValueError, match=message):
             ops.sparse.load_model(model, saved[1])
+
+
+def test_the_table_of_pruned_models(tmp_path):
+    script = Path(__file__).parents[2] / "benchmarks" / "pruned_models.py"
+    options = [
+        "bert",
+        "--small",
+        "--pruning",
+        "structured",
+        "--rounds",
+        "1",
+        "--json",
+        tmp_path / "rows.json",
+    ]
+    done = subprocess.run([sys.executable, script, *options], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (row,) = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert 0.09 < row["kept"] < 0.11 and row["error"] < 2
+    assert "64×64 blocks of least mean magnitude" in done.stdout

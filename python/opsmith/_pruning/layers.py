@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from opsmith._pruning.forms import Forms
 from opsmith.sparse._attribute import Attribute
@@ -61,7 +62,7 @@ class PrunedPointwise(PrunedLayer, nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() != 4 or not input.is_contiguous(memory_format=torch.channels_last):
-            return self._conv_forward(input, self.pruned.to_dense().view_as(self.weight), self.bias)
+            return functional.conv2d(input, self.pruned.to_dense().view_as(self.weight), self.bias)
         pixels: Tensor = linear(input.permute(0, 2, 3, 1), self.pruned, self.bias)
         return pixels.permute(0, 3, 1, 2)
 
