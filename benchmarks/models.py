@@ -7,17 +7,15 @@ It needs torchvision and transformers. `--small` shrinks everything, to try it w
 import argparse
 import copy
 import json
-import random
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from whole_models import image_model, median_milliseconds, start
 
 import opsmith
 
@@ -64,19 +62,6 @@ class Gpt2(nn.Module):
 
     def forward(self, tokens: Tensor) -> Any:
         return self.model(tokens, use_cache=False).logits
-
-
-def image_model(name: str, small: bool, **options: Any) -> tuple[nn.Module, Tensor]:
-    import torchvision
-
-    model = torchvision.models.get_model(name, **options)
-    for parameter_name, parameter in model.named_parameters():
-        # These start at or near zero, which would hide the errors of all that comes before them.
-        if parameter_name.endswith(("layer_scale", "head.weight")):
-            nn.init.normal_(parameter, std=0.1)
-    size = options.get("image_size", 32 if small else 224)
-    images = torch.randn(2 if small else 128, 3, size, size)
-    return model.to(memory_format=torch.channels_last), images.to(memory_format=torch.channels_last)
 
 
 MODELS: dict[str, Callable[[bool], tuple[nn.Module, Tensor]]] = {
@@ -132,21 +117,6 @@ def errors_of(results: list[Tensor], truths: list[Tensor]) -> list[float]:
     return [float(part.norm()) for part in (distances[:1], distances[1:]) if len(part)]
 
 
-def median_milliseconds(steps: dict[str, Callable[[], object]], rounds: int, device: str) -> dict[str, float]:
-    """In shuffled turns, since the card's speed depends on what ran before."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    calls, times = 3, {name: list[float]() for name in steps}
-    for _ in range(rounds):
-        for name in random.sample(list(steps), len(steps)):
-            wait()
-            start = time.perf_counter()
-            for _ in range(calls):
-                steps[name]()
-            wait()
-            times[name].append((time.perf_counter() - start) / calls * 1e3)
-    return {name: statistics.median(each) for name, each in times.items()}
-
-
 def prepare(
     name: str, training: bool, device: str, small: bool, tune: bool
 ) -> tuple[dict[str, Callable[[], Any]], dict[str, list[float]]]:
@@ -176,21 +146,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--step", choices=["forward", "training"], action="append")
     parser.add_argument("--tune", action="store_true", help="race our kernels first")
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--small", action="store_true")
-    parser.add_argument("--json", type=Path, metavar="FILE")
-    options = parser.parse_args()
-    if unknown := set(options.models) - set(MODELS):
-        parser.error(f"{min(unknown)} is not one of {', '.join(MODELS)}")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu" and not options.small:
-        parser.error("there is no GPU, so only --small can run")
-    torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
+    options, device, machine = start(parser, MODELS)
 
-    machine = torch.cuda.get_device_name() if device == "cuda" else "the CPU kernels"
     print(f"{machine}, PyTorch {torch.__version__}, {'tuned' if options.tune else 'stored winners only'}\n")
     print("| Model | Step | Eager, ms | Inductor | Opsmith | Speed over Inductor | over eager ", end="")
     print("| Error over eager's | Inductor's |\n" + "|---" * 9 + "|")

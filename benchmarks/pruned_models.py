@@ -9,13 +9,12 @@ import copy
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from models import image_model, median_milliseconds
 from torch import Tensor, nn
 from torch.nn import functional
+from whole_models import image_model, median_milliseconds, start
 
 import opsmith
 from opsmith.sparse import Attribute
@@ -155,21 +154,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--pruning", choices=PRUNINGS, action="append")
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--small", action="store_true")
-    parser.add_argument("--json", type=Path, metavar="FILE")
-    options = parser.parse_args()
-    if unknown := set(options.models) - set(MODELS):
-        parser.error(f"{min(unknown)} is not one of {', '.join(MODELS)}")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu" and not options.small:
-        parser.error("there is no GPU, so only --small can run")
+    options, device, machine = start(parser, MODELS)
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
 
-    machine = torch.cuda.get_device_name() if device == "cuda" else "the CPU kernels"
     prunings = options.pruning or list(PRUNINGS)
     print(f"{machine}, PyTorch {torch.__version__}. The weights are random, and nothing is trained.\n")
     print(*(f"- {name}: {' '.join(str(PRUNINGS[name].__doc__).split())}" for name in prunings), sep="\n")

@@ -1,0 +1,57 @@
+"""What the benchmarks of whole models share."""
+
+import argparse
+import random
+import statistics
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def start(parser: argparse.ArgumentParser, models: Collection[str]) -> tuple[argparse.Namespace, str, str]:
+    """Reads the command line, with the common options. It also gives the device and its name."""
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(models))
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--small", action="store_true")
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    options = parser.parse_args()
+    if unknown := set(options.models) - set(models):
+        parser.error(f"{min(unknown)} is not one of {', '.join(models)}")
+    torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
+    if torch.cuda.is_available():
+        return options, "cuda", torch.cuda.get_device_name()
+    if not options.small:
+        parser.error("there is no GPU, so only --small can run")
+    return options, "cpu", "the CPU kernels"
+
+
+def image_model(name: str, small: bool, **options: Any) -> tuple[nn.Module, Tensor]:
+    import torchvision
+
+    model = torchvision.models.get_model(name, **options)
+    for parameter_name, parameter in model.named_parameters():
+        # These start at or near zero, which would hide the errors of all that comes before them.
+        if parameter_name.endswith(("layer_scale", "head.weight")):
+            nn.init.normal_(parameter, std=0.1)
+    size = options.get("image_size", 32 if small else 224)
+    images = torch.randn(2 if small else 128, 3, size, size)
+    return model.to(memory_format=torch.channels_last), images.to(memory_format=torch.channels_last)
+
+
+def median_milliseconds(steps: dict[str, Callable[[], object]], rounds: int, device: str) -> dict[str, float]:
+    """In shuffled turns, since the card's speed depends on what ran before."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    calls, times = 3, {name: list[float]() for name in steps}
+    for _ in range(rounds):
+        for name in random.sample(list(steps), len(steps)):
+            wait()
+            start = time.perf_counter()
+            for _ in range(calls):
+                steps[name]()
+            wait()
+            times[name].append((time.perf_counter() - start) / calls * 1e3)
+    return {name: statistics.median(each) for name, each in times.items()}
