@@ -55,6 +55,12 @@ def test_it_finds_zeros_and_pytorchs_pruning():
     assert prune.is_pruned(model) and not prune.is_pruned(fast)
 
 
+def test_a_stray_zero_leaves_a_layer_dense():
+    model = mlp()
+    model[0].weight.detach()[0, 0] = 0
+    assert type(ops.sparse.optimize(model, torch.ones(16), tune=False)[0]) is nn.Linear
+
+
 def test_it_trains_moves_copies_and_compiles(device):
     x = torch.randn(4, 16)
     fast = ops.sparse.optimize(mlp(), x, masks(), tune=False)

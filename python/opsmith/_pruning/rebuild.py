@@ -10,6 +10,8 @@ from torch.nn.utils import prune
 from opsmith._pruning.layers import PrunedLayer, convert
 from opsmith.sparse._attribute import Attribute
 
+_BY_CHANCE = 0.01  # a dense weight may have this share of zeros, and a pattern for it would only cost memory
+
 
 def plain_copy(model: nn.Module) -> nn.Module:
     """With PyTorch's own layers, and with zeros in place of the masks of `torch.nn.utils.prune`."""
@@ -40,5 +42,5 @@ def build_in(model: nn.Module, attributes: Mapping[str, Attribute]) -> None:
         with torch.no_grad():
             parameter.masked_fill_(~attribute.mask.to(parameter.device), 0)
         owner, _, own_name = name.rpartition(".")
-        if own_name == "weight" and (attribute.bits <= 8).any():
+        if own_name == "weight" and (attribute.bits <= 8).sum() > _BY_CHANCE * parameter.numel():
             convert(model.get_submodule(owner), attribute)
