@@ -16,7 +16,7 @@ from opsmith.spec import Variant
 
 TEMPLATE = Path(__file__).with_name("extended") / "fixed_pattern.h"
 UNITS, RUN = 128, 32  # as the template has them
-MOST_ENTRIES = 2**17  # each is an instruction to compile
+MOST_ENTRIES = 2**15  # the time to compile grows much faster than their number
 MOST_SIDE = 2**14
 
 
