@@ -7,6 +7,9 @@
 
 namespace opsmith::sparse {
 
+/// A row's weights are positive and often repeat, so in float32 their sum's rounding errors wouldn't cancel.
+using Total = double;
+
 struct DirectSoftmax {
   explicit DirectSoftmax(const Call& call)
       : in{call["A_values"].data, call["A_values"].strides[0]},
@@ -26,9 +29,9 @@ struct DirectSoftmax {
     peak = lanes.reduce(peak, larger);
     if (peak == -INFINITY) peak = 0;  // a fully masked row then sums to 0, and not to NaN
 
-    A total = 0;
-    for (int64_t at = first; at < end; at += Lanes::kSize) total += std::exp(value(at) - peak);
-    total = lanes.sum(total);
+    Total share = 0;
+    for (int64_t at = first; at < end; at += Lanes::kSize) share += std::exp(value(at) - peak);
+    const auto total = static_cast<A>(lanes.sum(share));
     for (int64_t at = first; at < end; at += Lanes::kSize)
       out.at<T>(at, 0) = static_cast<T>(total == 0 ? 0 : std::exp(value(at) - peak) / total);
   }
@@ -87,7 +90,7 @@ struct DirectAttention : Attention {
       const auto feature = [&](int i) { return left + i * Lanes::kSize + lanes.index; };
       A sums[kHeld] = {};
       A peak = -INFINITY;
-      A total = 0;
+      Total total = 0;
       for (int32_t at = indptr[query]; at < indptr[query + 1]; ++at) {
         A dot = 0;
         for (int64_t i = lanes.index; i < depth; i += Lanes::kSize)
@@ -102,7 +105,7 @@ struct DirectAttention : Attention {
       }
       for (int i = 0; i < kHeld && feature(i) < width; ++i)
         matrix<T>(out, head).template at<T>(query, feature(i)) =
-            static_cast<T>(total == 0 ? 0 : sums[i] / total);
+            static_cast<T>(total == 0 ? 0 : sums[i] / static_cast<A>(total));
     }
   }
 

@@ -20,7 +20,8 @@ def _below_peak(A: Matrix) -> Tensor:
 
 def softmax(A: Matrix) -> Tensor:
     weights, rows = _below_peak(A).exp(), rows_of(A)
-    totals = weights.new_zeros(A.shape[0]).index_add(0, rows, weights)
+    # index_add sums in order, which is far less accurate on a long row than PyTorch's dense softmax is.
+    totals = weights.new_zeros(A.shape[0]).double().index_add(0, rows, weights.double()).to(weights.dtype)
     return (weights / torch.where(totals == 0, 1, totals)[rows]).to(A.dtype)
 
 

@@ -27,6 +27,17 @@ def test_softmax_shares_the_pattern_and_gives_zeros_for_a_masked_row(device):
     torch.testing.assert_close(result.values.cpu(), torch.tensor([0.5, 0, 0.5, 0, *[0.2] * 5]))
 
 
+def test_a_long_row_of_repeated_weights_is_summed_accurately(device):
+    scores = torch.arange(50_000.0, device=device) % 2
+    row = ops.sparse.matrix(torch.ones(1, len(scores), device=device).to_sparse()).with_values(scores)
+    truth = scores.double().softmax(0).float()
+    torch.testing.assert_close(ops.sparse.softmax(row).values, truth, rtol=1e-6, atol=0)
+    keys, first = scores.view(1, 1, -1, 1), torch.zeros(1, 1, len(scores), 1, device=device)
+    first[0, 0, 0] = 1
+    weight = ops.sparse.attention(keys[:, :, 1:2], keys, first, row)
+    torch.testing.assert_close(weight.flatten(), truth[:1], rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_attention_is_pytorchs_and_a_query_without_keys_gives_zeros(device, dtype):
     inputs = heads(device, dtype)

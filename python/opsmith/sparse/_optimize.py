@@ -37,7 +37,7 @@ def optimize(
     parameters = dict(twin.named_parameters(remove_duplicate=False))
     widths = attributes_in(model) | checked_masks("optimize", parameters, {} if masks is None else masks)
     start = {
-        name: Attribute((x.detach().cpu() != 0) * (widths[name].bits if name in widths else 32))
+        name: Attribute((x.detach().cpu() != 0).byte() * (widths[name].bits if name in widths else 32))
         for name, x in parameters.items()
         if x.is_floating_point()
     }
