@@ -7,10 +7,10 @@ if(OPSMITH_CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${launcher})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${launcher})
 endif()
-set(CMAKE_CUDA_ARCHITECTURES OFF) # set for each file, below
-set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 
-project(opsmith VERSION 0.1.0 LANGUAGES CXX CUDA)
+project(opsmith VERSION 0.1.0 LANGUAGES CXX)
+include(cmake/PythonPackages.cmake)
+include(cmake/CudaToolkit.cmake)
 
 option(OPSMITH_TESTS "Build the C++ tests (needs GoogleTest)" ${PROJECT_IS_TOP_LEVEL})
 option(OPSMITH_PYTHON "Build the Python module (needs nanobind)" OFF)
