@@ -1,5 +1,6 @@
 """What this machine has: GPUs, libraries and tools."""
 
+import functools
 import importlib.metadata
 import os
 import re
@@ -10,8 +11,10 @@ from pathlib import Path
 
 from opsmith._native import core, nvidia_folders
 
+HOW_TO_GET_NVCC = "pip install 'opsmith[toolkit]', or set CUDA_HOME to a CUDA 13 toolkit"
+_USUAL_TOOLKIT = Path("/usr/local/cuda")
 _TOOLS = {
-    "nvcc": "Needed to build your own kernels: install the CUDA 13 toolkit.",
+    "nvcc": f"Needed to build your own kernels: {HOW_TO_GET_NVCC}.",
     "c++": "Needed to build your own operators: install g++ 12 or later.",
     "cuobjdump": "Needed by `inspect`: pip install nvidia-cuda-cuobjdump",
     "nvdisasm": "Needed by `inspect`: pip install nvidia-cuda-nvdisasm",
@@ -43,11 +46,26 @@ def device_of(device: object) -> str:
 
 
 def find_tool(name: str) -> Path | None:
-    """Looks in `CUDA_HOME`, on the PATH, in NVIDIA's Python packages, then where the toolkit usually is."""
+    """Looks in `CUDA_HOME`, on the PATH, then in NVIDIA's Python packages and the toolkit's usual place."""
     home = [f"{os.environ['CUDA_HOME']}/bin"] if "CUDA_HOME" in os.environ else []
-    folders = [*home, *os.get_exec_path(), *map(str, nvidia_folders("bin")), "/usr/local/cuda/bin"]
-    found = shutil.which(name, path=os.pathsep.join(folders))
-    return Path(found) if found else None
+    packaged, usual = nvidia_folders("bin"), _USUAL_TOOLKIT / "bin"
+    # The system's compiler comes first, as in our own build. A packaged disassembler may know more GPUs.
+    last = [usual, *packaged] if name == "nvcc" else [*packaged, usual]
+    found = (shutil.which(name, path=folder) for folder in (*home, *os.get_exec_path(), *last))
+    tools = (Path(tool) for tool in found if tool)
+    return next((tool for tool in tools if name != "nvcc" or _is_cuda_13(tool)), None)
+
+
+@functools.cache
+def _is_cuda_13(nvcc: Path) -> bool:
+    try:
+        return "release 13." in _banner(nvcc)
+    except (OSError, subprocess.SubprocessError):
+        return False
+
+
+def _banner(tool: Path) -> str:
+    return subprocess.run([tool, "--version"], capture_output=True, text=True, timeout=30, check=True).stdout
 
 
 def gpus() -> list[Component]:
@@ -95,9 +113,7 @@ def _tool(name: str, remedy: str) -> Component:
     if (path := find_tool(name)) is None:
         return Component(name, None, remedy)
     try:
-        banner = subprocess.run(
-            [path, "--version"], capture_output=True, text=True, timeout=30, check=True
-        ).stdout
+        banner = _banner(path)
     except (OSError, subprocess.SubprocessError) as error:
         return Component(name, None, f"{path} doesn't run ({error}). {remedy}")
     version = re.search(r"\d+(\.\d+){2,}", banner)

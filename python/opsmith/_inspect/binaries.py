@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from opsmith._machine import find_tool
+from opsmith._machine import HOW_TO_GET_NVCC, find_tool
 from opsmith._native import core
 from opsmith._paths import cache_folder
 
@@ -39,7 +39,7 @@ def run_tool(name: str, *arguments: str | Path, cwd: Path | None = None) -> subp
 
 def _tool(name: str) -> Path:
     if (path := find_tool(name)) is None:
-        remedy = "install the CUDA 13 toolkit" if name == "nvcc" else f"pip install nvidia-cuda-{name}"
+        remedy = HOW_TO_GET_NVCC if name == "nvcc" else f"pip install nvidia-cuda-{name}"
         raise FileNotFoundError(
             f"{name} was not found: {remedy}. A SASS listing can be inspected without it."
         )

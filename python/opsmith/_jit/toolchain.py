@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from opsmith._machine import find_tool
+from opsmith._machine import HOW_TO_GET_NVCC, find_tool
 from opsmith._native import PACKAGE_FOLDER, core, nvidia_folders
 
 HOPPER = "-gencode=arch=compute_90a,code=sm_90a"
@@ -24,7 +24,7 @@ def cxx() -> Path:
 def nvcc() -> Path:
     if found := find_tool("nvcc"):
         return found.absolute()
-    raise FileNotFoundError("nvcc was not found: install the CUDA 13 toolkit, or set CUDA_HOME")
+    raise FileNotFoundError(f"nvcc 13 was not found: {HOW_TO_GET_NVCC}")
 
 
 def identity(compilers: Iterable[Path]) -> list[object]:
