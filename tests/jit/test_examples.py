@@ -107,7 +107,7 @@ def test_a_launcher_is_wrapped_in_under_20_lines():
 
 
 def test_new_then_check_on_the_command_line(tmp_path):
-    assert command("new", "my ops/first", "--template", "cpu", cwd=tmp_path).returncode == 0
+    assert command("new", "my ops/first", cwd=tmp_path).returncode == 0
     checked = command("check", "my ops/first", cwd=tmp_path)
     assert checked.returncode == 0, checked.stdout + checked.stderr
 

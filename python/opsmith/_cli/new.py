@@ -24,10 +24,14 @@ class Template(enum.StrEnum):
 
 def new(
     name: Annotated[Path, typer.Argument(help="The folder to make. Its last part names the operator.")],
-    template: Annotated[Template, typer.Option("--template", help="What the kernel uses.")] = Template.cuda,
+    template: Annotated[
+        Template | None,
+        typer.Option("--template", help="What the kernel uses.", show_default="cuda, or cpu with no GPU"),
+    ] = None,
 ) -> None:
     """Write a small operator that builds and passes its check: a C++ file, and a spec in Python."""
     _expect_free_name(name.name)
+    template = template or (Template.cuda if core.gpus() else Template.cpu)
     if name.exists() and not (name.is_dir() and not any(name.iterdir())):
         raise FileExistsError(f"{name} already exists, and was left as it is: choose another name")
     name.mkdir(parents=True, exist_ok=True)
