@@ -14,6 +14,7 @@ include(cmake/CudaToolkit.cmake)
 
 option(OPSMITH_TESTS "Build the C++ tests (needs GoogleTest)" ${PROJECT_IS_TOP_LEVEL})
 option(OPSMITH_PYTHON "Build the Python module (needs nanobind)" OFF)
+option(OPSMITH_SANITIZE "Build the host C++ with AddressSanitizer and UBSan" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -58,6 +59,9 @@ set_property(SOURCE src/random/fill.cu APPEND PROPERTY COMPILE_OPTIONS -fmad=fal
 # cudnn-frontend's headers take minutes to optimise, and nothing in them is hot.
 set_property(SOURCE ops/matmul/kernels/cudnn_frontend.cpp APPEND PROPERTY COMPILE_OPTIONS -O0)
 
+if(OPSMITH_SANITIZE)
+  include(cmake/Sanitizers.cmake)
+endif()
 if(OPSMITH_PYTHON)
   add_subdirectory(bindings)
 endif()
