@@ -4,7 +4,7 @@ export PATH := $(BIN):$(PATH)
 # One build folder serves the editable install, the C++ tests and the wheel.
 BUILD_FLAGS := --no-build-isolation --no-deps -Cbuild-dir=build -Ccmake.define.OPSMITH_TESTS=ON
 
-.PHONY: run test sanitize lint format build wheel deps
+.PHONY: run test sanitize lint format build wheel sdist deps
 
 run: build
 	opsmith report matmul
@@ -33,6 +33,9 @@ build: deps
 
 wheel: deps
 	pip wheel --quiet $(BUILD_FLAGS) --wheel-dir dist .
+
+sdist: deps
+	python -c "from scikit_build_core.build import build_sdist; build_sdist('dist')"
 
 deps: .venv/requirements.txt
 
