@@ -70,7 +70,7 @@ sdist() {
 
 git_url() {
   machine=env
-  install "opsmith[check] @ git+file://${checkout// /%20}@$(git rev-parse HEAD)"
+  install "opsmith[check] @ git+file://localhost${checkout// /%20}@$(git rev-parse HEAD)"
   try_commands cuda
 }
 
