@@ -51,7 +51,7 @@ def find_tool(name: str) -> Path | None:
     packaged, usual = nvidia_folders("bin"), _USUAL_TOOLKIT / "bin"
     # The system's compiler comes first, as in our own build. A packaged disassembler may know more GPUs.
     last = [usual, *packaged] if name == "nvcc" else [*packaged, usual]
-    found = (shutil.which(name, path=folder) for folder in (*home, *os.get_exec_path(), *last))
+    found = (shutil.which(name, path=folder) for folder in (*home, *os.get_exec_path(), *map(str, last)))
     tools = (Path(tool) for tool in found if tool)
     return next((tool for tool in tools if name != "nvcc" or _is_cuda_13(tool)), None)
 
