@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26) # 3.25.1 passes nvcc no flag for C++20
 
 find_program(OPSMITH_CCACHE ccache)
 if(OPSMITH_CCACHE)
