@@ -59,7 +59,7 @@ with gzip.open("cora.mtx.gz", "wb") as file:
 WHOLE_WORKLOAD = {"workloads.toml": "it takes minutes on a GPU, where scripts/run_bundle.sh runs that file"}
 
 NOTES = {
-    "README": Notes(on_cpu=ON_CPU | SMALL | {"3072": "24", "--template cuda": "--template cpu"}),
+    "README": Notes(on_cpu=ON_CPU | SMALL | {"3072": "24"}),
     "benchmarking": Notes(
         before={
             "bench my_op/": NEW_OPERATOR,
