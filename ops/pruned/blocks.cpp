@@ -17,12 +17,19 @@ int64_t packed_bytes(const Problem& problem, Cut cut, const TileCount& count) {
   return count.tiles * cut.area() * size_of(problem["x"].dtype);
 }
 
+bool is_in_place(const Problem& problem, Cut cut, const TileCount& count, BlockPlan::Reads reads) {
+  const Layout& values = problem["W_values"];
+  const bool all_full = count.entries == (count.tiles - count.empty_bands) * cut.area();
+  return reads == BlockPlan::Reads::in_place && all_full && count.entries == values.numel() &&
+         count.entries > 0 && values.contiguous() && values.alignment == 16;
+}
+
 void remove_blocks(Entries& entries, const Config& settings) { remove_tiles(entries, Cut::from(settings)); }
 
 }  // namespace
 
 void BlockPlan::offer(const Problem& problem, Offers& offers, int height, int width,
-                      const std::function<double(Cut, int64_t)>& seconds) {
+                      const std::function<double(Cut, int64_t)>& seconds, Reads reads) {
   const auto& pattern = problem.prepared<Pattern>("W");
   require_canonical(pattern);
   for (const int least : {1, height * width / kBreakEven}) {
@@ -30,22 +37,23 @@ void BlockPlan::offer(const Problem& problem, Offers& offers, int height, int wi
     const TileCount& count = count_of(problem, offers.context(), cut);
     const int64_t left = pattern.nnz() - count.entries;
     if (least > 1 && (left == 0 || count.entries == 0)) continue;
-    const double packing = estimate::pass(2.0 * static_cast<double>(packed_bytes(problem, cut, count)));
+    const double packing = is_in_place(problem, cut, count, reads) ? 0 : estimate::pass(2.0 * static_cast<double>(packed_bytes(problem, cut, count)));
     if (const auto rest = Remainder::seconds(problem, left))
       offers.add(cut.config(), packing + seconds(cut, count.tiles) + *rest);
   }
 }
 
-BlockPlan::BlockPlan(const Problem& problem, Planner& planner)
+BlockPlan::BlockPlan(const Problem& problem, Planner& planner, Reads reads)
     : cut_(Cut::from(planner.config())),
       remainder_(problem, planner,
                  problem.prepared<Pattern>("W").nnz() - count_of(problem, planner.context(), cut_).entries,
                  remove_blocks, cut_.config()) {
   const TileCount& count = count_of(problem, planner.context(), cut_);
-  const int64_t bytes = packed_bytes(problem, cut_, count);
+  in_place_ = is_in_place(problem, cut_, count, reads);
+  const int64_t bytes = in_place_ ? 0 : packed_bytes(problem, cut_, count);
   require_modest(problem, "the packed blocks", static_cast<double>(bytes));
   packed_ = planner.reserve(bytes);
-  planner.note(count.entries, " entries in ", count.tiles, " blocks of ", cut_.height, "x", cut_.width);
+  planner.note(count.entries, " entries in ", count.tiles, " blocks of ", cut_.height, "x", cut_.width, in_place_ ? ", read where they lie" : ", packed at each call");
 }
 
 void BlockPlan::prepare(const Context& context, const Call& call) const {
@@ -56,8 +64,8 @@ void BlockPlan::prepare(const Context& context, const Call& call) const {
 void BlockPlan::run(const Context& context, const Call& call) const {
   const TilesView& blocks = Tiles::of(context, call.prepared<Pattern>("W"), cut_).view;
   GemmCall bound = remainder_.run(context, call);
-  bound.b = {context.scratch(packed_), bound.a.dtype, cut_.width, 1};
-  pack_tiles(context, call["W_values"], blocks, bound.b.data);
+  bound.b = {in_place_ ? call["W_values"].data : context.scratch(packed_), bound.a.dtype, cut_.width, 1};
+  if (!in_place_) pack_tiles(context, call["W_values"], blocks, bound.b.data);
   multiply(context, bound, blocks);
 }
 

@@ -12,6 +12,7 @@ inline constexpr double kLaunchSeconds = 2e-6;
 inline constexpr double kBytesPerSecond = 2.6e12;
 inline constexpr double kL2BytesPerSecond = 6e12;
 inline constexpr double kSharedBytesPerSecond = 20e12;
+inline constexpr double kBytesPerSecondIntoOneSm = 85e9;
 
 inline double pass(double bytes) { return kLaunchSeconds + bytes / kBytesPerSecond; }
 

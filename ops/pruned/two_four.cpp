@@ -61,10 +61,9 @@ class Places : public Prepared::Format {
   }
 
   Places(const Entries& entries, bool in_place, Device device)
-      : view{static_cast<int32_t>(ceil_div(entries.rows(), kTwoFourHeight)),
-             static_cast<int32_t>(ceil_div(entries.columns, kTwoFourWidth))} {
-    std::vector<uint32_t> words(int64_t{view.bands} * view.tiles_across * PlacesView::kWordsInTile,
-                                kFirstTwo * 0x11111111);
+      : view{round_up(entries.rows(), PlacesView::kWholeRows) / PlacesView::kSide} {
+    const int64_t tiles_across = round_up(entries.columns, PlacesView::kWholeColumns) / PlacesView::kSide;
+    std::vector<uint32_t> words(view.first_word(0, tiles_across), kFirstTwo * 0x11111111);
     const int64_t pitch = pitch_of(entries.columns);
     Indices sources(entries.rows() * pitch, -1);
     for (int64_t row = 0; row < entries.rows(); ++row) {

@@ -5,28 +5,32 @@
 
 namespace opsmith::sparse {
 
-inline constexpr int kTwoFourHeight = 64;
-inline constexpr int kTwoFourWidth = 128;
-
-/// Which two of each four columns the values are for, tile after tile along each band.
+/// Which two of each four columns the values are for. They lie in square tiles, column after column.
 struct PlacesView {
-  static constexpr int kWordsInTile = kTwoFourHeight * kTwoFourWidth / 32;
+  static constexpr int kSide = 64;
+  static constexpr int kWordsInTile = kSide * kSide / 32;
+  static constexpr int kTileBytes = kWordsInTile * 4;
+  /// The tiles cover multiples of these, so that kernels needn't mind the edges.
+  static constexpr int kWholeRows = 512;
+  static constexpr int kWholeColumns = 128;
 
-  /// Where the four bits for a column's four are. It is the order in which `mma_sync_two_four` takes them: by
-  /// 16 rows, then by lane, then by 64 columns.
+  OPSMITH_HOST_DEVICE int64_t first_word(int64_t band, int64_t across) const {
+    return (across * tiles_down + band) * kWordsInTile;
+  }
+
+  /// Where the four bits for a column's four are. Within a tile it is the order in which the tensor cores take
+  /// them: by 16 rows, then by lane.
   struct Spot {
     int64_t word;
     int shift;
   };
   Spot spot(int64_t row, int64_t column) const {
-    const int64_t tile = row / kTwoFourHeight * tiles_across + column / kTwoFourWidth;
-    const int64_t lane = row % 8 * 4 + column % 64 / 16;
-    return {tile * kWordsInTile + (row % kTwoFourHeight / 16 * 32 + lane) * 2 + column % kTwoFourWidth / 64,
+    const int64_t lane = row % 8 * 4 + column % kSide / 16;
+    return {first_word(row / kSide, column / kSide) + row % kSide / 16 * 32 + lane,
             static_cast<int>(row % 16 / 8 * 16 + column % 16 / 4 * 4)};
   }
 
-  int32_t bands;
-  int32_t tiles_across;
+  int64_t tiles_down;
   const uint32_t* words;
 };
 

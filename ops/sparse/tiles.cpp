@@ -60,15 +60,17 @@ Cut Cut::from(const Config& config) {
 }
 
 const TileCount& TileCount::of(const Context& context, const Pattern& pattern, Cut cut) {
-  return pattern.format(context, "tile count", cut.config(), [&] {
-    const Entries entries(pattern);
-    auto count = std::make_unique<TileCount>();
-    for (BandWalk band(entries, cut); band.next();) {
-      count->tiles += std::max<int64_t>(std::ssize(band.taken), 1);
-      for (const int32_t across : band.taken) count->entries += band.fill(across);
-    }
-    return count.release();
-  });
+  return pattern.format(context, "tile count", cut.config(), [&] { return new TileCount(Entries(pattern), cut); });
+}
+
+TileCount::TileCount(const Entries& all, Cut cut) {
+  for (BandWalk band(all, cut); band.next();) {
+    lengths.push_back(std::max(static_cast<int32_t>(band.taken.size()), 1));
+    tiles += lengths.back();
+    empty_bands += band.taken.empty();
+    for (const int32_t across : band.taken) entries += band.fill(across);
+  }
+  std::ranges::sort(lengths, std::greater());
 }
 
 void remove_tiles(Entries& entries, Cut cut) {

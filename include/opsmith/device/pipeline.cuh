@@ -31,8 +31,8 @@ struct Pipeline {
   cutlass::arch::ClusterBarrier empty[kMaxStages];
 
   /// One thread calls this for each stage. The cluster must then synchronise.
-  __device__ void initialize(int stage, int releasing_warps) {
-    full[stage].init(1);
+  __device__ void initialize(int stage, int releasing_warps, int filling_threads = 1) {
+    full[stage].init(filling_threads);
     empty[stage].init(releasing_warps);
     cutlass::arch::fence_barrier_init();
   }
@@ -44,6 +44,11 @@ struct Pipeline {
   /// On which the copies into a stage must complete.
   __device__ uint64_t* arrival_barrier(RingPosition at) {
     return reinterpret_cast<uint64_t*>(&full[at.stage]);
+  }
+
+  /// Counts this thread as having filled the stage once its cp.async copies so far have landed.
+  __device__ void arrive_after_copies(RingPosition at) {
+    cutlass::arch::cpasync_barrier_arrive_noinc(arrival_barrier(at));
   }
 
   __device__ void wait_until_full(RingPosition at) { full[at.stage].wait(at.phase); }

@@ -32,9 +32,12 @@ struct Cut {
 /// What a cut takes of a pattern. It is far cheaper to find than the tiles are to hold.
 struct TileCount : Prepared::Format {
   static const TileCount& of(const Context& context, const Pattern& pattern, Cut cut);
+  TileCount(const Entries& all, Cut cut);
 
   int64_t tiles = 0;
   int64_t entries = 0;
+  int64_t empty_bands = 0;
+  Indices lengths;  ///< the tiles in each band, most first
 };
 
 /// Removes the entries that a cut's tiles hold.

@@ -10,49 +10,48 @@
 namespace opsmith::sparse {
 namespace {
 
-using Values = device::SharedTile<kTwoFourHeight, kTwoFourWidth / 2>;
-constexpr int kPlacesBytes = PlacesView::kWordsInTile * 4;
+constexpr int kHeight = PlacesView::kSide;
+constexpr int kWidth = PlacesView::kWholeColumns;
+using Values = device::SharedTile<kHeight, kWidth / 2>;
+constexpr int kPlacesBytes = 2 * PlacesView::kTileBytes;
 
 constexpr int stages_for(int rows) { return rows == 16 ? 7 : 3; }
-constexpr int stage_bytes(int rows) { return Values::kBytes + kPlacesBytes + rows * kTwoFourWidth * 2; }
+constexpr int stage_bytes(int rows) { return Values::kBytes + kPlacesBytes + rows * kWidth * 2; }
 
 template <class T, int kRows>
 __global__ __launch_bounds__(kBandThreads, 2) void multiply_two_four(const __grid_constant__ GemmCall call,
                                                                      const PlacesView places,
                                                                      const device::RowStore<4> store) {
-  using Sums = BandSums<kTwoFourHeight, kRows, kRows == 16 ? 4 : 2>;
-  using Inputs = device::SharedTile<kRows, kTwoFourWidth>;
+  using Sums = BandSums<kHeight, kRows, kRows == 16 ? 4 : 2>;
+  using Inputs = device::SharedTile<kRows, kWidth>;
   static_assert(Sums::kStagingBytes <= stages_for(kRows) * stage_bytes(kRows));
   extern __shared__ __align__(128) char shared[];
   const auto values_in = [&](int stage) { return Values{shared + stage * stage_bytes(kRows)}; };
   const auto places_in = [&](int stage) { return values_in(stage).data + Values::kBytes; };
   const auto inputs_in = [&](int stage) { return Inputs{places_in(stage) + kPlacesBytes}; };
-  const int64_t top = int64_t{blockIdx.x / places.bands} * kRows;
-  const int64_t band = blockIdx.x % places.bands;
-  const int64_t first_unit = band * kTwoFourHeight;
+  const auto bands = static_cast<uint32_t>(ceil_div(call.n, kHeight));
+  const int64_t top = int64_t{blockIdx.x / bands} * kRows;
+  const int64_t band = blockIdx.x % bands;
+  const int64_t first_unit = band * kHeight;
   device::await_previous_kernel();
 
   Sums sums;
   const auto fetch = [&](int step, int stage) {
-    const int64_t left = int64_t{step} * kTwoFourWidth;
+    const int64_t left = int64_t{step} * kWidth;
     values_in(stage).template fetch<kBandThreads>(call.b.at<uint16_t>({}, first_unit) + left / 2,
                                                   call.b.row_stride, call.n - first_unit,
                                                   call.b.row_stride - left / 2);
     inputs_in(stage).template fetch<kBandThreads>(call.a.at<uint16_t>({}, top) + left, call.a.row_stride,
                                                   call.m - top, call.k - left);
     if (threadIdx.x >= kPlacesBytes / 16) return;
-    const uint32_t* words = places.words + (band * places.tiles_across + step) * PlacesView::kWordsInTile;
-    cute::SM80_CP_ASYNC_CACHEGLOBAL<uint4>::copy(reinterpret_cast<const uint4*>(words)[threadIdx.x],
+    const uint32_t* words = places.words + places.first_word(band, 2 * step + threadIdx.x / 32);
+    cute::SM80_CP_ASYNC_CACHEGLOBAL<uint4>::copy(reinterpret_cast<const uint4*>(words)[threadIdx.x % 32],
                                                  reinterpret_cast<uint4*>(places_in(stage))[threadIdx.x]);
   };
   const auto use = [&](int /*step*/, int stage) {
-    uint2 words[Sums::kSlices];
+    const auto* own = reinterpret_cast<const uint32_t*>(places_in(stage)) + threadIdx.x % 32;
 #pragma unroll
-    for (int slice = 0; slice < Sums::kSlices; ++slice)
-      words[slice] =
-          reinterpret_cast<const uint2*>(places_in(stage))[2 * Sums::unit(slice) + threadIdx.x % 32];
-#pragma unroll
-    for (int column = 0; column < kTwoFourWidth; column += 32) {
+    for (int column = 0; column < kWidth; column += 32) {
       uint32_t a[Sums::kSlices][4];
 #pragma unroll
       for (int slice = 0; slice < Sums::kSlices; ++slice)
@@ -65,7 +64,7 @@ __global__ __launch_bounds__(kBandThreads, 2) void multiply_two_four(const __gri
 #pragma unroll
         for (int i = 0; i < 2 * Sums::kSlices; ++i) {
           const uint32_t b[] = {near[i % 2], near[i % 2 + 2], far[i % 2], far[i % 2 + 2]};
-          const uint32_t word = column < 64 ? words[i / 2].x : words[i / 2].y;
+          const uint32_t word = own[column / 64 * PlacesView::kWordsInTile + 2 * Sums::unit(i / 2)];
           auto& four = sums.values[i / 2][group + i % 2];
           column % 64 == 0 ? device::mma_sync_two_four<T, 0>(four, a[i / 2], b, word)
                            : device::mma_sync_two_four<T, 1>(four, a[i / 2], b, word);
@@ -73,7 +72,7 @@ __global__ __launch_bounds__(kBandThreads, 2) void multiply_two_four(const __gri
       }
     }
   };
-  device::run_stages<stages_for(kRows)>(places.tiles_across, fetch, use);
+  device::run_stages<stages_for(kRows)>(static_cast<int>(ceil_div(call.k, kWidth)), fetch, use);
   sums.finish(shared, call, store, top, first_unit);
 }
 
@@ -84,11 +83,11 @@ class TwoFour : public TwoFourPlan {
     require_chunks(gemm);
     const double others = other_seconds(problem, offers.context());
     // A tile takes the traffic and the instructions of a dense one of half the width.
-    const Cut halved{kTwoFourHeight, kTwoFourWidth / 2};
-    const int64_t tiles = ceil_div(gemm.n, kTwoFourHeight) * ceil_div(gemm.k, kTwoFourWidth);
+    const Cut halved{kHeight, kWidth / 2};
+    const int64_t tiles = ceil_div(gemm.n, kHeight) * ceil_div(gemm.k, kWidth);
     for (const int rows : {16, 64}) {
       const double more_of_x =
-          static_cast<double>(tiles * gemm.m) * kTwoFourWidth / estimate::kL2BytesPerSecond;
+          static_cast<double>(tiles * gemm.m) * kWidth / estimate::kL2BytesPerSecond;
       offers.add({{"rows", rows}},
                  others + more_of_x + estimate::tiled(problem, gemm, halved, tiles, rows, 250e12));
     }
@@ -111,7 +110,7 @@ class TwoFour : public TwoFourPlan {
   }
 
   void multiply(const Context& context, const GemmCall& call, const PlacesView& places) const override {
-    const device::Grid grid{ceil_div(call.m, rows_) * places.bands, kBandThreads,
+    const device::Grid grid{ceil_div(call.m, rows_) * ceil_div(call.n, kHeight), kBandThreads,
                             stages_for(rows_) * stage_bytes(rows_)};
     device::launch(context, grid, kernel_, call, places, device::RowStore<4>(gemm()));
   }

@@ -68,6 +68,37 @@ struct SpreadJob {
   }
 };
 
+/// A thread turns a square of 8 × 8 in its registers, and a warp takes 8 across and 4 down.
+struct TurnJob {
+  MatrixView x;
+  int64_t rows, columns;
+  int slab_rows;
+  uint4* turned;
+  int64_t elements;
+
+  template <class>
+  OPSMITH_HOST_DEVICE void compute(int64_t i) const {
+    const int64_t across = ceil_div(columns, 64);
+    const int64_t warp = (elements - 1 - i) / 32;  // backwards, so that L2 is left with the first slabs
+    const int64_t left = warp / 2 % across * 64 + i % 8 * 8;
+    const int64_t top = warp / 2 / across * 64 + warp % 2 * 32 + i % 32 / 8 * 8;
+    if (left >= columns) return;
+    struct alignas(16) {
+      uint32_t pairs[4];
+    } lines[8];
+    for (int row = 0; row < 8; ++row)
+      reinterpret_cast<uint4&>(lines[row]) = *reinterpret_cast<const uint4*>(x.at<uint16_t>({}, std::min(top + row, rows - 1)) + left);
+    uint4* to = turned + ((top / slab_rows * columns + left) * slab_rows + top % slab_rows) / 8;
+    for (int column = 0; column < 8; ++column, to += slab_rows / 8) {
+      const auto pair = [&](int row) {
+        const uint32_t upper = lines[row].pairs[column / 2], lower = lines[row + 1].pairs[column / 2];
+        return column % 2 ? upper >> 16 | (lower & 0xffff0000) : (upper & 0xffff) | lower << 16;
+      };
+      *to = {pair(0), pair(2), pair(4), pair(6)};
+    }
+  }
+};
+
 template <class Job>
 void run_typed(const Context& context, DType dtype, const Job& job) {
   visit_real(dtype, [&]<class T>(std::type_identity<T>) { device::for_each_element<T>(context, job); });
@@ -88,6 +119,11 @@ void pack_terms(const Context& context, const TensorView& values, const SlicesVi
 void pack_columns(const Context& context, const MatrixView& from, int64_t rows, const int32_t* positions,
                   int64_t count, void* packed) {
   run_typed(context, from.dtype, ColumnsJob{from, positions, count, packed, rows * count});
+}
+
+void turn_slabs(const Context& context, const GemmCall& call, int slab_rows, void* turned) {
+  const int64_t squares = round_up(call.m, slab_rows) * round_up(call.k, 64) / 64;
+  device::for_each_element<void>(context, TurnJob{call.a, call.m, call.k, slab_rows, static_cast<uint4*>(turned), squares});
 }
 
 void spread_columns(const Context& context, const GemmCall& call, const int32_t* places) {

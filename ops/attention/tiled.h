@@ -1,0 +1,21 @@
+// What the kernels that take attention by tiles agree on.
+#pragma once
+
+#include "opsmith/sparse/tiles.h"
+
+namespace opsmith::sparse {
+
+inline constexpr int kKeys = 64;  ///< of a tile
+inline constexpr int kWidest = 128;
+
+/// Declines what tensor cores or tiles can't take.
+void require_tiled(const Problem& problem);
+
+/// The features that a tile is compiled for: 64 or 128.
+int dim_of(const Problem& problem);
+
+double tiled_seconds(const Problem& problem, const Context& context, int height, double flops_per_second);
+
+void explain_tiles(const Problem& problem, Planner& planner, Cut cut);
+
+}  // namespace opsmith::sparse

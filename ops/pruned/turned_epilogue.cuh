@@ -1,0 +1,153 @@
+// The epilogue of the Hopper kernels whose first operand is the weight, so that their sums are the output's
+// transpose. A warpgroup turns them in shared memory, 64 units by 64 rows at a time, for the copy engine.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "opsmith/device/accumulators.cuh"
+#include "opsmith/device/fragment.cuh"
+#include "opsmith/device/mma_sync.cuh"
+#include "opsmith/device/row_store.cuh"
+#include "opsmith/device/shared_tile.cuh"
+#include "opsmith/device/tensor_map.h"
+#include "remainder.h"
+
+namespace opsmith::sparse {
+
+struct TurnedOutput {
+  using Buffer = device::SharedTile<64, 64>;
+  static constexpr int kSharedBytes = 2 * 2 * Buffer::kBytes;  ///< two for each warpgroup
+
+  /// Declines what the copy engine couldn't read or write.
+  static void require_suited(const Problem& problem, const Gemm& gemm) {
+    require(problem.gpu().hopper, "it needs a Hopper GPU, and this is ", problem.gpu().name);
+    require_chunks(gemm);
+    require(std::max({gemm.m, gemm.n, gemm.k, ceil_div(gemm.m, 64) * ceil_div(gemm.n, 64)}) < 1 << 28,
+            "its sizes and tiles must each number under 2^28");
+    require(gemm.out.row_major() && gemm.n % 8 == 0 && gemm.out.row_alignment() >= 16,
+            "the rows of the output aren't whole, aligned 16-byte vectors");
+  }
+
+  static TurnedOutput of(const Gemm& gemm, const GemmCall& call) {
+    return {device::make_tensor_map(call.out, {call.m, call.n, gemm.out.leading(), {1, 1}, 64, 128}), call};
+  }
+
+  device::TensorMap map;
+  GemmCall call;
+};
+
+template <class Sums>
+class TurnedEpilogue {
+ public:
+  /// `group` is 0 or 1. It takes that named barrier after the two that ping-pong consumers use.
+  __device__ TurnedEpilogue(const TurnedOutput& out, char* buffers, int group)
+      : out_(out), buffers_(buffers + group * TurnedOutput::kSharedBytes / 2), barrier_(2 + group) {}
+
+  /// Call it before the product, so that the bias has arrived by its end.
+  __device__ void begin(int first_unit, int first_row) {
+    first_unit_ = first_unit;
+    first_row_ = first_row;
+    if (!has_plain_bias()) return;
+#pragma unroll
+    for (int i = 0; i < 2 * Sums::kSlices; ++i)
+      bias_[i] = *out_.call.addend.template at<uint16_t>({}, 0, unit(i / 2, i % 2));
+  }
+
+  __device__ void finish(Sums& sums) {
+    const GemmCall& call = out_.call;
+#pragma unroll 1
+    for (int piece = 0; piece < Sums::kPieces; ++piece) {
+      const int slice = piece / Sums::kPiecesAcross;
+      const int top = first_row_ + piece % Sums::kPiecesAcross * 64;
+      if (top >= call.m || first_unit_ + 64 * slice >= call.n) continue;
+      typename Sums::Piece values;
+      sums.copy_piece(piece, values);
+      has_plain_bias() ? add_bias(slice, values) : add(call.addend, slice, top, values);
+      device::activate_registers<kCount>(call.activation, values);
+      add(call.residual, slice, top, values);
+      call.out.dtype == DType::bfloat16 ? stage<__nv_bfloat16>(values) : stage<__half>(values);
+      send(first_unit_ + 64 * slice, top);
+    }
+  }
+
+  /// Until no copy reads the buffers.
+  __device__ void drain() const { cute::tma_store_wait<0>(); }
+
+ private:
+  static_assert(Sums::kPieceColumns == 64 && Sums::kSlices <= 2);
+  static constexpr int kCount = 32;
+
+  __device__ bool has_plain_bias() const {
+    const MatrixView& addend = out_.call.addend;
+    return addend.data && addend.row_stride == 0 && addend.dtype != DType::float32;
+  }
+
+  /// Values beyond the edges are never stored, so they are read from the nearest place that exists.
+  __device__ int unit(int slice, int half) const {
+    const int place = 64 * slice + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
+    return min(first_unit_ + place, static_cast<int>(out_.call.n) - 1);
+  }
+
+  __device__ void add_bias(int slice, float* values) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t bits = slice == 0 ? bias_[half] : bias_[2 * Sums::kSlices - 2 + half];
+      const float bias = device::widen_pair(bits, out_.call.addend.dtype).x;
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i) values[i / 2 * 4 + 2 * half + i % 2] += bias;
+    }
+  }
+
+  __device__ void add(const MatrixView& operand, int slice, int top, float* values) const {
+    if (!operand.data) return;
+    const int64_t to_other_half = (unit(slice, 1) - unit(slice, 0)) * operand.column_stride;
+    device::with_element(operand, {}, 0, unit(slice, 0), [&](const auto* column) {
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i) {
+        const int row = top + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+        const auto* element = column + min(row, static_cast<int>(out_.call.m) - 1) * operand.row_stride;
+        values[i / 2 * 4 + i % 2] += static_cast<float>(element[0]);
+        values[i / 2 * 4 + i % 2 + 2] += static_cast<float>(element[to_other_half]);
+      }
+    });
+  }
+
+  __device__ TurnedOutput::Buffer buffer() const { return {buffers_ + turn_ * TurnedOutput::Buffer::kBytes}; }
+
+  template <class T>
+  __device__ void stage(const float* values) const {
+    const auto pair = [&](int i) { return device::pack<T>(values[i], values[i + 1]); };
+    const int lane = threadIdx.x % 32;
+    cute::uint128_t* first = &buffer().chunk(lane / 16 * 8 + lane % 8, threadIdx.x % 128 / 32 * 16 + (lane & 8));
+#pragma unroll
+    for (int i = 0; i < kCount; i += 8)
+      cute::SM90_U16x8_STSM_T::copy(pair(i), pair(i + 2), pair(i + 4), pair(i + 6), first[2 * i * 8]);
+  }
+
+  /// The one barrier says both that this buffer is full and that the other is free.
+  __device__ void send(int left, int top) {
+    cute::tma_store_fence();
+    drain();
+    cutlass::arch::NamedBarrier::sync(128, barrier_);
+    if (threadIdx.x % 128 == 0) {
+      cute::SM90_TMA_STORE_4D::copy(&out_.map, buffer().data, left, top, 0, 0);
+      cute::tma_store_arrive();
+    }
+    __syncwarp();
+    turn_ ^= 1;
+  }
+
+  const TurnedOutput& out_;
+  char* buffers_;
+  int barrier_;
+  int turn_ = 0;
+  int first_unit_ = 0;
+  int first_row_ = 0;
+  uint32_t bias_[2 * Sums::kSlices] = {};
+};
+
+}  // namespace opsmith::sparse

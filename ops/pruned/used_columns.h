@@ -1,0 +1,25 @@
+// A weight whose bands have each closed up, to keep only the columns in which they have entries.
+#pragma once
+
+#include "opsmith/sparse/tiles.h"
+
+namespace opsmith::sparse {
+
+class UsedColumns : public Prepared::Format {
+ public:
+  static constexpr Cut kCut{.height = 64, .width = 64};
+  static constexpr int kSpareTiles = 2;  ///< at the end of `columns`, for a kernel that reads ahead
+
+  static const TileCount& count(const Context& context, const Pattern& pattern);
+  static const UsedColumns& of(const Context& context, const Pattern& pattern);
+
+  UsedColumns(const Entries& closed_up, const Indices& used, Device device);
+
+  Tiles tiles;
+  const int32_t* columns;  ///< the weight's column for each of every tile's, and 0 for padding
+
+ private:
+  Arrays arrays_;
+};
+
+}  // namespace opsmith::sparse
