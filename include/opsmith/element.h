@@ -54,6 +54,15 @@ using Accumulator =
     std::conditional_t<std::is_integral_v<T>, std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>,
                        std::conditional_t<sizeof(T) <= 4, float, T>>;
 
+/// Calls `function` with a `std::type_identity` of the type of float64, float32, float16 or bfloat16.
+template <class Function>
+void visit_real(DType dtype, Function&& function) {
+  if (dtype == DType::float64) return function(std::type_identity<double>{});
+  if (dtype == DType::float32) return function(std::type_identity<float>{});
+  if (dtype == DType::float16) return function(std::type_identity<__half>{});
+  function(std::type_identity<__nv_bfloat16>{});
+}
+
 /// Reads element `index` of an array whose dtype is known only at run time and accumulates as A.
 template <class A>
 OPSMITH_HOST_DEVICE inline A load_as(const void* data, DType dtype, int64_t index) {

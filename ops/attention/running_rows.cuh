@@ -14,8 +14,9 @@ __device__ float across_quad(float value, const Combine& combine) {
   return combine(value, __shfl_xor_sync(~0u, value, 2));
 }
 
-/// A warp's `kSlices` slices of 16 queries, which meet `kRun` keys at once. A thread has two rows of each, and two
-/// columns in every eight: element e of a group is in row `quad + 8·(e / 2)` and column `2·(lane % 4) + e % 2`.
+/// A warp's `kSlices` slices of 16 queries, which meet `kRun` keys at once. A thread has two rows of each,
+/// and two columns in every eight: element e of a group is in row `quad + 8·(e / 2)` and column `2·(lane % 4)
+/// + e % 2`.
 template <class T, int kDim, int kSlices, int kRun>
 struct RunningRows {
   using Scores = float[kSlices][kRun / 8][4];

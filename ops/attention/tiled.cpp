@@ -5,19 +5,19 @@
 namespace opsmith::sparse {
 
 void require_tiled(const Problem& problem) {
-    const Layout& q = problem["q"];
-    require(is_half(q.dtype), "tensor cores would round ", q.dtype);
-    for (const char* name : {"q", "k", "v", "out"}) {
-      const Layout& x = problem[name];
-      require(x.shape[3] <= kWidest, name, " has ", x.shape[3], " features, and a tile holds ", kWidest);
-      require(x.numel() > 0 && x.alignment == 16 && x.strides[3] == 1 &&
-                  (x.shape[3] | x.strides[0] | x.strides[1] | x.strides[2]) % 8 == 0,
-              name, " is ", x, ", whose rows aren't whole, aligned 16-byte vectors");
-    }
-    // A score's peak is taken before it is scaled.
-    require(!problem.has("scale") || (problem.real("scale") > 1e-30 && problem.real("scale") < 1e30),
-            "scale isn't a positive float32");
-require_canonical(problem.prepared<Pattern>("mask"));
+  const Layout& q = problem["q"];
+  require(is_half(q.dtype), "tensor cores would round ", q.dtype);
+  for (const char* name : {"q", "k", "v", "out"}) {
+    const Layout& x = problem[name];
+    require(x.shape[3] <= kWidest, name, " has ", x.shape[3], " features, and a tile holds ", kWidest);
+    require(x.numel() > 0 && x.alignment == 16 && x.strides[3] == 1 &&
+                (x.shape[3] | x.strides[0] | x.strides[1] | x.strides[2]) % 8 == 0,
+            name, " is ", x, ", whose rows aren't whole, aligned 16-byte vectors");
+  }
+  // A score's peak is taken before it is scaled.
+  require(!problem.has("scale") || (problem.real("scale") > 1e-30 && problem.real("scale") < 1e30),
+          "scale isn't a positive float32");
+  require_canonical(problem.prepared<Pattern>("mask"));
 }
 
 int dim_of(const Problem& problem) {
@@ -29,7 +29,8 @@ double tiled_seconds(const Problem& problem, const Context& context, int height,
   const auto tiles = static_cast<double>(count.tiles);
   require_modest(problem, "the mask's tiles", 12 * tiles * height);
   const auto heads = static_cast<double>(problem["q"].shape.drop_last(2).product());
-  const double busy = std::min(1.0, heads * static_cast<double>(count.lengths.size()) / problem.gpu().multiprocessors);
+  const double busy =
+      std::min(1.0, heads * static_cast<double>(count.lengths.size()) / problem.gpu().multiprocessors);
   return 4e-6 + 4 * heads * tiles * height * kKeys * dim_of(problem) / (busy * flops_per_second);
 }
 

@@ -1,7 +1,7 @@
 """The problems that the matmul family is checked on. Sizes are given as M, K, N."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -162,6 +162,16 @@ def gated_cases() -> Iterator[Case]:
     yield from (case.replace(x=tensor(3, 24, 16)), case.replace(x=tensor(16)), gated(0, 8, 8), gated(8, 0, 8))
     yield case.replace(up_weight=tensor(80, 16).transposed())
     yield case.replace(gate_weight=tensor(80, 16).padded(64))
+
+
+def training_cases(make: Callable[[int, int, int], Case]) -> Iterator[Case]:
+    """Few, since the products are those of the ordinary operators."""
+    case = make(72, 16, 80).replace(activation="gelu")
+    yield from (case.replace(activation=name) for name in ACTIVATIONS if name)
+    yield from (case.replace(x=x) for x in (tensor(3, 24, 16), tensor(16), tensor(72, 16).offset(1)))
+    yield from (make(*sizes).replace(activation="silu") for sizes in ((0, 8, 8), (8, 0, 8), (7, 13, 5)))
+    for sizes in ((257, 520, 392), (2600, 136, 2056)):
+        yield make(*sizes).replace(activation="gelu").only(*HALVES, device="cuda")
 
 
 def scale(*shape: int) -> Operand:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import opsmith
+from opsmith._epilogue import ACTIVATIONS, before_activation
 
 Gradients = dict[str, Tensor]
 
@@ -64,6 +65,52 @@ def of_layer(
     if "weight" in needs:
         found["weight"] = product["b"].t()
     return found
+
+
+def of_training_layer(
+    grads: tuple[Tensor | None, ...],
+    x: Tensor,
+    weight: Tensor,
+    sums: Tensor,
+    needs: Collection[str],
+    activation: str | None = None,
+    precision: Any = None,
+) -> Gradients:
+    grad, of_sums = grads
+    through = None if grad is None else before_activation(grad, sums, activation)
+    return of_layer(_total(sums, through, of_sums), x, weight, needs, precision)
+
+
+def of_gated_training_layer(
+    grads: tuple[Tensor | None, ...],
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    sums: Tensor,
+    up_sums: Tensor,
+    needs: Collection[str],
+    activation: str = "silu",
+) -> Gradients:
+    grad, *own = grads
+    throughs: list[Tensor | None] = [None, None]
+    if grad is not None:
+        throughs = [before_activation(grad * up_sums, sums, activation), grad * ACTIVATIONS[activation](sums)]
+    found: Gradients = {}
+    weights = {"gate_weight": gate_weight, "up_weight": up_weight}
+    for (name, weight), *parts in zip(weights.items(), throughs, own, strict=True):
+        wanted = [each for each, given in (("x", "x"), ("weight", name)) if given in needs]
+        branch = of_layer(_total(sums, *parts), x, weight, wanted)
+        if "weight" in branch:
+            found[name] = branch["weight"]
+        if "x" in branch:
+            found["x"] = _total(x, found.get("x"), branch["x"])
+    return found
+
+
+def _total(like: Tensor, *parts: Tensor | None) -> Tensor:
+    """The kept sums have gradients of their own only in a second derivative."""
+    given = [part for part in parts if part is not None]
+    return sum(given[1:], given[0]) if given else torch.zeros_like(like)
 
 
 def of_scaled_product(

@@ -94,6 +94,16 @@ Result describe_gated_linear(const Problem& problem) {
   return result;
 }
 
+/// A training variant has `kCount` outputs alike: its result, and the sums that its activation and gate were
+/// given.
+template <Result (*kDescribe)(const Problem&), int kCount>
+Result describe_for_training(const Problem& problem) {
+  const Result result = kDescribe(problem);
+  const Layout& out = result.outputs[0];
+  if constexpr (kCount == 2) return {.outputs = {out, out}, .flops = result.flops};
+  return {.outputs = {out, out, out}, .flops = result.flops};
+}
+
 /// A scale has one value, or one for each index of dimension `axis` of the result.
 void expect_scale(const Problem& problem, const char* name, const Dims& out, int axis) {
   const Layout& scale = problem[name];
@@ -139,6 +149,17 @@ const Operator gated_linear{
     "gated_linear",
     {input("x"), input("gate_weight"), input("up_weight"), activation().defaults_to("silu")},
     describe_gated_linear};
+
+const Operator linear_training{"_linear_training",
+                               {input("x"), input("weight"), input("bias").optional(), activation(),
+                                precision(), output("out"), output("sums")},
+                               describe_for_training<describe_linear, 2>};
+
+const Operator gated_linear_training{
+    "_gated_linear_training",
+    {input("x"), input("gate_weight"), input("up_weight"), activation().defaults_to("silu"), output("out"),
+     output("sums"), output("up_sums")},
+    describe_for_training<describe_gated_linear, 3>};
 
 const Operator scaled_matmul{"scaled_matmul",
                              {input("a"), input("b"), input("scale_a"), input("scale_b"),

@@ -53,6 +53,20 @@ def gated_layer(x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: s
     return ACTIVATIONS[activation](functional.linear(x, gate_weight)) * functional.linear(x, up_weight)
 
 
+def training_layer(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
+) -> tuple[Tensor, ...]:
+    sums = layer(x, weight, bias)
+    return ACTIVATIONS[activation](sums), sums
+
+
+def gated_training_layer(
+    x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str = "silu"
+) -> tuple[Tensor, ...]:
+    sums, up_sums = functional.linear(x, gate_weight), functional.linear(x, up_weight)
+    return ACTIVATIONS[activation](sums) * up_sums, sums, up_sums
+
+
 def scaled_product(
     a: Tensor,
     b: Tensor,
@@ -116,6 +130,19 @@ def gated_scale(x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: s
     # Where both factors happen to be near zero, the product of their errors is what remains.
     summed = gate.summed * (up + up_summed * 2**-16) + opened * up_summed
     return ErrorScale(summed, x.shape[-1], stages=(gate.stages + 2 * opened) * up)
+
+
+def training_scales(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
+) -> tuple[ErrorScale, ...]:
+    return layer_scale(x, weight, bias, activation), layer_scale(x, weight, bias)
+
+
+def gated_training_scales(
+    x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str = "silu"
+) -> tuple[ErrorScale, ...]:
+    result = gated_scale(x, gate_weight, up_weight, activation)
+    return result, layer_scale(x, gate_weight), layer_scale(x, up_weight)
 
 
 def scaled_scale(

@@ -63,6 +63,25 @@ gated_linear = Spec(
     from_sizes=lambda m, k, n: gated(m, k, n),
     benchmarks=timed(gated),
 )
+_linear_training = Spec(
+    reference.training_layer,
+    list(cases.training_cases(lambda m, k, n: dense(m, k, n, bias=tensor(n)))),
+    FLOATS,
+    backward=gradients.of_training_layer,
+    error_scale=reference.training_scales,
+    from_sizes=lambda m, k, n: dense(m, k, n, bias=tensor(n), activation="gelu"),
+    benchmarks=linear.benchmarks,
+)
+_gated_linear_training = Spec(
+    reference.gated_training_layer,
+    list(cases.training_cases(gated)),
+    FLOATS,
+    backward=gradients.of_gated_training_layer,
+    error_scale=reference.gated_training_scales,
+    finite=gated_linear.finite,
+    from_sizes=gated_linear.from_sizes,
+    benchmarks=gated_linear.benchmarks,
+)
 scaled_matmul = Spec(
     reference.scaled_product,
     list(cases.scaled_cases()),

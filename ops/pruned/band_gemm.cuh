@@ -1,5 +1,6 @@
-// The Hopper GEMM's pipeline for a weight in tiles. A piece of the output is one band by a slab of 256 rows of
-// x, and its loop along K visits only that band's tiles. `Inputs` brings the columns of x that a tile needs.
+// The Hopper GEMM's pipeline for a weight in tiles. A piece of the output is one band by a slab of 256 rows
+// of x, and its loop along K visits only that band's tiles. `Inputs` brings the columns of x that a tile
+// needs.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -37,7 +38,8 @@ struct BandGemm {
       if (band.round == 0) device::await_previous_kernel();
       typename Inputs::Reader reader(inputs, job.tiles, band);
       const int64_t line = int64_t{band.first} * kHeight;
-      const uint16_t* values = job.out.call.b.at<uint16_t>({}) + (job.in_place ? job.tiles.starts[line] : line * kWidth);
+      const uint16_t* values =
+          job.out.call.b.at<uint16_t>({}) + (job.in_place ? job.tiles.starts[line] : line * kWidth);
       const int pitch = job.in_place ? band.count * kWidth : kWidth;
       const int rows = job.in_place && job.tiles.masks[line] == 0 ? 0 : kHeight;
 #pragma unroll 1
@@ -86,8 +88,9 @@ struct BandGemm {
 };
 
 template <int kHeight, int kWidth, class Inputs>
-__global__ __launch_bounds__(device::kHopperThreads, 1) void hopper_bands(const __grid_constant__ BandJob job,
-                                                                          const __grid_constant__ Inputs inputs) {
+__global__ __launch_bounds__(device::kHopperThreads,
+                             1) void hopper_bands(const __grid_constant__ BandJob job,
+                                                  const __grid_constant__ Inputs inputs) {
   using Body = BandGemm<kHeight, kWidth, Inputs>;
   extern __shared__ __align__(1024) char shared[];
   Ring& ring = *reinterpret_cast<Ring*>(shared);
@@ -110,12 +113,14 @@ class BandLaunch {
  public:
   using Kernel = void (*)(BandJob, Inputs);
 
-  BandLaunch(Planner& planner, const Gemm& gemm, Cut cut, const TileCount& count, Kernel kernel) : kernel_(kernel) {
+  BandLaunch(Planner& planner, const Gemm& gemm, Cut cut, const TileCount& count, Kernel kernel)
+      : kernel_(kernel) {
     constexpr int kBesideStages = device::kStagesOffset + TurnedOutput::kSharedBytes;
     const Gpu& gpu = planner.context().gpu();
     const int stage_bytes = (cut.height + kSlabRows) * cut.width * 2;
     stages_ = std::min((gpu.shared_memory_per_block - kBesideStages) / stage_bytes, device::kMaxStages);
-    deal_ = BandDeal::fairest(count, ceil_div(gemm.m, kSlabRows), gpu.multiprocessors, 1.5 * cut.height / cut.width);
+    deal_ = BandDeal::fairest(count, ceil_div(gemm.m, kSlabRows), gpu.multiprocessors,
+                              1.5 * cut.height / cut.width);
     grid_ = {deal_.blocks, device::kHopperThreads, kBesideStages + stages_ * stage_bytes};
     planner.uses_tensor_cores();
     device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel));

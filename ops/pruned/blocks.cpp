@@ -37,7 +37,9 @@ void BlockPlan::offer(const Problem& problem, Offers& offers, int height, int wi
     const TileCount& count = count_of(problem, offers.context(), cut);
     const int64_t left = pattern.nnz() - count.entries;
     if (least > 1 && (left == 0 || count.entries == 0)) continue;
-    const double packing = is_in_place(problem, cut, count, reads) ? 0 : estimate::pass(2.0 * static_cast<double>(packed_bytes(problem, cut, count)));
+    const double packing = is_in_place(problem, cut, count, reads)
+                               ? 0
+                               : estimate::pass(2.0 * static_cast<double>(packed_bytes(problem, cut, count)));
     if (const auto rest = Remainder::seconds(problem, left))
       offers.add(cut.config(), packing + seconds(cut, count.tiles) + *rest);
   }
@@ -53,7 +55,8 @@ BlockPlan::BlockPlan(const Problem& problem, Planner& planner, Reads reads)
   const int64_t bytes = in_place_ ? 0 : packed_bytes(problem, cut_, count);
   require_modest(problem, "the packed blocks", static_cast<double>(bytes));
   packed_ = planner.reserve(bytes);
-  planner.note(count.entries, " entries in ", count.tiles, " blocks of ", cut_.height, "x", cut_.width, in_place_ ? ", read where they lie" : ", packed at each call");
+  planner.note(count.entries, " entries in ", count.tiles, " blocks of ", cut_.height, "x", cut_.width,
+               in_place_ ? ", read where they lie" : ", packed at each call");
 }
 
 void BlockPlan::prepare(const Context& context, const Call& call) const {

@@ -122,7 +122,8 @@ class TurnedEpilogue {
   __device__ void stage(const float* values) const {
     const auto pair = [&](int i) { return device::pack<T>(values[i], values[i + 1]); };
     const int lane = threadIdx.x % 32;
-    cute::uint128_t* first = &buffer().chunk(lane / 16 * 8 + lane % 8, threadIdx.x % 128 / 32 * 16 + (lane & 8));
+    cute::uint128_t* first =
+        &buffer().chunk(lane / 16 * 8 + lane % 8, threadIdx.x % 128 / 32 * 16 + (lane & 8));
 #pragma unroll
     for (int i = 0; i < kCount; i += 8)
       cute::SM90_U16x8_STSM_T::copy(pair(i), pair(i + 2), pair(i + 4), pair(i + 6), first[2 * i * 8]);

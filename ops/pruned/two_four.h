@@ -18,8 +18,8 @@ struct PlacesView {
     return (across * tiles_down + band) * kWordsInTile;
   }
 
-  /// Where the four bits for a column's four are. Within a tile it is the order in which the tensor cores take
-  /// them: by 16 rows, then by lane.
+  /// Where the four bits for a column's four are. Within a tile it is the order in which the tensor cores
+  /// take them: by 16 rows, then by lane.
   struct Spot {
     int64_t word;
     int shift;

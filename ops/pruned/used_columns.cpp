@@ -15,7 +15,8 @@ Indices close_up(Entries& entries) {
   Indices places(entries.columns, -1);
   for (int64_t top = 0; top < entries.rows(); top += kCut.height) {
     const auto start = entries.indices.begin();
-    const std::span band(start + entries.indptr[top], start + entries.indptr[std::min(top + kCut.height, entries.rows())]);
+    const std::span band(start + entries.indptr[top],
+                         start + entries.indptr[std::min(top + kCut.height, entries.rows())]);
     Indices own;
     for (const int32_t column : band) {
       if (std::exchange(places[column], 0) < 0) own.push_back(column);
@@ -50,7 +51,8 @@ const UsedColumns& UsedColumns::of(const Context& context, const Pattern& patter
   });
 }
 
-UsedColumns::UsedColumns(const Entries& closed_up, const Indices& used, Device device) : tiles(closed_up, kCut, device) {
+UsedColumns::UsedColumns(const Entries& closed_up, const Indices& used, Device device)
+    : tiles(closed_up, kCut, device) {
   columns = arrays_.hold(used, device);
 }
 

@@ -60,7 +60,8 @@ Cut Cut::from(const Config& config) {
 }
 
 const TileCount& TileCount::of(const Context& context, const Pattern& pattern, Cut cut) {
-  return pattern.format(context, "tile count", cut.config(), [&] { return new TileCount(Entries(pattern), cut); });
+  return pattern.format(context, "tile count", cut.config(),
+                        [&] { return new TileCount(Entries(pattern), cut); });
 }
 
 TileCount::TileCount(const Entries& all, Cut cut) {

@@ -19,6 +19,22 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 STEEPEST = 1.13  # no activation's slope is greater
 
 
+def before_activation(grad: Tensor, value: Tensor, activation: str | None) -> Tensor:
+    """The gradient of the value that was activated, from that of the result."""
+    aten, result = torch.ops.aten, grad
+    if activation == "relu":
+        result = aten.threshold_backward(grad, value, 0)
+    elif activation == "sigmoid":
+        result = aten.sigmoid_backward(grad, value.sigmoid())
+    elif activation == "silu" and torch.is_grad_enabled():  # PyTorch's one kernel has no derivative
+        result = grad * value.sigmoid() * (1 + value * (-value).sigmoid())
+    elif activation == "silu":
+        result = aten.silu_backward(grad, value)
+    elif activation:
+        result = aten.gelu_backward(grad, value, approximate="tanh" if activation == "gelu_tanh" else "none")
+    return result
+
+
 def epilogue_scale(
     value: Tensor,
     summed: Tensor,

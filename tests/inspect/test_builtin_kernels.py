@@ -39,7 +39,8 @@ def test_machine_code(operator, kernel):
         assert products
         for function in products:
             assert any(opcode.endswith("GMMA") for opcode in function.mix), f"no WGMMA in {function.name}"
-            assert {"UTMALDG", "UBLKCP"} & function.mix.keys(), f"no TMA in {function.name}"
+            copies = {"LDGSTS"} if "columns" in kernel else {"UTMALDG", "UBLKCP"}  # TMA can't gather
+            assert copies & function.mix.keys(), f"no TMA in {function.name}"
 
 
 def test_a_kernel_without_device_code_is_said_to_have_none():

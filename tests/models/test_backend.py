@@ -84,6 +84,33 @@ def test_what_follows_a_product_joins_it(device, dtype):
         assert (ours[key] - truth).norm() <= bound, key
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_activations_and_gates_stay_fused_in_training(device, dtype):
+    def block(x, w, v, b):
+        x = gpt2_gelu(F.linear(x, w, b))
+        x = F.gelu(x @ v + b)
+        return F.linear(F.silu(F.linear(x, w)) * F.linear(x, v), w)
+
+    def step(function, dtype):
+        leaves = [x.to(dtype).detach().requires_grad_() for x in inputs]
+        torch._dynamo.mark_dynamic(leaves[0], 0)
+        result = function(*leaves)
+        return result, *torch.autograd.grad(result.square().sum(), leaves)
+
+    shapes = (2, 24, 32), (32, 32), (32, 32), (32,)
+    inputs, report = (
+        [(torch.randn(shape, device=device) / 2).to(dtype) for shape in shapes],
+        PartitionReport(),
+    )
+    results = step(rewritten(block, report), dtype), step(block, dtype), step(block, torch.float64)
+    forward = ["linear + bias + gelu_tanh", "linear + bias + gelu", "gated_linear + silu + gate", "matmul"]
+    assert calls(report)[:4] == forward
+    for ours, eager, truth in zip(*results, strict=True):
+        assert (ours - truth).norm() <= 2 * (eager - truth).norm() + 4 * torch.finfo(
+            torch.float32
+        ).eps * truth.norm()
+
+
 class Images(nn.Module):
     def __init__(self):
         super().__init__()

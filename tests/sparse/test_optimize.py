@@ -55,6 +55,48 @@ def test_it_finds_zeros_and_pytorchs_pruning():
     assert prune.is_pruned(model) and not prune.is_pruned(fast)
 
 
+class Branches(nn.Module):
+    """Only the first two layers have an activation to themselves."""
+
+    class WrittenOut(nn.Module):
+        def forward(self, x):
+            return x * torch.sigmoid(x)
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(8))
+        own = nn.ReLU(inplace=True), self.WrittenOut(), nn.GELU(), nn.GELU(), nn.ReLU6(), nn.SiLU(), nn.SiLU()
+        self.after = nn.ModuleList(own)
+        self.layers[7].register_forward_hook(lambda *_: None)
+
+    def forward(self, x):
+        y = [layer(x) for layer in self.layers]
+        opened = [activate(each) for activate, each in zip(self.after, [*y[:6], y[7]], strict=True)]
+        return sum(opened) + y[2] + self.after[5](y[6]), y[3]
+
+
+def test_a_layer_takes_over_an_activation_that_is_its_alone(device, tmp_path):
+    model, x = Branches().to(device), torch.randn(4, 16, device=device)
+    given = {f"layers.{i}.weight": _masks.two_four(16, 16) for i in range(8)}
+    fast, expected = ops.sparse.optimize(model, x, given, tune=False), masked(model, given)
+    ops.sparse.save_model(fast, tmp_path / "fast.zip")
+    for each in (
+        fast,
+        ops.sparse.load_model(model, tmp_path / "fast.zip"),
+        ops.sparse.optimize(fast, x, tune=False),
+    ):
+        assert [layer.activation for layer in each.layers] == ["relu", "silu", *[None] * 6]
+        torch.testing.assert_close(each(x), expected(x))
+        assert each.state_dict().keys() == model.state_dict().keys()
+    grads = [torch.autograd.grad(each(x)[0].sum(), each.layers[1].bias) for each in (fast, expected)]
+    torch.testing.assert_close(*grads)
+    model.after[1] = nn.Tanh()
+    with pytest.raises(
+        ValueError, match=r"layers\.1 is to apply 'after\.1', which isn't one of the model's activations"
+    ):
+        ops.sparse.load_model(model, tmp_path / "fast.zip")
+
+
 def test_a_stray_zero_leaves_a_layer_dense():
     model = mlp()
     model[0].weight.detach()[0, 0] = 0

@@ -16,8 +16,8 @@ struct Band {
   bool last;  ///< of the block's
 };
 
-/// Groups go in order, so that L2 holds their data. Within one, bands go by length, starting `shift` further on
-/// than in the group before. Blocks take them back and forth.
+/// Groups go in order, so that L2 holds their data. Within one, bands go by length, starting `shift` further
+/// on than in the group before. Blocks take them back and forth.
 struct BandDeal {
   /// The deal whose busiest block ends first. `overhead` is what a band costs beside its tiles, in tiles.
   static BandDeal fairest(const TileCount& count, int64_t groups, int multiprocessors, double overhead);
@@ -26,7 +26,9 @@ struct BandDeal {
     return round * blocks + (round % 2 ? blocks - 1 - block : block);
   }
   /// An item's place among the bands, by length.
-  OPSMITH_HOST_DEVICE uint32_t rank(uint32_t item) const { return (item + item / bands % bands * shift) % bands; }
+  OPSMITH_HOST_DEVICE uint32_t rank(uint32_t item) const {
+    return (item + item / bands % bands * shift) % bands;
+  }
 
 #ifdef __CUDACC__
   /// A whole warp calls `visit(band)` for each of its block's. Its lanes look up 32 of them at once.
@@ -44,8 +46,8 @@ struct BandDeal {
         own.count = tiles.offsets[own.index + 1] - own.first;
       }
       const auto from_lane = [&](int value) { return __shfl_sync(~0u, value, round % 32); };
-      visit(Band{from_lane(own.group), from_lane(own.index), from_lane(own.first), from_lane(own.count), round,
-                 round + 1 == rounds});
+      visit(Band{from_lane(own.group), from_lane(own.index), from_lane(own.first), from_lane(own.count),
+                 round, round + 1 == rounds});
     }
   }
 #endif

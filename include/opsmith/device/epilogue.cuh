@@ -11,6 +11,12 @@ namespace opsmith::device {
 /// The functor of a GEMM that has none of its own. See opsmith/device/fused_gemm.cuh.
 struct NoFunctor {};
 
+/// In a functor's place, this has the inputs of the activation and the gate stored too, in the output's 16
+/// bits.
+struct KeptSums {
+  TensorMap sums, up_sums;
+};
+
 /// Applies a GemmCall's scales, addend, activation, gate and residual, and then the functor, to one warp's
 /// part of a tile. Make it before the product: it starts the loads, which afterwards would each wait a
 /// microsecond behind the copy engine's traffic. A `kScaled` one has scales, and otherwise at most a vector
@@ -52,7 +58,8 @@ class TileEpilogue {
       sums.copy_piece(piece, values);
       scale(here);
       if (p_.call.addend.data) add(false, piece, here);
-      activate(sums, piece, values);
+      if constexpr (kKeeps) store_.store_as<uint16_t>(here, true, &functor.sums);
+      activate(sums, piece, values, functor);
       if (!kScaled && p_.call.residual.data) add(true, piece, here);
       apply(functor, here);
       store_.store(here);
@@ -61,6 +68,7 @@ class TileEpilogue {
 
  private:
   static_assert(Sums::kSlices <= 2, "a warp's lanes take one row each");
+  static constexpr bool kKeeps = std::is_same_v<Functor, KeptSums>;
   static constexpr int kCount = Sums::kPieceColumns / 2;
   /// A gated tile has the second weight's sums to the right of this piece.
   static constexpr int kHalfway = Sums::kPiecesAcross / 2;
@@ -140,7 +148,7 @@ class TileEpilogue {
     }
   }
 
-  __device__ void activate(Sums& sums, int piece, float* values) const {
+  __device__ void activate(Sums& sums, int piece, float* values, const Functor& functor) const {
     if (kScaled || p_.call.activation == Activation::none) return;
     if (is_gated() &&
         (p_.call.activation == Activation::gelu || p_.call.activation == Activation::gelu_tanh)) {
@@ -151,12 +159,13 @@ class TileEpilogue {
     if (!is_gated()) return;
     typename Sums::Piece up;
     sums.copy_piece(piece + kHalfway, up);
+    if constexpr (kKeeps) store_.store_as<uint16_t>(part(piece, up), true, &functor.up_sums);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] *= up[i];
   }
 
   static __device__ void apply(const Functor& functor, const Part& here) {
-    if constexpr (!std::is_same_v<Functor, NoFunctor>) {
+    if constexpr (!std::is_same_v<Functor, NoFunctor> && !kKeeps) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         // Values beyond the edge are never stored, so the functor sees them at a position that exists.

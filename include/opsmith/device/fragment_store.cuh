@@ -26,8 +26,10 @@ class FragmentStore {
     store_as<uint32_t>(fragment, p_.tma_store);
   }
 
+  /// `elsewhere` is a matrix like the output, to which TMA stores in its place.
   template <class Bits, int kColumns>
-  __device__ void store_as(const Fragment<kColumns>& fragment, bool by_tma) {
+  __device__ void store_as(const Fragment<kColumns>& fragment, bool by_tma,
+                           const TensorMap* elsewhere = nullptr) {
     constexpr int kPiece = store_columns(kColumns, sizeof(Bits));
 #pragma unroll
     for (int piece = 0; piece < kColumns; piece += kPiece) {
@@ -38,8 +40,8 @@ class FragmentStore {
         cute::tma_store_fence();
         __syncwarp();
         if (cute::elect_one_sync()) {
-          cute::SM90_TMA_STORE_4D::copy(&p_.out, staging_ + buffer_, column, fragment.first_row,
-                                        static_cast<int>(fragment.batch.inner),
+          cute::SM90_TMA_STORE_4D::copy(elsewhere ? elsewhere : &p_.out, staging_ + buffer_, column,
+                                        fragment.first_row, static_cast<int>(fragment.batch.inner),
                                         static_cast<int>(fragment.batch.outer));
         }
         cute::tma_store_arrive();

@@ -11,15 +11,6 @@ namespace opsmith::sparse {
 enum class Reduce : uint8_t { sum, mean, max, min };
 Reduce reduce_of(const Arguments& arguments);
 
-/// Calls `function` with a `std::type_identity` of one of the four types that sparse products take.
-template <class Function>
-void visit_real(DType dtype, Function&& function) {
-  if (dtype == DType::float64) return function(std::type_identity<double>{});
-  if (dtype == DType::float32) return function(std::type_identity<float>{});
-  if (dtype == DType::float16) return function(std::type_identity<__half>{});
-  function(std::type_identity<__nv_bfloat16>{});
-}
-
 /// A matrix with any strides, in elements.
 struct Dense {
   void* data = nullptr;

@@ -1,6 +1,6 @@
-// Attention by tiles on Hopper. Blocks are persistent. One warp has the copy engine fill a ring, with a band's
-// queries and then each tile's keys, values and mask. Two warpgroups each keep 64 of the queries in registers,
-// and one's softmax runs while the other has the tensor cores.
+// Attention by tiles on Hopper. Blocks are persistent. One warp has the copy engine fill a ring, with a
+// band's queries and then each tile's keys, values and mask. Two warpgroups each keep 64 of the queries in
+// registers, and one's softmax runs while the other has the tensor cores.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <cute/arch/cluster_sm90.hpp>
@@ -46,7 +46,8 @@ __device__ void produce(const AttentionJob& job, Ring& ring, char* stages) {
 #pragma unroll
       for (int left = 0; left < kDim; left += 64, to += Piece::kBytes) {
         cute::SM90_TMA_LOAD_4D::copy(&map, ring.arrival_barrier(position), kHint, to, left, row,
-                                     x.head_stride ? band.group % heads : 0, x.batch_stride ? band.group / heads : 0);
+                                     x.head_stride ? band.group % heads : 0,
+                                     x.batch_stride ? band.group / heads : 0);
       }
     };
     if (threadIdx.x % 32 == 0) {
@@ -56,14 +57,16 @@ __device__ void produce(const AttentionJob& job, Ring& ring, char* stages) {
       copy(job.q, job.call.q, band.index * kCut.height + 64, 1);
       position.advance(stages_for(kDim));
 #pragma unroll 1
-      for (int tile = band.first; tile < band.first + band.count; ++tile, position.advance(stages_for(kDim))) {
+      for (int tile = band.first; tile < band.first + band.count;
+           ++tile, position.advance(stages_for(kDim))) {
         const int first_key = job.tiles.lefts[tile];
         ring.wait_until_empty(position);
         ring.expect(position, stage_bytes(kDim));
         copy(job.k, job.call.k, first_key, 0);
         copy(job.v, job.call.v, first_key, 1);
-        cute::SM90_BULK_COPY_G2S::copy(job.tiles.masks + int64_t{tile} * kCut.height, ring.arrival_barrier(position),
-                                       stages + (position.stage + 1) * stage_bytes(kDim) - kMaskBytes, kMaskBytes);
+        cute::SM90_BULK_COPY_G2S::copy(
+            job.tiles.masks + int64_t{tile} * kCut.height, ring.arrival_barrier(position),
+            stages + (position.stage + 1) * stage_bytes(kDim) - kMaskBytes, kMaskBytes);
       }
     }
     __syncwarp();
@@ -76,7 +79,8 @@ __device__ void multiply(uint32_t (&a)[kSteps][4], const char* b, float (&sums)[
                          cute::int_sequence<kIndex...> /*indices*/) {
   using namespace cute;
   using Element = std::conditional_t<std::is_same_v<T, __half>, half_t, bfloat16_t>;
-  using Atom = decltype(GMMA::rs_op_selector<Element, Element, float, Shape<_64, Int<8 * kGroups>, _16>, Major::K, kMajor>());
+  using Atom = decltype(GMMA::rs_op_selector<Element, Element, float, Shape<_64, Int<8 * kGroups>, _16>,
+                                             Major::K, kMajor>());
   using Layout = device::StageLayout<kMajor>;
   const uint64_t first = Layout::descriptor(b);
 #pragma unroll
@@ -104,7 +108,8 @@ __device__ void consume(const AttentionJob& job, Ring& ring, char* stages, int g
     int stage = reader.acquire();
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
-      const Piece piece{stages + stage * stage_bytes(kDim) + group * operand_bytes(kDim) + step / 4 * Piece::kBytes};
+      const Piece piece{stages + stage * stage_bytes(kDim) + group * operand_bytes(kDim) +
+                        step / 4 * Piece::kBytes};
       piece.read(Rows::top(0) % 64, step % 4 * 16, queries[step]);
     }
     cute::tma_store_fence();  // orders those reads before the copy that will refill the stage
@@ -125,7 +130,8 @@ __device__ void consume(const AttentionJob& job, Ring& ring, char* stages, int g
         uint32_t weights[kKeys / 16][4];
 #pragma unroll
         for (int step = 0; step < kKeys / 16; ++step) Rows::as_operand(scores, 0, 16 * step, weights[step]);
-        multiply<T, Major::MN>(weights, keys + operand_bytes(kDim), rows.sums[0], true, cute::make_int_sequence<kDim / 2>{});
+        multiply<T, Major::MN>(weights, keys + operand_bytes(kDim), rows.sums[0], true,
+                               cute::make_int_sequence<kDim / 2>{});
       }
       __syncwarp();
       reader.release(stage);
@@ -137,7 +143,8 @@ __device__ void consume(const AttentionJob& job, Ring& ring, char* stages, int g
 }
 
 template <class T, int kDim>
-__global__ __launch_bounds__(device::kHopperThreads, 1) void hopper_attend(const __grid_constant__ AttentionJob job) {
+__global__ __launch_bounds__(device::kHopperThreads,
+                             1) void hopper_attend(const __grid_constant__ AttentionJob job) {
   extern __shared__ __align__(1024) char shared[];
   Ring& ring = *reinterpret_cast<Ring*>(shared);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -166,8 +173,8 @@ class HopperAttention : public Plan {
     require_tiled(problem);
     for (const char* name : {"q", "k", "v"}) {
       const Layout& x = problem[name];
-      require(x.strides[0] >= 0 && x.strides[1] >= 0 && (x.shape[2] == 1 || x.strides[2] >= x.shape[3]), name, " is ", x,
-              ", whose rows overlap or go backwards");
+      require(x.strides[0] >= 0 && x.strides[1] >= 0 && (x.shape[2] == 1 || x.strides[2] >= x.shape[3]), name,
+              " is ", x, ", whose rows overlap or go backwards");
     }
     offers.add({}, tiled_seconds(problem, offers.context(), kCut.height, 500e12));
   }
@@ -176,7 +183,8 @@ class HopperAttention : public Plan {
       : dim_(dim_of(problem)),
         kernel_(problem["q"].dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()),
         deal_(BandDeal::fairest(TileCount::of(planner.context(), problem.prepared<Pattern>("mask"), kCut),
-                                problem["q"].shape.drop_last(2).product(), problem.gpu().multiprocessors, 1.5)) {
+                                problem["q"].shape.drop_last(2).product(), problem.gpu().multiprocessors,
+                                1.5)) {
     explain_tiles(problem, planner, kCut);
     device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel_));
   }
@@ -186,7 +194,8 @@ class HopperAttention : public Plan {
   void run(const Context& context, const Call& call) const override {
     const int shared_bytes = device::kStagesOffset + staging_at(dim_) + 2 * operand_bytes(dim_);
     device::launch(context, {deal_.blocks, device::kHopperThreads, shared_bytes}, kernel_,
-                   {map_of(call["q"]), map_of(call["k"]), map_of(call["v"]), Attention(call), tiles(context, call), deal_});
+                   {map_of(call["q"]), map_of(call["k"]), map_of(call["v"]), Attention(call),
+                    tiles(context, call), deal_});
   }
 
  private:

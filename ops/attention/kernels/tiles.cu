@@ -75,7 +75,6 @@ struct WarpRows : RunningRows<T, kDim, kSlices, kRun> {
       add_values(scores, values, first);
     }
   }
-
 };
 
 template <class T, int kDim, int kSlices>
@@ -120,7 +119,8 @@ class AttentionByTiles : public Plan {
   static void offer(const Problem& problem, Offers& offers) {
     require_tiled(problem);
     for (const int height : {128, 64})
-      offers.add({{"height", height}}, tiled_seconds(problem, offers.context(), height, height == 128 ? 330e12 : 280e12));
+      offers.add({{"height", height}},
+                 tiled_seconds(problem, offers.context(), height, height == 128 ? 330e12 : 280e12));
   }
 
   AttentionByTiles(const Problem& problem, Planner& planner)

@@ -13,7 +13,10 @@ struct AdjacentColumns {
   class Reader {
    public:
     __device__ Reader(const AdjacentColumns& x, const TilesView& blocks, const Band& band)
-        : map_(x.map), lefts_(blocks.lefts + band.first), top_(band.group * kSlabRows), bytes_(kSlabRows * blocks.cut.width * 2) {}
+        : map_(x.map),
+          lefts_(blocks.lefts + band.first),
+          top_(band.group * kSlabRows),
+          bytes_(kSlabRows * blocks.cut.width * 2) {}
 
     __device__ void look_ahead() { left_ = *lefts_++; }
 
@@ -67,13 +70,15 @@ class HopperBlocks : public BlockPlan {
 
   HopperBlocks(const Problem& problem, Planner& planner)
       : BlockPlan(problem, planner, Reads::in_place),
-        launch_(planner, gemm(), cut(), TileCount::of(planner.context(), problem.prepared<Pattern>("W"), cut()),
-                kernel_for(cut())) {}
+        launch_(planner, gemm(), cut(),
+                TileCount::of(planner.context(), problem.prepared<Pattern>("W"), cut()), kernel_for(cut())) {}
 
  private:
   void multiply(const Context& context, const GemmCall& call, const TilesView& blocks) const override {
-    const device::TensorMapShape shape{call.m, call.k, gemm().a.leading(), {1, 1}, kSlabRows, cut().width * 2};
-    launch_(context, TurnedOutput::of(gemm(), call), blocks, in_place(), {device::make_tensor_map(call.a, shape)});
+    const device::TensorMapShape shape{call.m, call.k,    gemm().a.leading(),
+                                       {1, 1}, kSlabRows, cut().width * 2};
+    launch_(context, TurnedOutput::of(gemm(), call), blocks, in_place(),
+            {device::make_tensor_map(call.a, shape)});
   }
 
   Launch launch_;

@@ -1,6 +1,6 @@
-// Each band of 64 units as a dense product over just the columns that it uses, wherever they lie. So blocks and
-// scattered entries run together on the tensor cores. A first pass turns x, which makes each column a run of
-// memory that can be gathered.
+// Each band of 64 units as a dense product over just the columns that it uses, wherever they lie. So blocks
+// and scattered entries run together on the tensor cores. A first pass turns x, which makes each column a run
+// of memory that can be gathered.
 #include "../band_gemm.cuh"
 #include "../estimate.h"
 #include "../passes/passes.h"
@@ -37,7 +37,8 @@ struct GatheredColumns {
 #pragma unroll
       for (int line = 0; line < 16; ++line) {
         const int64_t column = __shfl_sync(~0u, column_, line);
-        cute::SM80_CP_ASYNC_CACHEGLOBAL<cute::uint128_t>::copy(slab_[column * 32], piece.chunk(line, lane % 8 * 8));
+        cute::SM80_CP_ASYNC_CACHEGLOBAL<cute::uint128_t>::copy(slab_[column * 32],
+                                                               piece.chunk(line, lane % 8 * 8));
       }
     }
 

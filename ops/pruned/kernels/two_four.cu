@@ -86,8 +86,7 @@ class TwoFour : public TwoFourPlan {
     const Cut halved{kHeight, kWidth / 2};
     const int64_t tiles = ceil_div(gemm.n, kHeight) * ceil_div(gemm.k, kWidth);
     for (const int rows : {16, 64}) {
-      const double more_of_x =
-          static_cast<double>(tiles * gemm.m) * kWidth / estimate::kL2BytesPerSecond;
+      const double more_of_x = static_cast<double>(tiles * gemm.m) * kWidth / estimate::kL2BytesPerSecond;
       offers.add({{"rows", rows}},
                  others + more_of_x + estimate::tiled(problem, gemm, halved, tiles, rows, 250e12));
     }

@@ -1,5 +1,6 @@
-// 2:4 on Hopper's sparse WGMMA, in the dense GEMM's pipeline and with its order of tiles. Only the first operand
-// can be sparse, so that is the weight. The two blocks of a pair take different units, and share the loads of x.
+// 2:4 on Hopper's sparse WGMMA, in the dense GEMM's pipeline and with its order of tiles. Only the first
+// operand can be sparse, so that is the weight. The two blocks of a pair take different units, and share the
+// loads of x.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "../estimate.h"
@@ -32,7 +33,9 @@ struct Shape {
 
   OPSMITH_HOST_DEVICE constexpr int values_at() const { return rows * kDepth * 2; }
   OPSMITH_HOST_DEVICE constexpr int places_at() const { return values_at() + units * kDepth; }
-  OPSMITH_HOST_DEVICE constexpr int places_bytes() const { return units / PlacesView::kSide * PlacesView::kTileBytes; }
+  OPSMITH_HOST_DEVICE constexpr int places_bytes() const {
+    return units / PlacesView::kSide * PlacesView::kTileBytes;
+  }
   OPSMITH_HOST_DEVICE constexpr int stage_bytes() const { return places_at() + places_bytes(); }
 };
 
@@ -59,18 +62,21 @@ __device__ void produce(const TwoFourJob& job, Shape shape, Ring& ring, char* st
       ring.wait_until_empty(position);
       ring.expect(position, shape.stage_bytes());
       if (paired) {
-        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&job.x, arrival, 0b11, kHint, stage + own_row * kDepth * 2, step * kDepth, row, 0, 0);
+        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&job.x, arrival, 0b11, kHint, stage + own_row * kDepth * 2,
+                                               step * kDepth, row, 0, 0);
       } else {
         cute::SM90_TMA_LOAD_4D::copy(&job.x, arrival, kHint, stage, step * kDepth, row, 0, 0);
       }
-      cute::SM90_TMA_LOAD_4D::copy(&job.values, arrival, kHint, stage + shape.values_at(), step * kDepth / 2, unit, 0, 0);
-      cute::SM90_BULK_COPY_G2S::copy(job.places.words + job.places.first_word(unit / PlacesView::kSide, step), arrival,
-                                     stage + shape.places_at(), shape.places_bytes());
+      cute::SM90_TMA_LOAD_4D::copy(&job.values, arrival, kHint, stage + shape.values_at(), step * kDepth / 2,
+                                   unit, 0, 0);
+      cute::SM90_BULK_COPY_G2S::copy(job.places.words + job.places.first_word(unit / PlacesView::kSide, step),
+                                     arrival, stage + shape.places_at(), shape.places_bytes());
     }
   });
   // The other block's consumers signal our barriers, which must exist until they have.
 #pragma unroll 1
-  for (int i = 0; paired && i < job.stages; ++i, position.advance(job.stages)) ring.wait_until_empty(position);
+  for (int i = 0; paired && i < job.stages; ++i, position.advance(job.stages))
+    ring.wait_until_empty(position);
 }
 
 /// Queues sums (+)= values · x over one half of a stage's columns.
@@ -79,9 +85,11 @@ __device__ void multiply_half(uint64_t values, uint64_t x, uint32_t places, floa
                               cute::int_sequence<kIndex...> /*indices*/) {
   using namespace cute;
   constexpr auto kOne = GMMA::ScaleIn::One;
-  using Atom = decltype(GMMA::ss_op_selector_sparse<T, T, float, cute::Shape<_64, Int<kRows>, _32>, Major::K, Major::K, kOne, kOne,
-                                                    static_cast<GMMA::SparseSel>(kHalf)>());
-  Atom::fma(values + 2 * kHalf, x + 4 * kHalf, sums[kIndex]..., places, static_cast<GMMA::ScaleOut>(accumulate));
+  using Atom =
+      decltype(GMMA::ss_op_selector_sparse<T, T, float, cute::Shape<_64, Int<kRows>, _32>, Major::K, Major::K,
+                                           kOne, kOne, static_cast<GMMA::SparseSel>(kHalf)>());
+  Atom::fma(values + 2 * kHalf, x + 4 * kHalf, sums[kIndex]..., places,
+            static_cast<GMMA::ScaleOut>(accumulate));
 }
 
 /// The places are in registers, which mustn't change under an instruction. So each stage is waited for, while
@@ -101,7 +109,8 @@ __device__ void multiply(device::StageReader& reader, const char* places, Sums& 
     uint32_t words[Sums::kSlices];
 #pragma unroll
     for (int slice = 0; slice < Sums::kSlices; ++slice) {
-      words[slice] = reinterpret_cast<const uint32_t*>(places + stage * reader.stage_bytes)[slice * PlacesView::kWordsInTile + threadIdx.x % 128];
+      words[slice] = reinterpret_cast<const uint32_t*>(
+          places + stage * reader.stage_bytes)[slice * PlacesView::kWordsInTile + threadIdx.x % 128];
       cute::warpgroup_fence_operand(words[slice]);
     }
     cute::warpgroup_arrive();
@@ -116,7 +125,8 @@ __device__ void multiply(device::StageReader& reader, const char* places, Sums& 
     reader.release(stage);
   } while (++block < reader.k_blocks);
 #pragma unroll
-  for (int i = 0; i < Sums::kSlices * kRows / 2; ++i) cute::warpgroup_fence_operand(sums.values[i / (kRows / 2)][i % (kRows / 2)]);
+  for (int i = 0; i < Sums::kSlices * kRows / 2; ++i)
+    cute::warpgroup_fence_operand(sums.values[i / (kRows / 2)][i % (kRows / 2)]);
 }
 
 template <class Sums>
@@ -134,20 +144,23 @@ __device__ void consume(const TwoFourJob& job, Shape shape, Ring& ring, char* st
   for_each_tile(job.scheduler, [&](const device::Tile& tile) {
     epilogue.begin(tile.m * shape.units + own_unit, tile.n * shape.rows);
     Sums sums;
-    job.out.call.a.dtype == DType::bfloat16 ? multiply<cute::bfloat16_t>(reader, places, sums) : multiply<cute::half_t>(reader, places, sums);
+    job.out.call.a.dtype == DType::bfloat16 ? multiply<cute::bfloat16_t>(reader, places, sums)
+                                            : multiply<cute::half_t>(reader, places, sums);
     epilogue.finish(sums);
   });
   epilogue.drain();
 }
 
 template <int kUnits, int kRows>
-__global__ __launch_bounds__(device::kHopperThreads, 1) void hopper_two_four(const __grid_constant__ TwoFourJob job) {
+__global__ __launch_bounds__(device::kHopperThreads,
+                             1) void hopper_two_four(const __grid_constant__ TwoFourJob job) {
   static_assert(PlacesView::kWholeRows % (2 * kUnits) == 0);
   constexpr Shape kShape{kUnits, kRows};
   extern __shared__ __align__(1024) char shared[];
   Ring& ring = *reinterpret_cast<Ring*>(shared);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (threadIdx.x < job.stages) ring.initialize(threadIdx.x, device::kConsumerWarps * job.scheduler.cluster());
+  if (threadIdx.x < job.stages)
+    ring.initialize(threadIdx.x, device::kConsumerWarps * job.scheduler.cluster());
   if (job.scheduler.cluster() > 1) {
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
@@ -156,10 +169,12 @@ __global__ __launch_bounds__(device::kHopperThreads, 1) void hopper_two_four(con
   device::await_previous_kernel();
   if (warp >= device::kConsumerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == device::kConsumerWarps && cute::elect_one_sync()) produce(job, kShape, ring, shared + device::kStagesOffset);
+    if (warp == device::kConsumerWarps && cute::elect_one_sync())
+      produce(job, kShape, ring, shared + device::kStagesOffset);
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
-    consume<device::Accumulators<kUnits / 128, kRows>>(job, kShape, ring, shared + device::kStagesOffset, warp / 4);
+    consume<device::Accumulators<kUnits / 128, kRows>>(job, kShape, ring, shared + device::kStagesOffset,
+                                                       warp / 4);
   }
 }
 
@@ -187,21 +202,30 @@ class HopperTwoFour : public TwoFourPlan {
     for (const auto& [shape, kernel] : kCompiled) {
       const int64_t tiles = ceil_div(gemm.n, shape.units) * ceil_div(gemm.m, shape.rows);
       const int64_t stages = ceil_div(tiles, problem.gpu().multiprocessors) * (ceil_div(gemm.k, kDepth) + 2);
-      const double on_chip = static_cast<double>(stages) * shape.stage_bytes() / estimate::kBytesPerSecondIntoOneSm;
-      const double seconds = others + estimate::kLaunchSeconds + std::max(on_chip, estimate::pass(problem.bytes()));
-      if (gemm.n > shape.units) offers.add({{"units", shape.units}, {"rows", shape.rows}, {"pair", 1}}, seconds);
+      const double on_chip =
+          static_cast<double>(stages) * shape.stage_bytes() / estimate::kBytesPerSecondIntoOneSm;
+      const double seconds =
+          others + estimate::kLaunchSeconds + std::max(on_chip, estimate::pass(problem.bytes()));
+      if (gemm.n > shape.units)
+        offers.add({{"units", shape.units}, {"rows", shape.rows}, {"pair", 1}}, seconds);
       offers.add({{"units", shape.units}, {"rows", shape.rows}, {"pair", 0}}, 1.05 * seconds);
     }
   }
 
-  HopperTwoFour(const Problem& problem, Planner& planner) : TwoFourPlan(problem, planner), compiled_(compiled_for(planner.config())) {
+  HopperTwoFour(const Problem& problem, Planner& planner)
+      : TwoFourPlan(problem, planner), compiled_(compiled_for(planner.config())) {
     constexpr int kBesideStages = device::kStagesOffset + TurnedOutput::kSharedBytes;
     constexpr int kTilesWalkedTogether = 8;
     const Shape shape = compiled_.shape;
     const int cluster = planner.config()["pair"] ? 2 : 1;
     fixed_.scheduler = {cluster == 2 ? device::Pairing::along_m : device::Pairing::none,
-                        ceil_div(gemm().n, int64_t{shape.units} * cluster), ceil_div(gemm().m, shape.rows), kTilesWalkedTogether, 1, 1};
-    fixed_.stages = std::min((problem.gpu().shared_memory_per_block - kBesideStages) / shape.stage_bytes(), device::kMaxStages);
+                        ceil_div(gemm().n, int64_t{shape.units} * cluster),
+                        ceil_div(gemm().m, shape.rows),
+                        kTilesWalkedTogether,
+                        1,
+                        1};
+    fixed_.stages = std::min((problem.gpu().shared_memory_per_block - kBesideStages) / shape.stage_bytes(),
+                             device::kMaxStages);
     fixed_.k_blocks = static_cast<int>(ceil_div(gemm().k, kDepth));
     const int64_t waves = ceil_div(fixed_.scheduler.count, problem.gpu().multiprocessors / cluster);
     grid_ = {ceil_div(fixed_.scheduler.count, waves) * cluster, device::kHopperThreads,
@@ -217,7 +241,8 @@ class HopperTwoFour : public TwoFourPlan {
     TwoFourJob job = fixed_;
     job.out = TurnedOutput::of(gemm(), call);
     job.values = device::make_tensor_map(call.b, {call.n, pitch, pitch, {1, 1}, units, kDepth});
-    job.x = device::make_tensor_map(call.a, {call.m, call.k, gemm().a.leading(), {1, 1}, rows / grid_.cluster, kDepth * 2});
+    job.x = device::make_tensor_map(
+        call.a, {call.m, call.k, gemm().a.leading(), {1, 1}, rows / grid_.cluster, kDepth * 2});
     job.places = places;
     device::launch(context, grid_, compiled_.kernel, job);
   }

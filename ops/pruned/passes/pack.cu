@@ -87,7 +87,8 @@ struct TurnJob {
       uint32_t pairs[4];
     } lines[8];
     for (int row = 0; row < 8; ++row)
-      reinterpret_cast<uint4&>(lines[row]) = *reinterpret_cast<const uint4*>(x.at<uint16_t>({}, std::min(top + row, rows - 1)) + left);
+      reinterpret_cast<uint4&>(lines[row]) =
+          *reinterpret_cast<const uint4*>(x.at<uint16_t>({}, std::min(top + row, rows - 1)) + left);
     uint4* to = turned + ((top / slab_rows * columns + left) * slab_rows + top % slab_rows) / 8;
     for (int column = 0; column < 8; ++column, to += slab_rows / 8) {
       const auto pair = [&](int row) {
@@ -123,7 +124,8 @@ void pack_columns(const Context& context, const MatrixView& from, int64_t rows, 
 
 void turn_slabs(const Context& context, const GemmCall& call, int slab_rows, void* turned) {
   const int64_t squares = round_up(call.m, slab_rows) * round_up(call.k, 64) / 64;
-  device::for_each_element<void>(context, TurnJob{call.a, call.m, call.k, slab_rows, static_cast<uint4*>(turned), squares});
+  device::for_each_element<void>(
+      context, TurnJob{call.a, call.m, call.k, slab_rows, static_cast<uint4*>(turned), squares});
 }
 
 void spread_columns(const Context& context, const GemmCall& call, const int32_t* places) {

@@ -19,8 +19,8 @@ void pack_columns(const Context& context, const MatrixView& from, int64_t rows, 
 /// column's place among them, or -1 if its sums are 0.
 void spread_columns(const Context& context, const GemmCall& call, const int32_t* places);
 
-/// Copies a 16-bit x whose rows are whole, aligned vectors, as slabs of `slab_rows` rows that each lie by columns.
-/// The last row fills the last slab.
+/// Copies a 16-bit x whose rows are whole, aligned vectors, as slabs of `slab_rows` rows that each lie by
+/// columns. The last row fills the last slab.
 void turn_slabs(const Context& context, const GemmCall& call, int slab_rows, void* turned);
 
 struct FineLaunch {

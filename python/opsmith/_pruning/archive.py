@@ -21,9 +21,15 @@ VERSION = 1
 _HEADER = "header.json"
 _LONGEST_HEADER = 64 << 20
 
+#: The state, the pruned tensors' attributes, and the activations that layers apply.
+Contents = tuple[dict[str, Tensor], dict[str, Attribute], dict[str, str]]
+
 
 def write(
-    path: str | os.PathLike[str], state: Mapping[str, Any], attributes: Mapping[str, Attribute]
+    path: str | os.PathLike[str],
+    state: Mapping[str, Any],
+    attributes: Mapping[str, Attribute],
+    activations: Mapping[str, str],
 ) -> None:
     """Replaces the file in one step."""
     listed = []
@@ -38,13 +44,12 @@ def write(
                 archive.writestr(f"{index}.bits", _bytes_of(attribute.bits), zipfile.ZIP_DEFLATED, 1)
                 values = values[attribute.mask]
             archive.writestr(f"{index}.values", _bytes_of(values))
-        archive.writestr(_HEADER, json.dumps({"format": FORMAT, "version": VERSION, "tensors": listed}))
+        header = {"format": FORMAT, "version": VERSION, "tensors": listed, "activations": activations}
+        archive.writestr(_HEADER, json.dumps(header))
     _files.write_bytes(Path(path), content.getvalue())
 
 
-def read(
-    path: str | os.PathLike[str], shapes: Mapping[str, torch.Size]
-) -> tuple[dict[str, Tensor], dict[str, Attribute]]:
+def read(path: str | os.PathLike[str], shapes: Mapping[str, torch.Size]) -> Contents:
     """The file must have just these tensors, which bounds what is allocated for it."""
     with Path(path).open("rb") as file:
         try:
@@ -63,11 +68,12 @@ def read(
             raise ValueError(f"{os.fspath(path)}: {error}") from None
 
 
-def _read(
-    file: IO[bytes], shapes: Mapping[str, torch.Size]
-) -> tuple[dict[str, Tensor], dict[str, Attribute]]:
+def _read(file: IO[bytes], shapes: Mapping[str, torch.Size]) -> Contents:
     with zipfile.ZipFile(file) as archive:
-        listed = _header(archive)["tensors"]
+        header = _header(archive)
+        listed, activations = header["tensors"], dict(header.get("activations", {}))
+        if not all(isinstance(name, str) for name in activations.values()):
+            raise ValueError("its activations aren't names")
         names = [fields["name"] for fields in listed]
         if strays := [name for name in names if name not in shapes]:
             raise ValueError(f"it has {strays[0]!r}, which the model doesn't")
@@ -89,7 +95,7 @@ def _read(
             mask = attributes[name].mask
             kept = _tensor(archive, f"{index}.values", dtype, int(mask.sum()))
             state[name] = kept.new_zeros(shape).masked_scatter_(mask, kept)
-    return state, attributes
+    return state, attributes, activations
 
 
 def _header(archive: zipfile.ZipFile) -> Any:

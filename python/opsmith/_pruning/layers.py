@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from opsmith._epilogue import ACTIVATIONS
 from opsmith._pruning.forms import Forms
 from opsmith.sparse._attribute import Attribute
 from opsmith.sparse._pruned import Pruned, linear
@@ -51,10 +52,15 @@ class PrunedLayer(nn.Module):
 
 
 class PrunedLinear(PrunedLayer, nn.Linear):
+    activation: Any = None  #: the name of one that it has taken over from the module after it
+
     def forward(self, input: Tensor) -> Tensor:
         if input.is_nested:
-            return nn.Linear.forward(self, input)
-        return linear(input, self.pruned, self.bias)
+            return ACTIVATIONS[self.activation](nn.Linear.forward(self, input))
+        return linear(input, self.pruned, self.bias, activation=self.activation)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", activation={self.activation}" if self.activation else "")
 
 
 class PrunedPointwise(PrunedLayer, nn.Conv2d):

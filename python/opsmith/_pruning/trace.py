@@ -29,6 +29,13 @@ def parameters_of(model: nn.Module) -> tuple[dict[str, Tensor], dict[Tensor, Ten
     return named, masks
 
 
+def run_aside(model: nn.Module, example_inputs: Any) -> Any:
+    """Without moving its running statistics."""
+    buffers = {name: x.clone() for name, x in model.named_buffers()}
+    with torch.no_grad():
+        return torch.func.functional_call(model, buffers, *split_inputs(example_inputs))
+
+
 def trace(model: nn.Module, parameters: list[Tensor], example_inputs: Any) -> Graph:
     args, kwargs = split_inputs(example_inputs)
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}

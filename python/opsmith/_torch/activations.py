@@ -31,10 +31,15 @@ _MOST_NODES = 24
 _TOLERANCE = 1e-7  # passes constants that are written with eight digits; the two GELUs differ by 5e-4
 
 
-def activation_after(entry: Node, is_cast: Callable[[Node], bool]) -> tuple[str, list[Node]] | None:
+Users = Callable[[Node], list[Node]]
+
+
+def activation_after(
+    entry: Node, is_cast: Callable[[Node], bool], users: Users
+) -> tuple[str, list[Node]] | None:
     """The activation that alone uses `entry`, and its nodes in order. Casts may be among them."""
-    if [user.target for user in entry.users] == [aten.relu.default]:
-        return "relu", list(entry.users)
+    if [user.target for user in users(entry)] == [aten.relu.default]:
+        return "relu", users(entry)
     region = _elementwise_region(entry, is_cast)
     if not region:
         return None
@@ -48,7 +53,7 @@ def activation_after(entry: Node, is_cast: Callable[[Node], bool]) -> tuple[str,
             results[node] = args[0] if target is CAST else target(*args, **node.kwargs)
             for name in ("gelu", "gelu_tanh", "silu", "sigmoid"):
                 agrees = torch.allclose(results[node], ACTIVATIONS[name](probe), _TOLERANCE, _TOLERANCE)
-                if agrees and (nodes := _enclosed(node, region)):
+                if agrees and (nodes := _enclosed(node, region, users)):
                     return name, nodes
     return None
 
@@ -64,12 +69,12 @@ def _elementwise_region(entry: Node, is_cast: Callable[[Node], bool]) -> list[No
     return region[1:]
 
 
-def _enclosed(last: Node, region: list[Node]) -> list[Node]:
+def _enclosed(last: Node, region: list[Node], users: Users) -> list[Node]:
     """The nodes that make `last`, or none if anything else needs one of them or their input."""
     needed = {last}
     for node in reversed(region):
         if node in needed:
             needed.update(node.all_input_nodes)
-    if any(user not in needed for node in needed - {last} for user in node.users):
+    if any(user not in needed for node in needed - {last} for user in users(node)):
         return []
     return [node for node in region if node in needed]

@@ -81,6 +81,8 @@ class _Call:
         known = zip([*self.inputs, *self.entry.signature.outputs], [*tensors, *outputs], strict=True)
         kept = {name: tensor for name, tensor in known if name in self.backward.names}
         ctx.call, ctx.kept = self, list(kept)
+        if self.entry.built_in and len(outputs) > 1:  # their backwards take None for an unused output
+            ctx.set_materialize_grads(False)
         ctx.save_for_backward(*kept.values(), *(outputs if self.slope else ()))
 
     def gradients(self, ctx: Any, grads: tuple[Tensor, ...]) -> list[Tensor | None]:

@@ -44,10 +44,6 @@ def is_contiguous(node: Node) -> bool:
     return is_packed(value(node), list(range(value(node).dim())))
 
 
-def sole_user(node: Node) -> Node | None:
-    return next(iter(node.users)) if len(node.users) == 1 else None
-
-
 class Builder:
     """Adds nodes before a given one."""
 

@@ -20,6 +20,9 @@ from opsmith._torch.signature import Arguments, Signature
 if TYPE_CHECKING:
     from opsmith.spec import Spec
 
+#: The private operators that also give the sums which a backward pass needs, by the ones that they stand for.
+VARIANTS = {"linear": "_linear_training", "gated_linear": "_gated_linear_training"}
+
 _library = torch.library.Library("opsmith", "FRAGMENT")
 transposed.define(_library)
 _by_operator: dict[core.Operator, "Registered"] = {}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from opsmith._torch import aten as operators
 from opsmith._torch.activations import activation_after
-from opsmith._torch.graphs import CAST, RESHAPES, aten, is_contiguous, is_tensor, same, sole_user, value
+from opsmith._torch.graphs import CAST, RESHAPES, aten, is_contiguous, is_tensor, same, value
 from opsmith._torch.shapes import example
 from opsmith._torch.signature import Arguments
 
@@ -23,12 +23,14 @@ SCALES = (aten.mul.Tensor, aten.div.Tensor)
 class Match:
     root: Node
     named: Arguments  #: the root's arguments
-    #: Every node that the call replaces, in order. Only the last has users outside them.
+    #: Every node that the call replaces, in order. Only the last, and those kept, have users outside them.
     nodes: tuple[Node, ...]
     #: Steps with one value for each output channel, such as a bias, or normalisation by stored statistics.
     by_channel: tuple[tuple[object, Node], ...] = ()
     #: `activation`, `residual`, and `up`, the second weight of a gate, as its product takes it.
     epilogue: Arguments = field(default_factory=dict)
+    #: The nodes of the sums, and of a gate's second sums, that the graph returns too, as for a backward pass.
+    kept: tuple[tuple[Node, ...], ...] = ()
 
     @property
     def last(self) -> Node:
@@ -43,14 +45,19 @@ class Match:
 
 
 def match_from(root: Node, claimed: Collection[Node]) -> Match:
-    return _Matcher(root, claimed).longest()
+    match = _Matcher(root, claimed).longest()
+    if "up" in match.epilogue or root.target not in (aten.mm.default, aten.addmm.default):
+        return match
+    keeping = _Matcher(root, claimed, keeping=True).longest()
+    return keeping if keeping.kept else match
 
 
 class _Matcher:
     """Each step extends `_trial`, which joins `_settled` whenever it ends in the root's own dtype."""
 
-    def __init__(self, root: Node, claimed: Collection[Node]) -> None:
-        self._root, self._claimed = root, claimed
+    def __init__(self, root: Node, claimed: Collection[Node], *, keeping: bool = False) -> None:
+        self._root, self._claimed, self._keeping = root, claimed, keeping
+        self._sums: list[list[Node]] = []  #: the nodes that hold what the activation and the gate are given
         self._named = operators.by_name(root.target, root.args, root.kwargs)
         self._trial = Match(root, self._named, (root,))
         self._settled = [copy(self._trial)]
@@ -64,16 +71,39 @@ class _Matcher:
                 pass
             if self._activation():
                 self._gate()
+            if self._keeping:
+                return self._with_kept(self._settled[-1])
             if "up" not in self._trial.epilogue:
                 self._residual()
         elif target is aten.bmm.default:
             self._residual()
         best = self._settled[-1]
-        user: Any = sole_user(best.last)
+        user: Any = self._sole_user(best.last)
         if self._is_convolution and user and torch.Tag.pointwise in getattr(user.target, "tags", ()):
             # Inductor must make a pass over the result anyway, in which these two cost less than here.
             return next(x for x in reversed(self._settled) if not x.scales and "residual" not in x.epilogue)
         return best
+
+    def _with_kept(self, match: Match) -> Match:
+        """It keeps nothing unless a training variant's outputs can stand for all that the graph returns."""
+        root = value(self._root)
+        returned = {node for node in match.nodes[:-1] if any(user.op == "output" for user in node.users)}
+        held = self._sums[: ("activation" in match.epilogue) + ("up" in match.epilogue)]
+        kept = tuple(tuple(node for node in nodes if node in returned) for nodes in held)
+        fit = all(
+            value(node).dtype == root.dtype
+            and (node.target in RESHAPES or same(value(node).shape, root.shape))
+            for node in returned
+        )
+        return (
+            replace(match, kept=kept) if returned and fit and sum(map(len, kept)) == len(returned) else match
+        )
+
+    def _users(self, node: Node) -> list[Node]:
+        return [user for user in node.users if not (self._keeping and user.op == "output")]
+
+    def _sole_user(self, node: Node) -> Node | None:
+        return users[0] if len(users := self._users(node)) == 1 else None
 
     def _is_cast(self, node: Node) -> bool:
         """To a dtype that loses nothing that the root's would keep."""
@@ -88,14 +118,14 @@ class _Matcher:
     def _lead_in(self) -> list[Node]:
         """The trial's last node, and the casts and reshapes that alone follow it."""
         nodes = [self._trial.last]
-        while (user := sole_user(nodes[-1])) and self._passes_through(user):
+        while (user := self._sole_user(nodes[-1])) and self._passes_through(user):
             nodes.append(user)
         return nodes
 
     def _binary(self, targets: Collection[object]) -> tuple[list[Node], Node] | None:
         """The nodes up to a next one that has such a target, and its other operand."""
         _, *nodes = lead = self._lead_in()
-        user = sole_user(lead[-1])
+        user = self._sole_user(lead[-1])
         if user is None or user.target not in targets or user.kwargs or len(user.args) != 2:
             return None
         first, second = user.args
@@ -153,7 +183,12 @@ class _Matcher:
 
     def _activation(self) -> bool:
         lead = self._lead_in()
-        found = activation_after(lead[-1], self._is_cast) if value(lead[-1]).is_floating_point() else None
+        self._sums.append(lead)
+        found = (
+            activation_after(lead[-1], self._is_cast, self._users)
+            if value(lead[-1]).is_floating_point()
+            else None
+        )
         return bool(found and self._extend(lead[1:] + found[1], activation=found[0]) and self._settle())
 
     def _gate(self) -> None:
@@ -166,12 +201,13 @@ class _Matcher:
         while self._passes_through(behind[0]):
             behind.insert(0, behind[0].all_input_nodes[0])
         up = behind[0]
-        if up.target is not aten.mm.default or any(len(node.users) > 1 for node in behind):
+        if up.target is not aten.mm.default or any(len(self._users(node)) > 1 for node in behind):
             return
         (x, gate_weight), (up_x, up_weight) = self._root.args, up.args
         alike = same(value(up_weight).shape, value(gate_weight).shape) and _same_values(x, up_x)
         whole = same(value(other).shape, value(nodes[-1]).shape)
         if alike and whole and self._extend(behind + nodes, up=up_weight):
+            self._sums.append(behind)
             self._settle()
 
     def _residual(self) -> None:

@@ -1,5 +1,6 @@
 """Putting our operators in place of the products and convolutions of a graph that Inductor will compile."""
 
+import operator
 import re
 from dataclasses import replace
 from typing import Any
@@ -14,9 +15,9 @@ from opsmith._native import core
 from opsmith._reports import Left, PartitionReport, Taken
 from opsmith._torch import aten as operators
 from opsmith._torch.calls import call_for
-from opsmith._torch.graphs import Builder, aten, is_tensor, same, value
+from opsmith._torch.graphs import RESHAPES, Builder, aten, is_tensor, same, value
 from opsmith._torch.layouts import Layouts
-from opsmith._torch.library import registered, registered_as
+from opsmith._torch.library import VARIANTS, registered, registered_as
 from opsmith._torch.matching import Match, match_from
 from opsmith._torch.shapes import placeholders
 from opsmith._torch.signature import Arguments
@@ -121,12 +122,20 @@ class Partitioner:
 
     def _fused(self, match: Match, build: Builder) -> tuple[dict[Node, Node], list[Taken]]:
         name, arguments = call_for(match, build)
-        node, taken = self._call(match.root, name, arguments, build)
+        node, taken = self._call(match.root, VARIANTS[name] if match.kept else name, arguments, build)
+        results = {}
+        if match.kept:
+            node, *sums = (build(operator.getitem, node, place) for place in range(1 + len(match.kept)))
+            for new, olds in zip(sums, match.kept, strict=True):
+                for old in olds:
+                    results[old] = (
+                        build(aten.reshape.default, new, old.args[1]) if old.target in RESHAPES else new
+                    )
         if match.scales:
             taken = replace(taken, fused=("scale", *taken.fused))
         if not same(value(node).shape, value(match.last).shape):
             node = build(aten.reshape.default, node, match.last_reshape().args[1])
-        return {match.last: node}, [taken]
+        return results | {match.last: node}, [taken]
 
     def _gradients(self, root: Node, build: Builder) -> tuple[dict[Node, Node], list[Taken]]:
         named = operators.by_name(root.target, root.args, root.kwargs)
@@ -164,7 +173,8 @@ class Partitioner:
         fused = [part for part in ("bias", "activation", "up_weight", "residual") if part in arguments]
         names = {"activation": arguments.get("activation"), "up_weight": "gate"}
         parts = tuple(names.get(part) or part for part in fused)
-        return Taken(_module_of(node), self._backward, name, parts, kernel, operators.summary(values))
+        public = next((plain for plain, variant in VARIANTS.items() if variant == name), name)
+        return Taken(_module_of(node), self._backward, public, parts, kernel, operators.summary(values))
 
     def _leave(self, node: Node, reason: str) -> None:
         target: Any = node.target

@@ -13,7 +13,7 @@ from opsmith._reports import Decline, Usage
 from opsmith._torch import aten as operators
 from opsmith._torch import inheritance
 from opsmith._torch.forms import forms_of
-from opsmith._torch.library import registered, registered_as
+from opsmith._torch.library import VARIANTS, registered, registered_as
 from opsmith._torch.signature import Arguments
 
 ROUTED = ("matmul", "addmm", "linear", "gated_linear", "conv", "conv_grad_input", "conv_grad_weight")
@@ -46,7 +46,7 @@ class Router(inheritance.InheritedMode):
         kwargs = kwargs or {}
         self._pass_to_backward()
         entry = registered_as(func)
-        if not operators.is_candidate(func) and not (entry and entry.name in ROUTED):
+        if not operators.is_candidate(func) and not (entry and entry.name in (*ROUTED, *VARIANTS.values())):
             # Under inference_mode, linear and its like come whole.
             if torch.is_inference_mode_enabled() and _is_composite(func):
                 with self:
@@ -55,11 +55,12 @@ class Router(inheritance.InheritedMode):
         if not operators.all_plain(operators.by_name(func, args, kwargs)):
             return func(*args, **kwargs)
         with torch.no_grad():  # autograd has had its turn, and will record the result
-            result = (
-                self._ours(entry.name, entry.signature.unpack(args))
-                if entry
-                else self._theirs(func, args, kwargs)
-            )
+            if entry is None:
+                result = self._theirs(func, args, kwargs)
+            elif entry.name in ROUTED:
+                result = self._ours(entry.name, entry.signature.unpack(args))
+            else:
+                result = self._in_parts(entry.signature.unpack(args))
         if torch.is_grad_enabled() and isinstance(result, Tensor):
             self._unrecorded.append(result)
         return result
@@ -125,7 +126,7 @@ class Router(inheritance.InheritedMode):
                 return result
             return form.finish(result) if out is None else out.resize_as_(result).copy_(form.finish(result))
         if chosen and name == "gated_linear":
-            return self._gated(arguments)
+            return self._in_parts(arguments)[0]
         fallback: Tensor = registered(name).run(arguments | {"out": out})
         if chosen:
             usage.declined[Decline(name, operators.summary(arguments), reason, "Opsmith")] += 1
@@ -133,10 +134,14 @@ class Router(inheritance.InheritedMode):
             usage.taken[name] += 1
         return fallback
 
-    def _gated(self, arguments: Arguments) -> Tensor:
+    def _in_parts(self, arguments: Arguments) -> tuple[Tensor, ...]:
+        """A gated layer or a training variant, by plain layers. Their sums follow the result."""
+        if "up_weight" not in arguments:
+            sums = self._ours("linear", arguments | {"activation": None})
+            return ACTIVATIONS[arguments.get("activation")](sums), sums
         weights = arguments["gate_weight"], arguments["up_weight"]
         gate, up = (self._ours("linear", {"x": arguments["x"], "weight": weight}) for weight in weights)
-        return ACTIVATIONS[arguments.get("activation", "silu")](gate).mul_(up)
+        return ACTIVATIONS[arguments.get("activation", "silu")](gate).mul_(up), gate, up
 
 
 def _has_kernel(operator: str, selector: str | None) -> bool:

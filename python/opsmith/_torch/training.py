@@ -1,7 +1,7 @@
-"""The training variants of the fused operators, which keep what their backward needs.
+"""The fused operators in a call that needs a gradient.
 
-ReLU's and the sigmoid's slopes follow from their results, so those stay fused. Any other activation, or one
-that a residual or a gate hides, needs its input: there the bias is fused, and the rest is a second pass.
+ReLU's and the sigmoid's slopes follow from their results. Any other activation, or one that a residual or a gate
+hides, needs its input. A layer has a variant that gives that too; elsewhere the activation is a second pass.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opsmith._epilogue import ACTIVATIONS
 from opsmith._torch.autograd import Run, Slope, backward_of, record_call
-from opsmith._torch.library import Registered, registered
+from opsmith._torch.library import VARIANTS, Registered, registered
 from opsmith._torch.shapes import describe
 from opsmith._torch.signature import Arguments
 
@@ -29,12 +29,17 @@ def has_gradient(entry: Registered) -> bool:
 def record(entry: Registered, arguments: Arguments, run: Run) -> Any:
     """Runs a call that needs a gradient."""
     if _is_gated(entry):
-        return _gated(entry, arguments, run)
-    if not entry.built_in or "activation" not in arguments:
+        return (_by_variant if _has_variant(entry, arguments) else _gated)(entry, arguments, run)
+    if not entry.built_in or "activation" not in arguments or entry.name in VARIANTS.values():
         return record_call(entry, arguments, run)
     activate, residual = _activation(entry, arguments), arguments.get("residual")
     if arguments["activation"] in _SLOPES and residual is None:
         return record_call(entry, arguments, run, _SLOPES[arguments["activation"]])
+    if _has_variant(entry, arguments):
+        result = _by_variant(entry, arguments, run)
+        if residual is not None and not _alike(residual, result):
+            describe(entry, arguments)
+        return result if residual is None else result + residual
     bare = {name: value for name, value in arguments.items() if name not in ("activation", "residual")}
     before = record_call(entry, bare, run)
     # PyTorch's own operators take more than this one does, so it is asked about anything unusual.
@@ -45,6 +50,21 @@ def record(entry: Registered, arguments: Arguments, run: Run) -> Any:
 
 def _is_gated(entry: Registered) -> bool:
     return entry.built_in and entry.name == "gated_linear"
+
+
+def _has_variant(entry: Registered, arguments: Arguments) -> bool:
+    """A kernel that is asked for by name serves the ordinary operator."""
+    return entry.name in VARIANTS and not arguments.keys() & {"kernel", "out_dtype"}
+
+
+def _by_variant(entry: Registered, arguments: Arguments, run: Run) -> Tensor:
+    taken = {name: value for name, value in arguments.items() if name != "residual"}
+    try:
+        result: Tensor = record_call(registered(VARIANTS[entry.name]), taken, run)[0]
+    except (TypeError, ValueError):
+        describe(entry, arguments)  # to have the error name the operator that was called
+        raise
+    return result
 
 
 def _gated(entry: Registered, arguments: Arguments, run: Run) -> Tensor:

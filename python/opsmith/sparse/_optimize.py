@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from opsmith._models import split_inputs
 from opsmith._modes import tuning
 from opsmith.sparse._attribute import Attribute
 from opsmith.sparse._propagate import checked_masks, expect_module, propagate
@@ -28,9 +27,9 @@ def optimize(
     Pruned are the zeros of its parameters, what `torch.nn.utils.prune` masks, what `masks` does, and whatever
     `propagate` then finds. With `tune`, each layer's decompositions are raced on the example.
     """
-    import torch
-
+    from opsmith._pruning.absorbing import absorb, find_pairs
     from opsmith._pruning.rebuild import attributes_in, build_in, plain_copy
+    from opsmith._pruning.trace import run_aside
 
     expect_module("optimize", model)
     twin = plain_copy(model)
@@ -41,32 +40,36 @@ def optimize(
         for name, x in parameters.items()
         if x.is_floating_point()
     }
-    build_in(twin, propagate(twin, example_inputs, start, probe=probe))
+    attributes = propagate(twin, example_inputs, start, probe=probe)
+    pairs = find_pairs(twin, example_inputs)
+    build_in(twin, attributes)
+    absorb(twin, pairs)
     if tune:
-        args, kwargs = split_inputs(example_inputs)
-        buffers = {name: x.clone() for name, x in twin.named_buffers()}  # running statistics must not move
-        with torch.no_grad(), tuning():
-            torch.func.functional_call(twin, buffers, args, kwargs)
+        with tuning():
+            run_aside(twin, example_inputs)
     return cast(Model, twin)
 
 
 def save_model(model: "torch.nn.Module", path: str | os.PathLike[str]) -> None:
     """Writes the state of a model that `optimize` gave, without its pruned weights and without pickle."""
     from opsmith._pruning import archive
+    from opsmith._pruning.absorbing import pairs_in
     from opsmith._pruning.rebuild import attributes_in
 
     expect_module("save_model", model)
-    archive.write(path, model.state_dict(), attributes_in(model))
+    archive.write(path, model.state_dict(), attributes_in(model), pairs_in(model))
 
 
 def load_model(model: Model, path: str | os.PathLike[str]) -> Model:
     """A copy of `model`, on its devices and in its dtypes, with the file's state and pruned layers."""
     from opsmith._pruning import archive
+    from opsmith._pruning.absorbing import absorb
     from opsmith._pruning.rebuild import build_in, plain_copy
 
     expect_module("load_model", model)
     twin = plain_copy(model)
-    state, attributes = archive.read(path, {name: x.shape for name, x in twin.state_dict().items()})
+    state, attributes, pairs = archive.read(path, {name: x.shape for name, x in twin.state_dict().items()})
     twin.load_state_dict(state)
     build_in(twin, attributes)
+    absorb(twin, pairs)
     return cast(Model, twin)

@@ -1,0 +1,50 @@
+// The Hopper GEMM for the training variants, whose epilogue also stores the sums that it activates.
+#include "opsmith/device/hopper_gemm.cuh"
+#include "opsmith/gemm.h"
+
+namespace opsmith::device {
+namespace {
+
+const HopperKernel kShapes[] = {
+    hopper_kernel<HalfMath, 64, 256, KeptSums>(),
+    hopper_kernel<HalfMath, 128, 128, KeptSums>(),
+    hopper_kernel<HalfMath, 64, 128, KeptSums>(),
+};
+const HopperKernels kKernels{kShapes, std::extent_v<decltype(kShapes)>, true};
+
+class TrainingGemm : public HopperPlan {
+ public:
+  static void offer(const Problem& problem, Offers& offers) {
+    const Gemm gemm(problem);
+    require(gemm.n % 8 == 0, "rows of ", gemm.n, " elements aren't whole 16-byte vectors");
+    for (const char* name : {"out", "sums", "up_sums"}) {
+      require(!problem.has(name) || (problem[name].contiguous() && problem[name].alignment == 16), name,
+              " isn't contiguous and aligned to 16 bytes");
+    }
+    HopperPlan::offer(problem, offers, kKernels);
+  }
+
+  TrainingGemm(const Problem& problem, Planner& planner) : HopperPlan(problem, planner, kKernels) {
+    const Gemm gemm(problem);
+    shape_ = {gemm.m, gemm.n, gemm.n, {1, 1}, 16, kBlockBytes};
+  }
+
+  void run(const Context& context, const Call& call) const override {
+    const auto map = [&](const char* name) {
+      return call.has(name)
+                 ? make_tensor_map({call[name].data, call[name].dtype, shape_.leading, 1, {}}, shape_)
+                 : TensorMap{};
+    };
+    const KeptSums kept{map("sums"), map("up_sums")};
+    run_with(context, call, &kept);
+  }
+
+ private:
+  TensorMapShape shape_{};
+};
+
+const KernelOf<TrainingGemm> kernel({.name = "cute.hopper",
+                                     .operators = "_linear_training _gated_linear_training"});
+
+}  // namespace
+}  // namespace opsmith::device

@@ -1,0 +1,97 @@
+// The training variants as plain layers, on whichever kernel suits those, and then a pass that activates.
+#include "../estimate.h"
+#include "opsmith/device/each.cuh"
+
+namespace opsmith {
+namespace {
+
+struct ActivateJob {
+  static constexpr int kBytes = 16;  ///< for each thread
+
+  const void* sums;
+  const void* up_sums;
+  void* out;
+  Activation activation;
+  int64_t count;
+  int64_t elements;
+
+  template <class T>
+  OPSMITH_HOST_DEVICE void compute(int64_t index) const {
+    using A = Accumulator<T>;
+    constexpr int kWidth = kBytes / sizeof(T);
+    struct alignas(kBytes) Chunk {
+      T at[kWidth];
+    };
+    const auto result = [&](T sum, T up) {
+      const A opened = activate(activation, static_cast<A>(sum));
+      return static_cast<T>(up_sums ? opened * static_cast<A>(up) : opened);
+    };
+    const auto* first = static_cast<const T*>(sums);
+    const auto* second = static_cast<const T*>(up_sums ? up_sums : sums);
+    if ((index + 1) * kWidth > count) {
+      for (int64_t i = index * kWidth; i < count; ++i) static_cast<T*>(out)[i] = result(first[i], second[i]);
+      return;
+    }
+    Chunk chunk = reinterpret_cast<const Chunk*>(first)[index];
+    const Chunk up = reinterpret_cast<const Chunk*>(second)[index];
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#endif
+    for (int i = 0; i < kWidth; ++i) chunk.at[i] = result(chunk.at[i], up.at[i]);
+    static_cast<Chunk*>(out)[index] = chunk;
+  }
+};
+
+class TwoPasses : public Plan {
+ public:
+  static void offer(const Problem& problem, Offers& offers) {
+    const Gemm gemm(problem);
+    require(is_floating(gemm.a.dtype), "x has dtype ", gemm.a.dtype, ", which has no activation");
+    for (const char* name : {"out", "sums", "up_sums"}) {
+      require(!problem.has(name) ||
+                  (problem[name].contiguous() && problem[name].alignment == ActivateJob::kBytes),
+              name, " isn't contiguous and aligned to 16 bytes");
+    }
+    const double moved = static_cast<double>(problem["out"].bytes()) * (gemm.up ? 3 : 2);
+    offers.add({}, problem.device().is_cuda() ? estimate::vendor(problem, gemm, 16) + estimate::pass(moved)
+                                              : Offers::kNoEstimate);
+  }
+
+  TwoPasses(const Problem& problem, Planner& planner) : activation_(activation_of(problem)) {
+    for_each_layer(problem, [&](int which, ArgumentList arguments) {
+      layers_[which] = planner.child("linear", arguments);
+    });
+  }
+
+  void run(const Context& context, const Call& call) const override {
+    for_each_layer(call, [&](int which, ArgumentList arguments) { layers_[which].run(context, arguments); });
+    const TensorView& out = call["out"];
+    const ActivateJob job{call["sums"].data, call.has("up_sums") ? call["up_sums"].data : nullptr,
+                          out.data,          activation_,
+                          out.numel(),       ceil_div(out.bytes(), ActivateJob::kBytes)};
+    visit_real(out.dtype, [&]<class T>(std::type_identity<T>) { device::for_each_element<T>(context, job); });
+  }
+
+ private:
+  /// With the arguments of `linear`, to plan it or to run it.
+  template <class Given, class Use>
+  static void for_each_layer(const Given& given, const Use& use) {
+    const Value bias = given.has("bias") ? given["bias"] : Value();
+    const bool gated = given.has("up_weight");
+    use(0, {{"x", given["x"]},
+            {"weight", given[gated ? "gate_weight" : "weight"]},
+            {"bias", bias},
+            {"out", given["sums"]}});
+    if (gated) use(1, {{"x", given["x"]}, {"weight", given["up_weight"]}, {"out", given["up_sums"]}});
+  }
+
+  Activation activation_;
+  Child layers_[2];
+};
+
+constexpr const char* kVariants = "_linear_training _gated_linear_training";
+const KernelOf<TwoPasses> on_gpu({.name = "cuda.two_passes", .operators = kVariants});
+const KernelOf<TwoPasses> on_cpu({.name = "cpu", .operators = kVariants, .device = DeviceKind::cpu});
+
+}  // namespace
+}  // namespace opsmith
