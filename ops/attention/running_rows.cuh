@@ -23,6 +23,7 @@ struct RunningRows {
 
   float sums[kSlices][kDim / 8][4] = {};
   float peaks[kSlices][2];
+  float decays[kSlices][2];  ///< from the peaks before to these
   float totals[kSlices][2] = {};  ///< of this thread's columns alone
 
   __device__ RunningRows() {
@@ -44,7 +45,7 @@ struct RunningRows {
     }
   }
 
-  /// Turns scores into weights under each row's new peak, and brings the sums so far under it too.
+  /// Turns scores into weights under each row's new peak. The sums must then be rescaled.
   __device__ void weigh(Scores& scores, float scale_log2) {
 #pragma unroll
     for (int i = 0; i < 2 * kSlices; ++i) {
@@ -55,17 +56,23 @@ struct RunningRows {
       for (int j = 0; j < kRun / 4; ++j) peak = fmaxf(peak, scores[slice][j / 2][2 * half + j % 2]);
       peak = across_quad(peak, [](float a, float b) { return fmaxf(a, b); });
       const float base = peak == -INFINITY ? 0 : peak;  // of a row that has met no key yet
-      const float decay = device::quick_exp2((peaks[slice][half] - base) * scale_log2);
+      decays[slice][half] = device::quick_exp2((peaks[slice][half] - base) * scale_log2);
       peaks[slice][half] = peak;
-      totals[slice][half] *= decay;
-#pragma unroll
-      for (int j = 0; j < kDim / 4; ++j) sums[slice][j / 2][2 * half + j % 2] *= decay;
+      totals[slice][half] *= decays[slice][half];
 #pragma unroll
       for (int j = 0; j < kRun / 4; ++j) {
         float& score = scores[slice][j / 2][2 * half + j % 2];
         score = device::quick_exp2((score - base) * scale_log2);
         totals[slice][half] += score;
       }
+    }
+  }
+
+  __device__ void rescale() {
+#pragma unroll
+    for (int i = 0; i < kSlices * kDim / 2; ++i) {
+      const int slice = i / (kDim / 2);
+      sums[slice][i / 4 % (kDim / 8)][i % 4] *= decays[slice][i / 2 % 2];
     }
   }
 

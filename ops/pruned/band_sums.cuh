@@ -2,7 +2,7 @@
 // the instruction's first operand, since only that one can be sparse, so the sums are the output's transpose.
 #pragma once
 
-#include "opsmith/device/row_store.cuh"
+#include "column_store.cuh"
 
 namespace opsmith::sparse {
 
@@ -36,11 +36,10 @@ struct BandSums {
     __syncthreads();
     constexpr int kAcross = kHeight / 4;
     const int column = threadIdx.x % kAcross * 4;
+    const ColumnStore columns(call, store, left + column);
 #pragma unroll 1
-    for (int down = threadIdx.x / kAcross; down < kRows; down += kBandThreads / kAcross) {
-      store(call, {}, top + down, left + column,
-            reinterpret_cast<const device::Vector<float, 4>&>(staged[down][column]));
-    }
+    for (int down = threadIdx.x / kAcross; down < kRows; down += kBandThreads / kAcross)
+      columns(top + down, reinterpret_cast<const ColumnStore::Sums&>(staged[down][column]));
   }
 };
 

@@ -28,21 +28,19 @@ void remove_blocks(Entries& entries, const Config& settings) { remove_tiles(entr
 
 }  // namespace
 
-void BlockPlan::offer(const Problem& problem, Offers& offers, int height, int width,
-                      const std::function<double(Cut, int64_t)>& seconds, Reads reads) {
+std::vector<BlockPlan::Choice> BlockPlan::choices(const Problem& problem, const Context& context, int side, Reads reads) {
   const auto& pattern = problem.prepared<Pattern>("W");
   require_canonical(pattern);
-  for (const int least : {1, height * width / kBreakEven}) {
-    const Cut cut{height, width, least};
-    const TileCount& count = count_of(problem, offers.context(), cut);
+  std::vector<Choice> found;
+  for (const int least : {1, side * side / kBreakEven}) {
+    const Cut cut{side, side, least};
+    const TileCount& count = count_of(problem, context, cut);
     const int64_t left = pattern.nnz() - count.entries;
     if (least > 1 && (left == 0 || count.entries == 0)) continue;
-    const double packing = is_in_place(problem, cut, count, reads)
-                               ? 0
-                               : estimate::pass(2.0 * static_cast<double>(packed_bytes(problem, cut, count)));
-    if (const auto rest = Remainder::seconds(problem, left))
-      offers.add(cut.config(), packing + seconds(cut, count.tiles) + *rest);
+    const double packing = is_in_place(problem, cut, count, reads) ? 0 : estimate::pass(2.0 * static_cast<double>(packed_bytes(problem, cut, count)));
+    if (const auto rest = Remainder::seconds(problem, left)) found.push_back({cut, count.tiles, packing + *rest});
   }
+  return found;
 }
 
 BlockPlan::BlockPlan(const Problem& problem, Planner& planner, Reads reads)
@@ -50,6 +48,7 @@ BlockPlan::BlockPlan(const Problem& problem, Planner& planner, Reads reads)
       remainder_(problem, planner,
                  problem.prepared<Pattern>("W").nnz() - count_of(problem, planner.context(), cut_).entries,
                  remove_blocks, cut_.config()) {
+  require(cut_.height == cut_.width && (cut_.width == 32 || cut_.width == 64), "it has no block of ", cut_.height, "x", cut_.width);
   const TileCount& count = count_of(problem, planner.context(), cut_);
   in_place_ = is_in_place(problem, cut_, count, reads);
   const int64_t bytes = in_place_ ? 0 : packed_bytes(problem, cut_, count);
@@ -59,17 +58,20 @@ BlockPlan::BlockPlan(const Problem& problem, Planner& planner, Reads reads)
                in_place_ ? ", read where they lie" : ", packed at each call");
 }
 
+const TilesView& BlockPlan::blocks(const Context& context, const Call& call) const {
+  return Tiles::of(context, call.prepared<Pattern>("W"), cut_).view;
+}
+
 void BlockPlan::prepare(const Context& context, const Call& call) const {
-  Tiles::of(context, call.prepared<Pattern>("W"), cut_);
+  if (!in_place_) blocks(context, call);
   remainder_.prepare(context, call);
 }
 
-void BlockPlan::run(const Context& context, const Call& call) const {
-  const TilesView& blocks = Tiles::of(context, call.prepared<Pattern>("W"), cut_).view;
+GemmCall BlockPlan::start(const Context& context, const Call& call) const {
   GemmCall bound = remainder_.run(context, call);
   bound.b = {in_place_ ? call["W_values"].data : context.scratch(packed_), bound.a.dtype, cut_.width, 1};
-  if (!in_place_) pack_tiles(context, call["W_values"], blocks, bound.b.data);
-  multiply(context, bound, blocks);
+  if (!in_place_) pack_tiles(context, call["W_values"], blocks(context, call), bound.b.data);
+  return bound;
 }
 
 }  // namespace opsmith::sparse

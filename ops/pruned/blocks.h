@@ -1,7 +1,5 @@
-// A weight as dense blocks and a remainder. A block that isn't full is filled with zeros.
+// A weight as dense, square blocks and a remainder. A block that isn't full is filled with zeros.
 #pragma once
-
-#include <functional>
 
 #include "opsmith/sparse/tiles.h"
 #include "remainder.h"
@@ -14,25 +12,28 @@ class BlockPlan : public Plan {
   /// Whether the kernel can also read the weight's own values, which will do if every block is full.
   enum class Reads : uint8_t { packed, in_place };
 
-  /// Offers blocks of this shape: all that have entries, and only the fuller ones. `seconds` is the kernel's
-  /// own time for so many.
-  static void offer(const Problem& problem, Offers& offers, int height, int width,
-                    const std::function<double(Cut, int64_t blocks)>& seconds, Reads reads = Reads::packed);
+  struct Choice {
+    Cut cut;
+    int64_t blocks;
+    double other_seconds;  ///< for packing and the remainder
+  };
+  /// Of blocks of 32 or 64: all that have entries, and only the fuller ones.
+  static std::vector<Choice> choices(const Problem& problem, const Context& context, int side, Reads reads = Reads::packed);
 
   BlockPlan(const Problem& problem, Planner& planner, Reads reads = Reads::packed);
 
-  void prepare(const Context& context, const Call& call) const final;
-  void run(const Context& context, const Call& call) const final;
+  void prepare(const Context& context, const Call& call) const override;
 
  protected:
   const Cut& cut() const { return cut_; }
   bool in_place() const { return in_place_; }
   const Gemm& gemm() const { return remainder_.after(); }
+  const TilesView& blocks(const Context& context, const Call& call) const;
+
+  /// Queues the other steps. The result's `b` has the blocks' rows one after another, or in place, the bands'.
+  GemmCall start(const Context& context, const Call& call) const;
 
  private:
-  /// `call.b` has the blocks' rows one after another, or in place, each band's rows.
-  virtual void multiply(const Context& context, const GemmCall& call, const TilesView& blocks) const = 0;
-
   Cut cut_;
   Remainder remainder_;
   bool in_place_;

@@ -11,14 +11,21 @@ namespace opsmith::sparse::estimate {
 inline constexpr double kLaunchSeconds = 2e-6;
 inline constexpr double kBytesPerSecond = 2.6e12;
 inline constexpr double kL2BytesPerSecond = 6e12;
+inline constexpr double kCopyEngineBytesPerSecond = 8.5e12;
 inline constexpr double kSharedBytesPerSecond = 20e12;
-inline constexpr double kBytesPerSecondIntoOneSm = 85e9;
+inline constexpr double kSparseStageRate = 75e9;  ///< units times rows, through 64 columns of 2:4 on one SM
 
 inline double pass(double bytes) { return kLaunchSeconds + bytes / kBytesPerSecond; }
 
 /// The share of the GPU that so many blocks keep busy.
 inline double busy(const Problem& problem, int64_t blocks) {
   return std::clamp(static_cast<double>(blocks) / problem.gpu().multiprocessors, 0.01, 1.0);
+}
+
+/// Of a kernel that L2 bounds. It fetches so many bytes, and what comes from or goes to memory crosses L2 twice.
+inline double through_l2(const Problem& problem, double fetched, int64_t blocks) {
+  const double on_chip = (fetched + 1.5 * problem.bytes()) / kCopyEngineBytesPerSecond / busy(problem, blocks);
+  return kLaunchSeconds + std::max(on_chip, problem.bytes() / kBytesPerSecond);
 }
 
 /// Of a kernel whose blocks each take `rows` rows of x through one band, fetching x anew for every tile.

@@ -1,5 +1,6 @@
 #include "fine.h"
 
+#include <array>
 #include <numeric>
 
 #include "estimate.h"
@@ -12,38 +13,43 @@ class Slices : public Prepared::Format {
  public:
   Slices(const Entries& entries, int height, Device device) {
     const int64_t groups = ceil_div(entries.rows(), kGroupUnits);
-    Indices offsets{0}, columns, positions;
-    std::vector<uint8_t> units(groups * kGroupUnits);
+    Indices offsets{0}, positions;
+    std::vector<uint32_t> places;
+    const auto add_steps = [&](int64_t steps) {
+      places.resize(places.size() + steps * height * 2);
+      positions.resize(places.size(), -1);
+      return std::ssize(places) / height / 2;
+    };
     for (int64_t top = 0; top < entries.rows(); top += kGroupUnits) {
       const auto length = [&](int unit) {
         return top + unit < entries.rows() ? entries.indptr[top + unit + 1] - entries.indptr[top + unit] : 0;
       };
-      const std::span group(&units[top], kGroupUnits);
+      std::array<int, kGroupUnits> group{};
       std::iota(group.begin(), group.end(), 0);
       std::ranges::stable_sort(group, std::greater(), length);
+      int64_t end = offsets.back();
       for (int first = 0; first < kGroupUnits; first += height) {
-        const int64_t begin = std::ssize(columns);
-        const int64_t steps = ceil_div(length(group[first]), 2);
-        require(offsets.back() + steps < kLargestCount, "it has too many entries");
-        offsets.push_back(static_cast<int32_t>(offsets.back() + steps));
-        columns.resize(begin + steps * height * 2);
-        positions.resize(columns.size(), -1);
-        for (int place = 0; place < height; ++place) {
-          const int unit = group[first + place];
+        const int64_t begin = end;
+        end = add_steps(std::max<int64_t>(ceil_div(length(group[first]), 2), 1));
+        for (int line = 0; line < height; ++line) {
+          const int unit = group[first + line];
           for (int32_t i = 0; i < length(unit); ++i) {
-            const int64_t slot = begin + (int64_t{i} / 2 * height + place) * 2 + i % 2;
-            columns[slot] = entries.indices[entries.indptr[top + unit] + i];
+            const int64_t slot = ((begin + i / 2) * height + line) * 2 + i % 2;
+            places[slot] = TermPair::vector_of(entries.indices[entries.indptr[top + unit] + i], 32 / height);
             positions[slot] = entries.positions[entries.indptr[top + unit] + i];
           }
+          places[((end - 1) * height + line) * 2] |= TermPair::kLast | unit << 24;
         }
       }
+      end = add_steps(round_up(end, kStepsAhead) - end);
+      require(end < kLargestCount, "it has too many entries");
+      offsets.push_back(static_cast<int32_t>(end));
     }
     view = {.height = height,
             .groups = static_cast<int32_t>(groups),
-            .slots = std::ssize(columns),
+            .slots = std::ssize(places),
             .offsets = arrays_.hold(offsets, device),
-            .units = arrays_.hold(units, device),
-            .columns = arrays_.hold(columns, device),
+            .places = arrays_.hold(places, device),
             .positions = arrays_.hold(positions, device)};
     this->entries = std::ssize(entries.indices);
   }
@@ -66,16 +72,19 @@ const Slices& slices_of(const Context& context, const Pattern& pattern, FinePass
 
 /// What the GPU does, in the same order.
 void multiply_on_host(const GemmCall& call, const SlicesView& slices, const TermPair* pairs) {
-  for (int64_t line = 0; line < int64_t{slices.groups} * kGroupUnits; ++line) {
-    const int64_t unit = line / kGroupUnits * kGroupUnits + slices.units[line];
-    const int32_t* offsets = slices.offsets + line / slices.height;
-    for (int64_t row = 0; row < call.m && unit < call.n; ++row) {
+  for (int64_t row = 0; row < call.m; ++row) {
+    for (int64_t line = 0; line < int64_t{slices.groups} * slices.height; ++line) {
+      const int64_t group = line / slices.height;
       float sum = 0;
-      for (int64_t step = offsets[0]; step < offsets[1]; ++step) {
-        for (const auto [column, value] : pairs[step * slices.height + line % slices.height].terms)
-          sum += value * call.a.load<float>({}, row, column);
+      for (int64_t step = slices.offsets[group]; step < slices.offsets[group + 1]; ++step) {
+        const TermPair& pair = pairs[step * slices.height + line % slices.height];
+        for (const auto [place, value] : pair.terms)
+          sum += value * call.a.load<float>({}, row, (place & TermPair::kVectorBits) / (32 / slices.height));
+        if (!(pair.terms[0].place & TermPair::kLast)) continue;
+        const int64_t unit = group * kGroupUnits + TermPair::unit_in(pair.terms[0].place);
+        if (unit < call.n) call.finish({}, row, unit, sum);
+        sum = 0;
       }
-      call.finish({}, row, unit, sum);
     }
   }
 }
@@ -89,9 +98,8 @@ void require_one_matrix(const Gemm& gemm) {
 
 std::vector<int> FinePass::lane_counts(const Problem& problem, const Gemm& gemm) {
   std::vector<int> counts{8, 4, 2, 1};
-  if (!problem.device().is_cuda()) return counts;
   std::erase_if(counts, [&](int lanes) {
-    return FineLaunch::shared_bytes(gemm, lanes) > problem.gpu().shared_memory_per_block;
+    return gemm.k == 0 || gemm.k * lanes > TermPair::kVectorBits || (problem.device().is_cuda() && !FineLaunch::fits(problem.gpu(), gemm, lanes));
   });
   return counts;
 }

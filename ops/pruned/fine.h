@@ -7,14 +7,23 @@
 
 namespace opsmith::sparse {
 
-/// The weight's rows are finished this many at a time, and sorted by length within such a group.
-inline constexpr int kGroupUnits = 256;
-inline constexpr int kStagedPitch = kGroupUnits + 4;
+/// A warp finishes so many of the weight's rows at a time. They are sorted by length within such a group.
+inline constexpr int kGroupUnits = 32;
+/// It loads terms so far ahead, and a group's steps are a multiple of that.
+inline constexpr int kStepsAhead = 4;
 
 /// Two entries of one row, which a thread loads at once. Padding has the value 0.
 struct alignas(16) TermPair {
+  /// A place says where its column is among a block's vectors of x. In a row's last pair, the first also has
+  /// kLast and the row's unit in the group.
+  static constexpr uint32_t kVectorBits = (1 << 24) - 1;
+  static constexpr uint32_t kLast = 1 << 30;
+  /// Of the column's first lane. The others' are this XOR their numbers, which spreads a lane over the banks.
+  static OPSMITH_HOST_DEVICE uint32_t vector_of(int32_t column, int lanes) { return column * lanes + (column & (lanes - 1)); }
+  static OPSMITH_HOST_DEVICE int unit_in(uint32_t place) { return static_cast<int>(place >> 24) % kGroupUnits; }
+
   struct {
-    int32_t column;
+    uint32_t place;
     float value;
   } terms[2];
 };
@@ -24,9 +33,8 @@ struct SlicesView {
   int height;  ///< of a slice
   int32_t groups;
   int64_t slots;             ///< terms, padding included
-  const int32_t* offsets;    ///< the step at which each slice begins
-  const uint8_t* units;      ///< for each row of each slice, its place in the group
-  const int32_t* columns;    ///< for each slot
+  const int32_t* offsets;    ///< the step at which each group begins
+  const uint32_t* places;    ///< for each slot
   const int32_t* positions;  ///< in the values, or -1
 };
 

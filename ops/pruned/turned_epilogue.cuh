@@ -1,5 +1,5 @@
 // The epilogue of the Hopper kernels whose first operand is the weight, so that their sums are the output's
-// transpose. A warpgroup turns them in shared memory, 64 units by 64 rows at a time, for the copy engine.
+// transpose. They are turned in shared memory, 64 rows at a time, for the copy engine.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -19,8 +19,7 @@
 namespace opsmith::sparse {
 
 struct TurnedOutput {
-  using Buffer = device::SharedTile<64, 64>;
-  static constexpr int kSharedBytes = 2 * 2 * Buffer::kBytes;  ///< two for each warpgroup
+  static constexpr int kSharedBytes = 2 * 128 * 64 * 2;  ///< two buffers of 64 rows for every unit
 
   /// Declines what the copy engine couldn't read or write.
   static void require_suited(const Problem& problem, const Gemm& gemm) {
@@ -32,20 +31,21 @@ struct TurnedOutput {
             "the rows of the output aren't whole, aligned 16-byte vectors");
   }
 
-  static TurnedOutput of(const Gemm& gemm, const GemmCall& call) {
-    return {device::make_tensor_map(call.out, {call.m, call.n, gemm.out.leading(), {1, 1}, 64, 128}), call};
+  static TurnedOutput of(const Gemm& gemm, const GemmCall& call, int units) {
+    return {device::make_tensor_map(call.out, {call.m, call.n, gemm.out.leading(), {1, 1}, 64, 2 * units}), call};
   }
 
   device::TensorMap map;
   GemmCall call;
 };
 
-template <class Sums>
+/// The warps that hold `kUnits` adjacent units store together.
+template <class Sums, int kUnits>
 class TurnedEpilogue {
  public:
-  /// `group` is 0 or 1. It takes that named barrier after the two that ping-pong consumers use.
-  __device__ TurnedEpilogue(const TurnedOutput& out, char* buffers, int group)
-      : out_(out), buffers_(buffers + group * TurnedOutput::kSharedBytes / 2), barrier_(2 + group) {}
+  /// `thread` counts through both consumer warpgroups.
+  __device__ TurnedEpilogue(const TurnedOutput& out, char* buffers, int thread)
+      : out_(out), buffers_(buffers + thread / kThreads * 2 * Buffer::kBytes), barrier_(thread / kThreads) {}
 
   /// Call it before the product, so that the bias has arrived by its end.
   __device__ void begin(int first_unit, int first_row) {
@@ -80,6 +80,8 @@ class TurnedEpilogue {
  private:
   static_assert(Sums::kPieceColumns == 64 && Sums::kSlices <= 2);
   static constexpr int kCount = 32;
+  static constexpr int kThreads = 2 * kUnits;
+  using Buffer = device::SharedTile<64, kUnits>;
 
   __device__ bool has_plain_bias() const {
     const MatrixView& addend = out_.call.addend;
@@ -88,7 +90,7 @@ class TurnedEpilogue {
 
   /// Values beyond the edges are never stored, so they are read from the nearest place that exists.
   __device__ int unit(int slice, int half) const {
-    const int place = 64 * slice + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
+    const int place = 64 * slice + threadIdx.x % kThreads / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
     return min(first_unit_ + place, static_cast<int>(out_.call.n) - 1);
   }
 
@@ -116,25 +118,25 @@ class TurnedEpilogue {
     });
   }
 
-  __device__ TurnedOutput::Buffer buffer() const { return {buffers_ + turn_ * TurnedOutput::Buffer::kBytes}; }
+  __device__ Buffer buffer() const { return {buffers_ + turn_ * Buffer::kBytes}; }
 
   template <class T>
   __device__ void stage(const float* values) const {
     const auto pair = [&](int i) { return device::pack<T>(values[i], values[i + 1]); };
     const int lane = threadIdx.x % 32;
     cute::uint128_t* first =
-        &buffer().chunk(lane / 16 * 8 + lane % 8, threadIdx.x % 128 / 32 * 16 + (lane & 8));
+        &buffer().chunk(lane / 16 * 8 + lane % 8, threadIdx.x % kThreads / 32 * 16 + (lane & 8));
 #pragma unroll
     for (int i = 0; i < kCount; i += 8)
-      cute::SM90_U16x8_STSM_T::copy(pair(i), pair(i + 2), pair(i + 4), pair(i + 6), first[2 * i * 8]);
+      cute::SM90_U16x8_STSM_T::copy(pair(i), pair(i + 2), pair(i + 4), pair(i + 6), first[2 * i * Buffer::kChunks]);
   }
 
   /// The one barrier says both that this buffer is full and that the other is free.
   __device__ void send(int left, int top) {
     cute::tma_store_fence();
     drain();
-    cutlass::arch::NamedBarrier::sync(128, barrier_);
-    if (threadIdx.x % 128 == 0) {
+    cutlass::arch::NamedBarrier::sync(kThreads, barrier_);
+    if (threadIdx.x % kThreads == 0) {
       cute::SM90_TMA_STORE_4D::copy(&out_.map, buffer().data, left, top, 0, 0);
       cute::tma_store_arrive();
     }

@@ -47,13 +47,13 @@ const UsedColumns& UsedColumns::of(const Context& context, const Pattern& patter
   return pattern.format(context, "used columns", {}, [&] {
     Entries entries(pattern);
     const Indices used = close_up(entries);
-    return new UsedColumns(entries, used, pattern.device());
+    return new UsedColumns(entries, used, TileCount(entries, kCut), pattern);
   });
 }
 
-UsedColumns::UsedColumns(const Entries& closed_up, const Indices& used, Device device)
-    : tiles(closed_up, kCut, device) {
-  columns = arrays_.hold(used, device);
+UsedColumns::UsedColumns(const Entries& closed_up, const Indices& used, const TileCount& count, const Pattern& pattern)
+    : tiles(closed_up, kCut, pattern.device()), bundles(Bundling::in_order(count, kCut), count, pattern, false) {
+  columns = arrays_.hold(used, pattern.device());
 }
 
 }  // namespace opsmith::sparse

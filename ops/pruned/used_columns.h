@@ -1,7 +1,7 @@
 // A weight whose bands have each closed up, to keep only the columns in which they have entries.
 #pragma once
 
-#include "opsmith/sparse/tiles.h"
+#include "bundles.h"
 
 namespace opsmith::sparse {
 
@@ -13,9 +13,10 @@ class UsedColumns : public Prepared::Format {
   static const TileCount& count(const Context& context, const Pattern& pattern);
   static const UsedColumns& of(const Context& context, const Pattern& pattern);
 
-  UsedColumns(const Entries& closed_up, const Indices& used, Device device);
+  UsedColumns(const Entries& closed_up, const Indices& used, const TileCount& count, const Pattern& pattern);
 
   Tiles tiles;
+  Bundles bundles;  ///< with a step for each tile
   const int32_t* columns;  ///< the weight's column for each of every tile's, and 0 for padding
 
  private:

@@ -23,18 +23,18 @@ double busiest(const BandDeal& deal, const Indices& lengths, double overhead) {
 
 }  // namespace
 
-BandDeal BandDeal::fairest(const TileCount& count, int64_t groups, int multiprocessors, double overhead) {
-  const int64_t all = groups * std::ssize(count.lengths);
+BandDeal BandDeal::fairest(const Indices& lengths, int64_t groups, int multiprocessors, double overhead) {
+  const int64_t all = groups * std::ssize(lengths);
   require(all > 0 && all < 1 << 28, "it has ", all, " bands to deal out, but takes from 1 to 2^28");
   const auto items = static_cast<uint32_t>(all);
   const uint32_t most = std::min<uint32_t>(items, multiprocessors);
-  BandDeal best{items, static_cast<uint32_t>(count.lengths.size()), most, 0};
+  BandDeal best{items, static_cast<uint32_t>(lengths.size()), most, 0};
   if (items > kRoundsThatEvenOut * most) return best;
-  double least = busiest(best, count.lengths, overhead);
+  double least = busiest(best, lengths, overhead);
   for (const uint32_t blocks : {most, static_cast<uint32_t>(ceil_div(items, ceil_div(items, most)))}) {
     for (uint32_t shift = 0; shift < kShifts; ++shift) {
       const BandDeal deal{items, best.bands, blocks, shift};
-      if (const double load = busiest(deal, count.lengths, overhead); load < least) {
+      if (const double load = busiest(deal, lengths, overhead); load < least) {
         best = deal;
         least = load;
       }

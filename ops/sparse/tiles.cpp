@@ -66,12 +66,25 @@ const TileCount& TileCount::of(const Context& context, const Pattern& pattern, C
 
 TileCount::TileCount(const Entries& all, Cut cut) {
   for (BandWalk band(all, cut); band.next();) {
-    lengths.push_back(std::max(static_cast<int32_t>(band.taken.size()), 1));
-    tiles += lengths.back();
+    for (const int32_t across : band.taken) {
+      lefts.push_back(across * cut.width);
+      entries += band.fill(across);
+    }
+    if (band.taken.empty()) lefts.push_back(-1);
     empty_bands += band.taken.empty();
-    for (const int32_t across : band.taken) entries += band.fill(across);
+    tiles = std::ssize(lefts);
+    require(tiles < kLargestCount, "it has too many tiles");
+    lengths.push_back(static_cast<int32_t>(tiles - offsets.back()));
+    offsets.push_back(static_cast<int32_t>(tiles));
   }
   std::ranges::sort(lengths, std::greater());
+}
+
+Indices longest_first(const Indices& offsets) {
+  Indices order(offsets.size() - 1);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int32_t at) { return offsets[at + 1] - offsets[at]; });
+  return order;
 }
 
 void remove_tiles(Entries& entries, Cut cut) {
@@ -114,10 +127,7 @@ Tiles::Tiles(const Entries& entries, Cut cut, Device device) {
     }
   }
 
-  Indices bands(offsets.size() - 1);
-  std::iota(bands.begin(), bands.end(), 0);
-  std::ranges::stable_sort(bands, std::greater(),
-                           [&](int32_t band) { return offsets[band + 1] - offsets[band]; });
+  const Indices bands = longest_first(offsets);
   view = {.cut = cut,
           .band_count = static_cast<int32_t>(bands.size()),
           .count = offsets.back(),

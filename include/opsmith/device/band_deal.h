@@ -12,15 +12,13 @@ struct Band {
   int index;
   int first;  ///< of its tiles
   int count;
-  int round;  ///< how many the block had before
-  bool last;  ///< of the block's
 };
 
 /// Groups go in order, so that L2 holds their data. Within one, bands go by length, starting `shift` further
 /// on than in the group before. Blocks take them back and forth.
 struct BandDeal {
-  /// The deal whose busiest block ends first. `overhead` is what a band costs beside its tiles, in tiles.
-  static BandDeal fairest(const TileCount& count, int64_t groups, int multiprocessors, double overhead);
+  /// The deal whose busiest block ends first. `lengths` are in tiles, most first. `overhead` is what a band costs beside its tiles, in tiles.
+  static BandDeal fairest(const Indices& lengths, int64_t groups, int multiprocessors, double overhead);
 
   OPSMITH_HOST_DEVICE uint32_t item(uint32_t block, uint32_t round) const {
     return round * blocks + (round % 2 ? blocks - 1 - block : block);
@@ -31,23 +29,22 @@ struct BandDeal {
   }
 
 #ifdef __CUDACC__
-  /// A whole warp calls `visit(band)` for each of its block's. Its lanes look up 32 of them at once.
-  template <class Visit>
-  __device__ void for_each(const TilesView& tiles, const Visit& visit) const {
-    const int rounds = items / blocks + (item(blockIdx.x, items / blocks) < items);
+  /// A whole warp calls `visit(band)` for each of a block's. Its lanes look up 32 of them at once.
+  template <class View, class Visit>
+  __device__ void for_each(const View& view, uint32_t block, const Visit& visit) const {
+    const int rounds = items / blocks + (item(block, items / blocks) < items);
     Band own{};
 #pragma unroll 1
     for (int round = 0; round < rounds; ++round) {
       if (round % 32 == 0) {
-        const uint32_t ahead = item(blockIdx.x, min(round + static_cast<int>(threadIdx.x % 32), rounds - 1));
+        const uint32_t ahead = item(block, min(round + static_cast<int>(threadIdx.x % 32), rounds - 1));
         own.group = ahead / bands;
-        own.index = tiles.longest_first[rank(ahead)];
-        own.first = tiles.offsets[own.index];
-        own.count = tiles.offsets[own.index + 1] - own.first;
+        own.index = view.longest_first[rank(ahead)];
+        own.first = view.offsets[own.index];
+        own.count = view.offsets[own.index + 1] - own.first;
       }
       const auto from_lane = [&](int value) { return __shfl_sync(~0u, value, round % 32); };
-      visit(Band{from_lane(own.group), from_lane(own.index), from_lane(own.first), from_lane(own.count),
-                 round, round + 1 == rounds});
+      visit(Band{from_lane(own.group), from_lane(own.index), from_lane(own.first), from_lane(own.count)});
     }
   }
 #endif

@@ -47,6 +47,7 @@ class RowStore {
 
   /// Whether the sums are only rounded and written as vectors.
   bool bare() const { return bare_; }
+  __device__ bool vectors() const { return vectors_; }
 
   /// For the sums from (row, column) on. Those beyond the edge are left out.
   __device__ void operator()(const GemmCall& call, BatchIndex batch, int64_t row, int64_t column,
@@ -56,7 +57,7 @@ class RowStore {
     finish(call, vectors_, batch, row, column, sums);
   }
 
- private:
+  /// Only rounds them, for an output that takes `vectors`.
   static __device__ void store_vector(const MatrixView& out, BatchIndex batch, int64_t row, int64_t column,
                                       const Sums& sums) {
     with_element(out, batch, row, column, [&]<class T>(T* first) {
@@ -67,6 +68,7 @@ class RowStore {
     });
   }
 
+ private:
   /// Kept out of line: it is long, and its callers are unrolled.
   static __device__ __noinline__ void finish(const GemmCall& call, bool vectors, BatchIndex batch,
                                              int64_t row, int64_t column, Sums sums) {

@@ -1,6 +1,5 @@
-// Attention by tiles on Hopper. Blocks are persistent. One warp has the copy engine fill a ring, with a
-// band's queries and then each tile's keys, values and mask. Two warpgroups each keep 64 of the queries in
-// registers, and one's softmax runs while the other has the tensor cores.
+// Attention by tiles on Hopper. Blocks are persistent. One warp has the copy engine bring each band's queries,
+// and then each tile's keys, values and mask. Two warpgroups take 64 of the queries each.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <cute/arch/cluster_sm90.hpp>
@@ -17,16 +16,33 @@ namespace {
 
 using device::Major;
 using Ring = device::Pipeline<device::kMaxStages>;
-using Piece = device::SharedTile<64, 64>;  // what one copy brings
 
 constexpr Cut kCut{128, kKeys};
 constexpr int kMaskBytes = kCut.height * sizeof(uint64_t);
 
-/// A stage has two operands of 64 rows: keys and values, or the two halves of the queries.
-constexpr int operand_bytes(int dim) { return dim / 64 * Piece::kBytes; }
-constexpr int stage_bytes(int dim) { return 2 * operand_bytes(dim) + kMaskBytes; }
-constexpr int stages_for(int dim) { return dim == 64 ? 10 : 5; }
-constexpr int staging_at(int dim) { return stages_for(dim) * stage_bytes(dim); }
+constexpr int kPieceBytes = 64 * 64 * 2;  // what one copy brings
+constexpr int kQueryStages = 2;
+
+/// Of shared memory. A stage of either ring has two operands of 64 rows: halves of the queries, or keys and values.
+template <int kDim>
+struct Memory {
+  static constexpr int kOperandBytes = kDim / 64 * kPieceBytes;
+  static constexpr int kStageBytes = 2 * kOperandBytes + kMaskBytes;
+  static constexpr int kStages = kDim == 64 ? 10 : 4;
+  static constexpr int kTilesAt = device::kStagesOffset + kQueryStages * 2 * kOperandBytes;
+  static constexpr int kBytes = kTilesAt + kStages * kStageBytes;
+
+  char* shared;
+
+  __device__ Ring& query_ring() const { return reinterpret_cast<Ring*>(shared)[0]; }
+  __device__ Ring& tile_ring() const { return reinterpret_cast<Ring*>(shared)[1]; }
+  __device__ char* queries(int stage, int half = 0) const {
+    return shared + device::kStagesOffset + (2 * stage + half) * kOperandBytes;
+  }
+  __device__ char* keys(int stage) const { return shared + kTilesAt + stage * kStageBytes; }
+  __device__ char* values(int stage) const { return keys(stage) + kOperandBytes; }
+  __device__ uint64_t* masks(int stage) const { return reinterpret_cast<uint64_t*>(values(stage) + kOperandBytes); }
+};
 
 struct AttentionJob {
   device::TensorMap q, k, v;
@@ -36,127 +52,195 @@ struct AttentionJob {
 };
 
 template <int kDim>
-__device__ void produce(const AttentionJob& job, Ring& ring, char* stages) {
+__device__ void produce(const AttentionJob& job, Memory<kDim> memory) {
   const auto heads = static_cast<int>(job.call.heads);
-  device::RingPosition position;
-  job.deal.for_each(job.tiles, [&](const Band& band) {
-    const auto copy = [&](const device::TensorMap& map, const Heads& x, int row, int which) {
+  device::RingPosition queries, position;
+  job.deal.for_each(job.tiles, blockIdx.x, [&](const Band& band) {
+    const auto copy = [&](const device::TensorMap& map, const Heads& x, int row, char* to, uint64_t* arrival) {
       constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-      char* to = stages + position.stage * stage_bytes(kDim) + which * operand_bytes(kDim);
 #pragma unroll
-      for (int left = 0; left < kDim; left += 64, to += Piece::kBytes) {
-        cute::SM90_TMA_LOAD_4D::copy(&map, ring.arrival_barrier(position), kHint, to, left, row,
-                                     x.head_stride ? band.group % heads : 0,
+      for (int left = 0; left < kDim; left += 64, to += kPieceBytes) {
+        cute::SM90_TMA_LOAD_4D::copy(&map, arrival, kHint, to, left, row, x.head_stride ? band.group % heads : 0,
                                      x.batch_stride ? band.group / heads : 0);
       }
     };
     if (threadIdx.x % 32 == 0) {
-      ring.wait_until_empty(position);
-      ring.expect(position, 2 * operand_bytes(kDim));
-      copy(job.q, job.call.q, band.index * kCut.height, 0);
-      copy(job.q, job.call.q, band.index * kCut.height + 64, 1);
-      position.advance(stages_for(kDim));
+      memory.query_ring().wait_until_empty(queries);
+      memory.query_ring().expect(queries, 2 * memory.kOperandBytes);
+      for (int half = 0; half < 2; ++half) {
+        copy(job.q, job.call.q, band.index * kCut.height + 64 * half, memory.queries(queries.stage, half),
+             memory.query_ring().arrival_barrier(queries));
+      }
+      queries.advance(kQueryStages);
 #pragma unroll 1
-      for (int tile = band.first; tile < band.first + band.count;
-           ++tile, position.advance(stages_for(kDim))) {
+      for (int tile = band.first; tile < band.first + band.count; ++tile, position.advance(memory.kStages)) {
         const int first_key = job.tiles.lefts[tile];
-        ring.wait_until_empty(position);
-        ring.expect(position, stage_bytes(kDim));
-        copy(job.k, job.call.k, first_key, 0);
-        copy(job.v, job.call.v, first_key, 1);
-        cute::SM90_BULK_COPY_G2S::copy(
-            job.tiles.masks + int64_t{tile} * kCut.height, ring.arrival_barrier(position),
-            stages + (position.stage + 1) * stage_bytes(kDim) - kMaskBytes, kMaskBytes);
+        uint64_t* arrival = memory.tile_ring().arrival_barrier(position);
+        memory.tile_ring().wait_until_empty(position);
+        memory.tile_ring().expect(position, memory.kStageBytes);
+        copy(job.k, job.call.k, first_key, memory.keys(position.stage), arrival);
+        copy(job.v, job.call.v, first_key, memory.values(position.stage), arrival);
+        cute::SM90_BULK_COPY_G2S::copy(job.tiles.masks + int64_t{tile} * kCut.height, arrival, memory.masks(position.stage), kMaskBytes);
       }
     }
     __syncwarp();
   });
 }
 
-/// sums (+)= a·b, where a is `kSteps` times 16 columns in registers, and b is in pieces of shared memory.
-template <class T, Major kMajor, int kSteps, int kGroups, int... kIndex>
-__device__ void multiply(uint32_t (&a)[kSteps][4], const char* b, float (&sums)[kGroups][4], bool accumulate,
-                         cute::int_sequence<kIndex...> /*indices*/) {
-  using namespace cute;
-  using Element = std::conditional_t<std::is_same_v<T, __half>, half_t, bfloat16_t>;
-  using Atom = decltype(GMMA::rs_op_selector<Element, Element, float, Shape<_64, Int<8 * kGroups>, _16>,
-                                             Major::K, kMajor>());
-  using Layout = device::StageLayout<kMajor>;
-  const uint64_t first = Layout::descriptor(b);
-#pragma unroll
-  for (int i = 0; i < 4 * kSteps; ++i) warpgroup_fence_operand(a[i / 4][i % 4]);
-  (warpgroup_fence_operand(sums[kIndex / 4][kIndex % 4]), ...);
-  warpgroup_arrive();
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    Atom::fma(a[step][0], a[step][1], a[step][2], a[step][3], first + Layout::offset(step / 4, step % 4),
-              sums[kIndex / 4][kIndex % 4]..., static_cast<GMMA::ScaleOut>(accumulate || step > 0));
-  }
-  warpgroup_commit_batch();
-  warpgroup_wait<0>();
-  (warpgroup_fence_operand(sums[kIndex / 4][kIndex % 4]), ...);
-}
-
+/// A warpgroup's way through one band. It weighs a tile's scores while the tensor cores add in the values of the
+/// tile before. The queries stay in shared memory: in registers, ptxas 13.0 can overwrite them between tiles.
 template <class T, int kDim>
-__device__ void consume(const AttentionJob& job, Ring& ring, char* stages, int group) {
+class BandOfQueries {
+ public:
   using Rows = RunningRows<T, kDim, 1, kKeys>;
-  const auto scale_log2 = static_cast<float>(job.call.scale * M_LOG2E);
-  device::StageReader reader{.pipeline = ring, .stages = stages_for(kDim), .cluster = 1};
-  typename Rows::Scores scores = {};
-  job.deal.for_each(job.tiles, [&](const Band& band) {
-    uint32_t queries[kDim / 16][4];
-    int stage = reader.acquire();
+
+  __device__ BandOfQueries(Memory<kDim> memory, device::StageReader& reader, const char* queries, float scale_log2)
+      : memory_(memory), reader_(reader), queries_(queries), scale_log2_(scale_log2) {}
+
+  __device__ void attend(int tiles) {
+#pragma unroll 1
+    while (tiles > 0) {
+      const bool seen = sees_next();
+      int stage = reader_.acquire();
+      --tiles;
+      if (seen) {
+        cute::warpgroup_arrive();
+        queue_scores(stage, cute::make_int_sequence<kKeys / 2>{});
+        weigh<0>(stage);
+        settle();
+#pragma unroll 1
+        for (; tiles > 0 && sees_next(); --tiles) {
+          const int before = stage;
+          stage = reader_.acquire();
+          cute::warpgroup_arrive();
+          queue_scores(stage, cute::make_int_sequence<kKeys / 2>{});
+          queue_values(before, cute::make_int_sequence<kDim / 2>{});
+          weigh<1>(stage);
+          settle();
+          reader_.release(before);
+        }
+        cute::warpgroup_arrive();
+        queue_values(stage, cute::make_int_sequence<kDim / 2>{});
+        cute::warpgroup_wait<0>();
+        fence(rows.sums[0]);
+      }
+      reader_.release(stage);
+    }
+  }
+
+  Rows rows;
+
+ private:
+  using Element = std::conditional_t<std::is_same_v<T, __half>, cute::half_t, cute::bfloat16_t>;
+
+  template <class Register, int kCount>
+  static __device__ void fence(Register (&groups)[kCount][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i) cute::warpgroup_fence_operand(groups[i / 4][i % 4]);
+  }
+
+  /// Whether any of the warpgroup's queries has an entry in the next tile.
+  __device__ bool sees_next() const {
+    reader_.pipeline.wait_until_full(reader_.position);
+    const uint64_t* own = memory_.masks(reader_.position.stage) + threadIdx.x / 128 * 64 + threadIdx.x % 32;
+    return __any_sync(~0u, (own[0] | own[32]) != 0);
+  }
+
+  template <int... kIndex>
+  __device__ void queue_scores(int stage, cute::int_sequence<kIndex...> /*indices*/) {
+    using Layout = device::StageLayout<Major::K>;
+    using Atom = typename device::Wgmma<Element, Element, float, kKeys>::Atom;
+    const uint64_t queries = Layout::descriptor(queries_), keys = Layout::descriptor(memory_.keys(stage));
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
-      const Piece piece{stages + stage * stage_bytes(kDim) + group * operand_bytes(kDim) +
-                        step / 4 * Piece::kBytes};
-      piece.read(Rows::top(0) % 64, step % 4 * 16, queries[step]);
+      const uint32_t offset = Layout::offset(step / 4, step % 4);
+      Atom::fma(queries + offset, keys + offset, scores_[0][kIndex / 4][kIndex % 4]..., static_cast<cute::GMMA::ScaleOut>(step > 0));
     }
-    cute::tma_store_fence();  // orders those reads before the copy that will refill the stage
-    __syncwarp();
-    reader.release(stage);
+    cute::warpgroup_commit_batch();
+  }
 
-    Rows rows;
-#pragma unroll 1
-    for (int left = band.count; left > 0; --left) {
-      stage = reader.acquire();
-      const char* keys = stages + stage * stage_bytes(kDim);
-      const auto* masks = reinterpret_cast<const uint64_t*>(keys + 2 * operand_bytes(kDim));
-      const uint64_t* own = masks + 64 * group + threadIdx.x % 32;
-      if (__any_sync(~0u, (own[0] | own[32]) != 0)) {
-        multiply<T, Major::K>(queries, keys, scores[0], false, cute::make_int_sequence<kKeys / 2>{});
-        if (__any_sync(~0u, ~masks[Rows::top(0) + threadIdx.x % 16] != 0)) Rows::hide(masks, 0, scores);
-        rows.weigh(scores, scale_log2);
-        uint32_t weights[kKeys / 16][4];
+  template <int... kIndex>
+  __device__ void queue_values(int stage, cute::int_sequence<kIndex...> /*indices*/) {
+    using namespace cute;
+    using Layout = device::StageLayout<Major::MN>;
+    using Atom = decltype(GMMA::rs_op_selector<Element, Element, float, Shape<_64, Int<kDim>, _16>, Major::K, Major::MN>());
+    const uint64_t values = Layout::descriptor(memory_.values(stage));
 #pragma unroll
-        for (int step = 0; step < kKeys / 16; ++step) Rows::as_operand(scores, 0, 16 * step, weights[step]);
-        multiply<T, Major::MN>(weights, keys + operand_bytes(kDim), rows.sums[0], true,
-                               cute::make_int_sequence<kDim / 2>{});
-      }
-      __syncwarp();
-      reader.release(stage);
+    for (int step = 0; step < kKeys / 16; ++step) {
+      const auto& a = weights_[step];
+      Atom::fma(a[0], a[1], a[2], a[3], values + Layout::offset(0, step), rows.sums[0][kIndex / 4][kIndex % 4]...);
     }
-    rows.store(device::SharedTile<kCut.height, kDim>{stages + staging_at(kDim)},
-               job.call.matrix<T>(job.call.out, band.group), int64_t{band.index} * kCut.height, job.call);
+    warpgroup_commit_batch();
+  }
+
+  /// Once no more than `kPending` products are left.
+  template <int kPending>
+  __device__ void weigh(int stage) {
+    const uint64_t* masks = memory_.masks(stage);
+    const bool has_gaps = __any_sync(~0u, ~masks[Rows::top(0) + threadIdx.x % 16] != 0);
+    cute::warpgroup_wait<kPending>();
+    fence(scores_[0]);
+    if (has_gaps) Rows::hide(masks, 0, scores_);
+    rows.weigh(scores_, scale_log2_);
+    fence(scores_[0]);
+  }
+
+  /// What must wait until no product is running. Without the branch, ptxas would move the wait above the weighing.
+  __device__ void settle() {
+    if (__any_sync(~0u, rows.decays[0][0] != 1 || rows.decays[0][1] != 1)) {
+      cute::warpgroup_wait<0>();
+      fence(rows.sums[0]);
+      rows.rescale();
+    }
+    cute::warpgroup_wait<0>();
+    fence(weights_);
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step) Rows::as_operand(scores_, 0, 16 * step, weights_[step]);
+    fence(rows.sums[0]);
+    fence(weights_);
+  }
+
+  Memory<kDim> memory_;
+  device::StageReader& reader_;
+  const char* queries_;
+  float scale_log2_;
+  typename Rows::Scores scores_ = {};
+  uint32_t weights_[kKeys / 16][4] = {};
+};
+
+template <class T, int kDim>
+__device__ void consume(const AttentionJob& job, Memory<kDim> memory, int group) {
+  device::StageReader queries{.pipeline = memory.query_ring(), .stages = kQueryStages, .cluster = 1};
+  device::StageReader tiles{.pipeline = memory.tile_ring(), .stages = memory.kStages, .cluster = 1};
+  const auto scale_log2 = static_cast<float>(job.call.scale * M_LOG2E);
+  job.deal.for_each(job.tiles, blockIdx.x, [&](const Band& band) {
+    const Dense out = job.call.matrix<T>(job.call.out, band.group);
+    const int stage = queries.acquire();
+    BandOfQueries<T, kDim> own(memory, tiles, memory.queries(stage, group), scale_log2);
+    own.attend(band.count);
+    cutlass::arch::NamedBarrier::sync(128, group);  // the results go out through the queries' memory
+    own.rows.store(device::SharedTile<kCut.height, kDim>{memory.queries(stage)}, out, int64_t{band.index} * kCut.height, job.call);
+    cute::tma_store_fence();
     __syncwarp();
+    queries.release(stage);
   });
 }
 
 template <class T, int kDim>
-__global__ __launch_bounds__(device::kHopperThreads,
-                             1) void hopper_attend(const __grid_constant__ AttentionJob job) {
+__global__ __launch_bounds__(device::kHopperThreads, 1) void hopper_attend(const __grid_constant__ AttentionJob job) {
   extern __shared__ __align__(1024) char shared[];
-  Ring& ring = *reinterpret_cast<Ring*>(shared);
+  const Memory<kDim> memory{shared};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (threadIdx.x < stages_for(kDim)) ring.initialize(threadIdx.x, device::kConsumerWarps);
+  if (threadIdx.x < kQueryStages) memory.query_ring().initialize(threadIdx.x, device::kConsumerWarps);
+  if (threadIdx.x < memory.kStages) memory.tile_ring().initialize(threadIdx.x, device::kConsumerWarps);
   __syncthreads();
   device::await_previous_kernel();
   if (warp >= device::kConsumerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == device::kConsumerWarps) produce<kDim>(job, ring, shared + device::kStagesOffset);
+    if (warp == device::kConsumerWarps) produce(job, memory);
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
-    consume<T, kDim>(job, ring, shared + device::kStagesOffset, warp / 4);
+    consume<T>(job, memory, warp / 4);
   }
 }
 
@@ -182,7 +266,7 @@ class HopperAttention : public Plan {
   HopperAttention(const Problem& problem, Planner& planner)
       : dim_(dim_of(problem)),
         kernel_(problem["q"].dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()),
-        deal_(BandDeal::fairest(TileCount::of(planner.context(), problem.prepared<Pattern>("mask"), kCut),
+        deal_(BandDeal::fairest(TileCount::of(planner.context(), problem.prepared<Pattern>("mask"), kCut).lengths,
                                 problem["q"].shape.drop_last(2).product(), problem.gpu().multiprocessors,
                                 1.5)) {
     explain_tiles(problem, planner, kCut);
@@ -192,7 +276,7 @@ class HopperAttention : public Plan {
   void prepare(const Context& context, const Call& call) const override { tiles(context, call); }
 
   void run(const Context& context, const Call& call) const override {
-    const int shared_bytes = device::kStagesOffset + staging_at(dim_) + 2 * operand_bytes(dim_);
+    const int shared_bytes = dim_ == 64 ? Memory<64>::kBytes : Memory<kWidest>::kBytes;
     device::launch(context, {deal_.blocks, device::kHopperThreads, shared_bytes}, kernel_,
                    {map_of(call["q"]), map_of(call["k"]), map_of(call["v"]), Attention(call),
                     tiles(context, call), deal_});

@@ -72,6 +72,7 @@ struct WarpRows : RunningRows<T, kDim, kSlices, kRun> {
       score(queries, keys, first, scores);
       if (__any_sync(~0u, seen != kWholeRun)) Base::hide(masks, first, scores);
       Base::weigh(scores, scale_log2);
+      Base::rescale();
       add_values(scores, values, first);
     }
   }

@@ -1,5 +1,6 @@
 // Which tilings are worth offering.
 #include <algorithm>
+#include <ranges>
 #include <vector>
 
 #include "cost.h"
@@ -10,6 +11,7 @@ namespace {
 using device::Pairing;
 
 constexpr double kWorthRacing = 1.7;  // times the best estimate
+constexpr int kWorthReordering = 6;  // of the best tilings
 constexpr int kFewRows = 64;
 
 /// Adds a tiling with each depth of the ring that has something to say for it.
@@ -98,7 +100,16 @@ void HopperPlan::offer(const Problem& problem, Offers& offers, HopperKernels ker
   for (const auto& [seconds, tiling] : priced) {
     if (seconds > kWorthRacing * priced.front().first) break;
     offers.add(tiling.config(), seconds);
-    if (!offers.exhaustive()) break;
+    if (!offers.exhaustive()) return;
+  }
+  // Which order of tiles suits L2 depends on how its halves share the operands, which only a race can tell.
+  for (auto [seconds, tiling] : priced | std::views::take(kWorthReordering)) {
+    if (tiling.swap) continue;
+    const Schedule schedule(product, tiling, problem.gpu());
+    for (const int band : {1, 2, 4}) {
+      tiling.band = band;
+      if (schedule.waves > 1 && schedule.scheduler.tiles_m > 2 * band) offers.add(tiling.config(), seconds);
+    }
   }
 }
 

@@ -90,12 +90,15 @@ Tiling Tiling::from(const Config& config) {
           .pairing = static_cast<Pairing>(pair),
           .splits = static_cast<int>(splits),
           .stages = static_cast<int>(stages),
-          .swap = config["swap"] != 0};
+          .swap = config["swap"] != 0,
+          .band = config.has("band") ? static_cast<int>(std::clamp<int64_t>(config["band"], 0, 1024)) : 0};
 }
 
 Config Tiling::config() const {
-  return {{"tile_m", tile_m}, {"tile_n", tile_n}, {"pingpong", pingpong}, {"pair", static_cast<int>(pairing)},
+  Config config{{"tile_m", tile_m}, {"tile_n", tile_n}, {"pingpong", pingpong}, {"pair", static_cast<int>(pairing)},
           {"splits", splits}, {"stages", stages}, {"swap", swap}};
+  if (band > 0) config.add("band", band);
+  return config;
 }
 
 Schedule::Schedule(const Product& product, const Tiling& tiling, const Gpu& gpu) {
@@ -111,7 +114,7 @@ Schedule::Schedule(const Product& product, const Tiling& tiling, const Gpu& gpu)
   const auto square_side = static_cast<int64_t>(std::lround(std::sqrt(1.0 * in_flight * columns / rows)));
   const int64_t bands = std::max<int64_t>(
       1, std::lround(static_cast<double>(tiles_m) / static_cast<double>(std::max<int64_t>(square_side, 1))));
-  const int64_t band = std::max<int64_t>(ceil_div(tiles_m, bands), 1);
+  const int64_t band = tiling.band > 0 ? tiling.band : std::max<int64_t>(ceil_div(tiles_m, bands), 1);
   scheduler = {tiling.pairing, tiles_m, tiles_n, band, tiling.splits, gemm.batches()};
 
   // Blocks that would idle through the last wave aren't started, which leaves the others their power.

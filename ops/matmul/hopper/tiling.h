@@ -38,6 +38,7 @@ struct Tiling {
   int splits = 1;
   int stages = 2;
   bool swap;
+  int band = 0;  ///< rows of tiles that are walked together, or 0 to keep the tiles in flight near a square
 
   static Tiling from(const Config& config);
   Config config() const;

@@ -68,9 +68,8 @@ class Blocks : public BlockPlan {
     const Gemm gemm(problem);
     require_chunks(gemm);
     for (const int side : {64, 32}) {
-      BlockPlan::offer(problem, offers, side, side, [&](Cut cut, int64_t blocks) {
-        return 1.2 * estimate::tiled(problem, gemm, cut, blocks, rows_for(side), 280e12);
-      });
+      for (const auto& [cut, blocks, others] : choices(problem, offers.context(), side))
+        offers.add(cut.config(), others + estimate::tiled(problem, gemm, cut, blocks, rows_for(side), 280e12));
     }
   }
 
@@ -81,21 +80,20 @@ class Blocks : public BlockPlan {
     device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel_));
   }
 
+  void run(const Context& context, const Call& call) const override {
+    const int side = cut().height;
+    const GemmCall bound = start(context, call);
+    const TilesView& view = blocks(context, call);
+    const device::Grid grid{ceil_div(bound.m, rows_for(side)) * view.band_count, kBandThreads, kStages * stage_bytes(side)};
+    device::launch(context, grid, kernel_, bound, view, device::RowStore<4>(gemm()));
+  }
+
  private:
   using Function = void (*)(GemmCall, TilesView, device::RowStore<4>);
 
   template <class T>
   Function pick() const {
-    const int side = cut().height;
-    require(side == cut().width && (side == 32 || side == 64), "it has no block of ", side, "x", cut().width);
-    return side == 32 ? multiply_blocks<T, 32> : multiply_blocks<T, 64>;
-  }
-
-  void multiply(const Context& context, const GemmCall& call, const TilesView& blocks) const override {
-    const int side = cut().height;
-    const device::Grid grid{ceil_div(call.m, rows_for(side)) * blocks.band_count, kBandThreads,
-                            kStages * stage_bytes(side)};
-    device::launch(context, grid, kernel_, call, blocks, device::RowStore<4>(gemm()));
+    return cut().height == 32 ? multiply_blocks<T, 32> : multiply_blocks<T, 64>;
   }
 
   Function kernel_;

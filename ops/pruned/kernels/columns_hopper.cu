@@ -1,8 +1,7 @@
 // Each band of 64 units as a dense product over just the columns that it uses, wherever they lie. So blocks
 // and scattered entries run together on the tensor cores. A first pass turns x, which makes each column a run
 // of memory that can be gathered.
-#include "../band_gemm.cuh"
-#include "../estimate.h"
+#include "../bundle_gemm.cuh"
 #include "../passes/passes.h"
 #include "../used_columns.h"
 
@@ -13,30 +12,27 @@ constexpr Cut kCut = UsedColumns::kCut;
 
 struct GatheredColumns {
   static constexpr device::Major kMajor = device::Major::MN;
-  static constexpr int kArrivals = 0;
+  static constexpr bool kByCopyEngine = false;
 
   /// A warp copies 16 of a tile's columns, each with one instruction.
   class Reader {
    public:
-    __device__ Reader(const GatheredColumns& x, const TilesView& /*tiles*/, const Band& band)
-        : slab_(x.turned + band.group * x.slab_chunks + threadIdx.x % 32),
-          columns_(x.columns + int64_t{band.first} * kCut.width + first_line() + threadIdx.x % 16),
+    __device__ Reader(const GatheredColumns& x, const Band& bundle)
+        : slab_(x.turned + bundle.group * x.slab_chunks + threadIdx.x % 32),
+          columns_(x.columns + int64_t{bundle.first} * kCut.width + first_line() + threadIdx.x % 16),
           ahead_{columns_[0], columns_[kCut.width]} {}
 
-    __device__ void look_ahead() {
-      column_ = ahead_[0];
+    __device__ void fetch(int /*left*/, char* to, uint64_t* /*arrival*/) {
+      const int own = ahead_[0];
       ahead_[0] = ahead_[1];
       ahead_[1] = columns_[UsedColumns::kSpareTiles * kCut.width];
       columns_ += kCut.width;
-    }
-
-    __device__ void fetch(Ring& /*ring*/, device::RingPosition /*position*/, char* to) const {
       using Piece = device::SharedTile<kCut.width, 64>;
       const int lane = threadIdx.x % 32;
       const Piece piece{to + lane / 8 * Piece::kBytes + first_line() * 128};
 #pragma unroll
       for (int line = 0; line < 16; ++line) {
-        const int64_t column = __shfl_sync(~0u, column_, line);
+        const int64_t column = __shfl_sync(~0u, own, line);
         cute::SM80_CP_ASYNC_CACHEGLOBAL<cute::uint128_t>::copy(slab_[column * 32],
                                                                piece.chunk(line, lane % 8 * 8));
       }
@@ -48,7 +44,6 @@ struct GatheredColumns {
     const cute::uint128_t* slab_;
     const int32_t* columns_;
     int ahead_[UsedColumns::kSpareTiles];
-    int column_ = 0;
   };
 
   const cute::uint128_t* turned;
@@ -63,18 +58,17 @@ class HopperColumns : public Plan {
   static void offer(const Problem& problem, Offers& offers) {
     const Gemm gemm(problem);
     TurnedOutput::require_suited(problem, gemm);
-    const int64_t tiles = count_of(problem, offers.context()).tiles;
-    const auto packed = static_cast<double>(tiles * kCut.area() * 2);
+    const TileCount& count = count_of(problem, offers.context());
+    const auto packed = static_cast<double>(count.tiles * kCut.area() * 2);
     const auto turned = static_cast<double>(turned_bytes(gemm));
     require_modest(problem, "the packed columns and the turned x", packed + turned);
-    offers.add({}, estimate::pass(2 * packed) + estimate::pass(2 * turned) +
-                       estimate::tiled(problem, gemm, kCut, tiles, kSlabRows, 650e12));
+    BundleLaunch<GatheredColumns>::offer(problem, offers, {}, Bundling::in_order(count, kCut), count.tiles, estimate::pass(2 * (packed + turned)));
   }
 
   HopperColumns(const Problem& problem, Planner& planner)
       : gemm_(problem),
-        launch_(planner, gemm_, kCut, count_of(problem, planner.context()),
-                hopper_bands<kCut.height, kCut.width, GatheredColumns>) {
+        launch_(planner, gemm_, Bundling::in_order(count_of(problem, planner.context()), kCut),
+                hopper_bundles<kCut.width, GatheredColumns>) {
     const TileCount& count = count_of(problem, planner.context());
     packed_ = planner.reserve(count.tiles * kCut.area() * 2);
     turned_ = planner.reserve(turned_bytes(gemm_));
@@ -91,10 +85,8 @@ class HopperColumns : public Plan {
     GemmCall bound = gemm_.bind(call);
     bound.b.data = context.scratch(packed_);
     auto* const turned = context.scratch<cute::uint128_t>(turned_);
-    pack_tiles(context, call["W_values"], format.tiles.view, bound.b.data);
-    turn_slabs(context, bound, kSlabRows, turned);
-    launch_(context, TurnedOutput::of(gemm_, bound), format.tiles.view, false,
-            {turned, bound.k * kSlabRows / 8, format.columns});
+    pack_and_turn(context, call["W_values"], format.tiles.view, bound, kSlabRows, turned);
+    launch_(context, TurnedOutput::of(gemm_, bound, kCut.height), format.bundles.view, {turned, bound.k * kSlabRows / 8, format.columns});
   }
 
  private:
@@ -103,7 +95,7 @@ class HopperColumns : public Plan {
   }
 
   Gemm gemm_;
-  BandLaunch<GatheredColumns> launch_;
+  BundleLaunch<GatheredColumns> launch_;
   Scratch packed_, turned_;
 };
 

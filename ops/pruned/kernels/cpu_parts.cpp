@@ -24,12 +24,14 @@ class BlocksOnCpu : public BlockPlan {
 
   static void offer(const Problem& problem, Offers& offers) {
     require_one_matrix(Gemm(problem));
-    for (const int side : {32, 64})
-      BlockPlan::offer(problem, offers, side, side, [](Cut, int64_t) { return Offers::kNoEstimate; });
+    for (const int side : {32, 64}) {
+      for (const Choice& choice : choices(problem, offers.context(), side)) offers.add(choice.cut.config());
+    }
   }
 
- private:
-  void multiply(const Context& /*context*/, const GemmCall& call, const TilesView& blocks) const override {
+  void run(const Context& context, const Call& given) const override {
+    const GemmCall call = start(context, given);
+    const TilesView& blocks = BlockPlan::blocks(context, given);
     const int height = cut().height;
     finish_all(call, [&](int64_t row, int64_t unit) {
       const int32_t* offsets = blocks.offsets + unit / height;

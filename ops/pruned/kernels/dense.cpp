@@ -138,7 +138,7 @@ class AsDense : public Plan {
     if (sizes_.drop_columns) pack_columns(context, bound.a, bound.m, format.columns, sizes_.k, x.data);
     with_arguments(call, x, weight, out, [&](ArgumentList arguments) { product_.run(context, arguments); });
     bound.b = {out.data, DType::float32, sizes_.n, 1};
-    if (sizes_.drop_rows) spread_columns(context, bound, format.row_places);
+    if (sizes_.drop_rows) spread_columns(context, gemm_, bound, format.row_places);
   }
 
  private:

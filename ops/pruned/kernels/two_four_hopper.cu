@@ -140,7 +140,7 @@ __device__ void consume(const TwoFourJob& job, Shape shape, Ring& ring, char* st
                              .cluster = job.scheduler.cluster(),
                              .k_blocks = job.k_blocks};
   const char* places = stages + shape.places_at() + group * shape.places_bytes() / 2;
-  TurnedEpilogue<Sums> epilogue(job.out, stages + job.stages * shape.stage_bytes(), group);
+  TurnedEpilogue<Sums, 64> epilogue(job.out, stages + job.stages * shape.stage_bytes(), threadIdx.x);
   for_each_tile(job.scheduler, [&](const device::Tile& tile) {
     epilogue.begin(tile.m * shape.units + own_unit, tile.n * shape.rows);
     Sums sums;
@@ -202,11 +202,10 @@ class HopperTwoFour : public TwoFourPlan {
     for (const auto& [shape, kernel] : kCompiled) {
       const int64_t tiles = ceil_div(gemm.n, shape.units) * ceil_div(gemm.m, shape.rows);
       const int64_t stages = ceil_div(tiles, problem.gpu().multiprocessors) * (ceil_div(gemm.k, kDepth) + 2);
-      const double on_chip =
-          static_cast<double>(stages) * shape.stage_bytes() / estimate::kBytesPerSecondIntoOneSm;
-      const double seconds =
-          others + estimate::kLaunchSeconds + std::max(on_chip, estimate::pass(problem.bytes()));
-      if (gemm.n > shape.units)
+      // Shared memory bounds it: the tensor cores read the rows once for every 64 units.
+      const double on_chip = static_cast<double>(stages) * shape.units * (shape.rows + 32) / estimate::kSparseStageRate;
+      const double seconds = others + estimate::kLaunchSeconds + std::max(on_chip, estimate::pass(problem.bytes()));
+      if (gemm.n > shape.units && gemm.m > 64)
         offers.add({{"units", shape.units}, {"rows", shape.rows}, {"pair", 1}}, seconds);
       offers.add({{"units", shape.units}, {"rows", shape.rows}, {"pair", 0}}, 1.05 * seconds);
     }
@@ -215,7 +214,7 @@ class HopperTwoFour : public TwoFourPlan {
   HopperTwoFour(const Problem& problem, Planner& planner)
       : TwoFourPlan(problem, planner), compiled_(compiled_for(planner.config())) {
     constexpr int kBesideStages = device::kStagesOffset + TurnedOutput::kSharedBytes;
-    constexpr int kTilesWalkedTogether = 8;
+    constexpr int kTilesWalkedTogether = 2;
     const Shape shape = compiled_.shape;
     const int cluster = planner.config()["pair"] ? 2 : 1;
     fixed_.scheduler = {cluster == 2 ? device::Pairing::along_m : device::Pairing::none,
@@ -239,7 +238,7 @@ class HopperTwoFour : public TwoFourPlan {
     const auto [units, rows] = compiled_.shape;
     const int64_t pitch = call.b.row_stride;
     TwoFourJob job = fixed_;
-    job.out = TurnedOutput::of(gemm(), call);
+    job.out = TurnedOutput::of(gemm(), call, 64);
     job.values = device::make_tensor_map(call.b, {call.n, pitch, pitch, {1, 1}, units, kDepth});
     job.x = device::make_tensor_map(
         call.a, {call.m, call.k, gemm().a.leading(), {1, 1}, rows / grid_.cluster, kDepth * 2});

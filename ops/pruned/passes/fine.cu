@@ -1,14 +1,16 @@
-// The GPU's side of a FinePass.
+// The GPU's side of a FinePass. Its warps never wait for one another: each has its own groups of units, whose
+// terms are one stream, and its own place in shared memory to turn their sums.
 #include <bit>
 
+#include "../column_store.cuh"
 #include "opsmith/device/launch.h"
-#include "opsmith/device/row_store.cuh"
 #include "passes.h"
 
 namespace opsmith::sparse {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kMostWarps = 32;
+constexpr int kFewestWarps = 4;
 
 struct FineJob {
   SlicesView slices;
@@ -18,60 +20,88 @@ struct FineJob {
   int splits;
 };
 
+/// A group's sums for a slab, as `vectors` runs of four rows for each unit. They are permuted, so that neither
+/// writing by units nor reading by rows meets in the banks.
+struct Staging {
+  using Four = device::Vector<float, 4>;
+
+  Four* data;
+  int vectors;
+
+  __device__ Four& at(int unit, int vector) const { return data[unit * vectors + ((vector ^ unit / 4) & (vectors - 1))]; }
+
+  __device__ void write_out(const GemmCall& call, const FineJob& job, int64_t top, int64_t left) const {
+    const int unit = threadIdx.x % 8 * 4;
+    const ColumnStore store(call, job.store, left + unit);
+#pragma unroll 1
+    for (int vector = threadIdx.x % 32 / 8; vector < vectors; vector += 4) {
+      const Four square[] = {at(unit, vector), at(unit + 1, vector), at(unit + 2, vector), at(unit + 3, vector)};
+#pragma unroll
+      for (int row = 0; row < 4; ++row)
+        store(top + 4 * vector + row, {square[0].values[row], square[1].values[row], square[2].values[row], square[3].values[row]});
+    }
+  }
+};
+
 template <class T>
-__global__ __launch_bounds__(kThreads, 2) void multiply_entries(const __grid_constant__ GemmCall call,
-                                                                const __grid_constant__ FineJob job) {
+__global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __grid_constant__ GemmCall call,
+                                                                       const __grid_constant__ FineJob job) {
   constexpr int kHeld = 16 / sizeof(T);  // rows of x, by each thread
   using Column = device::Vector<T, kHeld>;
   extern __shared__ __align__(128) char shared[];
   const int lanes = 1 << job.lane_bits;
-  const int own = threadIdx.x & (lanes - 1);
-  const int vectors = static_cast<int>(call.k) << job.lane_bits;
+  const auto k = static_cast<int>(call.k);
   Column* const columns = reinterpret_cast<Column*>(shared);
-  auto* const staged = reinterpret_cast<float (*)[kStagedPitch]>(columns + vectors);
   const int64_t top = int64_t{blockIdx.x / job.splits} * lanes * kHeld;
-  device::await_previous_kernel();
 
-#pragma unroll 2
-  for (int i = threadIdx.x; i < vectors; i += kThreads) {
+  // The kernel before packs the terms. It has waited for whatever wrote x, so that may be read already.
+#pragma unroll 4
+  for (int i = threadIdx.x; i < k * lanes; i += blockDim.x) {
+    const int part = i / k;
+    const int at = i - part * k;
     Column column;
 #pragma unroll
-    for (int row = 0; row < kHeld; ++row)
-      column.values[row] = *call.a.at<T>({}, min(top + own * kHeld + row, call.m - 1), i >> job.lane_bits);
-    columns[i] = column;
+    for (int row = 0; row < kHeld; ++row) column.values[row] = *call.a.at<T>({}, min(top + part * kHeld + row, call.m - 1), at);
+    columns[TermPair::vector_of(at, lanes) ^ part] = column;
   }
+  device::await_previous_kernel();
+  __syncthreads();
 
+  const int warps = blockDim.x / 32;
+  const int own = threadIdx.x & (lanes - 1);
   const int height = job.slices.height;
-  for (int64_t group = blockIdx.x % job.splits; group < job.slices.groups; group += job.splits) {
-    __syncthreads();
-    for (int in_group = threadIdx.x >> job.lane_bits; in_group < kGroupUnits;
-         in_group += kThreads >> job.lane_bits) {
-      const int64_t line = group * kGroupUnits + in_group;
-      const int32_t* offsets = job.slices.offsets + (line >> (5 - job.lane_bits));
-      const TermPair* pair = job.pairs + int64_t{offsets[0]} * height + (in_group & (height - 1));
-      float sums[kHeld] = {};
-#pragma unroll 2
-      for (int steps = offsets[1] - offsets[0]; steps > 0; --steps, pair += height) {
-        const TermPair both = *pair;
+  const int vectors = lanes * kHeld / 4;
+  const Staging staging{reinterpret_cast<Staging::Four*>(columns + k * lanes) + threadIdx.x / 32 * kGroupUnits * vectors, vectors};
+  for (int group = threadIdx.x / 32 * job.splits + blockIdx.x % job.splits; group < job.slices.groups; group += warps * job.splits) {
+    const int first = job.slices.offsets[group];
+    const TermPair* next = job.pairs + int64_t{first} * height + (threadIdx.x % 32 >> job.lane_bits);
+    TermPair ahead[kStepsAhead];
 #pragma unroll
-        for (const auto& term : both.terms) {
-          const Column column = columns[(term.column << job.lane_bits) + own];
+    for (int i = 0; i < kStepsAhead; ++i, next += height) ahead[i] = *next;
+    float sums[kHeld] = {};
+#pragma unroll 1
+    for (int steps = job.slices.offsets[group + 1] - first; steps > 0; steps -= kStepsAhead) {
+#pragma unroll
+      for (int i = 0; i < kStepsAhead; ++i, next += height) {
+        const uint32_t marked = ahead[i].terms[0].place;
+#pragma unroll
+        for (const auto& term : ahead[i].terms) {
+          const Column column = columns[(term.place & TermPair::kVectorBits) ^ own];
 #pragma unroll
           for (int row = 0; row < kHeld; ++row) sums[row] += term.value * device::widen(column, row);
         }
-      }
-      const int unit = job.slices.units[line];
+        if (steps > kStepsAhead) ahead[i] = *next;
+        if (!(marked & TermPair::kLast)) continue;
 #pragma unroll
-      for (int row = 0; row < kHeld; ++row) staged[own * kHeld + row][unit] = sums[row];
+        for (int row = 0; row < kHeld; row += 4) {
+          staging.at(TermPair::unit_in(marked), (own * kHeld + row) / 4) = {sums[row], sums[row + 1], sums[row + 2], sums[row + 3]};
+          sums[row] = sums[row + 1] = sums[row + 2] = sums[row + 3] = 0;
+        }
+      }
     }
-    __syncthreads();
-    const int left = threadIdx.x % (kGroupUnits / 4) * 4;
-#pragma unroll 1
-    for (int row = threadIdx.x / (kGroupUnits / 4); row < lanes * kHeld;
-         row += kThreads / (kGroupUnits / 4)) {
-      job.store(call, {}, top + row, group * kGroupUnits + left,
-                reinterpret_cast<const device::Vector<float, 4>&>(staged[row][left]));
-    }
+    __syncwarp();
+    staging.write_out(call, job, top, int64_t{group} * kGroupUnits);
+    __syncwarp();
   }
 }
 
@@ -83,10 +113,14 @@ auto kernel_for(DType dtype) {
 
 int slab_rows(const Gemm& gemm, int lanes) { return lanes * 16 / size_of(gemm.a.dtype); }
 
+int64_t shared_bytes(const Gemm& gemm, int lanes, int warps) {
+  return gemm.k * lanes * 16 + int64_t{warps} * slab_rows(gemm, lanes) * kGroupUnits * 4;
+}
+
 }  // namespace
 
-int64_t FineLaunch::shared_bytes(const Gemm& gemm, int lanes) {
-  return gemm.k * lanes * 16 + int64_t{slab_rows(gemm, lanes)} * kStagedPitch * 4;
+bool FineLaunch::fits(const Gpu& gpu, const Gemm& gemm, int lanes) {
+  return shared_bytes(gemm, lanes, kFewestWarps) <= gpu.shared_memory_per_block;
 }
 
 void FineLaunch::allow(const Context& context, DType dtype) {
@@ -94,16 +128,16 @@ void FineLaunch::allow(const Context& context, DType dtype) {
 }
 
 FineLaunch::FineLaunch(const Gpu& gpu, const Gemm& gemm, int lanes)
-    : lanes(lanes), slabs(std::max<int64_t>(ceil_div(gemm.m, slab_rows(gemm, lanes)), 1)) {
-  const int resident = 2 * (shared_bytes(gemm, lanes) + 1024) <= gpu.shared_memory_per_block ? 2 : 1;
+    : lanes(lanes), warps(kMostWarps), slabs(std::max<int64_t>(ceil_div(gemm.m, slab_rows(gemm, lanes)), 1)) {
+  while (warps > kFewestWarps && shared_bytes(gemm, lanes, warps) > gpu.shared_memory_per_block) warps /= 2;
   const int64_t groups = std::max<int64_t>(ceil_div(gemm.n, kGroupUnits), 1);
-  splits = static_cast<int>(std::clamp<int64_t>(resident * gpu.multiprocessors / slabs, 1, groups));
+  splits = static_cast<int>(std::clamp<int64_t>(gpu.multiprocessors / slabs, 1, groups));
 }
 
 void FineLaunch::run(const Context& context, const Gemm& gemm, const GemmCall& call, const SlicesView& slices,
                      const TermPair* pairs) const {
   const FineJob job{slices, pairs, device::RowStore<4>(gemm), std::countr_zero<unsigned>(lanes), splits};
-  device::launch(context, {slabs * splits, kThreads, static_cast<int>(shared_bytes(gemm, lanes))},
+  device::launch(context, {slabs * splits, 32 * warps, static_cast<int>(shared_bytes(gemm, lanes, warps))},
                  kernel_for(gemm.a.dtype), call, job);
 }
 

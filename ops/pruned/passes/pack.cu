@@ -1,9 +1,13 @@
 // Moving values into the order in which a kernel reads them. It happens at every run, since they may change.
+#include "../column_store.cuh"
 #include "opsmith/device/each.cuh"
 #include "passes.h"
 
 namespace opsmith::sparse {
 namespace {
+
+template <class T>
+using Eight = device::Vector<T, 8>;
 
 /// A thread for each eight elements of a line.
 struct TilesJob {
@@ -14,16 +18,14 @@ struct TilesJob {
 
   template <class T>
   OPSMITH_HOST_DEVICE void compute(int64_t chunk) const {
-    struct alignas(16) Eight {
-      T at[8];
-    } eight;
+    Eight<T> eight;
     const int chunks = tiles.cut.width / 8;
     const int64_t line = chunk / chunks;
     const int left = static_cast<int>(chunk - line * chunks) * 8;
     int32_t position = tiles.position(line, left);
     for (int i = 0; i < 8; ++i)
-      eight.at[i] = tiles.has(line, left + i) ? values.at<T>(position++, 0) : T(0.0F);
-    static_cast<Eight*>(packed)[chunk] = eight;
+      eight.values[i] = tiles.has(line, left + i) ? values.at<T>(position++, 0) : T(0.0F);
+    static_cast<Eight<T>*>(packed)[chunk] = eight;
   }
 };
 
@@ -36,7 +38,7 @@ struct TermsJob {
   template <class>
   OPSMITH_HOST_DEVICE void compute(int64_t slot) const {
     const int32_t position = slices.positions[slot];
-    pairs[slot / 2].terms[slot % 2] = {slices.columns[slot],
+    pairs[slot / 2].terms[slot % 2] = {slices.places[slot],
                                        position < 0 ? 0 : values.load<float>({}, position, 0)};
   }
 };
@@ -50,21 +52,43 @@ struct ColumnsJob {
 
   template <class T>
   OPSMITH_HOST_DEVICE void compute(int64_t i) const {
-    const int32_t position = positions[i % count];
-    static_cast<T*>(packed)[i] = position < 0 ? T(0.0F) : *from.at<T>({}, i / count, position);
+    const int64_t row = i / (count / 8);
+    const auto own = reinterpret_cast<const Eight<int32_t>*>(positions)[i - row * (count / 8)];
+    Eight<T> eight;
+    for (int j = 0; j < 8; ++j) eight.values[j] = own.values[j] < 0 ? T(0.0F) : *from.at<T>({}, row, own.values[j]);
+    static_cast<Eight<T>*>(packed)[i] = eight;
   }
 };
 
+/// A thread for four columns of some rows.
 struct SpreadJob {
+  static constexpr int kRows = 4;
+
   GemmCall call;
+  device::RowStore<4> store;
   const int32_t* places;
   int64_t elements;
 
   template <class>
   OPSMITH_HOST_DEVICE void compute(int64_t i) const {
-    const int64_t row = i / call.n;
-    const int64_t column = i - row * call.n;
-    call.finish({}, row, column, places[column] < 0 ? 0 : *call.b.at<float>({}, row, places[column]));
+    const int64_t across = ceil_div(call.n, 4);
+    const int64_t top = i / across * kRows;
+    const int64_t left = i % across * 4;
+    device::Vector<float, 4> sums[kRows];
+    for (int j = 0; j < 4; ++j) {
+      const int32_t place = places[std::min(left + j, call.n - 1)];
+      for (int row = 0; row < kRows; ++row)
+        sums[row].values[j] = place < 0 ? 0 : *call.b.at<float>({}, std::min(top + row, call.m - 1), place);
+    }
+#ifdef __CUDA_ARCH__
+    const ColumnStore columns(call, store, left);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) columns(top + row, sums[row]);
+#else
+    for (int row = 0; row < kRows && top + row < call.m; ++row) {
+      for (int j = 0; j < 4 && left + j < call.n; ++j) call.finish({}, top + row, left + j, sums[row].values[j]);
+    }
+#endif
   }
 };
 
@@ -100,6 +124,21 @@ struct TurnJob {
   }
 };
 
+struct PackAndTurnJob {
+  TilesJob pack;
+  TurnJob turn;
+  int64_t elements;
+
+  template <class T>
+  OPSMITH_HOST_DEVICE void compute(int64_t i) const {
+    i < pack.elements ? pack.compute<T>(i) : turn.compute<T>(i - pack.elements);
+  }
+};
+
+TilesJob tiles_job(const TensorView& values, const TilesView& tiles, void* packed) {
+  return {{values.data, values.strides[0]}, tiles, packed, tiles.count * tiles.cut.area() / 8};
+}
+
 template <class Job>
 void run_typed(const Context& context, DType dtype, const Job& job) {
   visit_real(dtype, [&]<class T>(std::type_identity<T>) { device::for_each_element<T>(context, job); });
@@ -108,8 +147,7 @@ void run_typed(const Context& context, DType dtype, const Job& job) {
 }  // namespace
 
 void pack_tiles(const Context& context, const TensorView& values, const TilesView& tiles, void* packed) {
-  run_typed(context, values.dtype,
-            TilesJob{{values.data, values.strides[0]}, tiles, packed, tiles.count * tiles.cut.area() / 8});
+  run_typed(context, values.dtype, tiles_job(values, tiles, packed));
 }
 
 void pack_terms(const Context& context, const TensorView& values, const SlicesView& slices, TermPair* pairs) {
@@ -119,17 +157,19 @@ void pack_terms(const Context& context, const TensorView& values, const SlicesVi
 
 void pack_columns(const Context& context, const MatrixView& from, int64_t rows, const int32_t* positions,
                   int64_t count, void* packed) {
-  run_typed(context, from.dtype, ColumnsJob{from, positions, count, packed, rows * count});
+  run_typed(context, from.dtype, ColumnsJob{from, positions, count, packed, rows * count / 8});
 }
 
-void turn_slabs(const Context& context, const GemmCall& call, int slab_rows, void* turned) {
+void pack_and_turn(const Context& context, const TensorView& values, const TilesView& tiles, const GemmCall& call, int slab_rows, void* turned) {
+  const TilesJob pack = tiles_job(values, tiles, call.b.data);
   const int64_t squares = round_up(call.m, slab_rows) * round_up(call.k, 64) / 64;
-  device::for_each_element<void>(
-      context, TurnJob{call.a, call.m, call.k, slab_rows, static_cast<uint4*>(turned), squares});
+  const TurnJob turn{call.a, call.m, call.k, slab_rows, static_cast<uint4*>(turned), squares};
+  device::for_each_element<__half>(context, PackAndTurnJob{pack, turn, pack.elements + squares});  // only bits move
 }
 
-void spread_columns(const Context& context, const GemmCall& call, const int32_t* places) {
-  device::for_each_element<void>(context, SpreadJob{call, places, call.m * call.n});
+void spread_columns(const Context& context, const Gemm& gemm, const GemmCall& call, const int32_t* places) {
+  const int64_t threads = ceil_div(call.m, SpreadJob::kRows) * ceil_div(call.n, 4);
+  device::for_each_element<void>(context, SpreadJob{call, device::RowStore<4>(gemm), places, threads});
 }
 
 }  // namespace opsmith::sparse

@@ -11,20 +11,20 @@ void pack_tiles(const Context& context, const TensorView& values, const TilesVie
 
 void pack_terms(const Context& context, const TensorView& values, const SlicesView& slices, TermPair* pairs);
 
-/// `packed[row][i] = from[row][positions[i]]`, or 0 where that position is -1.
+/// `packed[row][i] = from[row][positions[i]]`, or 0 where that position is -1. `count` is a multiple of 8.
 void pack_columns(const Context& context, const MatrixView& from, int64_t rows, const int32_t* positions,
                   int64_t count, void* packed);
 
 /// Finishes a product from the sums of only some of its columns, which `call.b` holds. `places` gives each
 /// column's place among them, or -1 if its sums are 0.
-void spread_columns(const Context& context, const GemmCall& call, const int32_t* places);
+void spread_columns(const Context& context, const Gemm& gemm, const GemmCall& call, const int32_t* places);
 
-/// Copies a 16-bit x whose rows are whole, aligned vectors, as slabs of `slab_rows` rows that each lie by
-/// columns. The last row fills the last slab.
-void turn_slabs(const Context& context, const GemmCall& call, int slab_rows, void* turned);
+/// In one launch, packs 16-bit tiles into `call.b`, and copies x as slabs of `slab_rows` rows that each lie by columns.
+/// Its rows must be whole, aligned vectors. The last one fills the last slab.
+void pack_and_turn(const Context& context, const TensorView& values, const TilesView& tiles, const GemmCall& call, int slab_rows, void* turned);
 
 struct FineLaunch {
-  static int64_t shared_bytes(const Gemm& gemm, int lanes);
+  static bool fits(const Gpu& gpu, const Gemm& gemm, int lanes);
   static void allow(const Context& context, DType dtype);
 
   FineLaunch(const Gpu& gpu, const Gemm& gemm, int lanes);
@@ -32,6 +32,7 @@ struct FineLaunch {
            const TermPair* pairs) const;
 
   int lanes;
+  int warps;
   int64_t slabs;  ///< of x's rows
   int splits;     ///< the blocks that share a slab, taking its groups in turn
 };

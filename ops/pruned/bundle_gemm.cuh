@@ -1,0 +1,199 @@
+// The Hopper GEMM's pipeline for a weight in bundles. A piece of the output is one bundle by a slab of 256 rows
+// of x. A warpgroup takes each half of it, and skips the steps that have nothing there. A warp of the producer
+// copies each quarter's values, and `Inputs` brings the columns of x.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "bundles.h"
+#include "estimate.h"
+#include "opsmith/device/band_deal.h"
+#include "opsmith/device/launch.h"
+#include "opsmith/device/wgmma.cuh"
+#include "turned_epilogue.cuh"
+
+namespace opsmith::sparse {
+
+inline constexpr int kSlabRows = 256;
+inline constexpr int kProducerThreads = 128;
+
+struct BundleJob {
+  TurnedOutput out;  ///< whose `call.b` has the weight's values
+  BundlesView bundles;
+  BandDeal deal;
+  int stages;
+  /// The blocks of a cluster take one bundle through different slabs together, and L2 merges their reads of it.
+  int cluster;
+};
+
+template <int kSide, class Inputs>
+struct BundleGemm {
+  using Values = device::SharedTile<kBundleUnits, kSide>;
+  static constexpr int kStageBytes = Values::kBytes + kSlabRows * kSide * 2;
+
+  struct Header {
+    device::Pipeline<device::kMaxStages> ring;
+    int halves[device::kMaxStages];
+  };
+
+  const BundleJob& job;
+  Header& header;
+  char* stages;
+
+  template <class Visit>
+  __device__ void for_each_piece(const Visit& visit) const {
+    job.deal.for_each(job.bundles, blockIdx.x / job.cluster, [&](Band bundle) {
+      bundle.group = bundle.group * job.cluster + blockIdx.x % job.cluster;
+      if (bundle.group * kSlabRows < job.out.call.m) visit(bundle);
+    });
+  }
+
+  __device__ void fetch_values(char* stage, int source, int pitch) const {
+    constexpr int kRowsAtOnce = 32 / Values::kChunks;
+    const int row = threadIdx.x % 32 / Values::kChunks;
+    const int column = threadIdx.x % Values::kChunks * 8;
+    const auto* from = job.out.call.b.at<cute::uint128_t>({}) + (source < 0 ? 0 : source + (row * pitch + column) / 8);
+#pragma unroll
+    for (int down = 0; down < kQuarterUnits; down += kRowsAtOnce) {
+      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>::copy(
+          *from, Values{stage + threadIdx.x / 32 * Values::kBytes / 4}.chunk(row + down, column), source >= 0);
+      from += source < 0 ? 0 : kRowsAtOnce * pitch / 8;
+    }
+  }
+
+  __device__ void produce(const Inputs& inputs) const {
+    const int quarter = threadIdx.x / 32;
+    device::RingPosition position;
+    device::await_previous_kernel();
+    for_each_piece([&](const Band& bundle) {
+      typename Inputs::Reader reader(inputs, bundle);
+      const int pitch = job.bundles.quarters[4 * bundle.index + quarter].pitch;
+      int lefts = 0, all_halves = 0, sources = 0;  // a lane has each of 32 steps
+#pragma unroll 1
+      for (int i = 0; i < bundle.count; ++i, position.advance(job.stages)) {
+        if (i % 32 == 0) {
+          const auto& step = job.bundles.steps[bundle.first + min(i + static_cast<int>(threadIdx.x % 32), bundle.count - 1)];
+          lefts = step.left, all_halves = step.halves, sources = step.sources[quarter];
+        }
+        const int left = __shfl_sync(~0u, lefts, i % 32);
+        const int halves = __shfl_sync(~0u, all_halves, i % 32);
+        const int source = __shfl_sync(~0u, sources, i % 32);
+        char* stage = stages + position.stage * kStageBytes;
+        header.ring.wait_until_empty(position);
+        if (threadIdx.x == 0) {
+          header.halves[position.stage] = halves;
+          header.ring.expect(position, Inputs::kByCopyEngine ? kStageBytes - Values::kBytes : 0);
+        }
+        reader.fetch(left, stage + Values::kBytes, header.ring.arrival_barrier(position));
+        if (halves >> quarter / 2 & 1) fetch_values(stage, source, pitch);
+        header.ring.arrive_after_copies(position);
+      }
+    });
+    cute::cp_async_wait<0>();
+  }
+
+  __device__ void consume(int half) const {
+    using Sums = device::Accumulators<1, kSlabRows>;
+    device::StageReader reader{.pipeline = header.ring,
+                               .a = stages + half * Values::kBytes / 2,
+                               .b = stages + Values::kBytes,
+                               .stage_bytes = kStageBytes,
+                               .stages = job.stages,
+                               .cluster = 1};
+    const int thread = threadIdx.x - kProducerThreads;
+    TurnedEpilogue<Sums, kSide> epilogue(job.out, stages + job.stages * kStageBytes, thread);
+    device::await_previous_kernel();
+    for_each_piece([&](const Band& bundle) {
+      epilogue.begin(job.bundles.quarters[4 * bundle.index + thread / (2 * kSide) * kSide / kQuarterUnits].top, bundle.group * kSlabRows);
+      Sums sums{};
+      const auto multiply_as = [&]<class T>(T) {
+        using Mma = device::Wgmma<T, T, float, kSlabRows, device::Major::K, Inputs::kMajor, kSide * 2>;
+        const Mma mma(reader);
+#pragma unroll 1
+        for (int left = bundle.count; left > 0; --left) {
+          const int stage = reader.acquire();
+          if (__any_sync(~0u, header.halves[stage] >> half & 1)) {
+            Mma::fence(sums.values[0]);
+            cute::warpgroup_arrive();
+            mma.multiply(sums.values[0], 0, stage, stage, true);
+            cute::warpgroup_commit_batch();
+            cute::warpgroup_wait<0>();
+            Mma::fence(sums.values[0]);
+          }
+          reader.release(stage);
+        }
+      };
+      job.out.call.a.dtype == DType::bfloat16 ? multiply_as(cute::bfloat16_t{}) : multiply_as(cute::half_t{});
+      epilogue.finish(sums);
+    });
+    epilogue.drain();
+  }
+};
+
+template <int kSide, class Inputs>
+__global__ __launch_bounds__(device::kHopperThreads, 1) void hopper_bundles(const __grid_constant__ BundleJob job,
+                                                                            const __grid_constant__ Inputs inputs) {
+  using Body = BundleGemm<kSide, Inputs>;
+  extern __shared__ __align__(1024) char shared[];
+  const Body body{job, *reinterpret_cast<typename Body::Header*>(shared), shared + device::kStagesOffset};
+  const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  if (threadIdx.x < job.stages) body.header.ring.initialize(threadIdx.x, device::kConsumerWarps, kProducerThreads + 1);
+  __syncthreads();
+  if (warpgroup == 0) {
+    cutlass::arch::warpgroup_reg_dealloc<56>();
+    body.produce(inputs);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<224>();
+    body.consume(warpgroup - 1);
+  }
+}
+
+/// The part of a plan that launches one of those kernels.
+template <class Inputs>
+class BundleLaunch {
+ public:
+  using Kernel = void (*)(BundleJob, Inputs);
+
+  /// Offers `config` with each size of cluster. `others` is the time of the plan's other steps.
+  static void offer(const Problem& problem, Offers& offers, const Config& config, const Bundling& bundling, int64_t tiles, double others) {
+    const int64_t slabs = ceil_div(Gemm(problem).m, kSlabRows);
+    for (const int cluster : {2, 1, 4}) {
+      if (slabs < cluster) continue;
+      const double of_x = static_cast<double>(bundling.steps.size()) * kSlabRows * bundling.cut.width * 2;
+      const double of_values = static_cast<double>(tiles * bundling.cut.area()) * 2 / std::min(cluster, 2);
+      const double fetched = static_cast<double>(round_up(slabs, cluster)) * (of_x + of_values);
+      Config whole = config;
+      whole.add("cluster", cluster);
+      offers.add(whole, others + estimate::through_l2(problem, fetched, slabs * std::ssize(bundling.lengths())));
+    }
+  }
+
+  BundleLaunch(Planner& planner, const Gemm& gemm, const Bundling& bundling, Kernel kernel) : kernel_(kernel) {
+    constexpr int kBesideStages = device::kStagesOffset + TurnedOutput::kSharedBytes;
+    const Gpu& gpu = planner.context().gpu();
+    const int side = bundling.cut.width;
+    const int stage_bytes = (kBundleUnits + kSlabRows) * side * 2;
+    const auto cluster = static_cast<int>(planner.config()["cluster"]);
+    require(cluster == 1 || cluster == 2 || cluster == 4, "it has no cluster of ", cluster);
+    fixed_.cluster = cluster;
+    fixed_.stages = std::min((gpu.shared_memory_per_block - kBesideStages) / stage_bytes, device::kMaxStages);
+    fixed_.deal = BandDeal::fairest(bundling.lengths(), ceil_div(gemm.m, kSlabRows * cluster), gpu.multiprocessors / cluster, 192.0 / side);
+    grid_ = {int64_t{fixed_.deal.blocks} * cluster, device::kHopperThreads, kBesideStages + fixed_.stages * stage_bytes, cluster};
+    planner.uses_tensor_cores();
+    device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel));
+  }
+
+  void operator()(const Context& context, const TurnedOutput& out, const BundlesView& bundles, const Inputs& inputs) const {
+    BundleJob job = fixed_;
+    job.out = out;
+    job.bundles = bundles;
+    device::launch(context, grid_, kernel_, job, inputs);
+  }
+
+ private:
+  Kernel kernel_;
+  BundleJob fixed_{};
+  device::Grid grid_{};
+};
+
+}  // namespace opsmith::sparse

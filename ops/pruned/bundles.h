@@ -1,0 +1,60 @@
+// Bands of a weight in bundles of 128 units. A step of a bundle fetches some columns of x once, for all its bands
+// that have a tile there. L2's bandwidth bounds these products, so bands are bundled to share the most columns.
+#pragma once
+
+#include "opsmith/sparse/tiles.h"
+
+namespace opsmith::sparse {
+
+inline constexpr int kBundleUnits = 128;
+inline constexpr int kQuarterUnits = kBundleUnits / 4;
+
+/// Which bands go together, and the steps that result.
+struct Bundling : Prepared::Format {
+  static const Bundling& of(const Context& context, const Pattern& pattern, Cut cut);
+  /// Each tile takes a step of its own, in the tiles' order.
+  static Bundling in_order(TileCount count, Cut cut);
+
+  struct Step {
+    int32_t left;
+    int32_t tiles[4];  ///< of each of the bundle's bands, or -1
+  };
+
+  Cut cut;
+  Indices bands;  ///< bundle after bundle, with -1 for none
+  Indices offsets{0};  ///< where each bundle's steps begin
+  std::vector<Step> steps;
+
+  /// The steps in each bundle, most first.
+  Indices lengths() const;
+};
+
+struct BundlesView {
+  struct Quarter {
+    int32_t top;    ///< its first unit, which may be beyond the last
+    int32_t pitch;  ///< from one of its rows of values to the next
+  };
+  struct Step {
+    int32_t left;
+    int32_t halves;      ///< bit h is set if half h of the bundle has anything in it
+    int32_t sources[4];  ///< each quarter's first value, counted in eights, or -1
+  };
+
+  const int32_t* offsets;
+  const int32_t* longest_first;
+  const Quarter* quarters;
+  const Step* steps;
+};
+
+class Bundles : public Prepared::Format {
+ public:
+  /// `in_place` is for the pattern's own values, where every tile is full. Otherwise they are packed by tiles.
+  Bundles(const Bundling& bundling, const TileCount& count, const Pattern& pattern, bool in_place);
+
+  BundlesView view{};
+
+ private:
+  Arrays arrays_;
+};
+
+}  // namespace opsmith::sparse
