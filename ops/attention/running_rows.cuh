@@ -23,7 +23,7 @@ struct RunningRows {
 
   float sums[kSlices][kDim / 8][4] = {};
   float peaks[kSlices][2];
-  float decays[kSlices][2];  ///< from the peaks before to these
+  float decays[kSlices][2];       ///< from the peaks before to these
   float totals[kSlices][2] = {};  ///< of this thread's columns alone
 
   __device__ RunningRows() {

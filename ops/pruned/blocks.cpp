@@ -28,7 +28,8 @@ void remove_blocks(Entries& entries, const Config& settings) { remove_tiles(entr
 
 }  // namespace
 
-std::vector<BlockPlan::Choice> BlockPlan::choices(const Problem& problem, const Context& context, int side, Reads reads) {
+std::vector<BlockPlan::Choice> BlockPlan::choices(const Problem& problem, const Context& context, int side,
+                                                  Reads reads) {
   const auto& pattern = problem.prepared<Pattern>("W");
   require_canonical(pattern);
   std::vector<Choice> found;
@@ -37,8 +38,11 @@ std::vector<BlockPlan::Choice> BlockPlan::choices(const Problem& problem, const 
     const TileCount& count = count_of(problem, context, cut);
     const int64_t left = pattern.nnz() - count.entries;
     if (least > 1 && (left == 0 || count.entries == 0)) continue;
-    const double packing = is_in_place(problem, cut, count, reads) ? 0 : estimate::pass(2.0 * static_cast<double>(packed_bytes(problem, cut, count)));
-    if (const auto rest = Remainder::seconds(problem, left)) found.push_back({cut, count.tiles, packing + *rest});
+    const double packing = is_in_place(problem, cut, count, reads)
+                               ? 0
+                               : estimate::pass(2.0 * static_cast<double>(packed_bytes(problem, cut, count)));
+    if (const auto rest = Remainder::seconds(problem, left))
+      found.push_back({cut, count.tiles, packing + *rest});
   }
   return found;
 }
@@ -48,7 +52,8 @@ BlockPlan::BlockPlan(const Problem& problem, Planner& planner, Reads reads)
       remainder_(problem, planner,
                  problem.prepared<Pattern>("W").nnz() - count_of(problem, planner.context(), cut_).entries,
                  remove_blocks, cut_.config()) {
-  require(cut_.height == cut_.width && (cut_.width == 32 || cut_.width == 64), "it has no block of ", cut_.height, "x", cut_.width);
+  require(cut_.height == cut_.width && (cut_.width == 32 || cut_.width == 64), "it has no block of ",
+          cut_.height, "x", cut_.width);
   const TileCount& count = count_of(problem, planner.context(), cut_);
   in_place_ = is_in_place(problem, cut_, count, reads);
   const int64_t bytes = in_place_ ? 0 : packed_bytes(problem, cut_, count);

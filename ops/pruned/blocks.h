@@ -18,7 +18,8 @@ class BlockPlan : public Plan {
     double other_seconds;  ///< for packing and the remainder
   };
   /// Of blocks of 32 or 64: all that have entries, and only the fuller ones.
-  static std::vector<Choice> choices(const Problem& problem, const Context& context, int side, Reads reads = Reads::packed);
+  static std::vector<Choice> choices(const Problem& problem, const Context& context, int side,
+                                     Reads reads = Reads::packed);
 
   BlockPlan(const Problem& problem, Planner& planner, Reads reads = Reads::packed);
 
@@ -30,7 +31,8 @@ class BlockPlan : public Plan {
   const Gemm& gemm() const { return remainder_.after(); }
   const TilesView& blocks(const Context& context, const Call& call) const;
 
-  /// Queues the other steps. The result's `b` has the blocks' rows one after another, or in place, the bands'.
+  /// Queues the other steps. The result's `b` has the blocks' rows one after another, or in place, the
+  /// bands'.
   GemmCall start(const Context& context, const Call& call) const;
 
  private:

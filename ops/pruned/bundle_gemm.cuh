@@ -1,6 +1,6 @@
-// The Hopper GEMM's pipeline for a weight in bundles. A piece of the output is one bundle by a slab of 256 rows
-// of x. A warpgroup takes each half of it, and skips the steps that have nothing there. A warp of the producer
-// copies each quarter's values, and `Inputs` brings the columns of x.
+// The Hopper GEMM's pipeline for a weight in bundles. A piece of the output is one bundle by a slab of 256
+// rows of x. A warpgroup takes each half of it, and skips the steps that have nothing there. A warp of the
+// producer copies each quarter's values, and `Inputs` brings the columns of x.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -22,7 +22,8 @@ struct BundleJob {
   BundlesView bundles;
   BandDeal deal;
   int stages;
-  /// The blocks of a cluster take one bundle through different slabs together, and L2 merges their reads of it.
+  /// The blocks of a cluster take one bundle through different slabs together, and L2 merges their reads of
+  /// it.
   int cluster;
 };
 
@@ -52,11 +53,13 @@ struct BundleGemm {
     constexpr int kRowsAtOnce = 32 / Values::kChunks;
     const int row = threadIdx.x % 32 / Values::kChunks;
     const int column = threadIdx.x % Values::kChunks * 8;
-    const auto* from = job.out.call.b.at<cute::uint128_t>({}) + (source < 0 ? 0 : source + (row * pitch + column) / 8);
+    const auto* from =
+        job.out.call.b.at<cute::uint128_t>({}) + (source < 0 ? 0 : source + (row * pitch + column) / 8);
 #pragma unroll
     for (int down = 0; down < kQuarterUnits; down += kRowsAtOnce) {
       cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>::copy(
-          *from, Values{stage + threadIdx.x / 32 * Values::kBytes / 4}.chunk(row + down, column), source >= 0);
+          *from, Values{stage + threadIdx.x / 32 * Values::kBytes / 4}.chunk(row + down, column),
+          source >= 0);
       from += source < 0 ? 0 : kRowsAtOnce * pitch / 8;
     }
   }
@@ -72,7 +75,8 @@ struct BundleGemm {
 #pragma unroll 1
       for (int i = 0; i < bundle.count; ++i, position.advance(job.stages)) {
         if (i % 32 == 0) {
-          const auto& step = job.bundles.steps[bundle.first + min(i + static_cast<int>(threadIdx.x % 32), bundle.count - 1)];
+          const auto& step =
+              job.bundles.steps[bundle.first + min(i + static_cast<int>(threadIdx.x % 32), bundle.count - 1)];
           lefts = step.left, all_halves = step.halves, sources = step.sources[quarter];
         }
         const int left = __shfl_sync(~0u, lefts, i % 32);
@@ -104,7 +108,9 @@ struct BundleGemm {
     TurnedEpilogue<Sums, kSide> epilogue(job.out, stages + job.stages * kStageBytes, thread);
     device::await_previous_kernel();
     for_each_piece([&](const Band& bundle) {
-      epilogue.begin(job.bundles.quarters[4 * bundle.index + thread / (2 * kSide) * kSide / kQuarterUnits].top, bundle.group * kSlabRows);
+      epilogue.begin(
+          job.bundles.quarters[4 * bundle.index + thread / (2 * kSide) * kSide / kQuarterUnits].top,
+          bundle.group * kSlabRows);
       Sums sums{};
       const auto multiply_as = [&]<class T>(T) {
         using Mma = device::Wgmma<T, T, float, kSlabRows, device::Major::K, Inputs::kMajor, kSide * 2>;
@@ -131,13 +137,15 @@ struct BundleGemm {
 };
 
 template <int kSide, class Inputs>
-__global__ __launch_bounds__(device::kHopperThreads, 1) void hopper_bundles(const __grid_constant__ BundleJob job,
-                                                                            const __grid_constant__ Inputs inputs) {
+__global__ __launch_bounds__(device::kHopperThreads,
+                             1) void hopper_bundles(const __grid_constant__ BundleJob job,
+                                                    const __grid_constant__ Inputs inputs) {
   using Body = BundleGemm<kSide, Inputs>;
   extern __shared__ __align__(1024) char shared[];
   const Body body{job, *reinterpret_cast<typename Body::Header*>(shared), shared + device::kStagesOffset};
   const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
-  if (threadIdx.x < job.stages) body.header.ring.initialize(threadIdx.x, device::kConsumerWarps, kProducerThreads + 1);
+  if (threadIdx.x < job.stages)
+    body.header.ring.initialize(threadIdx.x, device::kConsumerWarps, kProducerThreads + 1);
   __syncthreads();
   if (warpgroup == 0) {
     cutlass::arch::warpgroup_reg_dealloc<56>();
@@ -155,7 +163,8 @@ class BundleLaunch {
   using Kernel = void (*)(BundleJob, Inputs);
 
   /// Offers `config` with each size of cluster. `others` is the time of the plan's other steps.
-  static void offer(const Problem& problem, Offers& offers, const Config& config, const Bundling& bundling, int64_t tiles, double others) {
+  static void offer(const Problem& problem, Offers& offers, const Config& config, const Bundling& bundling,
+                    int64_t tiles, double others) {
     const int64_t slabs = ceil_div(Gemm(problem).m, kSlabRows);
     for (const int cluster : {2, 1, 4}) {
       if (slabs < cluster) continue;
@@ -164,11 +173,13 @@ class BundleLaunch {
       const double fetched = static_cast<double>(round_up(slabs, cluster)) * (of_x + of_values);
       Config whole = config;
       whole.add("cluster", cluster);
-      offers.add(whole, others + estimate::through_l2(problem, fetched, slabs * std::ssize(bundling.lengths())));
+      offers.add(whole,
+                 others + estimate::through_l2(problem, fetched, slabs * std::ssize(bundling.lengths())));
     }
   }
 
-  BundleLaunch(Planner& planner, const Gemm& gemm, const Bundling& bundling, Kernel kernel) : kernel_(kernel) {
+  BundleLaunch(Planner& planner, const Gemm& gemm, const Bundling& bundling, Kernel kernel)
+      : kernel_(kernel) {
     constexpr int kBesideStages = device::kStagesOffset + TurnedOutput::kSharedBytes;
     const Gpu& gpu = planner.context().gpu();
     const int side = bundling.cut.width;
@@ -177,13 +188,16 @@ class BundleLaunch {
     require(cluster == 1 || cluster == 2 || cluster == 4, "it has no cluster of ", cluster);
     fixed_.cluster = cluster;
     fixed_.stages = std::min((gpu.shared_memory_per_block - kBesideStages) / stage_bytes, device::kMaxStages);
-    fixed_.deal = BandDeal::fairest(bundling.lengths(), ceil_div(gemm.m, kSlabRows * cluster), gpu.multiprocessors / cluster, 192.0 / side);
-    grid_ = {int64_t{fixed_.deal.blocks} * cluster, device::kHopperThreads, kBesideStages + fixed_.stages * stage_bytes, cluster};
+    fixed_.deal = BandDeal::fairest(bundling.lengths(), ceil_div(gemm.m, kSlabRows * cluster),
+                                    gpu.multiprocessors / cluster, 192.0 / side);
+    grid_ = {int64_t{fixed_.deal.blocks} * cluster, device::kHopperThreads,
+             kBesideStages + fixed_.stages * stage_bytes, cluster};
     planner.uses_tensor_cores();
     device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel));
   }
 
-  void operator()(const Context& context, const TurnedOutput& out, const BundlesView& bundles, const Inputs& inputs) const {
+  void operator()(const Context& context, const TurnedOutput& out, const BundlesView& bundles,
+                  const Inputs& inputs) const {
     BundleJob job = fixed_;
     job.out = out;
     job.bundles = bundles;

@@ -43,7 +43,8 @@ void pair_up(std::span<const Group> groups, std::vector<Group>& pairs) {
   for (int apart = 1; apart < std::ssize(groups); ++apart) {
     for (int first = 0; first + apart < std::ssize(groups); ++first) {
       both.clear();
-      std::ranges::set_intersection(groups[first].lefts, groups[first + apart].lefts, std::back_inserter(both));
+      std::ranges::set_intersection(groups[first].lefts, groups[first + apart].lefts,
+                                    std::back_inserter(both));
       matches.push_back({std::ssize(both), first, first + apart});
     }
   }
@@ -69,7 +70,8 @@ Bundling from_groups(const std::vector<Group>& groups, const TileCount& count, C
       const int32_t band = group.bands[slot];
       bundling.bands.push_back(band);
       if (band < 0) continue;
-      for (int32_t tile = count.offsets[band]; tile < count.offsets[band + 1] && count.lefts[tile] >= 0; ++tile) {
+      for (int32_t tile = count.offsets[band]; tile < count.offsets[band + 1] && count.lefts[tile] >= 0;
+           ++tile) {
         const auto place = std::ranges::lower_bound(group.lefts, count.lefts[tile]) - group.lefts.begin();
         bundling.steps[first + place].tiles[slot] = tile;
       }
@@ -88,7 +90,8 @@ const Bundling& Bundling::of(const Context& context, const Pattern& pattern, Cut
     for (int units = cut.height; units < kBundleUnits; units *= 2) {
       std::vector<Group> pairs;
       for (size_t first = 0; first < groups.size(); first += kNeighbours)
-        pair_up(std::span(groups).subspan(first, std::min<size_t>(kNeighbours, groups.size() - first)), pairs);
+        pair_up(std::span(groups).subspan(first, std::min<size_t>(kNeighbours, groups.size() - first)),
+                pairs);
       groups = std::move(pairs);
     }
     return new Bundling(from_groups(groups, count, cut));
@@ -101,7 +104,8 @@ Bundling Bundling::in_order(TileCount count, Cut cut) {
   const size_t together = kBundleUnits / cut.height;
   std::vector<Group> groups(ceil_div(std::ssize(alone), static_cast<int64_t>(together)));
   for (size_t band = 0; band < groups.size() * together; ++band)
-    groups[band / together] = joined(std::move(groups[band / together]), band < alone.size() ? alone[band] : Group{{-1}, {}});
+    groups[band / together] =
+        joined(std::move(groups[band / together]), band < alone.size() ? alone[band] : Group{{-1}, {}});
   return from_groups(groups, count, cut);
 }
 
@@ -131,7 +135,8 @@ Bundles::Bundles(const Bundling& bundling, const TileCount& count, const Pattern
     for (int32_t at = bundling.offsets[quarter / 4]; at < bundling.offsets[quarter / 4 + 1]; ++at) {
       const int64_t tile = bundling.steps[at].tiles[quarter % 4 / in_band];
       if (tile < 0) continue;
-      const int64_t corner = in_place ? pattern.host_indptr()[top] + (tile - count.offsets[band]) * cut.width : tile * cut.area();
+      const int64_t corner = in_place ? pattern.host_indptr()[top] + (tile - count.offsets[band]) * cut.width
+                                      : tile * cut.area();
       steps[at].sources[quarter % 4] = static_cast<int32_t>((corner + int64_t{down} * pitch) / 8);
       steps[at].halves |= 1 << quarter % 4 / 2;
     }

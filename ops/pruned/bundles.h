@@ -1,5 +1,6 @@
-// Bands of a weight in bundles of 128 units. A step of a bundle fetches some columns of x once, for all its bands
-// that have a tile there. L2's bandwidth bounds these products, so bands are bundled to share the most columns.
+// Bands of a weight in bundles of 128 units. A step of a bundle fetches some columns of x once, for all its
+// bands that have a tile there. L2's bandwidth bounds these products, so bands are bundled to share the most
+// columns.
 #pragma once
 
 #include "opsmith/sparse/tiles.h"
@@ -21,7 +22,7 @@ struct Bundling : Prepared::Format {
   };
 
   Cut cut;
-  Indices bands;  ///< bundle after bundle, with -1 for none
+  Indices bands;       ///< bundle after bundle, with -1 for none
   Indices offsets{0};  ///< where each bundle's steps begin
   std::vector<Step> steps;
 
@@ -48,7 +49,8 @@ struct BundlesView {
 
 class Bundles : public Prepared::Format {
  public:
-  /// `in_place` is for the pattern's own values, where every tile is full. Otherwise they are packed by tiles.
+  /// `in_place` is for the pattern's own values, where every tile is full. Otherwise they are packed by
+  /// tiles.
   Bundles(const Bundling& bundling, const TileCount& count, const Pattern& pattern, bool in_place);
 
   BundlesView view{};

@@ -4,7 +4,8 @@
 
 namespace opsmith::sparse {
 
-/// Finishes the same four columns of many rows. A bias is loaded once, where RowStore would wait for it in each.
+/// Finishes the same four columns of many rows. A bias is loaded once, where RowStore would wait for it in
+/// each.
 class ColumnStore {
  public:
   using Sums = device::RowStore<4>::Sums;
@@ -14,7 +15,8 @@ class ColumnStore {
         store_(store),
         column_(column),
         quick_(store.vectors() && column < call.n && call.addend.row_stride == 0 && !call.residual.data &&
-               (call.activation == Activation::none || call.activation == Activation::relu || call.out.dtype != DType::float32)) {
+               (call.activation == Activation::none || call.activation == Activation::relu ||
+                call.out.dtype != DType::float32)) {
     if (!quick_ || !call.addend.data) return;
     device::with_element(call.addend, {}, 0, column, [&](const auto* first) {
 #pragma unroll

@@ -22,9 +22,11 @@ inline double busy(const Problem& problem, int64_t blocks) {
   return std::clamp(static_cast<double>(blocks) / problem.gpu().multiprocessors, 0.01, 1.0);
 }
 
-/// Of a kernel that L2 bounds. It fetches so many bytes, and what comes from or goes to memory crosses L2 twice.
+/// Of a kernel that L2 bounds. It fetches so many bytes, and what comes from or goes to memory crosses L2
+/// twice.
 inline double through_l2(const Problem& problem, double fetched, int64_t blocks) {
-  const double on_chip = (fetched + 1.5 * problem.bytes()) / kCopyEngineBytesPerSecond / busy(problem, blocks);
+  const double on_chip =
+      (fetched + 1.5 * problem.bytes()) / kCopyEngineBytesPerSecond / busy(problem, blocks);
   return kLaunchSeconds + std::max(on_chip, problem.bytes() / kBytesPerSecond);
 }
 

@@ -99,7 +99,8 @@ void require_one_matrix(const Gemm& gemm) {
 std::vector<int> FinePass::lane_counts(const Problem& problem, const Gemm& gemm) {
   std::vector<int> counts{8, 4, 2, 1};
   std::erase_if(counts, [&](int lanes) {
-    return gemm.k == 0 || gemm.k * lanes > TermPair::kVectorBits || (problem.device().is_cuda() && !FineLaunch::fits(problem.gpu(), gemm, lanes));
+    return gemm.k == 0 || gemm.k * lanes > TermPair::kVectorBits ||
+           (problem.device().is_cuda() && !FineLaunch::fits(problem.gpu(), gemm, lanes));
   });
   return counts;
 }

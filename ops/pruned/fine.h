@@ -19,8 +19,12 @@ struct alignas(16) TermPair {
   static constexpr uint32_t kVectorBits = (1 << 24) - 1;
   static constexpr uint32_t kLast = 1 << 30;
   /// Of the column's first lane. The others' are this XOR their numbers, which spreads a lane over the banks.
-  static OPSMITH_HOST_DEVICE uint32_t vector_of(int32_t column, int lanes) { return column * lanes + (column & (lanes - 1)); }
-  static OPSMITH_HOST_DEVICE int unit_in(uint32_t place) { return static_cast<int>(place >> 24) % kGroupUnits; }
+  static OPSMITH_HOST_DEVICE uint32_t vector_of(int32_t column, int lanes) {
+    return column * lanes + (column & (lanes - 1));
+  }
+  static OPSMITH_HOST_DEVICE int unit_in(uint32_t place) {
+    return static_cast<int>(place >> 24) % kGroupUnits;
+  }
 
   struct {
     uint32_t place;

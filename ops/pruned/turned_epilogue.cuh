@@ -32,7 +32,8 @@ struct TurnedOutput {
   }
 
   static TurnedOutput of(const Gemm& gemm, const GemmCall& call, int units) {
-    return {device::make_tensor_map(call.out, {call.m, call.n, gemm.out.leading(), {1, 1}, 64, 2 * units}), call};
+    return {device::make_tensor_map(call.out, {call.m, call.n, gemm.out.leading(), {1, 1}, 64, 2 * units}),
+            call};
   }
 
   device::TensorMap map;
@@ -128,7 +129,8 @@ class TurnedEpilogue {
         &buffer().chunk(lane / 16 * 8 + lane % 8, threadIdx.x % kThreads / 32 * 16 + (lane & 8));
 #pragma unroll
     for (int i = 0; i < kCount; i += 8)
-      cute::SM90_U16x8_STSM_T::copy(pair(i), pair(i + 2), pair(i + 4), pair(i + 6), first[2 * i * Buffer::kChunks]);
+      cute::SM90_U16x8_STSM_T::copy(pair(i), pair(i + 2), pair(i + 4), pair(i + 6),
+                                    first[2 * i * Buffer::kChunks]);
   }
 
   /// The one barrier says both that this buffer is full and that the other is free.

@@ -51,8 +51,10 @@ const UsedColumns& UsedColumns::of(const Context& context, const Pattern& patter
   });
 }
 
-UsedColumns::UsedColumns(const Entries& closed_up, const Indices& used, const TileCount& count, const Pattern& pattern)
-    : tiles(closed_up, kCut, pattern.device()), bundles(Bundling::in_order(count, kCut), count, pattern, false) {
+UsedColumns::UsedColumns(const Entries& closed_up, const Indices& used, const TileCount& count,
+                         const Pattern& pattern)
+    : tiles(closed_up, kCut, pattern.device()),
+      bundles(Bundling::in_order(count, kCut), count, pattern, false) {
   columns = arrays_.hold(used, pattern.device());
 }
 

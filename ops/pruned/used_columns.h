@@ -16,7 +16,7 @@ class UsedColumns : public Prepared::Format {
   UsedColumns(const Entries& closed_up, const Indices& used, const TileCount& count, const Pattern& pattern);
 
   Tiles tiles;
-  Bundles bundles;  ///< with a step for each tile
+  Bundles bundles;         ///< with a step for each tile
   const int32_t* columns;  ///< the weight's column for each of every tile's, and 0 for padding
 
  private:

@@ -17,7 +17,8 @@ struct Band {
 /// Groups go in order, so that L2 holds their data. Within one, bands go by length, starting `shift` further
 /// on than in the group before. Blocks take them back and forth.
 struct BandDeal {
-  /// The deal whose busiest block ends first. `lengths` are in tiles, most first. `overhead` is what a band costs beside its tiles, in tiles.
+  /// The deal whose busiest block ends first. `lengths` are in tiles, most first. `overhead` is what a band
+  /// costs beside its tiles, in tiles.
   static BandDeal fairest(const Indices& lengths, int64_t groups, int multiprocessors, double overhead);
 
   OPSMITH_HOST_DEVICE uint32_t item(uint32_t block, uint32_t round) const {

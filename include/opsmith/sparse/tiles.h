@@ -37,9 +37,9 @@ struct TileCount : Prepared::Format {
   int64_t tiles = 0;
   int64_t entries = 0;
   int64_t empty_bands = 0;
-  Indices lengths;  ///< the tiles in each band, most first
+  Indices lengths;     ///< the tiles in each band, most first
   Indices offsets{0};  ///< where each band's tiles begin
-  Indices lefts;  ///< each tile's first column, or -1 if it only stands in an empty band
+  Indices lefts;       ///< each tile's first column, or -1 if it only stands in an empty band
 };
 
 /// The numbers of the ranges that begin at these offsets.

@@ -1,5 +1,5 @@
-// Attention by tiles on Hopper. Blocks are persistent. One warp has the copy engine bring each band's queries,
-// and then each tile's keys, values and mask. Two warpgroups take 64 of the queries each.
+// Attention by tiles on Hopper. Blocks are persistent. One warp has the copy engine bring each band's
+// queries, and then each tile's keys, values and mask. Two warpgroups take 64 of the queries each.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <cute/arch/cluster_sm90.hpp>
@@ -23,7 +23,8 @@ constexpr int kMaskBytes = kCut.height * sizeof(uint64_t);
 constexpr int kPieceBytes = 64 * 64 * 2;  // what one copy brings
 constexpr int kQueryStages = 2;
 
-/// Of shared memory. A stage of either ring has two operands of 64 rows: halves of the queries, or keys and values.
+/// Of shared memory. A stage of either ring has two operands of 64 rows: halves of the queries, or keys and
+/// values.
 template <int kDim>
 struct Memory {
   static constexpr int kOperandBytes = kDim / 64 * kPieceBytes;
@@ -41,7 +42,9 @@ struct Memory {
   }
   __device__ char* keys(int stage) const { return shared + kTilesAt + stage * kStageBytes; }
   __device__ char* values(int stage) const { return keys(stage) + kOperandBytes; }
-  __device__ uint64_t* masks(int stage) const { return reinterpret_cast<uint64_t*>(values(stage) + kOperandBytes); }
+  __device__ uint64_t* masks(int stage) const {
+    return reinterpret_cast<uint64_t*>(values(stage) + kOperandBytes);
+  }
 };
 
 struct AttentionJob {
@@ -56,11 +59,13 @@ __device__ void produce(const AttentionJob& job, Memory<kDim> memory) {
   const auto heads = static_cast<int>(job.call.heads);
   device::RingPosition queries, position;
   job.deal.for_each(job.tiles, blockIdx.x, [&](const Band& band) {
-    const auto copy = [&](const device::TensorMap& map, const Heads& x, int row, char* to, uint64_t* arrival) {
+    const auto copy = [&](const device::TensorMap& map, const Heads& x, int row, char* to,
+                          uint64_t* arrival) {
       constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 #pragma unroll
       for (int left = 0; left < kDim; left += 64, to += kPieceBytes) {
-        cute::SM90_TMA_LOAD_4D::copy(&map, arrival, kHint, to, left, row, x.head_stride ? band.group % heads : 0,
+        cute::SM90_TMA_LOAD_4D::copy(&map, arrival, kHint, to, left, row,
+                                     x.head_stride ? band.group % heads : 0,
                                      x.batch_stride ? band.group / heads : 0);
       }
     };
@@ -80,21 +85,24 @@ __device__ void produce(const AttentionJob& job, Memory<kDim> memory) {
         memory.tile_ring().expect(position, memory.kStageBytes);
         copy(job.k, job.call.k, first_key, memory.keys(position.stage), arrival);
         copy(job.v, job.call.v, first_key, memory.values(position.stage), arrival);
-        cute::SM90_BULK_COPY_G2S::copy(job.tiles.masks + int64_t{tile} * kCut.height, arrival, memory.masks(position.stage), kMaskBytes);
+        cute::SM90_BULK_COPY_G2S::copy(job.tiles.masks + int64_t{tile} * kCut.height, arrival,
+                                       memory.masks(position.stage), kMaskBytes);
       }
     }
     __syncwarp();
   });
 }
 
-/// A warpgroup's way through one band. It weighs a tile's scores while the tensor cores add in the values of the
-/// tile before. The queries stay in shared memory: in registers, ptxas 13.0 can overwrite them between tiles.
+/// A warpgroup's way through one band. It weighs a tile's scores while the tensor cores add in the values of
+/// the tile before. The queries stay in shared memory: in registers, ptxas 13.0 can overwrite them between
+/// tiles.
 template <class T, int kDim>
 class BandOfQueries {
  public:
   using Rows = RunningRows<T, kDim, 1, kKeys>;
 
-  __device__ BandOfQueries(Memory<kDim> memory, device::StageReader& reader, const char* queries, float scale_log2)
+  __device__ BandOfQueries(Memory<kDim> memory, device::StageReader& reader, const char* queries,
+                           float scale_log2)
       : memory_(memory), reader_(reader), queries_(queries), scale_log2_(scale_log2) {}
 
   __device__ void attend(int tiles) {
@@ -154,7 +162,8 @@ class BandOfQueries {
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
       const uint32_t offset = Layout::offset(step / 4, step % 4);
-      Atom::fma(queries + offset, keys + offset, scores_[0][kIndex / 4][kIndex % 4]..., static_cast<cute::GMMA::ScaleOut>(step > 0));
+      Atom::fma(queries + offset, keys + offset, scores_[0][kIndex / 4][kIndex % 4]...,
+                static_cast<cute::GMMA::ScaleOut>(step > 0));
     }
     cute::warpgroup_commit_batch();
   }
@@ -163,12 +172,14 @@ class BandOfQueries {
   __device__ void queue_values(int stage, cute::int_sequence<kIndex...> /*indices*/) {
     using namespace cute;
     using Layout = device::StageLayout<Major::MN>;
-    using Atom = decltype(GMMA::rs_op_selector<Element, Element, float, Shape<_64, Int<kDim>, _16>, Major::K, Major::MN>());
+    using Atom = decltype(GMMA::rs_op_selector<Element, Element, float, Shape<_64, Int<kDim>, _16>, Major::K,
+                                               Major::MN>());
     const uint64_t values = Layout::descriptor(memory_.values(stage));
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
       const auto& a = weights_[step];
-      Atom::fma(a[0], a[1], a[2], a[3], values + Layout::offset(0, step), rows.sums[0][kIndex / 4][kIndex % 4]...);
+      Atom::fma(a[0], a[1], a[2], a[3], values + Layout::offset(0, step),
+                rows.sums[0][kIndex / 4][kIndex % 4]...);
     }
     warpgroup_commit_batch();
   }
@@ -185,7 +196,8 @@ class BandOfQueries {
     fence(scores_[0]);
   }
 
-  /// What must wait until no product is running. Without the branch, ptxas would move the wait above the weighing.
+  /// What must wait until no product is running. Without the branch, ptxas would move the wait above the
+  /// weighing.
   __device__ void settle() {
     if (__any_sync(~0u, rows.decays[0][0] != 1 || rows.decays[0][1] != 1)) {
       cute::warpgroup_wait<0>();
@@ -219,7 +231,8 @@ __device__ void consume(const AttentionJob& job, Memory<kDim> memory, int group)
     BandOfQueries<T, kDim> own(memory, tiles, memory.queries(stage, group), scale_log2);
     own.attend(band.count);
     cutlass::arch::NamedBarrier::sync(128, group);  // the results go out through the queries' memory
-    own.rows.store(device::SharedTile<kCut.height, kDim>{memory.queries(stage)}, out, int64_t{band.index} * kCut.height, job.call);
+    own.rows.store(device::SharedTile<kCut.height, kDim>{memory.queries(stage)}, out,
+                   int64_t{band.index} * kCut.height, job.call);
     cute::tma_store_fence();
     __syncwarp();
     queries.release(stage);
@@ -227,7 +240,8 @@ __device__ void consume(const AttentionJob& job, Memory<kDim> memory, int group)
 }
 
 template <class T, int kDim>
-__global__ __launch_bounds__(device::kHopperThreads, 1) void hopper_attend(const __grid_constant__ AttentionJob job) {
+__global__ __launch_bounds__(device::kHopperThreads,
+                             1) void hopper_attend(const __grid_constant__ AttentionJob job) {
   extern __shared__ __align__(1024) char shared[];
   const Memory<kDim> memory{shared};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -266,9 +280,9 @@ class HopperAttention : public Plan {
   HopperAttention(const Problem& problem, Planner& planner)
       : dim_(dim_of(problem)),
         kernel_(problem["q"].dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()),
-        deal_(BandDeal::fairest(TileCount::of(planner.context(), problem.prepared<Pattern>("mask"), kCut).lengths,
-                                problem["q"].shape.drop_last(2).product(), problem.gpu().multiprocessors,
-                                1.5)) {
+        deal_(BandDeal::fairest(
+            TileCount::of(planner.context(), problem.prepared<Pattern>("mask"), kCut).lengths,
+            problem["q"].shape.drop_last(2).product(), problem.gpu().multiprocessors, 1.5)) {
     explain_tiles(problem, planner, kCut);
     device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel_));
   }

@@ -11,7 +11,7 @@ namespace {
 using device::Pairing;
 
 constexpr double kWorthRacing = 1.7;  // times the best estimate
-constexpr int kWorthReordering = 6;  // of the best tilings
+constexpr int kWorthReordering = 6;   // of the best tilings
 constexpr int kFewRows = 64;
 
 /// Adds a tiling with each depth of the ring that has something to say for it.

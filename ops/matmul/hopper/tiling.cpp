@@ -95,8 +95,9 @@ Tiling Tiling::from(const Config& config) {
 }
 
 Config Tiling::config() const {
-  Config config{{"tile_m", tile_m}, {"tile_n", tile_n}, {"pingpong", pingpong}, {"pair", static_cast<int>(pairing)},
-          {"splits", splits}, {"stages", stages}, {"swap", swap}};
+  Config config{
+      {"tile_m", tile_m}, {"tile_n", tile_n}, {"pingpong", pingpong}, {"pair", static_cast<int>(pairing)},
+      {"splits", splits}, {"stages", stages}, {"swap", swap}};
   if (band > 0) config.add("band", band);
   return config;
 }

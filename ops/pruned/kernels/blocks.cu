@@ -69,7 +69,8 @@ class Blocks : public BlockPlan {
     require_chunks(gemm);
     for (const int side : {64, 32}) {
       for (const auto& [cut, blocks, others] : choices(problem, offers.context(), side))
-        offers.add(cut.config(), others + estimate::tiled(problem, gemm, cut, blocks, rows_for(side), 280e12));
+        offers.add(cut.config(),
+                   others + estimate::tiled(problem, gemm, cut, blocks, rows_for(side), 280e12));
     }
   }
 
@@ -84,7 +85,8 @@ class Blocks : public BlockPlan {
     const int side = cut().height;
     const GemmCall bound = start(context, call);
     const TilesView& view = blocks(context, call);
-    const device::Grid grid{ceil_div(bound.m, rows_for(side)) * view.band_count, kBandThreads, kStages * stage_bytes(side)};
+    const device::Grid grid{ceil_div(bound.m, rows_for(side)) * view.band_count, kBandThreads,
+                            kStages * stage_bytes(side)};
     device::launch(context, grid, kernel_, bound, view, device::RowStore<4>(gemm()));
   }
 

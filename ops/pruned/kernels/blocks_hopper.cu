@@ -11,7 +11,8 @@ struct AdjacentColumns {
 
   class Reader {
    public:
-    __device__ Reader(const AdjacentColumns& x, const Band& bundle) : map_(x.map), top_(bundle.group * kSlabRows) {}
+    __device__ Reader(const AdjacentColumns& x, const Band& bundle)
+        : map_(x.map), top_(bundle.group * kSlabRows) {}
 
     __device__ void fetch(int left, char* to, uint64_t* arrival) const {
       constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
@@ -42,8 +43,9 @@ class HopperBlocks : public BlockPlan {
 
   HopperBlocks(const Problem& problem, Planner& planner)
       : BlockPlan(problem, planner, Reads::in_place),
-        launch_(planner, gemm(), Bundling::of(planner.context(), problem.prepared<Pattern>("W"), cut()),
-                cut().width == 32 ? hopper_bundles<32, AdjacentColumns> : hopper_bundles<64, AdjacentColumns>),
+        launch_(
+            planner, gemm(), Bundling::of(planner.context(), problem.prepared<Pattern>("W"), cut()),
+            cut().width == 32 ? hopper_bundles<32, AdjacentColumns> : hopper_bundles<64, AdjacentColumns>),
         key_(cut().config()) {
     key_.add("in_place", in_place());
   }
@@ -55,15 +57,18 @@ class HopperBlocks : public BlockPlan {
 
   void run(const Context& context, const Call& call) const override {
     const GemmCall bound = start(context, call);
-    const device::TensorMapShape shape{bound.m, bound.k, gemm().a.leading(), {1, 1}, kSlabRows, cut().width * 2};
-    launch_(context, TurnedOutput::of(gemm(), bound, cut().height), bundles(context, call), {device::make_tensor_map(bound.a, shape)});
+    const device::TensorMapShape shape{bound.m, bound.k,   gemm().a.leading(),
+                                       {1, 1},  kSlabRows, cut().width * 2};
+    launch_(context, TurnedOutput::of(gemm(), bound, cut().height), bundles(context, call),
+            {device::make_tensor_map(bound.a, shape)});
   }
 
  private:
   const BundlesView& bundles(const Context& context, const Call& call) const {
     const auto& pattern = call.prepared<Pattern>("W");
     const auto make = [&] {
-      return new Bundles(Bundling::of(context, pattern, cut()), TileCount::of(context, pattern, cut()), pattern, in_place());
+      return new Bundles(Bundling::of(context, pattern, cut()), TileCount::of(context, pattern, cut()),
+                         pattern, in_place());
     };
     return pattern.format(context, "bundles", key_, make).view;
   }

@@ -62,7 +62,8 @@ class HopperColumns : public Plan {
     const auto packed = static_cast<double>(count.tiles * kCut.area() * 2);
     const auto turned = static_cast<double>(turned_bytes(gemm));
     require_modest(problem, "the packed columns and the turned x", packed + turned);
-    BundleLaunch<GatheredColumns>::offer(problem, offers, {}, Bundling::in_order(count, kCut), count.tiles, estimate::pass(2 * (packed + turned)));
+    BundleLaunch<GatheredColumns>::offer(problem, offers, {}, Bundling::in_order(count, kCut), count.tiles,
+                                         estimate::pass(2 * (packed + turned)));
   }
 
   HopperColumns(const Problem& problem, Planner& planner)
@@ -86,7 +87,8 @@ class HopperColumns : public Plan {
     bound.b.data = context.scratch(packed_);
     auto* const turned = context.scratch<cute::uint128_t>(turned_);
     pack_and_turn(context, call["W_values"], format.tiles.view, bound, kSlabRows, turned);
-    launch_(context, TurnedOutput::of(gemm_, bound, kCut.height), format.bundles.view, {turned, bound.k * kSlabRows / 8, format.columns});
+    launch_(context, TurnedOutput::of(gemm_, bound, kCut.height), format.bundles.view,
+            {turned, bound.k * kSlabRows / 8, format.columns});
   }
 
  private:

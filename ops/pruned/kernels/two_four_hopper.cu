@@ -203,8 +203,10 @@ class HopperTwoFour : public TwoFourPlan {
       const int64_t tiles = ceil_div(gemm.n, shape.units) * ceil_div(gemm.m, shape.rows);
       const int64_t stages = ceil_div(tiles, problem.gpu().multiprocessors) * (ceil_div(gemm.k, kDepth) + 2);
       // Shared memory bounds it: the tensor cores read the rows once for every 64 units.
-      const double on_chip = static_cast<double>(stages) * shape.units * (shape.rows + 32) / estimate::kSparseStageRate;
-      const double seconds = others + estimate::kLaunchSeconds + std::max(on_chip, estimate::pass(problem.bytes()));
+      const double on_chip =
+          static_cast<double>(stages) * shape.units * (shape.rows + 32) / estimate::kSparseStageRate;
+      const double seconds =
+          others + estimate::kLaunchSeconds + std::max(on_chip, estimate::pass(problem.bytes()));
       if (gemm.n > shape.units && gemm.m > 64)
         offers.add({{"units", shape.units}, {"rows", shape.rows}, {"pair", 1}}, seconds);
       offers.add({{"units", shape.units}, {"rows", shape.rows}, {"pair", 0}}, 1.05 * seconds);

@@ -20,25 +20,29 @@ struct FineJob {
   int splits;
 };
 
-/// A group's sums for a slab, as `vectors` runs of four rows for each unit. They are permuted, so that neither
-/// writing by units nor reading by rows meets in the banks.
+/// A group's sums for a slab, as `vectors` runs of four rows for each unit. They are permuted, so that
+/// neither writing by units nor reading by rows meets in the banks.
 struct Staging {
   using Four = device::Vector<float, 4>;
 
   Four* data;
   int vectors;
 
-  __device__ Four& at(int unit, int vector) const { return data[unit * vectors + ((vector ^ unit / 4) & (vectors - 1))]; }
+  __device__ Four& at(int unit, int vector) const {
+    return data[unit * vectors + ((vector ^ unit / 4) & (vectors - 1))];
+  }
 
   __device__ void write_out(const GemmCall& call, const FineJob& job, int64_t top, int64_t left) const {
     const int unit = threadIdx.x % 8 * 4;
     const ColumnStore store(call, job.store, left + unit);
 #pragma unroll 1
     for (int vector = threadIdx.x % 32 / 8; vector < vectors; vector += 4) {
-      const Four square[] = {at(unit, vector), at(unit + 1, vector), at(unit + 2, vector), at(unit + 3, vector)};
+      const Four square[] = {at(unit, vector), at(unit + 1, vector), at(unit + 2, vector),
+                             at(unit + 3, vector)};
 #pragma unroll
       for (int row = 0; row < 4; ++row)
-        store(top + 4 * vector + row, {square[0].values[row], square[1].values[row], square[2].values[row], square[3].values[row]});
+        store(top + 4 * vector + row,
+              {square[0].values[row], square[1].values[row], square[2].values[row], square[3].values[row]});
     }
   }
 };
@@ -61,7 +65,8 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
     const int at = i - part * k;
     Column column;
 #pragma unroll
-    for (int row = 0; row < kHeld; ++row) column.values[row] = *call.a.at<T>({}, min(top + part * kHeld + row, call.m - 1), at);
+    for (int row = 0; row < kHeld; ++row)
+      column.values[row] = *call.a.at<T>({}, min(top + part * kHeld + row, call.m - 1), at);
     columns[TermPair::vector_of(at, lanes) ^ part] = column;
   }
   device::await_previous_kernel();
@@ -71,8 +76,11 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
   const int own = threadIdx.x & (lanes - 1);
   const int height = job.slices.height;
   const int vectors = lanes * kHeld / 4;
-  const Staging staging{reinterpret_cast<Staging::Four*>(columns + k * lanes) + threadIdx.x / 32 * kGroupUnits * vectors, vectors};
-  for (int group = threadIdx.x / 32 * job.splits + blockIdx.x % job.splits; group < job.slices.groups; group += warps * job.splits) {
+  const Staging staging{
+      reinterpret_cast<Staging::Four*>(columns + k * lanes) + threadIdx.x / 32 * kGroupUnits * vectors,
+      vectors};
+  for (int group = threadIdx.x / 32 * job.splits + blockIdx.x % job.splits; group < job.slices.groups;
+       group += warps * job.splits) {
     const int first = job.slices.offsets[group];
     const TermPair* next = job.pairs + int64_t{first} * height + (threadIdx.x % 32 >> job.lane_bits);
     TermPair ahead[kStepsAhead];
@@ -94,7 +102,8 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
         if (!(marked & TermPair::kLast)) continue;
 #pragma unroll
         for (int row = 0; row < kHeld; row += 4) {
-          staging.at(TermPair::unit_in(marked), (own * kHeld + row) / 4) = {sums[row], sums[row + 1], sums[row + 2], sums[row + 3]};
+          staging.at(TermPair::unit_in(marked), (own * kHeld + row) / 4) = {sums[row], sums[row + 1],
+                                                                            sums[row + 2], sums[row + 3]};
           sums[row] = sums[row + 1] = sums[row + 2] = sums[row + 3] = 0;
         }
       }

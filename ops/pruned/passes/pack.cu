@@ -55,7 +55,8 @@ struct ColumnsJob {
     const int64_t row = i / (count / 8);
     const auto own = reinterpret_cast<const Eight<int32_t>*>(positions)[i - row * (count / 8)];
     Eight<T> eight;
-    for (int j = 0; j < 8; ++j) eight.values[j] = own.values[j] < 0 ? T(0.0F) : *from.at<T>({}, row, own.values[j]);
+    for (int j = 0; j < 8; ++j)
+      eight.values[j] = own.values[j] < 0 ? T(0.0F) : *from.at<T>({}, row, own.values[j]);
     static_cast<Eight<T>*>(packed)[i] = eight;
   }
 };
@@ -86,7 +87,8 @@ struct SpreadJob {
     for (int row = 0; row < kRows; ++row) columns(top + row, sums[row]);
 #else
     for (int row = 0; row < kRows && top + row < call.m; ++row) {
-      for (int j = 0; j < 4 && left + j < call.n; ++j) call.finish({}, top + row, left + j, sums[row].values[j]);
+      for (int j = 0; j < 4 && left + j < call.n; ++j)
+        call.finish({}, top + row, left + j, sums[row].values[j]);
     }
 #endif
   }
@@ -160,11 +162,13 @@ void pack_columns(const Context& context, const MatrixView& from, int64_t rows, 
   run_typed(context, from.dtype, ColumnsJob{from, positions, count, packed, rows * count / 8});
 }
 
-void pack_and_turn(const Context& context, const TensorView& values, const TilesView& tiles, const GemmCall& call, int slab_rows, void* turned) {
+void pack_and_turn(const Context& context, const TensorView& values, const TilesView& tiles,
+                   const GemmCall& call, int slab_rows, void* turned) {
   const TilesJob pack = tiles_job(values, tiles, call.b.data);
   const int64_t squares = round_up(call.m, slab_rows) * round_up(call.k, 64) / 64;
   const TurnJob turn{call.a, call.m, call.k, slab_rows, static_cast<uint4*>(turned), squares};
-  device::for_each_element<__half>(context, PackAndTurnJob{pack, turn, pack.elements + squares});  // only bits move
+  device::for_each_element<__half>(context,
+                                   PackAndTurnJob{pack, turn, pack.elements + squares});  // only bits move
 }
 
 void spread_columns(const Context& context, const Gemm& gemm, const GemmCall& call, const int32_t* places) {
