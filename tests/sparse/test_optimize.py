@@ -67,7 +67,7 @@ class Branches(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(8))
         own = nn.ReLU(inplace=True), self.WrittenOut(), nn.GELU(), nn.GELU(), nn.ReLU6(), nn.SiLU(), nn.SiLU()
         self.after = nn.ModuleList(own)
-        self.layers[7].register_forward_hook(lambda *_: None)
+        self.layers[7].register_forward_hook(lambda _, args, output: output - 1)
 
     def forward(self, x):
         y = [layer(x) for layer in self.layers]
@@ -76,7 +76,7 @@ class Branches(nn.Module):
 
 
 def test_a_layer_takes_over_an_activation_that_is_its_alone(device, tmp_path):
-    model, x = Branches().to(device), torch.randn(4, 16, device=device)
+    model, x = Branches().to(device).eval(), torch.randn(4, 16, device=device)
     given = {f"layers.{i}.weight": _masks.two_four(16, 16) for i in range(8)}
     fast, expected = ops.sparse.optimize(model, x, given, tune=False), masked(model, given)
     ops.sparse.save_model(fast, tmp_path / "fast.zip")

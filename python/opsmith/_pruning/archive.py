@@ -71,8 +71,8 @@ def read(path: str | os.PathLike[str], shapes: Mapping[str, torch.Size]) -> Cont
 def _read(file: IO[bytes], shapes: Mapping[str, torch.Size]) -> Contents:
     with zipfile.ZipFile(file) as archive:
         header = _header(archive)
-        listed, activations = header["tensors"], dict(header.get("activations", {}))
-        if not all(isinstance(name, str) for name in activations.values()):
+        listed, activations = header["tensors"], header.get("activations", {})
+        if not isinstance(activations, dict) or not all(isinstance(x, str) for x in activations.values()):
             raise ValueError("its activations aren't names")
         names = [fields["name"] for fields in listed]
         if strays := [name for name in names if name not in shapes]:

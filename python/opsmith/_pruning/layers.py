@@ -51,13 +51,48 @@ class PrunedLayer(nn.Module):
         return f"{super().extra_repr()}, kept={self.attribute.mask.float().mean():.1%}"
 
 
+class Absorbed(nn.Module):
+    """Stands where an activation did, and runs it unless the layer before has."""
+
+    def __init__(self, original: nn.Module, activation: str) -> None:
+        super().__init__()
+        self.original, self.activation, self.training = original, activation, original.training
+        self._applied = True
+
+    def hand_to(self, layer: nn.Module) -> str | None:
+        """The activation, if the layer is to apply it in this call.
+
+        Training may take another path through the model, and a hook must see what it would have.
+        """
+        if self.training:
+            return None
+        applied = not (_has_hooks(layer) or _has_hooks(self) or _has_hooks(self.original))
+        if applied != self._applied:  # remembered, since a hook may remove itself before `forward`
+            self._applied = applied
+        return self.activation if applied else None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return args[0] if self._applied and not self.training else self.original(*args, **kwargs)
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
 class PrunedLinear(PrunedLayer, nn.Linear):
-    activation: Any = None  #: the name of one that it has taken over from the module after it
+    follower: Absorbed | None = None  #: not a submodule, since it has its own place in the model
+
+    @property
+    def activation(self) -> str | None:
+        """The name of one that it has taken over from the module after it."""
+        return None if self.follower is None else self.follower.activation
 
     def forward(self, input: Tensor) -> Tensor:
+        activation: Any = None if self.follower is None else self.follower.hand_to(self)
         if input.is_nested:
-            return ACTIVATIONS[self.activation](nn.Linear.forward(self, input))
-        return linear(input, self.pruned, self.bias, activation=self.activation)
+            return ACTIVATIONS[activation](nn.Linear.forward(self, input))
+        return linear(input, self.pruned, self.bias, activation=activation)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", activation={self.activation}" if self.activation else "")

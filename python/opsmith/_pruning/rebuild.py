@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from opsmith._pruning.absorbing import pairs_in
+from opsmith._pruning.absorbing import release
 from opsmith._pruning.layers import PrunedLayer, convert
 from opsmith.sparse._attribute import Attribute
 
@@ -20,12 +20,10 @@ def plain_copy(model: nn.Module) -> nn.Module:
     attributes = (value for module in model.modules() for value in vars(module).values())
     computed = {id(x): x.detach().clone() for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
     twin = copy.deepcopy(model, computed)
-    for name in pairs_in(twin).values():
-        twin.set_submodule(name, twin.get_submodule(f"{name}.original"))
+    release(twin)
     for module in twin.modules():
         if isinstance(module, PrunedLayer):
             del module.attribute, module._pruned
-            vars(module).pop("activation", None)
             module.__class__ = type(module).__bases__[-1]
         for hook in list(module._forward_pre_hooks.values()):
             if isinstance(hook, prune.BasePruningMethod):

@@ -71,5 +71,8 @@ def load_model(model: Model, path: str | os.PathLike[str]) -> Model:
     state, attributes, pairs = archive.read(path, {name: x.shape for name, x in twin.state_dict().items()})
     twin.load_state_dict(state)
     build_in(twin, attributes)
-    absorb(twin, pairs)
+    try:
+        absorb(twin, pairs)
+    except ValueError as error:
+        raise ValueError(f"{os.fspath(path)}: {error}") from None
     return cast(Model, twin)
