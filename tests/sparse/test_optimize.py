@@ -203,24 +203,28 @@ def rewritten(path, change):
             archive.writestr(name, change(name, content))
 
 
+def replacing(old, new):
+    return lambda path: rewritten(path, lambda _, content: content.replace(old, new))
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-30]), "isn't a saved model, or is damaged"),
         (lambda path: path.write_bytes(b""), "isn't a saved model, or is damaged"),
         (lambda path: torch.save({}, path), "has no header.json"),
-        (
-            lambda path: rewritten(path, lambda _, x: x.replace(b'"version": 1', b'"version": 2')),
-            "its version is 2",
-        ),
-        (
-            lambda path: rewritten(path, lambda _, x: x.replace(b"bfloat16", b"Tensor")),
-            "unknown dtype 'Tensor'",
-        ),
+        (replacing(b'"version": 1', b'"version": 2'), "its version is 2"),
+        (replacing(b"bfloat16", b"Tensor"), "unknown dtype 'Tensor'"),
         (
             lambda path: rewritten(path, lambda name, x: x[: -2 if name == "0.values" else None]),
             "0.values has",
         ),
+        (replacing(b"bfloat16", b"qint8"), "0.weight has dtype qint8, but the model's has float32"),
+        (replacing(b"bfloat16", b"int16"), "0.weight has dtype int16"),
+        (replacing(b'"shape"', b'"size"'), "its header.json lacks the field 'shape'"),
+        (replacing(b'"tensors":', b"tensors:"), "its header.json isn't JSON"),
+        (replacing(b"false", b"true"), "it has no member 1.bits"),
+        (replacing(b'"tensors": [', b'"tensors": [{"name": "0.bias"}, '), "it lists a tensor twice"),
     ],
 )
 def test_a_damaged_file_is_refused(saved, damage, message):
@@ -230,9 +234,14 @@ def test_a_damaged_file_is_refused(saved, damage, message):
 
 
 def test_another_models_file_is_refused(saved):
-    other = mlp()
-    other[2] = nn.Linear(32, 9)
-    for model, message in ((other, r"2\.weight has shape \[8, 32\]"), (mlp()[:3], r"it has '3\.weight'")):
+    wider, frozen = mlp(), mlp()
+    wider[2] = nn.Linear(32, 9)
+    frozen[0].register_buffer("weight", frozen[0]._parameters.pop("weight").detach())
+    for model, message in (
+        (wider, r"2\.weight has shape \[8, 32\]"),
+        (mlp()[:3], r"it has '3\.weight'"),
+        (frozen, r"0\.weight is pruned, but the model's isn't a parameter"),
+    ):
         with pytest.raises(ValueError, match=message):
             ops.sparse.load_model(model, saved[1])
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from opsmith import _files
 from opsmith._frameworks import dtype_name
@@ -49,43 +49,36 @@ def write(
     _files.write_bytes(Path(path), content.getvalue())
 
 
-def read(path: str | os.PathLike[str], shapes: Mapping[str, torch.Size]) -> Contents:
-    """The file must have just these tensors, which bounds what is allocated for it."""
+def read(path: str | os.PathLike[str], own: Mapping[str, Tensor]) -> Contents:
+    """The file must have just the tensors of the model's `own` state, which bounds what is allocated."""
     with Path(path).open("rb") as file:
         try:
-            return _read(file, shapes)
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            EOFError,
-            OSError,
-            RuntimeError,
-            KeyError,
-            TypeError,
-        ) as error:
+            return _read(file, own)
+        except KeyError as error:
+            raise ValueError(f"{os.fspath(path)}: its {_HEADER} lacks the field {error}") from None
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, TypeError) as error:
             raise ValueError(f"{os.fspath(path)} isn't a saved model, or is damaged: {error}") from None
         except ValueError as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from None
 
 
-def _read(file: IO[bytes], shapes: Mapping[str, torch.Size]) -> Contents:
+def _read(file: IO[bytes], own: Mapping[str, Tensor]) -> Contents:
     with zipfile.ZipFile(file) as archive:
         header = _header(archive)
         listed, activations = header["tensors"], header.get("activations", {})
         if not isinstance(activations, dict) or not all(isinstance(x, str) for x in activations.values()):
             raise ValueError("its activations aren't names")
         names = [fields["name"] for fields in listed]
-        if strays := [name for name in names if name not in shapes]:
+        if strays := [name for name in names if name not in own]:
             raise ValueError(f"it has {strays[0]!r}, which the model doesn't")
-        if missing := sorted(shapes.keys() - names):
+        if missing := sorted(own.keys() - names):
             raise ValueError(f"it lacks the model's {missing[0]!r}")
+        if len(names) > len(own):
+            raise ValueError("it lists a tensor twice")
         state, attributes = {}, {}
         for index, (name, fields) in enumerate(zip(names, listed, strict=True)):
-            shape, dtype = shapes[name], getattr(torch, fields["dtype"], None)
-            if fields["shape"] != list(shape):
-                raise ValueError(f"{name} has shape {fields['shape']}, but the model's has {list(shape)}")
-            if not isinstance(dtype, torch.dtype):
-                raise ValueError(f"{name} has the unknown dtype {fields['dtype']!r}")
+            _expect_like(own[name], fields)
+            shape, dtype = own[name].shape, getattr(torch, fields["dtype"])
             if not fields["pruned"]:
                 state[name] = _tensor(archive, f"{index}.values", dtype, shape.numel()).view(shape)
                 continue
@@ -98,12 +91,27 @@ def _read(file: IO[bytes], shapes: Mapping[str, torch.Size]) -> Contents:
     return state, attributes, activations
 
 
+def _expect_like(own: Tensor, fields: Mapping[str, Any]) -> None:
+    name, dtype = fields["name"], getattr(torch, fields["dtype"], None)
+    if fields["shape"] != list(own.shape):
+        raise ValueError(f"{name} has shape {fields['shape']}, but the model's has {list(own.shape)}")
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name} has the unknown dtype {fields['dtype']!r}")
+    if dtype != own.dtype and not (dtype.is_floating_point and own.is_floating_point()):
+        raise ValueError(f"{name} has dtype {dtype_name(dtype)}, but the model's has {dtype_name(own.dtype)}")
+    if fields["pruned"] and not isinstance(own, nn.Parameter):
+        raise ValueError(f"{name} is pruned, but the model's isn't a parameter")
+
+
 def _header(archive: zipfile.ZipFile) -> Any:
     if _HEADER not in archive.namelist():
         raise ValueError(f"it has no {_HEADER}, so sparse.save_model didn't write it")
     if archive.getinfo(_HEADER).file_size > _LONGEST_HEADER:
         raise ValueError(f"its header is over the limit of {_LONGEST_HEADER >> 20} MiB")
-    header = json.loads(archive.read(_HEADER))
+    try:
+        header = json.loads(archive.read(_HEADER))
+    except ValueError as error:
+        raise ValueError(f"its {_HEADER} isn't JSON: {error}") from None
     if header["format"] != FORMAT:
         raise ValueError(f"its format is {header['format']!r}, and not {FORMAT!r}")
     if header["version"] != VERSION:
@@ -112,7 +120,11 @@ def _header(archive: zipfile.ZipFile) -> Any:
 
 
 def _tensor(archive: zipfile.ZipFile, member: str, dtype: torch.dtype, count: int) -> Tensor:
-    if (size := archive.getinfo(member).file_size) != count * dtype.itemsize:
+    try:
+        size = archive.getinfo(member).file_size
+    except KeyError:
+        raise ValueError(f"it has no member {member}") from None
+    if size != count * dtype.itemsize:
         raise ValueError(f"{member} has {size} bytes, but should have {count * dtype.itemsize}")
     if not count:
         return torch.empty(0, dtype=dtype, device="cpu")

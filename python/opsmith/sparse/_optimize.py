@@ -68,7 +68,7 @@ def load_model(model: Model, path: str | os.PathLike[str]) -> Model:
 
     expect_module("load_model", model)
     twin = plain_copy(model)
-    state, attributes, pairs = archive.read(path, {name: x.shape for name, x in twin.state_dict().items()})
+    state, attributes, pairs = archive.read(path, twin.state_dict(keep_vars=True))
     twin.load_state_dict(state)
     build_in(twin, attributes)
     try:
