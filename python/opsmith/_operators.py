@@ -34,6 +34,15 @@ def operator_of(target: object) -> core.Operator:
     raise TypeError(f"{target!r} is not an Opsmith operator or the name of one")
 
 
+def selects(selector: str, kernel: str) -> bool:
+    """Whether a value of `kernel=`, apart from its settings, names this kernel or its family."""
+    return selector.partition(":")[0] in (kernel, kernel.partition(".")[0])
+
+
+def has_kernel(operator: object, selector: str) -> bool:
+    return any(selects(selector, name) for name in kernels(operator))
+
+
 def kernels(operator: object) -> list[str]:
     """The names of an operator's kernels, for any device."""
     return [kernel.name for kernel in operator_of(operator).kernels()]

@@ -24,6 +24,20 @@ def resolve(target: object) -> list[core.Operator]:
     return [operator_of(target)]
 
 
+def source_of(target: object) -> str:
+    """What the kernels of a path or a loaded module have as their `source`. Empty for any other target."""
+    if isinstance(target, os.PathLike) or (isinstance(target, str) and _is_path(target)):
+        return str(Path(target).expanduser().resolve())
+    return str(getattr(target, "_source", "")) if isinstance(target, ModuleType) else ""
+
+
+def kernels_of(target: object) -> list[tuple[core.Operator, core.Kernel]]:
+    """An operator's kernels, or just those that a path or a loaded module defines."""
+    source = source_of(target)
+    found = [(operator, kernel) for operator in resolve(target) for kernel in operator.kernels()]
+    return [(operator, kernel) for operator, kernel in found if kernel.source == source or not source]
+
+
 def _is_path(text: str) -> bool:
     if not text or any(operator.name == text for operator in core.operators()):
         return False

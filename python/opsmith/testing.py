@@ -10,9 +10,9 @@ def test_my_op(target, kernel, device):
 from typing import TYPE_CHECKING, Any
 
 from opsmith._check import check
-from opsmith._check.jobs import kernels_of
 from opsmith._check.result import Result
 from opsmith._native import core
+from opsmith._targets import kernels_of
 
 if TYPE_CHECKING:
     import pytest

@@ -160,3 +160,12 @@ def test_targets(source, monkeypatch):
         resolve("absent.cu")
     with pytest.raises(TypeError, match=r"did not come from opsmith\.load"):
         resolve(np)
+
+
+def test_a_module_stands_for_its_own_kernels_alone(source, tmp_path):
+    owner = opsmith.load(source.write(2).path)
+    lines = source.path.read_text().replace('"cpu"', '"guest"').splitlines()
+    (tmp_path / "guest.cpp").write_text("\n".join(line for line in lines if "const Operator" not in line))
+    guest = opsmith.load(tmp_path / "guest.cpp")
+    for target, names in ((owner, "cpu"), (guest, "guest"), (source.name, "cpu, guest")):
+        assert opsmith.inspect(target).notes == (f"No device code of their own: {names}.",)

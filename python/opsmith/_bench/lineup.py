@@ -20,6 +20,7 @@ from opsmith._bench.versions import Versions
 from opsmith._explain import Plan, _to_plan
 from opsmith._modes import _mode, tuning
 from opsmith._native import core
+from opsmith._operators import has_kernel
 from opsmith.spec import Spec
 
 _VENDOR_KERNELS = ("cublaslt", "cusparse")
@@ -96,11 +97,6 @@ class Lineup:
             _version(self.versions, name, role, operator.name, kernel, self.tune, arguments)
             for name, role in roles.items()
         ]
-
-
-def has_kernel(operator: core.Operator, selector: str) -> bool:
-    wanted = selector.partition(":")[0]
-    return any(wanted in (kernel.name, kernel.name.partition(".")[0]) for kernel in operator.kernels())
 
 
 def callable_contest(

@@ -13,7 +13,7 @@ import torch.utils.dlpack
 
 from opsmith import _targets, _workloads
 from opsmith._bench import race, records, roofs
-from opsmith._bench.lineup import Call, Lineup, Rivals, callable_contest, has_kernel
+from opsmith._bench.lineup import Call, Lineup, Rivals, callable_contest
 from opsmith._bench.operands import tensors_in
 from opsmith._bench.peers import at_precision
 from opsmith._bench.results import Race, Record
@@ -24,6 +24,7 @@ from opsmith._machine import device_of
 from opsmith._modes import deterministic, tuning
 from opsmith._native import core
 from opsmith._operand import torch_dtype
+from opsmith._operators import has_kernel
 from opsmith._specs import spec_if_any
 from opsmith.sparse import Matrix
 
@@ -119,7 +120,7 @@ class Session:
         if request.flops or request.bytes:
             raise ValueError("flops and bytes are for a plain callable: an operator states its own")
         operators = None if request.target is None else _targets.resolve(request.target)
-        source = _source_of(request.target)
+        source = _targets.source_of(request.target)
         lineup = Lineup(request.kernels, request.tune, self._compile)
         if isinstance(request.against, Mapping):
             lineup = replace(lineup, rivals=request.against)
@@ -207,13 +208,6 @@ def _is_plain_callable(target: object) -> bool:
     if not callable(target) or isinstance(target, core.Operator) or hasattr(target, "_operator"):
         return False
     return not str(getattr(target, "__module__", "")).startswith("opsmith.")
-
-
-def _source_of(target: object) -> str:
-    """The path that a target was loaded from, if it is a path or a module."""
-    if isinstance(target, str | os.PathLike) and all(op.name != target for op in core.operators()):
-        return str(Path(target).expanduser().resolve())
-    return str(getattr(target, "__file__", ""))
 
 
 def _named(given: Given, names: Sequence[str]) -> dict[str, Any]:

@@ -17,10 +17,10 @@ from opsmith._check.subjects import CallableSubject, KernelSubject, Subject
 from opsmith._frameworks import dtype_name
 from opsmith._native import core
 from opsmith._operand import torch_dtype
-from opsmith._operators import operator_of
+from opsmith._operators import operator_of, selects
 from opsmith._shapes import parse_case
 from opsmith._specs import run_file, spec_of
-from opsmith._targets import resolve
+from opsmith._targets import kernels_of, resolve
 from opsmith.spec import Case, Spec
 
 _USUAL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -43,14 +43,19 @@ class Job:
 def jobs_for(request: Request) -> list[Job]:
     if request.like is not None:
         return [_callable_job(request)]
-    kernels = kernels_of(request.target)
+    try:
+        kernels = kernels_of(request.target)
+    except TypeError as error:
+        if callable(request.target):
+            raise TypeError(f"{error}: say what it computes, as in like='matmul'") from None
+        raise
     if request.operator:
         names = dict.fromkeys(op.name for op, _ in kernels)
         if not (kernels := [(op, k) for op, k in kernels if op.name == request.operator]):
             raise ValueError(f"operator is {request.operator!r}, which is not one of {', '.join(names)}")
     if request.kernel:
         wanted, names = request.kernel.partition(":")[0], dict.fromkeys(k.name for _, k in kernels)
-        kernels = [(op, k) for op, k in kernels if wanted in (k.name, k.name.partition(".")[0])]
+        kernels = [(op, k) for op, k in kernels if selects(wanted, k.name)]
         if not kernels:
             raise ValueError(
                 f"kernel is {wanted!r}, which is not one of {', '.join(names)}, nor their family"
@@ -61,28 +66,6 @@ def jobs_for(request: Request) -> list[Job]:
             groups.setdefault((op.name, kernel.source), []).append(kernel)
     by_name = {op.name: op for op, _ in kernels}
     return [_kernel_job(request, by_name[name], group) for (name, _), group in groups.items()]
-
-
-def kernels_of(target: object) -> list[tuple[core.Operator, core.Kernel]]:
-    """An operator's kernels, or just those that a path or a loaded module defines."""
-    try:
-        operators = resolve(target)
-    except TypeError as error:
-        if callable(target):
-            raise TypeError(f"{error}: say what it computes, as in like='matmul'") from None
-        raise
-    source = _source_of(target, operators)
-    return [(op, k) for op in operators for k in op.kernels() if not source or k.source == source]
-
-
-def _source_of(target: object, operators: list[core.Operator]) -> str:
-    """The file or folder whose kernels alone are meant, if the target is one."""
-    if isinstance(target, ModuleType):
-        target = target.__file__ or ""
-    elif not isinstance(target, str | os.PathLike) or any(op.name == target for op in operators):
-        return ""
-    sources = {kernel.source for op in operators for kernel in op.kernels() if kernel.source}
-    return next((source for source in sources if Path(source).resolve() == Path(target).resolve()), "")
 
 
 def _kernel_job(request: Request, operator: core.Operator, kernels: list[core.Kernel]) -> Job:

@@ -6,13 +6,13 @@ import re
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from types import ModuleType
 from typing import Any, BinaryIO
 
 from opsmith import _files, _targets
 from opsmith._inspect import binaries
 from opsmith._jit import toolchain
 from opsmith._native import PACKAGE_FOLDER, core
+from opsmith._operators import selects
 
 _LISTING_LIMIT = 256 << 20
 _TOO_LONG = "give only the functions that matter, or the library and `--kernel`"
@@ -60,17 +60,13 @@ def resolve(target: object, kernel: str | None, arch: str | None) -> Target:
     return _from_operators(target, kernel)
 
 
-def _in_family(kernel: core.Kernel, name: str) -> bool:
-    return kernel.name == name or kernel.name.startswith(f"{name}.")
-
-
 def _registered(name: str) -> list[core.Kernel]:
     """The kernels of the operator of that name; else those of that name or family, in any operator."""
     operators = core.operators()
     for operator in operators:
         if operator.name == name:
             return operator.kernels()
-    return [kernel for operator in operators for kernel in operator.kernels() if _in_family(kernel, name)]
+    return [kernel for operator in operators for kernel in operator.kernels() if selects(name, kernel.name)]
 
 
 def _compiled_from(source: str, kernel_file: str) -> bool:
@@ -84,7 +80,7 @@ def _compiled_from(source: str, kernel_file: str) -> bool:
 def _from_kernels(name: str, kernels: list[core.Kernel], chosen: str | None) -> Target:
     if chosen is not None:
         offered = ", ".join(dict.fromkeys(kernel.name for kernel in kernels))
-        if not (kernels := [kernel for kernel in kernels if _in_family(kernel, chosen)]):
+        if not (kernels := [kernel for kernel in kernels if selects(chosen, kernel.name)]):
             raise ValueError(f"kernel is {chosen!r}, but {name} has only {offered}")
     files = {kernel.file for operator in core.operators() for kernel in operator.kernels()}
     code = []
@@ -135,16 +131,9 @@ def read_listing(stream: BinaryIO, name: object) -> bytes:
 
 
 def _from_operators(target: object, kernel: str | None) -> Target:
-    """A path or a loaded module stands only for the kernels that it brings."""
-    operators = _targets.resolve(target)
-    kernels = [each for operator in operators for each in operator.kernels()]
-    if isinstance(target, Path):
-        kernels = [
-            each for each in kernels if each.source and Path(each.source).resolve() == target.resolve()
-        ]
-    elif isinstance(target, ModuleType):
-        kernels = [each for each in kernels if each.source]
-    return _from_kernels(str(target) if isinstance(target, Path) else operators[0].name, kernels, kernel)
+    found = _targets.kernels_of(target)
+    name = str(target) if isinstance(target, Path) else _targets.resolve(target)[0].name
+    return _from_kernels(name, [each for _, each in found], kernel)
 
 
 def _from_bytes(data: bytes) -> list[Code]:

@@ -68,7 +68,7 @@ def load(
 def exports_of(binary: Path, source: Path) -> dict[str, Any]:
     """Registers a library, and gives what a module of it holds."""
     functions = {op.name: Function(op) for op in core.load_library(binary, str(source))}
-    return {**functions, "__all__": list(functions)}
+    return {**functions, "__all__": list(functions), "_source": str(source)}
 
 
 def binary_of(path: StrPath, options: tuple[Any, ...] = ({}, (), (), (), (), None)) -> Path:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from opsmith._epilogue import ACTIVATIONS
 from opsmith._native import core
+from opsmith._operators import has_kernel, kernels
 from opsmith._reports import Decline, Usage
 from opsmith._torch import aten as operators
 from opsmith._torch import inheritance
@@ -25,9 +26,9 @@ class Router(inheritance.InheritedMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._usage = usage
         self._unrecorded: list[Tensor] = []
-        self._served = [name for name in ROUTED if _has_kernel(name, usage.kernel)]
+        self._served = [name for name in ROUTED if usage.kernel and has_kernel(name, usage.kernel)]
         if usage.kernel is not None and not self._served:
-            known = sorted({kernel.name for name in ROUTED for kernel in core.find_operator(name).kernels()})
+            known = sorted({kernel for name in ROUTED for kernel in kernels(name)})
             raise ValueError(
                 f"use: kernel is {usage.kernel!r}, which is not one of {', '.join(known)}, nor their family"
             )
@@ -142,12 +143,6 @@ class Router(inheritance.InheritedMode):
         weights = arguments["gate_weight"], arguments["up_weight"]
         gate, up = (self._ours("linear", {"x": arguments["x"], "weight": weight}) for weight in weights)
         return ACTIVATIONS[arguments.get("activation", "silu")](gate).mul_(up), gate, up
-
-
-def _has_kernel(operator: str, selector: str | None) -> bool:
-    wanted = (selector or "").partition(":")[0]
-    names = (kernel.name for kernel in core.find_operator(operator).kernels())
-    return any(wanted in (name, name.partition(".")[0]) for name in names)
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """The fused operators in a call that needs a gradient.
 
-ReLU's and the sigmoid's slopes follow from their results. Any other activation, or one that a residual or a gate
-hides, needs its input. A layer has a variant that gives that too; elsewhere the activation is a second pass.
+ReLU's and the sigmoid's slopes follow from their results. Any other activation, or one that a residual or a
+gate hides, needs its input. A layer has a variant that gives that too; elsewhere the activation is a second
+pass.
 """
 
 from collections.abc import Callable

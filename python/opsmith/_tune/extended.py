@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from opsmith._jit.compiler import BuildError
 from opsmith._jit.load import binary_of
 from opsmith._native import core
+from opsmith._operators import selects
 from opsmith._tune.jobs import Job
 
 if TYPE_CHECKING:
@@ -39,9 +40,8 @@ class Entrants:
 
 def enter(jobs: Sequence[Job], device: str, kernel: str | None, say: Callable[[str], None]) -> Entrants:
     """Loads every job's variants before any race, so that each result has met them all."""
-    selected = (kernel or "").partition(":")[0]
     proposed = {repr(variant): variant for job in jobs for variant in _variants_for(job, device)}
-    variants = [v for v in proposed.values() if selected in ("", v.name, v.name.partition(".")[0])]
+    variants = [v for v in proposed.values() if not kernel or selects(kernel, v.name)]
     say(f"building {len(variants)} variant(s), or finding them in the cache")
 
     entrants = Entrants()
