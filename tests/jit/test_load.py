@@ -3,8 +3,10 @@ import tempfile
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import opsmith
+from opsmith._cli import app
 from opsmith._jit import progress, toolchain
 from opsmith._native import core
 from opsmith._targets import resolve
@@ -169,3 +171,16 @@ def test_a_module_stands_for_its_own_kernels_alone(source, tmp_path):
     guest = opsmith.load(tmp_path / "guest.cpp")
     for target, names in ((owner, "cpu"), (guest, "guest"), (source.name, "cpu, guest")):
         assert opsmith.inspect(target).notes == (f"No device code of their own: {names}.",)
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (["tune", "--shape=1", "--device=cpu"], "1 tuned"),
+        (["inspect"], "No device code of their own: cpu"),
+        (["profile", "--device=cpu"], "only cuda or cuda:N can be profiled"),
+    ],
+)
+def test_commands_take_every_kind_of_source(source_at, tmp_path, command, words):
+    done = CliRunner().invoke(app, [*command, str(source_at(tmp_path / "scale.cc").write(2).path)])
+    assert words in f"{done.output}{done.exception}"

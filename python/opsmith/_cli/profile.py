@@ -10,6 +10,7 @@ import typer
 from opsmith._cli.options import JsonOption, SeedOption, console, print_json
 from opsmith._cli.profiled_call import Call
 from opsmith._inspect.render import Rows
+from opsmith._jit.recipe import is_loadable
 from opsmith._native import core
 from opsmith._profile import FORMAT_VERSION, CannotProfile, Launch, profile_command
 from opsmith._targets import resolve
@@ -73,7 +74,7 @@ def profile(
 
 def _program(target: str) -> list[str] | None:
     path = Path(target).absolute()
-    if not path.is_file() or path.suffix in (".cu", ".cpp"):
+    if not path.is_file() or is_loadable(path):
         return None
     if path.suffix == ".py":
         return [sys.executable, str(path)]

@@ -20,6 +20,7 @@ from opsmith._cli.options import (
     print_json,
     with_matrices,
 )
+from opsmith._jit.recipe import is_loadable
 from opsmith._native import core
 from opsmith._paths import cache_folder
 from opsmith._tune import jobs
@@ -61,7 +62,7 @@ def tune(
     """Race kernels and store the winners. Under torchrun, the ranks share the problems."""
     if not (target or workloads or merge or export):
         raise ValueError("there is nothing to tune: give an operator, a workload file, --merge or --export")
-    if target and not workloads and (target.lower().endswith(".toml") or _is_data_file(Path(target))):
+    if target and not workloads and _is_workload_file(Path(target)):
         workloads, target = Path(target), None
 
     def say(line: str) -> None:
@@ -110,8 +111,9 @@ def tune(
     )
 
 
-def _is_data_file(path: Path) -> bool:
-    return path.is_file() and path.suffix not in (".cu", ".cpp", ".so")
+def _is_workload_file(path: Path) -> bool:
+    """A recording may have any name."""
+    return path.suffix.lower() == ".toml" or (path.is_file() and not is_loadable(path))
 
 
 def _jobs(

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 from opsmith import _files, _targets
 from opsmith._inspect import binaries
 from opsmith._jit import toolchain
+from opsmith._jit.recipe import SOURCE_SUFFIXES
 from opsmith._native import PACKAGE_FOLDER, core
 from opsmith._operators import selects
 
@@ -113,10 +114,10 @@ def _from_path(path: Path, kernel: str | None, arch: str | None) -> Target:
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
         operators = ", ".join(sorted(operator.name for operator in core.operators()))
         raise ValueError(f"{str(path)!r} is not a file, a kernel or an operator ({operators})")
-    if path.is_dir() or path.suffix == ".cpp":
-        return _from_operators(path, kernel)
-    if path.suffix in (".cu", ".ptx"):
+    if path.suffix in (".cu", ".ptx") and not path.is_dir():
         return Target(str(path), [_compile(path, arch)])
+    if path.is_dir() or path.suffix.lower() in SOURCE_SUFFIXES:
+        return _from_operators(path, kernel)
     with path.open("rb") as file:
         head = file.read(20)
         if binaries.is_binary(head) and not binaries.is_cubin(head) and path.is_file():

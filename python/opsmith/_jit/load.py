@@ -10,7 +10,7 @@ from typing import Any
 from opsmith._files import expect_size
 from opsmith._jit.compiler import BuildError, build
 from opsmith._jit.progress import Progress
-from opsmith._jit.recipe import Recipe, StrPath, make_recipe
+from opsmith._jit.recipe import LIBRARY_SUFFIX, Recipe, StrPath, make_recipe
 from opsmith._models import introduce
 from opsmith._native import core
 from opsmith._paths import cache_folder
@@ -74,7 +74,7 @@ def exports_of(binary: Path, source: Path) -> dict[str, Any]:
 def binary_of(path: StrPath, options: tuple[Any, ...] = ({}, (), (), (), (), None)) -> Path:
     """The library in the cache, built if need be, without registering it. `options` are those of `load`."""
     source = _existing(path)
-    if source.suffix == ".so" and source.is_file():
+    if source.suffix == LIBRARY_SUFFIX and source.is_file():
         if any(options):
             raise ValueError(f"{source} is already built, so it takes no build options")
         expect_size(source.stat().st_size, _LIBRARY_LIMIT, source)

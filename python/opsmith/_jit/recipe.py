@@ -13,6 +13,7 @@ from opsmith._native import PACKAGE_FOLDER
 
 StrPath = str | os.PathLike[str]
 SOURCE_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx")
+LIBRARY_SUFFIX = ".so"
 
 _NVCC_FLAGS = ("-std=c++20", "-lineinfo", "--expt-relaxed-constexpr")
 _NAMES_A_TARGET = re.compile(r"(-arch|-gencode|--gpu-architecture|--generate-code)\b")
@@ -73,6 +74,11 @@ def make_recipe(
         cxx=toolchain.cxx(),
         nvcc=toolchain.nvcc() if any(unit.nvcc_flags for unit in units) else None,
     )
+
+
+def is_loadable(path: Path) -> bool:
+    """Whether `load` would take it, going by its name."""
+    return path.is_dir() or path.suffix.lower() in SOURCE_SUFFIXES or path.suffix == LIBRARY_SUFFIX
 
 
 def _files_of(source: Path) -> list[Path]:
