@@ -5,7 +5,6 @@ import torch
 
 from opsmith import _workloads
 from opsmith._native import core
-from opsmith._workloads import Entry, Operand
 
 PROJECT = Path(__file__).parents[2] / "benchmarks" / "workloads.toml"
 BY_HAND = """version = 1
@@ -37,24 +36,12 @@ def test_an_entry_gives_the_call_that_it_describes(tmp_path):
     assert not torch.equal(entry.arguments("cpu", seed=1)["x"], given["x"])
 
 
-def test_writing_and_reading_loses_nothing(tmp_path):
-    odd = Entry(
-        "someone's",
-        {"dtype": Operand((2, 1, 3), "int8", (0, 7, 1), 3), "name": Operand((), "complex64", ())},
-        {
-            "alpha": 1 + 2j,
-            "beta": 0,
-            "eps": 1e-7,
-            "top": float("inf"),
-            "causal": False,
-            "stride": (2, 1),
-            "padding": "same",
-        },
-        deterministic=True,
-    )
-    workloads = {**_workloads.read(PROJECT), **read(tmp_path, BY_HAND), 'a "b"\n\x7f😀': [odd], "none": []}
-    _workloads.write(tmp_path / "new" / "w.toml", workloads)
-    assert _workloads.read(tmp_path / "new" / "w.toml") == workloads
+def test_every_kind_of_option_is_read(tmp_path):
+    options = "options = { alpha = { real = 1, imag = 2 }, top = inf, causal = false, stride = [2, 1] }"
+    text = BY_HAND.replace('options.activation = "relu"', f"{options}\ndeterministic = true")
+    (entry,) = read(tmp_path, text)["my.layers"]
+    assert entry.options == {"alpha": 1 + 2j, "top": float("inf"), "causal": False, "stride": (2, 1)}
+    assert entry.deterministic
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])

@@ -9,7 +9,6 @@ import torch
 from typer.testing import CliRunner
 
 import opsmith as ops
-from opsmith import _workloads
 from opsmith._cli import app
 from opsmith.sparse._generate import generate
 
@@ -105,8 +104,6 @@ def test_a_workload_file_names_matrices(graph):
     assert "the cases on absent.mtx, which was not found" in record.skipped
     tuned = command("tune", "sddmm", "--workloads", path, "--device", "cpu")
     assert [result["status"] for result in tuned["results"]] == ["tuned"]
-    _workloads.write(copy := graph.with_name("copy.toml"), _workloads.read(path))
-    assert _workloads.read(copy) == _workloads.read(path)
 
 
 @pytest.mark.parametrize("operator", ["spmm", "sddmm"])

@@ -130,7 +130,7 @@ Workloads = dict[str, list[Entry]]
 
 
 def select(workloads: Workloads, patterns: Sequence[str]) -> Workloads:
-    """The groups that match: "matmul.large", "matmul" for all of "matmul.*", or a glob. None means all."""
+    """The groups that match: "matmul.large", "matmul" for all of "matmul.*", or a glob. By default, all."""
 
     def matches(group: str, pattern: str) -> bool:
         return group == pattern or group.startswith(f"{pattern}.") or fnmatch.fnmatchcase(group, pattern)

@@ -1,8 +1,6 @@
-"""The workload file, which docs/benchmarking.md describes."""
+"""Reading a workload file, which docs/benchmarking.md describes."""
 
-import json
 import os
-import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,27 +41,6 @@ def read(path: str | os.PathLike[str]) -> Workloads:
                 with _at(f"entry {number} of group {group!r}"):
                     known.append(_entry(entry, dtype, Path(path).parent))
     return workloads
-
-
-def write(path: str | os.PathLike[str], workloads: Workloads) -> None:
-    """Replaces the file in one step. `read` gives back equal entries."""
-    lines = [f"version = {VERSION}", "", "[groups]"]
-    for group, entries in workloads.items():
-        lines += [f"{_key(group)} = [", *(f"  {_toml(_entry_fields(entry))}," for entry in entries), "]"]
-    _files.write_text(Path(path), "\n".join(lines) + "\n")
-
-
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name)
-
-
-def _toml(value: Any) -> str:
-    """On one line. The standard library only reads TOML, and offline GPU hosts seldom have a writer."""
-    if isinstance(value, dict):
-        return f"{{ {', '.join(f'{_key(key)} = {_toml(item)}' for key, item in value.items())} }}"
-    if isinstance(value, float):
-        return repr(float(value))  # JSON spells inf and nan differently
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 @contextmanager
@@ -167,35 +144,3 @@ def _option(name: str, value: Any) -> Option:
     if not isinstance(value, bool | int | float | str):
         raise ValueError(f"option {name} is {value!r}, but must be a number, string, boolean or integer list")
     return value
-
-
-def _entry_fields(entry: Entry) -> dict[str, Any]:
-    def tensor(operand: Operand | SparseOperand | str) -> Any:
-        if isinstance(operand, str):
-            return operand
-        if isinstance(operand, SparseOperand):
-            return {"matrix": operand.matrix} | (
-                {"dtype": operand.dtype} if operand.dtype != entry.dtype else {}
-            )
-        layout = operand.layout
-        extras = {
-            "dtype": operand.dtype != entry.dtype and operand.dtype,
-            "strides": layout == "strided" and operand.strides,
-            "offset": operand.offset,
-            **{name: layout == name for name in LAYOUTS},
-        }
-        extras = {key: value for key, value in extras.items() if value}
-        return {"shape": operand.shape, **extras} if extras else operand.shape
-
-    fields = {
-        "operator": entry.operator,
-        "name": entry.name,
-        "dtype": entry.dtype,
-        "deterministic": entry.deterministic,
-        "tensors": {name: tensor(operand) for name, operand in entry.tensors.items()},
-        "options": {
-            name: {"real": value.real, "imag": value.imag} if isinstance(value, complex) else value
-            for name, value in entry.options.items()
-        },
-    }
-    return {key: value for key, value in fields.items() if value}
