@@ -241,9 +241,7 @@ assert "another pattern" in other.declined[name]
 def test_the_generated_gpu_kernel_keeps_its_sums_in_registers():
     variants = run_file(PACKAGE_FOLDER / "_ops/pruned/variants.py")
     variant = variants.fixed_pattern(_masks.matrix_of(_masks.blocks(128, 64, 1, 0.9)), "cuda")
-    binary = binary_of(
-        variant.source, ({**variant.defines, "KERNEL_NAME": '"cuda.fixed"'}, (), (), (), (), None)
-    )
+    binary = binary_of(variant.source, defines={**variant.defines, "KERNEL_NAME": '"cuda.fixed"'})
     (product,) = (kernel for kernel in ops.inspect(binary).kernels if "Multiply" in kernel.name)
     assert product.mix["FFMA"] >= 819
     assert not [finding for finding in product.findings if finding.kind in ("local-array", "register-spill")]

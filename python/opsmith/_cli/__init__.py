@@ -16,11 +16,6 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def _keep_subcommands() -> None:
-    pass
-
-
 app.command()(new.new)
 app.command()(bench.bench)
 app.command()(check.check)

@@ -9,12 +9,15 @@ from opsmith._bench import records, tables
 from opsmith._bench.compare import compare as compare_records
 from opsmith._bench.results import Race
 from opsmith._cli.options import (
+    CompileOption,
     DeviceOption,
     DtypeOption,
+    GroupOption,
     JsonOption,
     MatrixOption,
     SeedOption,
     ShapeOption,
+    WorkloadsOption,
     console,
     print_json,
     with_matrices,
@@ -22,18 +25,6 @@ from opsmith._cli.options import (
 
 if TYPE_CHECKING:
     from opsmith._bench.session import Session
-
-WorkloadsOption = Annotated[
-    Path | None, typer.Option("--workloads", help="Take the target's cases from this workload file.")
-]
-GroupOption = Annotated[
-    list[str] | None,
-    typer.Option("--group", help="Only this group of the file: a name, prefix or glob. May be repeated."),
-]
-CompileOption = Annotated[
-    bool | None,
-    typer.Option("--compile/--no-compile", help="Race torch.compile on fused cases. Default: on a GPU."),
-]
 
 
 def bench(

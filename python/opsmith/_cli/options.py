@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -31,6 +32,17 @@ MatrixOption = Annotated[
         help="A sparse operator's matrix: a file, or generated:nodes=N:edges=E:max_degree=D. --shape then "
         "gives the dense width. May be repeated.",
     ),
+]
+WorkloadsOption = Annotated[
+    Path | None, typer.Option("--workloads", help="Take the target's cases from this workload file.")
+]
+GroupOption = Annotated[
+    list[str] | None,
+    typer.Option("--group", help="Only this group of the file: a name, prefix or glob. May be repeated."),
+]
+CompileOption = Annotated[
+    bool | None,
+    typer.Option("--compile/--no-compile", help="Race torch.compile on fused cases. Default: on a GPU."),
 ]
 SeedOption = Annotated[int | None, typer.Option("--seed", min=0, help="The seed of the generated data.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]

@@ -11,15 +11,18 @@ from opsmith._bench import records, tables
 from opsmith._check.isolate import check_isolated
 from opsmith._check.render import print_result
 from opsmith._check.request import Request as CheckRequest
-from opsmith._cli.bench import CompileOption, GroupOption, WorkloadsOption, run_with_progress
+from opsmith._cli.bench import run_with_progress
 from opsmith._cli.options import (
+    CompileOption,
     DeviceOption,
     DtypeOption,
+    GroupOption,
     JsonOption,
     KernelOption,
     SeedOption,
     ShapeOption,
     Target,
+    WorkloadsOption,
     console,
     print_json,
 )

@@ -13,10 +13,12 @@ from opsmith._cases import chosen_cases
 from opsmith._cli.options import (
     DeviceOption,
     DtypeOption,
+    GroupOption,
     JsonOption,
     KernelOption,
     MatrixOption,
     ShapeOption,
+    WorkloadsOption,
     print_json,
     with_matrices,
 )
@@ -35,13 +37,8 @@ def tune(
     target: Annotated[
         str | None, typer.Argument(help="An operator's name or path, or a workload file.", show_default=False)
     ] = None,
-    workloads: Annotated[
-        Path | None, typer.Option(help="Take the target's cases from this workload file.")
-    ] = None,
-    group: Annotated[
-        list[str] | None,
-        typer.Option(help="Only this group of the file: a name, prefix or glob. May be repeated."),
-    ] = None,
+    workloads: WorkloadsOption = None,
+    group: GroupOption = None,
     shape: ShapeOption = None,
     matrix: MatrixOption = None,
     dtype: DtypeOption = None,

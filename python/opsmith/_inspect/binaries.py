@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from opsmith._files import write_bytes
 from opsmith._machine import HOW_TO_GET_NVCC, find_tool
 from opsmith._native import core
 from opsmith._paths import cache_folder
@@ -122,10 +123,7 @@ def disassemble(cubin: bytes) -> str:
 
 
 def _store(entry: Path, data: bytes) -> None:
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=entry.parent, delete=False) as file:
-        file.write(data)
-    Path(file.name).replace(entry)
+    write_bytes(entry, data)
     kept = 0
     for path in sorted(entry.parent.iterdir(), key=lambda path: -path.stat().st_mtime):
         kept += path.stat().st_size

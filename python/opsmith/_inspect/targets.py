@@ -1,6 +1,5 @@
 """Finding the machine code behind whatever the user points at."""
 
-import codecs
 import os
 import re
 import tempfile
@@ -146,10 +145,8 @@ def _from_bytes(data: bytes) -> list[Code]:
 
 
 def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", "replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
+    if encoding := _files.wide_encoding(data):
+        return data.decode(encoding, "replace")
     if data[:2].count(0) == 1:  # a listing starts with ASCII, so this is UTF-16 without its mark
         return data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
     try:

@@ -59,9 +59,17 @@ def load(
     message if the build fails, and then the last version stays.
     """
     source = _existing(path)
-    options = (defines or {}, include_paths, nvcc_flags, cxx_flags, link_flags, cutlass)
+    binary = binary_of(
+        source,
+        defines=defines,
+        include_paths=include_paths,
+        nvcc_flags=nvcc_flags,
+        cxx_flags=cxx_flags,
+        link_flags=link_flags,
+        cutlass=cutlass,
+    )
     module = ModuleType(source.stem, f"The operators of {source}.")
-    vars(module).update(exports_of(binary_of(source, options), source), __file__=str(source))
+    vars(module).update(exports_of(binary, source), __file__=str(source))
     return module
 
 
@@ -71,15 +79,15 @@ def exports_of(binary: Path, source: Path) -> dict[str, Any]:
     return {**functions, "__all__": list(functions), "_source": str(source)}
 
 
-def binary_of(path: StrPath, options: tuple[Any, ...] = ({}, (), (), (), (), None)) -> Path:
+def binary_of(path: StrPath, **options: Any) -> Path:
     """The library in the cache, built if need be, without registering it. `options` are those of `load`."""
     source = _existing(path)
     if source.suffix == LIBRARY_SUFFIX and source.is_file():
-        if any(options):
+        if any(options.values()):
             raise ValueError(f"{source} is already built, so it takes no build options")
         expect_size(source.stat().st_size, _LIBRARY_LIMIT, source)
         return _cached_copy(source)
-    return _cached_build(make_recipe(source, *options))
+    return _cached_build(make_recipe(source, **options))
 
 
 def _existing(path: StrPath) -> Path:

@@ -1,13 +1,12 @@
 """What to build, and with what: everything that decides a library but the content of its files."""
 
-import codecs
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from opsmith._files import read_bytes
+from opsmith._files import read_bytes, wide_encoding
 from opsmith._jit import toolchain
 from opsmith._native import PACKAGE_FOLDER
 
@@ -52,14 +51,15 @@ class Recipe:
 
 def make_recipe(
     source: Path,
-    defines: Mapping[str, object],
-    include_paths: Sequence[StrPath],
-    nvcc_flags: Sequence[str],
-    cxx_flags: Sequence[str],
-    link_flags: Sequence[str],
-    cutlass: StrPath | None,
+    *,
+    defines: Mapping[str, object] | None = None,
+    include_paths: Sequence[StrPath] = (),
+    nvcc_flags: Sequence[str] = (),
+    cxx_flags: Sequence[str] = (),
+    link_flags: Sequence[str] = (),
+    cutlass: StrPath | None = None,
 ) -> Recipe:
-    host_flags = [*_define_flags(defines), *_strings("cxx_flags", cxx_flags)]
+    host_flags = [*_define_flags(defines or {}), *_strings("cxx_flags", cxx_flags)]
     units = tuple(_unit(file, host_flags, _strings("nvcc_flags", nvcc_flags)) for file in _files_of(source))
     folders = [Path(folder).resolve() for folder in _strings("include_paths", include_paths)]
     for folder in folders:
@@ -99,7 +99,7 @@ def _files_of(source: Path) -> list[Path]:
 
 def _unit(file: Path, host_flags: list[str], nvcc_flags: list[str]) -> Unit:
     text = read_bytes(file)
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in text[:4]:
+    if wide_encoding(text) or b"\0" in text[:4]:
         raise ValueError(f"{file} is in UTF-16 or UTF-32, which compilers can't read: save it as UTF-8")
     # cudnn-frontend's headers take minutes to optimise, and nothing in them is hot.
     optimisation = "-O0" if _INCLUDES_FRONTEND.search(text) else "-O3"

@@ -92,7 +92,7 @@ def _for_spec(value: Any, device: str) -> Any:
 
 def _build(variant: "Variant") -> Path:
     defines = {**variant.defines, "KERNEL_NAME": f'"{variant.name}"'}
-    return binary_of(variant.source, (defines, (), (), (), (), None))
+    return binary_of(variant.source, defines=defines)
 
 
 def _compilers_at_once() -> int:
