@@ -174,6 +174,12 @@ def training_cases(make: Callable[[int, int, int], Case]) -> Iterator[Case]:
         yield make(*sizes).replace(activation="gelu").only(*HALVES, device="cuda")
 
 
+def training_layer_cases() -> Iterator[Case]:
+    yield from training_cases(lambda m, k, n: dense(m, k, n, bias=tensor(n)))
+    for bias in (None, tensor(136, 264), tensor(136, 1), tensor()):
+        yield dense(136, 64, 264, bias=bias, activation="gelu")
+
+
 def scale(*shape: int) -> Operand:
     return tensor(*shape, dtype="float32")
 

@@ -65,7 +65,7 @@ gated_linear = Spec(
 )
 _linear_training = Spec(
     reference.training_layer,
-    list(cases.training_cases(lambda m, k, n: dense(m, k, n, bias=tensor(n)))),
+    list(cases.training_layer_cases()),
     FLOATS,
     backward=gradients.of_training_layer,
     error_scale=reference.training_scales,

@@ -11,8 +11,7 @@ namespace opsmith::device {
 /// The functor of a GEMM that has none of its own. See opsmith/device/fused_gemm.cuh.
 struct NoFunctor {};
 
-/// In a functor's place, this has the inputs of the activation and the gate stored too, in the output's 16
-/// bits.
+/// In a functor's place, this has the inputs of the activation and the gate stored too, in 16 bits.
 struct KeptSums {
   TensorMap sums, up_sums;
 };
@@ -75,8 +74,9 @@ class TileEpilogue {
 
   static __device__ bool is_vector(const MatrixView& x) { return x.row_stride == 0 || x.column_stride == 0; }
   __device__ bool is_gated() const { return !kScaled && Sums::kColumns % 128 == 0 && p_.call.gated; }
+  /// A fetch puts each piece in the buffer that its store will use, so a piece can have only one store.
   __device__ bool is_fetched(bool residual) const {
-    return p_.fetched == (residual ? Fetched::residual : Fetched::addend);
+    return !kKeeps && p_.fetched == (residual ? Fetched::residual : Fetched::addend);
   }
 
   __device__ Part part(int piece, float* values = nullptr) const {
