@@ -44,3 +44,5 @@ def attention_cases() -> Iterator[Case]:
         yield plain.replace(**{name: layout(plain.given["q"]) for name in ("q", "k", "v", "out")})
     yield plain.replace(k=plain.given["k"].broadcast(), v=plain.given["v"].broadcast())
     yield attention(2, 4, 128, mask=sparse("generated:window:length=1000:reach=256")).only(device="cuda")
+    # With more bands than a GPU has blocks, so that a persistent block takes several.
+    yield attention(8, 12, 64, mask=sparse("generated:window:length=600:reach=200")).only(device="cuda")

@@ -22,15 +22,19 @@ struct BundleJob {
   BundlesView bundles;
   BandDeal deal;
   int stages;
-  /// The blocks of a cluster take one bundle through different slabs together, and L2 merges their reads of
-  /// it.
+  /// A cluster's blocks take one bundle through different slabs together, so L2 merges their reads of it.
   int cluster;
 };
+
+/// Of a step `side` columns wide: the bundle's values, and then the slab's part of x.
+OPSMITH_HOST_DEVICE constexpr int bundle_stage_bytes(int side) {
+  return (kBundleUnits + kSlabRows) * side * 2;
+}
 
 template <int kSide, class Inputs>
 struct BundleGemm {
   using Values = device::SharedTile<kBundleUnits, kSide>;
-  static constexpr int kStageBytes = Values::kBytes + kSlabRows * kSide * 2;
+  static constexpr int kStageBytes = bundle_stage_bytes(kSide);
 
   struct Header {
     device::Pipeline<device::kMaxStages> ring;
@@ -102,8 +106,7 @@ struct BundleGemm {
                                .a = stages + half * Values::kBytes / 2,
                                .b = stages + Values::kBytes,
                                .stage_bytes = kStageBytes,
-                               .stages = job.stages,
-                               .cluster = 1};
+                               .stages = job.stages};
     const int thread = threadIdx.x - kProducerThreads;
     TurnedEpilogue<Sums, kSide> epilogue(job.out, stages + job.stages * kStageBytes, thread);
     device::await_previous_kernel();
@@ -119,6 +122,7 @@ struct BundleGemm {
         for (int left = bundle.count; left > 0; --left) {
           const int stage = reader.acquire();
           if (__any_sync(~0u, header.halves[stage] >> half & 1)) {
+            cutlass::arch::fence_view_async_shared();  // WGMMA reads by another proxy than cp.async wrote
             Mma::fence(sums.values[0]);
             cute::warpgroup_arrive();
             mma.multiply(sums.values[0], 0, stage, stage, true);
@@ -126,7 +130,7 @@ struct BundleGemm {
             cute::warpgroup_wait<0>();
             Mma::fence(sums.values[0]);
           }
-          reader.release(stage);
+          header.ring.release_own(stage);
         }
       };
       job.out.call.a.dtype == DType::bfloat16 ? multiply_as(cute::bfloat16_t{}) : multiply_as(cute::half_t{});
@@ -166,10 +170,10 @@ class BundleLaunch {
   static void offer(const Problem& problem, Offers& offers, const Config& config, const Bundling& bundling,
                     int64_t tiles, double others) {
     const int64_t slabs = ceil_div(Gemm(problem).m, kSlabRows);
-    for (const int cluster : {2, 1, 4}) {
+    for (const int cluster : {2, 1}) {
       if (slabs < cluster) continue;
       const double of_x = static_cast<double>(bundling.steps.size()) * kSlabRows * bundling.cut.width * 2;
-      const double of_values = static_cast<double>(tiles * bundling.cut.area()) * 2 / std::min(cluster, 2);
+      const double of_values = static_cast<double>(tiles * bundling.cut.area()) * 2 / cluster;
       const double fetched = static_cast<double>(round_up(slabs, cluster)) * (of_x + of_values);
       Config whole = config;
       whole.add("cluster", cluster);
@@ -183,9 +187,9 @@ class BundleLaunch {
     constexpr int kBesideStages = device::kStagesOffset + TurnedOutput::kSharedBytes;
     const Gpu& gpu = planner.context().gpu();
     const int side = bundling.cut.width;
-    const int stage_bytes = (kBundleUnits + kSlabRows) * side * 2;
+    const int stage_bytes = bundle_stage_bytes(side);
     const auto cluster = static_cast<int>(planner.config()["cluster"]);
-    require(cluster == 1 || cluster == 2 || cluster == 4, "it has no cluster of ", cluster);
+    require(cluster == 1 || cluster == 2, "it has no cluster of ", cluster);
     fixed_.cluster = cluster;
     fixed_.stages = std::min((gpu.shared_memory_per_block - kBesideStages) / stage_bytes, device::kMaxStages);
     fixed_.deal = BandDeal::fairest(bundling.lengths(), ceil_div(gemm.m, kSlabRows * cluster),

@@ -1,6 +1,6 @@
-// Bands of a weight in bundles of 128 units. A step of a bundle fetches some columns of x once, for all its
-// bands that have a tile there. L2's bandwidth bounds these products, so bands are bundled to share the most
-// columns.
+// Bands of a weight in bundles of 128 units. A bundle's step fetches some columns of x once, for all its
+// bands that have a tile there. L2's bandwidth bounds these products, so bands that share columns go
+// together.
 #pragma once
 
 #include "opsmith/sparse/tiles.h"

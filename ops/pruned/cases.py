@@ -53,11 +53,13 @@ def layer_cases() -> Iterator[Case]:
     yield Case(x=tensor(9, k).broadcast(), W=MIXED)
     yield layer(9, W=MIXED, precision="tf32").only(torch.float32)
 
-    # These fill the rings of stages several times, and give a persistent block several tiles.
+    # These fill the rings of stages several times.
     large = (blocks(512, 1024, 64, 0.5), blocks(1000, 2048, 32, 0.8, 0.002), two_four(192, 2048))
     for W in large:
         yield from (layer(rows, W=W).only(device="cuda") for rows in (16, 257))
         yield layer(2600, W=W, bias=tensor(W.shape[0]), activation="relu").only(device="cuda")
+    for W in (blocks(1024, 256, 64, 0.5), blocks(1000, 512, 32, 0.7)):  # more pieces than a GPU has blocks
+        yield layer(9000, W=W).only(torch.bfloat16, device="cuda")
     yield layer(70_000, W=WEIGHTS[5]).only(torch.bfloat16, device="cuda")
 
 

@@ -39,7 +39,7 @@ def test_machine_code(operator, kernel):
         assert products
         for function in products:
             assert any(opcode.endswith("GMMA") for opcode in function.mix), f"no WGMMA in {function.name}"
-            copies = {"LDGSTS"} if "columns" in kernel else {"UTMALDG", "UBLKCP"}  # TMA can't gather
+            copies = {"LDGSTS.128"} if "columns" in kernel else {"UTMALDG", "UBLKCP"}  # TMA can't gather
             assert copies & function.mix.keys(), f"no TMA in {function.name}"
 
 

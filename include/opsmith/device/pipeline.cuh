@@ -58,6 +58,10 @@ struct Pipeline {
     const int lane = threadIdx.x % 32;
     empty[stage].arrive(lane, lane < cluster);
   }
+  /// The same for a ring that each block fills by itself. `release` would tell the cluster's first block.
+  __device__ void release_own(int stage) {
+    if (threadIdx.x % 32 == 0) empty[stage].arrive();
+  }
 };
 
 }  // namespace opsmith::device
