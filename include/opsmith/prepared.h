@@ -34,8 +34,6 @@ class Prepared {
     return static_cast<const std::remove_pointer_t<decltype(make())>&>(
         find_format(context, Text(name, ":", parameters.text()), build, &make));
   }
-  /// Frees every format. No call or captured graph that uses one may be outstanding.
-  void drop_formats() const;
 
  private:
   const Format& find_format(const Context& context, const Text& key, Format* (*build)(const void*),

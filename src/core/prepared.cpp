@@ -4,6 +4,8 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "core/trial_formats.h"
 #include "opsmith/error.h"
@@ -19,11 +21,36 @@ struct Prepared::Formats {
   struct Held {
     std::unique_ptr<Format> format;
     const TrialFormats* only_for;  ///< null once anyone else has used it
+    std::vector<Held*> parts;      ///< the formats that its making used, into which it may point
+
+    void keep() {
+      if (!std::exchange(only_for, nullptr)) return;
+      for (Held* part : parts) part->keep();
+    }
   };
+
+  const Format& use(Held& held) {
+    if (held.only_for != trial) held.keep();
+    if (!making.empty()) making.back().push_back(&held);
+    return *held.format;
+  }
+
+  Held make(Format* (*build)(const void*), const void* function) {
+    making.emplace_back();
+    try {
+      Held held{std::unique_ptr<Format>(build(function)), trial, std::move(making.back())};
+      making.pop_back();
+      return held;
+    } catch (...) {
+      making.pop_back();
+      throw;
+    }
+  }
 
   std::shared_ptr<void> alive = std::make_shared<bool>();  // a format may itself own a prepared argument
   std::recursive_mutex mutex;                              // one format may be built from another
   std::map<std::string, Held, std::less<>> by_key;
+  std::vector<std::vector<Held*>> making;  ///< the parts so far of each format that is being made
 };
 
 TrialFormats::TrialFormats() {
@@ -43,13 +70,11 @@ Prepared::~Prepared() { delete formats_; }
 const Prepared::Format& Prepared::find_format(const Context& context, const Text& key,
                                               Format* (*build)(const void*), const void* function) const {
   const std::lock_guard lock(formats_->mutex);
-  if (const auto found = formats_->by_key.find(key.c_str()); found != formats_->by_key.end()) {
-    if (found->second.only_for != trial) found->second.only_for = nullptr;
-    return *found->second.format;
-  }
+  if (const auto found = formats_->by_key.find(key.c_str()); found != formats_->by_key.end())
+    return formats_->use(found->second);
   expect<Error>(!context.capturing(), "format ", key,
                 " can't be prepared during graph capture: make the same call once before capturing");
-  std::unique_ptr<Format> format(build(function));
+  Formats::Held made = formats_->make(build, function);
   if (trial) {
     trial->drops_.emplace_back(
         [weak = std::weak_ptr(formats_->alive), formats = formats_, key, owner = trial] {
@@ -59,12 +84,7 @@ const Prepared::Format& Prepared::find_format(const Context& context, const Text
           if (found != formats->by_key.end() && found->second.only_for == owner) formats->by_key.erase(found);
         });
   }
-  return *(formats_->by_key[key.c_str()] = {std::move(format), trial}).format;
-}
-
-void Prepared::drop_formats() const {
-  const std::lock_guard lock(formats_->mutex);
-  formats_->by_key.clear();
+  return formats_->use(formats_->by_key[key.c_str()] = std::move(made));
 }
 
 }  // namespace opsmith

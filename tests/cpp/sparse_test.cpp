@@ -55,5 +55,23 @@ TEST_F(Sparse, ARaceFreesOnlyTheFormatsThatNoOneElseUsed) {
   EXPECT_EQ(built, 4);
 }
 
+TEST_F(Sparse, AFormatThatOutlivesARaceKeepsThoseItWasMadeFrom) {
+  struct Counted : Prepared::Format {};
+  int parts_built = 0;
+  const auto use_part = [&] {
+    matrix.pattern->format(context, "part", {}, [&] { return ++parts_built, new Counted; });
+  };
+  const auto use_whole = [&] {
+    matrix.pattern->format(context, "whole", {}, [&] { return use_part(), new Counted; });
+  };
+  {
+    TrialFormats race;
+    use_whole();
+    std::thread(use_whole).join();
+  }
+  use_part();
+  EXPECT_EQ(parts_built, 1);
+}
+
 }  // namespace
 }  // namespace opsmith::sparse
