@@ -119,6 +119,24 @@ def test_it_compiles_in_either_mode():
         torch.testing.assert_close(compiled.train(training)(X), model(X))
 
 
+def test_the_two_may_be_compiled_apart():
+    model = chain(nn.GELU())
+    for part in range(2):
+        fast = optimized(model)
+        fast[part].compile(backend="eager")
+        torch.testing.assert_close(fast(X), model(X))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda layer: nn.Sequential(layer, nn.Linear(16, 16)), lambda _: nn.Linear(16, 16)]
+)
+def test_wrapping_or_replacing_the_layer_afterwards_is_an_error(change):
+    fast = optimized(chain(nn.GELU()))
+    fast[0] = change(fast[0])
+    with pytest.raises(RuntimeError, match="moved this gelu into the pruned layer before it"):
+        fast(X)
+
+
 def doubles_once(model):
     def hook(_layer, _args, output):
         handle.remove()

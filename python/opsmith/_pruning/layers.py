@@ -72,7 +72,14 @@ class Absorbed(nn.Module):
         return self.activation if applied else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return args[0] if self._applied and not self.training else self.original(*args, **kwargs)
+        if self.training or not self._applied:
+            return self.original(*args, **kwargs)
+        if not args or not hasattr(args[0], "_opsmith_activated"):
+            raise RuntimeError(
+                f"sparse.optimize moved this {self.activation} into the pruned layer before it, but its "
+                "input isn't that layer's output. Wrap or replace a model's modules before optimizing it"
+            )
+        return args[0]
 
 
 def _has_hooks(module: nn.Module) -> bool:
@@ -91,8 +98,12 @@ class PrunedLinear(PrunedLayer, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         activation: Any = None if self.follower is None else self.follower.hand_to(self)
         if input.is_nested:
-            return ACTIVATIONS[activation](nn.Linear.forward(self, input))
-        return linear(input, self.pruned, self.bias, activation=activation)
+            result = ACTIVATIONS[activation](nn.Linear.forward(self, input))
+        else:
+            result = linear(input, self.pruned, self.bias, activation=activation)
+        if activation:
+            result._opsmith_activated = True  # type: ignore[attr-defined]
+        return result
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", activation={self.activation}" if self.activation else "")
