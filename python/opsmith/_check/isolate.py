@@ -45,7 +45,7 @@ def check_isolated(
                 ledger.failures[-1], replace(request, device=ledger.request.device), timeout, progress
             )
         for tool in sanitize.TOOLS if sanitized else ():
-            ledger.failures += _under_sanitizer(request, tool, timeout * _SANITIZER_ALLOWANCE, progress)
+            ledger.failures += under_sanitizer(request, tool, timeout, progress).failures
     except KeyboardInterrupt:
         ledger.failures.append(
             Failure("interrupted", "Ctrl-C stopped the check, so these results are partial")
@@ -66,7 +66,7 @@ def _shrunk(failure: Failure, request: Request, timeout: float, progress: Progre
     return failure
 
 
-def _under_sanitizer(request: Request, tool: str, timeout: float, progress: Progress) -> list[Failure]:
+def under_sanitizer(request: Request, tool: str, timeout: float, progress: Progress) -> Ledger:
     ledger, done = Ledger(request), False
     while not done:
         with tempfile.TemporaryDirectory() as folder:
@@ -74,7 +74,8 @@ def _under_sanitizer(request: Request, tool: str, timeout: float, progress: Prog
             ledger.request = replace(ledger.request, sanitizer=(tool, str(log)))
             known = len(ledger.failures)
             try:
-                done = _supervise(ledger, timeout, progress, sanitize.launcher(tool, log))
+                launcher = sanitize.launcher(tool, log)
+                done = _supervise(ledger, timeout * _SANITIZER_ALLOWANCE, progress, launcher)
             except RuntimeError as error:
                 raise RuntimeError(f"{tool}: {error}\n{sanitize.Log(log).news()}") from error
             complaint = sanitize.Log(log).news()
@@ -82,7 +83,8 @@ def _under_sanitizer(request: Request, tool: str, timeout: float, progress: Prog
             ledger.failures[-1] = replace(ledger.failures[-1], kind="sanitizer", message=complaint)
         elif complaint and len(ledger.failures) == known:
             ledger.failures.append(Failure("sanitizer", complaint))
-    return [replace(failure, message=f"{tool}: {failure.message}") for failure in ledger.failures]
+    ledger.failures = [replace(failure, message=f"{tool}: {failure.message}") for failure in ledger.failures]
+    return ledger
 
 
 def _supervise(ledger: Ledger, timeout: float, progress: Progress, launcher: Sequence[str] = ()) -> bool:
