@@ -2,6 +2,7 @@
 
 #include "opsmith/device/activation.cuh"
 #include "opsmith/device/launch.h"
+#include "opsmith/device/vector.h"
 #include "opsmith/element.h"
 #include "passes.h"
 
@@ -13,16 +14,11 @@ constexpr int64_t kMostBlocks = 1 << 20;
 enum Tensor : uint8_t { kY, kSums, kBias, kResidual };
 
 template <class T, int kWidth>
-struct alignas(sizeof(T) * kWidth) Run {
-  T values[kWidth];
-};
-
-template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads)
     conv_epilogue(const __grid_constant__ Walk<4> walk, int64_t steps, Activation activation, const T* sums,
                   const T* bias, const T* residual, T* y) {
   using A = Accumulator<T>;
-  using Values = Run<T, kWidth>;
+  using Values = device::Vector<T, kWidth>;
   const int64_t bias_stride = walk.strides[0][kBias] / kWidth;
   device::await_previous_kernel();
   for (int64_t step = int64_t{blockIdx.x} * kThreads + threadIdx.x; step < steps;

@@ -91,11 +91,6 @@ void multiply_on_host(const GemmCall& call, const SlicesView& slices, const Term
 
 }  // namespace
 
-void require_one_matrix(const Gemm& gemm) {
-  require(gemm.a.dtype != DType::float64, "it sums in float32, and x is float64");
-  require(gemm.batches() == 1, "the batch dimensions ", gemm.batch, " don't fold into rows");
-}
-
 std::vector<int> FinePass::lane_counts(const Problem& problem, const Gemm& gemm) {
   std::vector<int> counts{8, 4, 2, 1};
   std::erase_if(counts, [&](int lanes) {

@@ -70,7 +70,4 @@ class FinePass {
   Scratch terms_;
 };
 
-/// Declines a product whose batch doesn't fold into the rows of one matrix, or that isn't summed in float32.
-void require_one_matrix(const Gemm& gemm);
-
 }  // namespace opsmith::sparse

@@ -57,11 +57,4 @@ GemmCall Remainder::run(const Context& context, const Call& call) const {
   return bound;
 }
 
-void require_chunks(const Gemm& gemm) {
-  require(is_half(gemm.a.dtype), "tensor cores would round ", gemm.a.dtype);
-  require_one_matrix(gemm);
-  require(gemm.k > 0 && gemm.k % 8 == 0 && gemm.a.row_major() && gemm.a.row_alignment() >= 16,
-          "the rows of x, of ", gemm.k, " elements, aren't whole, aligned 16-byte vectors");
-}
-
 }  // namespace opsmith::sparse

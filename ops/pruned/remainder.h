@@ -30,7 +30,4 @@ class Remainder {
   Scratch sums_;
 };
 
-/// Declines an x that a GPU can't copy in whole, aligned chunks of 16 bytes for its tensor cores.
-void require_chunks(const Gemm& gemm);
-
 }  // namespace opsmith::sparse

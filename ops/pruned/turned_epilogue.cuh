@@ -15,6 +15,7 @@
 #include "opsmith/device/shared_tile.cuh"
 #include "opsmith/device/tensor_map.h"
 #include "remainder.h"
+#include "requirements.h"
 
 namespace opsmith::sparse {
 

@@ -44,7 +44,8 @@ Value known_word(const Operator& op, const Parameter& parameter, const char* giv
   for (int place = 0; !rest.empty(); ++place) {
     const std::string_view word = rest.substr(0, rest.find(' '));
     if (word == wanted) {
-      Value value(parameter.words + (word.data() - parameter.words));  // it ends at the next space
+      Value value(
+          word.data());  // NOLINT(bugprone-suspicious-stringview-data-usage): it ends at the next space
       value.integer = place;
       return value;
     }

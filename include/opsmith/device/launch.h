@@ -18,8 +18,9 @@ void allow_full_shared_memory(const Context& context, const void* kernel);
 
 void launch_untyped(const Context& context, const Grid& grid, const void* kernel, const void** arguments);
 
-/// Launches a kernel that calls `await_previous_kernel` before it touches global memory. On Hopper it then
-/// starts while the kernel before it is finishing, which hides about 2 µs of launch and set-up.
+/// Launches a kernel that calls `await_previous_kernel` before it writes global memory, or reads any that
+/// earlier kernels may still be writing; a prepared format is safe. On Hopper it then starts while the kernel
+/// before it is finishing, which hides about 2 µs of launch and set-up.
 template <class... Parameters>
 void launch(const Context& context, const Grid& grid, void (*kernel)(Parameters...),
             const std::type_identity_t<Parameters>&... arguments) {

@@ -4,14 +4,10 @@
 #include <algorithm>
 
 #include "opsmith/device/activation.cuh"
+#include "opsmith/device/vector.h"
 #include "opsmith/gemm.h"
 
 namespace opsmith::device {
-
-template <class T, int kWidth>
-struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Vector {
-  T values[kWidth];
-};
 
 /// Element `index` as a float. A bfloat16 takes one integer instruction, wherever it lies in its word.
 template <class T, int kWidth>

@@ -1,7 +1,6 @@
 // One more shape of the Hopper GEMM, for `opsmith tune --extended`. The macros come from ../variants.py.
 #if COLUMNS % 32 != 0 || COLUMNS == 160 || COLUMNS == 224
-#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // slow to parse, so only for the widths that CuTe hides behind
-                                               // it
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // slow to parse, so only for the widths that need it
 #endif
 #include "opsmith/device/hopper_gemm.cuh"
 #include "opsmith/gemm.h"

@@ -1,6 +1,7 @@
 // The training variants as plain layers, on whichever kernel suits those, and then a pass that activates.
 #include "../estimate.h"
 #include "opsmith/device/each.cuh"
+#include "opsmith/device/vector.h"
 
 namespace opsmith {
 namespace {
@@ -19,9 +20,7 @@ struct ActivateJob {
   OPSMITH_HOST_DEVICE void compute(int64_t index) const {
     using A = Accumulator<T>;
     constexpr int kWidth = kBytes / sizeof(T);
-    struct alignas(kBytes) Chunk {
-      T at[kWidth];
-    };
+    using Chunk = device::Vector<T, kWidth>;
     const auto result = [&](T sum, T up) {
       const A opened = activate(activation, static_cast<A>(sum));
       return static_cast<T>(up_sums ? opened * static_cast<A>(up) : opened);
@@ -37,7 +36,7 @@ struct ActivateJob {
 #ifdef __CUDA_ARCH__
 #pragma unroll
 #endif
-    for (int i = 0; i < kWidth; ++i) chunk.at[i] = result(chunk.at[i], up.at[i]);
+    for (int i = 0; i < kWidth; ++i) chunk.values[i] = result(chunk.values[i], up.values[i]);
     static_cast<Chunk*>(out)[index] = chunk;
   }
 };

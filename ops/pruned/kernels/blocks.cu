@@ -2,6 +2,7 @@
 #include "../band_sums.cuh"
 #include "../blocks.h"
 #include "../estimate.h"
+#include "../requirements.h"
 #include "opsmith/device/launch.h"
 #include "opsmith/device/mma_sync.cuh"
 #include "opsmith/device/shared_tile.cuh"

@@ -1,6 +1,7 @@
 // Blocks and 2:4 on one CPU thread. They gain nothing here, and let a decomposition be seen and tested
 // without a GPU.
 #include "../blocks.h"
+#include "../requirements.h"
 #include "../two_four.h"
 
 namespace opsmith::sparse {

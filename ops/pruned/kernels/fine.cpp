@@ -1,6 +1,7 @@
 // Every entry by itself, for a weight whose entries don't gather into blocks.
 #include "../fine.h"
 
+#include "../requirements.h"
 #include "opsmith/sparse/matrix.h"
 
 namespace opsmith::sparse {

@@ -2,6 +2,7 @@
 // weight is never read.
 #include "../band_sums.cuh"
 #include "../estimate.h"
+#include "../requirements.h"
 #include "../two_four.h"
 #include "opsmith/device/launch.h"
 #include "opsmith/device/mma_sync.cuh"

@@ -53,11 +53,11 @@ __global__ void __launch_bounds__(kWarps * 32) spmm_blocks(const __grid_constant
   const Stretch stretch = job.stretches[index];
 #pragma unroll 2
   for (int64_t block = stretch.begin; block < stretch.end; ++block) {
-    Pack<uint32_t, 4> x[4];
+    device::Vector<uint32_t, 4> x[4];
 #pragma unroll
     for (int k = 0; k < 4; ++k)
-      x[k] =
-          reinterpret_cast<Pack<uint32_t, 4>&>(product.x.at<T>(job.columns[block] + 4 * in_quad + k, loaded));
+      x[k] = reinterpret_cast<device::Vector<uint32_t, 4>&>(
+          product.x.at<T>(job.columns[block] + 4 * in_quad + k, loaded));
 #pragma unroll
     for (int mma = 0; mma < kMmas; ++mma) {
       const int32_t* starts = job.starts + (block * kMmas + mma) * kMmaRows + quad;
@@ -67,8 +67,8 @@ __global__ void __launch_bounds__(kWarps * 32) spmm_blocks(const __grid_constant
       for (int n = 0; n < 8; ++n) {
         const uint32_t halves = n % 2 ? 0x7632 : 0x5410;
         device::mma_sync<T>(sums[mma][n], {upper.x, lower.x, upper.y, lower.y},
-                            __byte_perm(x[0].at[n / 2], x[1].at[n / 2], halves),
-                            __byte_perm(x[2].at[n / 2], x[3].at[n / 2], halves));
+                            __byte_perm(x[0].values[n / 2], x[1].values[n / 2], halves),
+                            __byte_perm(x[2].values[n / 2], x[3].values[n / 2], halves));
       }
     }
   }

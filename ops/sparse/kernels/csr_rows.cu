@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "../passes/group.cuh"
+#include "opsmith/device/divisor.h"
 
 namespace opsmith::sparse {
 namespace {
@@ -12,7 +13,7 @@ struct RowsJob {
   Product product;
   StoredEntries entries;
   const Task* tasks;
-  Divisor blocks_per_tile;
+  device::Divisor blocks_per_tile;
   int32_t row_bytes;  ///< between the rows of x
   uint32_t value_bytes;
   int lane_bits;
@@ -92,8 +93,8 @@ __global__ void __maxnreg__(kRegisters) spmm_rows(const __grid_constant__ RowsJo
   const int lanes = 1 << lane_bits;
   const int lane = threadIdx.x & (lanes - 1);
   const int group = threadIdx.x >> lane_bits;
-  const uint32_t tile = job.blocks_per_tile.quotient(blockIdx.x);
-  const uint32_t block = blockIdx.x - tile * job.blocks_per_tile.value;
+  uint32_t block = blockIdx.x;
+  const uint32_t tile = job.blocks_per_tile.take_from(block);
   const uint32_t index = block * (blockDim.x >> lane_bits) + group;
 
   // The format never changes, so it can be read while the previous kernel is finishing.
@@ -127,13 +128,13 @@ __global__ void __maxnreg__(kRegisters) spmm_rows(const __grid_constant__ RowsJo
 #pragma unroll(kLanes ? 8 : 1)
     for (int first = 0; first < lanes && (first == 0 || first < count); first += kUnroll) {
       int32_t columns[kUnroll];
-      Pack<T, kPack> packs[kUnroll][kPacks];
+      device::Vector<T, kPack> packs[kUnroll][kPacks];
 #pragma unroll
       for (int i = 0; i < kUnroll; ++i) {
         columns[i] = __shfl_sync(kWarp, own_column, first + i, lanes);
 #pragma unroll
         for (int pack = 0; pack < kPacks; ++pack)
-          packs[i][pack] = load_row<Pack<T, kPack>>(x[pack], max(columns[i], 0), job.row_bytes);
+          packs[i][pack] = load_row<device::Vector<T, kPack>>(x[pack], max(columns[i], 0), job.row_bytes);
       }
 #pragma unroll
       for (int i = 0; i < kUnroll; ++i) {
@@ -141,7 +142,7 @@ __global__ void __maxnreg__(kRegisters) spmm_rows(const __grid_constant__ RowsJo
         if (columns[i] < 0) continue;  // it read row 0, which is quicker than not reading
 #pragma unroll
         for (int k = 0; k < kPacks * kPack; ++k)
-          totals.add(k, factor * static_cast<A>(packs[i][k / kPack].at[k % kPack]));
+          totals.add(k, factor * static_cast<A>(packs[i][k / kPack].values[k % kPack]));
       }
     }
   }
@@ -167,7 +168,7 @@ void RowsLaunch::run(const Context& context, const Product& product, const Store
   const RowsJob job{.product = product,
                     .entries = entries,
                     .tasks = tasks,
-                    .blocks_per_tile = Divisor(static_cast<uint32_t>(count / schedule.rows_per_block)),
+                    .blocks_per_tile = device::Divisor(count / schedule.rows_per_block),
                     .row_bytes = static_cast<int32_t>(product.x.row_stride * size_of(product.dtype)),
                     .value_bytes = static_cast<uint32_t>(product.value_stride * size_of(product.dtype)),
                     .lane_bits = std::countr_zero<unsigned>(lanes),

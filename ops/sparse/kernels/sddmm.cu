@@ -44,7 +44,7 @@ template <class T, int kPack>
 __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 4 ? 2 : 1)
     sddmm_rows(const __grid_constant__ SddmmJob job) {
   using A = Accumulator<T>;
-  using P = Pack<T, kPack>;
+  using P = device::Vector<T, kPack>;
   const int lanes = 1 << job.lane_bits;
   const int lane = threadIdx.x & (lanes - 1);
   const int group = threadIdx.x >> job.lane_bits;
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 4 ? 2 : 1)
 #pragma unroll
       for (int i = 0; i < kChunk * kPack; ++i)
         dots[i / kPack] +=
-            static_cast<A>(left.at[i % kPack]) * static_cast<A>(rights[i / kPack].at[i % kPack]);
+            static_cast<A>(left.values[i % kPack]) * static_cast<A>(rights[i / kPack].values[i % kPack]);
     }
     const A sum = own_sum(dots, lane, lanes);
     if (writes) __stcs(&job.out.at<T>(walk.at - walk.step, 0), static_cast<T>(earlier + sum));

@@ -1,20 +1,13 @@
 // What the kernels in which a group of lanes walks along a sparse row have in common.
 #pragma once
 
-#include <bit>
-
 #include "opsmith/device/launch.h"
+#include "opsmith/device/vector.h"
 #include "passes.h"
 
 namespace opsmith::sparse {
 
 inline constexpr unsigned kWarp = 0xffffffff;
-
-/// Adjacent elements that one instruction moves.
-template <class T, int kCount>
-struct alignas(sizeof(T) * kCount) Pack {
-  T at[kCount];
-};
 
 // No load here is marked read-only, since the assembler may move such a load above the wait for the kernel
 // before.
@@ -39,19 +32,6 @@ __device__ P load_row(const char* base, uint32_t row, uint32_t row_bytes) {
   memcpy(&pack, bits, sizeof pack);
   return pack;
 }
-
-/// Divides 31-bit numbers with one multiplication.
-struct Divisor {
-  uint32_t value;
-  uint32_t shift;
-  uint32_t factor;
-
-  explicit Divisor(uint32_t value)
-      : value(value),
-        shift(31 + std::bit_width(value - 1)),
-        factor(static_cast<uint32_t>(((uint64_t{1} << shift) + value - 1) / value)) {}
-  __device__ uint32_t quotient(uint32_t dividend) const { return uint64_t{dividend} * factor >> shift; }
-};
 
 /// Reads something that is used once, without taking L1 from the dense rows.
 template <class T>
