@@ -192,6 +192,16 @@ def test_products_are_taken_alone_if_their_fused_form_is_declined(monkeypatch):
     assert (calls(report), report.left) == (["matmul", "matmul"], [])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("precision", "wanted"), [("ieee", ["gated_linear + silu + gate"]), ("tf32", ["matmul", "matmul"])]
+)
+def test_a_gate_is_not_fused_at_the_cost_of_tf32(monkeypatch, precision, wanted):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+    inputs = [torch.randn(512, 512, device="cuda") for _ in range(3)]
+    assert calls(ops.partition_report(lambda x, gate, up: F.silu(x @ gate) * (x @ up), inputs)) == wanted
+
+
 def test_what_we_dont_support_is_left_alone():
     def function(whole, x, mask):
         return whole @ whole, x[mask] @ x

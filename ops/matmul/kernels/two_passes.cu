@@ -1,4 +1,5 @@
-// The training variants as plain layers, on whichever kernel suits those, and then a pass that activates.
+// A gated layer or a training variant as plain layers, on whichever kernel suits those, and then a pass that
+// activates.
 #include "../estimate.h"
 #include "opsmith/device/each.cuh"
 #include "opsmith/device/vector.h"
@@ -51,46 +52,58 @@ class TwoPasses : public Plan {
                   (problem[name].contiguous() && problem[name].alignment == ActivateJob::kBytes),
               name, " isn't contiguous and aligned to 16 bytes");
     }
-    const double moved = static_cast<double>(problem["out"].bytes()) * (gemm.up ? 3 : 2);
-    offers.add({}, problem.device().is_cuda() ? estimate::vendor(problem, gemm, 16) + estimate::pass(moved)
-                                              : Offers::kNoEstimate);
+    if (!problem.device().is_cuda()) return offers.add({}, Offers::kNoEstimate);
+    const int alignment = std::min(gemm.a.row_alignment(), gemm.b.row_alignment());
+    const double layers =
+        estimate::vendor(problem, gemm, alignment) + (gemm.up ? estimate::kLaunchSeconds : 0);
+    offers.add({}, layers + estimate::pass(static_cast<double>(problem["out"].bytes()) * (gemm.up ? 3 : 2)));
   }
 
   TwoPasses(const Problem& problem, Planner& planner) : activation_(activation_of(problem)) {
-    for_each_layer(problem, [&](int which, ArgumentList arguments) {
+    const Layout& out = problem["out"];
+    if (!problem.has("sums")) up_sums_ = planner.reserve(out.bytes());
+    for_each_layer(problem, out, out, [&](int which, ArgumentList arguments) {
       layers_[which] = planner.child("linear", arguments);
     });
   }
 
   void run(const Context& context, const Call& call) const override {
-    for_each_layer(call, [&](int which, ArgumentList arguments) { layers_[which].run(context, arguments); });
     const TensorView& out = call["out"];
-    const ActivateJob job{call["sums"].data, call.has("up_sums") ? call["up_sums"].data : nullptr,
-                          out.data,          activation_,
-                          out.numel(),       ceil_div(out.bytes(), ActivateJob::kBytes)};
+    // A call that doesn't keep its sums has the gate's activated in place.
+    const bool keeps = call.has("sums");
+    const TensorView sums(out, keeps ? call["sums"].data : out.data);
+    void* const kept_up = call.has("up_sums") ? call["up_sums"].data : nullptr;
+    const TensorView up_sums(out, keeps ? kept_up : context.scratch(up_sums_));
+    for_each_layer(call, sums, up_sums,
+                   [&](int which, ArgumentList arguments) { layers_[which].run(context, arguments); });
+    const ActivateJob job{sums.data,   up_sums.data, out.data,
+                          activation_, out.numel(),  ceil_div(out.bytes(), ActivateJob::kBytes)};
     visit_real(out.dtype, [&]<class T>(std::type_identity<T>) { device::for_each_element<T>(context, job); });
   }
 
  private:
   /// With the arguments of `linear`, to plan it or to run it.
   template <class Given, class Use>
-  static void for_each_layer(const Given& given, const Use& use) {
+  static void for_each_layer(const Given& given, const Value& sums, const Value& up_sums, const Use& use) {
     const Value bias = given.has("bias") ? given["bias"] : Value();
     const bool gated = given.has("up_weight");
     use(0, {{"x", given["x"]},
             {"weight", given[gated ? "gate_weight" : "weight"]},
             {"bias", bias},
-            {"out", given["sums"]}});
-    if (gated) use(1, {{"x", given["x"]}, {"weight", given["up_weight"]}, {"out", given["up_sums"]}});
+            {"out", sums}});
+    if (gated) use(1, {{"x", given["x"]}, {"weight", given["up_weight"]}, {"out", up_sums}});
   }
 
   Activation activation_;
   Child layers_[2];
+  Scratch up_sums_;
 };
 
-constexpr const char* kVariants = "_linear_training _gated_linear_training";
-const KernelOf<TwoPasses> on_gpu({.name = "cuda.two_passes", .operators = kVariants});
-const KernelOf<TwoPasses> on_cpu({.name = "cpu", .operators = kVariants, .device = DeviceKind::cpu});
+const KernelOf<TwoPasses> on_gpu({.name = "cuda.two_passes",
+                                  .operators = "gated_linear _linear_training _gated_linear_training"});
+const KernelOf<TwoPasses> on_cpu({.name = "cpu",
+                                  .operators = "_linear_training _gated_linear_training",
+                                  .device = DeviceKind::cpu});
 
 }  // namespace
 }  // namespace opsmith

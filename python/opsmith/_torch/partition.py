@@ -162,9 +162,13 @@ class Partitioner:
 
     def _taken(self, node: Node, name: str, arguments: Arguments, *, is_choice: bool) -> Taken:
         entry, values = registered(name), value(arguments)
+        precision = _precision_of(name, values)
+        if is_choice and precision == "tf32" and "up_weight" in arguments:
+            raise Declined("a gated layer can't use TF32, and its two products can")
+        stated = {"precision": precision} if precision and "precision" in entry.signature.slots else {}
         try:
             with tuning(False):
-                kernel = entry.operator.decide(**placeholders(entry, _with_precision(name, values)))["kernel"]
+                kernel = entry.operator.decide(**placeholders(entry, stated | values))["kernel"]
         except (TypeError, ValueError, core.Unsupported) as error:
             raise Declined(str(error)) from error
         slow = {each.name for each in entry.operator.kernels() if each.baseline and each.device == "cuda"}
@@ -191,17 +195,13 @@ def _objection(node: Node) -> str:
     return operators.objection(node.target, values)
 
 
-def _with_precision(name: str, values: Arguments) -> Arguments:
-    """The engine reads PyTorch's setting for PyTorch's tensors, but it is asked about placeholders."""
+def _precision_of(name: str, values: Arguments) -> str | None:
+    """PyTorch's setting, if one applies. The engine reads it for PyTorch's tensors, not for placeholders."""
     first = next(value for value in values.values() if isinstance(value, torch.Tensor))
-    if (
-        "precision" not in registered(name).signature.slots
-        or not first.is_cuda
-        or first.dtype != torch.float32
-    ):
-        return values
+    if not first.is_cuda or first.dtype != torch.float32:
+        return None
     setting = torch._C._get_fp32_precision_getter("cuda", "conv" if name.startswith("conv") else "matmul")
-    return {"precision": "tf32" if setting == "tf32" else "highest", **values}
+    return "tf32" if setting == "tf32" else "highest"
 
 
 def _module_of(node: Node) -> str:
