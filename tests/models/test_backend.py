@@ -88,7 +88,8 @@ def test_what_follows_a_product_joins_it(device, dtype):
 def test_activations_and_gates_stay_fused_in_training(device, dtype):
     def block(x, w, v, b):
         x = gpt2_gelu(F.linear(x, w, b))
-        x = F.gelu(x @ v + b)
+        x = F.gelu(F.linear(x, v, b))
+        x = F.gelu(x @ v + b)  # backward is given this product without its bias, which no variant stores
         return F.linear(F.silu(F.linear(x, w)) * F.linear(x, v), w)
 
     def step(function, dtype):
@@ -103,8 +104,8 @@ def test_activations_and_gates_stay_fused_in_training(device, dtype):
         PartitionReport(),
     )
     results = step(rewritten(block, report), dtype), step(block, dtype), step(block, torch.float64)
-    forward = ["linear + bias + gelu_tanh", "linear + bias + gelu", "gated_linear + silu + gate", "matmul"]
-    assert calls(report)[:4] == forward
+    fused = ["linear + bias + gelu_tanh", "linear + bias + gelu"]
+    assert calls(report)[:5] == [*fused, "matmul", "gated_linear + silu + gate", "matmul"]
     for ours, eager, truth in zip(*results, strict=True):
         assert (ours - truth).norm() <= 2 * (eager - truth).norm() + 4 * torch.finfo(
             torch.float32

@@ -165,7 +165,8 @@ def test_the_decompositions(device):
     mask = torch.zeros(64, 96, dtype=torch.bool)
     mask[:32, 32:64] = mask[32:, :32] = mask[5, 70] = mask[40, 95] = True
     single, blocks = notes_of(device, mask, f"{tensor_cores}.blocks:height=32,least=64")
-    assert single.startswith("2 single entries") and blocks == "2048 entries in 2 blocks of 32x32"
+    assert single.startswith("2 single entries")
+    assert blocks == "2048 entries in 2 blocks of 32x32, packed at each call"
     dense = notes_of(device, mask, f"{device}.dense:drop_columns=1")
     assert dense == ("a dense weight of 64x72 is written at each call",)
 

@@ -1,6 +1,7 @@
 // Which tilings are worth offering.
 #include <algorithm>
 #include <ranges>
+#include <utility>
 #include <vector>
 
 #include "cost.h"
@@ -108,7 +109,8 @@ void HopperPlan::offer(const Problem& problem, Offers& offers, HopperKernels ker
     const Schedule schedule(product, tiling, problem.gpu());
     for (const int band : {1, 2, 4}) {
       tiling.band = band;
-      if (schedule.waves > 1 && schedule.scheduler.tiles_m > 2 * band) offers.add(tiling.config(), seconds);
+      if (schedule.waves > 1 && std::cmp_greater(schedule.scheduler.tiles_m, 2 * band))
+        offers.add(tiling.config(), seconds);
     }
   }
 }
