@@ -10,11 +10,13 @@ import json
 import statistics
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from turns import measure_all
 from whole_models import image_model, median_milliseconds, start
 
 import opsmith
@@ -117,15 +119,11 @@ def errors_of(results: list[Tensor], truths: list[Tensor]) -> list[float]:
     return [float(part.norm()) for part in (distances[:1], distances[1:]) if len(part)]
 
 
-def prepare(
-    name: str, training: bool, device: str, small: bool, tune: bool
-) -> tuple[dict[str, Callable[[], Any]], dict[str, list[float]]]:
-    """Each contender's step, compiled and warm, and its errors."""
+def prepare(name: str, kind: str, device: str, options: argparse.Namespace) -> Callable[[], Row]:
     torch.manual_seed(0)
-    torch.compiler.reset()
-    torch.backends.cudnn.benchmark = False  # nothing is timed yet
+    training = kind == "training"
     with torch.device(device):
-        model, x = MODELS[name](small)
+        model, x = MODELS[name](options.small)
     model, x = model.bfloat16().train(training), x.bfloat16() if x.is_floating_point() else x
     exact, exact_x = copy.deepcopy(model).float(), x.float() if x.is_floating_point() else x
     with torch.no_grad():
@@ -133,13 +131,16 @@ def prepare(
     truths = step_of(exact, "eager", exact_x, seed_grad)()
     del exact
     torch.backends.cudnn.benchmark = True
-    steps = {backend: step_of(model, backend, x, seed_grad) for backend in CONTENDERS}
-    with opsmith.tuning(tune):
+    steps: dict[str, Callable[[], Any]] = {
+        backend: step_of(model, backend, x, seed_grad) for backend in CONTENDERS
+    }
+    with opsmith.tuning(options.tune):
         errors = {backend: errors_of(step(), truths) for backend, step in steps.items()}
-    return steps, {
+    relative = {
         backend: [error / eager for error, eager in zip(found, errors["eager"], strict=True)]
         for backend, found in errors.items()
     }
+    return lambda: Row(name, kind, median_milliseconds(steps, options.rounds, device), relative)
 
 
 def main() -> None:
@@ -154,15 +155,15 @@ def main() -> None:
     print("| Model | Step | Eager, ms | Inductor | Opsmith | Speed over Inductor | over eager ", end="")
     print("| Error over eager's | Inductor's |\n" + "|---" * 9 + "|")
     rows: list[Row] = []
-    for step in options.step or ["forward", "training"]:
-        for name in options.models or MODELS:
-            steps, errors = prepare(name, step == "training", device, options.small, options.tune)
-            rows.append(Row(name, step, median_milliseconds(steps, options.rounds, device), errors))
-            print(rows[-1], flush=True)
-            del steps
-            if options.json:
-                record = {"version": 1, "machine": machine, "torch": torch.__version__, "tuned": options.tune}
-                options.json.write_text(json.dumps(record | {"rows": list(map(asdict, rows))}, indent=1))
+    kinds, names = options.step or ["forward", "training"], options.models or MODELS
+    for row in measure_all(
+        [partial(prepare, name, kind, device, options) for kind in kinds for name in names]
+    ):
+        rows.append(row)
+        print(row, flush=True)
+        if options.json:
+            record = {"version": 1, "machine": machine, "torch": torch.__version__, "tuned": options.tune}
+            options.json.write_text(json.dumps(record | {"rows": list(map(asdict, rows))}, indent=1))
     for step in dict.fromkeys(row.step for row in rows):
         speed = statistics.geometric_mean(row.speed_over("inductor") for row in rows if row.step == step)
         print(f"\n{step}: {speed:.3f}× plain torch.compile's speed, as a geometric mean", end="")

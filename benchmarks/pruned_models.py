@@ -9,11 +9,13 @@ import copy
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from turns import measure_all
 from whole_models import image_model, median_milliseconds, start
 
 import opsmith
@@ -120,9 +122,9 @@ def prune(model: nn.Module, pruning: str) -> dict[str, Attribute]:
 
 
 @torch.no_grad()
-def measure(name: str, pruning: str, device: str, options: argparse.Namespace) -> Row:
+def prepare(name: str, pruning: str, device: str, options: argparse.Namespace) -> Callable[[], Row]:
     torch.manual_seed(0)
-    torch.compiler.reset()
+    torch.backends.cudnn.benchmark = True
     with torch.device(device):
         model, x = MODELS[name](options.small)
     for parameter_name, parameter in model.named_parameters():
@@ -147,7 +149,9 @@ def measure(name: str, pruning: str, device: str, options: argparse.Namespace) -
     }
     for step in steps.values():
         step()
-    return Row(name, pruning, kept, median_milliseconds(steps, options.rounds, device), error)
+    return torch.no_grad()(
+        lambda: Row(name, pruning, kept, median_milliseconds(steps, options.rounds, device), error)
+    )
 
 
 def main() -> None:
@@ -156,7 +160,6 @@ def main() -> None:
     )
     parser.add_argument("--pruning", choices=PRUNINGS, action="append")
     options, device, machine = start(parser, MODELS)
-    torch.backends.cudnn.benchmark = True
 
     prunings = options.pruning or list(PRUNINGS)
     print(f"{machine}, PyTorch {torch.__version__}. The weights are random, and nothing is trained.\n")
@@ -167,13 +170,15 @@ def main() -> None:
         + "|"
     )
     rows: list[Row] = []
-    for name in options.models or MODELS:
-        for pruning in prunings:
-            rows.append(measure(name, pruning, device, options))
-            print(rows[-1], flush=True)
-            if options.json:
-                record = {"version": 1, "machine": machine, "torch": torch.__version__}
-                options.json.write_text(json.dumps(record | {"rows": list(map(asdict, rows))}, indent=1))
+    names = options.models or MODELS
+    for row in measure_all(
+        [partial(prepare, name, kind, device, options) for name in names for kind in prunings]
+    ):
+        rows.append(row)
+        print(row, flush=True)
+        if options.json:
+            record = {"version": 1, "machine": machine, "torch": torch.__version__}
+            options.json.write_text(json.dumps(record | {"rows": list(map(asdict, rows))}, indent=1))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+# Runs in float32 are the truth. Each case's process imports this.
+torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
+
 
 def start(parser: argparse.ArgumentParser, models: Collection[str]) -> tuple[argparse.Namespace, str, str]:
     """Reads the command line, with the common options. It also gives the device and its name."""
@@ -21,7 +24,6 @@ def start(parser: argparse.ArgumentParser, models: Collection[str]) -> tuple[arg
     options = parser.parse_args()
     if unknown := set(options.models) - set(models):
         parser.error(f"{min(unknown)} is not one of {', '.join(models)}")
-    torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
     if torch.cuda.is_available():
         return options, "cuda", torch.cuda.get_device_name()
     if not options.small:
@@ -46,6 +48,8 @@ def median_milliseconds(steps: dict[str, Callable[[], object]], rounds: int, dev
     """In shuffled turns, since the card's speed depends on what ran before."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     calls, times = 3, {name: list[float]() for name in steps}
+    for step in steps.values():
+        step()
     for _ in range(rounds):
         for name in random.sample(list(steps), len(steps)):
             wait()
