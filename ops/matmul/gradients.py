@@ -107,6 +107,21 @@ def of_gated_training_layer(
     return found
 
 
+def of_gated_layer(
+    grad: Tensor,
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    needs: Collection[str],
+    activation: str = "silu",
+) -> Gradients:
+    """For a call that named its kernel. That kept no sums, so they are computed again."""
+    sums, up_sums = opsmith.linear(x, gate_weight), opsmith.linear(x, up_weight)
+    return of_gated_training_layer(
+        (grad, None, None), x, gate_weight, up_weight, sums, up_sums, needs, activation
+    )
+
+
 def _total(like: Tensor, *parts: Tensor | None) -> Tensor:
     """The kept sums have gradients of their own only in a second derivative."""
     given = [part for part in parts if part is not None]

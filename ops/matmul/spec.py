@@ -58,6 +58,7 @@ gated_linear = Spec(
     reference.gated_layer,
     list(cases.gated_cases()),
     FLOATS,
+    backward=gradients.of_gated_layer,
     error_scale=reference.gated_scale,
     finite=("up_weight",),  # an infinity times a gate within a rounding of 0 may be NaN or infinite
     from_sizes=lambda m, k, n: gated(m, k, n),

@@ -165,3 +165,17 @@ def test_a_gradient_is_never_lost_silently(powers, powers_folder):
     )
     with pytest.raises(TypeError, match="must return a dict"):
         powers(x)[0].sum().backward()
+
+
+def test_a_gated_layer_that_names_its_kernel_stays_one_call(device):
+    """`linear` needn't have a kernel of that name."""
+    kernel = "cpu" if device == "cpu" else "cuda.two_passes"
+    shapes = (2, 3, 4), (5, 4), (5, 4)
+    inputs = [torch.randn(shape, device=device, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+    def layer(*inputs):
+        return ops.gated_linear(*inputs, activation="gelu", kernel=kernel)
+
+    assert layer(*inputs).grad_fn.call.entry.name == "gated_linear"
+    assert torch.autograd.gradcheck(layer, inputs)
+    assert torch.autograd.gradgradcheck(layer, inputs)

@@ -16,9 +16,8 @@ from opsmith._check.trial import Outcome, finding_for
 from opsmith._check.workbench import Workbench, as_list
 from opsmith._native import core
 from opsmith._random import fill
-from opsmith._torch.autograd import NoGradient
+from opsmith._torch.autograd import NoGradient, backward_of
 from opsmith._torch.library import registered
-from opsmith._torch.training import has_gradient
 from opsmith.spec import Case
 
 Tensors = dict[str, Tensor]
@@ -108,7 +107,7 @@ class _Comparison:
     def _recorded(self, leaves: Tensors) -> list[Tensor]:
         """The subject's outputs, or none if it makes no claim to have gradients."""
         if isinstance(self._subject, KernelSubject):
-            return self._call(leaves) if has_gradient(registered(self._subject.operator)) else []
+            return self._call(leaves) if backward_of(registered(self._subject.operator)) else []
         try:
             outputs = self._call(leaves)
         except Exception:  # it has passed without gradients, so it is those that it refuses

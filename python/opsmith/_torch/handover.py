@@ -11,6 +11,7 @@ from torch._C._functorch import TransformType, get_interpreter_stack, is_functor
 from torch.autograd import forward_ad
 
 from opsmith._native import core
+from opsmith._torch.autograd import backward_of
 from opsmith._torch.library import Registered, is_misaligned, registered
 from opsmith._torch.signature import Arguments, Signature
 from opsmith._torch.sparse import slots_of
@@ -52,7 +53,7 @@ def take(operator: core.Operator, args: tuple[Any, ...], kwargs: dict[str, Any] 
         # Autograd alone needs no dispatcher, and torch.func needs it to come first.
         if plain and with_gradient:
             return _training().record(entry, signature.canonical(arguments), Registered.run)
-        if _in_functional_gradient() and (with_gradient or _training().has_gradient(entry)):
+        if _in_functional_gradient() and (with_gradient or backward_of(entry)):
             return _training().record(entry, signature.canonical(arguments), Registered.__call__)
     if plain and not with_gradient:
         return entry.run(arguments | outputs) if any(map(is_misaligned, inputs.values())) else NotImplemented

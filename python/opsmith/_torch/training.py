@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opsmith._epilogue import ACTIVATIONS
-from opsmith._torch.autograd import Run, Slope, backward_of, record_call
+from opsmith._torch.autograd import Run, Slope, record_call
 from opsmith._torch.library import VARIANTS, Registered, registered
 from opsmith._torch.shapes import describe
 from opsmith._torch.signature import Arguments
@@ -23,14 +23,10 @@ _SLOPES: dict[str, Slope] = {
 }
 
 
-def has_gradient(entry: Registered) -> bool:
-    return _is_gated(entry) or backward_of(entry) is not None
-
-
 def record(entry: Registered, arguments: Arguments, run: Run) -> Any:
     """Runs a call that needs a gradient."""
-    if _is_gated(entry):
-        return (_by_variant if _has_variant(entry, arguments) else _gated)(entry, arguments, run)
+    if entry.built_in and entry.name == "gated_linear":
+        return (_by_variant if _has_variant(entry, arguments) else record_call)(entry, arguments, run)
     if not entry.built_in or "activation" not in arguments or entry.name in VARIANTS.values():
         return record_call(entry, arguments, run)
     activate, residual = _activation(entry, arguments), arguments.get("residual")
@@ -49,10 +45,6 @@ def record(entry: Registered, arguments: Arguments, run: Run) -> Any:
     return activate(before) if residual is None else activate(before) + residual
 
 
-def _is_gated(entry: Registered) -> bool:
-    return entry.built_in and entry.name == "gated_linear"
-
-
 def _has_variant(entry: Registered, arguments: Arguments) -> bool:
     """A kernel that is asked for by name serves the ordinary operator."""
     return entry.name in VARIANTS and not arguments.keys() & {"kernel", "out_dtype"}
@@ -65,17 +57,6 @@ def _by_variant(entry: Registered, arguments: Arguments, run: Run) -> Tensor:
     except (TypeError, ValueError):
         describe(entry, arguments)  # to have the error name the operator that was called
         raise
-    return result
-
-
-def _gated(entry: Registered, arguments: Arguments, run: Run) -> Tensor:
-    activate = _activation(entry, {"activation": "silu"} | arguments)
-    x, weights = arguments["x"], (arguments["gate_weight"], arguments["up_weight"])
-    if not _alike(*weights) or not x.is_floating_point():
-        describe(entry, arguments)
-    shared = {name: arguments[name] for name in ("x", "kernel") if name in arguments}
-    gate, up = (record_call(registered("linear"), shared | {"weight": weight}, run) for weight in weights)
-    result: Tensor = activate(gate) * up
     return result
 
 
