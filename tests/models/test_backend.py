@@ -9,6 +9,7 @@ from torch import nn
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 
 import opsmith as ops
@@ -243,3 +244,23 @@ def test_code_that_reads_storage_sees_the_original_layout():
     inputs, report = (torch.randn(2, 3, 8, 8), torch.randn(4, 3, 3, 3)), PartitionReport()
     torch.testing.assert_close(rewritten(function, report)(*inputs), function(*inputs))
     assert calls(report) == ["conv + relu"]
+
+
+def test_generated_code_calls_the_engine_itself_and_rounds_as_eager_does(device):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.branch = nn.Sequential(nn.Conv2d(32, 32, 1, bias=False), nn.BatchNorm2d(32))
+
+        def forward(self, x):
+            return torch.relu(self.branch(x) + x)
+
+    torch.manual_seed(0)
+    model = nn.Sequential(*(Block() for _ in range(12))).to(device, torch.bfloat16).eval()
+    x = torch.randn(4, 32, 16, 16).to(device, torch.bfloat16)
+    with torch.no_grad():
+        ours, (code,) = run_and_get_code(torch.compile(model, backend="opsmith"), x)
+        eager, truth = model(x), model.double()(x.double())
+    assert code.count("extern_kernels.opsmith.conv(") == 12
+    # Inductor's code for the CPU leaves out the roundings that it is asked for.
+    assert (ours - truth).norm() < (2 if device == "cpu" else 1.1) * (eager - truth).norm()

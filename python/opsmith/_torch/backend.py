@@ -21,7 +21,7 @@ from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule
 
 from opsmith._reports import PartitionReport
-from opsmith._torch import inheritance
+from opsmith._torch import direct_calls, inheritance
 from opsmith._torch.partition import Partitioner
 
 
@@ -30,8 +30,8 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """The entry point. `mode` and `options` are Inductor's."""
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
-    theirs = inductor.config.get("post_grad_custom_pre_pass", inductor_config.post_grad_custom_pre_pass)
-    inductor.config["post_grad_custom_pre_pass"] = _Pass(theirs)
+    for hook, ours in _HOOKS.items():
+        inductor.config[hook] = ours(inductor.config.get(hook, getattr(inductor_config, hook)))
     compiled = inductor(graph, inputs)
 
     @functools.wraps(compiled)
@@ -47,21 +47,33 @@ def compile_graph(
 
 
 class _Pass(CustomGraphPass):
-    """Inductor calls it on each forward and backward graph, once it has chosen what to save between them."""
+    """One of ours, after the one that the user gave Inductor for the same place."""
 
-    def __init__(self, earlier: Callable[[Graph], None] | None) -> None:
+    def __init__(self, earlier: Callable[[Any], Any] | None) -> None:
         self._earlier = earlier
-
-    def __call__(self, graph: Graph) -> None:
-        if self._earlier:
-            self._earlier(graph)
-        _partition(graph, PartitionReport())
 
     def uuid(self) -> object:
         """Part of the key of Inductor's caches. None turns them off."""
         theirs = getattr(self._earlier, "uuid", lambda: None)() if self._earlier else ""
         sources = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
         return None if theirs is None else (get_hash_for_files(sources), theirs)
+
+
+class _Partition(_Pass):
+    """Inductor calls it on each forward and backward graph, once it has chosen what to save between them."""
+
+    def __call__(self, graph: Graph) -> None:
+        if self._earlier:
+            self._earlier(graph)
+        _partition(graph, PartitionReport())
+
+
+class _DirectCalls(_Pass):
+    def __call__(self, steps: Any) -> Any:
+        return direct_calls.shorten(self._earlier(steps) if self._earlier else steps)
+
+
+_HOOKS = {"post_grad_custom_pre_pass": _Partition, "_pre_fusion_custom_pass": _DirectCalls}
 
 
 def _partition(graph: Graph, report: PartitionReport, *, backward: bool = False) -> None:

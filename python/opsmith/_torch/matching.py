@@ -31,6 +31,8 @@ class Match:
     epilogue: Arguments = field(default_factory=dict)
     #: The nodes of the sums, and of a gate's second sums, that the graph returns too, as for a backward pass.
     kept: tuple[tuple[Node, ...], ...] = ()
+    #: The nodes after these that could have joined, but are left to Inductor.
+    left: tuple[Node, ...] = ()
 
     @property
     def last(self) -> Node:
@@ -81,7 +83,8 @@ class _Matcher:
         user: Any = self._sole_user(best.last)
         if self._is_convolution and user and torch.Tag.pointwise in getattr(user.target, "tags", ()):
             # Inductor must make a pass over the result anyway, in which these two cost less than here.
-            return next(x for x in reversed(self._settled) if not x.scales and "residual" not in x.epilogue)
+            short = next(x for x in reversed(self._settled) if not x.scales and "residual" not in x.epilogue)
+            return replace(short, left=best.nodes[len(short.nodes) :])
         return best
 
     def _with_kept(self, match: Match) -> Match:

@@ -100,6 +100,10 @@ class Partitioner:
                 self._take(Match(root, {}, (root,)))  # a product may have a good kernel without its epilogue
             return
         self._report.taken += taken
+        # A sum of two 16-bit values is often a tie. Unless its terms are rounded first, as in eager PyTorch,
+        # a scale just under 1, which is a new normalisation's, would break every such tie downward.
+        for node in match.left:
+            node.meta["low_precision_pointwise_barrier"] = True
         for old, new in results.items():
             self._replaced[old] = self._layouts.replace(old, new, build)
         for node in reversed(dict.fromkeys([*match.nodes, *results])):
