@@ -6,9 +6,6 @@
 namespace opsmith::sparse {
 namespace {
 
-/// A block costs about as much as a sixteenth of its elements do as single entries.
-constexpr int kBreakEven = 16;
-
 const TileCount& count_of(const Problem& problem, const Context& context, Cut cut) {
   return TileCount::of(context, problem.prepared<Pattern>("W"), cut);
 }

@@ -9,6 +9,9 @@ namespace opsmith::sparse {
 /// All of such a plan but the kernel that multiplies the blocks.
 class BlockPlan : public Plan {
  public:
+  /// A block costs about as much as a sixteenth of its elements do as single entries.
+  static constexpr int kBreakEven = 16;
+
   /// Whether the kernel can also read the weight's own values, which will do if every block is full.
   enum class Reads : uint8_t { packed, in_place };
 

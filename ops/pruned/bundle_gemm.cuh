@@ -16,14 +16,13 @@ namespace opsmith::sparse {
 
 inline constexpr int kSlabRows = 256;
 inline constexpr int kProducerThreads = 128;
+inline constexpr auto kNoHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
 struct BundleJob {
   TurnedOutput out;  ///< whose `call.b` has the weight's values
   BundlesView bundles;
   BandDeal deal;
   int stages;
-  /// A cluster's blocks take one bundle through different slabs together, so L2 merges their reads of it.
-  int cluster;
 };
 
 /// Of a step `side` columns wide: the bundle's values, and then the slab's part of x.
@@ -38,20 +37,13 @@ struct BundleGemm {
 
   struct Header {
     device::Pipeline<device::kMaxStages> ring;
-    int halves[device::kMaxStages];
+    /// With every 32nd step come those of the 32 in which each half has work, as bits.
+    uint32_t busy[device::kMaxStages][2];
   };
 
   const BundleJob& job;
   Header& header;
   char* stages;
-
-  template <class Visit>
-  __device__ void for_each_piece(const Visit& visit) const {
-    job.deal.for_each(job.bundles, blockIdx.x / job.cluster, [&](Band bundle) {
-      bundle.group = bundle.group * job.cluster + blockIdx.x % job.cluster;
-      if (bundle.group * kSlabRows < job.out.call.m) visit(bundle);
-    });
-  }
 
   __device__ void fetch_values(char* stage, int source, int pitch) const {
     constexpr int kRowsAtOnce = 32 / Values::kChunks;
@@ -72,28 +64,29 @@ struct BundleGemm {
     const int quarter = threadIdx.x / 32;
     device::RingPosition position;
     device::await_previous_kernel();
-    for_each_piece([&](const Band& bundle) {
+    job.deal.for_each(job.bundles, blockIdx.x, [&](const Band& bundle) {
       typename Inputs::Reader reader(inputs, bundle);
       const int pitch = job.bundles.quarters[4 * bundle.index + quarter].pitch;
-      int lefts = 0, all_halves = 0, sources = 0;  // a lane has each of 32 steps
+      int lefts = 0, sources = 0;  // a lane has each of 32 steps
+      uint32_t busy[2] = {};
 #pragma unroll 1
       for (int i = 0; i < bundle.count; ++i, position.advance(job.stages)) {
         if (i % 32 == 0) {
           const auto& step =
               job.bundles.steps[bundle.first + min(i + static_cast<int>(threadIdx.x % 32), bundle.count - 1)];
-          lefts = step.left, all_halves = step.halves, sources = step.sources[quarter];
+          lefts = step.left, sources = step.sources[quarter];
+          busy[0] = __ballot_sync(~0u, step.halves & 1), busy[1] = __ballot_sync(~0u, step.halves & 2);
         }
         const int left = __shfl_sync(~0u, lefts, i % 32);
-        const int halves = __shfl_sync(~0u, all_halves, i % 32);
         const int source = __shfl_sync(~0u, sources, i % 32);
         char* stage = stages + position.stage * kStageBytes;
         header.ring.wait_until_empty(position);
         if (threadIdx.x == 0) {
-          header.halves[position.stage] = halves;
-          header.ring.expect(position, Inputs::kByCopyEngine ? kStageBytes - Values::kBytes : 0);
+          if (i % 32 == 0) header.busy[position.stage][0] = busy[0], header.busy[position.stage][1] = busy[1];
+          header.ring.expect(position, left == kGathered ? 0 : kStageBytes - Values::kBytes);
         }
         reader.fetch(left, stage + Values::kBytes, header.ring.arrival_barrier(position));
-        if (halves >> quarter / 2 & 1) fetch_values(stage, source, pitch);
+        if ((quarter < 2 ? busy[0] : busy[1]) >> i % 32 & 1) fetch_values(stage, source, pitch);
         header.ring.arrive_after_copies(position);
       }
     });
@@ -110,7 +103,7 @@ struct BundleGemm {
     const int thread = threadIdx.x - kProducerThreads;
     TurnedEpilogue<Sums, kSide> epilogue(job.out, stages + job.stages * kStageBytes, thread);
     device::await_previous_kernel();
-    for_each_piece([&](const Band& bundle) {
+    job.deal.for_each(job.bundles, blockIdx.x, [&](const Band& bundle) {
       epilogue.begin(
           job.bundles.quarters[4 * bundle.index + thread / (2 * kSide) * kSide / kQuarterUnits].top,
           bundle.group * kSlabRows);
@@ -118,10 +111,12 @@ struct BundleGemm {
       const auto multiply_as = [&]<class T>(T) {
         using Mma = device::Wgmma<T, T, float, kSlabRows, device::Major::K, Inputs::kMajor, kSide * 2>;
         const Mma mma(reader);
+        uint32_t busy = 0;
 #pragma unroll 1
-        for (int left = bundle.count; left > 0; --left) {
+        for (int i = 0; i < bundle.count; ++i, busy >>= 1) {
           const int stage = reader.acquire();
-          if (__any_sync(~0u, header.halves[stage] >> half & 1)) {
+          if (i % 32 == 0) busy = __shfl_sync(~0u, header.busy[stage][half], 0);
+          if (busy & 1) {
             cutlass::arch::fence_view_async_shared();  // WGMMA reads by another proxy than cp.async wrote
             Mma::fence(sums.values[0]);
             cute::warpgroup_arrive();
@@ -166,20 +161,17 @@ class BundleLaunch {
  public:
   using Kernel = void (*)(BundleJob, Inputs);
 
-  /// Offers `config` with each size of cluster. `others` is the time of the plan's other steps.
-  static void offer(const Problem& problem, Offers& offers, const Config& config, const Bundling& bundling,
-                    int64_t tiles, double others) {
+  static double seconds(const Problem& problem, const Bundling& bundling) {
     const int64_t slabs = ceil_div(Gemm(problem).m, kSlabRows);
-    for (const int cluster : {2, 1}) {
-      if (slabs < cluster) continue;
-      const double of_x = static_cast<double>(bundling.steps.size()) * kSlabRows * bundling.cut.width * 2;
-      const double of_values = static_cast<double>(tiles * bundling.cut.area()) * 2 / cluster;
-      const double fetched = static_cast<double>(round_up(slabs, cluster)) * (of_x + of_values);
-      Config whole = config;
-      whole.add("cluster", cluster);
-      offers.add(whole,
-                 others + estimate::through_l2(problem, fetched, slabs * std::ssize(bundling.lengths())));
+    const Cut cut = bundling.cut;
+    double rows = 0;
+    for (const Bundling::Step& step : bundling.steps) {
+      // L2 gives less for gathered columns, and for rows of half a line.
+      rows += kSlabRows * (step.left == kGathered ? 1.3 : cut.width < 64 ? 1.2 : 1);
+      for (const int32_t tile : step.tiles) rows += tile < 0 ? 0 : cut.height;
     }
+    return estimate::through_l2(problem, rows * static_cast<double>(slabs * cut.width * 2),
+                                slabs * std::ssize(bundling.lengths()));
   }
 
   BundleLaunch(Planner& planner, const Gemm& gemm, const Bundling& bundling, Kernel kernel)
@@ -188,14 +180,10 @@ class BundleLaunch {
     const Gpu& gpu = planner.context().gpu();
     const int side = bundling.cut.width;
     const int stage_bytes = bundle_stage_bytes(side);
-    const auto cluster = static_cast<int>(planner.config()["cluster"]);
-    require(cluster == 1 || cluster == 2, "it has no cluster of ", cluster);
-    fixed_.cluster = cluster;
     fixed_.stages = std::min((gpu.shared_memory_per_block - kBesideStages) / stage_bytes, device::kMaxStages);
-    fixed_.deal = BandDeal::fairest(bundling.lengths(), ceil_div(gemm.m, kSlabRows * cluster),
-                                    gpu.multiprocessors / cluster, 192.0 / side);
-    grid_ = {int64_t{fixed_.deal.blocks} * cluster, device::kHopperThreads,
-             kBesideStages + fixed_.stages * stage_bytes, cluster};
+    fixed_.deal =
+        BandDeal::fairest(bundling.lengths(), ceil_div(gemm.m, kSlabRows), gpu.multiprocessors, 192.0 / side);
+    grid_ = {fixed_.deal.blocks, device::kHopperThreads, kBesideStages + fixed_.stages * stage_bytes};
     planner.uses_tensor_cores();
     device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel));
   }

@@ -1,7 +1,6 @@
 #include "bundles.h"
 
 #include <algorithm>
-#include <numeric>
 #include <span>
 
 namespace opsmith::sparse {
@@ -98,15 +97,25 @@ const Bundling& Bundling::of(const Context& context, const Pattern& pattern, Cut
   });
 }
 
-Bundling Bundling::in_order(TileCount count, Cut cut) {
-  std::iota(count.lefts.begin(), count.lefts.end(), 0);
-  const std::vector<Group> alone = each_alone(count);
-  const size_t together = kBundleUnits / cut.height;
-  std::vector<Group> groups(ceil_div(std::ssize(alone), static_cast<int64_t>(together)));
-  for (size_t band = 0; band < groups.size() * together; ++band)
-    groups[band / together] =
-        joined(std::move(groups[band / together]), band < alone.size() ? alone[band] : Group{{-1}, {}});
-  return from_groups(groups, count, cut);
+Bundling Bundling::followed_by(const TileCount& gathered, int32_t first) const {
+  Bundling whole;
+  whole.cut = cut;
+  whole.bands = bands;
+  const int slots = kBundleUnits / cut.height;
+  for (size_t bundle = 0; bundle + 1 < offsets.size(); ++bundle) {
+    whole.steps.insert(whole.steps.end(), steps.begin() + offsets[bundle],
+                       steps.begin() + offsets[bundle + 1]);
+    for (int turn = 0; turn < gathered.lengths.front() * slots; ++turn) {
+      const int32_t band = bands[bundle * slots + turn % slots];
+      if (band < 0) continue;
+      const int32_t tile = gathered.offsets[band] + turn / slots;
+      if (tile >= gathered.offsets[band + 1] || gathered.lefts[tile] < 0) continue;
+      whole.steps.push_back({kGathered, {-1, -1, -1, -1}});
+      whole.steps.back().tiles[turn % slots] = first + tile;
+    }
+    whole.offsets.push_back(static_cast<int32_t>(whole.steps.size()));
+  }
+  return whole;
 }
 
 Indices Bundling::lengths() const {

@@ -9,12 +9,12 @@ namespace opsmith::sparse {
 
 inline constexpr int kBundleUnits = 128;
 inline constexpr int kQuarterUnits = kBundleUnits / 4;
+/// In place of a step's first column, if its columns aren't adjacent.
+inline constexpr int32_t kGathered = -1;
 
 /// Which bands go together, and the steps that result.
 struct Bundling : Prepared::Format {
   static const Bundling& of(const Context& context, const Pattern& pattern, Cut cut);
-  /// Each tile takes a step of its own, in the tiles' order.
-  static Bundling in_order(TileCount count, Cut cut);
 
   struct Step {
     int32_t left;
@@ -26,6 +26,9 @@ struct Bundling : Prepared::Format {
   Indices offsets{0};  ///< where each bundle's steps begin
   std::vector<Step> steps;
 
+  /// With a further step for each of these tiles, whose numbers begin at `first`. A bundle's bands take
+  /// turns.
+  Bundling followed_by(const TileCount& gathered, int32_t first) const;
   /// The steps in each bundle, most first.
   Indices lengths() const;
 };

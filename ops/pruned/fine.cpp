@@ -35,20 +35,23 @@ class Slices : public Prepared::Format {
           const int unit = group[first + line];
           for (int32_t i = 0; i < length(unit); ++i) {
             const int64_t slot = ((begin + i / 2) * height + line) * 2 + i % 2;
-            places[slot] = TermPair::vector_of(entries.indices[entries.indptr[top + unit] + i], 32 / height);
+            places[slot] = TermPair::byte_of(entries.indices[entries.indptr[top + unit] + i], 32 / height);
             positions[slot] = entries.positions[entries.indptr[top + unit] + i];
           }
           places[((end - 1) * height + line) * 2] |= TermPair::kLast | unit << 24;
         }
       }
-      end = add_steps(round_up(end, kStepsAhead) - end);
       require(end < kLargestCount, "it has too many entries");
       offsets.push_back(static_cast<int32_t>(end));
     }
+    add_steps(kRingPairs / height);
+    std::vector<SlicesView::Group> sorted;
+    for (const int32_t group : longest_first(offsets))
+      sorted.push_back({group, offsets[group], offsets[group + 1] - offsets[group]});
     view = {.height = height,
             .groups = static_cast<int32_t>(groups),
             .slots = std::ssize(places),
-            .offsets = arrays_.hold(offsets, device),
+            .longest_first = arrays_.hold(sorted, device),
             .places = arrays_.hold(places, device),
             .positions = arrays_.hold(positions, device)};
     this->entries = std::ssize(entries.indices);
@@ -74,14 +77,15 @@ const Slices& slices_of(const Context& context, const Pattern& pattern, FinePass
 void multiply_on_host(const GemmCall& call, const SlicesView& slices, const TermPair* pairs) {
   for (int64_t row = 0; row < call.m; ++row) {
     for (int64_t line = 0; line < int64_t{slices.groups} * slices.height; ++line) {
-      const int64_t group = line / slices.height;
+      const auto [group, first, steps] = slices.longest_first[line / slices.height];
       float sum = 0;
-      for (int64_t step = slices.offsets[group]; step < slices.offsets[group + 1]; ++step) {
+      for (int64_t step = first; step < first + steps; ++step) {
         const TermPair& pair = pairs[step * slices.height + line % slices.height];
         for (const auto [place, value] : pair.terms)
-          sum += value * call.a.load<float>({}, row, (place & TermPair::kVectorBits) / (32 / slices.height));
+          sum +=
+              value * call.a.load<float>({}, row, (place & TermPair::kByteBits) / 16 / (32 / slices.height));
         if (!(pair.terms[0].place & TermPair::kLast)) continue;
-        const int64_t unit = group * kGroupUnits + TermPair::unit_in(pair.terms[0].place);
+        const int64_t unit = int64_t{group} * kGroupUnits + TermPair::unit_in(pair.terms[0].place);
         if (unit < call.n) call.finish({}, row, unit, sum);
         sum = 0;
       }
@@ -94,7 +98,7 @@ void multiply_on_host(const GemmCall& call, const SlicesView& slices, const Term
 std::vector<int> FinePass::lane_counts(const Problem& problem, const Gemm& gemm) {
   std::vector<int> counts{8, 4, 2, 1};
   std::erase_if(counts, [&](int lanes) {
-    return gemm.k == 0 || gemm.k * lanes > TermPair::kVectorBits ||
+    return gemm.k == 0 || gemm.k * lanes * 16 > TermPair::kByteBits ||
            (problem.device().is_cuda() && !FineLaunch::fits(problem.gpu(), gemm, lanes));
   });
   return counts;

@@ -9,18 +9,19 @@ namespace opsmith::sparse {
 
 /// A warp finishes so many of the weight's rows at a time. They are sorted by length within such a group.
 inline constexpr int kGroupUnits = 32;
-/// It loads terms so far ahead, and a group's steps are a multiple of that.
-inline constexpr int kStepsAhead = 4;
+/// It loads up to so many pairs of terms ahead, so as many spare ones end the last group.
+inline constexpr int kRingPairs = 128;
 
 /// Two entries of one row, which a thread loads at once. Padding has the value 0.
 struct alignas(16) TermPair {
-  /// A place says where its column is among a block's vectors of x. In a row's last pair, the first also has
-  /// kLast and the row's unit in the group.
-  static constexpr uint32_t kVectorBits = (1 << 24) - 1;
+  /// A place says at which byte of a block's x its column is. In a row's last pair, the first also has kLast
+  /// and the row's unit in the group.
+  static constexpr uint32_t kByteBits = (1 << 24) - 1;
   static constexpr uint32_t kLast = 1 << 30;
-  /// Of the column's first lane. The others' are this XOR their numbers, which spreads a lane over the banks.
-  static OPSMITH_HOST_DEVICE uint32_t vector_of(int32_t column, int lanes) {
-    return column * lanes + (column & (lanes - 1));
+  /// Of the column's first lane. The others' are this XOR 16 times their numbers, which spreads a lane over
+  /// the banks.
+  static OPSMITH_HOST_DEVICE uint32_t byte_of(int32_t column, int lanes) {
+    return 16 * (column * lanes + (column & (lanes - 1)));
   }
   static OPSMITH_HOST_DEVICE int unit_in(uint32_t place) {
     return static_cast<int>(place >> 24) % kGroupUnits;
@@ -34,10 +35,16 @@ struct alignas(16) TermPair {
 
 /// Sliced ELL. A slice is the rows that a warp takes together, and a step has a TermPair for each of them.
 struct SlicesView {
+  struct alignas(16) Group {
+    int32_t index;
+    int32_t first;  ///< of its steps
+    int32_t steps;
+  };
+
   int height;  ///< of a slice
   int32_t groups;
-  int64_t slots;             ///< terms, padding included
-  const int32_t* offsets;    ///< the step at which each group begins
+  int64_t slots;  ///< terms, padding included
+  const Group* longest_first;
   const uint32_t* places;    ///< for each slot
   const int32_t* positions;  ///< in the values, or -1
 };

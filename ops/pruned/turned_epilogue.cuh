@@ -33,12 +33,17 @@ struct TurnedOutput {
   }
 
   static TurnedOutput of(const Gemm& gemm, const GemmCall& call, int units) {
+    const MatrixView& addend = call.addend;
+    const bool plain_bias = addend.data && addend.row_stride == 0 && addend.dtype != DType::float32;
     return {device::make_tensor_map(call.out, {call.m, call.n, gemm.out.leading(), {1, 1}, 64, 2 * units}),
-            call};
+            call, plain_bias,
+            (plain_bias || !addend.data) && call.activation == Activation::none && !call.residual.data};
   }
 
   device::TensorMap map;
   GemmCall call;
+  bool plain_bias;  ///< one 16-bit value for each unit
+  bool simple;      ///< nothing else is done to the sums
 };
 
 /// The warps that hold `kUnits` adjacent units store together.
@@ -53,7 +58,7 @@ class TurnedEpilogue {
   __device__ void begin(int first_unit, int first_row) {
     first_unit_ = first_unit;
     first_row_ = first_row;
-    if (!has_plain_bias()) return;
+    if (!out_.plain_bias) return;
 #pragma unroll
     for (int i = 0; i < 2 * Sums::kSlices; ++i)
       bias_[i] = *out_.call.addend.template at<uint16_t>({}, 0, unit(i / 2, i % 2));
@@ -61,6 +66,9 @@ class TurnedEpilogue {
 
   __device__ void finish(Sums& sums) {
     const GemmCall& call = out_.call;
+    if (out_.simple)
+      return call.out.dtype == DType::bfloat16 ? finish_simply<__nv_bfloat16>(sums)
+                                               : finish_simply<__half>(sums);
 #pragma unroll 1
     for (int piece = 0; piece < Sums::kPieces; ++piece) {
       const int slice = piece / Sums::kPiecesAcross;
@@ -68,7 +76,7 @@ class TurnedEpilogue {
       if (top >= call.m || first_unit_ + 64 * slice >= call.n) continue;
       typename Sums::Piece values;
       sums.copy_piece(piece, values);
-      has_plain_bias() ? add_bias(slice, values) : add(call.addend, slice, top, values);
+      out_.plain_bias ? add_bias(slice, values) : add(call.addend, slice, top, values);
       device::activate_registers<kCount>(call.activation, values);
       add(call.residual, slice, top, values);
       call.out.dtype == DType::bfloat16 ? stage<__nv_bfloat16>(values) : stage<__half>(values);
@@ -85,9 +93,16 @@ class TurnedEpilogue {
   static constexpr int kThreads = 2 * kUnits;
   using Buffer = device::SharedTile<64, kUnits>;
 
-  __device__ bool has_plain_bias() const {
-    const MatrixView& addend = out_.call.addend;
-    return addend.data && addend.row_stride == 0 && addend.dtype != DType::float32;
+  /// Unrolled and without branches, it takes a third of the instructions, and the tensor cores wait for it.
+  template <class T>
+  __device__ void finish_simply(Sums& sums) {
+#pragma unroll
+    for (int piece = 0; piece < Sums::kPieces; ++piece) {
+      const int slice = piece / Sums::kPiecesAcross;
+      if (out_.plain_bias) add_bias(slice, sums.piece(piece));
+      stage<T>(sums.piece(piece));
+      send(first_unit_ + 64 * slice, first_row_ + piece % Sums::kPiecesAcross * 64);
+    }
   }
 
   /// Values beyond the edges are never stored, so they are read from the nearest place that exists.

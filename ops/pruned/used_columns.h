@@ -1,23 +1,33 @@
-// A weight whose bands have each closed up, to keep only the columns in which they have entries.
+// A weight as blocks, and what they leave. Of that, each band keeps only the columns in which it has entries.
 #pragma once
 
 #include "bundles.h"
 
 namespace opsmith::sparse {
 
+/// The steps that this makes: each bundle's blocks, and then its bands' gathered tiles.
+struct Gathering : Prepared::Format {
+  static const Gathering& of(const Context& context, const Pattern& pattern, Cut cut);
+
+  int64_t blocks = 0;  ///< the gathered tiles are numbered after them
+  int64_t gathered = 0;
+  Bundling bundling;
+};
+
 class UsedColumns : public Prepared::Format {
  public:
-  static constexpr Cut kCut{.height = 64, .width = 64};
-  static constexpr int kSpareTiles = 2;  ///< at the end of `columns`, for a kernel that reads ahead
+  static constexpr int kSide = 64;
+  static constexpr int kSpareSteps = 2;  ///< at the end of `columns`, for a kernel that reads ahead
 
-  static const TileCount& count(const Context& context, const Pattern& pattern);
-  static const UsedColumns& of(const Context& context, const Pattern& pattern);
+  static const UsedColumns& of(const Context& context, const Pattern& pattern, Cut cut);
 
-  UsedColumns(const Entries& closed_up, const Indices& used, const TileCount& count, const Pattern& pattern);
+  UsedColumns(const Entries& closed_up, const Indices& positions, const Indices& used,
+              const Gathering& gathering, const TileCount& blocks, const Pattern& pattern);
 
-  Tiles tiles;
-  Bundles bundles;         ///< with a step for each tile
-  const int32_t* columns;  ///< the weight's column for each of every tile's, and 0 for padding
+  Tiles gathered;
+  const int32_t* positions;  ///< from the gathered tiles' own numbers of entries to places in the values
+  Bundles bundles;
+  const int32_t* columns;  ///< for each step, the columns to gather, with -1 for none
 
  private:
   Arrays arrays_;

@@ -15,6 +15,9 @@ TensorMap make_tensor_map(const MatrixView& matrix, const TensorMapShape& shape)
   const CUtensorMapSwizzle swizzle = shape.box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : shape.box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                              : CU_TENSOR_MAP_SWIZZLE_32B;
+  // With narrow boxes, the wider promotion has L2 look up more lines than it can.
+  const CUtensorMapL2promotion promotion =
+      shape.box_bytes == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const auto [outer, inner] = matrix.batch_strides;
   const auto count = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   const auto bytes = [&](int64_t stride) { return count((stride ? stride : shape.leading) * size); };
@@ -26,9 +29,9 @@ TensorMap make_tensor_map(const MatrixView& matrix, const TensorMapShape& shape)
   const cuuint32_t steps[] = {1, 1, 1, 1};
 
   TensorMap map;
-  const CUresult status = encode(reinterpret_cast<CUtensorMap*>(&map), type, 4, matrix.data, sizes, strides,
-                                 box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(reinterpret_cast<CUtensorMap*>(&map), type, 4, matrix.data, sizes, strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   expect<Error>(status == CUDA_SUCCESS, "cuTensorMapEncodeTiled gave error ", static_cast<int>(status),
                 " for a ", shape.rows, "×", shape.columns, " matrix with row stride ", shape.leading);
   return map;

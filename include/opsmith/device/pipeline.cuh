@@ -3,6 +3,8 @@
 
 #include <cutlass/arch/barrier.h>
 
+#include <cute/arch/cluster_sm90.hpp>
+
 namespace opsmith::device {
 
 /// A place in the ring. The phase flips on each lap, which is how a barrier tells one use from the next.
@@ -60,7 +62,7 @@ struct Pipeline {
   }
   /// The same for a ring that each block fills by itself. `release` would tell the cluster's first block.
   __device__ void release_own(int stage) {
-    if (threadIdx.x % 32 == 0) empty[stage].arrive();
+    if (cute::elect_one_sync()) empty[stage].arrive();
   }
 };
 

@@ -7,7 +7,6 @@ namespace {
 
 struct AdjacentColumns {
   static constexpr device::Major kMajor = device::Major::K;
-  static constexpr bool kByCopyEngine = true;
 
   class Reader {
    public:
@@ -15,8 +14,7 @@ struct AdjacentColumns {
         : map_(x.map), top_(bundle.group * kSlabRows) {}
 
     __device__ void fetch(int left, char* to, uint64_t* arrival) const {
-      constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-      if (threadIdx.x == 0) cute::SM90_TMA_LOAD_4D::copy(&map_, arrival, kHint, to, left, top_, 0, 0);
+      if (threadIdx.x == 0) cute::SM90_TMA_LOAD_4D::copy(&map_, arrival, kNoHint, to, left, top_, 0, 0);
     }
 
    private:
@@ -36,7 +34,7 @@ class HopperBlocks : public BlockPlan {
     for (const int side : {64, 32}) {
       for (const auto& [cut, blocks, others] : choices(problem, offers.context(), side, Reads::in_place)) {
         const Bundling& bundling = Bundling::of(offers.context(), problem.prepared<Pattern>("W"), cut);
-        Launch::offer(problem, offers, cut.config(), bundling, blocks, others);
+        offers.add(cut.config(), others + Launch::seconds(problem, bundling));
       }
     }
   }

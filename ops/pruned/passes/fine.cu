@@ -1,6 +1,7 @@
-// The GPU's side of a FinePass. Its warps never wait for one another: each has its own groups of units, whose
-// terms are one stream, and its own place in shared memory to turn their sums.
+// The GPU's side of a FinePass. Its warps never wait for one another: each takes the longest group of units
+// that is left, whose terms are one stream, and has its own place in shared memory to turn their sums.
 #include <bit>
+#include <cute/arch/copy_sm80.hpp>
 
 #include "../column_store.cuh"
 #include "opsmith/device/launch.h"
@@ -9,8 +10,9 @@
 namespace opsmith::sparse {
 namespace {
 
-constexpr int kMostWarps = 32;
+constexpr int kMostWarps = 24;
 constexpr int kFewestWarps = 4;
+constexpr int kChunkPairs = 32;
 
 struct FineJob {
   SlicesView slices;
@@ -47,6 +49,38 @@ struct Staging {
   }
 };
 
+/// A warp's terms, which come through a ring in shared memory. Held in registers, they would be waited for
+/// wherever the compiler chose to move them.
+class TermStream {
+ public:
+  __device__ TermStream(const TermPair* pairs, TermPair* ring)
+      : from_(pairs + threadIdx.x % 32), ring_(ring) {
+    for (int i = 1; i < kChunks; ++i) request();
+  }
+
+  /// The one before is then given up.
+  __device__ const TermPair* next_chunk() {
+    cute::cp_async_wait<kChunks - 2>();
+    __syncwarp();
+    request();
+    return ring_ + place_;
+  }
+
+ private:
+  static constexpr int kChunks = kRingPairs / kChunkPairs;
+
+  __device__ void request() {
+    cute::SM80_CP_ASYNC_CACHEGLOBAL<TermPair>::copy(*from_, ring_[place_ + threadIdx.x % 32]);
+    cute::cp_async_fence();
+    from_ += kChunkPairs;
+    place_ = (place_ + kChunkPairs) % kRingPairs;
+  }
+
+  const TermPair* from_;
+  TermPair* ring_;
+  unsigned place_ = 0;
+};
+
 template <class T>
 __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __grid_constant__ GemmCall call,
                                                                        const __grid_constant__ FineJob job) {
@@ -55,7 +89,13 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
   extern __shared__ __align__(128) char shared[];
   const int lanes = 1 << job.lane_bits;
   const auto k = static_cast<int>(call.k);
-  Column* const columns = reinterpret_cast<Column*>(shared);
+  const auto column_at = [&](uint32_t byte) -> Column& { return *reinterpret_cast<Column*>(shared + byte); };
+  const int warps = blockDim.x / 32;
+  const int vectors = lanes * kHeld / 4;
+  auto* const stagings = reinterpret_cast<Staging::Four*>(shared) + k * lanes;
+  auto* const rings = reinterpret_cast<TermPair*>(stagings + warps * kGroupUnits * vectors);
+  auto* const taken = reinterpret_cast<int*>(rings + warps * kRingPairs);
+  if (threadIdx.x == 0) *taken = warps;
   const int64_t top = int64_t{blockIdx.x / job.splits} * lanes * kHeld;
 
   // The kernel before packs the terms. It has waited for whatever wrote x, so that may be read already.
@@ -67,49 +107,47 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
 #pragma unroll
     for (int row = 0; row < kHeld; ++row)
       column.values[row] = *call.a.at<T>({}, min(top + part * kHeld + row, call.m - 1), at);
-    columns[TermPair::vector_of(at, lanes) ^ part] = column;
+    column_at(TermPair::byte_of(at, lanes) ^ 16 * part) = column;
   }
   device::await_previous_kernel();
   __syncthreads();
 
-  const int warps = blockDim.x / 32;
   const int own = threadIdx.x & (lanes - 1);
   const int height = job.slices.height;
-  const int vectors = lanes * kHeld / 4;
-  const Staging staging{
-      reinterpret_cast<Staging::Four*>(columns + k * lanes) + threadIdx.x / 32 * kGroupUnits * vectors,
-      vectors};
-  for (int group = threadIdx.x / 32 * job.splits + blockIdx.x % job.splits; group < job.slices.groups;
-       group += warps * job.splits) {
-    const int first = job.slices.offsets[group];
-    const TermPair* next = job.pairs + int64_t{first} * height + (threadIdx.x % 32 >> job.lane_bits);
-    TermPair ahead[kStepsAhead];
-#pragma unroll
-    for (int i = 0; i < kStepsAhead; ++i, next += height) ahead[i] = *next;
+  const Staging staging{stagings + threadIdx.x / 32 * kGroupUnits * vectors, vectors};
+  TermPair* const ring = rings + threadIdx.x / 32 * kRingPairs;
+  const auto take = [&] { return __shfl_sync(~0u, threadIdx.x % 32 == 0 ? atomicAdd(taken, 1) : 0, 0); };
+  for (int turn = threadIdx.x / 32;; turn = take()) {
+    const int rank = turn * job.splits + blockIdx.x % job.splits;
+    if (rank >= job.slices.groups) return;
+    const SlicesView::Group group = job.slices.longest_first[rank];
+    TermStream stream(job.pairs + int64_t{group.first} * height, ring);
     float sums[kHeld] = {};
 #pragma unroll 1
-    for (int steps = job.slices.offsets[group + 1] - first; steps > 0; steps -= kStepsAhead) {
+    for (int left = group.steps * height; left > 0; left -= kChunkPairs) {
+      const TermPair* chunk = stream.next_chunk() + (threadIdx.x % 32 >> job.lane_bits);
+      const int count = min(left, kChunkPairs);
+#pragma unroll 1
+      for (int at = 0; at < count; at += height) {
+        const TermPair pair = chunk[at];
 #pragma unroll
-      for (int i = 0; i < kStepsAhead; ++i, next += height) {
-        const uint32_t marked = ahead[i].terms[0].place;
-#pragma unroll
-        for (const auto& term : ahead[i].terms) {
-          const Column column = columns[(term.place & TermPair::kVectorBits) ^ own];
+        for (const auto& term : pair.terms) {
+          const Column column = column_at((term.place & TermPair::kByteBits) ^ 16 * own);
 #pragma unroll
           for (int row = 0; row < kHeld; ++row) sums[row] += term.value * device::widen(column, row);
         }
-        if (steps > kStepsAhead) ahead[i] = *next;
-        if (!(marked & TermPair::kLast)) continue;
+        if (!(pair.terms[0].place & TermPair::kLast)) continue;
 #pragma unroll
         for (int row = 0; row < kHeld; row += 4) {
-          staging.at(TermPair::unit_in(marked), (own * kHeld + row) / 4) = {sums[row], sums[row + 1],
-                                                                            sums[row + 2], sums[row + 3]};
+          staging.at(TermPair::unit_in(pair.terms[0].place), (own * kHeld + row) / 4) = {
+              sums[row], sums[row + 1], sums[row + 2], sums[row + 3]};
           sums[row] = sums[row + 1] = sums[row + 2] = sums[row + 3] = 0;
         }
       }
     }
+    cute::cp_async_wait<0>();
     __syncwarp();
-    staging.write_out(call, job, top, int64_t{group} * kGroupUnits);
+    staging.write_out(call, job, top, int64_t{group.index} * kGroupUnits);
     __syncwarp();
   }
 }
@@ -123,7 +161,8 @@ auto kernel_for(DType dtype) {
 int slab_rows(const Gemm& gemm, int lanes) { return lanes * 16 / size_of(gemm.a.dtype); }
 
 int64_t shared_bytes(const Gemm& gemm, int lanes, int warps) {
-  return gemm.k * lanes * 16 + int64_t{warps} * slab_rows(gemm, lanes) * kGroupUnits * 4;
+  return gemm.k * lanes * 16 + int64_t{warps} * (slab_rows(gemm, lanes) * kGroupUnits * 4 + kRingPairs * 16) +
+         16;
 }
 
 }  // namespace
@@ -138,7 +177,7 @@ void FineLaunch::allow(const Context& context, DType dtype) {
 
 FineLaunch::FineLaunch(const Gpu& gpu, const Gemm& gemm, int lanes)
     : lanes(lanes), warps(kMostWarps), slabs(std::max<int64_t>(ceil_div(gemm.m, slab_rows(gemm, lanes)), 1)) {
-  while (warps > kFewestWarps && shared_bytes(gemm, lanes, warps) > gpu.shared_memory_per_block) warps /= 2;
+  while (warps > kFewestWarps && shared_bytes(gemm, lanes, warps) > gpu.shared_memory_per_block) warps -= 4;
   const int64_t groups = std::max<int64_t>(ceil_div(gemm.n, kGroupUnits), 1);
   splits = static_cast<int>(std::clamp<int64_t>(gpu.multiprocessors / slabs, 1, groups));
 }

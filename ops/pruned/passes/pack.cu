@@ -15,6 +15,7 @@ struct TilesJob {
   TilesView tiles;
   void* packed;
   int64_t elements;
+  const int32_t* positions = nullptr;  ///< if the tiles' own aren't places in the values
 
   template <class T>
   OPSMITH_HOST_DEVICE void compute(int64_t chunk) const {
@@ -23,8 +24,9 @@ struct TilesJob {
     const int64_t line = chunk / chunks;
     const int left = static_cast<int>(chunk - line * chunks) * 8;
     int32_t position = tiles.position(line, left);
+    const auto next = [&] { return positions ? positions[position++] : position++; };
     for (int i = 0; i < 8; ++i)
-      eight.values[i] = tiles.has(line, left + i) ? values.at<T>(position++, 0) : T(0.0F);
+      eight.values[i] = tiles.has(line, left + i) ? values.at<T>(next(), 0) : T(0.0F);
     static_cast<Eight<T>*>(packed)[chunk] = eight;
   }
 };
@@ -127,13 +129,15 @@ struct TurnJob {
 };
 
 struct PackAndTurnJob {
-  TilesJob pack;
+  TilesJob blocks, gathered;
   TurnJob turn;
   int64_t elements;
 
   template <class T>
   OPSMITH_HOST_DEVICE void compute(int64_t i) const {
-    i < pack.elements ? pack.compute<T>(i) : turn.compute<T>(i - pack.elements);
+    if (i < blocks.elements) return blocks.compute<T>(i);
+    i -= blocks.elements;
+    i < gathered.elements ? gathered.compute<T>(i) : turn.compute<T>(i - gathered.elements);
   }
 };
 
@@ -162,13 +166,16 @@ void pack_columns(const Context& context, const MatrixView& from, int64_t rows, 
   run_typed(context, from.dtype, ColumnsJob{from, positions, count, packed, rows * count / 8});
 }
 
-void pack_and_turn(const Context& context, const TensorView& values, const TilesView& tiles,
-                   const GemmCall& call, int slab_rows, void* turned) {
-  const TilesJob pack = tiles_job(values, tiles, call.b.data);
+void pack_and_turn(const Context& context, const TensorView& values, const TilesView& blocks,
+                   const TilesView& gathered, const int32_t* positions, const GemmCall& call, int slab_rows,
+                   void* turned) {
+  const TilesJob first = tiles_job(values, blocks, call.b.data);
+  TilesJob second = tiles_job(values, gathered, static_cast<Eight<__half>*>(call.b.data) + first.elements);
+  second.positions = positions;
   const int64_t squares = round_up(call.m, slab_rows) * round_up(call.k, 64) / 64;
   const TurnJob turn{call.a, call.m, call.k, slab_rows, static_cast<uint4*>(turned), squares};
-  device::for_each_element<__half>(context,
-                                   PackAndTurnJob{pack, turn, pack.elements + squares});  // only bits move
+  const PackAndTurnJob job{first, second, turn, first.elements + second.elements + squares};
+  device::for_each_element<__half>(context, job);  // only bits move
 }
 
 void spread_columns(const Context& context, const Gemm& gemm, const GemmCall& call, const int32_t* places) {
