@@ -20,6 +20,8 @@ __device__ float across_quad(float value, const Combine& combine) {
 template <class T, int kDim, int kSlices, int kRun>
 struct RunningRows {
   using Scores = float[kSlices][kRun / 8][4];
+  /// Weights and their total are raised by this power of two, or float16 would have few bits for small ones.
+  static constexpr float kLift = std::is_same_v<T, __half> ? 15 : 0;
 
   float sums[kSlices][kDim / 8][4] = {};
   float peaks[kSlices][2];
@@ -62,7 +64,7 @@ struct RunningRows {
 #pragma unroll
       for (int j = 0; j < kRun / 4; ++j) {
         float& score = scores[slice][j / 2][2 * half + j % 2];
-        score = device::quick_exp2((score - base) * scale_log2);
+        score = device::quick_exp2(fmaf(score - base, scale_log2, kLift));
         totals[slice][half] += score;
       }
     }

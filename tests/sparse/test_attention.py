@@ -53,6 +53,21 @@ def test_attention_is_pytorchs_and_a_query_without_keys_gives_zeros(device, dtyp
         torch.testing.assert_close(got.double(), wanted, **bound)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["cute", "cute.tiles"])
+def test_a_small_weight_keeps_its_bits_in_float16(kernel):
+    q, k, v = (torch.zeros(1, 1, 64, 64, dtype=torch.float16, device="cuda") for _ in range(3))
+    q[..., 0], k[..., 1:, 0], v[..., 1:, :] = (
+        1,
+        -16,
+        1000,
+    )  # e to the -16 is under two of float16's least steps
+    mask = ops.sparse.matrix(torch.ones(64, 64, device="cuda").to_sparse())
+    wanted = functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), scale=1)
+    ours = ops.sparse.attention(q, k, v, mask, scale=1, kernel=kernel)
+    torch.testing.assert_close(ours.double(), wanted, rtol=2**-10, atol=0)
+
+
 def test_attention_is_the_three_products_in_one(device):
     indptr, indices = (torch.tensor(x, device=device) for x in ([0, 3, 3, 4, 6], [2, 0, 2, 1, 4, 3]))
     mask = ops.sparse.csr(indptr, indices, torch.zeros(6, device=device), (4, 5))
