@@ -1,12 +1,14 @@
 """Compiles many cases at once, each in a process, and lets them use the GPU only in turns."""
 
+import contextlib
 import fcntl
+import importlib
 import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,31 +16,37 @@ Row = TypeVar("Row")
 #: Builds, compiles and tunes a case, and returns what times it.
 Preparation = Callable[[], Callable[[], Row]]
 
+#: A case would otherwise make these during its turn.
+_SLOW_IMPORTS = [
+    "torch._inductor.compile_fx",
+    "torchvision",
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "hubert")),
+]
+
 
 def measure_all(cases: Sequence[Preparation[Row]]) -> Iterator[Row]:
     """Nothing is timed until all are prepared, so that the host is quiet too."""
     context = multiprocessing.get_context("spawn")
     with tempfile.NamedTemporaryFile() as lock:
-        workers = []
+        pipes = []
         for case in cases:
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(case, Path(lock.name), theirs), daemon=True)
-            process.start()
+            context.Process(target=_serve, args=(case, Path(lock.name), theirs)).start()
             theirs.close()
-            workers.append((process, ours))
-        ready = [(process, pipe) for process, pipe in workers if _receive(pipe)]
-        failures = len(workers) - len(ready)
-        for process, pipe in ready:
+            pipes.append(ours)
+        failures = len(pipes)
+        for pipe in [pipe for pipe in pipes if _receive(pipe)]:
             pipe.send("time it")
-            rows = _receive(pipe)
-            failures += not rows
-            process.join()
+            rows: list[Row] = _receive(pipe)
+            failures -= len(rows)
             yield from rows
+        for pipe in pipes:
+            pipe.close()
     if failures:
         raise SystemExit(f"{failures} of the {len(cases)} cases failed: see the errors above")
 
 
-def _receive(pipe: Connection) -> list[Row]:
+def _receive(pipe: Connection) -> list[Any]:
     """One message, or none if the process has ended."""
     try:
         return [pipe.recv()]
@@ -47,15 +55,16 @@ def _receive(pipe: Connection) -> list[Row]:
 
 
 def _serve(case: Preparation[Row], lock_path: Path, pipe: Connection) -> None:
+    for module in _SLOW_IMPORTS:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
     with lock_path.open() as lock:  # a lock on a file ends with its process, even in a crash
 
         def take(_: object = None) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)
 
         def leave(_: object = None) -> None:
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-                torch.cuda.empty_cache()
+            _release_memory()
             fcntl.flock(lock, fcntl.LOCK_UN)
 
         torch._dynamo.on_compile_start(leave)
@@ -66,5 +75,14 @@ def _serve(case: Preparation[Row], lock_path: Path, pipe: Connection) -> None:
         measure = case()
         leave()
     pipe.send("ready")
-    pipe.recv()
-    pipe.send(measure())
+    if _receive(pipe):
+        row = measure()
+        _release_memory()
+        pipe.send(row)
+        _receive(pipe)  # ending a process would disturb the others' timing
+
+
+def _release_memory() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
