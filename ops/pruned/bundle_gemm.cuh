@@ -115,7 +115,7 @@ struct BundleGemm {
 #pragma unroll 1
         for (int i = 0; i < bundle.count; ++i, busy >>= 1) {
           const int stage = reader.acquire();
-          if (i % 32 == 0) busy = __shfl_sync(~0u, header.busy[stage][half], 0);
+          if (i % 32 == 0) busy = __shfl_sync(~0u, header.busy[stage][thread / 128], 0);
           if (busy & 1) {
             cutlass::arch::fence_view_async_shared();  // WGMMA reads by another proxy than cp.async wrote
             Mma::fence(sums.values[0]);
