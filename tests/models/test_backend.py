@@ -9,12 +9,14 @@ from torch import nn
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 
 import opsmith as ops
 from opsmith._reports import PartitionReport
 from opsmith._torch.backend import _partition
+from opsmith._torch.library import registered
 from opsmith._torch.partition import Declined, Partitioner
 
 
@@ -264,3 +266,12 @@ def test_generated_code_calls_the_engine_itself_and_rounds_as_eager_does(device)
     assert code.count("extern_kernels.opsmith.conv(") == 12
     # Inductor's code for the CPU leaves out the roundings that it is asked for.
     assert (ours - truth).norm() < (2 if device == "cpu" else 1.1) * (eager - truth).norm()
+
+
+@pytest.mark.parametrize("padding", [[1, 1], "same"])
+def test_a_direct_call_takes_words_and_misaligned_weights(padding):
+    x, weight = torch.randn(1, 2, 5, 5), torch.randn(3, 2, 3, 3)
+    shifted = torch.frombuffer(bytearray(b"." + weight.numpy().tobytes()), dtype=weight.dtype, offset=1)
+    for given in (weight, shifted.view_as(weight)):
+        packed = registered("conv").signature.pack({"x": x, "weight": given, "padding": padding})
+        torch.testing.assert_close(extern_kernels.opsmith.conv(*packed), F.conv2d(x, weight, padding=padding))

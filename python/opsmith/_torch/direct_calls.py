@@ -13,6 +13,7 @@ from torch._inductor.scheduler import BaseSchedulerNode
 from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.virtualized import V
 
+from opsmith._torch import inheritance
 from opsmith._torch.library import registered, registered_as
 
 
@@ -21,10 +22,16 @@ class _Callables:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         entry = registered(name)
+        engine = entry.operator.call_directly
 
         def call(*packed: Any, **named: Any) -> Any:
             if named or torch._C._len_torch_dispatch_stack():  # a mode, such as that of `use`
                 return entry.overload(*packed, **named)
+            if ordered := entry.signature.in_declared_order(packed):
+                try:
+                    return inheritance.call(engine, *ordered)
+                except ValueError:  # `run` mends a misaligned tensor, or else raises it again
+                    pass
             return entry.run(entry.signature.unpack(packed))
 
         setattr(self, name, call)

@@ -2,6 +2,7 @@
 
 import keyword
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -58,6 +59,10 @@ class Signature:
                 self._types[name] = _TYPES[p["kind"]] + mark
         self._types |= dict.fromkeys(["kernel", *(name + _WORD for name in self._worded)], "str?")
         self.slots = list(self._types)
+        self._first_word = len(self.slots) - len(self._worded)
+        self._declared_order = itemgetter(
+            *(self.slots.index(x) if x in self.slots else -1 for x in self.declared)
+        )
 
     def schema(self, name: str) -> str:
         last_required = max((i for i, kind in enumerate(self._types.values()) if kind[-1] != "?"), default=-1)
@@ -94,6 +99,13 @@ class Signature:
             if name + _WORD in arguments:
                 arguments[name] = arguments.pop(name + _WORD)
         return arguments
+
+    def in_declared_order(self, packed: tuple[Any, ...]) -> Sequence[Any] | None:
+        """A quick way past `unpack`, for all of the slots, if none has a word or a pattern."""
+        if len(packed) < len(self.slots) or self.prepared or any(packed[self._first_word :]):
+            return None
+        ordered: Sequence[Any] = self._declared_order((*packed, None))
+        return ordered
 
     def tensors(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         return {name: arguments[name] for name in self.inputs if name in arguments}
