@@ -5,6 +5,7 @@ passed under the same label, so a long one can be done in parts.
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
@@ -90,6 +91,16 @@ def failure_of(task: Task, device: str, timeout: float) -> tuple[str, float]:
     return failure, time.monotonic() - began
 
 
+def outcomes(
+    pool: ThreadPoolExecutor, tasks: Sequence[Task], device: str, timeout: float
+) -> Iterator[tuple[Task, str, float]]:
+    """One stage at a time, since anything that runs beside racecheck takes several times longer."""
+    for _, stage in itertools.groupby(tasks, lambda task: task.stage):
+        running = {pool.submit(failure_of, task, device, timeout): task for task in stage}
+        for future in as_completed(running):
+            yield running[future], *future.result()
+
+
 def passed_before(log: Path, label: str) -> set[str]:
     """A task's last outcome counts. A line that was cut short isn't one."""
     lines = log.read_text().splitlines() if log.exists() else []
@@ -124,9 +135,7 @@ def main() -> int:
     failed = 0
     pool = ThreadPoolExecutor(options.jobs)
     try:
-        running = {pool.submit(failure_of, task, device, options.timeout): task for task in due}
-        for future in as_completed(running):
-            task, (failure, seconds) = running[future], future.result()
+        for task, failure, seconds in outcomes(pool, due, device, options.timeout):
             entry = {"label": label, "task": str(task), "failure": failure, "seconds": round(seconds, 1)}
             with options.log.open("a") as log:
                 log.write(f"\n{json.dumps(entry)}")
