@@ -9,9 +9,7 @@ import pytest
 import torch
 
 import opsmith
-from opsmith._check import runner
 from opsmith._check.locate import locate
-from opsmith._check.request import Request
 from opsmith.spec import Built, Case, Spec, tensor
 from opsmith.testing import assert_correct, each_kernel
 
@@ -194,23 +192,3 @@ def test_wrong_elements_are_located(shape, index, words):
     mask = torch.zeros(shape, dtype=torch.bool)
     mask[index] = True
     assert locate(mask).partition(" (")[0] == words
-
-
-@pytest.mark.parametrize(
-    ("tool", "all_configs", "every_case"),
-    [("racecheck", False, False), ("racecheck", True, True), ("memcheck", False, True)],
-)
-def test_racecheck_gets_a_share_of_many_cases(tool, all_configs, every_case, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    spec = Spec(lambda x: -x, [Case(x=tensor(size)) for size in range(1, 41)], [torch.float32])
-    sizes = []
-
-    def negate(x):
-        sizes.append(len(x))
-        return -x
-
-    request = Request(
-        negate, spec, "cpu", None, 0, all_configs=all_configs, sanitizer=(tool, str(tmp_path / "log"))
-    )
-    runner.run(request, lambda _: None)
-    assert sizes == (list(range(1, 41)) if every_case else [1, 2, 3, 4, 12, 24, 36])

@@ -31,10 +31,6 @@ _FEW_CASES = 16  # up to this many, each gets every kind of data
 _EARLY_RUNS = 32  # among a kernel's first runs at a dtype, every new configuration is tried so
 _STREAM_PERIOD = 7  # and so is one run in this many
 _NEW_CONFIGS_PER_CASE = 3
-_BROAD_RUNS = 128  # after so many at a dtype, a case adds only one configuration to the untuned choice
-# racecheck takes up to half a second a run. Of many cases, a kernel gets its first few, and one in so many.
-_EARLY_RACES = 4
-_RACE_PERIOD = 12
 _REPORTS = 3  # for one kernel and dtype; further failures are only counted
 
 
@@ -69,7 +65,6 @@ class Runner:
         self.job, self._request, self._emit = job, request, emit
         self._uses: Counter[tuple[str, torch.dtype]] = Counter()
         self._runs: Counter[tuple[str, torch.dtype]] = Counter()
-        self._accepted: Counter[tuple[str, torch.dtype]] = Counter()
         self._reported: dict[tuple[str, torch.dtype], set[tuple[str, str]]] = {}
         self._mapped: Counter[tuple[str, torch.dtype]] = Counter()
         self._chance = random.Random(request.seed)
@@ -130,9 +125,7 @@ class Runner:
         try:
             self._start(subject, bench, config, planning=True)
             summary.configs_offered = subject.configs(bench)
-            if self._sits_out(subject, bench.dtype):
-                return
-            for config, needed in self._in_turn(subject, summary.configs_offered, bench.dtype):
+            for config, needed in self._in_turn(summary.configs_offered, bench.dtype):
                 if ran and not needed:
                     break
                 on_streams = self._count_use(subject, config, bench.dtype)
@@ -149,16 +142,6 @@ class Runner:
         if decline and not ran:
             raise decline
 
-    def _sits_out(self, subject: Subject, dtype: torch.dtype) -> bool:
-        request = self._request
-        if not request.sanitizer or request.sanitizer[0] != "racecheck":
-            return False
-        if request.cases or request.all_configs or len(self.job.cases) <= _FEW_CASES:
-            return False
-        self._accepted[subject.name, dtype] += 1
-        count = self._accepted[subject.name, dtype]
-        return count > _EARLY_RACES and (count + request.seed) % _RACE_PERIOD > 0
-
     def _count_use(self, subject: Subject, config: str, dtype: torch.dtype) -> bool:
         """Whether this run is to be tried on streams too."""
         self._uses[config, dtype] += 1
@@ -172,14 +155,13 @@ class Runner:
         if not bench.accepted_by(subject.spec):
             raise core.Unsupported("its spec doesn't accept the case")
 
-    def _in_turn(self, subject: Subject, offered: list[str], dtype: torch.dtype) -> list[tuple[str, bool]]:
+    def _in_turn(self, offered: list[str], dtype: torch.dtype) -> list[tuple[str, bool]]:
         """The untuned choice, then the least used; each with whether it must run even if another has."""
         first, *others = offered
         self._chance.shuffle(others)
         others.sort(key=lambda config: self._uses[config, dtype])
         unused = sum(not self._uses[config, dtype] for config in others)
-        most = _NEW_CONFIGS_PER_CASE if self._runs[subject.name, dtype] < _BROAD_RUNS else 1
-        wanted = len(others) if self._request.all_configs else min(max(unused, 1), most)
+        wanted = len(others) if self._request.all_configs else min(max(unused, 1), _NEW_CONFIGS_PER_CASE)
         return [(first, True), *((config, place < wanted) for place, config in enumerate(others))]
 
     def _try(
