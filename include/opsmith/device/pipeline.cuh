@@ -60,7 +60,7 @@ struct Pipeline {
     const int lane = threadIdx.x % 32;
     empty[stage].arrive(lane, lane < cluster);
   }
-  /// The same for a ring that each block fills by itself. `release` would tell the cluster's first block.
+  /// The same for a ring that each block fills by itself. It needs no lane's number, which is slow to read.
   __device__ void release_own(int stage) {
     if (cute::elect_one_sync()) empty[stage].arrive();
   }
