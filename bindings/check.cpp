@@ -1,5 +1,6 @@
-// The checker's passes. Each takes a float64 tensor of zeros and a place in it, where its figures go.
+// The checker's work on the device. A pass takes a float64 tensor of zeros and a place in it, where its figures go.
 #include "bindings.h"
+#include "check/delay.h"
 #include "check/passes.h"
 #include "operands.h"
 #include "opsmith/error.h"
@@ -89,6 +90,13 @@ void measure_changes(nb::handle figures, int64_t place, nb::handle now, nb::hand
   check::measure_changes(arrays.context(), later.data, earlier.data, placement, writable, found);
 }
 
+/// The stream that a call with this array would run on.
+void delay_stream_of(nb::handle array) {
+  Arrays arrays;
+  arrays.view(array, "array");
+  check::delay_stream(arrays.context());
+}
+
 }  // namespace
 
 void bind_check(nb::module_& module) {
@@ -96,6 +104,7 @@ void bind_check(nb::module_& module) {
   module.def("measure_errors", measure_errors, "figures"_a, "place"_a, "answer"_a, "output"_a, "exact"_a,
              "details"_a.none());
   module.def("measure_changes", measure_changes);
+  module.def("delay_stream_of", delay_stream_of);
 }
 
 }  // namespace opsmith::python

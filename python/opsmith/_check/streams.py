@@ -11,8 +11,7 @@ from opsmith._check.data import Data
 from opsmith._check.judge import Finding, Run, run_once
 from opsmith._check.subjects import Variant
 from opsmith._check.workbench import Workbench
-
-_DELAY_CYCLES = 3_000_000  # longer than the host takes to launch everything behind it
+from opsmith._native import core
 
 
 @functools.cache
@@ -36,7 +35,7 @@ def _behind_a_delay(bench: Workbench, variant: Variant) -> Finding | None:
     variant.call(bench, bench.memory)
     torch.cuda.synchronize()
 
-    torch.cuda._sleep(_DELAY_CYCLES)
+    core.delay_stream_of(torch.empty(1, device=bench.device))
     bench.load(bench.sample("normal").storages)
     if finding := run_once(bench, variant, "normal", bench.memory).finding:
         cause = "on a side stream it doesn't wait for its inputs: some of its work goes to another stream"
