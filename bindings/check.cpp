@@ -1,4 +1,5 @@
-// The checker's work on the device. A pass takes a float64 tensor of zeros and a place in it, where its figures go.
+// The checker's work on the device. A pass takes a float64 tensor of zeros and a place in it, where its
+// figures go.
 #include "bindings.h"
 #include "check/delay.h"
 #include "check/passes.h"

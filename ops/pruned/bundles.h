@@ -9,6 +9,7 @@ namespace opsmith::sparse {
 
 inline constexpr int kBundleUnits = 128;
 inline constexpr int kQuarterUnits = kBundleUnits / 4;
+inline constexpr int kSlabRows = 256;  ///< of x, which a bundle's steps take at once
 /// In place of a step's first column, if its columns aren't adjacent.
 inline constexpr int32_t kGathered = -1;
 

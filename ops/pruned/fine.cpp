@@ -35,7 +35,8 @@ class Slices : public Prepared::Format {
           const int unit = group[first + line];
           for (int32_t i = 0; i < length(unit); ++i) {
             const int64_t slot = ((begin + i / 2) * height + line) * 2 + i % 2;
-            places[slot] = TermPair::byte_of(entries.indices[entries.indptr[top + unit] + i], 32 / height);
+            places[slot] = TermPair::kEntry |
+                           TermPair::byte_of(entries.indices[entries.indptr[top + unit] + i], 32 / height);
             positions[slot] = entries.positions[entries.indptr[top + unit] + i];
           }
           places[((end - 1) * height + line) * 2] |= TermPair::kLast | unit << 24;
@@ -81,9 +82,10 @@ void multiply_on_host(const GemmCall& call, const SlicesView& slices, const Term
       float sum = 0;
       for (int64_t step = first; step < first + steps; ++step) {
         const TermPair& pair = pairs[step * slices.height + line % slices.height];
-        for (const auto [place, value] : pair.terms)
-          sum +=
-              value * call.a.load<float>({}, row, (place & TermPair::kByteBits) / 16 / (32 / slices.height));
+        for (const auto [place, value] : pair.terms) {
+          const int64_t column = (place & TermPair::kByteBits) / 16 / (32 / slices.height);
+          if (place & TermPair::kEntry) sum += value * call.a.load<float>({}, row, column);
+        }
         if (!(pair.terms[0].place & TermPair::kLast)) continue;
         const int64_t unit = int64_t{group} * kGroupUnits + TermPair::unit_in(pair.terms[0].place);
         if (unit < call.n) call.finish({}, row, unit, sum);

@@ -12,12 +12,14 @@ inline constexpr int kGroupUnits = 32;
 /// It loads up to so many pairs of terms ahead, so as many spare ones end the last group.
 inline constexpr int kRingPairs = 128;
 
-/// Two entries of one row, which a thread loads at once. Padding has the value 0.
+/// Two entries of one row, which a thread loads at once.
 struct alignas(16) TermPair {
   /// A place says at which byte of a block's x its column is. In a row's last pair, the first also has kLast
   /// and the row's unit in the group.
   static constexpr uint32_t kByteBits = (1 << 24) - 1;
   static constexpr uint32_t kLast = 1 << 30;
+  /// Padding lacks it, and so costs none of shared memory's bandwidth.
+  static constexpr uint32_t kEntry = 1U << 31;
   /// Of the column's first lane. The others' are this XOR 16 times their numbers, which spreads a lane over
   /// the banks.
   static OPSMITH_HOST_DEVICE uint32_t byte_of(int32_t column, int lanes) {

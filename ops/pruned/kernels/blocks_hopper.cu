@@ -1,31 +1,9 @@
 // Dense blocks on Hopper. The copy engine brings each step's columns of x.
 #include "../blocks.h"
-#include "../bundle_gemm.cuh"
+#include "../bundle_launch.cuh"
 
 namespace opsmith::sparse {
 namespace {
-
-struct AdjacentColumns {
-  static constexpr device::Major kMajor = device::Major::K;
-
-  class Reader {
-   public:
-    __device__ Reader(const AdjacentColumns& x, const Band& bundle)
-        : map_(x.map), top_(bundle.group * kSlabRows) {}
-
-    __device__ void fetch(int left, char* to, uint64_t* arrival) const {
-      if (threadIdx.x == 0) cute::SM90_TMA_LOAD_4D::copy(&map_, arrival, kNoHint, to, left, top_, 0, 0);
-    }
-
-   private:
-    const device::TensorMap& map_;
-    int top_;
-  };
-
-  device::TensorMap map;
-};
-
-using Launch = BundleLaunch<AdjacentColumns>;
 
 class HopperBlocks : public BlockPlan {
  public:
@@ -34,16 +12,15 @@ class HopperBlocks : public BlockPlan {
     for (const int side : {64, 32}) {
       for (const auto& [cut, blocks, others] : choices(problem, offers.context(), side, Reads::in_place)) {
         const Bundling& bundling = Bundling::of(offers.context(), problem.prepared<Pattern>("W"), cut);
-        offers.add(cut.config(), others + Launch::seconds(problem, bundling));
+        offers.add(cut.config(), others + BundleLaunch::seconds(problem, bundling));
       }
     }
   }
 
   HopperBlocks(const Problem& problem, Planner& planner)
       : BlockPlan(problem, planner, Reads::in_place),
-        launch_(
-            planner, gemm(), Bundling::of(planner.context(), problem.prepared<Pattern>("W"), cut()),
-            cut().width == 32 ? hopper_bundles<32, AdjacentColumns> : hopper_bundles<64, AdjacentColumns>),
+        launch_(planner, gemm(), Bundling::of(planner.context(), problem.prepared<Pattern>("W"), cut()),
+                cut().width == 32 ? hopper_bundles<32, false> : hopper_bundles<64, false>),
         key_(cut().config()) {
     key_.add("in_place", in_place());
   }
@@ -54,11 +31,7 @@ class HopperBlocks : public BlockPlan {
   }
 
   void run(const Context& context, const Call& call) const override {
-    const GemmCall bound = start(context, call);
-    const device::TensorMapShape shape{bound.m, bound.k,   gemm().a.leading(),
-                                       {1, 1},  kSlabRows, cut().width * 2};
-    launch_(context, TurnedOutput::of(gemm(), bound, cut().height), bundles(context, call),
-            {device::make_tensor_map(bound.a, shape)});
+    launch_(context, gemm(), start(context, call), bundles(context, call));
   }
 
  private:
@@ -71,7 +44,7 @@ class HopperBlocks : public BlockPlan {
     return pattern.format(context, "bundles", key_, make).view;
   }
 
-  Launch launch_;
+  BundleLaunch launch_;
   Config key_;
 };
 

@@ -81,6 +81,16 @@ class TermStream {
   unsigned place_ = 0;
 };
 
+/// From shared memory, or else any bits. Written as an `if`, it would become a branch.
+template <class Sixteen>
+__device__ Sixteen load_if(uint32_t wanted, const Sixteen* from) {
+  uint4 bits;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+               : "r"(cute::cast_smem_ptr_to_uint(from)), "r"(wanted));
+  return reinterpret_cast<const Sixteen&>(bits);
+}
+
 template <class T>
 __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __grid_constant__ GemmCall call,
                                                                        const __grid_constant__ FineJob job) {
@@ -99,15 +109,24 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
   const int64_t top = int64_t{blockIdx.x / job.splits} * lanes * kHeld;
 
   // The kernel before packs the terms. It has waited for whatever wrote x, so that may be read already.
-#pragma unroll 4
-  for (int i = threadIdx.x; i < k * lanes; i += blockDim.x) {
-    const int part = i / k;
-    const int at = i - part * k;
-    Column column;
+  constexpr int kInFlight = 24 / kHeld;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < k * lanes; first += kInFlight * blockDim.x) {
+    Column columns[kInFlight];
+    uint32_t bytes[kInFlight];
 #pragma unroll
-    for (int row = 0; row < kHeld; ++row)
-      column.values[row] = *call.a.at<T>({}, min(top + part * kHeld + row, call.m - 1), at);
-    column_at(TermPair::byte_of(at, lanes) ^ 16 * part) = column;
+    for (int turn = 0; turn < kInFlight; ++turn) {
+      const int next = first + turn * blockDim.x;
+      const int i = next < k * lanes ? next : first;
+      const int part = i / k;
+      const int at = i - part * k;
+#pragma unroll
+      for (int row = 0; row < kHeld; ++row)
+        columns[turn].values[row] = *call.a.at<T>({}, min(top + part * kHeld + row, call.m - 1), at);
+      bytes[turn] = TermPair::byte_of(at, lanes) ^ 16 * part;
+    }
+#pragma unroll
+    for (int turn = 0; turn < kInFlight; ++turn) column_at(bytes[turn]) = columns[turn];
   }
   device::await_previous_kernel();
   __syncthreads();
@@ -130,11 +149,19 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
 #pragma unroll 1
       for (int at = 0; at < count; at += height) {
         const TermPair pair = chunk[at];
+        Column columns[2];
 #pragma unroll
-        for (const auto& term : pair.terms) {
-          const Column column = column_at((term.place & TermPair::kByteBits) ^ 16 * own);
+        for (int i = 0; i < 2; ++i) {
+          const uint32_t place = pair.terms[i].place;
+          columns[i] =
+              load_if(place & TermPair::kEntry, &column_at((place & TermPair::kByteBits) ^ 16 * own));
+        }
 #pragma unroll
-          for (int row = 0; row < kHeld; ++row) sums[row] += term.value * device::widen(column, row);
+        for (int i = 0; i < 2; ++i) {
+          if (!(pair.terms[i].place & TermPair::kEntry)) continue;
+#pragma unroll
+          for (int row = 0; row < kHeld; ++row)
+            sums[row] += pair.terms[i].value * device::widen(columns[i], row);
         }
         if (!(pair.terms[0].place & TermPair::kLast)) continue;
 #pragma unroll

@@ -96,48 +96,17 @@ struct SpreadJob {
   }
 };
 
-/// A thread turns a square of 8 × 8 in its registers, and a warp takes 8 across and 4 down.
-struct TurnJob {
-  MatrixView x;
-  int64_t rows, columns;
-  int slab_rows;
-  uint4* turned;
-  int64_t elements;
-
-  template <class>
-  OPSMITH_HOST_DEVICE void compute(int64_t i) const {
-    const int64_t across = ceil_div(columns, 64);
-    const int64_t warp = (elements - 1 - i) / 32;  // backwards, so that L2 is left with the first slabs
-    const int64_t left = warp / 2 % across * 64 + i % 8 * 8;
-    const int64_t top = warp / 2 / across * 64 + warp % 2 * 32 + i % 32 / 8 * 8;
-    if (left >= columns) return;
-    struct alignas(16) {
-      uint32_t pairs[4];
-    } lines[8];
-    for (int row = 0; row < 8; ++row)
-      reinterpret_cast<uint4&>(lines[row]) =
-          *reinterpret_cast<const uint4*>(x.at<uint16_t>({}, std::min(top + row, rows - 1)) + left);
-    uint4* to = turned + ((top / slab_rows * columns + left) * slab_rows + top % slab_rows) / 8;
-    for (int column = 0; column < 8; ++column, to += slab_rows / 8) {
-      const auto pair = [&](int row) {
-        const uint32_t upper = lines[row].pairs[column / 2], lower = lines[row + 1].pairs[column / 2];
-        return column % 2 ? upper >> 16 | (lower & 0xffff0000) : (upper & 0xffff) | lower << 16;
-      };
-      *to = {pair(0), pair(2), pair(4), pair(6)};
-    }
-  }
-};
-
-struct PackAndTurnJob {
+struct BlocksAndGatheredJob {
   TilesJob blocks, gathered;
-  TurnJob turn;
+  int* counters;
   int64_t elements;
 
   template <class T>
   OPSMITH_HOST_DEVICE void compute(int64_t i) const {
     if (i < blocks.elements) return blocks.compute<T>(i);
     i -= blocks.elements;
-    i < gathered.elements ? gathered.compute<T>(i) : turn.compute<T>(i - gathered.elements);
+    if (i < gathered.elements) return gathered.compute<T>(i);
+    counters[i - gathered.elements] = 0;
   }
 };
 
@@ -166,15 +135,14 @@ void pack_columns(const Context& context, const MatrixView& from, int64_t rows, 
   run_typed(context, from.dtype, ColumnsJob{from, positions, count, packed, rows * count / 8});
 }
 
-void pack_and_turn(const Context& context, const TensorView& values, const TilesView& blocks,
-                   const TilesView& gathered, const int32_t* positions, const GemmCall& call, int slab_rows,
-                   void* turned) {
-  const TilesJob first = tiles_job(values, blocks, call.b.data);
-  TilesJob second = tiles_job(values, gathered, static_cast<Eight<__half>*>(call.b.data) + first.elements);
+void pack_blocks_and_gathered(const Context& context, const TensorView& values, const TilesView& blocks,
+                              const TilesView& gathered, const int32_t* positions, void* packed,
+                              std::span<int> counters) {
+  const TilesJob first = tiles_job(values, blocks, packed);
+  TilesJob second = tiles_job(values, gathered, static_cast<Eight<__half>*>(packed) + first.elements);
   second.positions = positions;
-  const int64_t squares = round_up(call.m, slab_rows) * round_up(call.k, 64) / 64;
-  const TurnJob turn{call.a, call.m, call.k, slab_rows, static_cast<uint4*>(turned), squares};
-  const PackAndTurnJob job{first, second, turn, first.elements + second.elements + squares};
+  const BlocksAndGatheredJob job{first, second, counters.data(),
+                                 first.elements + second.elements + std::ssize(counters)};
   device::for_each_element<__half>(context, job);  // only bits move
 }
 

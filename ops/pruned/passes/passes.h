@@ -1,6 +1,8 @@
 // The work that the plans of a pruned product are made of. All but FineLaunch also runs on the host.
 #pragma once
 
+#include <span>
+
 #include "../fine.h"
 #include "opsmith/sparse/tiles.h"
 
@@ -19,12 +21,11 @@ void pack_columns(const Context& context, const MatrixView& from, int64_t rows, 
 /// column's place among them, or -1 if its sums are 0.
 void spread_columns(const Context& context, const Gemm& gemm, const GemmCall& call, const int32_t* places);
 
-/// In one launch, packs 16-bit blocks and then gathered tiles into `call.b`, and copies x as slabs of
-/// `slab_rows` rows that each lie by columns. Its rows must be whole, aligned vectors. The last one fills the
-/// last slab. The gathered tiles find their values through `positions`.
-void pack_and_turn(const Context& context, const TensorView& values, const TilesView& blocks,
-                   const TilesView& gathered, const int32_t* positions, const GemmCall& call, int slab_rows,
-                   void* turned);
+/// In one launch, packs 16-bit blocks and then gathered tiles, and zeroes the counters. The gathered tiles
+/// find their values through `positions`.
+void pack_blocks_and_gathered(const Context& context, const TensorView& values, const TilesView& blocks,
+                              const TilesView& gathered, const int32_t* positions, void* packed,
+                              std::span<int> counters);
 
 struct FineLaunch {
   static bool fits(const Gpu& gpu, const Gemm& gemm, int lanes);

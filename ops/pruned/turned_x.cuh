@@ -1,0 +1,124 @@
+// A copy of x in which each slab of 256 rows lies by columns, so that any column is a run of memory to
+// gather. The kernel that reads it also makes it, between its other steps. The work goes by ticket, and a
+// block that needs a slab takes whichever of its tickets are left, so none ever waits for a block that hasn't
+// started.
+#pragma once
+
+#include <cuda/atomic>
+
+#include "opsmith/device/hopper_parameters.h"
+#include "opsmith/device/shared_tile.cuh"
+#include "used_columns.h"
+
+namespace opsmith::sparse {
+
+/// A ticket is for some adjacent columns of one slab.
+struct TurnedX {
+  static constexpr int kSide = UsedColumns::kSide;
+  static constexpr int kColumnChunks = kSlabRows / 8;
+  static constexpr int kNoTicket = -1;
+
+  /// With about a ticket for each bundle, the turning keeps pace with the product.
+  static TurnedX planned(int64_t rows, int64_t columns, int64_t bundles) {
+    const int64_t width = round_up(ceil_div(columns, bundles), kSide);
+    return {.slabs = static_cast<int>(ceil_div(rows, kSlabRows)),
+            .columns = static_cast<int>(columns),
+            .ticket_columns = static_cast<int>(width),
+            .slab_tickets = static_cast<int>(ceil_div(columns, width))};
+  }
+
+  int64_t bytes() const { return int64_t{slabs} * kSlabRows * columns * 2; }
+
+  __device__ int take_ticket() const {
+    const int ticket = atomicAdd(counts, 1);
+    return ticket < slabs * slab_tickets ? ticket : kNoTicket;
+  }
+
+  /// It gives no ticket only once the slab can be read.
+  __device__ int take_ticket_or_await(int slab) const {
+    while (count(1 + slab).load(cuda::memory_order_acquire) < slab_tickets * device::kConsumerWarps) {
+      if (count(0).load(cuda::memory_order_relaxed) >= (slab + 1) * slab_tickets) continue;
+      if (const int ticket = take_ticket(); ticket != kNoTicket) return ticket;
+    }
+    return kNoTicket;
+  }
+
+  /// Each consumer warp turns 32 rows of a tile that is in shared memory.
+  __device__ void turn(char* stage, int slab, int left, int warp) const {
+    const device::SharedTile<kSlabRows, kSide> tile{stage};
+    const int lane = threadIdx.x % 32;
+    // A thread is to get eight adjacent rows. Its four pairs of them come rotated, so that banks don't meet.
+    const int eighth = lane % 8 / 2;
+    const int row = 32 * warp + 8 * eighth + (lane / 8 + eighth) % 4 * 2 + lane % 2;
+    auto* to = reinterpret_cast<uint4*>(slab_at(slab) + int64_t{left + lane / 4} * kColumnChunks) + 4 * warp;
+#pragma unroll 2
+    for (int column = 0; column < min(kSide, columns - left); column += 8) {
+      uint4 pairs;
+      cute::SM75_U16x8_LDSM_T::copy(tile.chunk(row, column), pairs.x, pairs.y, pairs.z, pairs.w);
+      if (lane & 1) pairs = {pairs.w, pairs.x, pairs.y, pairs.z};
+      if (lane & 2) pairs = {pairs.z, pairs.w, pairs.x, pairs.y};
+      to[column * kColumnChunks + lane % 4] = pairs;
+    }
+    __syncwarp();
+  }
+
+  /// Each of those warps calls it after each tile.
+  __device__ void report_if_last(int slab, int left) const {
+    const bool ends_ticket = (left + kSide) % ticket_columns == 0 || left + kSide >= columns;
+    if (ends_ticket && threadIdx.x % 32 == 0) count(1 + slab).fetch_add(1, cuda::memory_order_release);
+  }
+
+  __device__ cute::uint128_t* slab_at(int slab) const {
+    return data + int64_t{slab} * columns * kColumnChunks;
+  }
+  __device__ cuda::atomic_ref<int, cuda::thread_scope_device> count(int index) const {
+    return cuda::atomic_ref<int, cuda::thread_scope_device>(counts[index]);
+  }
+
+  cute::uint128_t* data = nullptr;
+  /// From zero: the tickets taken, and then for each slab the warps that have finished one.
+  int* counts = nullptr;
+  const int32_t* wanted = nullptr;  ///< as `UsedColumns::columns`
+  int slabs = 0;
+  int columns = 0;
+  int ticket_columns = 0;
+  int slab_tickets = 0;
+};
+
+/// Copies the columns of a bundle's gathered steps into stages, MN-major. A warp takes 16 of each step's.
+class ColumnGatherer {
+ public:
+  ColumnGatherer() = default;
+  __device__ ColumnGatherer(const TurnedX& x, int slab, int first_step)
+      : slab_(x.slab_at(slab) + threadIdx.x % 32),
+        wanted_(x.wanted + int64_t{first_step} * kSide + first_line() + threadIdx.x % 16),
+        ahead_{wanted_[0], wanted_[kSide]} {}
+
+  __device__ void fetch(char* to) {
+    const int own = ahead_[0];
+    ahead_[0] = ahead_[1];
+    ahead_[1] = wanted_[UsedColumns::kSpareSteps * kSide];
+    wanted_ += kSide;
+    const int lane = threadIdx.x % 32;
+    const Piece piece{to + lane / 8 * Piece::kBytes + first_line() * 128};
+#pragma unroll
+    for (int line = 0; line < 16; ++line) {
+      const int column = __shfl_sync(~0u, own, line);
+      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>::copy(
+          slab_[int64_t{max(column, 0)} * TurnedX::kColumnChunks], piece.chunk(line, lane % 8 * 8),
+          column >= 0);
+    }
+  }
+
+ private:
+  static constexpr int kSide = TurnedX::kSide;
+  using Piece = device::SharedTile<kSide, 64>;
+
+  static __device__ int first_line() { return threadIdx.x / 32 * 16; }
+
+  const cute::uint128_t* slab_;
+  const int32_t* wanted_;
+  int ahead_[UsedColumns::kSpareSteps];
+};
+
+}  // namespace opsmith::sparse
