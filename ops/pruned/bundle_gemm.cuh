@@ -38,18 +38,24 @@ struct BundleGemm {
   static constexpr int kStageBytes = bundle_stage_bytes(kSide);
   static constexpr int kProducerBarrier = 4;  // after the epilogue's
   static constexpr int kNoSlab = -1;
+  static constexpr int kNoColumns = kGathered - 1;  // in the one step of a bundle that has none
 
-  /// Which part of x a stage holds, and why.
-  struct alignas(8) Label {
+  /// What the consumers are to do with a stage. They look nothing up, since each look-up would stall them.
+  struct Label {
+    /// Bits 0 and 1 of `work` say which halves of the bundle multiply.
+    enum Work : int { kFirst = 4, kLast = 8, kGatheredColumns = 16, kTurn = 32, kStop = 64 };
+
+    int work;
+    int slab;
     int left;
-    int slab_to_turn;
   };
+
+  using Tops = device::Vector<int, 4>;
 
   struct Header {
     device::Pipeline<device::kMaxStages> ring;
-    /// With every 32nd step come those of the 32 in which each half has work, as bits.
-    uint32_t busy[device::kMaxStages][2];
     Label labels[device::kMaxStages];
+    Tops tops[device::kMaxStages];  ///< with a piece's first step, each quarter's first unit
     int ticket;
   };
 
@@ -75,13 +81,12 @@ struct BundleGemm {
   }
 
   /// One thread labels an empty stage, and has the copy engine bring its columns if they are adjacent.
-  __device__ void open_stage(device::RingPosition position, int slab, Label label) const {
-    if constexpr (kGathers) header.labels[position.stage] = label;
-    const bool adjacent = !kGathers || label.left != kGathered;
-    header.ring.expect(position, adjacent ? kStageBytes - Values::kBytes : 0);
-    if (adjacent)
+  __device__ void open_stage(device::RingPosition position, Label label) const {
+    header.labels[position.stage] = label;
+    header.ring.expect(position, label.left < 0 ? 0 : kStageBytes - Values::kBytes);
+    if (label.left >= 0)
       cute::SM90_TMA_LOAD_4D::copy(&job.x, header.ring.arrival_barrier(position), kNoHint,
-                                   columns_in(position.stage), label.left, slab * kSlabRows, 0, 0);
+                                   columns_in(position.stage), label.left, label.slab * kSlabRows, 0, 0);
   }
 
   /// Sends the consumers tiles to turn: a ticket's if this block owes one, and more until `needed` is ready.
@@ -104,7 +109,7 @@ struct BundleGemm {
 #pragma unroll 1
       for (const int end = min(left + x.ticket_columns, x.columns); left < end; left += kSide) {
         header.ring.wait_until_empty(position);
-        if (threadIdx.x == 0) open_stage(position, slab, {left, slab});
+        if (threadIdx.x == 0) open_stage(position, {Label::kTurn, slab, left});
         header.ring.arrive_after_copies(position);
         position.advance(job.stages);
       }
@@ -117,18 +122,17 @@ struct BundleGemm {
     bool idle = true;
     device::await_previous_kernel();
     job.deal.for_each(job.bundles, blockIdx.x, [&](const Band& bundle) {
-      const int pitch = job.bundles.quarters[4 * bundle.index + quarter].pitch;
-      int lefts = 0, sources = 0;  // a lane has each of 32 steps
-      uint32_t busy[2] = {};
+      const BundlesView::Quarter* quarters = job.bundles.quarters + 4 * bundle.index;
+      const Tops tops{quarters[0].top, quarters[1].top, quarters[2].top, quarters[3].top};
+      const int pitch = quarters[quarter].pitch;
+      int lefts = kNoColumns, halves = 0, sources = 0;  // a lane has each of 32 steps
       ColumnGatherer gatherer{};
       bool gathering = false;
 #pragma unroll 1
-      for (int i = 0; i < bundle.count; ++i, position.advance(job.stages)) {
-        if (i % 32 == 0) {
-          const auto& step =
-              job.bundles.steps[bundle.first + min(i + static_cast<int>(threadIdx.x % 32), bundle.count - 1)];
-          lefts = step.left, sources = step.sources[quarter];
-          busy[0] = __ballot_sync(~0u, step.halves & 1), busy[1] = __ballot_sync(~0u, step.halves & 2);
+      for (int i = 0; i < max(bundle.count, 1); ++i, position.advance(job.stages)) {
+        if (const int own = i + threadIdx.x % 32; i % 32 == 0 && own < bundle.count) {
+          const BundlesView::Step& step = job.bundles.steps[bundle.first + own];
+          lefts = step.left, halves = step.halves, sources = step.sources[quarter];
         }
         const int left = __shfl_sync(~0u, lefts, i % 32);
         if (kGathers && (idle || (left == kGathered && !gathering))) {
@@ -139,34 +143,29 @@ struct BundleGemm {
           idle = false;
         }
         const int source = __shfl_sync(~0u, sources, i % 32);
+        const int work = __shfl_sync(~0u, halves, i % 32) | (i == 0) * Label::kFirst |
+                         (i + 1 >= bundle.count) * Label::kLast | gathering * Label::kGatheredColumns;
         header.ring.wait_until_empty(position);
         if (threadIdx.x == 0) {
-          if (i % 32 == 0) header.busy[position.stage][0] = busy[0], header.busy[position.stage][1] = busy[1];
-          open_stage(position, bundle.group, {left, kNoSlab});
+          if (i == 0) header.tops[position.stage] = tops;
+          open_stage(position, {work, bundle.group, left});
         }
         if (gathering) gatherer.fetch(columns_in(position.stage));
-        if ((quarter < 2 ? busy[0] : busy[1]) >> i % 32 & 1)
-          fetch_values(stages + position.stage * kStageBytes, source, pitch);
+        if (work >> quarter / 2 & 1) fetch_values(stages + position.stage * kStageBytes, source, pitch);
         header.ring.arrive_after_copies(position);
       }
     });
+    header.ring.wait_until_empty(position);
+    if (threadIdx.x == 0) open_stage(position, {Label::kStop, kNoSlab, kNoColumns});
+    header.ring.arrive_after_copies(position);
     cute::cp_async_wait<0>();
   }
 
-  /// Waits for the next step of the product, and turns whatever tiles come before it.
-  __device__ int next_step(device::StageReader& reader, bool& gathered) const {
-#pragma unroll 1
-    for (;;) {
-      const int stage = reader.acquire();
-      if constexpr (!kGathers) return stage;
-      const Label label = header.labels[stage];
-      gathered = __all_sync(~0u, label.left == kGathered);
-      if (__all_sync(~0u, label.slab_to_turn == kNoSlab)) return stage;
-      job.turned.turn(columns_in(stage), label.slab_to_turn, label.left,
-                      (threadIdx.x - kProducerThreads) / 32);
-      header.ring.release_own(stage);
-      job.turned.report_if_last(label.slab_to_turn, label.left);
-    }
+  __device__ void turn(int stage) const {
+    const Label label = header.labels[stage];
+    job.turned.turn(columns_in(stage), label.slab, label.left, (threadIdx.x - kProducerThreads) / 32);
+    header.ring.release_own(stage);
+    job.turned.report_if_last(label.slab, label.left);
   }
 
   template <class T, device::Major kMajor>
@@ -192,28 +191,36 @@ struct BundleGemm {
     const int thread = threadIdx.x - kProducerThreads;
     TurnedEpilogue<Sums, kSide> epilogue(job.out, stages + job.stages * kStageBytes, thread);
     device::await_previous_kernel();
-    job.deal.for_each(job.bundles, blockIdx.x, [&](const Band& bundle) {
-      epilogue.begin(
-          job.bundles.quarters[4 * bundle.index + thread / (2 * kSide) * kSide / kQuarterUnits].top,
-          bundle.group * kSlabRows);
+#pragma unroll 1
+    for (;;) {
       Sums sums{};
       const auto multiply_as = [&]<class T>(T) {
-        uint32_t busy = 0;
 #pragma unroll 1
-        for (int i = 0; i < bundle.count; ++i, busy >>= 1) {
-          bool gathered = false;
-          const int stage = next_step(reader, gathered);
-          if (i % 32 == 0) busy = __shfl_sync(~0u, header.busy[stage][thread / 128], 0);
-          if ((busy & 1) && !gathered) multiply<T, device::Major::K>(reader, stage, sums.values[0]);
-          if constexpr (kGathers) {
-            if ((busy & 1) && gathered) multiply<T, device::Major::MN>(reader, stage, sums.values[0]);
+        for (int work = 0; !(work & Label::kLast);) {
+          const int stage = reader.acquire();
+          work = __shfl_sync(~0u, header.labels[stage].work, 0);
+          if (work & Label::kStop) return false;
+          if (kGathers && (work & Label::kTurn)) {
+            turn(stage);
+            continue;
           }
+          if (work & Label::kFirst)
+            epilogue.begin(header.tops[stage].values[thread / (2 * kSide) * kSide / kQuarterUnits],
+                           header.labels[stage].slab * kSlabRows);
+          const int own = work & (1 << half | Label::kGatheredColumns);
+          if (own == 1 << half) multiply<T, device::Major::K>(reader, stage, sums.values[0]);
+          if constexpr (kGathers) {
+            if (own > Label::kGatheredColumns) multiply<T, device::Major::MN>(reader, stage, sums.values[0]);
+          }
+          __syncwarp();
           header.ring.release_own(stage);
         }
+        return true;
       };
-      job.out.call.a.dtype == DType::bfloat16 ? multiply_as(cute::bfloat16_t{}) : multiply_as(cute::half_t{});
+      const bool is_bfloat16 = job.out.call.a.dtype == DType::bfloat16;
+      if (!(is_bfloat16 ? multiply_as(cute::bfloat16_t{}) : multiply_as(cute::half_t{}))) break;
       epilogue.finish(sums);
-    });
+    }
     epilogue.drain();
   }
 };
@@ -230,10 +237,10 @@ __global__ __launch_bounds__(device::kHopperThreads,
     body.header.ring.initialize(threadIdx.x, device::kConsumerWarps, kProducerThreads + 1);
   __syncthreads();
   if (warpgroup == 0) {
-    cutlass::arch::warpgroup_reg_dealloc<kGathers ? 72 : 56>();
+    cutlass::arch::warpgroup_reg_dealloc<72>();
     body.produce();
   } else {
-    cutlass::arch::warpgroup_reg_alloc<kGathers ? 216 : 224>();
+    cutlass::arch::warpgroup_reg_alloc<216>();
     body.consume(warpgroup - 1);
   }
 }

@@ -10,6 +10,7 @@
 
 #include "opsmith/device/accumulators.cuh"
 #include "opsmith/device/fragment.cuh"
+#include "opsmith/device/launch.h"
 #include "opsmith/device/mma_sync.cuh"
 #include "opsmith/device/row_store.cuh"
 #include "opsmith/device/shared_tile.cuh"
@@ -69,6 +70,8 @@ class TurnedEpilogue {
     if (out_.simple)
       return call.out.dtype == DType::bfloat16 ? finish_simply<__nv_bfloat16>(sums)
                                                : finish_simply<__half>(sums);
+    prefetch(call.addend);
+    prefetch(call.residual);
 #pragma unroll 1
     for (int piece = 0; piece < Sums::kPieces; ++piece) {
       const int slice = piece / Sums::kPiecesAcross;
@@ -121,14 +124,26 @@ class TurnedEpilogue {
     }
   }
 
+  __device__ void prefetch(const MatrixView& operand) const {
+    if (!operand.data || operand.row_stride == 0 || first_unit_ >= out_.call.n) return;
+    const int end = min(first_row_ + Sums::kColumns, static_cast<int>(out_.call.m));
+#pragma unroll 1
+    for (int row = first_row_ + threadIdx.x % kThreads; row < end; row += kThreads)
+      device::with_element(operand, {}, row, first_unit_,
+                           [](const void* line) { device::prefetch_to_l2(line); });
+    __syncwarp();
+  }
+
   __device__ void add(const MatrixView& operand, int slice, int top, float* values) const {
     if (!operand.data) return;
     const int64_t to_other_half = (unit(slice, 1) - unit(slice, 0)) * operand.column_stride;
-    device::with_element(operand, {}, 0, unit(slice, 0), [&](const auto* column) {
+    const int last_row = static_cast<int>(out_.call.m) - 1;
+    const int row = min(top + static_cast<int>(threadIdx.x % 4 * 2), last_row);
+    device::with_element(operand, {}, row, unit(slice, 0), [&](const auto* column) {
 #pragma unroll
       for (int i = 0; i < kCount / 2; ++i) {
-        const int row = top + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-        const auto* element = column + min(row, static_cast<int>(out_.call.m) - 1) * operand.row_stride;
+        if (i == kCount / 4) __syncwarp();  // with all the loads in flight at once, registers would spill
+        const auto* element = column + min(i / 2 * 8 + i % 2, last_row - row) * operand.row_stride;
         values[i / 2 * 4 + i % 2] += static_cast<float>(element[0]);
         values[i / 2 * 4 + i % 2 + 2] += static_cast<float>(element[to_other_half]);
       }

@@ -8,6 +8,7 @@
 
 #include "opsmith/device/hopper_parameters.h"
 #include "opsmith/device/shared_tile.cuh"
+#include "opsmith/device/vector.h"
 #include "used_columns.h"
 
 namespace opsmith::sparse {
@@ -85,40 +86,48 @@ struct TurnedX {
   int slab_tickets = 0;
 };
 
-/// Copies the columns of a bundle's gathered steps into stages, MN-major. A warp takes 16 of each step's.
+/// Copies the columns of a bundle's gathered steps into stages, MN-major. A warp takes 16 of each step's. Its
+/// lanes hold their numbers for several steps, since each load of those waits behind the copies.
 class ColumnGatherer {
  public:
   ColumnGatherer() = default;
   __device__ ColumnGatherer(const TurnedX& x, int slab, int first_step)
       : slab_(x.slab_at(slab) + threadIdx.x % 32),
-        wanted_(x.wanted + int64_t{first_step} * kSide + first_line() + threadIdx.x % 16),
-        ahead_{wanted_[0], wanted_[kSide]} {}
+        wanted_(x.wanted + int64_t{first_step + threadIdx.x % 32 / 4} * kSide + first_line() +
+                threadIdx.x % 4 * 4),
+        held_(*reinterpret_cast<const Four*>(wanted_)),
+        used_(0) {}
 
   __device__ void fetch(char* to) {
-    const int own = ahead_[0];
-    ahead_[0] = ahead_[1];
-    ahead_[1] = wanted_[UsedColumns::kSpareSteps * kSide];
-    wanted_ += kSide;
+    if (used_ == kStepsHeld) {
+      held_ = *reinterpret_cast<const Four*>(wanted_ += kStepsHeld * kSide);
+      used_ = 0;
+    }
     const int lane = threadIdx.x % 32;
     const Piece piece{to + lane / 8 * Piece::kBytes + first_line() * 128};
 #pragma unroll
     for (int line = 0; line < 16; ++line) {
-      const int column = __shfl_sync(~0u, own, line);
+      const int column = __shfl_sync(~0u, held_.values[line % 4], 4 * used_ + line / 4);
       cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>::copy(
           slab_[int64_t{max(column, 0)} * TurnedX::kColumnChunks], piece.chunk(line, lane % 8 * 8),
           column >= 0);
     }
+    ++used_;
   }
 
  private:
   static constexpr int kSide = TurnedX::kSide;
+  static constexpr int kStepsHeld = UsedColumns::kSpareSteps + 1;
+  static_assert(kStepsHeld * 16 == 32 * 4);
   using Piece = device::SharedTile<kSide, 64>;
+  using Four = device::Vector<int32_t, 4>;
 
   static __device__ int first_line() { return threadIdx.x / 32 * 16; }
 
   const cute::uint128_t* slab_;
   const int32_t* wanted_;
-  int ahead_[UsedColumns::kSpareSteps];
+  Four held_;
+  int used_;
 };
 
 }  // namespace opsmith::sparse

@@ -17,7 +17,7 @@ struct Gathering : Prepared::Format {
 class UsedColumns : public Prepared::Format {
  public:
   static constexpr int kSide = 64;
-  static constexpr int kSpareSteps = 2;  ///< at the end of `columns`, for a kernel that reads ahead
+  static constexpr int kSpareSteps = 7;  ///< at the end of `columns`, for a kernel that reads ahead
 
   static const UsedColumns& of(const Context& context, const Pattern& pattern, Cut cut);
 

@@ -108,6 +108,12 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
   if (threadIdx.x == 0) *taken = warps;
   const int64_t top = int64_t{blockIdx.x / job.splits} * lanes * kHeld;
 
+  const auto group_for = [&](int turn) {
+    const int rank = turn * job.splits + blockIdx.x % job.splits;
+    return rank < job.slices.groups ? job.slices.longest_first[rank] : SlicesView::Group{};
+  };
+  SlicesView::Group group = group_for(threadIdx.x / 32);
+
   // The kernel before packs the terms. It has waited for whatever wrote x, so that may be read already.
   constexpr int kInFlight = 24 / kHeld;
 #pragma unroll 1
@@ -136,10 +142,7 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
   const Staging staging{stagings + threadIdx.x / 32 * kGroupUnits * vectors, vectors};
   TermPair* const ring = rings + threadIdx.x / 32 * kRingPairs;
   const auto take = [&] { return __shfl_sync(~0u, threadIdx.x % 32 == 0 ? atomicAdd(taken, 1) : 0, 0); };
-  for (int turn = threadIdx.x / 32;; turn = take()) {
-    const int rank = turn * job.splits + blockIdx.x % job.splits;
-    if (rank >= job.slices.groups) return;
-    const SlicesView::Group group = job.slices.longest_first[rank];
+  while (group.steps > 0) {
     TermStream stream(job.pairs + int64_t{group.first} * height, ring);
     float sums[kHeld] = {};
 #pragma unroll 1
@@ -174,7 +177,9 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
     }
     cute::cp_async_wait<0>();
     __syncwarp();
-    staging.write_out(call, job, top, int64_t{group.index} * kGroupUnits);
+    const int64_t left = int64_t{group.index} * kGroupUnits;
+    group = group_for(take());  // it arrives during the writes
+    staging.write_out(call, job, top, left);
     __syncwarp();
   }
 }

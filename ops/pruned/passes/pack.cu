@@ -19,14 +19,22 @@ struct TilesJob {
 
   template <class T>
   OPSMITH_HOST_DEVICE void compute(int64_t chunk) const {
-    Eight<T> eight;
-    const int chunks = tiles.cut.width / 8;
-    const int64_t line = chunk / chunks;
-    const int left = static_cast<int>(chunk - line * chunks) * 8;
+    const int64_t line = tiles.cut.width == 64 ? chunk / 8 : chunk / (tiles.cut.width / 8);
+    const int left = static_cast<int>(chunk * 8 - line * tiles.cut.width);
+    const auto present = static_cast<uint8_t>(tiles.masks[line] >> left);
     int32_t position = tiles.position(line, left);
-    const auto next = [&] { return positions ? positions[position++] : position++; };
-    for (int i = 0; i < 8; ++i)
-      eight.values[i] = tiles.has(line, left + i) ? values.at<T>(next(), 0) : T(0.0F);
+    Eight<T> eight{};
+    if (positions || values.row_stride != 1) {
+      for (int i = 0; i < 8; ++i) {
+        if (present >> i & 1)
+          eight.values[i] = values.at<T>(positions ? positions[position++] : position++, 0);
+      }
+    } else {  // far fewer instructions, which are what bounds this pass
+      const T* first = &values.at<T>(position, 0);
+      for (int i = 0, taken = 0; i < 8; ++i) {
+        if (present >> i & 1) eight.values[i] = first[taken++];
+      }
+    }
     static_cast<Eight<T>*>(packed)[chunk] = eight;
   }
 };
