@@ -129,6 +129,12 @@ void bind_operator(nb::module_& module) {
              return run_or_hand_over(op, args, {},
                                      [&](Gradients gradients) { return run_in_order(op, args, gradients); });
            })
+      .def("call_if_plain",
+           [](const Operator& op, const nb::args& args) {
+             nb::object result =
+                 needs_torch(args, {}) == NeedsTorch::no ? run_repeatably(op, args) : nb::object();
+             return result ? result : nb::none();
+           })
       .def("call_directly",
            [](const Operator& op, const nb::args& args) { return Invocation(op, args).run(); })
       .def("call_with_allocator",

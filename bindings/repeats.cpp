@@ -6,6 +6,7 @@
 
 #include "cuda/device.h"
 #include "invocation.h"
+#include "opsmith/prepared.h"
 
 namespace opsmith::python {
 namespace {
@@ -16,6 +17,7 @@ using Kind = Parameter::Kind;
 class Signature {
  public:
   static constexpr int kHighestRank = 5;
+  static constexpr int kSlotBits = 10;
 
   void add(uint64_t word) {
     words_[size_++] = word;
@@ -33,7 +35,7 @@ class Signature {
     }
   }
 
-  uint8_t slot() const { return hash_ >> 56; }
+  uint64_t slot() const { return hash_ >> (64 - kSlotBits); }
   bool operator==(const Signature& other) const {
     return std::equal(words_, words_ + size_, other.words_, other.words_ + other.size_);
   }
@@ -58,8 +60,11 @@ struct Glance {
       if (kind == Kind::precision && argument.is_none() && has_float32_)
         signature.add(framework->allows_tf32(op.parameter(i).torch_setting));
       signature.add(argument.type().ptr());
-      if (!argument.is_none() && !(kind == Kind::input ? take_tensor(i, argument) : take_option(argument)))
-        return false;
+      if (argument.is_none()) continue;
+      const bool taken = kind == Kind::input      ? take_tensor(i, argument)
+                         : kind == Kind::prepared ? take_prepared(i, argument)
+                                                  : take_option(argument);
+      if (!taken) return false;
     }
     if (!framework) return false;
     context.stream = framework->stream(context.device);
@@ -74,6 +79,7 @@ struct Glance {
   const Framework* framework = nullptr;
   Context context;
   void* addresses[kMaxParameters] = {};
+  const Prepared* prepared[kMaxParameters] = {};
   int output = -1;
 
  private:
@@ -87,6 +93,14 @@ struct Glance {
     context.device = cuda ? Device::cuda(tensor.device.device_id) : Device::cpu();
     has_float32_ = has_float32_ || (cuda && tensor.dtype.code == kDLFloat && tensor.dtype.bits == 32);
     return cuda || tensor.device.device_type == kDLCPU;
+  }
+
+  bool take_prepared(int index, nb::handle given) {
+    if (!nb::isinstance<SharedPrepared>(given)) return false;
+    prepared[index] = nb::cast<const SharedPrepared&>(given).prepared.get();
+    signature.add(prepared[index]->fingerprint());
+    signature.add(prepared[index]->device().is_cuda() ? 1 + prepared[index]->device().index : 0);
+    return true;
   }
 
   /// These can't change, and a Repeat keeps them alive, so their addresses stand for their values.
@@ -110,7 +124,8 @@ class Repeat : Call {
         workspace_({DType::uint8, glance.context.device, {decision_->workspace_bytes}}) {
     set(glance.output, decision_->problem.at(glance.output));
     for (int i = 0; i <= op().parameter_count(); ++i) {
-      if (i == op().parameter_count() || !glance.addresses[i]) options_.emplace_back(args[i]);
+      if (i == op().parameter_count() || !(glance.addresses[i] || glance.prepared[i]))
+        options_.emplace_back(args[i]);
     }
   }
 
@@ -119,7 +134,10 @@ class Repeat : Call {
     nb::object workspace;
     if (decision_->workspace_bytes > 0)
       workspace = glance.framework->make(workspace_, glance.context.workspace);
-    for (int i = 0; i < op().parameter_count(); ++i) values_[i].tensor.data = glance.addresses[i];
+    for (int i = 0; i < op().parameter_count(); ++i) {
+      values_[i].tensor.data = glance.addresses[i];
+      values_[i].prepared = glance.prepared[i];
+    }
     {
       const nb::gil_scoped_release unlocked;
       decision_->run_in_workspace(glance.context, *this);
@@ -141,7 +159,7 @@ nb::object run_repeatably(const Operator& op, const nb::args& args) {
   Glance glance;
   if (!glance.take(op, args)) return {};
   // Guarded by the GIL. One that is in use is out of its slot, since running it lets other threads in.
-  static auto* const recent = new std::unique_ptr<Repeat>[256];
+  static auto* const recent = new std::unique_ptr<Repeat>[1 << Signature::kSlotBits];
   std::unique_ptr<Repeat>& slot = recent[glance.signature.slot()];
   const DeviceGuard guard(glance.context.device);
   std::unique_ptr<Repeat> repeat = std::move(slot);

@@ -8,7 +8,7 @@
 namespace opsmith::python {
 
 /// Runs a call that has every parameter in order, and whose tensors have no gradient to lose. Returns null,
-/// having done nothing, unless it is made of plain PyTorch inputs, numbers and strings.
+/// having done nothing, unless it is made of plain PyTorch inputs, prepared arguments, numbers and strings.
 nb::object run_repeatably(const Operator& op, const nb::args& args);
 
 }  // namespace opsmith::python

@@ -78,6 +78,35 @@ def test_it_follows_its_weight(device, route):
         assert not torch.allclose(before, after)
 
 
+def test_repeated_calls_are_quick_and_still_follow_the_weight(device, route, monkeypatch):
+    x, weight, bias, mask = layer(device)
+    pruned = ops.sparse.pruned(weight.requires_grad_(), mask)
+    with torch.no_grad():
+        for _ in range(2):
+            ops.sparse.linear(x, pruned, bias)
+            with monkeypatch.context() as patch:
+                patch.delattr(routes.Router, "run")
+                result = ops.sparse.linear(2 * x, pruned, bias)
+            torch.testing.assert_close(result, functional.linear(2 * x, weight * mask, bias))
+            weight += 1
+        ops.sparse.linear(x, pruned, bias)
+    assert ops.sparse.linear(x, pruned, bias).requires_grad
+    weight.requires_grad_(False)
+    ops.sparse.linear(x, pruned, bias)
+    assert ops.sparse.linear(x.requires_grad_(), pruned, bias).requires_grad
+
+
+def test_a_repeated_call_outlives_the_first_of_two_equal_patterns(device, monkeypatch):
+    prefer(monkeypatch, "sparse_linear")
+    for _ in range(3):
+        x, weight, bias, mask = layer(device)
+        pruned = ops.sparse.pruned(weight, mask)
+        for _ in range(3):
+            torch.testing.assert_close(
+                ops.sparse.linear(x, pruned, bias), functional.linear(x, weight * mask, bias)
+            )
+
+
 def test_a_frozen_weight_first_used_for_inference_serves_a_backward_pass(route):
     x, weight, _, mask = layer("cpu")
     with torch.inference_mode():

@@ -23,6 +23,10 @@ def _lasting() -> Iterator[None]:
         yield
 
 
+def _edition_of(weight: Tensor) -> object:
+    return weight.data_ptr(), weight.dtype, weight.is_inference() or weight._version
+
+
 class Selection:
     """Some of a weight's elements, as a pattern."""
 
@@ -81,6 +85,13 @@ class Forms:
 
         return self._current("int8", make)
 
+    def held(self, name: str) -> Tensor | None:
+        """The "dense" form or the "kept" values, if they are up to date and need no gradient."""
+        weight, edition = self.weight, self._editions.get(name)
+        if edition is None or (weight.requires_grad and torch.is_grad_enabled()):
+            return None
+        return self._held[name][0] if edition == _edition_of(weight) else None
+
     def _current(self, name: str, make: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
         weight = self.weight
         if weight.requires_grad and torch.is_grad_enabled():
@@ -90,7 +101,7 @@ class Forms:
             not is_plain(weight) or torch._C._len_torch_dispatch_stack()
         ):  # a trace's tensors mustn't outlive it
             return make()
-        edition = weight.data_ptr(), weight.dtype, weight.is_inference() or weight._version
+        edition = _edition_of(weight)
         if self._editions.get(name) != edition:
             if weight.is_cuda and torch.cuda.is_current_stream_capturing():
                 return make()  # which has no values until the graph is replayed

@@ -20,7 +20,7 @@ class PrunedLayer(nn.Module):
     @property
     def pruned(self) -> Pruned:
         forms = self._pruned._forms
-        if self.weight is forms.weight and self.weight.device == forms.device:
+        if self.weight is forms.weight and forms.weight.device == forms.device:
             return self._pruned
         other: Pruned = self._for_another_weight()
         return other

@@ -112,6 +112,20 @@ class Router:
     def run(self, given: Given) -> Any:
         return self._choose(given).run(self._forms, given)
 
+    def repeat(self, x: Any, bias: Any, activation: Any, residual: Any) -> Any:
+        """Runs a plain call whose route is known, or gives None. `run` takes longer than many kernels do."""
+        if type(x) is not Tensor or x.is_nested or x.layout is not torch.strided or core.is_tuning():
+            return None
+        forms = self._forms
+        key = _layouts_of(x, bias, activation, residual), None, None, forms.has_narrow, False
+        route, _ = self._chosen.get(key, (None, False))
+        if route is SPARSE and (values := forms.held("kept")) is not None:
+            pattern = forms.kept.template._prepared
+            return _sparse.call_if_plain(x, pattern, bias, activation, residual, None, values, None, None)
+        if route is DENSE and (weight := forms.held("dense")) is not None:
+            return _dense.call_if_plain(x, weight, bias, activation, residual, None, None, None, None)
+        return None
+
     def main_call(self, given: Given) -> tuple[str, dict[str, Any]]:
         return self._steps(self._choose(given), given)[0]
 
@@ -147,10 +161,8 @@ class Router:
         if given.get("kernel") is not None or not is_plain(x) or x.layout != torch.strided or x.is_nested:
             return SPARSE
         key = (
-            *(
-                _layout_of(given.get(name))
-                for name in ("x", "bias", "activation", "residual", "precision", "out")
-            ),
+            _layouts_of(x, given.get("bias"), given.get("activation"), given.get("residual")),
+            *(_layout_of(given.get(name)) for name in ("precision", "out")),
             self._allows_int8(given),
             torch.is_autocast_enabled(x.device.type),
         )
@@ -196,10 +208,14 @@ class Router:
         return costs
 
 
+def _layouts_of(x: object, bias: object, activation: object, residual: object) -> object:
+    return _layout_of(x), _layout_of(bias), _layout_of(activation), _layout_of(residual)
+
+
 def _layout_of(value: object) -> object:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype
-    return value if value is None or isinstance(value, str) else type(value)
+    if value is None or isinstance(value, str):
+        return value
+    return (value.shape, value.stride(), value.dtype) if isinstance(value, Tensor) else type(value)
 
 
 def _time_of(operator: core.Operator, arguments: dict[str, Any]) -> tuple[float | None, bool]:

@@ -110,9 +110,11 @@ def linear(
 ) -> Array:
     """`activation(x @ W.T + bias) + residual`, for a finite `x` and a pruned weight or a sparse matrix."""
     result: Array
-    if isinstance(W, Pruned):
+    if not isinstance(W, Pruned):
+        result = _linear(x, W, bias, activation, residual, precision, None, out, kernel)
+        return result
+    plain = precision is None and out is None and kernel is None
+    if not plain or (result := W._router.repeat(x, bias, activation, residual)) is None:
         given = {"x": x, "bias": bias, "activation": activation, "residual": residual}
         result = W._router.run(given | {"precision": precision, "out": out, "kernel": kernel})
-    else:
-        result = _linear(x, W, bias, activation, residual, precision, None, out, kernel)
     return result
