@@ -22,7 +22,9 @@ def spec_of(operator: object, source: str = "") -> Spec:
     if source and (path := spec_path(source)).is_file() and (spec := _find(path, op.name)):
         return spec
     if not op.source:
-        for path in sorted(PACKAGE_FOLDER.glob("_ops/*/spec.py")):
+        # Those that name it come first, since running a spec draws its cases, which can be slow.
+        paths = sorted(PACKAGE_FOLDER.glob("_ops/*/spec.py"))
+        for path in sorted(paths, key=lambda path: f"\n{op.name} = ".encode() not in path.read_bytes()):
             if spec := _find(path, op.name):
                 return spec
         raise ValueError(f"{op.name} has no spec in {PACKAGE_FOLDER / '_ops'}")

@@ -22,6 +22,9 @@ __global__ void give_head_start() {
 
 void delay_stream(const Context& context) {
   const DeviceGuard guard(context.device);
+  // Loading a kernel waits for the device, so a first launch behind the pause would use it up.
+  cudaFuncAttributes loaded;
+  OPSMITH_CUDA(cudaFuncGetAttributes(&loaded, give_head_start));
   const cudaHostFn_t pause = [](void*) { std::this_thread::sleep_for(kLaunchTime); };
   OPSMITH_CUDA(cudaLaunchHostFunc(context.stream, pause, nullptr));
   give_head_start<<<1, 1, 0, context.stream>>>();

@@ -40,6 +40,18 @@ def test_a_crash_and_a_hang_are_failures_and_the_rest_is_checked(wrong):
     assert passed(result) == {"fatal.only_prints": 6}
 
 
+def test_several_processes_give_the_result_of_one(wrong):
+    target = f"{wrong / 'products.py'}:leaves_the_last_columns"
+    alone, shared = (check_json(target, "--like", "matmul", "--device", "cpu", "--jobs", n) for n in (1, 2))
+    assert shared["summaries"] == alone["summaries"] and len(alone["summaries"]) == 3
+    assert alone["failures"] and sorted(map(str, shared["failures"])) == sorted(map(str, alone["failures"]))
+
+
+def test_a_process_with_no_dtype_doesnt_hide_a_crash(wrong):
+    result = check_json(wrong / "on_cpu.cpp", "--device", "cpu", "--kernel", "fatal.crashes", "--jobs", 2)
+    assert [failure["kind"] for failure in result["failures"]] == ["crash"]
+
+
 @pytest.mark.gpu
 def test_a_fault_on_the_gpu_is_a_failure_and_the_rest_is_checked(wrong):
     result = check_json(wrong / "on_gpu.cu", "--kernel", "fatal")
@@ -74,6 +86,7 @@ def test_the_printed_command_reproduces_the_failure(wrong):
     ("arguments", "words"),
     [
         (["matmul", "--shape", "4x5,6x7", "--device", "cpu"], "5 and 6, must be equal"),
+        (["matmul", "--kernel", "absent", "--jobs", "2"], "kernel is 'absent'"),
         (["matmul", "--sanitize", "--device", "cpu"], "needs a GPU"),
     ],
 )

@@ -21,6 +21,8 @@ class Request:
     growing: bool = False  #: whether to run ever larger parts of the cases in their place
     #: compute-sanitizer's tool and its log, if the process runs under it. Values then aren't compared.
     sanitizer: tuple[str, str] | None = None
+    #: Which of how many processes this is. They take the dtypes in turn.
+    share: tuple[int, int] = (0, 1)
     # After a crash, a new process takes up where the last one stopped, without the kernels that crashed.
     first_step: int = 0
     crashed: frozenset[tuple[str, str]] = frozenset()
@@ -71,6 +73,17 @@ class Ledger:
     running: Started | None = None
     failures: list[Failure] = field(default_factory=list)
     summaries: dict[tuple[str, str, str], Summary] = field(default_factory=dict)
+    #: The step at which each summary began.
+    began: dict[tuple[str, str, str], int] = field(default_factory=dict)
+
+    @classmethod
+    def joined(cls, shares: Sequence["Ledger"], further: Sequence[Failure]) -> "Ledger":
+        """With the summaries in the order that one process would have given."""
+        found = [(share.began[key], key, each) for share in shares for key, each in share.summaries.items()]
+        summaries = {key: each for _, key, each in sorted(found, key=lambda entry: entry[0])}
+        failures = [failure for share in shares for failure in share.failures]
+        request = next((share.request for share in shares if share.request.device), shares[0].request)
+        return cls(request, None, [*failures, *further], summaries)
 
     def record(self, event: Event) -> None:
         self.running = event if isinstance(event, Started) else None
@@ -98,6 +111,7 @@ class Ledger:
 
     def _add(self, summary: Summary) -> None:
         key = summary.operator, summary.kernel, summary.dtype
+        self.began.setdefault(key, self.request.first_step)
         self.summaries.setdefault(key, Summary(*key)).add(summary)
 
     def _nothing_checked(self, summaries: list[Summary]) -> list[Failure]:

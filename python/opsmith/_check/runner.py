@@ -42,10 +42,11 @@ def run(request: Request, emit: Callable[[Event], None]) -> None:
         for index, case in enumerate(runner.job.cases)
         if case.applies(dtype, request.device)
     )
+    place, shares = request.share
     refusal, ran = None, request.first_step > 0
     with contextlib.nullcontext() if request.device == "cpu" else torch.cuda.device(request.device):
         for step, (runner, dtype, index) in enumerate(steps):
-            if step < request.first_step:
+            if step < request.first_step or dtype not in runner.job.dtypes[place::shares]:
                 continue
             try:
                 emit(Finished(step, *runner.step(dtype, index)))
@@ -67,7 +68,7 @@ class Runner:
         self._runs: Counter[tuple[str, torch.dtype]] = Counter()
         self._reported: dict[tuple[str, torch.dtype], set[tuple[str, str]]] = {}
         self._mapped: Counter[tuple[str, torch.dtype]] = Counter()
-        self._chance = random.Random(request.seed)
+        self._chances = {dtype: random.Random(f"{request.seed} {dtype}") for dtype in job.dtypes}
         self._gradients = Gradients(job.cases, request.seed, every_case=request.cases is not None)
         self._log = sanitize.Log(request.sanitizer[1]) if request.sanitizer else None
 
@@ -158,7 +159,7 @@ class Runner:
     def _in_turn(self, offered: list[str], dtype: torch.dtype) -> list[tuple[str, bool]]:
         """The untuned choice, then the least used; each with whether it must run even if another has."""
         first, *others = offered
-        self._chance.shuffle(others)
+        self._chances[dtype].shuffle(others)
         others.sort(key=lambda config: self._uses[config, dtype])
         unused = sum(not self._uses[config, dtype] for config in others)
         wanted = len(others) if self._request.all_configs else min(max(unused, 1), _NEW_CONFIGS_PER_CASE)

@@ -44,6 +44,10 @@ def check(
         bool, typer.Option("--sanitize", help="Also run compute-sanitizer's memcheck and racecheck.")
     ] = False,
     timeout: Annotated[float, typer.Option(min=0.1, help="Seconds after which one case is a hang.")] = 30,
+    jobs: Annotated[
+        int | None,
+        typer.Option(min=1, help="Processes that share the dtypes. Default: one for 4 cores, up to 4."),
+    ] = None,
     json: JsonOption = False,
 ) -> None:
     """Prove kernels against PyTorch."""
@@ -64,7 +68,7 @@ def check(
             status.update(Text(f"{started.blame.operator} {started.kernel} {started.blame.dtype}"))
 
         try:
-            result = check_isolated(request, timeout, progress, sanitized=sanitize)
+            result = check_isolated(request, timeout, progress, sanitized=sanitize, jobs=jobs)
             exit_status = 0 if result.ok else 1
         except Interrupted as stop:
             result, exit_status = stop.result, 128 + signal.SIGINT
