@@ -1,6 +1,7 @@
 """Pruned models in bfloat16 with random weights: sparse.optimize against the dense model, forward.
 
 Usage: python benchmarks/pruned_models.py [MODEL ...] [--pruning KIND] [--json FILE]
+Each runs eagerly, and compiled with mode="reduce-overhead". The speedup compares the faster of each.
 It needs torchvision and transformers. `--small` shrinks everything, to try it without a GPU.
 """
 
@@ -23,14 +24,20 @@ from opsmith.sparse import Attribute
 
 SPARSITY = 0.9
 BLOCK = 64
+WAYS = ("eager", "compiled")
 
 
 class Encoder(nn.Module):
     def __init__(self, name: str, layers: int) -> None:
         super().__init__()
         import transformers
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-        config = getattr(transformers, f"{name}Config")(num_hidden_layers=layers)
+        # Under its own name it would be given a mask when traced, and so leave the fused attention kernel.
+        transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
+        config = getattr(transformers, f"{name}Config")(
+            num_hidden_layers=layers, attn_implementation="unmasked"
+        )
         self.model = getattr(transformers, f"{name}Model")(config)
 
     def forward(self, x: Tensor) -> Any:
@@ -91,18 +98,20 @@ class Row:
     pruning: str
     kept: float  #: the share of the masked weights' elements
     milliseconds: dict[str, float]
-    #: The error against the masked model in float32, over that of the masked model in bfloat16.
+    #: The larger error against the masked model in float32, over that of the masked model in bfloat16.
     error: float
 
     def __str__(self) -> str:
-        dense = min(self.milliseconds["eager"], self.milliseconds["compiled"])
+        dense, pruned = (
+            min(self.milliseconds[f"{kind} {way}"] for way in WAYS) for kind in ("dense", "pruned")
+        )
         times = (f"{time:.2f}" for time in self.milliseconds.values())
         cells = [
             self.model,
             self.pruning,
             f"{self.kept:.1%}",
             *times,
-            f"{dense / self.milliseconds['opsmith']:.2f}×",
+            f"{dense / pruned:.2f}×",
             f"{self.error:.2f}",
         ]
         return f"| {' | '.join(cells)} |"
@@ -140,15 +149,15 @@ def prepare(name: str, pruning: str, device: str, options: argparse.Namespace) -
     # One example is enough to propagate, and the batch is what is tuned for.
     ours = opsmith.sparse.optimize(model, narrow_x[:1], masks, tune=False)
     with opsmith.tuning(not options.small):
-        error = float((ours(narrow_x) - truth).norm() / (model(narrow_x) - truth).norm())
-    compiled = torch.compile(model, backend="eager" if options.small else "inductor")
-    steps: dict[str, Callable[[], object]] = {
-        "eager": lambda: model(narrow_x),
-        "compiled": lambda: compiled(narrow_x),
-        "opsmith": lambda: ours(narrow_x),
-    }
-    for step in steps.values():
-        step()
+        ours(narrow_x)
+    compiler: dict[str, Any] = {"backend": "eager"} if options.small else {"mode": "reduce-overhead"}
+    steps: dict[str, Callable[[], Any]] = {}
+    for kind, each in (("dense", model), ("pruned", ours)):
+        steps[f"{kind} eager"] = partial(each, narrow_x)
+        steps[f"{kind} compiled"] = partial(torch.compile(each, **compiler), narrow_x)
+    # The third call of a compiled model is the first to replay its CUDA graph.
+    errors = {key: float((step() - truth).norm()) for key, step in steps.items() for _ in range(3)}
+    error = max(errors[f"pruned {way}"] for way in WAYS) / errors["dense eager"]
     return torch.no_grad()(
         lambda: Row(name, pruning, kept, median_milliseconds(steps, options.rounds, device), error)
     )
@@ -164,11 +173,8 @@ def main() -> None:
     prunings = options.pruning or list(PRUNINGS)
     print(f"{machine}, PyTorch {torch.__version__}. The weights are random, and nothing is trained.\n")
     print(*(f"- {name}: {' '.join(str(PRUNINGS[name].__doc__).split())}" for name in prunings), sep="\n")
-    print(
-        "\n| Model | Pruning | Kept | Eager, ms | Compiled | Opsmith | Speedup | Error over eager's |\n"
-        + "|---" * 8
-        + "|"
-    )
+    print("\n| Model | Pruning | Kept | Dense, ms | Compiled | Pruned | Compiled | Speedup ", end="")
+    print("| Error over eager's |\n" + "|---" * 9 + "|")
     rows: list[Row] = []
     names = options.models or MODELS
     for row in measure_all(

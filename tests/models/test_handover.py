@@ -121,6 +121,26 @@ def test_operators_are_traced_whole_for_any_size(powers):
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize("backend", ["inductor", "opsmith"])
+def test_inductor_takes_the_operators_called_by_hand(device, backend):
+    x, weight = (torch.randn(8, 8, device=device, requires_grad=True) for _ in range(2))
+    images, mask = torch.randn(1, 8, 3, 3, device=device), torch.rand(8, 8, device=device) < 0.5
+    pruned = ops.sparse.pruned(weight, mask)
+    A = pruned._forms.as_sparse(pruned._forms.kept).with_values(torch.randn(int(mask.sum()), device=device))
+    kernel = "cpu" if device == "cpu" else "cublas"
+
+    def model(x):
+        x = ops.matmul(ops.linear(x, weight, activation="gelu"), weight, kernel=kernel).tanh()
+        x = ops.spmm(A, ops.sparse.linear(ops.gated_linear(x, weight, weight), pruned)).tanh()
+        return ops.conv(images, x[..., None, None], padding="same")
+
+    torch.compiler.reset()
+    results = [torch.compile(model, backend=backend, fullgraph=True)(x), model(x)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    gradients = (torch.autograd.grad(y.sum(), (x, weight)) for y in results)
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
 def test_a_backward_pass_inherits_the_modes_of_its_forward(device):
     a, b = torch.ones(3, 5, device=device, requires_grad=True), torch.ones(5, 7, device=device)
     grad, matmul = torch.ones(3, 7, device=device), core.find_operator("matmul")

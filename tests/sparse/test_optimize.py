@@ -117,6 +117,16 @@ def test_it_trains_moves_copies_and_compiles(device):
     torch.testing.assert_close(torch.compile(fast, backend="eager", fullgraph=True)(x), plain(x))
 
 
+@torch.no_grad()
+def test_inductor_compiles_it_whole_and_replays_it(device):
+    model = masked(mlp(device), masks())
+    fast = ops.sparse.optimize(model, torch.randn(4, 16, device=device), tune=False)
+    torch.compiler.reset()
+    compiled = torch.compile(fast, mode="reduce-overhead", fullgraph=True)
+    for x in torch.randn(4, 4, 16, device=device):
+        torch.testing.assert_close(compiled(x), model(x))
+
+
 def test_it_can_be_optimised_again_and_lent_other_weights():
     x, other = torch.randn(4, 16), masked(mlp(), masks())
     fast = ops.sparse.optimize(mlp(), x, masks(), tune=False)

@@ -34,6 +34,7 @@ class Selection:
         with _lasting():
             positions = mask.flatten().nonzero().flatten()
             self.template = matrix_of(mask)
+            self.template._structure.make_torch_indices()  # inside a trace, making them would break the graph
             self._positions = positions.int() if mask.numel() < 2**31 else positions
 
     def values_in(self, weight: Tensor) -> Tensor:

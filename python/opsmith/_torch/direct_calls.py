@@ -25,8 +25,10 @@ class _Callables:
         engine = entry.operator.call_directly
 
         def call(*packed: Any, **named: Any) -> Any:
-            if named or torch._C._len_torch_dispatch_stack():  # a mode, such as that of `use`
+            if torch._C._len_torch_dispatch_stack():  # a mode, such as that of `use`
                 return entry.overload(*packed, **named)
+            if named:
+                packed += tuple(map(named.get, entry.signature.schema_names[len(packed) :]))
             if ordered := entry.signature.in_declared_order(packed):
                 try:
                     return inheritance.call(engine, *ordered)

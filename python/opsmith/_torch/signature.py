@@ -26,6 +26,8 @@ _TYPES = {
     "precision": "str",
 }
 _WORD = "_word"
+#: Inductor passes arguments by name, through functions that have a `kernel` and a `cls` of their own.
+_RESERVED = {*keyword.kwlist, "kernel", "cls"}
 
 
 class Signature:
@@ -59,6 +61,7 @@ class Signature:
                 self._types[name] = _TYPES[p["kind"]] + mark
         self._types |= dict.fromkeys(["kernel", *(name + _WORD for name in self._worded)], "str?")
         self.slots = list(self._types)
+        self.schema_names = [slot + "_" * (slot in _RESERVED) for slot in self.slots]
         self._first_word = len(self.slots) - len(self._worded)
         self._declared_order = itemgetter(
             *(self.slots.index(x) if x in self.slots else -1 for x in self.declared)
@@ -67,8 +70,8 @@ class Signature:
     def schema(self, name: str) -> str:
         last_required = max((i for i, kind in enumerate(self._types.values()) if kind[-1] != "?"), default=-1)
         slots = [
-            f"{kind} {slot}{'_' * keyword.iskeyword(slot)}{'=None' * (i > last_required)}"
-            for i, (slot, kind) in enumerate(self._types.items())
+            f"{kind} {slot}{'=None' * (i > last_required)}"
+            for i, (slot, kind) in enumerate(zip(self.schema_names, self._types.values(), strict=True))
         ]
         results = ", ".join(["Tensor"] * len(self.outputs))
         return f"{name}({', '.join(slots)}) -> {results if len(self.outputs) == 1 else f'({results})'}"
