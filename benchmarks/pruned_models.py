@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from turns import measure_all
+from turns import aside, measure_all
 from whole_models import image_model, median_milliseconds, start
 
 import opsmith
@@ -147,7 +147,8 @@ def prepare(name: str, pruning: str, device: str, options: argparse.Namespace) -
     truth = copy.deepcopy(model).float()(narrow_x.to(x.dtype))
 
     # One example is enough to propagate, and the batch is what is tuned for.
-    ours = opsmith.sparse.optimize(model, narrow_x[:1], masks, tune=False)
+    with aside():
+        ours = opsmith.sparse.optimize(model, narrow_x[:1], masks, tune=False)
     with opsmith.tuning(not options.small):
         ours(narrow_x)
     compiler: dict[str, Any] = {"backend": "eager"} if options.small else {"mode": "reduce-overhead"}

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import torch
 
@@ -22,6 +22,7 @@ _SLOW_IMPORTS = [
     "torchvision",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "hubert")),
 ]
+_lock: list[IO[str]] = []  # one, in a case's process
 
 
 def measure_all(cases: Sequence[Preparation[Row]]) -> Iterator[Row]:
@@ -46,6 +47,14 @@ def measure_all(cases: Sequence[Preparation[Row]]) -> Iterator[Row]:
         raise SystemExit(f"{failures} of the {len(cases)} cases failed: see the errors above")
 
 
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """Gives up the turn, for a step that is nearly all the host's."""
+    _leave()
+    yield
+    _take()
+
+
 def _receive(pipe: Connection) -> list[Any]:
     """One message, or none if the process has ended."""
     try:
@@ -58,28 +67,31 @@ def _serve(case: Preparation[Row], lock_path: Path, pipe: Connection) -> None:
     for module in _SLOW_IMPORTS:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
-    with lock_path.open() as lock:  # a lock on a file ends with its process, even in a crash
-
-        def take(_: object = None) -> None:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-
-        def leave(_: object = None) -> None:
-            _release_memory()
-            fcntl.flock(lock, fcntl.LOCK_UN)
-
-        torch._dynamo.on_compile_start(leave)
-        torch._dynamo.on_compile_end(take)
-        if torch.cuda.is_available():
-            torch.zeros(1, device="cuda")  # making a context is slow, and needs no turn
-        take()
-        measure = case()
-        leave()
+    _lock.append(lock_path.open())  # a lock on a file ends with its process, even in a crash
+    torch._dynamo.on_compile_start(_leave)
+    torch._dynamo.on_compile_end(_take)
+    if torch.cuda.is_available():
+        torch.zeros(1, device="cuda")  # making a context is slow, and needs no turn
+    _take()
+    measure = case()
+    _leave()
     pipe.send("ready")
     if _receive(pipe):
         row = measure()
         _release_memory()
         pipe.send(row)
         _receive(pipe)  # ending a process would disturb the others' timing
+
+
+def _take(_: object = None) -> None:
+    for lock in _lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+
+
+def _leave(_: object = None) -> None:
+    _release_memory()
+    for lock in _lock:
+        fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 def _release_memory() -> None:
