@@ -6,6 +6,8 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from opsmith._check import isolate, sanitize
+from opsmith._check.request import Request
 from opsmith._cli import app
 
 
@@ -68,6 +70,18 @@ def test_sanitize(wrong, kernel, tool):
     result = check_json(wrong / "on_gpu.cu", "--kernel", kernel, "--sanitize")
     assert kinds(result) == ({kernel: "sanitizer"} if tool else {}), result["failures"]
     assert all(failure["message"].startswith(tool) for failure in result["failures"])
+
+
+@pytest.mark.parametrize(
+    ("target", "tool", "narrowed"),
+    [("matmul", "racecheck", True), ("matmul", "memcheck", False), ("mine.cu", "racecheck", False)],
+)
+def test_only_racecheck_of_a_built_in_operator_leaves_out_foreign_code(monkeypatch, target, tool, narrowed):
+    commands = []
+    monkeypatch.setattr(sanitize, "find_tool", lambda name: name)
+    monkeypatch.setattr(isolate, "_supervise", lambda _ledger, _watch, command: not commands.append(command))
+    isolate.under_sanitizer(Request(target, None, "cuda:0", None, 0), tool, 1, print)
+    assert [("--kernel-name" in command) for command in commands] == [narrowed]
 
 
 def test_the_printed_command_reproduces_the_failure(wrong):

@@ -18,6 +18,7 @@ from typing import IO, Any
 from opsmith._check import sanitize
 from opsmith._check.request import DeviceLost, Ledger, Request, Started
 from opsmith._check.result import Failure, Result
+from opsmith._native import core
 
 _PLANNING_ALLOWANCE = 10  # planning may compile
 _SANITIZER_ALLOWANCE = 10
@@ -112,13 +113,16 @@ def _shrunk(failure: Failure, request: Request, watch: _Watch) -> Failure:
 
 def under_sanitizer(request: Request, tool: str, timeout: float, progress: Progress) -> Ledger:
     ledger, done = Ledger(request), False
+    built_in = request.like is None and request.target in [
+        op.name for op in core.operators() if not op.source
+    ]
     while not done:
         with tempfile.TemporaryDirectory() as folder:
             log = Path(folder, "log")
             ledger.request = replace(ledger.request, sanitizer=(tool, str(log)))
             known = len(ledger.failures)
             try:
-                launcher = sanitize.launcher(tool, log)
+                launcher = sanitize.launcher(tool, log, built_in=built_in)
                 done = _supervise(ledger, _Watch(timeout * _SANITIZER_ALLOWANCE, progress), launcher)
             except RuntimeError as error:
                 raise RuntimeError(f"{tool}: {error}\n{sanitize.Log(log).news()}") from error
@@ -134,7 +138,7 @@ def under_sanitizer(request: Request, tool: str, timeout: float, progress: Progr
 def _supervise(ledger: Ledger, watch: _Watch, launcher: Sequence[str] = ()) -> bool:
     """Whether the worker got to the end. If not, the ledger blames a kernel and knows where to resume."""
     # memcheck knows the bounds of allocations, so each tensor must be one.
-    environment = os.environ | ({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if launcher else {})
+    environment = os.environ | ({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if "memcheck" in launcher else {})
     command = [*launcher, sys.executable, "-P", "-m", "opsmith._check.worker"]
     pipe, messages = subprocess.PIPE, watch.new_inbox()
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, process_group=0) as worker:

@@ -12,13 +12,17 @@ _ROUTINE = re.compile(
     r"COMPUTE-SANITIZER$|(ERROR|RACECHECK) SUMMARY|Host Frame|Saved host|Target application|$"
 )
 _MOST_LINES = 8
+#: A race lies within one function, so no call of ours can cause one in a vendor's, nor in what draws the inputs.
+_OUR_KERNELS = ["--kernel-name", "kns=opsmith", "--kernel-name-exclude", "kns=fill_kernel"]
 
 
-def launcher(tool: str, log: Path) -> list[str]:
+def launcher(tool: str, log: Path, *, built_in: bool = False) -> list[str]:
     if (program := find_tool("compute-sanitizer")) is None:
         raise ValueError("--sanitize needs compute-sanitizer, which comes with the CUDA toolkit")
     # Libraries probe the driver with calls that are meant to fail, so errors from calls aren't findings.
     options = ["--tool", tool, "--report-api-errors", "no", "--show-backtrace", "device"]
+    if built_in and tool == "racecheck":
+        options += _OUR_KERNELS
     return [str(program), *options, "--log-file", str(log).replace("%", "%%")]
 
 
