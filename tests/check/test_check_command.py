@@ -76,12 +76,13 @@ def test_sanitize(wrong, kernel, tool):
     ("target", "tool", "narrowed"),
     [("matmul", "racecheck", True), ("matmul", "memcheck", False), ("mine.cu", "racecheck", False)],
 )
-def test_only_racecheck_of_a_built_in_operator_leaves_out_foreign_code(monkeypatch, target, tool, narrowed):
+def test_only_racecheck_of_a_built_in_operator_skips_any_function(monkeypatch, target, tool, narrowed):
     commands = []
     monkeypatch.setattr(sanitize, "find_tool", lambda name: name)
     monkeypatch.setattr(isolate, "_supervise", lambda _ledger, _watch, command: not commands.append(command))
     isolate.under_sanitizer(Request(target, None, "cuda:0", None, 0), tool, 1, print)
-    assert [("--kernel-name" in command) for command in commands] == [narrowed]
+    (command,) = commands
+    assert ("--kernel-name-exclude" in command) == narrowed and "--kernel-name" not in command
 
 
 def test_the_printed_command_reproduces_the_failure(wrong):

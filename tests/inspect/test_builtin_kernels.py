@@ -23,8 +23,7 @@ def test_machine_code(operator, kernel):
     functions = opsmith.inspect(operator, kernel=kernel, arch="all").kernels
     functions = [function for function in functions if kernel in function.registered_as]
     assert functions
-    # Racecheck finds the built-in kernels by their names.
-    assert all("opsmith::" in function.name and "fill_kernel" not in function.name for function in functions)
+    assert not [each.name for each in functions if "fill_kernel" in each.name]  # racecheck would skip it
     faults = [
         f"{function.name} ({function.arch}), {finding.source}: {finding.summary}"
         for function in functions

@@ -12,8 +12,8 @@ _ROUTINE = re.compile(
     r"COMPUTE-SANITIZER$|(ERROR|RACECHECK) SUMMARY|Host Frame|Saved host|Target application|$"
 )
 _MOST_LINES = 8
-#: A race lies within one function, so no call of ours can cause one in a vendor's, nor in what draws the inputs.
-_OUR_KERNELS = ["--kernel-name", "kns=opsmith", "--kernel-name-exclude", "kns=fill_kernel"]
+#: What draws the inputs. A vendor's products can't be left out too: they then fault under the tool.
+_SKIP_INPUTS = ["--kernel-name-exclude", "kns=at6native", "--kernel-name-exclude", "kns=fill_kernel"]
 
 
 def launcher(tool: str, log: Path, *, built_in: bool = False) -> list[str]:
@@ -22,7 +22,7 @@ def launcher(tool: str, log: Path, *, built_in: bool = False) -> list[str]:
     # Libraries probe the driver with calls that are meant to fail, so errors from calls aren't findings.
     options = ["--tool", tool, "--report-api-errors", "no", "--show-backtrace", "device"]
     if built_in and tool == "racecheck":
-        options += _OUR_KERNELS
+        options += _SKIP_INPUTS
     return [str(program), *options, "--log-file", str(log).replace("%", "%%")]
 
 
