@@ -116,6 +116,7 @@ def main() -> int:
     parser.add_argument("--log", type=Path, required=True)
     parser.add_argument("--label", default="", help="of the code, such as its commit")
     parser.add_argument("--operator", action="append", choices=built_in, metavar="NAME")
+    parser.add_argument("--dtype", action="append", metavar="NAME")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
@@ -129,6 +130,9 @@ def main() -> int:
         os.getenv("OPSMITH_HIDE_HOPPER") == "1"
     )
     tasks = tasks_of(options.stages, options.operator or built_in, options.seeds)
+    if unknown := set(options.dtype or ()) - {task.dtype for task in tasks}:
+        parser.error(f"none of those operators has the dtype {min(unknown)}")
+    tasks = [task for task in tasks if not options.dtype or task.dtype in options.dtype]
     passed = passed_before(options.log, label)
     due = [task for task in tasks if str(task) not in passed]
     FORKS.set_forkserver_preload(["opsmith._check.runner"])

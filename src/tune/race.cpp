@@ -24,6 +24,7 @@ constexpr int kEntrantsPerKernel = 24;     // estimates compare well within a ke
 constexpr int kUnrankedPerKernel = 32;     // where estimates tie, they can't say which to leave out
 constexpr double kHopeless = 4;            // times the best so far
 constexpr double kPatienceSeconds = 0.02;  // spent on a hopeless kernel before its other entrants are skipped
+constexpr double kSettingUpSeconds = 4;    // likewise, on plans and on formats of a large sparse matrix
 constexpr double kLongCallSeconds = 1e-3;  // one such call is enough for a replay
 constexpr double kTie = 1.01;              // finer than a final can tell
 // Kernels that are this close can change places as the GPU throttles.
@@ -129,6 +130,7 @@ class Race {
     double last_estimate = 0;
     double best = HUGE_VAL;
     double spent = 0;
+    double setting_up = 0;  ///< apart from the first entrant's, which may have loaded a library
   };
 
   bool is_baseline(const Trial& trial) const {
@@ -143,6 +145,7 @@ class Race {
       return "its kernel has more promising configurations";
     }
     if (record.spent > kPatienceSeconds && record.best > kHopeless * best_) return "its kernel is far behind";
+    if (record.setting_up > kSettingUpSeconds) return "its kernel is slow to set up";
     const bool costly = estimate < Offers::kNoEstimate && estimate > kPatienceSeconds;
     return costly && estimate > 4 * kHopeless * best_ ? "its estimate is far behind" : nullptr;
   }
@@ -163,8 +166,13 @@ class Race {
     }
     attempt(entrant, [&] {
       if (entrant.decision) return screen(entrant, track_.baseline_seconds());
+      const Clock::time_point began = Clock::now();
       entrant.decision = Dispatcher::global().plan(context_, problem_, entrant.candidate);
-      screen(entrant, track_.check(*entrant.decision));
+      const double first_run_seconds = track_.check(*entrant.decision);
+      const std::chrono::duration<double> taken = Clock::now() - began;
+      screen(entrant, first_run_seconds);
+      if (Record& record = records_[entrant.candidate.kernel]; record.entered > 1)
+        record.setting_up += taken.count() - entrant.seconds;
     });
   }
 

@@ -44,3 +44,9 @@ def test_a_task_that_stalls_fails(tmp_path):
     status, output = sweep(tmp_path / "sweep.jsonl", "--timeout", "0")
     assert status == 1
     assert output.count("FAILED\nit was still running after 0 s") == 3
+
+
+def test_a_sweep_may_be_narrowed_to_a_dtype(tmp_path):
+    status, output = sweep(tmp_path / "log", "--dtype", "float32")
+    assert (status, output.splitlines()[:-1]) == (0, ["seeds quantize_rows float32 0-1: passed"])
+    assert sweep(tmp_path / "log", "--dtype", "int8")[0] == 2

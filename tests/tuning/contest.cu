@@ -129,6 +129,18 @@ struct Faulty : Contestant {
   }
 };
 
+/// Enters only problems that have 77 rows.
+struct Ponderous : Contestant {
+  Ponderous(const Problem& problem, Planner& planner) : Contestant(problem, planner) {
+    const timespec pause{2, 100'000'000};
+    nanosleep(&pause, nullptr);
+  }
+  static void offer(const Problem& problem, Offers& offers) {
+    for (int i = 0; i < 5 && problem["x"].shape[0] == 77; ++i)
+      offers.add({{"delay", 200 + i}}, 6e-6 + i * 1e-6);
+  }
+};
+
 template <DeviceKind kDevice>
 struct Kernels {
   static constexpr bool kGpu = kDevice == DeviceKind::cuda;
@@ -136,6 +148,7 @@ struct Kernels {
   KernelOf<Quick> quick{{kGpu ? "quick.cuda" : "quick.cpu", "contest", kDevice}};
   KernelOf<Loose> loose{{kGpu ? "loose.cuda" : "loose.cpu", "contest", kDevice}};
   KernelOf<Faulty> faulty{{kGpu ? "faulty.cuda" : "faulty.cpu", "contest", kDevice}};
+  KernelOf<Ponderous> ponderous{{kGpu ? "ponderous.cuda" : "ponderous.cpu", "contest", kDevice}};
 };
 const Kernels<DeviceKind::cpu> on_cpu;
 const Kernels<DeviceKind::cuda> on_gpu;

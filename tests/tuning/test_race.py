@@ -27,6 +27,13 @@ def outcomes(function, *args, **kwargs):
 
 
 @pytest.mark.timing
+def test_a_kernel_that_is_slow_to_set_up_enters_only_its_best_estimates(contest, device):
+    trials = outcomes(contest.contest, *operands(device, 77))
+    reasons = [trials[f"ponderous.{device}:delay={200 + i}"]["reason"] for i in range(5)]
+    assert reasons == [""] * 3 + ["its kernel is slow to set up"] * 2
+
+
+@pytest.mark.timing
 def test_the_fastest_wins_and_replaces_the_cached_plan(contest, device):
     c, x = operands(device)
     assert chosen(contest.contest, c, x) == ("steady", "delay=900", "the best estimate")
