@@ -20,6 +20,7 @@ FAMILIES = {
     },
     "Convolution": {"conv.dense": "Dense", "conv.depthwise": "Depthwise", "conv.stem": "Stem"},
     "Sparse × dense": {"spmm.skewed": "Skewed graphs", "spmm.small": "Small graphs"},
+    "Pruned weights": {"pruned.two_four": "2:4", "pruned.block": "Blocks"},
 }
 WIDTH, ROW, GAP, BARS_START, BARS_END = 680, 22, 10, 260, 625
 # An image can't know its page's theme, so it brings its own paper.

@@ -17,5 +17,6 @@ def test_the_pages_give_the_charts_figures():
     for group, _, figure, *_ in (row for row in rows_of(text_of(PAGES["performance"])) if len(row) > 2):
         tuned.setdefault(group.strip("`"), figure)
     for group in (group for groups in SCRIPT["FAMILIES"].values() for group in groups):
-        page = text_of(PAGES["sparse"]) if group.startswith("spmm") else tuned[group]
+        own_page = {"spmm": "sparse", "pruned": "pruning"}.get(group.partition(".")[0])
+        page = text_of(PAGES[own_page]) if own_page else tuned[group]
         assert f"**{SCORES[group].mean:.2f}×**" in page, group
