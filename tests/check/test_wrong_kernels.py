@@ -49,6 +49,13 @@ def test_wrong_product(check_product, name, dtype, kind, device):
     assert result.failures[0].kind == kind, str(result)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_no_configuration_has_its_only_turn_on_an_empty_case(wrong, seed):
+    assert not opsmith.check(
+        wrong / "on_cpu.cpp", kernel="wrong.in_one_configuration", device="cpu", seed=seed
+    )
+
+
 @gpu
 @pytest.mark.parametrize(
     ("name", "kind"), [("uses_the_default_stream", "wrong-stream"), ("replays_old_values", "graph-capture")]

@@ -133,6 +133,8 @@ class Runner:
                 try:
                     yield config, self._try(subject, bench, config, kinds, on_streams=on_streams)
                     ran += 1
+                    if not self._log and not bench.sample("normal").telling:
+                        self._uses[config, bench.dtype] -= 1  # an empty case mustn't use up its turn
                 except core.Unsupported as refusal:  # some decline only once they try to plan
                     decline = decline or refusal
         except (core.Unsupported, BadCase):
