@@ -10,6 +10,7 @@ struct Torch {
   nb::object hook;
   nb::object tensor_type, parameter_type;
   nb::object grad_enabled, autocast_enabled, mode_count;
+  nb::object jit_tracing, function_mode_count, key_included, pre_dispatch;
   nb::object forward_ad;  ///< that module's dictionary
   nb::object requires_grad, dual_level;
 };
@@ -25,6 +26,10 @@ void watch_torch(const nb::callable& hook) {
                     engine.attr("is_grad_enabled"),
                     engine.attr("_is_any_autocast_enabled"),
                     engine.attr("_len_torch_dispatch_stack"),
+                    engine.attr("_is_tracing"),
+                    engine.attr("_len_torch_function_stack"),
+                    engine.attr("_dispatch_tls_is_dispatch_key_included"),
+                    engine.attr("DispatchKey").attr("PreDispatch"),
                     module.attr("autograd").attr("forward_ad").attr("__dict__"),
                     module.attr("Tensor").attr("requires_grad"),
                     nb::steal(PyUnicode_InternFromString("_current_level"))};
@@ -51,6 +56,14 @@ bool in_forward_ad() {
   return level && PyLong_AsLong(level) >= 0;
 }
 
+/// Whether a dispatch mode or a tracer must see each operator, or it would take the result for a constant.
+bool is_traced() {
+  if (PyLong_AsLong(torch->mode_count().ptr()) > 0 || torch->jit_tracing().ptr() == Py_True) return true;
+  // Tracing before dispatch also pushes a function mode, which is quicker to ask about.
+  return PyLong_AsLong(torch->function_mode_count().ptr()) > 0 &&
+         torch->key_included(torch->pre_dispatch).ptr() == Py_True;
+}
+
 /// A tensor with no memory: enough to describe, survey or decide a call, but never to run one.
 Tensor placeholder(nb::handle shape, nb::handle strides, int64_t offset, nb::handle dtype,
                    nb::handle device) {
@@ -67,11 +80,10 @@ NeedsTorch needs_torch(const nb::args& args, nb::handle kwargs) {
     for (const auto& [name, value] : nb::borrow<nb::dict>(kwargs)) seen.add(value);
   }
   if (seen.subclass) return NeedsTorch::maybe;
-  if (!seen.tensor) return NeedsTorch::unknown;
   const bool watched = (seen.gradient && torch->grad_enabled().ptr() == Py_True) ||
-                       torch->autocast_enabled().ptr() == Py_True ||
-                       PyLong_AsLong(torch->mode_count().ptr()) > 0 || in_forward_ad();
-  return watched ? NeedsTorch::maybe : NeedsTorch::no;
+                       torch->autocast_enabled().ptr() == Py_True || is_traced() || in_forward_ad();
+  if (watched) return NeedsTorch::maybe;  // even with no tensor in sight, since a sparse matrix may hold one
+  return seen.tensor ? NeedsTorch::no : NeedsTorch::unknown;
 }
 
 nb::object hand_over(nb::handle op, const nb::args& args, nb::handle kwargs) {
@@ -82,6 +94,7 @@ nb::object hand_over(nb::handle op, const nb::args& args, nb::handle kwargs) {
 
 void bind_handover(nb::module_& module) {
   module.def("watch_torch", watch_torch);
+  module.def("is_traced", [] { return torch && is_traced(); });
   module.def("placeholder", placeholder);
   module.def("current_modes", [] { return nb::make_tuple(modes().tuning, modes().deterministic); });
 }

@@ -1,4 +1,4 @@
-// Some calls need more than the engine gives: a gradient, a tensor subclass, autocast or a dispatch mode.
+// Some calls need more than the engine gives: a gradient, a tensor subclass, autocast, a mode or a tracer.
 // Those are handed over to opsmith/_torch/handover.py, which takes them through PyTorch's dispatcher.
 #pragma once
 

@@ -118,6 +118,7 @@ def watch_torch(hook: Callable[[Operator, tuple[Any, ...], dict[str, Any] | None
 def placeholder(
     shape: Sequence[int], strides: Sequence[int], offset: int, dtype: str, device: str, /
 ) -> Tensor: ...
+def is_traced() -> bool: ...
 def current_modes() -> tuple[bool, bool]: ...  # tuning, deterministic
 def analyze_sass(
     listing: str, arch: str, threads: int | None, dynamic_shared: int | None, ptx: str, compiler_log: str

@@ -1,10 +1,12 @@
 """Calls that PyTorch has a part in: autocast, subclasses, modes, tracing, and the order of imports."""
 
+import io
 import subprocess
 import sys
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 import opsmith as ops
@@ -59,6 +61,49 @@ def test_subclasses_modes_and_vmap_see_the_registered_operator(counting):
             ops.matmul(x[0], x[0], out=out)
     assert mode.counts["opsmith.matmul"] == 2
     torch.testing.assert_close(out, x @ x)
+
+
+def saved_and_loaded(trace):
+    torch.jit.save(trace, file := io.BytesIO())
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
+TRACERS = {
+    "jit": lambda function, x: saved_and_loaded(torch.jit.trace(function, x)),
+    "make_fx": lambda function, x: make_fx(function)(x),
+    "pre_dispatch": lambda function, x: make_fx(function, pre_dispatch=True)(x),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("gradient", [False, True])
+def test_a_trace_on_real_tensors_takes_no_result_for_a_constant(tracer, gradient):
+    weight, mask = torch.randn(4, 4), torch.ones(4, 4).tril() > 0
+    A, pruned = ops.sparse.matrix(weight.to_sparse()), ops.sparse.pruned(weight, mask)
+    narrow = ops.sparse.pruned(weight, ops.sparse.Attribute.from_mask(mask, bits=8))
+    for function in (
+        lambda x: ops.matmul(x, weight) + x,
+        lambda x: ops.matmul(x.detach(), weight, out=torch.empty(4, 4)) + x,
+        lambda x: ops.linear(x, weight, activation="gelu") + x,
+        lambda x: ops.conv(x[None], weight[..., None], padding="same") + x,
+        lambda x: ops.spmm(A, x) + x,
+        lambda x: ops.sddmm(A, x, x).values,
+        lambda x: ops.sparse.softmax(A.with_values(x.flatten())).values,
+        lambda x: ops.sparse.linear(x, pruned) + x,
+        lambda x: ops.sparse.linear(x, narrow) + x,
+    ):
+        example, other = (torch.randn(4, 4, requires_grad=gradient) for _ in range(2))
+        function(example)
+        torch.testing.assert_close(TRACERS[tracer](function, example)(other), function(other))
+
+
+def test_autocast_sees_the_values_of_a_matrix_that_is_the_only_argument():
+    A = ops.sparse.matrix(torch.ones(2, 2).to_sparse())
+    with torch.autocast("cpu", torch.bfloat16):
+        for values in (A.values, A.values.clone().requires_grad_()):
+            assert ops.sparse.softmax(A.with_values(values)).dtype == torch.bfloat16
+        assert ops.sparse.softmax(A.with_values(A.values.numpy())).dtype == "float32"
 
 
 def test_weights_mapped_from_any_byte_of_a_file():

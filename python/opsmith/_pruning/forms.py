@@ -98,9 +98,7 @@ class Forms:
         if weight.requires_grad and torch.is_grad_enabled():
             self._editions.clear()  # a step follows, and a fused optimiser's leaves no trace in the version
             return make()
-        if (
-            not is_plain(weight) or torch._C._len_torch_dispatch_stack()
-        ):  # a trace's tensors mustn't outlive it
+        if not is_plain(weight) or core.is_traced():  # a trace's tensors mustn't outlive it
             return make()
         edition = _edition_of(weight)
         if self._editions.get(name) != edition:

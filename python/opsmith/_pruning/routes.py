@@ -160,6 +160,8 @@ class Router:
         x = given["x"]
         if given.get("kernel") is not None or not is_plain(x) or x.layout != torch.strided or x.is_nested:
             return SPARSE
+        if torch._C._is_tracing():  # which would record the asking
+            return DENSE if self.went_dense else SPARSE
         key = (
             _layouts_of(x, given.get("bias"), given.get("activation"), given.get("residual")),
             *(_layout_of(given.get(name)) for name in ("precision", "out")),

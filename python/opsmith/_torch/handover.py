@@ -1,4 +1,4 @@
-"""The calls that the engine hands over, since they may need a gradient, a subclass, autocast or a mode."""
+"""The calls that the engine hands over, since they may need a gradient, a subclass, autocast or a tracer."""
 
 import functools
 import importlib
@@ -48,7 +48,7 @@ def take(operator: core.Operator, args: tuple[Any, ...], kwargs: dict[str, Any] 
         return NotImplemented
 
     autocast = not outputs and torch._C._is_any_autocast_enabled()  # as in PyTorch, never with `out`
-    plain = not (autocast or torch._C._len_torch_dispatch_stack()) and all(map(is_plain, arrays))
+    plain = not (autocast or core.is_traced()) and all(map(is_plain, arrays))
     if not (autocast or outputs) and forward_ad._current_level < 0:
         # Autograd alone needs no dispatcher, and torch.func needs it to come first.
         if plain and with_gradient:
