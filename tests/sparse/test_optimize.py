@@ -86,7 +86,8 @@ def test_a_layer_takes_over_an_activation_that_is_its_alone(device, tmp_path):
         ops.sparse.optimize(fast, x, tune=False),
     ):
         assert [layer.activation for layer in each.layers] == ["relu", "silu", *[None] * 6]
-        torch.testing.assert_close(each(x), expected(x))
+        with torch.no_grad():
+            torch.testing.assert_close(each(x), expected(x))
         assert each.state_dict().keys() == model.state_dict().keys()
     grads = [torch.autograd.grad(each(x)[0].sum(), each.layers[1].bias) for each in (fast, expected)]
     torch.testing.assert_close(*grads)

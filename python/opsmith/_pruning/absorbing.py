@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from opsmith._matmul import Activation
 from opsmith._pruning.layers import Absorbed, PrunedLinear
 from opsmith._pruning.trace import run_aside
 from opsmith._torch.activations import activation_after
@@ -60,7 +61,7 @@ def absorb(model: nn.Module, pairs: Mapping[str, str]) -> None:
         if leaf is None or not (activation := _activation_of(leaf)):
             raise ValueError(f"{claim}, which isn't one of the model's activations")
         if isinstance(layer, PrunedLinear) and layer in candidates and leaf in candidates:
-            vars(layer)["follower"] = follower = Absorbed(leaf, activation)
+            vars(layer)["follower"] = follower = Absorbed(leaf, activation, _works_in_place(leaf))
             model.set_submodule(leaf_name, follower)
 
 
@@ -119,9 +120,9 @@ class _Watch(TorchFunctionMode):
         self._note_use(args, leaf)
         self._in_leaf = args[0]
         output = forward(*args)
+        if output is args[0]:  # it worked in place, and its result's readers aren't the layer's
+            output = output.clone()
         self._in_leaf = None
-        if output is args[0]:  # it worked in place
-            self._makers.pop(output, None)
         return output
 
     def note_survivors(self) -> None:
@@ -144,17 +145,30 @@ def _is_stateless(module: nn.Module) -> bool:
     return not (module._modules or module._parameters or module._buffers)
 
 
-def _activation_of(module: nn.Module) -> str | None:
+def _evaluating(module: nn.Module) -> nn.Module:
+    twin = copy.copy(module)
+    twin.training = False
+    return twin
+
+
+def _works_in_place(module: nn.Module) -> bool:
+    x = torch.zeros(2, 2, device="cpu")
+    return _evaluating(module).forward(x) is x
+
+
+def _activation_of(module: nn.Module) -> Activation | None:
     """The name of what it computes in evaluation mode, if a kernel can apply that."""
     if not _is_stateless(module):
         return None
-    twin = copy.copy(module)
-    twin.training = False
+    twin = _evaluating(module)
     try:
+        probe = torch.full((2, 2), -1.0, device="cpu")
+        if twin.forward(probe) is not probe and (probe != -1).any():  # it leaves something else in its input
+            return None
         tracer = make_fx(torch.func.functionalize(lambda x: twin.forward(x.clone())))
         graph = tracer(torch.zeros(2, 2, device="cpu")).graph
     except Exception:  # it may take anything
         return None
     _, entry, *nodes, output = graph.nodes
     found = activation_after(entry, lambda _: False, lambda node: list(node.users))
-    return found[0] if found and found[1] == nodes and output.args[0] is nodes[-1] else None
+    return cast(Activation, found[0]) if found and found[1] == nodes and output.args[0] is nodes[-1] else None

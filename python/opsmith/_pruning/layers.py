@@ -1,13 +1,18 @@
 """The layers of an optimised model. Each stays an instance of PyTorch's, with its parameters and hooks."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from opsmith._epilogue import ACTIVATIONS
+from opsmith._matmul import Activation
+from opsmith._native import core
 from opsmith._pruning.forms import Forms
+from opsmith._pruning.sums import Sums, sums_for
+from opsmith._torch.handover import is_plain
 from opsmith.sparse._attribute import Attribute
 from opsmith.sparse._pruned import Pruned, linear
 
@@ -54,37 +59,36 @@ class PrunedLayer(nn.Module):
 class Absorbed(nn.Module):
     """Stands where an activation did, and runs it unless the layer before has."""
 
-    def __init__(self, original: nn.Module, activation: str) -> None:
+    def __init__(self, original: nn.Module, activation: Activation, in_place: bool) -> None:
         super().__init__()
-        self.original, self.activation, self.training = original, activation, original.training
-        self._applied = True
+        self.original, self.activation, self.in_place = original, activation, in_place
+        self.training = original.training
 
-    def hand_to(self, layer: nn.Module) -> str | None:
-        """The activation, if the layer is to apply it in this call.
-
-        Training may take another path through the model, and a hook must see what it would have.
-        """
-        if self.training:
-            return None
-        applied = not (_has_hooks(layer) or _has_hooks(self) or _has_hooks(self.original))
-        if applied != self._applied:  # remembered, since a hook may remove itself before `forward`
-            self._applied = applied
-        return self.activation if applied else None
+    def may_be_skipped(self) -> bool:
+        """In training it may compute something else, and a hook must see what it would have."""
+        return not (self.training or _has_hooks(self) or _has_hooks(self.original))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.training or not self._applied:
+        sums = args[0] if len(args) == 1 and not kwargs else None
+        if not isinstance(sums, Sums) or sums.reader is not self or sums.activated is None:
             return self.original(*args, **kwargs)
-        if not args or not hasattr(args[0], "_opsmith_activated"):
-            raise RuntimeError(
-                f"sparse.optimize moved this {self.activation} into the pruned layer before it, but its "
-                "input isn't that layer's output. Wrap or replace a model's modules before optimizing it"
-            )
-        return args[0]
+        activated, sums.activated = sums.activated, None
+        if self.in_place:
+            sums.value = activated
+        return activated
 
 
 def _has_hooks(module: nn.Module) -> bool:
-    forward = module._forward_pre_hooks or module._forward_hooks
-    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def _may_defer(inputs: Sequence[Tensor | None]) -> bool:
+    """Autograd and PyTorch's other tracers go round `Sums`."""
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    return not core.is_traced() and all(x is None or is_plain(x) for x in inputs)
 
 
 class PrunedLinear(PrunedLayer, nn.Linear):
@@ -96,14 +100,14 @@ class PrunedLinear(PrunedLayer, nn.Linear):
         return None if self.follower is None else self.follower.activation
 
     def forward(self, input: Tensor) -> Tensor:
-        activation: Any = None if self.follower is None else self.follower.hand_to(self)
         if input.is_nested:
-            result = ACTIVATIONS[activation](nn.Linear.forward(self, input))
-        else:
-            result = linear(input, self.pruned, self.bias, activation=activation)
-        if activation:
-            result._opsmith_activated = True  # type: ignore[attr-defined]
-        return result
+            return nn.Linear.forward(self, input)
+        pruned, bias, follower = self.pruned, self.bias, self.follower
+        inputs = input, self.weight, bias
+        if follower is None or not follower.may_be_skipped() or _has_hooks(self) or not _may_defer(inputs):
+            return linear(input, pruned, bias)
+        activated = linear(input, pruned, bias, activation=follower.activation)
+        return sums_for(follower, activated, partial(linear, input, pruned, bias), inputs)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", activation={self.activation}" if self.activation else "")
