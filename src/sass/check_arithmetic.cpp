@@ -58,9 +58,8 @@ void check_float64(const Subject& subject, KernelReport& report) {
       concat(counted(found.size(), "float64 instruction"), " in an fp32 kernel, ", placement(finding));
   finding.cause =
       "A literal without its f (0.1), a double variable or a double function promotes the expression. "
-      "float64 runs "
-      "at half of fp32's rate on data-centre GPUs and at 1/64 on the others, and each conversion is slower "
-      "still.";
+      "float64 runs at half of fp32's rate on data-centre GPUs and at 1/64 on the others, and each "
+      "conversion is slower still.";
   finding.remedy =
       "Write 0.1f, and call the float functions (expf, sqrtf). For an accurate sum, add in blocks or use "
       "compensated summation.";
@@ -138,8 +137,7 @@ void check_divisions(const Subject& subject, KernelReport& report) {
         "GPUs have no integer divider: / and % take about 20 instructions for 32 bits, and about 80 for 64.";
     finding.remedy =
         "Make the divisor a compile-time constant, advance quotient and remainder by addition, or precompute "
-        "a "
-        "multiplier (cutlass::FastDivmod). Use 32-bit indices where they fit.";
+        "a multiplier (cutlass::FastDivmod). Use 32-bit indices where they fit.";
     report.findings.push_back(std::move(finding));
   }
 }

@@ -10,13 +10,21 @@ namespace {
 
 using Role = FrameAccess::Role;
 
+constexpr std::string_view kIndexedCause =
+    "Most likely a run-time index, such as a loop counter, into a fragment or array. Registers can't be "
+    "indexed, so the fragment was given a place in local memory. The compiler then forwarded each stored "
+    "value to its uses in registers, which removed the loads. The stores survive optimisation because "
+    "dead-store elimination must prove that nothing reads the address, and it gives up on an address that "
+    "varies at run time. A volatile array has the same effect.";
+constexpr std::string_view kPinnedCause =
+    "An array or struct lives in local memory, most likely because of a run-time index elsewhere, a volatile "
+    "qualifier or an address that was taken. The stores survive optimisation because the compiler tracks the "
+    "object as a whole and can't prove that these parts of it go unread.";
 constexpr std::string_view kConstantIndexRemedy =
     "Make every index into the fragment a compile-time constant. C++: put `#pragma unroll` on the loop that "
     "indexes it (its bounds must be constants), or use cute::for_each over make_int_sequence. CuTe DSL: loop "
-    "with "
-    "cutlass.range_constexpr(n) or cutlass.range(n, unroll_full=True). To keep the loop rolled, declare a "
-    "fragment "
-    "for a single step inside it.";
+    "with cutlass.range_constexpr(n) or cutlass.range(n, unroll_full=True). To keep the loop rolled, declare "
+    "a fragment for a single step inside it.";
 
 void report_dead_stores(const Subject& subject, const std::vector<int>& stores, bool certain,
                         KernelReport& report) {
@@ -45,20 +53,7 @@ void report_dead_stores(const Subject& subject, const std::vector<int>& stores, 
       placement(finding), ": ",
       certain ? "nothing loads the data back"
               : "only a load that could not be resolved, or is not in the listing, might read the data");
-  finding.cause = indexed ? "Most likely a run-time index, such as a loop counter, into a fragment or array. "
-                            "Registers can't be "
-                            "indexed, so the fragment was given a place in local memory. The compiler then "
-                            "forwarded each stored "
-                            "value to its uses in registers, which removed the loads. The stores survive "
-                            "optimisation because "
-                            "dead-store elimination must prove that nothing reads the address, and it gives "
-                            "up on an address that "
-                            "varies at run time. A volatile array has the same effect."
-                          : "An array or struct lives in local memory, most likely because of a run-time "
-                            "index elsewhere, a volatile "
-                            "qualifier or an address that was taken. The stores survive optimisation because "
-                            "the compiler tracks "
-                            "the object as a whole and can't prove that these parts of it go unread.";
+  finding.cause = indexed ? kIndexedCause : kPinnedCause;
   finding.remedy =
       concat(indexed ? "" : "Remove the stores, or the volatile or pointer that pins the object. ",
              kConstantIndexRemedy);
@@ -74,12 +69,10 @@ void report_array(const Subject& subject, const std::vector<int>& instructions, 
   if (indexed) {
     finding.cause =
         "Dynamic indexing: the array's address is computed at run time, and registers can't be indexed. This "
-        "is not "
-        "a spill, so a higher register limit won't help.";
-    finding.remedy =
-        concat(kConstantIndexRemedy,
-               " If the index comes from data, select with compares in an unrolled loop, or move the "
-               "array to shared memory.");
+        "is not a spill, so a higher register limit won't help.";
+    finding.remedy = concat(kConstantIndexRemedy,
+                            " If the index comes from data, select with compares in an unrolled loop, or "
+                            "move the array to shared memory.");
   } else {
     finding.cause = "The array's address is passed to a function that was not inlined. This is not a spill.";
     finding.remedy = "Mark the function __forceinline__, or pass the elements by value.";
@@ -100,8 +93,7 @@ void report_spills(const Subject& subject, const std::vector<int>& instructions,
                          " registers.", certain ? "" : " A volatile local variable looks the same.");
   finding.remedy =
       "Allow more registers (relax __launch_bounds__ or -maxrregcount, or use fewer threads a block), or "
-      "keep fewer "
-      "values live: a smaller tile for each thread, less unrolling, or recomputing addresses.";
+      "keep fewer values live: a smaller tile for each thread, less unrolling, or recomputing addresses.";
   report.findings.push_back(std::move(finding));
 }
 

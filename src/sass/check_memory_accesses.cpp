@@ -96,15 +96,13 @@ void check_narrow_accesses(const Subject& subject, KernelReport& report) {
   Finding finding = subject.finding(kNarrowGlobalAccess, narrow);
   finding.summary = concat(counted(narrow.size(), "global access"), " of at most ", counted(widest, "byte"),
                            " ", placement(finding), "; one instruction can move 16");
-  finding.cause = adjacent
-                      ? "A thread accesses neighbouring elements one by one. The compiler can't merge them, "
-                        "since it doesn't know that the pointer is aligned."
-                      : "The loop does little but move data, one element a thread at a time, which keeps few "
-                        "bytes in flight.";
+  finding.cause = adjacent ? "A thread accesses neighbouring elements one by one. The compiler can't merge "
+                             "them, since it doesn't know that the pointer is aligned."
+                           : "The loop does little but move data, one element a thread at a time, which "
+                             "keeps few bytes in flight.";
   finding.remedy =
       "Move 16 bytes a thread through an aligned vector type (float4, uint4, or a 128-bit copy atom; in CuTe "
-      "DSL "
-      "give the tensor assumed_align=16), and leave the remainder to a scalar loop.";
+      "DSL give the tensor assumed_align=16), and leave the remainder to a scalar loop.";
   report.findings.push_back(std::move(finding));
 }
 
@@ -126,13 +124,11 @@ void check_generic_loads(const Subject& subject, KernelReport& report) {
       concat(counted(loads.size(), "generic load"), " (LD, not LDG or LDS) ", placement(finding));
   finding.cause =
       "The compiler can't tell whether the pointer is global or shared: it was loaded from memory, chosen at "
-      "run "
-      "time, or passed through an integer. Each load needs a 64-bit address and resolves its space as it "
+      "run time, or passed through an integer. Each load needs a 64-bit address and resolves its space as it "
       "runs.";
   finding.remedy =
       "Derive the pointer from a kernel parameter or a __shared__ array by pointer arithmetic alone, or "
-      "state its "
-      "space: __builtin_assume(__isGlobal(p)), __ldg(p), or cute::make_smem_ptr.";
+      "state its space: __builtin_assume(__isGlobal(p)), __ldg(p), or cute::make_smem_ptr.";
   report.findings.push_back(std::move(finding));
 }
 

@@ -56,9 +56,8 @@ void check_serialization(const Subject& subject, KernelReport& report) {
           : concat("ptxas says: \"", remark, "\".");
   finding.remedy =
       "Issue a tile's WGMMAs back to back between one warpgroup_arrive and one warpgroup_commit_batch, and "
-      "touch "
-      "the accumulators only after warpgroup_wait. Fence them with warpgroup_fence_operand, and keep calls "
-      "(printf, assert, functions that aren't inlined) out of the kernel.";
+      "touch the accumulators only after warpgroup_wait. Fence them with warpgroup_fence_operand, and keep "
+      "calls (printf, assert, functions that aren't inlined) out of the kernel.";
   report.findings.push_back(std::move(finding));
 }
 
@@ -77,8 +76,7 @@ void check_setmaxnreg(const Subject& subject, KernelReport& report) {
           : "The kernel declares no block size, so ptxas can't determine its register count at entry.";
   finding.remedy =
       "Declare __launch_bounds__(threads, 1) (CuTe DSL: min_blocks_per_mp=1), remove external calls, and ask "
-      "for at "
-      "least as many registers as each branch needs.";
+      "for at least as many registers as each branch needs.";
   report.findings.push_back(std::move(finding));
 }
 
