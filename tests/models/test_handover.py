@@ -4,6 +4,7 @@ import io
 import subprocess
 import sys
 
+import numpy
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -96,6 +97,20 @@ def test_a_trace_on_real_tensors_takes_no_result_for_a_constant(tracer, gradient
         example, other = (torch.randn(4, 4, requires_grad=gradient) for _ in range(2))
         function(example)
         torch.testing.assert_close(TRACERS[tracer](function, example)(other), function(other))
+
+
+@pytest.mark.parametrize("number", [torch.tensor, numpy.float32, numpy.array])
+def test_a_number_may_be_any_scalar_on_the_way_through_the_dispatcher(counting, number):
+    def product(alpha):
+        return ops.addmm(x, x, x, alpha=alpha)
+
+    x = torch.randn(2, 2)
+    with counting():
+        torch.testing.assert_close(product(number(2.0)), product(2))
+    torch.compiler.reset()
+    compiled = torch.compile(product, backend="aot_eager")
+    for alpha in (2.0, 3.0):
+        torch.testing.assert_close(compiled(number(alpha)), product(alpha))
 
 
 def test_autocast_sees_the_values_of_a_matrix_that_is_the_only_argument():

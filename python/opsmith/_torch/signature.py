@@ -50,6 +50,7 @@ class Signature:
         self.required = {p["name"] for p in parameters if p["required"] and p["kind"] != "prepared"}
         self.positional = named(*_TYPES, "prepared")
         self._dtypes, self._lists = named("dtype"), named("integers")
+        self._numbers = named("real", "scalar")
         self._worded = [p["name"] for p in parameters if p["words"] and _TYPES[p["kind"]] != "str"]
         self._types: dict[str, str] = {}
         for p in parameters:
@@ -90,6 +91,9 @@ class Signature:
     def pack(self, arguments: Mapping[str, Any]) -> list[Any]:
         """In the schema's order."""
         changed = self.canonical(arguments)
+        for name in self._numbers:
+            if getattr(changed.get(name), "shape", None) == ():  # a tensor's or NumPy's scalar
+                changed[name] = changed[name].item()
         for name in self._worded:
             if isinstance(changed.get(name), str):
                 changed[name + _WORD] = changed.pop(name)
