@@ -48,7 +48,10 @@ Imported named(const char* op, const char* name, const View& view) {
     throw InvalidArgument(op, ": ", name, " ", error.what());
   } catch (const nb::python_error& error) {
     if (error.matches(PyExc_ValueError)) throw InvalidArgument(op, ": ", name, " ", first_line(error));
-    if (!error.matches(PyExc_BufferError) && !error.matches(PyExc_RuntimeError)) throw;
+    // JAX's tracers have only half of the protocol.
+    if (!error.matches(nb::make_tuple(nb::handle(PyExc_BufferError), nb::handle(PyExc_RuntimeError),
+                                      nb::handle(PyExc_AttributeError))))
+      throw;
     throw WrongType(op, ": ", name, " can't be viewed as a dense tensor: ", first_line(error));
   }
 }

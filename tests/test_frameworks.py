@@ -44,6 +44,8 @@ def test_jax(device):
         np.testing.assert_array_equal(result, (np.asarray(x) + 1) @ np.asarray(x))
         with pytest.raises(TypeError, match="out is an immutable"):
             ops.matmul(x, x, out=result)
+        with pytest.raises(TypeError, match=r"matmul: a can't be viewed as a dense tensor: .*Tracer"):
+            jax.jit(ops.matmul)(x, x)
 
 
 def test_tensors_share_memory_both_ways(device):
