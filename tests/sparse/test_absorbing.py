@@ -12,6 +12,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import opsmith as ops
 from opsmith.sparse import _masks
@@ -168,6 +169,17 @@ def test_a_graph_may_break_between_the_two(change):
     fast.function = model.function = breaks
     torch.compiler.reset()
     torch.testing.assert_close(torch.compile(fast, backend="aot_eager")(X), model(X))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_may_end_between_the_two(reentrant):
+    model, x = chain(nn.GELU(), nn.GELU()), X.clone().requires_grad_()
+    found = []
+    for each in (optimized(model), model):
+        each[3](checkpoint(each[:3], x, use_reentrant=reentrant)).sum().backward()
+        found.append(x.grad)
+        x.grad = None
+    torch.testing.assert_close(*found)
 
 
 def test_the_output_is_read_as_it_would_have_been_computed():

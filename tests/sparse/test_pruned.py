@@ -1,6 +1,8 @@
 """Pruned weights and their layer. tests/test_kernels.py checks each kernel's values."""
 
+import copy
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -40,6 +42,16 @@ def layer(device, dtype=torch.float64, mask=MIXED):
         torch.randn(s, dtype=dtype, device=device) for s in ((2, 5, mask.shape[1]), mask.shape, len(mask))
     )
     return x, weight, bias, mask.to(device)
+
+
+def test_a_weight_that_has_been_used_is_copied_and_pickled_with_its_tensor(device, route):
+    x, weight, _, mask = layer(device)
+    W = ops.sparse.pruned(weight, mask)
+    expected = ops.sparse.linear(x, W)
+    for other_weight, other in (copy.deepcopy((weight, W)), pickle.loads(pickle.dumps((weight, W)))):
+        other_weight.mul_(2)
+        torch.testing.assert_close(ops.sparse.linear(x, other), 2 * expected)
+    torch.testing.assert_close(ops.sparse.linear(x, W), expected)
 
 
 def test_values_and_gradients_are_the_masked_layers(device, route):

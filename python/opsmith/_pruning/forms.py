@@ -45,10 +45,10 @@ class Forms:
     """Of a weight whose dimensions after the first count as one, so that a 1×1 convolution's will do."""
 
     def __init__(self, weight: Tensor, bits: Tensor) -> None:
-        self.weight, self._bits = weight, bits.flatten(1)
-        self.shape, self.device = self._bits.shape, weight.device
+        self.weight, self.bits = weight, bits.flatten(1)
+        self.shape, self.device = self.bits.shape, weight.device
         with _lasting():
-            self._mask = (self._bits > 0).to(weight.device)
+            self._mask = (self.bits > 0).to(weight.device)
         self.kept = Selection(self._mask)
         self.has_narrow = bool((bits == 8).any())
         self._held: dict[str, tuple[Tensor, ...]] = {}
@@ -57,7 +57,7 @@ class Forms:
     @functools.cached_property
     def wide(self) -> Selection:
         """The kept elements that need more than 8 bits."""
-        return Selection((self._bits > 8).to(self.weight.device))
+        return Selection((self.bits > 8).to(self.weight.device))
 
     def with_weight(self, weight: Tensor) -> "Forms":
         """The same pattern, for another weight on this device."""
@@ -81,7 +81,7 @@ class Forms:
         """The 8-bit elements, and a scale for each row."""
 
         def make() -> tuple[Tensor, ...]:
-            narrow = (self._bits == 8).to(self.weight.device)
+            narrow = (self.bits == 8).to(self.weight.device)
             return tuple(_quantize(torch.where(narrow, self.weight.flatten(1), 0)))
 
         return self._current("int8", make)

@@ -88,7 +88,8 @@ def _may_defer(inputs: Sequence[Tensor | None]) -> bool:
         return False
     if torch.compiler.is_dynamo_compiling():
         return True
-    return not core.is_traced() and all(x is None or is_plain(x) for x in inputs)
+    in_custom_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (in_custom_function or core.is_traced()) and all(x is None or is_plain(x) for x in inputs)
 
 
 class PrunedLinear(PrunedLayer, nn.Linear):

@@ -59,6 +59,9 @@ class Pruned:
         """
         return self._router.specialize({"x": x, "bias": bias, **options})
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self._forms.weight, self._forms.bits)
+
     def __str__(self) -> str:
         return self.plan()
 
@@ -66,6 +69,12 @@ class Pruned:
         weight = self._forms.weight
         size = f"{self.shape[0]}x{self.shape[1]}, {self.nnz} kept"
         return f"opsmith.sparse.Pruned({size}, {dtype_name(weight.dtype)} on {weight.device})"
+
+
+def _restored(weight: "torch.Tensor", bits: "torch.Tensor") -> Pruned:
+    from opsmith._pruning.forms import Forms
+
+    return Pruned(Forms(weight, bits))
 
 
 def pruned(weight: Any, mask: Any) -> Pruned:
