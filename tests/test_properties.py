@@ -11,8 +11,10 @@ import torch
 from hypothesis import strategies as st
 
 from opsmith._epilogue import ACTIVATIONS
+from opsmith._native import core
+from opsmith._patterns import drawn, listed
 from opsmith._specs import spec_of
-from opsmith.spec import Case, tensor
+from opsmith.spec import Case, sparse, tensor
 from opsmith.testing import assert_correct
 
 EXAMPLES = {"cpu": 25, "cuda": 60}
@@ -50,6 +52,18 @@ class Dice:
         x = self.pick(x, x.sliced(), x.sliced(2), x.padded(), x.transposed(), x.broadcast(0), x.broadcast(-1))
         return x.offset(self.pick(0, 0, 1, 4))
 
+    def matrix(self, rows, columns):
+        kind = self.pick("ragged", "messy", "blocks", "two_four")
+        sizes = f"rows={rows}:columns={columns}"
+        if kind == "two_four":
+            return sparse(f"generated:two_four:{sizes}")
+        if kind == "blocks":
+            block, sparsity, scatter = self.pick(1, 4, 16, 32, 64), self.pick(0.5, 0.9, 0), self.pick(0, 0.01)
+            return sparse(f"generated:blocks:{sizes}:block={block}:sparsity={sparsity}:scatter={scatter}")
+        cycle = [self.number(0, columns) for _ in range(5)]
+        entries = drawn(columns, [cycle[row % 5] for row in range(rows)], repeats=kind == "messy")
+        return listed(f"{kind}:{sizes}", columns, entries, lambda values: self.operand(*values.shape))
+
     def precision(self):
         lower = {torch.float32: "tf32", torch.float16: "fp16"}.get(self.dtype)
         return self.pick(None, None, lower)
@@ -66,17 +80,22 @@ class Dice:
         }
 
 
+def layer_case(dice, operator):
+    (m, k, n), batch = dice.sizes(3), dice.batch()
+    x = dice.operand(*batch, m, k)
+    if "gated" in operator:
+        weights = {name: dice.operand(n, k) for name in ("gate_weight", "up_weight")}
+        return Case(x=x, **weights, activation=dice.pick(*ACTIVATIONS))
+    case = Case(x=x, precision=dice.precision(), **dice.epilogue(n, [*batch, m, n]))
+    if operator == "sparse_linear":
+        return case.replace(W=dice.matrix(n, k))
+    case = case.replace(weight=dice.operand(n, k))
+    return case.replace(residual=None) if operator == "_linear_training" else case
+
+
 def product_case(dice, operator):
     (m, k, n), batch = dice.sizes(3), dice.batch()
-    a = dice.operand(*batch, m, k)
-    if operator == "linear":
-        return Case(
-            x=a, weight=dice.operand(n, k), precision=dice.precision(), **dice.epilogue(n, [*batch, m, n])
-        )
-    if operator == "gated_linear":
-        weights = {name: dice.operand(n, k) for name in ("gate_weight", "up_weight")}
-        return Case(x=a, **weights, activation=dice.pick(*ACTIVATIONS))
-    b = dice.operand(*dice.broadcasting_to(batch), k, n)
+    a, b = dice.operand(*batch, m, k), dice.operand(*dice.broadcasting_to(batch), k, n)
     if operator == "scaled_matmul":
         scales = {"scale_a": dice.pick((), (m, 1)), "scale_b": dice.pick((), (1, n))}
         return Case(a=a, b=b, **{name: tensor(*shape, dtype="float32") for name, shape in scales.items()})
@@ -123,14 +142,41 @@ def conv_case(dice, operator):
     return window.replace(x=dice.operand(*x), weight=dice.operand(*weight), **dice.epilogue(weight[0], y))
 
 
+def graph_case(dice, operator):
+    rows, columns, width = dice.sizes(3)
+    case = Case(A=dice.matrix(rows, columns))
+    if operator == "spmm":
+        return case.replace(x=dice.operand(columns, width), reduce=dice.pick("sum", "mean", "max", "min"))
+    if operator == "sddmm":
+        return case.replace(x=dice.operand(rows, width), y=dice.operand(width, columns))
+    return case
+
+
+def attention_case(dice, _operator):
+    queries, keys, width = dice.sizes(3)
+    heads = dice.number(1, 2), dice.number(1, 3)
+    return Case(
+        q=dice.operand(*heads, queries, width),
+        k=dice.operand(*heads, keys, width),
+        v=dice.operand(*heads, keys, dice.pick(width, width, *dice.sizes(1))),
+        mask=dice.matrix(queries, keys),
+        scale=dice.pick(None, None, 0.0, -0.25),
+    )
+
+
+LAYERS = ("linear", "gated_linear", "_linear_training", "_gated_linear_training", "sparse_linear")
 MAKERS = {
-    **dict.fromkeys(("matmul", "addmm", "linear", "gated_linear", "scaled_matmul"), product_case),
+    **dict.fromkeys(("matmul", "addmm", "scaled_matmul"), product_case),
+    **dict.fromkeys(LAYERS, layer_case),
     **dict.fromkeys(("conv", "conv_grad_input", "conv_grad_weight"), conv_case),
+    **dict.fromkeys(("spmm", "sddmm", "sparse_softmax"), graph_case),
+    "sparse_attention": attention_case,
+    "quantize_rows": lambda dice, _operator: Case(x=dice.operand(*dice.sizes(2))),
 }
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("OPSMITH_SEEDS", "1"))))
-@pytest.mark.parametrize("operator", MAKERS)
+@pytest.mark.parametrize("operator", [each.name for each in core.operators() if not each.source])
 def test_random_calls(operator, device, seed):
     @hypothesis.seed(seed)
     @hypothesis.settings(
