@@ -7,6 +7,8 @@ from torch.nn import functional
 
 import opsmith as ops
 from opsmith._operators import operator_of
+from opsmith.spec import Case, tensor
+from opsmith.testing import assert_correct
 
 LAST = torch.channels_last
 
@@ -178,3 +180,10 @@ def test_untuned_choice(x, weight, options, kernel):
         (ops.conv_grad_weight, (x, weight.shape, y)),
     ):
         assert operator_of(function).survey(*args, **options)["candidates"][0][0].split(":")[0] == kernel
+
+
+@pytest.mark.parametrize(("taps", "stride", "padding"), [(1, 2, 1), (2, 2, 3), (2, 3, 4)])
+def test_windows_that_all_miss_the_image_can_be_checked(device, taps, stride, padding):
+    operands = {"x": tensor(2, 2, 1).channels_last(), "weight": tensor(16, 2, taps), "bias": tensor(16)}
+    case = Case(**operands, stride=stride, padding=padding, dilation=2)
+    assert_correct("conv", device=device, dtypes=[torch.float32, torch.bfloat16], cases=[case])

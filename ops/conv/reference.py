@@ -20,6 +20,15 @@ def per_axis(value: int | Shape, axes: int) -> list[int]:
     return values * axes if len(values) == 1 else values
 
 
+def reads_only_padding(weight: Tensor, padding: Any = 0, dilation: Any = 1, **_: Any) -> bool:
+    """Whether the first window lies wholly in the padding."""
+    if isinstance(padding, str):
+        return False
+    taps = weight.shape[2:]
+    axes = zip(per_axis(padding, len(taps)), per_axis(dilation, len(taps)), taps, strict=False)
+    return any(pad > step * (count - 1) for pad, step, count in axes)
+
+
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, **window: Any) -> Tensor:
     if x.dtype == torch.int8:  # PyTorch has no int8 convolution, and float64 is exact at these sizes
         return (
@@ -28,6 +37,9 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, **window: An
             .long()
             .int()
         )
+    if x.is_cpu and bias is not None and reads_only_padding(weight, **window):
+        # With channels last, PyTorch's oneDNN crashes if no window reaches the image.
+        x, weight = (each.clone(memory_format=torch.contiguous_format) for each in (x, weight))
     with warnings.catch_warnings(action="ignore"):  # that uneven "same" padding costs a copy
         result: Tensor = getattr(functional, f"conv{weight.dim() - 2}d")(x, weight, bias, **window)
     return result
