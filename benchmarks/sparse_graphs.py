@@ -16,8 +16,8 @@ import torch
 
 import opsmith
 from opsmith import _workloads
-from opsmith._bench import graphs
 from opsmith._bench.operands import Operands, unprepared
+from opsmith._capture import capture
 from opsmith._native import core
 from opsmith.sparse._generate import generate
 
@@ -53,7 +53,7 @@ def race(entry: _workloads.Entry, columns: list[str], tune: bool) -> list[float]
             return [operator(**sets[i % len(sets)], kernel=kernel) for i in range(calls)]
 
         replays[kernel] = torch.cuda.CUDAGraph()
-        graphs.capture(replays[kernel], work, pool)
+        capture(replays[kernel], work, pool)
     samples: dict[str | None, list[float]] = {kernel: [] for kernel in replays}
     for _ in range(rounds):
         for kernel in random.sample(list(replays), len(replays)):

@@ -3,7 +3,7 @@ from typer.testing import CliRunner
 
 from opsmith._bench import records
 from opsmith._bench.compare import compare
-from opsmith._bench.graphs import short_name
+from opsmith._bench.launches import short_name
 from opsmith._cli import app
 
 

@@ -4,6 +4,7 @@ import math
 import random
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -12,8 +13,9 @@ from typing import Any
 
 import torch
 
-from opsmith._bench import graphs
+from opsmith._bench.launches import launches_in
 from opsmith._bench.operands import Arguments, Operands, storages_of
+from opsmith._capture import capture
 
 Call = Callable[[Arguments], Any]
 Scope = Callable[[], AbstractContextManager[object]]
@@ -106,7 +108,7 @@ class GraphTimer(HostTimer):
             trial, result = super().prepare(call, operands, scope)
             trial.note = f"timed with its host time, as it can't be captured: {str(error).splitlines()[0]}"
             return trial, result
-        if not (launched := graphs.launches_in(single)):
+        if not (launched := launches_in(single)):
             raise Refusal("its graph is empty: it launches nothing on PyTorch's current stream")
         in_place = operands.writes() > writes or bool(storages_of(eager).keys() & storages_of(result).keys())
         single.replay()
@@ -132,7 +134,8 @@ class GraphTimer(HostTimer):
 
     def _capture(self, work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
         self._graphs.append(graph := torch.cuda.CUDAGraph(keep_graph=True))
-        return graph, graphs.capture(graph, work, self._pool)
+        with _synchronising_raises():
+            return graph, capture(graph, work, self._pool)
 
     def _sample(self, order: Sequence[Trial]) -> list[float]:
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in order]
@@ -144,6 +147,19 @@ class GraphTimer(HostTimer):
                 stop.record()
         torch.cuda.current_stream().synchronize()
         return [start.elapsed_time(stop) / 1e3 for start, stop in events]
+
+
+@contextmanager
+def _synchronising_raises() -> Iterator[None]:
+    """It then does so before it can invalidate a capture."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
 
 
 @cache

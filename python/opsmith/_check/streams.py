@@ -1,12 +1,11 @@
 """Whether a kernel keeps to the stream that it is given."""
 
-import contextlib
 import functools
 from dataclasses import replace
-from typing import Any
 
 import torch
 
+from opsmith._capture import capture
 from opsmith._check.data import Data
 from opsmith._check.judge import Finding, Run, run_once
 from opsmith._check.subjects import Variant
@@ -45,8 +44,9 @@ def _behind_a_delay(bench: Workbench, variant: Variant) -> Finding | None:
 
 def _in_a_graph(bench: Workbench, variant: Variant) -> Finding | None:
     bench.memory.in_use.clear()
+    graph = torch.cuda.CUDAGraph()
     try:
-        graph, results = _capture(bench, variant)
+        results = capture(graph, lambda: variant.call(bench, bench.memory), torch.cuda.graph_pool_handle())
     except RuntimeError as error:
         if not variant.must_capture:  # a Python callable is free to synchronise
             return None
@@ -63,36 +63,3 @@ def _in_a_graph(bench: Workbench, variant: Variant) -> Finding | None:
             cause = "its captured graph is wrong when replayed with new inputs"
             return replace(finding, kind="graph-capture", message=f"{cause}\n{finding.message}")
     return None
-
-
-def _capture(bench: Workbench, variant: Variant) -> tuple[torch.cuda.CUDAGraph, Any]:
-    # torch.cuda.graph would empty the allocator's cache each time, which takes far longer than the check.
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
-    scratch = torch.empty(1, device=bench.device)
-    graph.capture_begin(pool, capture_error_mode="thread_local")
-    try:
-        scratch.zero_()  # PyTorch warns of an empty graph
-        results = variant.call(bench, bench.memory)
-    except BaseException:
-        _end_capture(graph, pool, scratch, quietly=True)
-        raise
-    _end_capture(graph, pool, scratch, quietly=False)
-    graph.scratch = scratch  # type: ignore[attr-defined]  # must live as long as the graph
-    return graph, results
-
-
-def _end_capture(graph: torch.cuda.CUDAGraph, pool: Any, scratch: torch.Tensor, *, quietly: bool) -> None:
-    try:
-        graph.capture_end()
-    except RuntimeError:
-        # PyTorch's allocator and generator still believe in the capture, until told and shown otherwise.
-        with contextlib.suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-        with contextlib.suppress(RuntimeError):
-            scratch.zero_()  # takes the pending error
-        sound = torch.cuda.CUDAGraph()
-        sound.capture_begin()
-        scratch.zero_()
-        sound.capture_end()
-        if not quietly:
-            raise

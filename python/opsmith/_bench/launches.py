@@ -1,12 +1,8 @@
-"""Capturing CUDA graphs, and asking the driver what is in them."""
+"""Asking the driver what is in a CUDA graph."""
 
-import contextlib
 import ctypes
 import functools
-import gc
 import re
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,36 +21,6 @@ class _KernelNode(ctypes.Structure):
         ("kernel", ctypes.c_void_p),
         ("context", ctypes.c_void_p),
     )
-
-
-def capture(graph: torch.cuda.CUDAGraph, work: Callable[[], Any], pool: Any) -> Any:
-    """Captures on the current stream. `torch.cuda.graph` would also collect garbage, which is slow."""
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", "The CUDA Graph is empty|Synchronization debug mode")
-        if gc.isenabled():  # destroying an old graph would invalidate the capture
-            gc.disable()
-            undo.callback(gc.enable)
-        # So would synchronising, which in this mode raises before it does.
-        undo.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
-        torch.cuda.set_sync_debug_mode("error")
-        graph.capture_begin(pool=pool)
-        undo.callback(_end, graph, pool)
-        return work()
-
-
-def _end(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
-    try:
-        graph.capture_end()
-    except RuntimeError:
-        # After an invalid capture PyTorch leaves its allocator and its generator in capture mode.
-        with contextlib.suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-        with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
-            empty = torch.cuda.CUDAGraph(keep_graph=True)
-            empty.capture_begin()
-            empty.capture_end()
-        raise
 
 
 @functools.cache

@@ -1,0 +1,45 @@
+"""Capturing a CUDA graph of anyone's code, so that PyTorch still works if that fails."""
+
+import contextlib
+import gc
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def capture(graph: torch.cuda.CUDAGraph, work: Callable[[], T], pool: Any) -> T:
+    """On the current stream. `torch.cuda.graph` would also empty the allocator's cache, which is slow."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+        if gc.isenabled():  # destroying an old graph would invalidate the capture
+            gc.disable()
+            undo.callback(gc.enable)
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        try:
+            result = work()
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # the first error names the cause
+                _end(graph, pool)
+            raise
+        _end(graph, pool)
+        return result
+
+
+def _end(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # PyTorch's allocator and generator still believe in the capture, until told and shown otherwise.
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        with contextlib.suppress(RuntimeError):
+            torch.zeros(1, device="cuda")  # takes the pending error
+        empty = torch.cuda.CUDAGraph(keep_graph=True)
+        empty.capture_begin(capture_error_mode="thread_local")
+        empty.capture_end()
+        raise
