@@ -81,7 +81,7 @@ GemmCall BlasForm::before(const Context& context, const Call& call) const {
 }
 
 void BlasForm::after(const Context& context, const Call& call) const {
-  if (finishing) finishing.run(context, given.bind(call));
+  if (finishing) finishing.run(context, given, given.bind(call));
 }
 
 double BlasForm::estimated_seconds(const Problem& problem) const {

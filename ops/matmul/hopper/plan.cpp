@@ -103,7 +103,7 @@ class HopperPlan::Steps {
 
     const void* arguments[] = {&p, functor};
     launch_untyped(context, grid_, kernel_.function, arguments);
-    if (finishing_) finishing_.run(context, given);
+    if (finishing_) finishing_.run(context, product_.gemm, given);
     if (p.math == Math::split_tf32)
       redo_in_float32(context, given, product_.a.misfits(), product_.b.misfits());
   }

@@ -1,21 +1,46 @@
 #include "finish.h"
 #include "opsmith/device/launch.h"
+#include "opsmith/device/row_store.cuh"
 
 namespace opsmith {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kRun = 4;  // the sums' rows are padded to this
+using RunStore = device::RowStore<kRun>;
 
-/// A block takes 2^`width_bits` columns of as many rows as it has threads for.
+/// Gives each thread one item of a batch of matrices. A block takes 2^`width_bits` items of each of its rows.
+class Places {
+ public:
+  struct Place {
+    int64_t batch, row, item;
+  };
+
+  Places(int64_t rows, int64_t items) {
+    while ((1 << width_bits_) < kThreads && (1 << width_bits_) < items) ++width_bits_;
+    across_ = static_cast<uint32_t>(ceil_div(items, 1 << width_bits_));
+    down_ = static_cast<uint32_t>(ceil_div(rows, kThreads >> width_bits_));
+  }
+
+  device::Grid grid(int64_t batches) const { return {batches * across_ * down_, kThreads}; }
+
+  /// It may lie past the matrix's edges.
+  __device__ Place mine() const {
+    return {blockIdx.x / across_ / down_,
+            int64_t{blockIdx.x / across_ % down_} * (kThreads >> width_bits_) + (threadIdx.x >> width_bits_),
+            (int64_t{blockIdx.x % across_} << width_bits_) + (threadIdx.x & ((1 << width_bits_) - 1))};
+  }
+
+ private:
+  int width_bits_ = 0;
+  uint32_t across_, down_;
+};
+
+/// A thread for each element, since a product that is split has few.
 template <class A>
 __global__ __launch_bounds__(kThreads) void finish_kernel(const __grid_constant__ GemmCall call,
-                                                          const MatrixView sums, int splits, int width_bits,
-                                                          uint32_t across, uint32_t down) {
-  const int64_t column =
-      (int64_t{blockIdx.x % across} << width_bits) + (threadIdx.x & ((1 << width_bits) - 1));
-  const int64_t row =
-      int64_t{blockIdx.x / across % down} * (kThreads >> width_bits) + (threadIdx.x >> width_bits);
-  const int64_t batch = blockIdx.x / across / down;
+                                                          const MatrixView sums, int splits, Places places) {
+  const auto [batch, row, column] = places.mine();
   const A* part = sums.at<A>({0, batch}, row, column);
   device::await_previous_kernel();
   if (row >= call.m || column >= call.n) return;
@@ -23,6 +48,17 @@ __global__ __launch_bounds__(kThreads) void finish_kernel(const __grid_constant_
 #pragma unroll 16
   for (int split = 0; split < splits; ++split) sum = sum + part[split * sums.batch_strides.outer];
   call.finish(call.batch(batch), row, column, sum);
+}
+
+__global__ __launch_bounds__(kThreads) void finish_runs_kernel(const __grid_constant__ GemmCall call,
+                                                               const MatrixView sums, const RunStore store,
+                                                               Places places) {
+  const auto [batch, row, run] = places.mine();
+  const int64_t column = run * kRun;
+  device::await_previous_kernel();
+  if (row >= call.m || column >= call.n) return;
+  const auto values = *reinterpret_cast<const RunStore::Sums*>(sums.at<float>({0, batch}, row, column));
+  store(call, call.batch(batch), row, column, values);
 }
 
 DType sum_dtype(DType operands) {
@@ -34,7 +70,7 @@ DType sum_dtype(DType operands) {
 
 Finishing::Finishing(const Gemm& gemm, int splits) : splits_(splits) {
   require(!gemm.up, "a gated product can't be finished in a separate pass");
-  const int64_t leading = round_up(gemm.n, 4);
+  const int64_t leading = round_up(gemm.n, kRun);
   sums_ = {.argument = "the sums",
            .dtype = sum_dtype(gemm.a.dtype),
            .rows = gemm.m,
@@ -69,15 +105,17 @@ GemmCall Finishing::without_epilogue(const Context& context, const GemmCall& cal
                   {sums_.batch_strides[0], sums_.batch_strides[1]}}};
 }
 
-void Finishing::run(const Context& context, const GemmCall& call) const {
-  int width_bits = 0;
-  while ((1 << width_bits) < kThreads && (1 << width_bits) < call.n) ++width_bits;
-  const int64_t across = ceil_div(call.n, 1 << width_bits);
-  const int64_t down = ceil_div(call.m, kThreads >> width_bits);
+void Finishing::run(const Context& context, const Gemm& gemm, const GemmCall& call) const {
+  const MatrixView sums = without_epilogue(context, call).out;
+  if (splits_ == 1 && (is_half(gemm.a.dtype) || gemm.a.dtype == DType::float32)) {
+    const Places places(call.m, ceil_div(call.n, kRun));
+    return device::launch(context, places.grid(call.batches), finish_runs_kernel, call, sums, RunStore(gemm),
+                          places);
+  }
+  const Places places(call.m, call.n);
   visit(sums_.dtype, [&]<class T>(std::type_identity<T>) {
-    device::launch(context, {across * down * call.batches, kThreads}, finish_kernel<Accumulator<T>>, call,
-                   without_epilogue(context, call).out, splits_, width_bits, static_cast<uint32_t>(across),
-                   static_cast<uint32_t>(down));
+    device::launch(context, places.grid(call.batches), finish_kernel<Accumulator<T>>, call, sums, splits_,
+                   places);
   });
 }
 

@@ -21,7 +21,7 @@ class Finishing {
   void reserve(Planner& planner);
   /// The call as the first kernel must see it: with no epilogue, and with the sums as its output.
   GemmCall without_epilogue(const Context& context, const GemmCall& call) const;
-  void run(const Context& context, const GemmCall& call) const;
+  void run(const Context& context, const Gemm& gemm, const GemmCall& call) const;
 
  private:
   int64_t bytes() const { return splits_ ? splits_ * sums_.batch_strides[0] * size_of(sums_.dtype) : 0; }
