@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import pytest
 
@@ -27,6 +28,13 @@ def device(request):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not core.gpus():
         pytest.skip("no GPU")
+
+
+def pytest_runtest_teardown(item):
+    """Workers share the GPU, so none may keep the gigabytes of a test on large tensors."""
+    torch = sys.modules.get("torch")
+    if torch and item.get_closest_marker("gpu") and torch.cuda.memory_reserved() > 2 << 30:
+        torch.cuda.empty_cache()
 
 
 @pytest.hookimpl(wrapper=True)

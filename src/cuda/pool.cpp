@@ -43,8 +43,10 @@ void* PoolAllocator::allocate(int64_t bytes) {
     memory = std::aligned_alloc(kHostAlignment, round_up(bytes, kHostAlignment));
   } else {
     const DeviceGuard guard(device_);
-    const cudaError_t status = cudaMallocFromPoolAsync(&memory, bytes, pool_of(device_), stream_);
+    const cudaMemPool_t pool = pool_of(device_);
+    const cudaError_t status = cudaMallocFromPoolAsync(&memory, bytes, pool, stream_);
     if (status == cudaErrorMemoryAllocation) {
+      cudaMemPoolTrimTo(pool, 0);  // it would keep all that it gathered in trying
       cudaGetLastError();
       memory = nullptr;
     } else {

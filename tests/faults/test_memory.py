@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 import torch
@@ -37,14 +38,19 @@ def test_100_000_calls_over_10_000_shapes_leave_memory_flat(run_python, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.timing  # other programs would meanwhile find no memory
+@pytest.mark.parametrize("times_too_large", [1.1, 50])
 @pytest.mark.parametrize(
     ("convert", "error"), [(torch.from_dlpack, torch.OutOfMemoryError), (None, MemoryError)]
 )
-def test_the_call_after_running_out_of_gpu_memory_works(convert, error):
+def test_the_call_after_running_out_of_gpu_memory_works(convert, error, times_too_large):
     def ones(*shape):
         tensor = opsmith.generate(shape, "float32", "constant", value=1, device="cuda")
         return convert(tensor) if convert else tensor
 
+    free, total = torch.cuda.mem_get_info()
+    side = math.isqrt(int(total * times_too_large / 4))
     with pytest.raises(error, match=r"out of memory|has no room"):
-        opsmith.matmul(ones(1 << 20, 1), ones(1, 1 << 20))
+        opsmith.matmul(ones(side, 1), ones(1, side))
+    assert torch.cuda.mem_get_info()[0] > free - (1 << 30)
     assert torch.from_dlpack(opsmith.matmul(ones(8, 16), ones(16, 8))).eq(16).all()
