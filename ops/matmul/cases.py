@@ -142,6 +142,7 @@ def linear_cases() -> Iterator[Case]:
     yield from (case.replace(**{name: case.given[name].offset(1)}) for name in case.given)
     yield case.replace(x=tensor(3, 5, 24, 16), residual=tensor(5, 1, 80))
     yield case.replace(weight=tensor(80, 16).transposed(), bias=tensor(80).sliced(2))
+    yield dense(136, 80, 264)
     yield from (case.replace(x=tensor(16)), dense(0, 8, 8), dense(8, 0, 8, bias=tensor(8)))
     yield case.replace(residual=tensor(72, 80), out=SameAs("residual")).only(*FLOATS)
     yield case.replace(activation="gelu", out_dtype=torch.float32).only(*HALVES)
