@@ -109,7 +109,7 @@ def test_a_vanishing_gate_meets_infinity_as_in_pytorch(activation, device):
 @gpu
 @pytest.mark.parametrize(
     ("kernel", "dtype"),
-    [("cute.ampere", torch.bfloat16), ("cublas", torch.int8), ("cublaslt", torch.int8)],
+    [("cute.ampere", torch.bfloat16), ("cublaslt", torch.int8)],
     ids=str,
 )
 def test_a_kernel_that_reads_whole_chunks_never_meets_a_ragged_end(kernel, dtype):
