@@ -19,13 +19,6 @@ Device to_device(nb::handle object);
 Layout to_layout(nb::handle shape, nb::handle strides, int64_t offset, nb::handle dtype, nb::handle device);
 const char* python_type(nb::handle object);
 
-/// Skips the look-up, given what the object's type has under the property's name.
-inline nb::object read_property(nb::handle property, nb::handle object) {
-  PyObject* value = Py_TYPE(property.ptr())->tp_descr_get(property.ptr(), object.ptr(), object.type().ptr());
-  if (!value) throw nb::python_error();
-  return nb::steal(value);
-}
-
 inline nb::str to_str(const Text& text) { return nb::str(text.c_str(), text.size()); }
 
 }  // namespace opsmith::python

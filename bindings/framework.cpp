@@ -19,8 +19,6 @@ const DLPackExchangeAPI* exchange_api(nb::handle type) {
 
 nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 
-bool is_true(const nb::object& object) { return object.ptr() == Py_True; }
-
 }  // namespace
 
 Framework::Framework(nb::handle type) : type_(nb::borrow(type)), is_own_(type.is(nb::type<Tensor>())) {
@@ -73,7 +71,8 @@ Imported Framework::view_torch(nb::handle array, bool will_write, Gradients grad
   static const nb::handle requires_grad = interned("requires_grad");
   static const nb::handle is_conj = interned("is_conj");
   Imported imported{view_of(exchange(array))};
-  if ((gradients == Gradients::refuse && is_true(array.attr(requires_grad))) || is_true(is_neg_(array)) ||
+  if ((gradients == Gradients::refuse && is_true(array.attr(requires_grad))) ||
+      is_true(call_quickly(is_neg_, array)) ||
       (is_complex(imported.view.dtype) && is_true(array.attr(is_conj)()))) {
     imported.capsule = resolve_(array, will_write);
     imported.view = view_of(exchange(imported.capsule));
@@ -111,7 +110,8 @@ bool Framework::peek(nb::handle array, DLTensor& tensor) const {
     PyErr_Clear();
     return false;
   }
-  return tensor.data && tensor.strides && tensor.dtype.code != kDLComplex && !is_true(is_neg_(array));
+  return tensor.data && tensor.strides && tensor.dtype.code != kDLComplex &&
+         !is_true(call_quickly(is_neg_, array));
 }
 
 Stream Framework::stream(Device device) const {

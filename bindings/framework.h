@@ -1,6 +1,7 @@
 #pragma once
 
 #include "dlpack.h"
+#include "quick_calls.h"
 
 namespace opsmith::python {
 
@@ -44,9 +45,11 @@ class Framework {
   nb::object result(const nb::object& array) const { return adopt_.is_none() ? array : adopt_(array); }
   void mark_written(nb::handle array) const;
 
-  bool wants_determinism() const { return !deterministic_.is_none() && deterministic_().ptr() == Py_True; }
+  bool wants_determinism() const {
+    return !deterministic_.is_none() && is_true(call_quickly(deterministic_));
+  }
   bool allows_tf32(const char* setting) const {
-    return !allows_tf32_.is_none() && allows_tf32_(setting).ptr() == Py_True;
+    return !allows_tf32_.is_none() && is_true(allows_tf32_(setting));
   }
 
  private:

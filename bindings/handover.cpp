@@ -44,7 +44,7 @@ struct Seen {
     if (value.is_none()) return;
     if (const nb::handle type = value.type(); type.is(torch->tensor_type) || type.is(torch->parameter_type)) {
       tensor = true;
-      gradient = gradient || read_property(torch->requires_grad, value).ptr() == Py_True;
+      gradient = gradient || is_true(read_quickly(torch->requires_grad, value));
     } else if (PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(torch->tensor_type.ptr()))) {
       subclass = true;
     }
@@ -52,16 +52,17 @@ struct Seen {
 };
 
 bool in_forward_ad() {
-  PyObject* level = PyDict_GetItem(torch->forward_ad.ptr(), torch->dual_level.ptr());
+  PyObject* level = PyDict_GetItemWithError(torch->forward_ad.ptr(), torch->dual_level.ptr());
   return level && PyLong_AsLong(level) >= 0;
 }
 
 /// Whether a dispatch mode or a tracer must see each operator, or it would take the result for a constant.
 bool is_traced() {
-  if (PyLong_AsLong(torch->mode_count().ptr()) > 0 || torch->jit_tracing().ptr() == Py_True) return true;
+  if (PyLong_AsLong(call_quickly(torch->mode_count).ptr()) > 0 || is_true(call_quickly(torch->jit_tracing)))
+    return true;
   // Tracing before dispatch also pushes a function mode, which is quicker to ask about.
-  return PyLong_AsLong(torch->function_mode_count().ptr()) > 0 &&
-         torch->key_included(torch->pre_dispatch).ptr() == Py_True;
+  return PyLong_AsLong(call_quickly(torch->function_mode_count).ptr()) > 0 &&
+         is_true(torch->key_included(torch->pre_dispatch));
 }
 
 /// A tensor with no memory: enough to describe, survey or decide a call, but never to run one.
@@ -80,8 +81,8 @@ NeedsTorch needs_torch(const nb::args& args, nb::handle kwargs) {
     for (const auto& [name, value] : nb::borrow<nb::dict>(kwargs)) seen.add(value);
   }
   if (seen.subclass) return NeedsTorch::maybe;
-  const bool watched = (seen.gradient && torch->grad_enabled().ptr() == Py_True) ||
-                       torch->autocast_enabled().ptr() == Py_True || is_traced() || in_forward_ad();
+  const bool watched = (seen.gradient && is_true(call_quickly(torch->grad_enabled))) ||
+                       is_true(call_quickly(torch->autocast_enabled)) || is_traced() || in_forward_ad();
   if (watched) return NeedsTorch::maybe;  // even with no tensor in sight, since a sparse matrix may hold one
   return seen.tensor ? NeedsTorch::no : NeedsTorch::unknown;
 }

@@ -59,10 +59,10 @@ Value known_word(const Operator& op, const Parameter& parameter, const char* giv
 
 const Value& Arguments::value(const char* name, Kind kind) const {
   const int index = op_->index_of(name);
+  if (index >= 0 && values_[index].kind == kind) return values_[index];
   expect<Error>(index >= 0, op_->name(), " has no parameter named '", name, "'");
-  expect<Error>(values_[index].kind == kind, op_->name(), ": ", name, " was read as ", name_of(kind),
-                ", but it is ", name_of(values_[index].kind));
-  return values_[index];
+  throw Error(op_->name(), ": ", name, " was read as ", name_of(kind), ", but it is ",
+              name_of(values_[index].kind));
 }
 
 bool Arguments::has(const char* name) const {
