@@ -41,7 +41,9 @@ Framework::Framework(nb::handle type) : type_(nb::borrow(type)), is_own_(type.is
 const Framework* Framework::find(nb::handle type) {
   // Guarded by the GIL. Entries hold their types, so an address never comes to mean another one.
   static auto& known = *new std::unordered_map<PyObject*, const Framework*>;
-  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
+  static const Framework* last = nullptr;
+  if (last && last->type_.is(type)) return last;
+  if (const auto found = known.find(type.ptr()); found != known.end()) return last = found->second;
   if (!nb::hasattr(type, "__dlpack__")) return nullptr;
   const auto* framework = new Framework(type);
   return known[type.ptr()] = framework;
@@ -128,15 +130,13 @@ nb::handle Framework::dtype(DType dtype) const {
   return known;
 }
 
-Framework::Order::Order(const Layout& layout)
-    : shape(to_tuple(layout.shape)),
-      strides(to_tuple(layout.strides)),
-      dtype(layout.dtype),
-      cuda(layout.device.is_cuda()) {}
+Framework::Order Framework::order(const Layout& layout) const {
+  return {layout.device.is_cuda() ? empty_on_gpu_ : empty_on_cpu_,
+          nb::make_tuple(to_tuple(layout.shape), to_tuple(layout.strides), dtype(layout.dtype))};
+}
 
 nb::object Framework::make(const Order& order, void*& address) const {
-  nb::object array =
-      (order.cuda ? empty_on_gpu_ : empty_on_cpu_)(order.shape, order.strides, dtype(order.dtype));
+  nb::object array = apply_quickly(order.empty, order.arguments);
   address = exchange(array).data;
   return array;
 }
@@ -149,15 +149,15 @@ nb::object Framework::allocate(const Layout& layout, TensorView& view, nb::handl
     view = tensor;
     return nb::cast(tensor);
   }
-  const Order order(layout);
   if (exchange_ && !empty) {
     void* address = nullptr;
-    nb::object array = make(order, address);
+    nb::object array = make(order(layout), address);
     view = {layout, address};
     return array;
   }
-  nb::object array = empty ? empty(order.shape, order.strides, name_of(layout.dtype), cuda)
-                           : own_empty(order.shape, order.strides, dtype(layout.dtype));
+  const nb::tuple shape = to_tuple(layout.shape), strides = to_tuple(layout.strides);
+  nb::object array = empty ? empty(shape, strides, name_of(layout.dtype), cuda)
+                           : own_empty(shape, strides, dtype(layout.dtype));
   view = this->view(array, nullptr, true).view;
   expect<Error>(view.device == layout.device && view.alignment == kMaxAlignment, "an allocator returned ",
                 static_cast<const Layout&>(view), " on ", view.device, " for ", layout, " on ",

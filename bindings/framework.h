@@ -35,11 +35,10 @@ class Framework {
   nb::object allocate(const Layout& layout, TensorView& view, nb::handle empty) const;
   /// The same in two steps, for a framework whose arrays `peek` takes.
   struct Order {
-    explicit Order(const Layout& layout);
-    nb::tuple shape, strides;
-    DType dtype;
-    bool cuda;
+    nb::handle empty;
+    nb::tuple arguments;
   };
+  Order order(const Layout& layout) const;
   nb::object make(const Order& order, void*& address) const;
   /// What the caller gets for an array from `allocate`.
   nb::object result(const nb::object& array) const { return adopt_.is_none() ? array : adopt_(array); }

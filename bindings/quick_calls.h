@@ -18,6 +18,14 @@ inline nb::object call_quickly(nb::handle function) {
                         : PyObject_CallNoArgs(callable));
 }
 
+/// `function(*arguments)`
+inline nb::object apply_quickly(nb::handle function, const nb::tuple& arguments) {
+  PyObject* callable = function.ptr();
+  const bool direct = PyCFunction_CheckExact(callable) && PyCFunction_GET_FLAGS(callable) == METH_VARARGS;
+  return checked(direct ? PyCFunction_GET_FUNCTION(callable)(PyCFunction_GET_SELF(callable), arguments.ptr())
+                        : PyObject_Call(callable, arguments.ptr(), nullptr));
+}
+
 /// `method(object)`, given what the object's type has under the method's name.
 inline nb::object call_quickly(nb::handle method, nb::handle object) {
   if (Py_IS_TYPE(method.ptr(), &PyMethodDescr_Type)) {

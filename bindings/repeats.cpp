@@ -120,8 +120,9 @@ class Repeat : Call {
       : Call(invocation.call()),
         signature(glance.signature),
         decision_(invocation.decide()),
-        result_(decision_->problem.at(glance.output).tensor),
-        workspace_({DType::uint8, glance.context.device, {decision_->workspace_bytes}}) {
+        result_(glance.framework->order(decision_->problem.at(glance.output).tensor)),
+        workspace_(
+            glance.framework->order({DType::uint8, glance.context.device, {decision_->workspace_bytes}})) {
     set(glance.output, decision_->problem.at(glance.output));
     for (int i = 0; i <= op().parameter_count(); ++i) {
       if (i == op().parameter_count() || !(glance.addresses[i] || glance.prepared[i]))

@@ -68,10 +68,10 @@ const std::string& why_no_gpu() { return inventory().why_none; }
 
 const Gpu& gpu(Device device) {
   expect<Error>(device.is_cuda(), "a GPU's properties were asked of the CPU");
-  expect<Error>(gpu_count() > 0, "there is no ", device, ": ", why_no_gpu());
-  expect<Error>(device.index >= 0 && device.index < gpu_count(), "there is no ", device, ": found ",
-                gpu_count(), " GPU(s)");
-  return inventory().gpus[device.index];
+  const auto& [gpus, why_none] = inventory();
+  if (device.index >= 0 && device.index < std::ssize(gpus)) return gpus[device.index];
+  expect<Error>(!gpus.empty(), "there is no ", device, ": ", why_none);
+  throw Error("there is no ", device, ": found ", gpus.size(), " GPU(s)");
 }
 
 bool Context::capturing() const {
