@@ -1,5 +1,7 @@
 #include "handover.h"
 
+#include <dlfcn.h>
+
 #include "opsmith/dispatcher.h"
 #include "opsmith/tensor.h"
 
@@ -65,6 +67,19 @@ bool is_traced() {
          is_true(torch->key_included(torch->pre_dispatch));
 }
 
+/// Autocast, modes and tracers all change the thread's dispatch keys, which PyTorch keeps as two words of
+/// differences from the default. Reading those spares four calls. False if they can't be found.
+bool has_default_dispatch_keys() {
+  static void* const c10 = dlopen("libc10.so", RTLD_LAZY | RTLD_NOLOAD);
+  thread_local const auto* const words =
+      static_cast<const uint64_t*>(c10 ? dlsym(c10, "_ZN3c104impl26raw_local_dispatch_key_setE") : nullptr);
+  return words && (words[0] | words[1]) == 0;
+}
+
+bool is_intercepted() {
+  return !has_default_dispatch_keys() && (is_true(call_quickly(torch->autocast_enabled)) || is_traced());
+}
+
 /// A tensor with no memory: enough to describe, survey or decide a call, but never to run one.
 Tensor placeholder(nb::handle shape, nb::handle strides, int64_t offset, nb::handle dtype,
                    nb::handle device) {
@@ -81,8 +96,8 @@ NeedsTorch needs_torch(const nb::args& args, nb::handle kwargs) {
     for (const auto& [name, value] : nb::borrow<nb::dict>(kwargs)) seen.add(value);
   }
   if (seen.subclass) return NeedsTorch::maybe;
-  const bool watched = (seen.gradient && is_true(call_quickly(torch->grad_enabled))) ||
-                       is_true(call_quickly(torch->autocast_enabled)) || is_traced() || in_forward_ad();
+  const bool watched =
+      (seen.gradient && is_true(call_quickly(torch->grad_enabled))) || is_intercepted() || in_forward_ad();
   if (watched) return NeedsTorch::maybe;  // even with no tensor in sight, since a sparse matrix may hold one
   return seen.tensor ? NeedsTorch::no : NeedsTorch::unknown;
 }
