@@ -1,10 +1,14 @@
 #include "opsmith/device/tensor_map.h"
 
+#include <array>
+#include <vector>
+
 #include "cuda/driver.h"
 
 namespace opsmith::device {
+namespace {
 
-TensorMap make_tensor_map(const MatrixView& matrix, const TensorMapShape& shape) {
+TensorMap encoded(const MatrixView& matrix, const TensorMapShape& shape) {
   static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const int size = size_of(matrix.dtype);
@@ -35,6 +39,42 @@ TensorMap make_tensor_map(const MatrixView& matrix, const TensorMapShape& shape)
   expect<Error>(status == CUDA_SUCCESS, "cuTensorMapEncodeTiled gave error ", static_cast<int>(status),
                 " for a ", shape.rows, "×", shape.columns, " matrix with row stride ", shape.leading);
   return map;
+}
+
+/// All that `encoded` reads.
+using Key = std::array<int64_t, 12>;
+
+Key key_of(const MatrixView& matrix, const TensorMapShape& shape) {
+  return {reinterpret_cast<intptr_t>(matrix.data),
+          static_cast<int>(matrix.dtype),
+          matrix.batch_strides.outer,
+          matrix.batch_strides.inner,
+          shape.rows,
+          shape.columns,
+          shape.leading,
+          shape.batches.outer,
+          shape.batches.inner,
+          shape.box_rows,
+          shape.box_bytes,
+          shape.round_to_tf32};
+}
+
+}  // namespace
+
+// Weights stay where they are and allocators reuse addresses, so most maps have been made before.
+TensorMap make_tensor_map(const MatrixView& matrix, const TensorMapShape& shape) {
+  constexpr int kSlotBits = 9;
+  struct Entry {
+    TensorMap map;
+    Key key;  ///< of zeros while it is unused, which no map's is
+  };
+  thread_local std::vector<Entry> recent(1 << kSlotBits);
+  const Key key = key_of(matrix, shape);
+  uint64_t hash = 0;
+  for (const int64_t word : key) hash = (hash + word) * 0x9e3779b97f4a7c15;
+  Entry& entry = recent[hash >> (64 - kSlotBits)];
+  if (entry.key != key) entry = {encoded(matrix, shape), key};
+  return entry.map;
 }
 
 }  // namespace opsmith::device
