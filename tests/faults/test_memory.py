@@ -19,11 +19,12 @@ MANY_SHAPES = """
         a = torch.ones(64, 64, dtype=torch.bfloat16, device="cuda")
     else:
         a = np.ones((64, 64), "f")
-    shapes = list(itertools.product(range(1, 26), range(1, 21), range(1, 21)))
+    shapes = list(itertools.product(range(1, 26), range(1, 21), range(1, 46)))
     random.Random(0).shuffle(shapes)
-    for index, (m, k, n) in enumerate(shapes):
-        if index == 4000:  # the plan cache has long been full
-            before = used()
+    for m, k, n in shapes[10_000:]:  # these fill the caches: ours of plans, and cuBLASLt's of 8,192 problems
+        opsmith.matmul(a[:m, :k], a[:k, :n])
+    before = used()
+    for m, k, n in shapes[:10_000]:
         left, right = a[:m, :k], a[:k, :n]
         for _ in range(10):
             opsmith.matmul(left, right)
