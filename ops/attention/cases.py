@@ -43,6 +43,9 @@ def attention_cases() -> Iterator[Case]:
     for layout in (Operand.transposed, Operand.sliced, Operand.offset, lambda dense: dense.padded(8)):
         yield plain.replace(**{name: layout(plain.given["q"]) for name in ("q", "k", "v", "out")})
     yield plain.replace(k=plain.given["k"].broadcast(), v=plain.given["v"].broadcast())
+    # A band that fills the ring of stages more than once, and is small enough for racecheck.
+    wide = sparse("generated:blocks:rows=16:columns=704:block=16:sparsity=0.1")
+    yield from (attention(1, 1, dim, mask=wide).only(device="cuda") for dim in (64, 128))
     yield attention(2, 4, 128, mask=sparse("generated:window:length=1000:reach=256")).only(device="cuda")
     # With more bands than a GPU has blocks, so that a persistent block takes several.
     yield attention(8, 12, 64, mask=sparse("generated:window:length=600:reach=200")).only(device="cuda")

@@ -53,7 +53,9 @@ def layer_cases() -> Iterator[Case]:
     yield Case(x=tensor(9, k).broadcast(), W=MIXED)
     yield layer(9, W=MIXED, precision="tf32").only(torch.float32)
 
-    # These fill the rings of stages several times.
+    # These fill the rings of stages several times. The first are small enough for racecheck.
+    long = (blocks(64, 1280, 64, 0.25), blocks(64, 1280, 32, 0.25), two_four(64, 2560))
+    yield from (layer(16, W=W).only(device="cuda") for W in long)
     large = (blocks(512, 1024, 64, 0.5), blocks(1000, 2048, 32, 0.8, 0.002), two_four(192, 2048))
     for W in large:
         yield from (layer(rows, W=W).only(device="cuda") for rows in (16, 257))
