@@ -22,14 +22,11 @@ from opsmith._native import core
 from opsmith.sparse._generate import generate
 
 #: The first is the bar, and the best of its algorithms counts.
-COLUMNS: dict[str, dict[str, list[str | None]]] = {
-    "spmm": {
-        "cuSPARSE": ["cusparse:csr=3,finite=1", "cusparse:csr=2"],
-        "undecomposed": ["cuda.csr:piece=0"],
-        "hyb": ["cuda.hyb"],
-        "dispatched": [None],
-    },
-    "sddmm": {"cuSPARSE": ["cusparse"], "dispatched": [None]},
+COLUMNS: dict[str, list[str | None]] = {
+    "cuSPARSE": ["cusparse:csr=3,finite=1", "cusparse:csr=2"],
+    "undecomposed": ["cuda.csr:piece=0"],
+    "hyb": ["cuda.hyb"],
+    "dispatched": [None],
 }
 LONG_CALL_FLOPS = 2e9
 
@@ -42,7 +39,7 @@ def race(entry: _workloads.Entry, columns: list[str], tune: bool) -> list[float]
     calls, rounds = (1, 1) if survey["flops"] > LONG_CALL_FLOPS else (max(len(sets), 4), 7)
     replays: dict[str | None, torch.cuda.CUDAGraph] = {}
     pool, expected = torch.cuda.graph_pool_handle(), None
-    for kernel in (kernel for column in columns for kernel in COLUMNS[entry.operator][column]):
+    for kernel in (kernel for column in columns for kernel in COLUMNS[column]):
         with opsmith.tuning(tune and kernel is None):
             result = operator(**sets[0], kernel=kernel)
         expected = result if expected is None else expected
@@ -59,7 +56,7 @@ def race(entry: _workloads.Entry, columns: list[str], tune: bool) -> list[float]
         for kernel in random.sample(list(replays), len(replays)):
             samples[kernel].append(microseconds(replays[kernel].replay) / calls)
     medians = {kernel: statistics.median(times) for kernel, times in samples.items()}
-    return [min(medians[kernel] for kernel in COLUMNS[entry.operator][column]) for column in columns]
+    return [min(medians[kernel] for kernel in COLUMNS[column]) for column in columns]
 
 
 def microseconds(work: Callable[[], object]) -> float:
@@ -73,7 +70,7 @@ def microseconds(work: Callable[[], object]) -> float:
 
 
 def print_group(name: str, entries: list[_workloads.Entry], without: list[str], tune: bool) -> None:
-    columns = [column for column in COLUMNS[entries[0].operator] if column not in without]
+    columns = [column for column in COLUMNS if column not in without]
     print(f"\n| {name} | {columns[0]}, µs | {' | '.join(columns[1:])} |\n|---|{'---|' * len(columns)}")
     speedups = []
     for entry in (entry for entry in entries if not entry.missing_files):
@@ -100,7 +97,7 @@ def print_preparation(edges: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", default=["spmm", "sddmm"])
+    parser.add_argument("groups", nargs="*", default=["spmm"], help="of spmm")
     parser.add_argument("--tune", action="store_true", help="tune what is dispatched")
     parser.add_argument("--without", action="append", default=[], help="leave this column out")
     parser.add_argument("--preparation", action="store_true", help="time preparing instead")

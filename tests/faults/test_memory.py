@@ -21,7 +21,7 @@ MANY_SHAPES = """
         a = np.ones((64, 64), "f")
     shapes = list(itertools.product(range(1, 26), range(1, 21), range(1, 46)))
     random.Random(0).shuffle(shapes)
-    for m, k, n in shapes[10_000:]:  # these fill the caches: ours of plans, and cuBLASLt's of 8,192 problems
+    for m, k, n in shapes[10_000:]:  # these fill our caches and the vendors'
         opsmith.matmul(a[:m, :k], a[:k, :n])
     before = used()
     for m, k, n in shapes[:10_000]:
