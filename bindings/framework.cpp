@@ -136,7 +136,7 @@ Framework::Order Framework::order(const Layout& layout) const {
 }
 
 nb::object Framework::make(const Order& order, void*& address) const {
-  nb::object array = apply_quickly(order.empty, order.arguments);
+  nb::object array = checked(PyObject_Call(order.empty.ptr(), order.arguments.ptr(), nullptr));
   address = exchange(array).data;
   return array;
 }

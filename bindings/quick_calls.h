@@ -1,4 +1,4 @@
-// Every call asks PyTorch a dozen questions, and the interpreter's checks would cost as much as the answers.
+// Every call asks PyTorch several small questions. These skip the interpreter's look-ups and checks.
 #pragma once
 
 #include "bindings.h"
@@ -16,14 +16,6 @@ inline nb::object call_quickly(nb::handle function) {
   const bool direct = PyCFunction_CheckExact(callable) && PyCFunction_GET_FLAGS(callable) == METH_NOARGS;
   return checked(direct ? PyCFunction_GET_FUNCTION(callable)(PyCFunction_GET_SELF(callable), nullptr)
                         : PyObject_CallNoArgs(callable));
-}
-
-/// `function(*arguments)`
-inline nb::object apply_quickly(nb::handle function, const nb::tuple& arguments) {
-  PyObject* callable = function.ptr();
-  const bool direct = PyCFunction_CheckExact(callable) && PyCFunction_GET_FLAGS(callable) == METH_VARARGS;
-  return checked(direct ? PyCFunction_GET_FUNCTION(callable)(PyCFunction_GET_SELF(callable), arguments.ptr())
-                        : PyObject_Call(callable, arguments.ptr(), nullptr));
 }
 
 /// `method(object)`, given what the object's type has under the method's name.

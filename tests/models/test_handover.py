@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -40,6 +41,20 @@ def test_autocast(device, low):
     tolerance = {"atol": 8 * torch.finfo(low).eps, "rtol": 0}
     torch.testing.assert_close(ours, theirs, **tolerance)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), weight) for y in (ours, theirs)), **tolerance)
+
+
+def test_each_thread_has_its_own_autocast():
+    a = torch.ones(4, 4)
+
+    def result_dtype(enabled):
+        with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
+            return ops.matmul(a, a).dtype
+
+    assert result_dtype(False) == torch.float32
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(result_dtype, True).result() == torch.bfloat16
+        with torch.autocast("cpu", torch.bfloat16):
+            assert pool.submit(result_dtype, False).result() == torch.float32
 
 
 def test_autocast_gives_an_operator_a_dtype_that_it_takes(powers):
