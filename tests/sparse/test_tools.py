@@ -54,7 +54,8 @@ def test_bench_takes_a_matrix(graph, device, operator):
     (race,) = record["races"]
     timed = {timing["name"] for timing in race["timings"] if timing["seconds"]}
     assert {"untuned", "tuned", "torch" if device == "cpu" else "cusparse#1"} <= timed
-    assert all("ms from CSR" in timing["note"] for timing in race["timings"] if timing["name"] == "tuned")
+    prepared = {timing["name"] for timing in race["timings"] if "ms from CSR" in timing.get("note", "")}
+    assert {"untuned", "tuned"} <= prepared and "tuned again" not in prepared
     assert race["flops"] == 2 * 3 * 8
 
 

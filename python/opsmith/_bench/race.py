@@ -51,6 +51,7 @@ class _Entrant:
     timing: Timing
     trial: Trial | None = None
     plan: Plan | None = None
+    hopeless: bool = False
 
 
 def run(contest: Contest, device: torch.device, *, cold: bool, rounds: int, seed: int) -> Race:
@@ -65,6 +66,8 @@ def run(contest: Contest, device: torch.device, *, cold: bool, rounds: int, seed
         _time(entrants, timer, rounds, random.Random(seed))
         for entrant in entrants:
             _conclude(entrant, contest.work, device, cold=operands.cache == "cold")
+            if _is_worth_preparing(entrant):
+                entrant.timing.note = _preparation(entrant.contender, operands.sets[0], device)
         if device.type == "cuda":
             _time_host(entrants, operands.sets[0])
 
@@ -98,8 +101,6 @@ def _enter(
             trial, result = timer.prepare(contender.call, operands, contender.scope)
             timing.launched, timing.note = trial.launched, trial.note
             timing.error = expected.measure(result)
-            if contender.plan and not timing.note:
-                timing.note = _preparation(contender.call, operands.sets[0], device)
             entrant.trial = trial
     except (core.Unsupported, NotImplementedError) as decline:
         reasons = [line.strip() for line in str(decline).splitlines()]
@@ -122,14 +123,24 @@ def selector_of(plan: Plan) -> str:
     return ":".join(filter(None, (plan.kernel, plan.config)))
 
 
-def _preparation(call: Call, arguments: Arguments, device: torch.device) -> str:
+def _is_worth_preparing(entrant: _Entrant) -> bool:
+    """It takes a second for a large graph, and most of cuSPARSE's algorithms are hopeless."""
+    timing = entrant.timing
+    return bool(entrant.plan) and not (timing.note or entrant.hopeless or timing.role == "control")
+
+
+def _preparation(contender: Contender, arguments: Arguments, device: torch.device) -> str:
     """What a sparse matrix costs once, which the race leaves out."""
     wait: Callable[[], object] = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
     if not (matrices := unprepared(arguments)):
         return ""
-    call(arguments | matrices)
+    try:
+        with contender.scope():
+            contender.call(arguments | matrices)
+    except (MemoryError, torch.OutOfMemoryError):
+        return "there is no room to time the preparation of a second matrix"
     wait()
     return f"{(time.perf_counter() - start) * 1e3:.1f} ms from CSR arrays to the first result"
 
@@ -165,16 +176,13 @@ def _time_host(entrants: Sequence[_Entrant], arguments: Arguments) -> None:
 
 
 def _time(entrants: Sequence[_Entrant], timer: HostTimer, rounds: int, shuffler: random.Random) -> None:
-    trials = [(entrant.timing, entrant.trial) for entrant in entrants if entrant.trial]
+    trials = [(entrant, entrant.trial) for entrant in entrants if entrant.trial]
     timer.interleave([trial for _, trial in trials], _FIRST_ROUNDS, shuffler)
-    best = min((trial.seconds for timing, trial in trials if timing.role == "peer"), default=0)
+    best = min((trial.seconds for entrant, trial in trials if entrant.timing.role == "peer"), default=0)
     # The first peer is the yardstick by which runs are compared, so it always stays.
-    hopeless = [
-        trial
-        for timing, trial in trials[1:]
-        if timing.role == "peer" and min(trial.samples) > _HOPELESS * best
-    ]
-    staying = [trial for _, trial in trials if not any(trial is other for other in hopeless)]
+    for entrant, trial in trials[1:]:
+        entrant.hopeless = entrant.timing.role == "peer" and min(trial.samples) > _HOPELESS * best
+    staying = [trial for entrant, trial in trials if not entrant.hopeless]
     for trial in staying:
         trial.samples.clear()  # those rounds also warmed the card up
     timer.interleave(staying, rounds, shuffler)
