@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -32,6 +32,8 @@ SEEDS_PER_PROCESS = (
     10  # a process takes seconds to load the vendor libraries, and its first seed longer still
 )
 CASE_SECONDS = 30
+#: They would take most of racecheck's time, and the passes of ours that they launch serve our kernels too.
+VENDORS = ("cublas", "cublaslt", "cudnn", "cudnn_frontend", "cusparse")
 #: Forks share one import of PyTorch. The server never touches the GPU, so each can start it afresh.
 FORKS = multiprocessing.get_context("forkserver")
 
@@ -50,9 +52,12 @@ class Task:
         for seed in self.seeds:
             if self.stage == "seeds":
                 yield opsmith.check(self.operator, device=device, dtypes=[self.dtype], seed=seed)
-            else:
-                request = Request(self.operator, None, device, [self.dtype], seed)
-                yield under_sanitizer(request, self.stage, CASE_SECONDS, lambda _: None).result()
+                continue
+            request, options = Request(self.operator, None, device, [self.dtype], seed), []
+            if self.stage == "racecheck":
+                request = replace(request, left_out=frozenset((self.operator, name) for name in VENDORS))
+                options = ["--racecheck-num-workers", "1"]  # the other tasks have the other cores
+            yield under_sanitizer(request, self.stage, CASE_SECONDS, lambda _: None, options).result()
 
 
 def tasks_of(stages: Sequence[str], operators: Sequence[str], seeds: int) -> list[Task]:

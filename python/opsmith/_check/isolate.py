@@ -111,7 +111,10 @@ def _shrunk(failure: Failure, request: Request, watch: _Watch) -> Failure:
     return failure
 
 
-def under_sanitizer(request: Request, tool: str, timeout: float, progress: Progress) -> Ledger:
+def under_sanitizer(
+    request: Request, tool: str, timeout: float, progress: Progress, options: Sequence[str] = ()
+) -> Ledger:
+    """`options` are further ones for compute-sanitizer."""
     ledger, done = Ledger(request), False
     built_in = request.like is None and request.target in [
         op.name for op in core.operators() if not op.source
@@ -122,7 +125,7 @@ def under_sanitizer(request: Request, tool: str, timeout: float, progress: Progr
             ledger.request = replace(ledger.request, sanitizer=(tool, str(log)))
             known = len(ledger.failures)
             try:
-                launcher = sanitize.launcher(tool, log, built_in=built_in)
+                launcher = [*sanitize.launcher(tool, log, built_in=built_in), *options]
                 done = _supervise(ledger, _Watch(timeout * _SANITIZER_ALLOWANCE, progress), launcher)
             except RuntimeError as error:
                 raise RuntimeError(f"{tool}: {error}\n{sanitize.Log(log).news()}") from error

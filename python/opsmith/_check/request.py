@@ -23,9 +23,8 @@ class Request:
     sanitizer: tuple[str, str] | None = None
     #: Which of how many processes this is. They take the dtypes in turn.
     share: tuple[int, int] = (0, 1)
-    # After a crash, a new process takes up where the last one stopped, without the kernels that crashed.
-    first_step: int = 0
-    crashed: frozenset[tuple[str, str]] = frozenset()
+    first_step: int = 0  #: after a crash, a new process takes up where the last one stopped
+    left_out: frozenset[tuple[str, str]] = frozenset()  #: operators' kernels, such as those that crashed
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ class Ledger:
         blame, kernel = self.running.blame, self.running.kernel
         self.failures.append(replace(blame, kind=kind, message=message))
         self._add(Summary(blame.operator, kernel, blame.dtype, checked=1, failed=1))
-        self.request = replace(self.request, crashed=self.request.crashed | {(blame.operator, kernel)})
+        self.request = replace(self.request, left_out=self.request.left_out | {(blame.operator, kernel)})
         self.running = None
 
     def result(self) -> Result:

@@ -88,7 +88,7 @@ class Runner:
         )
         with torch_precision(bench.precision):
             for subject in job.subjects:
-                if (job.operator, subject.name) in request.crashed:
+                if (job.operator, subject.name) in request.left_out:
                     continue
                 summaries.append(summary := Summary(job.operator, subject.name, dtype_name(dtype)))
                 try:
