@@ -12,6 +12,8 @@ from opsmith.sparse._files import load
 from opsmith.sparse._matrix import Matrix
 
 _GENERATED = re.compile(r"generated:nodes=(\d+):edges=(\d+):max_degree=(\d+)")
+#: Graphs that racecheck may meet are made on the host, since it all but stalls on a GPU's sort.
+_MOST_EDGES_ON_HOST = 200_000
 
 
 class Described:
@@ -63,7 +65,10 @@ def _generated(text: str) -> Described:
         )
     nodes, edges, max_degree = map(int, found.groups())
     expect_possible(nodes, edges, max_degree)
-    return Described(text, (nodes, nodes), edges, functools.partial(generate, nodes, edges, max_degree))
+    make = functools.partial(generate, nodes, edges, max_degree)
+    if edges <= _MOST_EDGES_ON_HOST:
+        return Described(text, (nodes, nodes), edges, lambda device: make("cpu").to(device))
+    return Described(text, (nodes, nodes), edges, make)
 
 
 @functools.lru_cache(maxsize=2)
