@@ -19,7 +19,7 @@ mkdir -p "$RESULTS"
 stage_tests() {
   local status=0
   LD_LIBRARY_PATH=$site/opsmith/lib:${LD_LIBRARY_PATH-} bundle/opsmith_tests --gtest_brief=1 || status=1
-  OMP_NUM_THREADS=2 python3 -m pytest -q -n "${JOBS:-8}" -m "gpu and not timing" ${PYTEST_ARGS-} || status=1
+  OMP_NUM_THREADS=2 python3 -m pytest -q -n "${JOBS:-12}" --dist worksteal -m "gpu and not timing" ${PYTEST_ARGS-} || status=1
   python3 -m pytest -q -m "gpu and timing" ${PYTEST_ARGS-} || status=1
   return $status
 }
