@@ -164,7 +164,7 @@ struct BundleGemm {
   __device__ void turn(int stage) const {
     const Label label = header.labels[stage];
     job.turned.turn(columns_in(stage), label.slab, label.left, (threadIdx.x - kProducerThreads) / 32);
-    header.ring.release_own(stage);
+    header.ring.release_by_thread(stage);
     job.turned.report_if_last(label.slab, label.left);
   }
 
@@ -212,8 +212,7 @@ struct BundleGemm {
           if constexpr (kGathers) {
             if (own > Label::kGatheredColumns) multiply<T, device::Major::MN>(reader, stage, sums.values[0]);
           }
-          __syncwarp();
-          header.ring.release_own(stage);
+          header.ring.release_by_thread(stage);
         }
         return true;
       };
@@ -234,7 +233,7 @@ __global__ __launch_bounds__(device::kHopperThreads,
   const Body body{job, *reinterpret_cast<typename Body::Header*>(shared), shared + device::kStagesOffset};
   const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
   if (threadIdx.x < job.stages)
-    body.header.ring.initialize(threadIdx.x, device::kConsumerWarps, kProducerThreads + 1);
+    body.header.ring.initialize(threadIdx.x, device::kConsumerThreads, kProducerThreads + 1);
   __syncthreads();
   if (warpgroup == 0) {
     cutlass::arch::warpgroup_reg_dealloc<72>();

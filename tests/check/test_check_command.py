@@ -72,6 +72,23 @@ def test_sanitize(wrong, kernel, tool):
     assert all(failure["message"].startswith(tool) for failure in result["failures"])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("operator", "case"),
+    [
+        ("sparse_linear", "x=16x2560,W=generated:two_four:rows=64:columns=2560"),
+        (
+            "sparse_attention",
+            "1x1x16x128,1x1x320x128,1x1x320x128,mask=generated:two_four:rows=16:columns=320",
+        ),
+    ],
+)
+def test_threads_that_read_a_stage_are_done_before_it_is_refilled(operator, case):
+    request = Request(operator, None, "cuda:0", ["bfloat16"], 0, kernel="cute", cases=[case])
+    result = isolate.under_sanitizer(request, "racecheck", 30, lambda _: None).result()
+    assert result.ok, str(result)
+
+
 @pytest.mark.parametrize(
     ("target", "tool", "narrowed"),
     [("matmul", "racecheck", True), ("matmul", "memcheck", False), ("mine.cu", "racecheck", False)],

@@ -10,6 +10,7 @@ namespace opsmith::device {
 
 inline constexpr int kHopperThreads = 384;  ///< a producer warpgroup and two consumers
 inline constexpr int kConsumerWarps = 8;
+inline constexpr int kConsumerThreads = 32 * kConsumerWarps;
 inline constexpr int kBlockBytes = 128;  ///< of K in one stage: one row of the 128-byte swizzle
 inline constexpr int kMaxStages = 16;
 // Shared memory holds the barriers, the stages, then each consumer warp's buffers for its results.

@@ -3,8 +3,6 @@
 
 #include <cutlass/arch/barrier.h>
 
-#include <cute/arch/cluster_sm90.hpp>
-
 namespace opsmith::device {
 
 /// A place in the ring. The phase flips on each lap, which is how a barrier tells one use from the next.
@@ -32,10 +30,11 @@ struct Pipeline {
   cutlass::arch::ClusterTransactionBarrier full[kMaxStages];
   cutlass::arch::ClusterBarrier empty[kMaxStages];
 
-  /// One thread calls this for each stage. The cluster must then synchronise.
-  __device__ void initialize(int stage, int releasing_warps, int filling_threads = 1) {
+  /// One thread calls this for each stage. The cluster must then synchronise. `releasers` counts warps or
+  /// threads, according to how stages are released.
+  __device__ void initialize(int stage, int releasers, int filling_threads = 1) {
     full[stage].init(filling_threads);
-    empty[stage].init(releasing_warps);
+    empty[stage].init(releasers);
     cutlass::arch::fence_barrier_init();
   }
 
@@ -55,14 +54,16 @@ struct Pipeline {
 
   __device__ void wait_until_full(RingPosition at) { full[at.stage].wait(at.phase); }
 
-  /// A whole warp calls this. Its first lanes each tell one block of the cluster.
+  /// A whole warp calls this, for a stage that only WGMMA read. Its first lanes each tell one block.
   __device__ void release(int stage, int cluster) {
     const int lane = threadIdx.x % 32;
     empty[stage].arrive(lane, lane < cluster);
   }
-  /// The same for a ring that each block fills by itself. It needs no lane's number, which is slow to read.
-  __device__ void release_own(int stage) {
-    if (cute::elect_one_sync()) empty[stage].arrive();
+  /// For a stage that threads read themselves. Racecheck takes an arrival to cover only that thread's reads,
+  /// whatever barrier came before it, and a whole warp's arrivals are no slower than one.
+  __device__ void release_by_thread(int stage, bool paired = false) {
+    if (!paired) return empty[stage].arrive();
+    for (int block = 0; block < 2; ++block) empty[stage].arrive(block, true);
   }
 };
 

@@ -125,14 +125,14 @@ class BandOfQueries {
           queue_values(before, cute::make_int_sequence<kDim / 2>{});
           weigh<1>(stage);
           settle();
-          reader_.release(before);
+          reader_.pipeline.release_by_thread(before);
         }
         cute::warpgroup_arrive();
         queue_values(stage, cute::make_int_sequence<kDim / 2>{});
         cute::warpgroup_wait<0>();
         fence(rows.sums[0]);
       }
-      reader_.release(stage);
+      reader_.pipeline.release_by_thread(stage);
     }
   }
 
@@ -222,8 +222,8 @@ class BandOfQueries {
 
 template <class T, int kDim>
 __device__ void consume(const AttentionJob& job, Memory<kDim> memory, int group) {
-  device::StageReader queries{.pipeline = memory.query_ring(), .stages = kQueryStages, .cluster = 1};
-  device::StageReader tiles{.pipeline = memory.tile_ring(), .stages = memory.kStages, .cluster = 1};
+  device::StageReader queries{.pipeline = memory.query_ring(), .stages = kQueryStages};
+  device::StageReader tiles{.pipeline = memory.tile_ring(), .stages = memory.kStages};
   const auto scale_log2 = static_cast<float>(job.call.scale * M_LOG2E);
   job.deal.for_each(job.tiles, blockIdx.x, [&](const Band& band) {
     const Dense out = job.call.matrix<T>(job.call.out, band.group);
@@ -234,8 +234,7 @@ __device__ void consume(const AttentionJob& job, Memory<kDim> memory, int group)
     own.rows.store(device::SharedTile<kCut.height, kDim>{memory.queries(stage)}, out,
                    int64_t{band.index} * kCut.height, job.call);
     cute::tma_store_fence();
-    __syncwarp();
-    queries.release(stage);
+    queries.pipeline.release_by_thread(stage);
   });
 }
 
@@ -245,8 +244,8 @@ __global__ __launch_bounds__(device::kHopperThreads,
   extern __shared__ __align__(1024) char shared[];
   const Memory<kDim> memory{shared};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (threadIdx.x < kQueryStages) memory.query_ring().initialize(threadIdx.x, device::kConsumerWarps);
-  if (threadIdx.x < memory.kStages) memory.tile_ring().initialize(threadIdx.x, device::kConsumerWarps);
+  if (threadIdx.x < kQueryStages) memory.query_ring().initialize(threadIdx.x, device::kConsumerThreads);
+  if (threadIdx.x < memory.kStages) memory.tile_ring().initialize(threadIdx.x, device::kConsumerThreads);
   __syncthreads();
   device::await_previous_kernel();
   if (warp >= device::kConsumerWarps) {

@@ -122,7 +122,7 @@ __device__ void multiply(device::StageReader& reader, const char* places, Sums& 
     }
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<0>();
-    reader.release(stage);
+    reader.pipeline.release_by_thread(stage, reader.cluster > 1);
   } while (++block < reader.k_blocks);
 #pragma unroll
   for (int i = 0; i < Sums::kSlices * kRows / 2; ++i)
@@ -160,7 +160,7 @@ __global__ __launch_bounds__(device::kHopperThreads,
   Ring& ring = *reinterpret_cast<Ring*>(shared);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (threadIdx.x < job.stages)
-    ring.initialize(threadIdx.x, device::kConsumerWarps * job.scheduler.cluster());
+    ring.initialize(threadIdx.x, device::kConsumerThreads * job.scheduler.cluster());
   if (job.scheduler.cluster() > 1) {
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
