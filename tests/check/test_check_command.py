@@ -102,6 +102,21 @@ def test_only_racecheck_of_a_built_in_operator_skips_any_function(monkeypatch, t
     assert ("--kernel-name-exclude" in command) == narrowed and "--kernel-name" not in command
 
 
+def test_only_a_hazard_inside_cublas_is_passed_over(tmp_path):
+    def hazard(function):
+        return [
+            f"Error: Race reported between Read access at {function}+0xaf0",
+            f"and Write access at {function}+0x27e0 [8 hazards]",
+        ]
+
+    vendors = "nvjet_sm90_tst_64x8_64x16_1x2_h_bz_TNT"
+    kept = [*hazard("scale(float *)"), "Invalid __global__ read of size 16 bytes", f"at {vendors}+0xaf0"]
+    (path := tmp_path / "log").write_text(
+        "".join(f"========= {line}\n" for line in hazard(vendors) * 5 + kept)
+    )
+    assert sanitize.Log(path).news().splitlines() == kept
+
+
 def test_the_printed_command_reproduces_the_failure(wrong):
     target = f"{wrong / 'products.py'}:leaves_the_last_columns"
     first = opsmith("check", target, "--like", "matmul", "--device", "cpu", "--shape", "9x8x200", "--seed", 7)

@@ -11,6 +11,8 @@ _PREFIX = "========="
 _ROUTINE = re.compile(
     r"COMPUTE-SANITIZER$|(ERROR|RACECHECK) SUMMARY|Host Frame|Saved host|Target application|$"
 )
+#: A line of a hazard inside one of cuBLAS's Hopper kernels, which a caller can neither cause nor mend.
+_CUBLAS_HAZARD = re.compile(r"(\w+: Race reported between|and) \w+ access at nvjet_")
 _MOST_LINES = 8
 #: What draws the inputs. A vendor's products can't be left out too: they then fault under the tool.
 _SKIP_INPUTS = ["--kernel-name-exclude", "kns=at6native", "--kernel-name-exclude", "kns=fill_kernel"]
@@ -21,8 +23,9 @@ def launcher(tool: str, log: Path, *, built_in: bool = False) -> list[str]:
         raise ValueError("--sanitize needs compute-sanitizer, which comes with the CUDA toolkit")
     # Libraries probe the driver with calls that are meant to fail, so errors from calls aren't findings.
     options = ["--tool", tool, "--report-api-errors", "no", "--show-backtrace", "device"]
-    if built_in and tool == "racecheck":
-        options += _SKIP_INPUTS
+    if tool == "racecheck":
+        options += ["--print-limit", "0"]  # or cuBLAS's hazards could use it up
+        options += _SKIP_INPUTS if built_in else []
     return [str(program), *options, "--log-file", str(log).replace("%", "%%")]
 
 
@@ -40,4 +43,5 @@ class Log:
             text = file.read()
         self._read += len(text)
         lines = (line.removeprefix(_PREFIX).strip() for line in text.decode(errors="replace").splitlines())
-        return "\n".join([line[:300] for line in lines if not _ROUTINE.match(line)][:_MOST_LINES])
+        complaints = [line for line in lines if not (_ROUTINE.match(line) or _CUBLAS_HAZARD.match(line))]
+        return "\n".join(line[:300] for line in complaints[:_MOST_LINES])
