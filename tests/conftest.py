@@ -1,9 +1,12 @@
 import os
+import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
+import opsmith
 from opsmith._native import core
 
 # JAX would otherwise take three quarters of the GPU's memory.
@@ -23,6 +26,23 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def example(request, tmp_path_factory):
+    """A copy of an example, always at one path so that it is compiled once."""
+    name = request.param
+    folder = tmp_path_factory.getbasetemp() / name
+    shutil.copytree(Path(__file__).parents[1] / "examples" / name, folder)
+    yield folder
+    # A replacement takes the example's kernels out of the registry that other tests see.
+    shutil.rmtree(folder)
+    folder.mkdir()
+    (folder / "empty.cpp").write_text(
+        f'#include <opsmith/operator.h>\nconst opsmith::Operator op("was_{name}", {{}}, nullptr);\n'
+    )
+    opsmith.load(folder)
+    shutil.rmtree(folder)
 
 
 def pytest_runtest_setup(item):

@@ -56,23 +56,6 @@ def test_template(template, tmp_path):
     assert opsmith.kernels(name) == [template.name]
 
 
-@pytest.fixture
-def example(request, tmp_path_factory):
-    """A copy of an example, always at one path so that it is compiled once."""
-    name = request.param
-    folder = tmp_path_factory.getbasetemp() / name
-    shutil.copytree(EXAMPLES / name, folder)
-    yield folder
-    # A replacement takes the example's kernels out of the registry that other tests see.
-    shutil.rmtree(folder)
-    folder.mkdir()
-    (folder / "empty.cpp").write_text(
-        f'#include <opsmith/operator.h>\nconst opsmith::Operator op("was_{name}", {{}}, nullptr);\n'
-    )
-    opsmith.load(folder)
-    shutil.rmtree(folder)
-
-
 @pytest.mark.parametrize("example", OPERATORS, indirect=True)
 def test_example(example):
     expect_builds_and_passes(example, example.name in NEED_HOPPER)

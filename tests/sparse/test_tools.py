@@ -82,8 +82,9 @@ def test_the_checker_catches_a_product_that_reads_absent_entries():
     assert [failure.kind for failure in result.failures] == ["special-values"]
 
 
-def test_a_users_format_composes_with_csr(device):
-    ops.load(Path(__file__).parents[2] / "examples" / "sparse_format")
+@pytest.mark.parametrize("example", ["sparse_format"], indirect=True)
+def test_a_users_format_composes_with_csr(example, device):
+    ops.load(example)
     dense = 2 * torch.eye(8) + torch.diag(torch.ones(7), 1)
     dense[5, 0] = 3
     A, x = ops.sparse.matrix(dense.to(device).to_sparse_csr()), torch.arange(16.0, device=device).view(8, 2)
