@@ -28,11 +28,13 @@ _lock: list[IO[str]] = []  # one, in a case's process
 def measure_all(cases: Sequence[Preparation[Row]]) -> Iterator[Row]:
     """Nothing is timed until all are prepared, so that the host is quiet too."""
     context = multiprocessing.get_context("spawn")
+    # Given all the cores each, the cases' threads spin while they wait for those that have none.
+    threads = max(torch.get_num_threads() // len(cases), 1)
     with tempfile.NamedTemporaryFile() as lock:
         pipes = []
         for case in cases:
             ours, theirs = context.Pipe()
-            context.Process(target=_serve, args=(case, Path(lock.name), theirs)).start()
+            context.Process(target=_serve, args=(case, threads, Path(lock.name), theirs)).start()
             theirs.close()
             pipes.append(ours)
         failures = len(pipes)
@@ -63,7 +65,8 @@ def _receive(pipe: Connection) -> list[Any]:
         return []
 
 
-def _serve(case: Preparation[Row], lock_path: Path, pipe: Connection) -> None:
+def _serve(case: Preparation[Row], threads: int, lock_path: Path, pipe: Connection) -> None:
+    torch.set_num_threads(threads)
     for module in _SLOW_IMPORTS:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
