@@ -109,7 +109,7 @@ def test_no_note_has_outlived_its_example(name):
 
 
 def test_the_workload_example_can_be_read(tmp_path):
-    (block,) = (content for _, language, content in blocks_of(PAGES["benchmarking"]) if language == "toml")
+    (block,) = (content for _, language, content in blocks_of(PAGES["workload-files"]) if language == "toml")
     (tmp_path / "example.toml").write_text(block)
     entries = _workloads.read(tmp_path / "example.toml")["decoder"]
     assert [entry.operator for entry in entries] == re.findall(r'operator = "(\w+)"', block)
