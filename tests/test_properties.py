@@ -90,6 +90,8 @@ def layer_case(dice, operator):
     if operator == "sparse_linear":
         return case.replace(W=dice.matrix(n, k))
     case = case.replace(weight=dice.operand(n, k))
+    if operator == "masked_linear":
+        return case.replace(W=dice.matrix(n, k))
     return case.replace(residual=None) if operator == "_linear_training" else case
 
 
@@ -164,7 +166,14 @@ def attention_case(dice, _operator):
     )
 
 
-LAYERS = ("linear", "gated_linear", "_linear_training", "_gated_linear_training", "sparse_linear")
+LAYERS = (
+    "linear",
+    "gated_linear",
+    "_linear_training",
+    "_gated_linear_training",
+    "sparse_linear",
+    "masked_linear",
+)
 MAKERS = {
     **dict.fromkeys(("matmul", "addmm", "scaled_matmul"), product_case),
     **dict.fromkeys(LAYERS, layer_case),

@@ -15,10 +15,22 @@ int64_t packed_bytes(const Problem& problem, Cut cut, const TileCount& count) {
 }
 
 bool is_in_place(const Problem& problem, Cut cut, const TileCount& count, BlockPlan::Reads reads) {
-  const Layout& values = problem["W_values"];
   const bool all_full = count.entries == (count.tiles - count.empty_bands) * cut.area();
-  return reads == BlockPlan::Reads::in_place && all_full && count.entries == values.numel() &&
-         count.entries > 0 && values.contiguous() && values.alignment == 16;
+  if (!all_full || count.entries == 0 || count.entries != problem.prepared<Pattern>("W").nnz()) return false;
+  if (problem.has("weight")) return true;
+  const Layout& values = problem["W_values"];
+  return reads == BlockPlan::Reads::in_place && values.contiguous() && values.alignment == 16;
+}
+
+/// 0 if the problem has no dense weight. Kernels address one by 16-byte vectors, counted in 32 bits.
+int64_t checked_dense_stride(const Problem& problem) {
+  if (!problem.has("weight")) return 0;
+  const opsmith::Matrix weight = Gemm(problem).b.transposed();
+  require(weight.row_major() && weight.row_alignment() >= 16,
+          "the rows of the weight aren't whole, aligned 16-byte vectors");
+  require(weight.leading() < 1 << 24 && weight.rows * weight.leading() / 8 <= kLargestCount,
+          "the rows of the weight are too far apart");
+  return weight.leading();
 }
 
 void remove_blocks(Entries& entries, const Config& settings) { remove_tiles(entries, Cut::from(settings)); }
@@ -29,18 +41,22 @@ std::vector<BlockPlan::Choice> BlockPlan::choices(const Problem& problem, const 
                                                   Reads reads) {
   const auto& pattern = problem.prepared<Pattern>("W");
   require_canonical(pattern);
+  const bool dense = checked_dense_stride(problem) > 0;
   std::vector<Choice> found;
   for (const int least : {1, side * side / kBreakEven}) {
     const Cut cut{side, side, least};
     const TileCount& count = count_of(problem, context, cut);
     const int64_t left = pattern.nnz() - count.entries;
     if (least > 1 && (left == 0 || count.entries == 0)) continue;
-    const double packing = is_in_place(problem, cut, count, reads)
-                               ? 0
-                               : estimate::pass(2.0 * static_cast<double>(packed_bytes(problem, cut, count)));
+    const bool in_place = is_in_place(problem, cut, count, reads);
+    if (dense && !in_place) continue;
+    const double packing =
+        in_place ? 0 : estimate::pass(2.0 * static_cast<double>(packed_bytes(problem, cut, count)));
     if (const auto rest = Remainder::seconds(problem, left))
       found.push_back({cut, count.tiles, packing + *rest});
   }
+  // A mask that is made of larger blocks is also made of the smallest.
+  require(!dense || !found.empty() || side > 32, "the mask isn't made of whole blocks of 32x32");
   return found;
 }
 
@@ -48,11 +64,15 @@ BlockPlan::BlockPlan(const Problem& problem, Planner& planner, Reads reads)
     : cut_(Cut::from(planner.config())),
       remainder_(problem, planner,
                  problem.prepared<Pattern>("W").nnz() - count_of(problem, planner.context(), cut_).entries,
-                 remove_blocks, cut_.config()) {
+                 remove_blocks, cut_.config()),
+      dense_stride_(checked_dense_stride(problem)) {
   require(cut_.height == cut_.width && (cut_.width == 32 || cut_.width == 64), "it has no block of ",
           cut_.height, "x", cut_.width);
   const TileCount& count = count_of(problem, planner.context(), cut_);
   in_place_ = is_in_place(problem, cut_, count, reads);
+  require(in_place_ || dense_stride_ == 0, "the mask isn't made of whole blocks of ", cut_.height, "x",
+          cut_.width);
+  needs_tiles_ = !in_place_ || reads == Reads::packed;
   const int64_t bytes = in_place_ ? 0 : packed_bytes(problem, cut_, count);
   require_modest(problem, "the packed blocks", static_cast<double>(bytes));
   packed_ = planner.reserve(bytes);
@@ -65,12 +85,16 @@ const TilesView& BlockPlan::blocks(const Context& context, const Call& call) con
 }
 
 void BlockPlan::prepare(const Context& context, const Call& call) const {
-  if (!in_place_) blocks(context, call);
+  if (needs_tiles_) blocks(context, call);
   remainder_.prepare(context, call);
 }
 
 GemmCall BlockPlan::start(const Context& context, const Call& call) const {
   GemmCall bound = remainder_.run(context, call);
+  if (dense_stride_ > 0) {
+    bound.b = {call["weight"].data, bound.a.dtype, dense_stride_, 1};
+    return bound;
+  }
   bound.b = {in_place_ ? call["W_values"].data : context.scratch(packed_), bound.a.dtype, cut_.width, 1};
   if (!in_place_) pack_tiles(context, call["W_values"], blocks(context, call), bound.b.data);
   return bound;

@@ -12,7 +12,8 @@ class BlockPlan : public Plan {
   /// A block costs about as much as a sixteenth of its elements do as single entries.
   static constexpr int kBreakEven = 16;
 
-  /// Whether the kernel can also read the weight's own values, which will do if every block is full.
+  /// Whether the kernel can also read the kept values where they lie, which will do if every block is full.
+  /// Every kernel reads a dense weight where it lies, and declines one whose blocks aren't all full.
   enum class Reads : uint8_t { packed, in_place };
 
   struct Choice {
@@ -31,17 +32,21 @@ class BlockPlan : public Plan {
  protected:
   const Cut& cut() const { return cut_; }
   bool in_place() const { return in_place_; }
+  /// The stride of the dense weight's rows, or 0 if the problem has only the kept values.
+  int64_t dense_stride() const { return dense_stride_; }
   const Gemm& gemm() const { return remainder_.after(); }
   const TilesView& blocks(const Context& context, const Call& call) const;
 
-  /// Queues the other steps. The result's `b` has the blocks' rows one after another, or in place, the
-  /// bands'.
+  /// Queues the other steps. The result's `b` is the dense weight if there is one. Otherwise it has the
+  /// blocks' rows one after another, or in place, the bands'.
   GemmCall start(const Context& context, const Call& call) const;
 
  private:
   Cut cut_;
   Remainder remainder_;
   bool in_place_;
+  bool needs_tiles_;
+  int64_t dense_stride_;
   Scratch packed_;
 };
 

@@ -125,7 +125,8 @@ Indices Bundling::lengths() const {
   return all;
 }
 
-Bundles::Bundles(const Bundling& bundling, const TileCount& count, const Pattern& pattern, bool in_place) {
+Bundles::Bundles(const Bundling& bundling, const TileCount& count, const Pattern& pattern, bool in_place,
+                 int64_t dense_stride) {
   const Cut cut = bundling.cut;
   const int in_band = cut.height / kQuarterUnits;
   std::vector<BundlesView::Quarter> quarters;
@@ -139,13 +140,16 @@ Bundles::Bundles(const Bundling& bundling, const TileCount& count, const Pattern
     }
     const int64_t top = int64_t{band} * cut.height;
     const auto down = static_cast<int32_t>(quarter % in_band * kQuarterUnits);
-    const int32_t pitch = cut.width * (in_place ? count.offsets[band + 1] - count.offsets[band] : 1);
+    const int32_t tiles_in_row = in_place ? count.offsets[band + 1] - count.offsets[band] : 1;
+    const int32_t pitch = dense_stride > 0 ? static_cast<int32_t>(dense_stride) : cut.width * tiles_in_row;
     quarters.push_back({static_cast<int32_t>(top + down), pitch});
     for (int32_t at = bundling.offsets[quarter / 4]; at < bundling.offsets[quarter / 4 + 1]; ++at) {
       const int64_t tile = bundling.steps[at].tiles[quarter % 4 / in_band];
       if (tile < 0) continue;
-      const int64_t corner = in_place ? pattern.host_indptr()[top] + (tile - count.offsets[band]) * cut.width
-                                      : tile * cut.area();
+      const int64_t corner = dense_stride > 0 ? top * dense_stride + count.lefts[tile]
+                             : in_place
+                                 ? pattern.host_indptr()[top] + (tile - count.offsets[band]) * cut.width
+                                 : tile * cut.area();
       steps[at].sources[quarter % 4] = static_cast<int32_t>((corner + int64_t{down} * pitch) / 8);
       steps[at].halves |= 1 << quarter % 4 / 2;
     }

@@ -54,8 +54,9 @@ struct BundlesView {
 class Bundles : public Prepared::Format {
  public:
   /// `in_place` is for the pattern's own values, where every tile is full. Otherwise they are packed by
-  /// tiles.
-  Bundles(const Bundling& bundling, const TileCount& count, const Pattern& pattern, bool in_place);
+  /// tiles. With a `dense_stride`, they lie in a dense weight whose rows are that far apart.
+  Bundles(const Bundling& bundling, const TileCount& count, const Pattern& pattern, bool in_place,
+          int64_t dense_stride = 0);
 
   BundlesView view{};
 

@@ -65,6 +65,30 @@ def layer_cases() -> Iterator[Case]:
     yield layer(70_000, W=WEIGHTS[5]).only(torch.bfloat16, device="cuda")
 
 
+def masked(case: Case) -> Case:
+    return case.replace(weight=tensor(*case.given["W"].shape))
+
+
+def masked_cases() -> Iterator[Case]:
+    yield from (masked(layer(3, W=W, bias=tensor(W.shape[0]), activation="gelu")) for W in (*WEIGHTS, *EMPTY))
+    whole = blocks(128, 192, 64, 0.8)  # one of its bands has no block
+    yield from (masked(layer(*rows, W=whole)) for rows in ((), (0,), (2, 3, 5)))
+    yield masked(layer(9, W=blocks(96, 160, 32, 0.5), activation="relu", residual=tensor(9, 96)))
+    for layout in (
+        Operand.transposed,
+        Operand.sliced,
+        Operand.offset,
+        Operand.broadcast,
+        lambda w: w.padded(256),
+    ):
+        yield layer(9, W=whole, weight=layout(tensor(*whole.shape)))
+    yield masked(layer(9, W=MIXED, out=tensor(9, MIXED.shape[0]).transposed()))
+    for W in (blocks(64, 1280, 64, 0.25), blocks(64, 1280, 32, 0.25)):
+        yield masked(layer(16, W=W)).only(device="cuda")
+    for W in (blocks(512, 1024, 64, 0.5), blocks(992, 2048, 32, 0.8), two_four(192, 2048)):
+        yield masked(layer(2600, W=W, bias=tensor(W.shape[0]))).only(device="cuda")
+
+
 def quantize_cases() -> Iterator[Case]:
     yield from (Case(x=tensor(*shape)) for shape in ((0, 4), (3, 0), (1, 1), (9, 31), (40, 1000)))
     yield from (

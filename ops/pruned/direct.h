@@ -1,4 +1,4 @@
-// Both operators by their definitions, for the host and the GPU.
+// The operators by their definitions, for the host and the GPU.
 #pragma once
 
 #include "opsmith/gemm.h"
@@ -7,13 +7,12 @@
 
 namespace opsmith::sparse {
 
-/// The weight's values, as one column.
-inline Dense values_in(const Call& call) { return {call["W_values"].data, call["W_values"].strides[0]}; }
-
 struct DirectLinear {
   DirectLinear(const Call& given, const GemmCall& call)
       : call(call),
-        values(values_in(given)),
+        is_dense(given.has("weight")),
+        values(is_dense ? Dense::of(given["weight"])
+                        : Dense{given["W_values"].data, given["W_values"].strides[0]}),
         indptr(given.prepared<Pattern>("W").indptr().as<int32_t>()),
         indices(given.prepared<Pattern>("W").indices().as<int32_t>()),
         elements(call.batches * call.m * call.n) {}
@@ -25,19 +24,23 @@ struct DirectLinear {
     const int64_t row = element / call.n % call.m;
     const BatchIndex batch = call.batch(element / call.n / call.m);
     A sum = 0;
-    for (int32_t at = indptr[unit]; at < indptr[unit + 1]; ++at)
-      sum += static_cast<A>(values.at<T>(at, 0)) * static_cast<A>(*call.a.at<T>(batch, row, indices[at]));
+    for (int32_t at = indptr[unit]; at < indptr[unit + 1]; ++at) {
+      const T value = is_dense ? values.at<T>(unit, indices[at]) : values.at<T>(at, 0);
+      sum += static_cast<A>(value) * static_cast<A>(*call.a.at<T>(batch, row, indices[at]));
+    }
     call.finish(batch, row, unit, sum);
   }
 
   GemmCall call;
-  Dense values;
+  bool is_dense;
+  Dense values;  ///< the dense weight, or else the kept values as one column
   const int32_t* indptr;
   const int32_t* indices;
   int64_t elements;
 };
 
-/// Each row becomes whole numbers from -127 to 127, times a scale of its own.
+/// Each row becomes whole numbers from -127 to 127, times a scale of its own. A row that holds a NaN or an
+/// infinity gets the scale NaN, which then reaches every result that the row has a part in.
 struct DirectQuantize {
   explicit DirectQuantize(const Call& call)
       : x(Dense::of(call["x"])),
@@ -50,8 +53,12 @@ struct DirectQuantize {
   OPSMITH_HOST_DEVICE void compute(int64_t row, Lanes lanes) const {
     const auto value = [&](int64_t column) { return static_cast<float>(x.at<T>(row, column)); };
     float peak = 0;
-    for (int64_t i = lanes.index; i < width; i += Lanes::kSize) peak = fmaxf(peak, fabsf(value(i)));
-    const float scale = lanes.reduce(peak, [](float a, float b) { return fmaxf(a, b); }) * (1.0F / 127);
+    for (int64_t i = lanes.index; i < width; i += Lanes::kSize) {
+      const float size = fabsf(value(i));
+      peak = fmaxf(peak, size < INFINITY ? size : INFINITY);  // fmaxf would pass over a NaN
+    }
+    peak = lanes.reduce(peak, [](float a, float b) { return fmaxf(a, b); });
+    const float scale = peak < INFINITY ? peak * (1.0F / 127) : NAN;
     if (lanes.index == 0) scales.at<float>(row, 0) = scale;
     for (int64_t i = lanes.index; i < width; i += Lanes::kSize) {
       const float steps = scale > 0 ? rintf(value(i) / scale) : 0;

@@ -26,3 +26,22 @@ def of_layer(
     if "W_values" in needs:
         found["W_values"] = ours.sddmm(*pattern, flat.T, x.reshape(rows, x.shape[-1]))
     return found
+
+
+def of_masked_layer(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    W_indptr: Tensor,
+    W_indices: Tensor,
+    W_columns: int,
+    needs: Collection[str],
+    precision: str | None = None,
+) -> dict[str, Tensor]:
+    """The pruned elements of the weight get zeros."""
+    entries = torch.repeat_interleave(W_indptr.diff(), output_size=W_indices.shape[0]), W_indices
+    wanted = {"W_values" if name == "weight" else name for name in needs}
+    found = of_layer(grad, x, W_indptr, W_indices, W_columns, weight[entries], wanted, precision)
+    if "weight" in needs:
+        found["weight"] = grad.new_zeros(weight.shape).index_put(entries, found["W_values"], accumulate=True)
+    return found

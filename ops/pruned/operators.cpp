@@ -6,11 +6,10 @@
 namespace opsmith::sparse {
 namespace {
 
-Result describe_linear(const Problem& problem) {
+Result describe_layer(const Problem& problem, DType weights) {
   const Pattern& pattern = pattern_of(problem, "W");
-  const Layout& values = values_of(problem, "W");
   const Layout& x = real_operand(problem, "x");
-  expect<WrongType>(values.dtype == x.dtype, "x has dtype ", x.dtype, ", but W's values are ", values.dtype);
+  expect<WrongType>(weights == x.dtype, "x has dtype ", x.dtype, ", but W's values are ", weights);
   expect(x.rank() > 0 && x.shape[-1] == pattern.columns(), "x has shape ", x.shape, ", but W has shape ",
          Dims{pattern.rows(), pattern.columns()}, ", so x's last size must be ", pattern.columns());
   Dims shape = x.shape;
@@ -28,6 +27,22 @@ Result describe_linear(const Problem& problem) {
       .flops = 2.0 * static_cast<double>(pattern.nnz()) * static_cast<double>(shape.drop_last(1).product())};
 }
 
+Result describe_linear(const Problem& problem) {
+  return describe_layer(problem, values_of(problem, "W").dtype);
+}
+
+Result describe_masked(const Problem& problem) {
+  const Pattern& pattern = pattern_of(problem, "W");
+  const Layout& weight = real_operand(problem, "weight");
+  const Dims shape{pattern.rows(), pattern.columns()};
+  expect(weight.shape == shape, "weight has shape ", weight.shape, ", but W has shape ", shape);
+  Result result = describe_layer(problem, weight.dtype);
+  // Only the kept elements of the weight have to be read.
+  const int64_t kept = pattern.nnz() * size_of(weight.dtype);
+  result.bytes = static_cast<double>(problem["x"].bytes() + kept + result.outputs[0].bytes());
+  return result;
+}
+
 Result describe_quantize(const Problem& problem) {
   const Layout& x = problem["x"];
   expect<WrongType>(is_half(x.dtype) || x.dtype == DType::float32, "x has dtype ", x.dtype,
@@ -41,6 +56,12 @@ const Operator linear{"sparse_linear",
                       {input("x"), prepared("W"), input("bias").optional(), activation(),
                        input("residual").optional(), precision(), input("W_values")},
                       describe_linear};
+
+/// The same layer, whose values are read from a dense weight at the entries of W.
+const Operator masked{"masked_linear",
+                      {input("x"), input("weight"), prepared("W"), input("bias").optional(), activation(),
+                       input("residual").optional(), precision()},
+                      describe_masked};
 
 const Operator quantize{"quantize_rows", {input("x"), output("out"), output("scales")}, describe_quantize};
 

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from opsmith._epilogue import ACTIVATIONS, epilogue_scale
-from opsmith._patterns import longest_row, once_for_each_matrix, widened
+from opsmith._patterns import longest_row, once_for_each_matrix, rows_of, widened
 from opsmith.sparse import Matrix
 from opsmith.spec import ErrorScale
 
@@ -54,6 +55,33 @@ def layer_scale(
     return epilogue_scale(layer(x, W), summed, max(W.shape[1], longest_row(W)), bias, activation, residual)
 
 
+def _kept(weight: Tensor, W: Matrix) -> Matrix:
+    return W.with_values(weight[rows_of(W), W.indices])
+
+
+def _for_dense_weight(function: Callable[..., Any]) -> Callable[..., Any]:
+    def masked(
+        x: Tensor,
+        weight: Tensor,
+        W: Matrix,
+        bias: Tensor | None = None,
+        activation: str | None = None,
+        residual: Tensor | None = None,
+    ) -> Any:
+        return function(x, _kept(weight, W), bias, activation, residual)
+
+    return masked
+
+
+masked_layer, masked_layer_scale = map(_for_dense_weight, (layer, layer_scale))
+_mask_of = once_for_each_matrix(lambda W: _dense(W.with_values(torch.ones_like(W.values))))
+
+
+def dense_layer(x: Tensor, weight: Tensor, W: Matrix, precision: object = None, **epilogue: Any) -> Tensor:
+    """As `torch.nn.utils.prune` computes it."""
+    return _through(lambda W: weight * _mask_of(W))(x, W, **epilogue)
+
+
 def _in_blocks(side: int, W: Matrix) -> Tensor:
     if W.device == "cpu" or any(size % side for size in W.shape):
         raise NotImplementedError(f"it needs a GPU, and sizes that are multiples of {side}")
@@ -79,6 +107,7 @@ PEERS = {name: _through(once_for_each_matrix(convert)) for name, convert in _LAY
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """It is defined in float32, which decides its ties, whatever it is given."""
     values = x.float()
-    scales = functional.pad(values.abs(), (0, 1)).amax(1) * (1 / 127)
+    peaks = functional.pad(values.abs(), (0, 1)).amax(1)
+    scales = torch.where(peaks.isfinite(), peaks * (1 / 127), torch.nan)
     steps = torch.where(scales[:, None] > 0, values / scales[:, None], 0)
     return steps.round().clamp(-127, 127).to(torch.int8), scales

@@ -14,7 +14,7 @@ sparse_linear = Spec(
     FLOATS,
     backward=gradients.of_layer,
     error_scale=reference.layer_scale,
-    finite=("x", "W"),
+    finite=("x",),  # a kernel may skip a column that is pruned, or multiply it by zero as PyTorch does
     from_sizes=lambda rows, *, W: cases.layer(rows, W=W),
     peers=reference.PEERS,
     benchmarks=[
@@ -24,10 +24,20 @@ sparse_linear = Spec(
     ],
     extended=variants.for_layer,
 )
+masked_linear = Spec(
+    reference.masked_layer,
+    list(cases.masked_cases()),
+    FLOATS,
+    backward=gradients.of_masked_layer,
+    error_scale=reference.masked_layer_scale,
+    finite=sparse_linear.finite,
+    from_sizes=lambda rows, *, W: cases.masked(cases.layer(rows, W=W)),
+    peers={"torch": reference.dense_layer},
+    benchmarks=[cases.masked(case) for case in sparse_linear.benchmarks],
+)
 quantize_rows = Spec(
     reference.quantize,
     list(cases.quantize_cases()),
     FLOATS[:3],
-    finite=("x",),
     benchmarks=[Case(x=tensor(4096, 4096)).only(device="cuda"), Case(x=tensor(64, 256)).only(device="cpu")],
 )

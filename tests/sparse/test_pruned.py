@@ -1,10 +1,12 @@
 """Pruned weights and their layer. tests/test_kernels.py checks each kernel's values."""
 
 import copy
+import gc
 import os
 import pickle
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy
@@ -14,7 +16,7 @@ from torch.nn import functional
 
 import opsmith as ops
 from opsmith._jit.load import binary_of
-from opsmith._native import PACKAGE_FOLDER
+from opsmith._native import PACKAGE_FOLDER, core
 from opsmith._pruning import routes
 from opsmith._specs import run_file
 from opsmith.sparse import Attribute, _masks
@@ -22,11 +24,12 @@ from opsmith.sparse import Attribute, _masks
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* (beta|implicitly disabled)")
 
 MIXED = _masks.blocks(96, 128, 32, 0.75, scatter=0.005)
+BLOCKS = _masks.blocks(96, 128, 32, 0.75)
 
 
 @pytest.fixture(params=["sparse", "dense"])
 def route(request, monkeypatch):
-    prefer(monkeypatch, {"sparse": "sparse_linear", "dense": "linear"}[request.param])
+    prefer(monkeypatch, *{"sparse": ["sparse_linear", "masked_linear"], "dense": ["linear"]}[request.param])
     return request.param
 
 
@@ -44,13 +47,20 @@ def layer(device, dtype=torch.float64, mask=MIXED):
     return x, weight, bias, mask.to(device)
 
 
-def test_a_weight_that_has_been_used_is_copied_and_pickled_with_its_tensor(device, route):
+@pytest.fixture(params=["live", "frozen"])
+def prune(request):
+    if request.param == "live":
+        return ops.sparse.pruned
+    return lambda weight, mask: ops.sparse.pruned(weight, mask).frozen()
+
+
+def test_a_weight_that_has_been_used_is_copied_and_pickled_with_its_tensor(device, route, prune):
     x, weight, _, mask = layer(device)
-    W = ops.sparse.pruned(weight, mask)
+    W = prune(weight, mask)
     expected = ops.sparse.linear(x, W)
     for other_weight, other in (copy.deepcopy((weight, W)), pickle.loads(pickle.dumps((weight, W)))):
         other_weight.mul_(2)
-        torch.testing.assert_close(ops.sparse.linear(x, other), 2 * expected)
+        torch.testing.assert_close(ops.sparse.linear(x, other), expected * (1 if W.is_frozen else 2))
     torch.testing.assert_close(ops.sparse.linear(x, W), expected)
 
 
@@ -63,49 +73,173 @@ def test_values_and_gradients_are_the_masked_layers(device, route):
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in (ours, theirs)))
     assert f"{route} (chosen)" in W.plan(x)
-    assert ops.explain(ops.sparse.linear, x, W).problem.startswith("linear" if route == "dense" else "sparse")
+    assert ops.explain(ops.sparse.linear, x, W).problem.startswith("linear" if route == "dense" else "masked")
 
 
-def test_what_is_pruned_may_hold_anything(device, route):
+def test_what_is_pruned_may_hold_anything(device, route, prune):
     x, weight, _, mask = layer(device)
-    W = ops.sparse.pruned(weight.masked_fill(~mask, torch.nan), mask)
+    W = prune(weight.masked_fill(~mask, torch.nan).requires_grad_(), mask)
     torch.testing.assert_close(ops.sparse.linear(x, W), x @ (weight * mask).T)
     assert torch.equal(W.to_dense(), weight * mask)
 
 
-def test_it_follows_its_weight(device, route):
+@pytest.mark.parametrize("mask", [MIXED, BLOCKS], ids=["mixed", "blocks"])
+def test_no_kernel_reads_a_pruned_element_of_the_dense_weight(device, mask):
+    x, weight, _, mask = layer(device, torch.bfloat16, mask)
+    x, weight = x.round(), weight.round()
+    arguments = x, weight.masked_fill(~mask, torch.nan), _masks.matrix_of(mask)
+    expected = (x.double() @ (weight * mask).double().T).to(x.dtype)
+    for kernel in ops.explain("masked_linear", *arguments).accepted:
+        assert torch.equal(core.find_operator("masked_linear")(*arguments, kernel=kernel), expected), kernel
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("mask", [MIXED, BLOCKS, _masks.two_four(96, 128)], ids=["mixed", "blocks", "2:4"])
+def test_a_value_that_is_not_finite_reaches_its_results_and_no_other_row(device, mask, value):
+    x, weight, _, mask = layer(device, torch.bfloat16, mask)
+    column = int(mask.any(0).nonzero()[0])
+    x[1, 2, column] = value
+    W = ops.sparse.pruned(weight, mask).frozen()
+    for kernel in ops.explain(ops.sparse.linear, x, W, kernel=device).accepted:
+        spoilt = ~ops.sparse.linear(x, W, kernel=kernel).isfinite()
+        assert spoilt[1, 2][mask[:, column]].all(), kernel
+        assert spoilt.sum() == spoilt[1, 2].sum(), kernel
+
+
+def through_a_fused_optimiser(weight):
+    weight.grad = torch.ones_like(weight)
+    torch.optim.AdamW([weight], 0.5, fused=True).step()
+
+
+CHANGES = {
+    "in_place": lambda weight: weight.detach().mul_(2),
+    "through_data": lambda weight: weight.data.add_(1),
+    "new_data": lambda weight: setattr(weight, "data", weight.data.T.contiguous().T * 3),
+    "through_dlpack": lambda weight: ops.fill(weight.detach(), "normal", seed=1),
+    "fused_optimiser": through_a_fused_optimiser,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_it_follows_its_weight_and_a_frozen_one_does_not(device, route, change):
     x, weight, _, mask = layer(device)
     W = ops.sparse.pruned(weight.requires_grad_(), mask)
-    optimiser = torch.optim.SGD([weight], lr=0.1, fused=True)
-    for change in (
-        lambda: weight.detach().mul_(2),
-        lambda: (ops.sparse.linear(x, W).sum().backward(), optimiser.step()),
-    ):
-        with torch.inference_mode():
-            before = ops.sparse.linear(x, W)
-        change()
-        with torch.no_grad():
-            after = ops.sparse.linear(x, W)
-            torch.testing.assert_close(after, x @ (weight * mask).T)
-        assert not torch.allclose(before, after)
+    frozen, before = W.frozen(), (x @ (weight * mask).T).detach()
+    for _ in range(2):
+        for mode in (torch.inference_mode, torch.no_grad, torch.enable_grad):
+            with mode():
+                torch.testing.assert_close(ops.sparse.linear(x, W), x @ (weight * mask).T)
+                torch.testing.assert_close(ops.sparse.linear(x, frozen), before)
+        CHANGES[change](weight)
+    assert not torch.allclose(before, ops.sparse.linear(x, W))
 
 
-def test_repeated_calls_are_quick_and_still_follow_the_weight(device, route, monkeypatch):
+def test_it_follows_an_inference_tensor_a_new_dtype_and_a_new_device(device):
+    x, weight, _, mask = layer(device)
+    with torch.inference_mode():
+        W = ops.sparse.pruned(held := weight.clone(), mask)
+        ops.sparse.linear(x, W)
+        held.neg_()
+        torch.testing.assert_close(ops.sparse.linear(x, W), -x @ (weight * mask).T)
+    module = torch.nn.Linear(128, 96)
+    W = ops.sparse.pruned(module.weight, mask)
+    module.to(device, torch.float64)
+    torch.testing.assert_close(ops.sparse.linear(x, W), x @ (module.weight * mask).T)
+    module.weight.data = module.weight.data[:5]
+    with pytest.raises(ValueError, match=r"mask has shape \[96, 128\], but weight has shape \[5, 128\]"):
+        ops.sparse.linear(x, W)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_it_follows_a_numpy_weight(step):
+    weight, mask = numpy.arange(6.0).reshape(2, 3)[::step], numpy.array([[1, 0, 1], [0, 1, 0]], bool)
+    W = ops.sparse.pruned(weight, mask)
+    for _ in range(2):
+        weight += 1
+        assert ops.sparse.linear(numpy.ones(3), W).tolist() == (weight * mask).sum(1).tolist()
+
+
+def test_a_weight_in_a_sparse_layout_gets_its_gradient():
+    x, weight, _, mask = layer("cpu")
+    stored = (weight * mask).to_sparse().requires_grad_()
+    ops.sparse.linear(x, ops.sparse.pruned(stored, mask)).sum().backward()
+    torch.testing.assert_close(stored.grad.to_dense(), x.sum((0, 1)) * mask)
+
+
+def test_a_frozen_weight_lets_go_of_the_dense_one(device):
+    x, weight, _, mask = layer(device)
+    expected, alive = x @ (weight * mask).T, weakref.ref(weight)
+    W = ops.sparse.pruned(weight.requires_grad_(), mask).frozen()
+    del weight
+    assert alive() is None
+    assert len(pickle.dumps(W)) < 0.6 * mask.numel() * 8
+    result = ops.sparse.linear(x, W)
+    assert not result.requires_grad
+    torch.testing.assert_close(result, expected)
+    moved = W.to("cpu", torch.float32)
+    torch.testing.assert_close(ops.sparse.linear(x.cpu().float(), moved), expected.cpu().float())
+
+
+def test_repeated_calls_are_quick(device, route, prune, monkeypatch):
     x, weight, bias, mask = layer(device)
-    pruned = ops.sparse.pruned(weight.requires_grad_(), mask)
+    pruned = prune(weight.requires_grad_(), mask)
     with torch.no_grad():
-        for _ in range(2):
-            ops.sparse.linear(x, pruned, bias)
-            with monkeypatch.context() as patch:
-                patch.delattr(routes.Router, "run")
-                result = ops.sparse.linear(2 * x, pruned, bias)
-            torch.testing.assert_close(result, functional.linear(2 * x, weight * mask, bias))
-            weight += 1
         ops.sparse.linear(x, pruned, bias)
-    assert ops.sparse.linear(x, pruned, bias).requires_grad
+        with monkeypatch.context() as patch:
+            patch.delattr(routes, "run")
+            result = ops.sparse.linear(2 * x, pruned, bias)
+        torch.testing.assert_close(result, functional.linear(2 * x, weight * mask, bias))
+    assert ops.sparse.linear(x, pruned, bias).requires_grad != pruned.is_frozen
     weight.requires_grad_(False)
-    ops.sparse.linear(x, pruned, bias)
     assert ops.sparse.linear(x.requires_grad_(), pruned, bias).requires_grad
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mask", [MIXED, BLOCKS], ids=["mixed", "blocks"])
+def test_a_replayed_graph_follows_the_weight(mask):
+    x, weight, _, mask = layer("cuda", torch.bfloat16, mask)
+    W = ops.sparse.pruned(weight, mask)
+    before = ops.sparse.linear(x, W)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = ops.sparse.linear(x, W)
+    weight.neg_()
+    graph.replay()
+    assert torch.equal(result, -before)
+
+
+@pytest.mark.gpu
+def test_a_graph_outlives_its_frozen_weight(route):
+    x, weight, _, mask = layer("cuda", torch.bfloat16)
+    W = ops.sparse.pruned(weight, mask).frozen()
+    before = ops.sparse.linear(x, W)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = ops.sparse.linear(x, W)
+    sizes = [W.nnz, weight.numel()] * 20
+    del W
+    gc.collect()
+    _others = [torch.full([size], torch.nan, dtype=x.dtype, device="cuda") for size in sizes]
+    graph.replay()
+    assert torch.equal(result, before)
+
+
+@pytest.mark.gpu
+def test_a_frozen_weight_is_ready_for_another_stream(route):
+    x, weight, _, mask = layer("cuda")
+    live, expected, streams = (
+        ops.sparse.pruned(weight, mask),
+        x @ (weight * mask).T,
+        [torch.cuda.Stream() for _ in "ab"],
+    )
+    torch.cuda.synchronize()
+    with torch.cuda.stream(streams[0]):
+        torch.cuda._sleep(100_000_000)
+        W = live.frozen()
+        torch.cuda._sleep(100_000_000)
+        ops.sparse.linear(x, W)
+    with torch.cuda.stream(streams[1]):
+        result = ops.sparse.linear(x, W)
+    torch.cuda.synchronize()
+    torch.testing.assert_close(result, expected)
 
 
 def test_a_repeated_call_outlives_the_first_of_two_equal_patterns(device, monkeypatch):
@@ -119,17 +253,17 @@ def test_a_repeated_call_outlives_the_first_of_two_equal_patterns(device, monkey
             )
 
 
-def test_a_frozen_weight_first_used_for_inference_serves_a_backward_pass(route):
+def test_a_weight_first_used_for_inference_serves_a_backward_pass(route, prune):
     x, weight, _, mask = layer("cpu")
     with torch.inference_mode():
-        ops.sparse.linear(x, W := ops.sparse.pruned(weight, mask))
+        ops.sparse.linear(x, W := prune(weight, mask))
     ops.sparse.linear(x.requires_grad_(), W).sum().backward()
     torch.testing.assert_close(x.grad[0, 0], (weight * mask).sum(0))
 
 
-def test_autocast_and_out(device, route):
+def test_autocast_and_out(device, route, prune):
     x, weight, bias, mask = layer(device, torch.float32)
-    W, truth = ops.sparse.pruned(weight, mask), functional.linear(x, weight * mask, bias)
+    W, truth = prune(weight, mask), functional.linear(x, weight * mask, bias)
     with torch.autocast(device, torch.bfloat16):
         narrow = ops.sparse.linear(x, W, bias)
     assert narrow.dtype == torch.bfloat16 and (narrow - truth).norm() < 0.01 * truth.norm()
@@ -148,6 +282,17 @@ def test_it_compiles_into_one_graph(device, route):
     )(x)
     torch.testing.assert_close(traced, eager)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), weight) for y in (traced, eager)))
+
+
+def test_compiled_inference_follows_only_a_live_weight(device, route, prune):
+    x, weight, bias, mask = layer(device)
+    W = prune(weight, mask)
+    eager = ops.sparse.linear(x, W, bias)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: ops.sparse.linear(x, W, bias), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), eager)
+    weight.data.zero_()
+    torch.testing.assert_close(compiled(x), eager if W.is_frozen else bias.expand_as(eager))
 
 
 def test_gradcheck_and_opcheck(device):
@@ -172,7 +317,7 @@ def test_int8_parts(device, monkeypatch, wide_share, options):
     weight = torch.where(
         wide, 1000 * weight, weight
     )  # which would flatten the others, if they shared a scale
-    W = ops.sparse.pruned(weight, Attribute(mask * torch.where(wide, 32, 8)))
+    W = ops.sparse.pruned(weight, Attribute(mask * torch.where(wide, 32, 8))).frozen()
     costs = iter([1, 1, *[1e-6] * 3])
     monkeypatch.setattr(routes, "_time_of", lambda *_: (next(costs), True))
     truth = ops.linear(x, weight * mask, bias, **options)
@@ -184,9 +329,21 @@ def test_int8_parts(device, monkeypatch, wide_share, options):
     assert (trained - truth).norm() < 1e-6 * truth.norm()
 
 
+@pytest.mark.parametrize("activation", [None, "relu"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_the_int8_route_keeps_values_that_are_not_finite(device, monkeypatch, value, activation):
+    monkeypatch.setattr(routes, "_choose", lambda *_: routes.INT8)
+    x, weight, _, mask = layer(device, torch.bfloat16, torch.ones(96, 128, dtype=torch.bool))
+    x[0, 1, 7], x[0, 2], weight[5, 9] = value, 0, value
+    W = ops.sparse.pruned(weight, Attribute.from_mask(mask, 8)).frozen()
+    spoilt = torch.zeros(2, 5, 96, dtype=torch.bool, device=device)
+    spoilt[0, 1] = spoilt[..., 5] = True
+    assert torch.equal(~ops.sparse.linear(x, W, activation=activation).isfinite(), spoilt)
+
+
 def test_tuning_chooses_by_measured_cost(device):
     x, weight, _, mask = layer(device, torch.float32)
-    W = ops.sparse.pruned(weight, Attribute.from_mask(mask, bits=8))
+    W = ops.sparse.pruned(weight, Attribute.from_mask(mask, bits=8)).frozen()
     with ops.tuning():
         ops.sparse.linear(x, W)
     lines = [line for line in W.plan(x).splitlines()[1:] if not line.startswith(" ")]
@@ -216,6 +373,13 @@ def test_the_decompositions(device):
     mask[3, :4] = True
     single, pairs = notes_of(device, mask, f"{tensor_cores}.two_four")
     assert single.startswith("2 single entries") and pairs == "256 entries as 2:4, packed at each call"
+
+
+def test_block_kernels_read_the_dense_weight_in_place(device):
+    x, weight, _, mask = layer(device, torch.bfloat16, BLOCKS)
+    kernel = "cpu.blocks" if device == "cpu" else "cute"
+    plan = ops.explain("masked_linear", x, weight, _masks.matrix_of(mask), kernel=kernel).plan
+    assert plan.workspace_bytes == 0 and plan.notes[0].endswith("read where they lie")
 
 
 def test_numpy_arrays():
@@ -264,7 +428,7 @@ W = sparse("generated:blocks:rows=150:columns=40:block=1:sparsity=0.9")
 case = Case(x=tensor(300, 40), W=W, bias=tensor(150), activation="relu")
 given = case.arguments(torch.float32, sys.argv[1])
 weight = given.pop("W").to_dense()
-pruned = ops.sparse.pruned(weight, weight != 0)
+pruned = ops.sparse.pruned(weight, weight != 0).frozen()
 won = pruned.specialize(**given)
 (name,) = (name for name in ops.kernels("sparse_linear") if "fixed" in name)
 assert won == (name in pruned.plan(**given))

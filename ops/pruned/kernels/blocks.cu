@@ -16,7 +16,8 @@ constexpr int kStages = 4;
 constexpr int rows_for(int side) { return 8192 / side; }
 constexpr int stage_bytes(int side) { return (side + rows_for(side)) * side * 2; }
 
-template <class T, int kSide>
+/// With `kDense`, `call.b` is the dense weight. Otherwise it has the packed blocks.
+template <class T, int kSide, bool kDense>
 __global__ __launch_bounds__(kBandThreads, 2) void multiply_blocks(const __grid_constant__ GemmCall call,
                                                                    const __grid_constant__ TilesView blocks,
                                                                    const device::RowStore<4> store) {
@@ -37,8 +38,14 @@ __global__ __launch_bounds__(kBandThreads, 2) void multiply_blocks(const __grid_
   Sums sums;
   const auto fetch = [&](int step, int stage) {
     const int left = blocks.lefts[first + step];
-    block_in(stage).template fetch<kBandThreads>(call.b.at<uint16_t>({}, (first + step) * kSide), kSide,
-                                                 kSide, kSide);
+    if constexpr (kDense) {
+      const bool empty = blocks.masks[first * kSide] == 0;  // a band with no block has an empty one
+      block_in(stage).template fetch<kBandThreads>(call.b.at<uint16_t>({}, int64_t{band} * kSide) + left,
+                                                   call.b.row_stride, empty ? 0 : kSide, kSide);
+    } else {
+      block_in(stage).template fetch<kBandThreads>(call.b.at<uint16_t>({}, (first + step) * kSide), kSide,
+                                                   kSide, kSide);
+    }
     inputs_in(stage).template fetch<kBandThreads>(call.a.at<uint16_t>({}, top) + left, call.a.row_stride,
                                                   call.m - top, call.k - left);
   };
@@ -96,13 +103,15 @@ class Blocks : public BlockPlan {
 
   template <class T>
   Function pick() const {
-    return cut().height == 32 ? multiply_blocks<T, 32> : multiply_blocks<T, 64>;
+    if (dense_stride() > 0)
+      return cut().height == 32 ? multiply_blocks<T, 32, true> : multiply_blocks<T, 64, true>;
+    return cut().height == 32 ? multiply_blocks<T, 32, false> : multiply_blocks<T, 64, false>;
   }
 
   Function kernel_;
 };
 
-const KernelOf<Blocks> kernel({.name = "cute.blocks", .operators = "sparse_linear", .rank = 1});
+const KernelOf<Blocks> kernel({.name = "cute.blocks", .operators = "sparse_linear masked_linear", .rank = 1});
 
 }  // namespace
 }  // namespace opsmith::sparse

@@ -23,6 +23,7 @@ class HopperBlocks : public BlockPlan {
                 cut().width == 32 ? hopper_bundles<32, false> : hopper_bundles<64, false>),
         key_(cut().config()) {
     key_.add("in_place", in_place());
+    key_.add("dense_stride", dense_stride());
   }
 
   void prepare(const Context& context, const Call& call) const override {
@@ -39,7 +40,7 @@ class HopperBlocks : public BlockPlan {
     const auto& pattern = call.prepared<Pattern>("W");
     const auto make = [&] {
       return new Bundles(Bundling::of(context, pattern, cut()), TileCount::of(context, pattern, cut()),
-                         pattern, in_place());
+                         pattern, in_place(), dense_stride());
     };
     return pattern.format(context, "bundles", key_, make).view;
   }
@@ -48,7 +49,8 @@ class HopperBlocks : public BlockPlan {
   Config key_;
 };
 
-const KernelOf<HopperBlocks> kernel({.name = "cute.hopper_blocks", .operators = "sparse_linear"});
+const KernelOf<HopperBlocks> kernel({.name = "cute.hopper_blocks",
+                                     .operators = "sparse_linear masked_linear"});
 
 }  // namespace
 }  // namespace opsmith::sparse

@@ -38,9 +38,12 @@ class BlocksOnCpu : public BlockPlan {
       const int32_t* offsets = blocks.offsets + unit / height;
       float sum = 0;
       for (int64_t block = offsets[0]; block < offsets[1]; ++block) {
-        for (int i = 0; i < cut().width; ++i) {
-          sum += call.b.load<float>({}, block * height + unit % height, i) *
-                 input(call, row, blocks.lefts[block] + i);
+        const int64_t line = block * height + unit % height;
+        const int64_t left = blocks.lefts[block];
+        for (int i = 0; i < cut().width && blocks.masks[line] != 0; ++i) {
+          const float value =
+              dense_stride() > 0 ? call.b.load<float>({}, unit, left + i) : call.b.load<float>({}, line, i);
+          sum += value * input(call, row, left + i);
         }
       }
       return sum;
@@ -73,7 +76,7 @@ class TwoFourOnCpu : public TwoFourPlan {
 };
 
 const KernelOf<BlocksOnCpu> blocks(
-    {.name = "cpu.blocks", .operators = "sparse_linear", .device = DeviceKind::cpu, .rank = 5});
+    {.name = "cpu.blocks", .operators = "sparse_linear masked_linear", .device = DeviceKind::cpu, .rank = 5});
 const KernelOf<TwoFourOnCpu> two_four(
     {.name = "cpu.two_four", .operators = "sparse_linear", .device = DeviceKind::cpu, .rank = 6});
 

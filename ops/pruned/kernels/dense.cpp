@@ -93,7 +93,8 @@ class AsDense : public Plan {
     const Gemm gemm(problem);
     const auto& pattern = problem.prepared<Pattern>("W");
     require_canonical(pattern);
-    const bool may_drop = gemm.batches() == 1 && gemm.a.dtype != DType::float64 && pattern.nnz() > 0;
+    const bool may_drop =
+        !problem.has("weight") && gemm.batches() == 1 && gemm.a.dtype != DType::float64 && pattern.nnz() > 0;
     for (int drop = 0; drop < (may_drop ? 4 : 1); ++drop) {
       const Config config{{"drop_rows", drop / 2}, {"drop_columns", drop % 2}};
       const Sizes sizes(offers.context(), pattern, config);
@@ -110,7 +111,8 @@ class AsDense : public Plan {
         x_(problem["x"]),
         out_(problem["out"]) {
     const int64_t weight_bytes = sizes_.n * sizes_.pitch() * size_of(x_.dtype);
-    require_modest(problem, "the dense weight", static_cast<double>(weight_bytes));
+    if (!problem.has("weight"))
+      require_modest(problem, "the dense weight", static_cast<double>(weight_bytes));
     weight_memory_ = planner.reserve(weight_bytes);
     planner.note("a dense weight of ", sizes_.n, "x", sizes_.k, " is written at each call");
     const auto with_last = [](Dims shape, int64_t size) { return shape[-1] = size, shape; };
@@ -134,7 +136,11 @@ class AsDense : public Plan {
     const TensorView x(x_, sizes_.drop_columns ? context.scratch(x_memory_) : call["x"].data);
     const TensorView out(out_, sizes_.drop_rows ? context.scratch(sums_) : call["out"].data);
     GemmCall bound = gemm_.bind(call);
-    pack_tiles(context, call["W_values"], format.tiles.view, weight.data);
+    if (call.has("weight")) {
+      pack_masked_tiles(context, call["weight"], format.tiles.view, weight.data);
+    } else {
+      pack_tiles(context, call["W_values"], format.tiles.view, weight.data);
+    }
     if (sizes_.drop_columns) pack_columns(context, bound.a, bound.m, format.columns, sizes_.k, x.data);
     with_arguments(call, x, weight, out, [&](ArgumentList arguments) { product_.run(context, arguments); });
     bound.b = {out.data, DType::float32, sizes_.n, 1};
@@ -153,8 +159,8 @@ class AsDense : public Plan {
     const double size = size_of(dtype);
     const double product =
         std::max(2 * rows * weights / rate, (weights * size + problem.bytes()) / estimate::kBytesPerSecond);
-    return estimate::pass(weights * size + static_cast<double>(problem["W_values"].bytes())) +
-           2 * estimate::kLaunchSeconds + product +
+    const auto given = static_cast<double>(problem[problem.has("weight") ? "weight" : "W_values"].bytes());
+    return estimate::pass(weights * size + given) + 2 * estimate::kLaunchSeconds + product +
            (sizes.drop_columns ? estimate::pass(rows * size * static_cast<double>(gemm.k + sizes.k)) : 0) +
            (sizes.drop_rows ? estimate::pass(rows * (size * static_cast<double>(gemm.n) + 4.0 * sizes.n))
                             : 0);
@@ -190,9 +196,9 @@ class AsDense : public Plan {
   Child product_;
 };
 
-const KernelOf<AsDense> on_gpu({.name = "cuda.dense", .operators = "sparse_linear", .rank = 4});
+const KernelOf<AsDense> on_gpu({.name = "cuda.dense", .operators = "sparse_linear masked_linear", .rank = 4});
 const KernelOf<AsDense> on_cpu(
-    {.name = "cpu.dense", .operators = "sparse_linear", .device = DeviceKind::cpu, .rank = 4});
+    {.name = "cpu.dense", .operators = "sparse_linear masked_linear", .device = DeviceKind::cpu, .rank = 4});
 
 }  // namespace
 }  // namespace opsmith::sparse

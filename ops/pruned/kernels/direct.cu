@@ -43,9 +43,9 @@ class Quantize : public Plan {
 };
 
 const KernelOf<Linear> linear(
-    {.name = "cuda.direct", .operators = "sparse_linear", .rank = 100, .baseline = true});
+    {.name = "cuda.direct", .operators = "sparse_linear masked_linear", .rank = 100, .baseline = true});
 const KernelOf<Linear> linear_on_cpu(
-    {.name = "cpu", .operators = "sparse_linear", .device = DeviceKind::cpu, .baseline = true});
+    {.name = "cpu", .operators = "sparse_linear masked_linear", .device = DeviceKind::cpu, .baseline = true});
 const KernelOf<Quantize> quantize({.name = "cuda.direct", .operators = "quantize_rows", .baseline = true});
 const KernelOf<Quantize> quantize_on_cpu(
     {.name = "cpu", .operators = "quantize_rows", .device = DeviceKind::cpu, .baseline = true});

@@ -114,7 +114,18 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
   };
   SlicesView::Group group = group_for(threadIdx.x / 32);
 
-  // The kernel before packs the terms. It has waited for whatever wrote x, so that may be read already.
+  // While the kernel before packs the terms, L2 fetches the slab of x.
+  if (call.a.column_stride == 1) {
+    constexpr int kLine = 128 / sizeof(T);
+    const int row_lines = (k + kLine - 1) / kLine;
+#pragma unroll 1
+    for (int line = threadIdx.x; line < lanes * kHeld * row_lines; line += blockDim.x) {
+      const int64_t row = min(top + line / row_lines, call.m - 1);
+      device::prefetch_to_l2(call.a.at<T>({}, row, line % row_lines * kLine));
+    }
+  }
+  device::await_previous_kernel();
+
   constexpr int kInFlight = 24 / kHeld;
 #pragma unroll 1
   for (int first = threadIdx.x; first < k * lanes; first += kInFlight * blockDim.x) {
@@ -134,7 +145,6 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
 #pragma unroll
     for (int turn = 0; turn < kInFlight; ++turn) column_at(bytes[turn]) = columns[turn];
   }
-  device::await_previous_kernel();
   __syncthreads();
 
   const int own = threadIdx.x & (lanes - 1);

@@ -39,6 +39,64 @@ struct TilesJob {
   }
 };
 
+/// A thread for each eight elements of a line.
+struct MaskedTilesJob {
+  Dense weight;
+  bool in_vectors;  ///< whether each eight elements of the weight's rows are an aligned vector
+  TilesView tiles;
+  void* packed;
+  int64_t elements;
+
+  template <class T>
+  OPSMITH_HOST_DEVICE void compute(int64_t chunk) const {
+    const int64_t line = tiles.cut.width == 64 ? chunk / 8 : chunk / (tiles.cut.width / 8);
+    const int left = static_cast<int>(chunk * 8 - line * tiles.cut.width);
+    const auto present = static_cast<uint8_t>(tiles.masks[line] >> left);
+    Eight<T> eight{};
+    if (present) {
+      const auto tile = static_cast<int32_t>(line) / tiles.cut.height;
+      const T* first =
+          &weight.at<T>(tiles.tops[tile] + line - tile * tiles.cut.height, tiles.lefts[tile] + left);
+      if (in_vectors) eight = *reinterpret_cast<const Eight<T>*>(first);
+      for (int i = 0; i < 8; ++i) {
+        if (!(present >> i & 1)) {
+          eight.values[i] = T(0.0F);
+        } else if (!in_vectors) {
+          eight.values[i] = first[i * weight.column_stride];
+        }
+      }
+    }
+    static_cast<Eight<T>*>(packed)[chunk] = eight;
+  }
+};
+
+/// Adjacent threads take adjacent entries of a row, and each takes several, so that its loads overlap.
+struct EntriesJob {
+  static constexpr int kPerThread = 4;
+
+  Dense weight;
+  const int32_t* indptr;
+  const int32_t* indices;
+  void* values;
+  int64_t row_threads;
+  int64_t elements;
+
+  template <class T>
+  OPSMITH_HOST_DEVICE void compute(int64_t thread) const {
+    const int64_t row = thread / row_threads;
+    const int64_t end = indptr[row + 1];
+    for (int64_t first = indptr[row] + thread - row * row_threads; first < end;
+         first += kPerThread * row_threads) {
+      T held[kPerThread];
+      for (int i = 0; i < kPerThread; ++i)
+        held[i] = weight.at<T>(row, indices[std::min(first + i * row_threads, end - 1)]);
+      for (int i = 0; i < kPerThread; ++i) {
+        if (first + i * row_threads < end) static_cast<T*>(values)[first + i * row_threads] = held[i];
+      }
+    }
+  }
+};
+
 struct TermsJob {
   MatrixView values;
   SlicesView slices;
@@ -131,6 +189,22 @@ void run_typed(const Context& context, DType dtype, const Job& job) {
 
 void pack_tiles(const Context& context, const TensorView& values, const TilesView& tiles, void* packed) {
   run_typed(context, values.dtype, tiles_job(values, tiles, packed));
+}
+
+void pack_masked_tiles(const Context& context, const TensorView& weight, const TilesView& tiles,
+                       void* packed) {
+  const bool in_vectors = is_half(weight.dtype) && weight.alignment >= 16 && weight.strides[1] == 1 &&
+                          weight.strides[0] % 8 == 0 && weight.shape[1] % 8 == 0;
+  run_typed(context, weight.dtype,
+            MaskedTilesJob{Dense::of(weight), in_vectors, tiles, packed, tiles.count * tiles.cut.area() / 8});
+}
+
+void gather_entries(const Context& context, const TensorView& weight, const Pattern& pattern, void* values) {
+  if (pattern.nnz() == 0) return;
+  const int64_t row_threads = round_up(ceil_div(pattern.nnz(), pattern.rows() * EntriesJob::kPerThread), 32);
+  run_typed(context, weight.dtype,
+            EntriesJob{Dense::of(weight), pattern.indptr().as<int32_t>(), pattern.indices().as<int32_t>(),
+                       values, row_threads, pattern.rows() * row_threads});
 }
 
 void pack_terms(const Context& context, const TensorView& values, const SlicesView& slices, TermPair* pairs) {

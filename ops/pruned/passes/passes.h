@@ -11,6 +11,13 @@ namespace opsmith::sparse {
 /// Lays the values out tile after tile, each by rows, with zeros where there is no entry.
 void pack_tiles(const Context& context, const TensorView& values, const TilesView& tiles, void* packed);
 
+/// The same from a dense weight, whose other elements may hold anything.
+void pack_masked_tiles(const Context& context, const TensorView& weight, const TilesView& tiles,
+                       void* packed);
+
+/// Copies a dense weight's elements at the pattern's entries, in the pattern's order.
+void gather_entries(const Context& context, const TensorView& weight, const Pattern& pattern, void* values);
+
 void pack_terms(const Context& context, const TensorView& values, const SlicesView& slices, TermPair* pairs);
 
 /// `packed[row][i] = from[row][positions[i]]`, or 0 where that position is -1. `count` is a multiple of 8.

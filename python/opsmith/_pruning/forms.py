@@ -1,112 +1,196 @@
-"""The forms in which kernels take a pruned weight. Each is made when first needed, and follows the weight."""
+"""The two forms of a pruned weight: a dense tensor under a mask, and a snapshot of the kept values."""
 
-import copy
-import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
+import numpy
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._python_dispatch import _disable_current_modes
 
 from opsmith._native import core
-from opsmith._torch.handover import is_plain
+from opsmith._torch.sparse import slots_of
 from opsmith.sparse._masks import matrix_of
 from opsmith.sparse._matrix import Matrix
+
+Made = TypeVar("Made")
 
 _quantize = core.find_operator("quantize_rows")
 
 
 @contextmanager
-def _lasting() -> Iterator[None]:
-    """What is made in here suits later calls in any of autograd's modes."""
-    with torch.inference_mode(False), torch.no_grad():
+def _lasting(device: torch.device) -> Iterator[None]:
+    """Tensors that are made in here are real, and ready for later calls in any mode and on any stream."""
+    with (
+        _disable_current_modes(),
+        temporarily_clear_interpreter_stack(),
+        torch._C._DisableAutocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
         yield
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
 
 
-def _edition_of(weight: Tensor) -> object:
-    return weight.data_ptr(), weight.dtype, weight.is_inference() or weight._version
+def _entries_of(pattern: Matrix) -> tuple[Tensor, Tensor]:
+    """Each entry's row and column."""
+    indptr, indices, _ = slots_of("W", pattern).values()
+    return torch.repeat_interleave(indptr.diff(), output_size=pattern.nnz), indices
 
 
-class Selection:
-    """Some of a weight's elements, as a pattern."""
+class Choices:
+    """The route that each kind of call takes."""
 
-    def __init__(self, mask: Tensor) -> None:
-        with _lasting():
-            positions = mask.flatten().nonzero().flatten()
-            self.template = matrix_of(mask)
-            self.template._structure.make_torch_indices()  # inside a trace, making them would break the graph
-            self._positions = positions.int() if mask.numel() < 2**31 else positions
-
-    def values_in(self, weight: Tensor) -> Tensor:
-        return weight.flatten().index_select(0, self._positions)
+    def __init__(self) -> None:
+        self.by_call: dict[tuple[object, ...], tuple[Any, bool]] = {}  # and whether it was tuned
+        #: A trace can't ask what a route costs, so it follows the last choice.
+        self.went_dense = False
 
 
-class Forms:
-    """Of a weight whose dimensions after the first count as one, so that a 1×1 convolution's will do."""
+class DeviceMask:
+    def __init__(self, bits: Tensor, device: torch.device) -> None:
+        with _lasting(device):
+            self.kept = (bits > 0).to(device)
+            self.pattern = matrix_of(self.kept)
+        self.choices = Choices()
 
-    def __init__(self, weight: Tensor, bits: Tensor) -> None:
-        self.weight, self.bits = weight, bits.flatten(1)
-        self.shape, self.device = self.bits.shape, weight.device
-        with _lasting():
-            self._mask = (self.bits > 0).to(weight.device)
-        self.kept = Selection(self._mask)
-        self.has_narrow = bool((bits == 8).any())
-        self._held: dict[str, tuple[Tensor, ...]] = {}
-        self._editions: dict[str, object] = {}
 
-    @functools.cached_property
-    def wide(self) -> Selection:
-        """The kept elements that need more than 8 bits."""
-        return Selection((self.bits > 8).to(self.weight.device))
+class Mask:
+    """Each element's width in bits, or 0 if it is pruned. It is prepared once for each device."""
 
-    def with_weight(self, weight: Tensor) -> "Forms":
-        """The same pattern, for another weight on this device."""
-        twin = copy.copy(self)
-        twin.weight, twin._held, twin._editions = weight, {}, {}
-        return twin
+    def __init__(self, bits: Tensor) -> None:
+        self.bits = bits.flatten(1)
+        self.shape = len(bits), self.bits.shape[1]
+        self._by_device: dict[torch.device, DeviceMask] = {}
 
-    def masked(self) -> Tensor:
-        return torch.where(self._mask, self.weight.flatten(1), 0).contiguous()
+    def on(self, device: torch.device) -> DeviceMask:
+        if device.type == "meta":
+            device = torch.device("cpu")
+        if device not in self._by_device:
+            self.prepare(device)
+        return self._by_device[device]
+
+    def prepare(self, device: torch.device) -> None:
+        self._by_device[device] = DeviceMask(self.bits, device)
+
+
+class Live:
+    """It keeps no copy of any value, so no way of changing the weight can leave one stale."""
+
+    def __init__(self, source: Any, mask: Mask) -> None:
+        self.source, self.mask = source, mask
+
+    @property
+    def weight(self) -> Tensor:
+        """As it is now. Its dimensions after the first count as one, so a 1×1 convolution's will do."""
+        weight = self.source
+        if not isinstance(weight, Tensor):
+            # PyTorch has no negative strides.
+            is_reversed = isinstance(weight, numpy.ndarray) and min(weight.strides, default=0) < 0
+            weight = torch.utils.dlpack.from_dlpack(weight.copy() if is_reversed else weight)
+        elif weight.layout is not torch.strided:
+            weight = weight.to_dense()
+        if weight.dim() < 2 or (weight.shape[0], math.prod(weight.shape[1:])) != self.mask.shape:
+            raise ValueError(
+                f"pruned: mask has shape {list(self.mask.shape)}, but weight has shape {list(weight.shape)}"
+            )
+        matrix: Tensor = weight if weight.dim() == 2 else weight.flatten(1)
+        return matrix
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.weight.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.weight.device
+
+    @property
+    def pattern(self) -> Matrix:
+        return self.mask.on(self.device).pattern
+
+    @property
+    def choices(self) -> Choices:
+        return self.mask.on(self.device).choices
+
+    def as_sparse(self) -> Matrix:
+        return self.pattern.with_values(self.weight[_entries_of(self.pattern)])
+
+    def to_dense(self) -> Tensor:
+        weight = self.weight
+        return torch.where(self.mask.on(weight.device).kept.to(weight.device), weight, 0).contiguous()
+
+    as_dense = to_dense
+
+    def frozen(self) -> "Frozen":
+        with _lasting(self.device):
+            narrow = self.mask.bits[self.mask.bits > 0] == 8
+            return Frozen(self.as_sparse(), narrow if narrow.any() else None)
+
+
+class Frozen:
+    """Its values never change, so the other forms that a route wants are made once."""
+
+    def __init__(self, matrix: Matrix, narrow: Tensor | None) -> None:
+        self.pattern, self.values = matrix, matrix.values
+        self.narrow = narrow  #: on the host, for each entry, whether 8 bits are enough; None if none is
+        self.dtype, self.device = self.values.dtype, self.values.device
+        self.choices = Choices()
+        self.held: dict[str, Any] = {}
+
+    def as_sparse(self) -> Matrix:
+        return self.pattern
+
+    def to_dense(self) -> Tensor:
+        return self._written_out(self.values)
 
     def as_dense(self) -> Tensor:
-        return self._current("dense", lambda: (self.masked(),))[0]
+        return self._form("dense", self.to_dense)
 
-    def as_sparse(self, selection: Selection) -> Matrix:
-        name = "kept" if selection is self.kept else "wide"
-        return selection.template.with_values(
-            *self._current(name, lambda: (selection.values_in(self.weight),))
-        )
-
-    def as_int8(self) -> tuple[Tensor, ...]:
+    def as_int8(self) -> tuple[Tensor, Tensor]:
         """The 8-bit elements, and a scale for each row."""
+        made: tuple[Tensor, Tensor] = self._form(
+            "int8", lambda: _quantize(self._written_out(torch.where(self._narrow_here(), self.values, 0)))
+        )
+        return made
 
-        def make() -> tuple[Tensor, ...]:
-            narrow = (self.bits == 8).to(self.weight.device)
-            return tuple(_quantize(torch.where(narrow, self.weight.flatten(1), 0)))
+    def wide(self) -> Matrix:
+        """The entries that need more than 8 bits."""
 
-        return self._current("int8", make)
+        def make() -> Matrix:
+            wide = ~self._narrow_here()
+            return matrix_of(self._written_out(wide)).with_values(self.values[wide])
 
-    def held(self, name: str) -> Tensor | None:
-        """The "dense" form or the "kept" values, if they are up to date and need no gradient."""
-        weight, edition = self.weight, self._editions.get(name)
-        if edition is None or (weight.requires_grad and torch.is_grad_enabled()):
-            return None
-        return self._held[name][0] if edition == _edition_of(weight) else None
+        return self._form("wide", make)
 
-    def _current(self, name: str, make: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
-        weight = self.weight
-        if weight.requires_grad and torch.is_grad_enabled():
-            self._editions.clear()  # a step follows, and a fused optimiser's leaves no trace in the version
-            return make()
-        if not is_plain(weight) or core.is_traced():  # a trace's tensors mustn't outlive it
-            return make()
-        edition = _edition_of(weight)
-        if self._editions.get(name) != edition:
-            if weight.is_cuda and torch.cuda.is_current_stream_capturing():
-                return make()  # which has no values until the graph is replayed
-            with _lasting(), torch.autocast(weight.device.type, enabled=False):
-                fresh, held = make(), self._held.get(name)
-                if held and held[0].dtype == fresh[0].dtype:  # in place, since a graph may be reading them
-                    fresh = tuple(old.copy_(new) for old, new in zip(held, fresh, strict=True))
-            self._held[name], self._editions[name] = fresh, edition
-        return self._held[name]
+    def to(self, device: Any, dtype: torch.dtype | None) -> "Frozen":
+        with _lasting(self.device):
+            moved = Frozen(self.pattern.to(device, dtype), self.narrow)
+        return self if (moved.dtype, moved.device) == (self.dtype, self.device) else moved
+
+    def _narrow_here(self) -> Tensor:
+        assert self.narrow is not None
+        return self.narrow.to(self.device)
+
+    def _written_out(self, values: Tensor) -> Tensor:
+        return values.new_zeros(self.pattern.shape).index_put_(_entries_of(self.pattern), values)
+
+    def _form(self, name: str, make: Callable[[], Made]) -> Made:
+        if name not in self.held:
+            if self.values.is_cuda and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    f"the {name} form of a frozen weight can't be prepared during graph capture: "
+                    "make the same call once before capturing"
+                )
+            with _lasting(self.device):
+                made = make()
+            self.held.setdefault(name, made)
+        form: Made = self.held[name]
+        return form
+
+
+Form = Live | Frozen

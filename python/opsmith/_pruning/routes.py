@@ -16,9 +16,10 @@ from opsmith._frameworks import dtype_name
 from opsmith._jit.compiler import BuildError
 from opsmith._modes import tuning
 from opsmith._native import core
-from opsmith._pruning.forms import Forms, Selection
+from opsmith._pruning.forms import Form, Frozen, Live
 from opsmith._torch.handover import is_plain
 from opsmith._tune import extended, jobs
+from opsmith.sparse._matrix import Matrix
 
 #: The arguments of `sparse.linear` by name, apart from the weight.
 Given = Mapping[str, Any]
@@ -26,70 +27,87 @@ Given = Mapping[str, Any]
 Steps = list[tuple[str, dict[str, Any]]]
 
 _MOST_REMEMBERED = 1024
-_sparse, _dense, _quantize, _scaled = map(
-    core.find_operator, ("sparse_linear", "linear", "quantize_rows", "scaled_matmul")
+_sparse, _masked, _dense, _quantize, _scaled = map(
+    core.find_operator, ("sparse_linear", "masked_linear", "linear", "quantize_rows", "scaled_matmul")
 )
 
 
 @dataclass(frozen=True)
 class Route:
     name: str
-    steps: Callable[[Forms, Given, str], Steps]  #: also takes the weight's dtype
-    run: Callable[[Forms, Given], Any]
+    steps: Callable[[Any, Given, torch.dtype], Steps]  #: takes the form, and the dtype that it is used in
+    run: Callable[[Any, Given], Any]
 
 
-def _stand_in(forms: Forms, dtype: str, *shape: int, by_columns: bool = False) -> core.Tensor:
+def _stand_in(form: Form, dtype: torch.dtype, *shape: int, by_columns: bool = False) -> core.Tensor:
     layout = torch.empty(shape[::-1], device="meta").t() if by_columns else torch.empty(shape, device="meta")
-    return core.placeholder(shape, layout.stride(), 0, dtype, str(forms.weight.device))
+    return core.placeholder(shape, layout.stride(), 0, dtype_name(dtype), str(form.device))
 
 
-def _sparse_step(forms: Forms, selection: Selection, given: Given, dtype: str) -> Steps:
-    values = _stand_in(forms, dtype, selection.template.nnz)
-    return [("sparse_linear", {**given, "W": selection.template._prepared, "W_values": values})]
+def _kept_values_step(form: Form, pattern: Matrix, given: Given, dtype: torch.dtype) -> Steps:
+    values = _stand_in(form, dtype, pattern.nnz)
+    return [("sparse_linear", {**given, "W": pattern._prepared, "W_values": values})]
 
 
-def _needs_finishing(forms: Forms, given: Given) -> bool:
-    return forms.wide.template.nnz > 0 or any(
-        given.get(x) is not None for x in ("activation", "residual", "out")
+def _reads_weight(form: Form, given: Given) -> bool:
+    """A kernel that is asked for by name is one of `sparse_linear`'s."""
+    return isinstance(form, Live) and given.get("kernel") is None
+
+
+def _sparse_steps(form: Any, given: Given, dtype: torch.dtype) -> Steps:
+    if not _reads_weight(form, given):
+        return _kept_values_step(form, form.pattern, given, dtype)
+    weight = form.weight
+    weight = (
+        weight.detach()
+        if is_plain(weight) and weight.dtype == dtype
+        else _stand_in(form, dtype, *weight.shape)
     )
+    return [("masked_linear", {**given, "weight": weight, "W": form.pattern._prepared})]
 
 
-def _int8_steps(forms: Forms, given: Given, dtype: str) -> Steps:
-    x, (n, k) = given["x"], forms.shape
+def _run_sparse(form: Any, given: Given) -> Any:
+    if _reads_weight(form, given):
+        return _masked(**given, weight=form.weight, W=form.pattern)
+    return _sparse(**given, W=form.as_sparse())
+
+
+def _needs_finishing(form: Frozen, given: Given) -> bool:
+    return form.wide().nnz > 0 or any(given.get(x) is not None for x in ("activation", "residual", "out"))
+
+
+def _int8_steps(form: Frozen, given: Given, dtype: torch.dtype) -> Steps:
+    x, (n, k) = given["x"], form.pattern.shape
     m = x.numel() // k
     product = {
-        "a": _stand_in(forms, "int8", m, k),
-        "b": _stand_in(forms, "int8", k, n, by_columns=True),
-        "scale_a": _stand_in(forms, "float32", m),
-        "scale_b": _stand_in(forms, "float32", n),
+        "a": _stand_in(form, torch.int8, m, k),
+        "b": _stand_in(form, torch.int8, k, n, by_columns=True),
+        "scale_a": _stand_in(form, torch.float32, m),
+        "scale_b": _stand_in(form, torch.float32, n),
         "bias": given.get("bias"),
-        "out_dtype": dtype,
+        "out_dtype": dtype_name(dtype),
     }
     steps: Steps = [("scaled_matmul", product), ("quantize_rows", {"x": x.reshape(m, k)})]
-    if _needs_finishing(forms, given):
-        partial = _stand_in(forms, dtype, *x.shape[:-1], n)
-        steps += _sparse_step(forms, forms.wide, {**given, "bias": partial}, dtype)
+    if _needs_finishing(form, given):
+        partial = _stand_in(form, dtype, *x.shape[:-1], n)
+        steps += _kept_values_step(form, form.wide(), {**given, "bias": partial}, dtype)
     return steps
 
 
-def _run_int8(forms: Forms, given: Given) -> Any:
-    x, (n, k) = given["x"], forms.shape
-    (narrow_x, x_scales), (narrow, scales) = _quantize(x.reshape(-1, k)), forms.as_int8()
+def _run_int8(form: Frozen, given: Given) -> Any:
+    x, (n, k) = given["x"], form.pattern.shape
+    (narrow_x, x_scales), (narrow, scales) = _quantize(x.reshape(-1, k)), form.as_int8()
     partial = _scaled(narrow_x, narrow.T, x_scales, scales, given.get("bias"), x.dtype).view(*x.shape[:-1], n)
-    if not _needs_finishing(forms, given):
+    if not _needs_finishing(form, given):
         return partial
-    return _sparse(**{**given, "bias": partial}, W=forms.as_sparse(forms.wide))
+    return _sparse(**{**given, "bias": partial}, W=form.wide())
 
 
-SPARSE = Route(
-    "sparse",
-    lambda forms, given, dtype: _sparse_step(forms, forms.kept, given, dtype),
-    lambda forms, given: _sparse(**given, W=forms.as_sparse(forms.kept)),
-)
+SPARSE = Route("sparse", _sparse_steps, _run_sparse)
 DENSE = Route(
     "dense",
-    lambda forms, given, dtype: [("linear", {**given, "weight": _stand_in(forms, dtype, *forms.shape)})],
-    lambda forms, given: _dense(**given, weight=forms.as_dense()),
+    lambda form, given, dtype: [("linear", {**given, "weight": _stand_in(form, dtype, *form.pattern.shape)})],
+    lambda form, given: _dense(**given, weight=form.as_dense()),
 )
 INT8 = Route("int8", _int8_steps, _run_int8)
 
@@ -102,112 +120,138 @@ class Cost:
     measured: bool
 
 
-class Router:
-    def __init__(self, forms: Forms) -> None:
-        self._forms = forms
-        self._chosen: dict[tuple[object, ...], tuple[Route, bool]] = {}  # and whether under tuning
-        #: Whether the last choice was the dense weight, which a trace follows.
-        self.went_dense = False
+def run(form: Form, given: Given) -> Any:
+    return _choose(form, given).run(form, given)
 
-    def run(self, given: Given) -> Any:
-        return self._choose(given).run(self._forms, given)
 
-    def repeat(self, x: Any, bias: Any, activation: Any, residual: Any) -> Any:
-        """Runs a plain call whose route is known, or gives None. `run` takes longer than many kernels do."""
-        if type(x) is not Tensor or x.is_nested or x.layout is not torch.strided or core.is_tuning():
-            return None
-        forms = self._forms
-        key = _layouts_of(x, bias, activation, residual), None, None, forms.has_narrow, False
-        route, _ = self._chosen.get(key, (None, False))
-        if route is SPARSE and (values := forms.held("kept")) is not None:
-            pattern = forms.kept.template._prepared
-            return _sparse.call_if_plain(x, pattern, bias, activation, residual, None, values, None, None)
-        if route is DENSE and (weight := forms.held("dense")) is not None:
-            return _dense.call_if_plain(x, weight, bias, activation, residual, None, None, None, None)
+def run_if_plain(form: Form, x: Any, bias: Any, activation: Any, residual: Any) -> Any:
+    """Runs a plain call whose route is known, or gives None. `run` takes longer than many kernels do."""
+    if type(x) is not Tensor or x.is_nested or x.layout is not torch.strided:
         return None
+    try:
+        if isinstance(form, Live):
+            weight = form.weight
+            pattern = form.mask.on(weight.device).pattern._prepared
+            return _masked.call_if_plain(x, weight, pattern, bias, activation, residual, None, None, None)
+        key = _layouts_of(x, bias, activation, residual), None, None, 2 + (form.narrow is not None), False
+        route, tuned = form.choices.by_call.get(key, (None, False))
+        if not tuned and core.is_tuning():
+            return None
+        if route is SPARSE:
+            pattern = form.pattern._prepared
+            return _sparse.call_if_plain(
+                x, pattern, bias, activation, residual, None, form.values, None, None
+            )
+        if route is DENSE and (weight := form.held.get("dense")) is not None:
+            return _dense.call_if_plain(x, weight, bias, activation, residual, None, None, None, None)
+    except ValueError:  # `run` mends a misaligned tensor, or else raises it again
+        pass
+    return None
 
-    def main_call(self, given: Given) -> tuple[str, dict[str, Any]]:
-        return self._steps(self._choose(given), given)[0]
 
-    def describe(self, given: Given) -> Iterator[str]:
-        chosen = self._choose(given)
-        for cost in sorted(self._costs(given), key=lambda cost: cost.route is not chosen):
-            time = "no estimate"
-            if cost.seconds is not None:
-                time = f"{cost.seconds * 1e6:,.1f} µs, {'measured' if cost.measured else 'estimated'}"
-            yield f"{cost.route.name}{' (chosen)' * (cost.route is chosen)}: {time}"
-            for name, arguments in cost.steps:
-                first, *others = _plan_lines(_to_plan(core.find_operator(name).decide(**arguments)))
-                yield f"  {name} {first}"
-                yield from (f"  {line}" for line in others if cost.route is chosen)
+def main_call(form: Form, given: Given) -> tuple[str, dict[str, Any]]:
+    return _steps(form, _choose(form, given), given)[0]
 
-    def specialize(self, given: Given) -> bool:
-        ((name, arguments),) = self._steps(SPARSE, given)
+
+def describe(form: Form, given: Given) -> Iterator[str]:
+    chosen = _choose(form, given)
+    for cost in sorted(_costs(form, given), key=lambda cost: cost.route is not chosen):
+        time = "no estimate"
+        if cost.seconds is not None:
+            time = f"{cost.seconds * 1e6:,.1f} µs, {'measured' if cost.measured else 'estimated'}"
+        yield f"{cost.route.name}{' (chosen)' * (cost.route is chosen)}: {time}"
+        for name, arguments in cost.steps:
+            first, *others = _plan_lines(_to_plan(core.find_operator(name).decide(**arguments)))
+            yield f"  {name} {first}"
+            yield from (f"  {line}" for line in others if cost.route is chosen)
+
+
+def specialize(form: Form, given: Given) -> bool:
+    with torch.no_grad():
+        ((name, arguments),) = _steps(form, SPARSE, {**given, "kernel": ""})
+        arguments |= {"kernel": None}
         _sparse.survey(**arguments)  # to refuse bad arguments as the call would
-        with torch.no_grad():
-            arguments |= {"W": self._forms.as_sparse(self._forms.kept)}
-        job, device = jobs.Job(name, name, lambda _: arguments), str(self._forms.weight.device)
-        entrants = extended.enter([job], device, None, lambda _: None)
-        for error in entrants.errors.values():
-            raise BuildError(error)
-        entrants.keep(job, jobs.run(job, device, None, again=True).winner)
-        self._chosen.clear()
-        with tuning():
-            self._choose(given)
-        return bool(entrants.kept)
+        arguments |= {"W": form.as_sparse()}
+    job, device = jobs.Job(name, name, lambda _: arguments), str(form.device)
+    entrants = extended.enter([job], device, None, lambda _: None)
+    for error in entrants.errors.values():
+        raise BuildError(error)
+    entrants.keep(job, jobs.run(job, device, None, again=True).winner)
+    if isinstance(form, Live):  # whose calls reach the new kernel through a gather
+        ((outer, outer_arguments),) = _steps(form, SPARSE, given)
+        jobs.run(jobs.Job(outer, outer, lambda _: outer_arguments), device, None, again=True)
+    form.choices.by_call.clear()
+    with tuning():
+        _choose(form, given)
+    return bool(entrants.kept)
 
-    def _choose(self, given: Given) -> Route:
-        x = given["x"]
-        if given.get("kernel") is not None or not is_plain(x) or x.layout != torch.strided or x.is_nested:
-            return SPARSE
-        if torch._C._is_tracing():  # which would record the asking
-            return DENSE if self.went_dense else SPARSE
-        key = (
-            _layouts_of(x, given.get("bias"), given.get("activation"), given.get("residual")),
-            *(_layout_of(given.get(name)) for name in ("precision", "out")),
-            self._allows_int8(given),
-            torch.is_autocast_enabled(x.device.type),
-        )
-        route, tuned = self._chosen.get(key, (None, False))
-        if route is None or (core.is_tuning() and not tuned):
-            costs = self._costs(given)
-            known = all(cost.seconds is not None for cost in costs)
-            route = min(costs, key=lambda cost: cost.seconds or 0).route if known else SPARSE
-            if len(self._chosen) >= _MOST_REMEMBERED:
-                self._chosen.clear()
-            self._chosen[key] = route, core.is_tuning()
-            self.went_dense = route is DENSE
-        return route
 
-    def _allows_int8(self, given: Given) -> bool:
-        """Rounding has no gradient, so training uses the weight as it is."""
-        if not self._forms.has_narrow or self._forms.weight.dtype == torch.float64:
-            return False
-        x, bias = given["x"], given.get("bias")
-        if not isinstance(x, Tensor) or not x.numel() or torch.is_autocast_enabled(x.device.type):
-            return False
-        tensors = [each for each in (self._forms.weight, *given.values()) if isinstance(each, Tensor)]
-        training = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-        return not training and (bias is None or (isinstance(bias, Tensor) and bias.dim() <= 1))
+def _routes(form: Form, given: Given) -> tuple[Route, ...]:
+    """Those that may serve the call."""
+    x, bias = given["x"], given.get("bias")
+    if given.get("kernel") is not None or not is_plain(x) or x.layout != torch.strided or x.is_nested:
+        return (SPARSE,)
+    tensors = (form.weight if isinstance(form, Live) else None, *given.values())
+    training = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in tensors)
+    if isinstance(form, Live):
+        # masked_linear has a dense kernel of its own, so the dense route only gains in the backward pass.
+        return (SPARSE, DENSE) if training else (SPARSE,)
+    # Rounding has no gradient, so training uses the values as they are.
+    may_round = (
+        form.narrow is not None
+        and not training
+        and x.dtype == form.dtype != torch.float64
+        and x.numel() > 0
+        and not torch.is_autocast_enabled(x.device.type)
+        and (bias is None or (isinstance(bias, Tensor) and bias.dim() <= 1))
+    )
+    return (SPARSE, DENSE, INT8) if may_round else (SPARSE, DENSE)
 
-    def _steps(self, route: Route, given: Given) -> Steps:
-        dtype, device = self._forms.weight.dtype, self._forms.weight.device.type
-        given = {name: v.detach() if isinstance(v, Tensor) else v for name, v in given.items()}
-        if torch.is_autocast_enabled(device) and dtype != torch.float64 and given.get("out") is None:
-            dtype = torch.get_autocast_dtype(device)
-            given = {name: v.to(dtype) if isinstance(v, Tensor) else v for name, v in given.items()}
-        return route.steps(self._forms, given, dtype_name(dtype))
 
-    def _costs(self, given: Given) -> list[Cost]:
-        """Under `tuning()`, this is what races each step's kernels."""
-        costs = []
-        for route in (SPARSE, DENSE, INT8)[: 1 if given.get("kernel") else 2 + self._allows_int8(given)]:
-            steps = self._steps(route, given)
-            times = [_time_of(core.find_operator(name), arguments) for name, arguments in steps]
-            known = [seconds for seconds, _ in times if seconds is not None]
-            total = sum(known) if len(known) == len(times) else None
-            costs.append(Cost(route, steps, total, all(measured for _, measured in times)))
-        return costs
+def _choose(form: Form, given: Given) -> Route:
+    x, choices, routes = given["x"], form.choices, _routes(form, given)
+    if len(routes) == 1:
+        return SPARSE
+    if torch._C._is_tracing():  # which would record the asking
+        return DENSE if choices.went_dense and (isinstance(form, Live) or "dense" in form.held) else SPARSE
+    key = (
+        _layouts_of(x, given.get("bias"), given.get("activation"), given.get("residual")),
+        *(_layout_of(given.get(name)) for name in ("precision", "out")),
+        len(routes),
+        torch.is_autocast_enabled(x.device.type),
+    )
+    route: Route | None
+    route, tuned = choices.by_call.get(key, (None, False))
+    if route is None or (core.is_tuning() and not tuned):
+        costs = _costs(form, given)
+        known = all(cost.seconds is not None for cost in costs)
+        route = min(costs, key=lambda cost: cost.seconds or 0).route if known else SPARSE
+        if len(choices.by_call) >= _MOST_REMEMBERED:
+            choices.by_call.clear()
+        choices.by_call[key] = route, core.is_tuning()
+        choices.went_dense = route is DENSE
+    return route
+
+
+def _steps(form: Form, route: Route, given: Given) -> Steps:
+    dtype, device = form.dtype, form.device.type
+    given = {name: v.detach() if isinstance(v, Tensor) else v for name, v in given.items()}
+    if torch.is_autocast_enabled(device) and dtype != torch.float64 and given.get("out") is None:
+        dtype = torch.get_autocast_dtype(device)
+        given = {name: v.to(dtype) if isinstance(v, Tensor) else v for name, v in given.items()}
+    return route.steps(form, given, dtype)
+
+
+def _costs(form: Form, given: Given) -> list[Cost]:
+    """Under `tuning()`, this is what races each step's kernels."""
+    costs = []
+    for route in _routes(form, given):
+        steps = _steps(form, route, given)
+        times = [_time_of(core.find_operator(name), arguments) for name, arguments in steps]
+        known = [seconds for seconds, _ in times if seconds is not None]
+        total = sum(known) if len(known) == len(times) else None
+        costs.append(Cost(route, steps, total, all(measured for _, measured in times)))
+    return costs
 
 
 def _layouts_of(x: object, bias: object, activation: object, residual: object) -> object:

@@ -1,5 +1,8 @@
 """A pruned weight, and the linear layer on it. PyTorch is needed only to make one."""
 
+import functools
+import importlib
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from opsmith._frameworks import dtype_name
@@ -12,7 +15,7 @@ from opsmith.sparse._matrix import DTYPES, Matrix
 if TYPE_CHECKING:
     import torch
 
-    from opsmith._pruning.forms import Forms
+    from opsmith._pruning.forms import Form
 
 Array = TypeVar("Array")
 
@@ -20,89 +23,137 @@ _linear = core.find_operator("sparse_linear").call_in_order
 _TYPICAL_ROWS = 1024
 
 
+@functools.cache
+def _routes() -> ModuleType:
+    """It imports PyTorch, and an import statement would cost each call a microsecond."""
+    return importlib.import_module("opsmith._pruning.routes")
+
+
 class Pruned:
     """A weight of which only some elements count. `pruned` makes one, and `linear` multiplies by it."""
 
-    __slots__ = ("_forms", "_router")
+    __slots__ = ("_form",)
 
-    def __init__(self, forms: "Forms") -> None:
-        from opsmith._pruning.routes import Router
-
-        self._forms, self._router = forms, Router(forms)
+    def __init__(self, form: "Form") -> None:
+        self._form: Any = form
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self._forms.kept.template.shape
+        shape: tuple[int, int] = self._form.pattern.shape
+        return shape
 
     @property
     def nnz(self) -> int:
         """How many elements are kept."""
-        return self._forms.kept.template.nnz
+        return int(self._form.pattern.nnz)
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        dtype: torch.dtype = self._form.dtype
+        return dtype
+
+    @property
+    def device(self) -> "torch.device":
+        device: torch.device = self._form.device
+        return device
+
+    @property
+    def is_frozen(self) -> bool:
+        return not hasattr(self._form, "source")
+
+    def frozen(self) -> "Pruned":
+        """The fast form for inference: a snapshot that owns the kept values, without the dense weight."""
+        return self if self.is_frozen else Pruned(self._form.frozen())
+
+    def with_weight(self, weight: Any) -> "Pruned":
+        """The same mask, and everything prepared from it, over another weight."""
+        if self.is_frozen:
+            raise ValueError(
+                "with_weight: a frozen weight follows no tensor: use the one that it was made from"
+            )
+        return Pruned(type(self._form)(weight, self._form.mask))
+
+    def to(self, device: Any = None, dtype: "torch.dtype | None" = None) -> "Pruned":
+        """A frozen weight on another device, or in another dtype."""
+        if not self.is_frozen:
+            raise ValueError("to: this Pruned follows its weight: move that, or call frozen() first")
+        return Pruned(self._form.to(device, dtype))
 
     def to_dense(self) -> "torch.Tensor":
         """A copy of the weight, with zeros where it is pruned."""
-        return self._forms.masked()
+        dense: torch.Tensor = self._form.to_dense()
+        return dense
 
     def plan(self, x: Any = None, bias: Any = None, **options: Any) -> str:
         """How `linear` decomposes the weight for these arguments, and what the other ways would cost.
 
         Without `x`, it is for an input of 1,024 rows.
         """
+        import torch
+
         if x is None:
-            x = self._forms.weight.detach().new_zeros(_TYPICAL_ROWS, self.shape[1])
-        return "\n".join([repr(self), *self._router.describe({"x": x, "bias": bias, **options})])
+            x = torch.zeros(_TYPICAL_ROWS, self.shape[1], dtype=self.dtype, device=self.device)
+        return "\n".join([repr(self), *_routes().describe(self._form, {"x": x, "bias": bias, **options})])
 
     def specialize(self, x: Any, bias: Any = None, **options: Any) -> bool:
         """Compiles a kernel for just this pattern, and races it on these arguments of `linear`.
 
         It says whether that kernel won. If so it is kept, for later processes too.
         """
-        return self._router.specialize({"x": x, "bias": bias, **options})
+        return bool(_routes().specialize(self._form, {"x": x, "bias": bias, **options}))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (self._forms.weight, self._forms.bits)
+        if self.is_frozen:
+            return _restored_frozen, (self._form.pattern, self._form.narrow)
+        return _restored, (self._form.source, self._form.mask.bits)
 
     def __str__(self) -> str:
         return self.plan()
 
     def __repr__(self) -> str:
-        weight = self._forms.weight
         size = f"{self.shape[0]}x{self.shape[1]}, {self.nnz} kept"
-        return f"opsmith.sparse.Pruned({size}, {dtype_name(weight.dtype)} on {weight.device})"
+        place = f"{dtype_name(self.dtype)} on {self.device}"
+        return f"opsmith.sparse.Pruned({size}, {place}{', frozen' * self.is_frozen})"
 
 
-def _restored(weight: "torch.Tensor", bits: "torch.Tensor") -> Pruned:
-    from opsmith._pruning.forms import Forms
+def _restored(weight: Any, bits: "torch.Tensor") -> Pruned:
+    from opsmith._pruning.forms import Live, Mask
 
-    return Pruned(Forms(weight, bits))
+    form = Live(weight, Mask(bits.cpu()))
+    form.mask.on(form.device)  # now, since a trace or a graph capture can't prepare it
+    return Pruned(form)
+
+
+def _restored_frozen(matrix: Matrix, narrow: "torch.Tensor | None") -> Pruned:
+    from opsmith._pruning.forms import Frozen
+
+    return Pruned(Frozen(matrix, narrow))
 
 
 def pruned(weight: Any, mask: Any) -> Pruned:
     """A layer's [outputs, inputs] weight without the elements that `mask`, or an Attribute, prunes.
 
-    A PyTorch weight stays the caller's: it gets the gradients, and is read again after it changes in place.
+    The weight stays the caller's. Every call reads it, and it gets the gradients.
     """
-    import torch
-
-    from opsmith._pruning.forms import Forms
-
-    if not isinstance(weight, torch.Tensor) or weight.layout != torch.strided:
-        weight = as_tensor(weight, "pruned: weight")
-    if weight.dim() != 2:
+    if not hasattr(weight, "__dlpack__"):
+        as_tensor(weight, "pruned: weight")  # which says what it must be
+    if len(weight.shape) != 2:
         raise ValueError(f"pruned: weight has shape {list(weight.shape)}, but must have two dimensions")
     if (dtype := dtype_name(weight.dtype)) not in DTYPES:
         raise TypeError(f"pruned: weight has dtype {dtype}, but must be one of {', '.join(DTYPES)}")
     mask = as_attribute(mask, "pruned: mask")
-    if mask.shape != weight.shape:
+    if mask.shape != tuple(weight.shape):
         raise ValueError(
             f"pruned: mask has shape {list(mask.shape)}, but weight has shape {list(weight.shape)}"
         )
-    return Pruned(Forms(weight, mask.bits))
+    return _restored(weight, mask.bits)
 
 
 def _main_call(x: Any, W: Any, bias: Any = None, **options: Any) -> tuple[str, dict[str, Any]]:
     given = {"x": x, "bias": bias, **options}
-    return W._router.main_call(given) if isinstance(W, Pruned) else ("sparse_linear", given | {"W": W})
+    return (
+        _routes().main_call(W._form, given) if isinstance(W, Pruned) else ("sparse_linear", given | {"W": W})
+    )
 
 
 @stands_for("sparse_linear", _main_call)
@@ -117,13 +168,13 @@ def linear(
     out: Array | None = None,
     kernel: str | None = None,
 ) -> Array:
-    """`activation(x @ W.T + bias) + residual`, for a finite `x` and a pruned weight or a sparse matrix."""
+    """`activation(x @ W.T + bias) + residual`, for a pruned weight or a sparse matrix."""
     result: Array
     if not isinstance(W, Pruned):
         result = _linear(x, W, bias, activation, residual, precision, None, out, kernel)
         return result
-    plain = precision is None and out is None and kernel is None
-    if not plain or (result := W._router.repeat(x, bias, activation, residual)) is None:
+    routes, plain = _routes(), precision is None and out is None and kernel is None
+    if not plain or (result := routes.run_if_plain(W._form, x, bias, activation, residual)) is None:
         given = {"x": x, "bias": bias, "activation": activation, "residual": residual}
-        result = W._router.run(given | {"precision": precision, "out": out, "kernel": kernel})
+        result = routes.run(W._form, given | {"precision": precision, "out": out, "kernel": kernel})
     return result
