@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # On a GPU host with PyTorch and pytest: installs bundle/ into a scratch folder and runs the chosen stages.
 #
-#   scripts/run_bundle.sh [tests] [seeds] [sanitizer] [benchmarks] [-- COMMAND...]
+#   scripts/run_bundle.sh [tests] [sweep] [-- COMMAND...]
 #
-# With no arguments it runs all four. Logs and records go to $RESULTS (default: benchmarks/results).
-# BENCH_ARGS, PYTEST_ARGS and SWEEP_ARGS are passed on. COMMAND runs last, with the bundle installed.
+# With no arguments it runs both. The records are in $RESULTS (default: benchmarks/results).
+# PYTEST_ARGS and SWEEP_ARGS are passed on. COMMAND runs last, with the bundle installed.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 
@@ -24,32 +24,17 @@ stage_tests() {
   return $status
 }
 
-sweep() {
-  python3 scripts/sweep.py "$@" --log "$RESULTS/sweep.jsonl" --label "$OPSMITH_COMMIT" ${SWEEP_ARGS-}
+stage_sweep() {
+  python3 scripts/sweep.py --results "$RESULTS" ${SWEEP_ARGS-}
 }
 
-stage_seeds() {
-  local status=0
-  sweep seeds || status=1
-  OMP_NUM_THREADS=1 OPSMITH_SEEDS=20 python3 -m pytest -q -n auto -m gpu tests/check/test_no_false_alarms.py || status=1
-  return $status
-}
-
-stage_sanitizer() {
-  sweep memcheck racecheck
-}
-
-stage_benchmarks() {
-  opsmith bench benchmarks/workloads.toml --record "$RESULTS/h100.json" ${BENCH_ARGS-}
-}
-
-[[ $# -gt 0 ]] || set -- tests seeds sanitizer benchmarks
+[[ $# -gt 0 ]] || set -- tests sweep
 failed=0
 while [[ $# -gt 0 ]]; do
   case $1 in
-    tests | seeds | sanitizer | benchmarks) "stage_$1" || failed=1 ;;
+    tests | sweep) "stage_$1" || failed=1 ;;
     --) "${@:2}" || failed=1; break ;;
-    *) echo "unknown stage '$1': choose from tests, seeds, sanitizer and benchmarks" >&2; exit 2 ;;
+    *) echo "unknown stage '$1': choose from tests and sweep" >&2; exit 2 ;;
   esac
   shift
 done

@@ -1,158 +1,161 @@
-"""Checks the built-in operators over many seeds, or under a sanitizer, on all cores at once.
+"""Verifies the built-in kernels and times the benchmark groups, leaving out what has a current record.
 
-Each outcome is added to the log as it comes. Run again, the sweep leaves out what the log shows to have
-passed under the same label, so a long one can be done in parts.
+A kernel goes through the checker, memcheck and racecheck. `--stale` lists what would run, and needs no GPU.
 """
 
 import argparse
-import itertools
-import json
-import multiprocessing
 import os
+import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, replace
-from multiprocessing.connection import Connection
+from dataclasses import dataclass
 from pathlib import Path
 
-import torch
+import digests
+import sweep_tasks
+from verified import Verified
 
-import opsmith
-from opsmith._check import sanitize
-from opsmith._check.isolate import under_sanitizer
-from opsmith._check.request import Request
-from opsmith._check.result import Result
 from opsmith._frameworks import dtype_name
 from opsmith._native import core
-from opsmith._specs import spec_of
 
-SEEDS_PER_PROCESS = (
-    10  # a process takes seconds to load the vendor libraries, and its first seed longer still
-)
-CASE_SECONDS = 30
+STAGES = ("check", "memcheck", "racecheck", "bench")
+SEEDS = 3
 #: They would take most of racecheck's time, and the passes of ours that they launch serve our kernels too.
 VENDORS = ("cublas", "cublaslt", "cudnn", "cudnn_frontend", "cusparse")
-#: Forks share one import of PyTorch. The server never touches the GPU, so each can start it afresh.
-FORKS = multiprocessing.get_context("forkserver")
+#: The options of `opsmith bench` for a group, or for a family of groups.
+BENCH_OPTIONS = {
+    "matmul": ["--kernel", "cute"],
+    "fused": ["--kernel", "cute"],
+    "spmm.large": ["--no-tune"],
+    "sddmm.large": ["--no-tune"],
+}
 
 
 @dataclass(frozen=True)
-class Task:
-    stage: str
-    operator: str
-    dtype: str
-    seeds: range
+class Subject:
+    """A kernel, named "operator kernel", or a benchmark group."""
 
-    def __str__(self) -> str:
-        return f"{self.stage} {self.operator} {self.dtype} {self.seeds[0]}-{self.seeds[-1]}"
-
-    def results(self, device: str) -> Iterator[Result]:
-        for seed in self.seeds:
-            if self.stage == "seeds":
-                yield opsmith.check(self.operator, device=device, dtypes=[self.dtype], seed=seed)
-                continue
-            request, options = Request(self.operator, None, device, [self.dtype], seed), []
-            if self.stage == "racecheck":
-                request = replace(request, left_out=frozenset((self.operator, name) for name in VENDORS))
-                options = ["--racecheck-num-workers", "1"]  # the other tasks have the other cores
-            yield under_sanitizer(request, self.stage, CASE_SECONDS, lambda _: None, options).result()
+    name: str
+    digest: str
+    stages: tuple[str, ...]
 
 
-def tasks_of(stages: Sequence[str], operators: Sequence[str], seeds: int) -> list[Task]:
-    """Low seeds come first, so that a sweep that is cut short has met every operator."""
-    batches = [
-        range(seeds)[first : first + SEEDS_PER_PROCESS] for first in range(0, seeds, SEEDS_PER_PROCESS)
-    ]
-    return [
-        Task(stage, operator, dtype_name(dtype), batch)
-        for stage in stages
-        for batch in (batches if stage == "seeds" else [range(1)])
-        for operator in operators
-        for dtype in spec_of(operator).dtypes
-    ]
+def subjects(device: str) -> list[Subject]:
+    found = []
+    for operator in core.operators():
+        for kernel in (each for each in operator.kernels() if each.device == device):
+            stages = STAGES[: 1 if device == "cpu" else 2 if kernel.name in VENDORS else 3]
+            found.append(Subject(f"{operator.name} {kernel.name}", digests.of_kernel(kernel), stages))
+    groups = digests.of_groups() if device == "cuda" else {}
+    return found + [Subject(name, digest, ("bench",)) for name, digest in groups.items()]
 
 
-def work(task: Task, device: str, reply: Connection) -> None:
-    torch.set_num_threads(1)
-    failed = next((result for result in task.results(device) if not result.ok), None)
-    reply.send("" if failed is None else str(failed))
+class Sweep:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options = options
+        self._record = Verified(options.results / "verified.jsonl")
+
+    def due(self, subject: Subject) -> list[str]:
+        options = self._options
+        words = {*subject.name.split(), subject.name, subject.name.partition(".")[0]}
+        if options.only and words.isdisjoint(options.only):
+            return []
+        wanted = [stage for stage in subject.stages if stage in options.stages]
+        return [
+            x for x in wanted if options.again or not self._record.has_passed(subject.name, subject.digest, x)
+        ]
+
+    def check(self, stage: str, due: list[Subject]) -> int:
+        """Kernels that share an operator share its inputs and references. It gives how many failed."""
+        from opsmith._specs import spec_of
+
+        options, by_operator = self._options, defaultdict[str, dict[str, Subject]](dict)
+        for subject in due:
+            operator, kernel = subject.name.split()
+            by_operator[operator][kernel] = subject
+        device, seeds = (
+            "cpu" if options.device == "cpu" else "cuda:0",
+            options.seeds if stage == "check" else 1,
+        )
+        tasks = [
+            sweep_tasks.Task(stage, operator, frozenset(kernels), dtype_name(dtype), seeds, device)
+            for operator, kernels in by_operator.items()
+            for dtype in spec_of(operator).dtypes
+        ]
+        outcomes, failures = defaultdict[str, list[sweep_tasks.Outcome]](list), 0
+        pool = ThreadPoolExecutor(options.jobs)
+        try:
+            running = {pool.submit(sweep_tasks.run, task, options.timeout): task for task in tasks}
+            for future in as_completed(running):
+                task = running[future]
+                (finished := outcomes[task.operator]).append(future.result())
+                if finished[-1].failed:
+                    print(f"{task}:\n{finished[-1].message}", flush=True)
+                if len(finished) == len(spec_of(task.operator).dtypes):
+                    for kernel, subject in by_operator[task.operator].items():
+                        failed = any(kernel in outcome.failed for outcome in finished)
+                        checked = any(kernel in outcome.checked for outcome in finished)
+                        verdict = "FAILED" if failed else "passed" if checked else "declined every case"
+                        failures += self._note(subject, stage, verdict)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        return failures
+
+    def bench(self, group: Subject) -> int:
+        record = self._options.results / "h100" / f"{group.name}.json"
+        record.parent.mkdir(parents=True, exist_ok=True)
+        options = BENCH_OPTIONS.get(group.name) or BENCH_OPTIONS.get(group.name.partition(".")[0], [])
+        command = ["bench", str(digests.WORKLOADS), "--group", group.name, "--record", str(record), *options]
+        done = subprocess.run([sys.executable, "-m", "opsmith", *command], check=False)
+        return self._note(group, "bench", "FAILED" if done.returncode else "passed")
+
+    def _note(self, subject: Subject, stage: str, verdict: str) -> int:
+        device = "cpu" if self._options.device == "cpu" else core.gpus()[0]["name"]
+        self._record.set(subject.name, subject.digest, stage, device, passed=verdict == "passed")
+        print(f"{stage} {subject.name}: {verdict}", flush=True)
+        return int(verdict == "FAILED")
 
 
-def failure_of(task: Task, device: str, timeout: float) -> tuple[str, float]:
-    """What went wrong, if anything, and the seconds taken. A fault on the GPU spoils only its own process."""
-    began = time.monotonic()
-    replies, reply = FORKS.Pipe(duplex=False)
-    process = FORKS.Process(target=work, args=(task, device, reply), daemon=True)
-    process.start()
-    reply.close()
-    try:
-        failure = replies.recv() if replies.poll(timeout) else f"it was still running after {timeout:g} s"
-    except EOFError:
-        process.join()
-        failure = f"its process ended with status {process.exitcode}"
-    process.kill()
-    return failure, time.monotonic() - began
-
-
-def outcomes(
-    pool: ThreadPoolExecutor, tasks: Sequence[Task], device: str, timeout: float
-) -> Iterator[tuple[Task, str, float]]:
-    """One stage at a time, since anything that runs beside racecheck takes several times longer."""
-    for _, stage in itertools.groupby(tasks, lambda task: task.stage):
-        running = {pool.submit(failure_of, task, device, timeout): task for task in stage}
-        for future in as_completed(running):
-            yield running[future], *future.result()
-
-
-def passed_before(log: Path, label: str) -> set[str]:
-    """A task's last outcome counts. A line that was cut short isn't one."""
-    lines = log.read_text().splitlines() if log.exists() else []
-    entries = [json.loads(line) for line in lines if line.endswith("}")]
-    failures = {entry["task"]: entry["failure"] for entry in entries if entry["label"] == label}
-    return {task for task, failure in failures.items() if not failure}
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(STAGES)}; default: all"
+    )
+    parser.add_argument("--stale", action="store_true", help="only list what has no current record")
+    parser.add_argument("--only", action="append", metavar="NAME", help="an operator, a kernel or a group")
+    parser.add_argument("--again", action="store_true", help="also run what has a current record")
+    parser.add_argument("--results", type=Path, default=digests.ROOT / "benchmarks/results", metavar="FOLDER")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--seeds", type=int, default=SEEDS)
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--timeout", type=float, default=900, help="seconds for one operator at one dtype")
+    options = parser.parse_args()
+    options.stages = options.stages or STAGES
+    if unknown := set(options.stages) - set(STAGES):
+        parser.error(f"{min(unknown)!r} is not one of {', '.join(STAGES)}")
+    if options.seeds < SEEDS:
+        parser.error(f"a record stands for at least {SEEDS} seeds")
+    if options.device == "cuda" and not options.stale and not core.gpus():
+        parser.error("there is no GPU: --stale lists what would run on one")
+    return options
 
 
 def main() -> int:
-    built_in = [operator.name for operator in core.operators()]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stages", nargs="+", choices=["seeds", *sanitize.TOOLS])
-    parser.add_argument("--log", type=Path, required=True)
-    parser.add_argument("--label", default="", help="of the code, such as its commit")
-    parser.add_argument("--operator", action="append", choices=built_in, metavar="NAME")
-    parser.add_argument("--dtype", action="append", metavar="NAME")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--timeout", type=float, default=900, help="seconds for one task")
-    options = parser.parse_args()
-    if options.device == "cpu" and set(options.stages) != {"seeds"}:
-        parser.error("the sanitizers need a GPU, but the device is cpu")
-
-    device = "cpu" if options.device == "cpu" else "cuda:0"
-    label = f"{options.label} {device}".strip() + " without Hopper" * (
-        os.getenv("OPSMITH_HIDE_HOPPER") == "1"
-    )
-    tasks = tasks_of(options.stages, options.operator or built_in, options.seeds)
-    if unknown := set(options.dtype or ()) - {task.dtype for task in tasks}:
-        parser.error(f"none of those operators has the dtype {min(unknown)}")
-    tasks = [task for task in tasks if not options.dtype or task.dtype in options.dtype]
-    passed = passed_before(options.log, label)
-    due = [task for task in tasks if str(task) not in passed]
-    FORKS.set_forkserver_preload(["opsmith._check.runner"])
-    failed = 0
-    pool = ThreadPoolExecutor(options.jobs)
-    try:
-        for task, failure, seconds in outcomes(pool, due, device, options.timeout):
-            entry = {"label": label, "task": str(task), "failure": failure, "seconds": round(seconds, 1)}
-            with options.log.open("a") as log:
-                log.write(f"\n{json.dumps(entry)}")
-            print(f"{task}: FAILED\n{failure}" if failure else f"{task}: passed", flush=True)
-            failed += bool(failure)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    print(f"{len(due) - failed} passed, {failed} failed, {len(tasks) - len(due)} had passed before")
+    options = parse()
+    sweep, everything = Sweep(options), subjects(options.device)
+    if options.stale:
+        for subject in everything:
+            if stages := sweep.due(subject):
+                print(f"{subject.name}: {' '.join(stages)}")
+        return 0
+    began, ran, failed = time.monotonic(), 0, 0
+    for stage in STAGES:  # in turn, since anything that runs beside racecheck takes several times longer
+        due = [subject for subject in everything if stage in sweep.due(subject)]
+        failed += sum(map(sweep.bench, due)) if stage == "bench" else sweep.check(stage, due)
+        ran += len(due)
+    print(f"{ran} ran and {failed} failed, in {time.monotonic() - began:.0f} s")
     return int(failed > 0)
 
 

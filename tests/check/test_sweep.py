@@ -1,52 +1,83 @@
-"""scripts/sweep.py, on the CPU kernels."""
+"""scripts/sweep.py, on the CPU kernels, and the digests that decide what it runs."""
 
+import importlib
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-SCRIPT = Path(__file__).parents[2] / "scripts/sweep.py"
+import pytest
+
+from opsmith._native import core
+
+ROOT = Path(__file__).parents[2]
 
 
-def sweep(log, *options):
-    command = [
-        sys.executable,
-        SCRIPT,
-        "seeds",
-        "--device",
-        "cpu",
-        "--operator",
-        "quantize_rows",
-        "--seeds",
-        "2",
-    ]
-    done = subprocess.run([*command, "--log", log, *options], capture_output=True, text=True, check=False)
-    return done.returncode, done.stdout
+def sweep(results, *options):
+    command = [sys.executable, ROOT / "scripts/sweep.py", "--results", results, *options]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    return done.returncode, done.stdout.splitlines()
 
 
-def test_a_sweep_repeats_only_what_has_not_passed_under_its_label(tmp_path):
-    log = tmp_path / "sweep.jsonl"
-    earlier = [
-        {"label": "new cpu", "task": "seeds quantize_rows bfloat16 0-1", "failure": ""},
-        {"label": "new cpu", "task": "seeds quantize_rows float16 0-1", "failure": "wrong"},
-        {"label": "old cpu", "task": "seeds quantize_rows float32 0-1", "failure": ""},
-    ]
-    log.write_text("\n".join([*map(json.dumps, earlier), '{"label": "new']))
+def test_a_sweep_runs_only_what_has_no_current_entry(tmp_path):
+    narrow, record = ("--device", "cpu", "--only", "quantize_rows"), tmp_path / "verified.jsonl"
+    status, output = sweep(tmp_path, *narrow)
+    assert (status, output[0]) == (0, "check quantize_rows cpu: passed")
+    assert sweep(tmp_path, *narrow)[1][0].startswith("0 ran")
 
-    status, output = sweep(log, "--label", "new")
-
-    assert (status, output.splitlines()[-1]) == (0, "2 passed, 0 failed, 1 had passed before")
-    added = [json.loads(line) for line in log.read_text().splitlines()[4:]]
-    assert sorted(entry["task"].split()[2] for entry in added) == ["float16", "float32"]
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"digest": "older"}))
+    assert sweep(tmp_path, *narrow, "--stale") == (0, ["quantize_rows cpu: check"])
 
 
-def test_a_task_that_stalls_fails(tmp_path):
-    status, output = sweep(tmp_path / "sweep.jsonl", "--timeout", "0")
-    assert status == 1
-    assert output.count("FAILED\nit was still running after 0 s") == 3
+def test_a_task_that_stalls_fails_and_is_not_recorded_as_passed(tmp_path):
+    status, output = sweep(tmp_path, "--device", "cpu", "--only", "quantize_rows", "--timeout", "0")
+    assert (status, output.count("it was still running after 0 s")) == (1, 3)
+    assert json.loads((tmp_path / "verified.jsonl").read_text())["passed"] == []
 
 
-def test_a_sweep_may_be_narrowed_to_a_dtype(tmp_path):
-    status, output = sweep(tmp_path / "log", "--dtype", "float32")
-    assert (status, output.splitlines()[:-1]) == (0, ["seeds quantize_rows float32 0-1: passed"])
-    assert sweep(tmp_path / "log", "--dtype", "int8")[0] == 2
+@pytest.fixture(scope="module")
+def built():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT / "scripts")
+        digests = importlib.import_module("digests")
+    return digests, {path.relative_to(ROOT): code for path, code in digests.machine_code().items()}
+
+
+@pytest.fixture
+def changed_by(built, tmp_path, monkeypatch):
+    """Gives the kernels and groups whose digests differ after a change to one file of a copy of the tree."""
+    digests, machine_code = built
+    shutil.copytree(ROOT / "ops", tmp_path / "ops")
+    code = {tmp_path / path: digest for path, digest in machine_code.items()}
+    monkeypatch.setattr(digests, "ROOT", tmp_path)
+    monkeypatch.setattr(digests, "machine_code", lambda: code)
+
+    def everything():
+        digests._source.cache_clear()
+        kernels = (k for k in core.find_operator("sparse_linear").kernels() if not k.source)
+        return {kernel.name: digests.of_kernel(kernel) for kernel in kernels} | digests.of_groups()
+
+    def change(file, text=None):
+        before, path = everything(), tmp_path / file
+        if text is None:
+            code[path] += "recompiled"
+        else:
+            path.write_text(path.read_text() + text)
+        return {name for name, digest in everything().items() if digest != before[name]}
+
+    return change
+
+
+PRUNED_GROUPS = {"pruned.block", "pruned.mixed", "pruned.two_four", "pruned.unstructured"}
+
+
+def test_a_change_makes_stale_just_what_it_may_affect(changed_by):
+    assert changed_by("ops/pruned/kernels/blocks.cu") == {"cute.blocks", *PRUNED_GROUPS}
+    assert changed_by("ops/pruned/kernels/blocks.cu", "// A comment.\n") == set()
+    bundled = {"cute.hopper_blocks", "cute.hopper_columns", *PRUNED_GROUPS}
+    assert changed_by("ops/pruned/bundle_gemm.cuh", "int more;\n") == bundled
+    assert {"cute.blocks", "cuda.fine"} < changed_by("ops/pruned/cases.py", "more = 1\n")
+    through_children = changed_by("ops/matmul/kernels/cute_hopper.cu")
+    assert {"matmul.large", "conv.dense", "pruned.block"} < through_children
+    assert through_children.isdisjoint({"spmm.small", "cute.blocks"})

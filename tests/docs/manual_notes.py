@@ -56,7 +56,7 @@ import gzip, scipy.io, scipy.sparse
 with gzip.open("cora.mtx.gz", "wb") as file:
     scipy.io.mmwrite(file, scipy.sparse.random_array((40, 40), density=0.1, rng=0))
 """
-WHOLE_WORKLOAD = {"workloads.toml": "it takes minutes on a GPU, where scripts/run_bundle.sh runs that file"}
+WHOLE_WORKLOAD = {"workloads.toml": "it takes minutes on a GPU, where scripts/sweep.py runs that file"}
 
 NOTES = {
     "README": Notes(on_cpu=ON_CPU | SMALL | {"3072": "24"}),

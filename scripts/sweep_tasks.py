@@ -1,0 +1,82 @@
+"""Checking one operator's kernels at one dtype, in a process of its own."""
+
+import multiprocessing
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from opsmith._check.request import Ledger, Request
+from opsmith._check.result import Result
+from opsmith._operators import kernels
+
+_CASE_SECONDS = 30
+#: Forks share one import of PyTorch. The server never touches the GPU, so each can start it afresh.
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["opsmith._check.runner"])
+
+
+@dataclass(frozen=True)
+class Task:
+    stage: str  #: "check", or one of compute-sanitizer's tools
+    operator: str
+    kernels: frozenset[str]
+    dtype: str
+    seeds: int
+    device: str
+
+    def __str__(self) -> str:
+        return f"{self.stage} {self.operator} {self.dtype}"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    checked: frozenset[str]  #: the kernels that took at least one case
+    failed: frozenset[str]
+    message: str = ""
+
+
+def run(task: Task, timeout: float) -> Outcome:
+    """A fault on the GPU spoils only the task's own process."""
+    replies, reply = _FORKS.Pipe(duplex=False)
+    process = _FORKS.Process(target=_work, args=(task, reply), daemon=True)
+    process.start()
+    reply.close()
+    try:
+        if replies.poll(timeout):
+            outcome: Outcome = replies.recv()
+            return outcome
+        return Outcome(frozenset(), task.kernels, f"it was still running after {timeout:g} s")
+    except EOFError:
+        process.join()
+        return Outcome(frozenset(), task.kernels, f"its process ended with status {process.exitcode}")
+    finally:
+        process.kill()
+
+
+def _work(task: Task, reply: Connection) -> None:
+    import torch
+
+    torch.set_num_threads(1)
+    results = list(_results(task))
+    # A kernel needn't take every dtype. The sweep sees to it that it takes one.
+    failures = [each for result in results for each in result.failures if each.kind != "nothing-checked"]
+    blamed = {failure.kernel.partition(":")[0] for failure in failures}
+    checked = frozenset(each.kernel for result in results for each in result.summaries if each.telling)
+    failed = task.kernels if "" in blamed else frozenset(blamed)
+    reply.send(Outcome(checked, failed, "\n\n".join(map(str, failures))))
+
+
+def _results(task: Task) -> Iterator[Result]:
+    from opsmith._check import runner
+    from opsmith._check.isolate import under_sanitizer
+
+    others = frozenset((task.operator, name) for name in kernels(task.operator) if name not in task.kernels)
+    for seed in range(task.seeds):
+        request = Request(task.operator, None, task.device, [task.dtype], seed, left_out=others)
+        if task.stage == "check":
+            runner.run(request, (ledger := Ledger(request)).record)
+        else:
+            # The other tasks have the other cores.
+            options = ["--racecheck-num-workers", "1"] if task.stage == "racecheck" else []
+            ledger = under_sanitizer(request, task.stage, _CASE_SECONDS, lambda _: None, options)
+        yield ledger.result()
