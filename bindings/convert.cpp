@@ -1,13 +1,34 @@
+#include <cuda_runtime_api.h>
 #include <nanobind/stl/string.h>
 
 #include <charconv>
 
 #include "bindings.h"
+#include "opsmith/context.h"
 #include "opsmith/error.h"
 
 namespace opsmith::python {
+namespace {
+
+Device current_gpu() {
+  int index = 0;
+  if (gpu_count() > 1 &&
+      !nb::try_cast(nb::module_::import_("opsmith._frameworks").attr("torch_device_index")(), index))
+    OPSMITH_CUDA(cudaGetDevice(&index));
+  return Device::cuda(index);
+}
+
+}  // namespace
 
 const char* python_type(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+
+std::shared_ptr<void> to_shared(nb::handle object) {
+  return {object.inc_ref().ptr(), [](PyObject* held) {
+            if (!nb::is_alive()) return;
+            const nb::gil_scoped_acquire locked;
+            Py_DECREF(held);
+          }};
+}
 
 nb::tuple to_tuple(const Dims& dims) {
   auto tuple = nb::steal<nb::tuple>(PyTuple_New(dims.size()));
@@ -43,7 +64,7 @@ DType to_dtype(nb::handle object, const char* what) {
 Device to_device(nb::handle object) {
   const std::string name = nb::str(object).c_str();
   if (name == "cpu") return Device::cpu();
-  if (name == "cuda") return Device::cuda();
+  if (name == "cuda") return current_gpu();
   int index = -1;
   const char* end = name.data() + name.size();
   const bool parsed = name.starts_with("cuda:") && std::from_chars(name.data() + 5, end, index).ptr == end;

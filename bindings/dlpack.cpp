@@ -41,18 +41,8 @@ Managed* unconsumed(PyObject* capsule) {
   return static_cast<Managed*>(PyCapsule_GetPointer(capsule, kCapsuleName<Managed>));
 }
 
-/// The consumer may have queued work on any stream, while our pool frees in the order of ours alone.
-void wait_for_consumer(Device device) noexcept {
-  if (!device.is_cuda()) return;
-  try {
-    const DeviceGuard guard(device);
-    OPSMITH_CUDA(cudaDeviceSynchronize());
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a deleter has no one to tell
-  }
-}
-
 template <class Managed>
-nb::object make_capsule(const Tensor& tensor) {
+nb::object make_capsule(const Tensor& tensor, bool copied) {
   struct Export {
     Managed managed{};
     Tensor tensor;
@@ -61,7 +51,8 @@ nb::object make_capsule(const Tensor& tensor) {
   Managed& managed = exported->managed;
   if constexpr (std::is_same_v<Managed, DLManagedTensorVersioned>) {
     managed.version = {DLPACK_MAJOR_VERSION, 1};
-    managed.flags = tensor.read_only ? DLPACK_FLAG_BITMASK_READ_ONLY : 0;
+    managed.flags =
+        (tensor.read_only ? DLPACK_FLAG_BITMASK_READ_ONLY : 0) | (copied ? DLPACK_FLAG_BITMASK_IS_COPIED : 0);
   }
   managed.dl_tensor = {.data = tensor.data,
                        .device = dlpack_device(tensor.device),
@@ -73,20 +64,30 @@ nb::object make_capsule(const Tensor& tensor) {
   managed.manager_ctx = exported;
   managed.deleter = [](Managed* self) {
     const std::unique_ptr<Export> owned(static_cast<Export*>(self->manager_ctx));
-    wait_for_consumer(owned->tensor.device);
+    // The consumer may have queued work on any stream, while the memory is freed in the order of one.
+    release_on(owned->tensor.device, [&] { wait_for_device(owned->tensor.device); });
   };
   return nb::steal(PyCapsule_New(&managed, kCapsuleName<Managed>, [](PyObject* capsule) {
     if (Managed* unused = unconsumed<Managed>(capsule)) unused->deleter(unused);
   }));
 }
 
-nb::object call_dlpack(nb::handle array, nb::handle stream) {
+/// Asks for the array's own memory, and settles for a copy if the producer can't give that.
+nb::object call_dlpack(nb::handle array, nb::handle stream, bool& copied) {
+  const nb::object method = array.attr("__dlpack__");
+  const nb::tuple version = nb::make_tuple(DLPACK_MAJOR_VERSION, 1);
   try {
-    return array.attr("__dlpack__")("stream"_a = stream,
-                                    "max_version"_a = nb::make_tuple(DLPACK_MAJOR_VERSION, 1));
+    return method("stream"_a = stream, "max_version"_a = version, "copy"_a = false);
+  } catch (nb::python_error& error) {
+    // The standard has named both of these for a copy that can't be avoided.
+    copied = error.matches(PyExc_BufferError) || error.matches(PyExc_ValueError);
+    if (!copied && !error.matches(PyExc_TypeError)) throw;
+  }
+  try {
+    return method("stream"_a = stream, "max_version"_a = version);
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
-    return array.attr("__dlpack__")("stream"_a = stream);  // a producer from before DLPack 1.0
+    return method("stream"_a = stream);  // a producer from before DLPack 1.0
   }
 }
 
@@ -121,16 +122,18 @@ Device producer_device(nb::handle array) {
 
 Imported import_array(nb::handle array, nb::handle stream) {
   // The capsule is never marked as consumed, so its own destructor releases the array.
-  nb::object capsule = call_dlpack(array, stream);
+  bool copied = false;
+  nb::object capsule = call_dlpack(array, stream, copied);
   if (const auto* managed = unconsumed<DLManagedTensorVersioned>(capsule.ptr())) {
     expect<WrongType>(managed->version.major == DLPACK_MAJOR_VERSION, "uses DLPack version ",
                       managed->version.major, ", not ", DLPACK_MAJOR_VERSION);
     return {view_of(managed->dl_tensor), std::move(capsule),
-            (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0};
+            (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0,
+            copied || (managed->flags & DLPACK_FLAG_BITMASK_IS_COPIED) != 0};
   }
   const auto* legacy = unconsumed<DLManagedTensor>(capsule.ptr());
   expect<WrongType>(legacy != nullptr, "has a __dlpack__ method that returns no DLPack capsule");
-  return {view_of(legacy->dl_tensor), std::move(capsule)};
+  return {.view = view_of(legacy->dl_tensor), .capsule = std::move(capsule), .copied = copied};
 }
 
 nb::object stream_argument(Device device, Stream stream) {
@@ -138,8 +141,9 @@ nb::object stream_argument(Device device, Stream stream) {
   return nb::int_(reinterpret_cast<intptr_t>(stream ? stream : cudaStreamLegacy));
 }
 
-nb::object export_tensor(const Tensor& tensor, bool versioned) {
-  return versioned ? make_capsule<DLManagedTensorVersioned>(tensor) : make_capsule<DLManagedTensor>(tensor);
+nb::object export_tensor(const Tensor& tensor, bool versioned, bool copied) {
+  return versioned ? make_capsule<DLManagedTensorVersioned>(tensor, copied)
+                   : make_capsule<DLManagedTensor>(tensor, copied);
 }
 
 }  // namespace opsmith::python

@@ -15,6 +15,7 @@ struct Imported {
   TensorView view;
   nb::object capsule;  ///< keeps the memory alive
   bool read_only = false;
+  bool copied = false;  ///< the producer couldn't share the array's own memory
 };
 /// Where a producer's array lives, by `__dlpack_device__`.
 Device producer_device(nb::handle array);
@@ -24,7 +25,7 @@ Imported import_array(nb::handle array, nb::handle stream);
 nb::object stream_argument(Device device, Stream stream);
 
 DLDevice dlpack_device(Device device);
-/// A capsule that shares the tensor's memory.
-nb::object export_tensor(const Tensor& tensor, bool versioned);
+/// A capsule that shares the tensor's memory. `copied` says that the tensor was made for this export.
+nb::object export_tensor(const Tensor& tensor, bool versioned, bool copied);
 
 }  // namespace opsmith::python

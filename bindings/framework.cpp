@@ -3,7 +3,7 @@
 #include <unordered_map>
 
 #include "cuda/device.h"
-#include "opsmith/error.h"
+#include "torch_storage.h"
 
 namespace opsmith::python {
 namespace {
@@ -19,15 +19,23 @@ const DLPackExchangeAPI* exchange_api(nb::handle type) {
 
 nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 
+void expect_storage(nb::handle tensor, const DLTensor& view) {
+  const int64_t missing = bytes_past_storage(tensor, view);
+  expect(missing == 0, "ends ", missing, " bytes past its storage, which has been freed or shrunk");
+}
+
 }  // namespace
 
 Framework::Framework(nb::handle type) : type_(nb::borrow(type)), is_own_(type.is(nb::type<Tensor>())) {
   const nb::object adapter = nb::module_::import_("opsmith._frameworks").attr("adapter_for")(type);
   writable_ = is_true(adapter.attr("writable"));
+  has_graph_pools_ = is_true(adapter.attr("has_graph_pools"));
   resolve_ = adapter.attr("resolve");
+  current_device_ = adapter.attr("current_device");
   current_stream_ = adapter.attr("current_stream");
   empty_on_cpu_ = adapter.attr("empty_on_cpu");
   empty_on_gpu_ = adapter.attr("empty_on_gpu");
+  empty_on_other_gpu_ = adapter.attr("empty_on_other_gpu");
   dtype_ = adapter.attr("dtype");
   adopt_ = adapter.attr("adopt");
   mark_written_ = adapter.attr("mark_written");
@@ -72,7 +80,9 @@ Imported Framework::view_torch(nb::handle array, bool will_write, Gradients grad
   // The exchange API ignores gradients and the lazy negative and conjugate bits.
   static const nb::handle requires_grad = interned("requires_grad");
   static const nb::handle is_conj = interned("is_conj");
-  Imported imported{view_of(exchange(array))};
+  const DLTensor tensor = exchange(array);
+  expect_storage(array, tensor);
+  Imported imported{view_of(tensor)};
   if ((gradients == Gradients::refuse && is_true(array.attr(requires_grad))) ||
       is_true(call_quickly(is_neg_, array)) ||
       (is_complex(imported.view.dtype) && is_true(array.attr(is_conj)()))) {
@@ -82,8 +92,7 @@ Imported Framework::view_torch(nb::handle array, bool will_write, Gradients grad
   return imported;
 }
 
-Imported Framework::view(nb::handle array, const Context* context, bool will_write,
-                         Gradients gradients) const {
+Imported Framework::view(nb::handle array, bool will_write, Gradients gradients) const {
   expect<WrongType>(writable_ || !will_write, "is an immutable ", python_type(array),
                     ", so it can't be written");
   const auto import = [&]() -> Imported {
@@ -94,15 +103,11 @@ Imported Framework::view(nb::handle array, const Context* context, bool will_wri
     if (!resolve_.is_none()) return view_torch(array, will_write, gradients);
     const Device device = producer_device(array);
     if (device.is_cuda() && orders_memory()) return import_array(array, nb::int_(-1));
-    return import_array(
-        array,
-        stream_argument(device, context && context->device == device ? context->stream : stream(device)));
+    return import_array(array, stream_argument(device, stream(device)));
   };
   Imported imported = import();
   expect(!imported.read_only || !will_write, "is read-only");
-  if (context && context->device == imported.view.device && (is_own_ || orders_memory())) {
-    order_streams(context->device, stream(context->device), context->stream);
-  }
+  expect(!imported.copied || !will_write, "is exported only as a copy, so it can't be written");
   return imported;
 }
 
@@ -113,7 +118,7 @@ bool Framework::peek(nb::handle array, DLTensor& tensor) const {
     return false;
   }
   return tensor.data && tensor.strides && tensor.dtype.code != kDLComplex &&
-         !is_true(call_quickly(is_neg_, array));
+         bytes_past_storage(array, tensor) == 0 && !is_true(call_quickly(is_neg_, array));
 }
 
 Stream Framework::stream(Device device) const {
@@ -131,20 +136,33 @@ nb::handle Framework::dtype(DType dtype) const {
 }
 
 Framework::Order Framework::order(const Layout& layout) const {
-  return {layout.device.is_cuda() ? empty_on_gpu_ : empty_on_cpu_,
+  return {layout.device,
           nb::make_tuple(to_tuple(layout.shape), to_tuple(layout.strides), dtype(layout.dtype))};
 }
 
+nb::object Framework::create(const Order& order) const {
+  const auto call = [&](nb::handle empty) {
+    return checked(PyObject_Call(empty.ptr(), order.arguments.ptr(), nullptr));
+  };
+  if (!order.device.is_cuda()) return call(empty_on_cpu_);
+  if (current_device_.is_none()) {
+    const OutsideCapture outside(order.device);
+    return call(empty_on_gpu_);
+  }
+  if (gpu_count() == 1 || nb::cast<int>(call_quickly(current_device_)) == order.device.index)
+    return call(empty_on_gpu_);
+  return empty_on_other_gpu_(order.device.index, *order.arguments);
+}
+
 nb::object Framework::make(const Order& order, void*& address) const {
-  nb::object array = checked(PyObject_Call(order.empty.ptr(), order.arguments.ptr(), nullptr));
+  nb::object array = create(order);
   address = exchange(array).data;
   return array;
 }
 
 nb::object Framework::allocate(const Layout& layout, TensorView& view, nb::handle empty) const {
   const bool cuda = layout.device.is_cuda();
-  const nb::handle own_empty = cuda ? empty_on_gpu_ : empty_on_cpu_;
-  if (!empty && own_empty.is_none()) {
+  if (!empty && (cuda ? empty_on_gpu_ : empty_on_cpu_).is_none()) {
     const Tensor tensor = Tensor::empty(layout);
     view = tensor;
     return nb::cast(tensor);
@@ -155,10 +173,10 @@ nb::object Framework::allocate(const Layout& layout, TensorView& view, nb::handl
     view = {layout, address};
     return array;
   }
-  const nb::tuple shape = to_tuple(layout.shape), strides = to_tuple(layout.strides);
-  nb::object array = empty ? empty(shape, strides, name_of(layout.dtype), cuda)
-                           : own_empty(shape, strides, dtype(layout.dtype));
-  view = this->view(array, nullptr, true).view;
+  nb::object array =
+      empty ? empty(to_tuple(layout.shape), to_tuple(layout.strides), name_of(layout.dtype), cuda)
+            : create(order(layout));
+  view = this->view(array, true).view;
   expect<Error>(view.device == layout.device && view.alignment == kMaxAlignment, "an allocator returned ",
                 static_cast<const Layout&>(view), " on ", view.device, " for ", layout, " on ",
                 layout.device);
@@ -167,6 +185,23 @@ nb::object Framework::allocate(const Layout& layout, TensorView& view, nb::handl
 
 void Framework::mark_written(nb::handle array) const {
   if (!mark_written_.is_none()) mark_written_(array);
+}
+
+std::vector<Stream> current_streams(Device device) {
+  std::vector<Stream> streams;
+  if (!device.is_cuda()) return streams;
+  static const nb::handle ask =
+      nb::object(nb::module_::import_("opsmith._frameworks").attr("current_streams")).release();
+  for (const nb::handle stream : ask(device.index))
+    streams.push_back(reinterpret_cast<Stream>(nb::cast<intptr_t>(stream)));
+  return streams;
+}
+
+Stream capturing_stream(Device device) {
+  for (const Stream stream : current_streams(device)) {
+    if (Context{.device = device, .stream = stream}.capturing()) return stream;
+  }
+  return nullptr;
 }
 
 }  // namespace opsmith::python

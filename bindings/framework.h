@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "dlpack.h"
 #include "quick_calls.h"
 
@@ -18,9 +20,8 @@ class Framework {
   /// The framework of opsmith.Tensor.
   static const Framework& own();
 
-  /// Views an array so that work on the context's stream, or by default on `stream()`, may use it.
-  Imported view(nb::handle array, const Context* context, bool will_write,
-                Gradients gradients = Gradients::refuse) const;
+  /// Views an array so that work on `stream()` may use it.
+  Imported view(nb::handle array, bool will_write, Gradients gradients = Gradients::refuse) const;
   /// The quickest look at an array. False unless it is PyTorch's, real, and has its values in memory as they
   /// are.
   bool peek(nb::handle array, DLTensor& tensor) const;
@@ -28,6 +29,8 @@ class Framework {
   Stream stream(Device device) const;
   /// Whether its arrays' memory is reused only in the order of that stream.
   bool orders_memory() const { return !current_stream_.is_none(); }
+  /// Whether its allocator keeps for a graph what is allocated while that stream is captured.
+  bool has_graph_pools() const { return has_graph_pools_; }
   bool writable() const { return writable_; }
   bool is_own() const { return is_own_; }
 
@@ -35,7 +38,7 @@ class Framework {
   nb::object allocate(const Layout& layout, TensorView& view, nb::handle empty) const;
   /// The same in two steps, for a framework whose arrays `peek` takes.
   struct Order {
-    nb::handle empty;
+    Device device;
     nb::tuple arguments;
   };
   Order order(const Layout& layout) const;
@@ -54,17 +57,24 @@ class Framework {
  private:
   explicit Framework(nb::handle type);
   Imported view_torch(nb::handle array, bool will_write, Gradients gradients) const;
+  nb::object create(const Order& order) const;
   nb::handle dtype(DType dtype) const;
   DLTensor exchange(nb::handle array) const;
 
   nb::object type_;
   bool is_own_;
   bool writable_ = true;
+  bool has_graph_pools_ = false;
   const DLPackExchangeAPI* exchange_ = nullptr;  ///< PyTorch's, which is far quicker than `__dlpack__`
   nb::object resolve_, current_stream_, empty_on_cpu_, empty_on_gpu_, dtype_, adopt_;
-  nb::object is_neg_;
+  nb::object current_device_, empty_on_other_gpu_, is_neg_;
   nb::object mark_written_, deterministic_, allows_tf32_;
   mutable nb::object dtypes_[kDTypeCount];  ///< guarded by the GIL
 };
+
+/// The current streams of the frameworks that are in use.
+std::vector<Stream> current_streams(Device device);
+/// The one of those that is being captured, or null.
+Stream capturing_stream(Device device);
 
 }  // namespace opsmith::python

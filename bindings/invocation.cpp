@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "cuda/device.h"
+#include "cuda/graph.h"
 
 namespace opsmith::python {
 namespace {
@@ -123,6 +123,7 @@ void Invocation::unpack_prepared() {
     if (op.parameter(i).kind != Kind::prepared || !given(whole) || nb::isinstance<SharedPrepared>(whole))
       continue;
     const char* name = op.parameter(i).name;
+    unpacked_.push_back(nb::borrow(whole));
     arguments_[i] = unpacked_.emplace_back(nb::getattr(whole, "_prepared", nb::none()));
     expect<WrongType>(given(arguments_[i]), op.name(), ": ", name, " has type ", python_type(whole),
                       ", but must be a prepared argument, such as opsmith.sparse.matrix() makes");
@@ -175,27 +176,26 @@ std::shared_ptr<const Decision> Invocation::decide() const {
 nb::object Invocation::run(nb::handle empty) {
   const Operator& op = call_.op();
   const Framework& framework = operands_.framework();
-  const DeviceGuard guard(context().device);  // frameworks allocate on the current device
   const std::shared_ptr<const Decision> decision = decide();
 
   TensorView view;
   nb::object made[kMaxParameters];
   for (int i = 0; i < op.parameter_count(); ++i) {
     if (op.parameter(i).kind != Kind::output || given(arguments_[i])) continue;
-    made[i] = framework.allocate(decision->problem.at(i).tensor, view, empty);
+    made[i] = operands_.allocate(decision->problem.at(i).tensor, view, empty);
     call_.set(i, view);
   }
   Context running = context();
-  nb::object workspace;
-  if (decision->workspace_bytes > 0) {
-    workspace = framework.allocate({DType::uint8, running.device, {decision->workspace_bytes}}, view, empty);
-    running.workspace = view.data;
-  }
+  if (decision->workspace_bytes > 0)
+    running.workspace = operands_.allocate_workspace(decision->workspace_bytes, empty);
   {
     const nb::gil_scoped_release unlocked;
     decision->run_in_workspace(running, call_);
   }
   operands_.finish();
+  if (!unpacked_.empty() && running.capturing()) {
+    for (const nb::object& object : unpacked_) keep_for_graph(running, to_shared(object));
+  }
 
   nb::object results[kMaxOutputs];
   int count = 0;

@@ -40,7 +40,7 @@ class Invocation {
   Call call_;
   Operands operands_;
   nb::handle arguments_[kMaxParameters + 1];
-  std::vector<nb::object> unpacked_;
+  std::vector<nb::object> unpacked_;  ///< objects such as sparse matrices, and the parts taken from them
   std::string_view selector_;
 };
 

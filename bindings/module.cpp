@@ -1,3 +1,4 @@
+#include "cuda/graph.h"
 #include "operands.h"
 #include "opsmith/error.h"
 
@@ -32,6 +33,16 @@ void bind_errors(nb::module_& module) {
   });
 }
 
+/// Has the main thread release what a destroyed graph kept, even if Opsmith is never called again.
+void schedule_release() {
+  Py_AddPendingCall([](void* /*unused*/) { return release_destroyed_graphs(), 0; }, nullptr);
+}
+
+void shut_down() {
+  on_graph_destroyed(nullptr);
+  release_operands();
+}
+
 }  // namespace
 }  // namespace opsmith::python
 
@@ -48,5 +59,6 @@ NB_MODULE(_core, module) {
   bind_system(module);
   bind_tensor(module);
   bind_tuning(module);
-  nb::module_::import_("atexit").attr("register")(nb::cpp_function(release_operands));
+  opsmith::on_graph_destroyed(schedule_release);
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(shut_down));
 }

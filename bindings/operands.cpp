@@ -4,6 +4,7 @@
 
 #include "cuda/device.h"
 #include "cuda/event.h"
+#include "cuda/graph.h"
 
 namespace opsmith::python {
 namespace {
@@ -23,12 +24,13 @@ std::deque<InFlight>& in_flight() {
 void release_finished(bool wait) {
   auto& queue = in_flight();
   while (!queue.empty()) {
+    // Released after the guard and outside the queue, because that can run Python code that calls us.
+    std::vector<nb::object> arrays;
     const OutsideCapture outside(queue.front().device);
     if (!wait && !queue.front().done.reached()) return;
-    // Taken out first, because releasing an array can run Python code that calls us.
-    const InFlight oldest = std::move(queue.front());
+    if (wait) OPSMITH_CUDA(cudaEventSynchronize(queue.front().done.get()));
+    arrays.swap(queue.front().arrays);
     queue.pop_front();
-    if (wait) OPSMITH_CUDA(cudaEventSynchronize(oldest.done.get()));
   }
 }
 
@@ -37,11 +39,12 @@ std::string first_line(const nb::python_error& error) {
   return message.substr(0, message.find('\n'));
 }
 
-/// Puts the operator's and the argument's names before the errors of `view()`.
-template <class View>
-Imported named(const char* op, const char* name, const View& view) {
+}  // namespace
+
+Imported view_argument(const Framework& owner, nb::handle array, const char* op, const char* name,
+                       bool will_write, Gradients gradients) {
   try {
-    return view();
+    return owner.view(array, will_write, gradients);
   } catch (const WrongType& error) {
     throw WrongType(op, ": ", name, " ", error.what());
   } catch (const InvalidArgument& error) {
@@ -56,49 +59,83 @@ Imported named(const char* op, const char* name, const View& view) {
   }
 }
 
-}  // namespace
-
 TensorView Operands::add(nb::handle array, const char* name, bool will_write, Gradients gradients) {
   const Framework& owner = Framework::of(array, op_, name);
-  const bool in_step = !framework_ || (&owner == framework_ && owner.orders_memory());
-  Imported imported = named(
-      op_, name, [&] { return owner.view(array, in_step ? nullptr : &context_, will_write, gradients); });
-  if (!framework_) {
-    framework_ = &owner;
-    context_ = {.device = imported.view.device, .stream = owner.stream(imported.view.device)};
+  Imported imported = view_argument(owner, array, op_, name, will_write, gradients);
+  if (!framework_) lead(owner, imported.view.device);
+  if (&owner != framework_) join_capture();
+  const Stream stream = &owner == framework_ ? leading_stream_ : owner.stream(context_.device);
+  order_streams(context_.device, stream, context_.stream);
+  if (will_write || imported.capsule || !owner.has_graph_pools() || stream != context_.stream) {
+    operands_.push_back({&owner, array, imported.capsule ? std::move(imported.capsule) : nb::borrow(array),
+                         stream, will_write});
   }
-  if (context_.device.is_cuda() &&
-      !(owner.orders_memory() && (in_step || owner.stream(context_.device) == context_.stream))) {
-    unordered_.push_back(imported.capsule ? imported.capsule : nb::borrow(array));
-  } else if (imported.capsule) {
-    temporaries_.push_back(std::move(imported.capsule));
-  }
-  if (will_write) written_.push_back({&owner, array});
   return imported.view;
 }
 
 void Operands::lead_by_default(Device device) {
-  if (framework_) return;
-  framework_ = &Framework::own();
-  context_ = own_context(device);
+  if (!framework_) lead(Framework::own(), device);
+}
+
+void Operands::lead(const Framework& owner, Device device) {
+  framework_ = &owner;
+  leading_stream_ = owner.stream(device);
+  context_ = {.device = device, .stream = leading_stream_};
+  if (!owner.orders_memory()) join_capture();
+}
+
+void Operands::join_capture() {
+  if (context_.capturing()) return;
+  if (const Stream captured = capturing_stream(context_.device)) {
+    order_streams(context_.device, context_.stream, captured);
+    context_.stream = captured;
+  }
+}
+
+bool Operands::needs_graph_memory() const {
+  return !(framework_->has_graph_pools() && leading_stream_ == context_.stream) && context_.capturing();
+}
+
+nb::object Operands::allocate(const Layout& layout, TensorView& view, nb::handle empty) {
+  nb::object array = framework_->allocate(layout, view, empty);
+  order_streams(context_.device, leading_stream_, context_.stream);
+  if (needs_graph_memory()) keep_for_graph(context_, to_shared(array));
+  return array;
+}
+
+void* Operands::allocate_workspace(int64_t bytes, nb::handle empty) {
+  if (!empty && needs_graph_memory()) return graph_workspace(context_, bytes);
+  TensorView view;
+  workspace_ = allocate({DType::uint8, context_.device, {bytes}}, view, empty);
+  return view.data;
 }
 
 void Operands::finish() {
-  for (const auto& [owner, array] : written_) {
-    owner->mark_written(array);
+  const bool capturing = !operands_.empty() && context_.capturing();
+  std::vector<nb::object> unordered;
+  for (auto& [owner, array, memory, stream, written] : operands_) {
+    if (written) owner->mark_written(array);
+    if (!context_.device.is_cuda()) continue;
     if (owner->is_own() || owner->orders_memory()) {
-      order_streams(context_.device, context_.stream, owner->stream(context_.device));
-    } else {
+      // An input's owner waits too, since it may go on to overwrite the input.
+      order_streams(context_.device, context_.stream, stream);
+    } else if (written && !capturing) {
       synchronize(context_);  // there is no other way to tell this owner when the result is ready
     }
+    if (stream == context_.stream && (capturing ? owner->has_graph_pools() : owner->orders_memory()))
+      continue;
+    if (capturing) {
+      keep_for_graph(context_, to_shared(memory));
+    } else {
+      unordered.push_back(std::move(memory));
+    }
   }
-  if ((unordered_.empty() && in_flight().empty()) || context_.capturing()) return;
   release_finished(false);
-  if (unordered_.empty()) return;
+  if (unordered.empty()) return;
   const DeviceGuard guard(context_.device);
   Event done;
   done.record(context_.stream);
-  in_flight().push_back({context_.device, std::move(done), std::move(unordered_)});
+  in_flight().push_back({context_.device, std::move(done), std::move(unordered)});
 }
 
 void release_operands() { release_finished(true); }

@@ -4,7 +4,6 @@
 #include <bit>
 #include <utility>
 
-#include "cuda/device.h"
 #include "invocation.h"
 #include "opsmith/prepared.h"
 
@@ -162,7 +161,6 @@ nb::object run_repeatably(const Operator& op, const nb::args& args) {
   // Guarded by the GIL. One that is in use is out of its slot, since running it lets other threads in.
   static auto* const recent = new std::unique_ptr<Repeat>[1 << Signature::kSlotBits];
   std::unique_ptr<Repeat>& slot = recent[glance.signature.slot()];
-  const DeviceGuard guard(glance.context.device);
   std::unique_ptr<Repeat> repeat = std::move(slot);
   if (!repeat || repeat->signature != glance.signature)
     repeat = std::make_unique<Repeat>(glance, Invocation(op, args, Gradients::ruled_out), args);

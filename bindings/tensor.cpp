@@ -5,8 +5,9 @@
 #include <algorithm>
 
 #include "cuda/device.h"
+#include "cuda/event.h"
+#include "cuda/graph.h"
 #include "operands.h"
-#include "opsmith/error.h"
 #include "opsmith/random.h"
 
 namespace opsmith::python {
@@ -17,19 +18,21 @@ using namespace nb::literals;
 Tensor from_dlpack(nb::handle array) {
   const Framework& owner = Framework::of(array, "from_dlpack", "array");
   if (owner.is_own()) return nb::cast<Tensor>(array);
-  Operands operands("from_dlpack");
-  const TensorView view = operands.add(array, "array", false);
-  const Context context = own_context(view.device);
-  const Imported imported = owner.view(array, &context, false);
-  const nb::handle keeper = (imported.capsule ? imported.capsule : nb::borrow(array)).inc_ref();
-  std::shared_ptr<void> memory(keeper.ptr(), [](void* object) {
-    if (!nb::is_alive()) return;
-    const nb::gil_scoped_acquire locked;
-    Py_DECREF(static_cast<PyObject*>(object));
-  });
-  Tensor tensor(imported.view, std::move(memory));
-  tensor.read_only = imported.read_only || !owner.writable();
+  const Imported imported = view_argument(owner, array, "from_dlpack", "array", false);
+  const Device device = imported.view.device;
+  order_streams(device, owner.stream(device), own_stream(device));
+  Tensor tensor(imported.view, to_shared(imported.capsule ? nb::handle(imported.capsule) : array));
+  tensor.read_only = imported.read_only || imported.copied || !owner.writable();
   return tensor;
+}
+
+/// A framework's stream may have written the tensor, through a view of it or by replaying a graph.
+Tensor copy_to(const Tensor& tensor, Device target) {
+  expect<Error>(!capturing_stream(tensor.device), "a Tensor on ", tensor.device,
+                " can't be copied during graph capture, since the copy waits for its values");
+  for (const Stream stream : current_streams(tensor.device))
+    order_streams(tensor.device, stream, own_stream(tensor.device));
+  return tensor.to(target);
 }
 
 nb::object to_dlpack(const Tensor& tensor, std::optional<intptr_t> stream,
@@ -39,11 +42,20 @@ nb::object to_dlpack(const Tensor& tensor, std::optional<intptr_t> stream,
   if (dl_device && *dl_device != std::pair<int, int>(here.device_type, here.device_id)) {
     throw nb::buffer_error("a Tensor is exported only on its own device: move it with .to() first");
   }
-  const Tensor exported = copy.value_or(false) ? tensor.to(tensor.device) : tensor;
-  if (stream != -1) {
-    order_streams(tensor.device, own_stream(tensor.device), reinterpret_cast<Stream>(stream.value_or(1)));
+  const bool versioned = max_version && max_version->first >= 1;
+  // A capsule from before DLPack 1.0 can't say that its memory is read-only.
+  const bool may_share = versioned || !tensor.read_only;
+  if (!may_share && copy == false) {
+    throw nb::buffer_error("a read-only Tensor is shared only through DLPack 1.0 or later: pass max_version");
   }
-  return export_tensor(exported, max_version && max_version->first >= 1);
+  const bool copied = copy.value_or(!may_share);
+  const Tensor exported = copied ? copy_to(tensor, tensor.device) : tensor;
+  if (stream != -1) {
+    const Context consumer{.device = tensor.device, .stream = reinterpret_cast<Stream>(stream.value_or(1))};
+    order_streams(tensor.device, own_stream(tensor.device), consumer.stream);
+    if (consumer.capturing()) keep_for_graph(consumer, std::make_shared<Tensor>(exported));
+  }
+  return export_tensor(exported, versioned, copied);
 }
 
 Tensor permuted(const Tensor& tensor, nb::handle order) {
@@ -60,11 +72,20 @@ Tensor permuted(const Tensor& tensor, nb::handle order) {
   return view;
 }
 
-/// Has Opsmith's stream wait for another, or else the other wait for it.
+/// Has Opsmith's stream wait for another, or else the other wait for it. If the other is being captured, so
+/// are the calls between the two.
 void order_own_stream(nb::handle place, intptr_t other, bool after) {
   const Device device = to_device(place);
+  if (!device.is_cuda()) return;
   const Stream streams[] = {own_stream(device), reinterpret_cast<Stream>(other)};
-  order_streams(device, streams[after], streams[!after]);
+  const DeviceGuard guard(device);
+  Event().order(streams[after], streams[!after]);
+}
+
+void keep_for_capture(nb::handle array) {
+  Operands operands("keep_for_capture");
+  operands.add(array, "array", false, Gradients::ruled_out);
+  if (operands.context().capturing()) keep_for_graph(operands.context(), to_shared(array));
 }
 
 void fill_array(nb::handle array, int kind, double first, double second, uint64_t seed) {
@@ -96,8 +117,8 @@ void bind_tensor(nb::module_& module) {
       .def_prop_ro("dtype", [](const Tensor& self) { return name_of(self.dtype); })
       .def_prop_ro("device", [](const Tensor& self) { return to_str(Text(self.device)); })
       .def(
-          "to", [](const Tensor& self, nb::handle device) { return self.to(to_device(device)); }, "device"_a,
-          "A copy on the given device.")
+          "to", [](const Tensor& self, nb::handle device) { return copy_to(self, to_device(device)); },
+          "device"_a, "A copy on the given device.")
       .def("__dlpack__", to_dlpack, nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),
            "dl_device"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack_device__",
@@ -108,6 +129,7 @@ void bind_tensor(nb::module_& module) {
         return to_str(Text("opsmith.Tensor(", static_cast<const Layout&>(self), " on ", self.device, ")"));
       });
   module.def("fill", fill_array);
+  module.def("keep_for_capture", keep_for_capture);
   module.def("permuted", permuted);
   module.def("order_own_stream", order_own_stream, "device"_a, "other"_a, "after"_a);
 }

@@ -15,15 +15,17 @@ __device__ T* advance(T*& pointer, int elements) {
 }
 
 /// Reads a 16-bit or 32-bit value if `wanted` isn't 0, without a branch. Otherwise it gives 0.
+/// It isn't `ld.global.nc`, whose data must not change while the kernel runs: under PDL, this kernel starts
+/// while the previous one is still writing.
 template <class T>
 __device__ uint32_t load_if(uint32_t wanted, const T* from) {
   uint32_t bits = 0;
   if constexpr (sizeof(T) == 2) {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.u16 %0, [%2];}"
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.u16 %0, [%2];}"
                  : "+r"(bits)
                  : "r"(wanted), "l"(from));
   } else {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.u32 %0, [%2];}"
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.u32 %0, [%2];}"
                  : "+r"(bits)
                  : "r"(wanted), "l"(from));
   }

@@ -1,4 +1,6 @@
 // Patterns are validated and reordered on the host, whichever device holds them.
+#include <pthread.h>
+
 #include <atomic>
 #include <map>
 #include <mutex>
@@ -17,6 +19,10 @@ Census& census() {
   static Census& instance = *new Census;
   return instance;
 }
+
+// A child that is forked while another thread holds the lock would wait for ever.
+[[maybe_unused]] const int fork_handlers = pthread_atfork(
+    [] { census().mutex.lock(); }, [] { census().mutex.unlock(); }, [] { census().mutex.unlock(); });
 
 bool same_array(const TensorView& given, const TensorView& own) {
   return given.device == own.device && given.dtype == own.dtype && given.shape == own.shape &&
@@ -52,6 +58,9 @@ template <class Refuse>
 Indices read(const Context& context, const TensorView& array, int64_t limit, const Refuse& refuse) {
   expect<Error>(!context.capturing(),
                 "a sparse matrix can't be validated during graph capture: make it before capturing");
+  // The workers can't use the caller's stream: cudaStreamPerThread names another stream on each of them.
+  synchronize(context);
+  const Context copying = own_context(context.device);
   constexpr int64_t kChunk = 1 << 20;
   const int64_t stride = array.strides[0];
   Indices narrowed(array.numel());
@@ -61,8 +70,8 @@ Indices read(const Context& context, const TensorView& array, int64_t limit, con
     if (array.device.is_cuda()) {
       layout.device = Device::cpu();
       const Tensor copy = Tensor::empty(layout);
-      copy_span(chunk, copy, context.stream);
-      synchronize(context);
+      copy_span(chunk, copy, copying.stream);
+      synchronize(copying);
       chunk = copy;
     }
     const auto narrow = [&, count = layout.numel()](const auto* values) {
@@ -200,8 +209,11 @@ Reordered Pattern::sorted(const Indices& row_indices, const Indices& column_indi
       }
     }
   });
-  return {std::shared_ptr<Pattern>(new Pattern(std::move(by_row.offsets), indices, columns, device)),
-          upload_indices(by_row.order, device)};
+  // The pattern keeps the order alive, since a graph that uses the one gathers its values by the other.
+  const Tensor order = upload_indices(by_row.order, device);
+  const auto release = [order](const Pattern* pattern) { delete pattern; };
+  return {std::shared_ptr<Pattern>(new Pattern(std::move(by_row.offsets), indices, columns, device), release),
+          order};
 }
 
 Indices Pattern::host_indices() const {

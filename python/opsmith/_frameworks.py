@@ -19,9 +19,14 @@ class Adapter:
     resolve: Callable[[Any, bool], Any] | None = None
     #: device index -> cudaStream_t
     current_stream: Callable[[int], int] | None = None
+    #: Whether memory that is allocated while that stream is captured is set aside for the graph.
+    has_graph_pools: bool = False
     empty_on_cpu: Empty | None = None
     empty_on_gpu: Empty | None = None  #: on the current one
-    #: A dtype's name -> what those two take
+    #: For a framework whose current GPU may differ from CUDA's: its index, and (index, *Empty's) -> an array
+    current_device: Callable[[], int] | None = None
+    empty_on_other_gpu: Callable[[int, Dims, Dims, Any], Any] | None = None
+    #: A dtype's name -> what the allocators take
     dtype: Callable[[str], Any] = str
     #: opsmith.Tensor -> the framework's array, where it can't allocate
     adopt: Callable[[Any], Any] | None = None
@@ -48,6 +53,22 @@ def adapter_for(array_type: type) -> Adapter:
     return Adapter(adopt=getattr(array_type, "from_dlpack", None) or getattr(home, "from_dlpack", None))
 
 
+def torch_device_index() -> int | None:
+    """PyTorch's current GPU, if it uses any. It puts off telling CUDA of a GPU that has no context yet."""
+    torch = sys.modules.get("torch")
+    return torch.cuda.current_device() if torch and torch.cuda.is_initialized() else None
+
+
+def current_streams(index: int) -> list[int]:
+    """The current streams on one GPU, of the frameworks that are in use."""
+    streams = []
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        streams.append(torch._C._cuda_getCurrentRawStream(index))
+    if cupy := sys.modules.get("cupy"):
+        streams.append(cupy.cuda.get_current_stream(index).ptr)
+    return streams
+
+
 def dtype_name(dtype: object) -> str:
     """ "float32" for that name, `torch.float32`, `np.float32`, `np.dtype("f4")` or `jnp.float32`."""
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
@@ -63,6 +84,10 @@ def _torch() -> Adapter:
             lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
         )
 
+    def empty_on_other_gpu(index: int, shape: Dims, strides: Dims, dtype: torch.dtype) -> Any:
+        with torch.cuda.device(index):
+            return empty_on_gpu(shape, strides, dtype)
+
     def resolve(tensor: torch.Tensor, will_write: bool) -> torch.Tensor:
         if tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError("requires a gradient, which would be lost: detach it, or use torch.no_grad()")
@@ -70,11 +95,15 @@ def _torch() -> Adapter:
             raise ValueError("has a lazy negative or conjugate bit, so it can't be written")
         return tensor.detach().resolve_conj().resolve_neg()
 
+    empty_on_gpu = allocator("cuda")
     return Adapter(
         resolve=resolve,
         current_stream=lambda index: torch.cuda.current_stream(index).cuda_stream,
+        has_graph_pools=True,
         empty_on_cpu=allocator("cpu"),
-        empty_on_gpu=allocator("cuda"),
+        empty_on_gpu=empty_on_gpu,
+        current_device=getattr(torch._C, "_cuda_getDevice", None),  # a build for the CPU has none
+        empty_on_other_gpu=empty_on_other_gpu,
         dtype=lambda name: getattr(torch, name),
         mark_written=torch.autograd.graph.increment_version,
         deterministic=torch._C._get_deterministic_algorithms,

@@ -5,31 +5,17 @@
 #include <algorithm>
 
 #include "cuda/device.h"
-#include "opsmith/error.h"
 
 namespace opsmith {
-namespace {
-
-void release(void* memory, Device device) noexcept {
-  try {
-    const DeviceGuard guard(device);
-    const OutsideCapture outside(device);
-    OPSMITH_CUDA(cudaFree(memory));
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-    // CUDA is shutting down or the context is broken; either way the memory goes with it.
-  }
-}
-
-}  // namespace
 
 Tensor format_memory(int64_t bytes, Device device) {
   const Layout layout(DType::uint8, device, {bytes});
   if (!device.is_cuda()) return Tensor::empty(layout);
-  const DeviceGuard guard(device);
   const OutsideCapture outside(device);
   void* memory = nullptr;
   OPSMITH_CUDA(cudaMalloc(&memory, std::max<int64_t>(bytes, 1)));
-  return {{layout, memory}, std::shared_ptr<void>(memory, [device](void* block) { release(block, device); })};
+  const auto release = [device](void* block) { release_on(device, [&] { OPSMITH_CUDA(cudaFree(block)); }); };
+  return {{layout, memory}, std::shared_ptr<void>(memory, release)};
 }
 
 Tensor upload(const void* data, int64_t bytes, Device device) {

@@ -7,8 +7,9 @@
 #include <utility>
 #include <vector>
 
+#include "core/fork.h"
 #include "core/trial_formats.h"
-#include "opsmith/error.h"
+#include "cuda/device.h"
 
 namespace opsmith {
 namespace {
@@ -48,8 +49,9 @@ struct Prepared::Formats {
   }
 
   std::shared_ptr<void> alive = std::make_shared<bool>();  // a format may itself own a prepared argument
-  std::recursive_mutex mutex;                              // one format may be built from another
+  RobustMutex mutex;                                       // one format may be built from another
   std::map<std::string, Held, std::less<>> by_key;
+  Device device;  ///< that they are on, which the argument can't be asked while it is destroyed
   std::vector<std::vector<Held*>> making;  ///< the parts so far of each format that is being made
 };
 
@@ -65,15 +67,20 @@ TrialFormats::~TrialFormats() {
 
 Prepared::Prepared() : formats_(new Formats) {}
 
-Prepared::~Prepared() { delete formats_; }
+Prepared::~Prepared() {
+  release_on(formats_->device, [&] { delete formats_; });
+}
 
 const Prepared::Format& Prepared::find_format(const Context& context, const Text& key,
                                               Format* (*build)(const void*), const void* function) const {
   const std::lock_guard lock(formats_->mutex);
+  if (formats_->mutex.depth() == 1) formats_->making.clear();  // A fork may have cut another thread short.
   if (const auto found = formats_->by_key.find(key.c_str()); found != formats_->by_key.end())
     return formats_->use(found->second);
   expect<Error>(!context.capturing(), "format ", key,
                 " can't be prepared during graph capture: make the same call once before capturing");
+  formats_->device = device();
+  const OutsideCapture outside(formats_->device);  // of other threads
   Formats::Held made = formats_->make(build, function);
   if (trial) {
     trial->drops_.emplace_back(

@@ -6,17 +6,30 @@
 
 #include "core/overlap.h"
 #include "cuda/device.h"
+#include "cuda/graph.h"
 #include "cuda/pool.h"
-#include "opsmith/error.h"
+#include "opsmith/format_memory.h"
 
 namespace opsmith {
+namespace {
+
+std::shared_ptr<void> allocate(const Context& context, int64_t bytes) {
+  if (context.capturing()) {
+    // Memory from the pool would exist only while the graph runs.
+    const auto block = std::make_shared<Tensor>(format_memory(bytes, context.device));
+    keep_for_graph(context, block);
+    return {block, block->data};
+  }
+  PoolAllocator pool(context.device, context.stream);
+  return {pool.allocate(bytes), [pool](void* block) mutable { pool.release(block); }};
+}
+
+}  // namespace
 
 Tensor Tensor::empty(const Layout& layout, Stream stream) {
   const Span span = span_of(layout);
   const int64_t lead = round_up(-span.begin, kMaxAlignment) + layout.alignment % kMaxAlignment;
-  PoolAllocator pool(layout.device, stream);
-  std::shared_ptr<void> memory(pool.allocate(lead + span.end),
-                               [pool](void* block) mutable { pool.release(block); });
+  std::shared_ptr<void> memory = allocate({.device = layout.device, .stream = stream}, lead + span.end);
   const TensorView view(layout, static_cast<char*>(memory.get()) + lead);
   return {view, std::move(memory)};
 }
@@ -44,8 +57,14 @@ void copy_span(const TensorView& from, const TensorView& to, Stream stream) {
     std::memcpy(target, source, span.bytes());
     return;
   }
-  const DeviceGuard guard(to.device.is_cuda() ? to.device : from.device);
-  OPSMITH_CUDA(cudaMemcpyAsync(target, source, span.bytes(), cudaMemcpyDefault, stream));
+  const OutsideCapture outside(to.device.is_cuda() ? to.device : from.device);
+  if (from.device.is_cuda() && to.device.is_cuda() && from.device != to.device) {
+    // A plain copy can't reach another GPU's pool.
+    OPSMITH_CUDA(
+        cudaMemcpyPeerAsync(target, to.device.index, source, from.device.index, span.bytes(), stream));
+  } else {
+    OPSMITH_CUDA(cudaMemcpyAsync(target, source, span.bytes(), cudaMemcpyDefault, stream));
+  }
 }
 
 }  // namespace opsmith

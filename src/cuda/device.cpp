@@ -7,8 +7,8 @@
 #include <mutex>
 #include <vector>
 
+#include "cuda/driver.h"
 #include "cuda/event.h"
-#include "opsmith/error.h"
 #include "opsmith/tensor.h"
 
 namespace opsmith {
@@ -52,6 +52,26 @@ const Inventory& inventory() {
   return instance;
 }
 
+CUcontext primary_context(Device device) {
+  static const auto retain = driver_function<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain");
+  static std::mutex mutex;
+  static auto& contexts = *new std::map<int, CUcontext>;
+  const std::lock_guard lock(mutex);
+  CUcontext& context = contexts[device.index];
+  if (!context) check_cuda(retain(&context, device.index), "cuDevicePrimaryCtxRetain");
+  return context;
+}
+
+bool is_legacy(Stream stream) { return !stream || stream == cudaStreamLegacy; }
+
+/// While a blocking stream is being captured, any use of the legacy stream invalidates that capture.
+bool may_use_legacy_stream() {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (cudaStreamIsCapturing(cudaStreamLegacy, &status) == cudaSuccess) return true;
+  cudaGetLastError();
+  return false;
+}
+
 }  // namespace
 
 void check_cuda(int status, const char* what) {
@@ -75,31 +95,33 @@ const Gpu& gpu(Device device) {
 }
 
 bool Context::capturing() const {
-  // The legacy stream can't be captured, and asking about it would disturb a capture elsewhere.
-  if (!device.is_cuda() || !stream || stream == cudaStreamLegacy) return false;
+  if (!device.is_cuda() || is_legacy(stream)) return false;  // the legacy stream can't be captured
+  const DeviceGuard guard(device);
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   OPSMITH_CUDA(cudaStreamIsCapturing(stream, &status));
   return status != cudaStreamCaptureStatusNone;
 }
 
+// This uses the driver's stack of contexts, which the runtime follows. Going back with cudaSetDevice would
+// create a context on the earlier GPU.
 DeviceGuard::DeviceGuard(Device device) {
   if (!device.is_cuda()) return;
-  // The runtime binds a context lazily, but driver calls such as tensor-map encoding need it at once.
-  thread_local bool has_context = false;
   gpu(device);
-  int current = 0;
-  OPSMITH_CUDA(cudaGetDevice(&current));
-  if (current == device.index && has_context) return;
-  OPSMITH_CUDA(cudaSetDevice(device.index));
-  has_context = true;
-  if (current != device.index) previous_ = current;
+  static const auto get_device = driver_function<decltype(cuCtxGetDevice)>("cuCtxGetDevice");
+  if (CUdevice current = 0; get_device(&current) == CUDA_SUCCESS && current == device.index) return;
+  static const auto push = driver_function<decltype(cuCtxPushCurrent)>("cuCtxPushCurrent");
+  check_cuda(push(primary_context(device)), "cuCtxPushCurrent");
+  pushed_ = true;
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (previous_ >= 0 && cudaSetDevice(previous_) != cudaSuccess) cudaGetLastError();
+  if (!pushed_) return;
+  static const auto pop = driver_function<decltype(cuCtxPopCurrent)>("cuCtxPopCurrent");
+  CUcontext popped = nullptr;
+  pop(&popped);
 }
 
-OutsideCapture::OutsideCapture(Device device) {
+OutsideCapture::OutsideCapture(Device device) : guard_(device) {
   if (!device.is_cuda()) return;
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   OPSMITH_CUDA(cudaThreadExchangeStreamCaptureMode(&mode));
@@ -119,7 +141,7 @@ Stream own_stream(Device device) {
   const std::lock_guard lock(mutex);
   Stream& stream = streams[device.index];
   if (!stream) {
-    const DeviceGuard guard(device);
+    const OutsideCapture outside(device);
     OPSMITH_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
   }
   return stream;
@@ -127,16 +149,40 @@ Stream own_stream(Device device) {
 
 void synchronize(const Context& context) {
   if (!context.device.is_cuda()) return;
-  const DeviceGuard guard(context.device);
+  const OutsideCapture outside(context.device);
   OPSMITH_CUDA(cudaStreamSynchronize(context.stream));
+}
+
+// cudaDeviceSynchronize invalidates every capture on the device, in any mode. cudaFree waits for the device
+// too, and doesn't.
+void wait_for_device(Device device) {
+  if (!device.is_cuda()) return;
+  const OutsideCapture outside(device);
+  const auto allocate = [] {
+    void* memory = nullptr;
+    OPSMITH_CUDA(cudaMalloc(&memory, 1));
+    return memory;
+  };
+  {
+    // One byte stays allocated, so that the driver doesn't map and unmap a page for each wait.
+    static std::mutex mutex;
+    static auto& anchors = *new std::map<int, void*>;
+    const std::lock_guard lock(mutex);
+    if (void*& anchor = anchors[device.index]; !anchor) anchor = allocate();
+  }
+  OPSMITH_CUDA(cudaFree(allocate()));
 }
 
 void order_streams(Device device, Stream source, Stream waiter) {
   if (!device.is_cuda() || source == waiter) return;
   const DeviceGuard guard(device);
-  Event event;
-  event.record(source);
-  OPSMITH_CUDA(cudaStreamWaitEvent(waiter, event.get()));
+  const Context from{.device = device, .stream = source};
+  const bool into_graph = Context{.device = device, .stream = waiter}.capturing();
+  if (into_graph == from.capturing()) {
+    Event().order(source, waiter);
+  } else if (into_graph && (!is_legacy(source) || may_use_legacy_stream())) {
+    synchronize(from);
+  }
 }
 
 }  // namespace opsmith

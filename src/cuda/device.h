@@ -3,13 +3,15 @@
 #include <string>
 
 #include "opsmith/context.h"
+#include "opsmith/error.h"
 
 namespace opsmith {
 
 /// Why there is no GPU to use, and what to do about it; empty if there is one.
 const std::string& why_no_gpu();
 
-/// Makes a device current for a scope, and gives a new thread its CUDA context.
+/// Makes a device current for a scope. Every call of the CUDA runtime needs one, or the runtime may create a
+/// context on whichever GPU is current. The thread is left as it was found, with or without a context.
 class DeviceGuard {
  public:
   explicit DeviceGuard(Device device);
@@ -18,11 +20,11 @@ class DeviceGuard {
   ~DeviceGuard();
 
  private:
-  int previous_ = -1;
+  bool pushed_ = false;
 };
 
-/// For a scope, lets this thread make the one-off calls (creating a library handle, say) that a graph
-/// capture in progress would otherwise fail on. They aren't captured.
+/// A DeviceGuard that also lets this thread make the calls (allocating, waiting, creating a library handle)
+/// that would otherwise invalidate a graph capture on any thread. They aren't captured.
 class OutsideCapture {
  public:
   explicit OutsideCapture(Device device);
@@ -31,10 +33,27 @@ class OutsideCapture {
   ~OutsideCapture();
 
  private:
+  DeviceGuard guard_;
   int previous_ = -1;
 };
 
-/// Makes work that `waiter` gets from now on follow the work that `source` has now.
+/// Runs the body of a destructor, which a garbage collector may call on any thread and during any capture.
+template <class Release>
+void release_on(Device device, const Release& release) noexcept {
+  try {
+    const OutsideCapture outside(device);
+    release();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+    // CUDA is shutting down or the context is broken, and what was to be released goes with it.
+  }
+}
+
+/// Waits for the work on all of a GPU's streams, and leaves captures in progress whole.
+void wait_for_device(Device device);
+
+/// Makes work that `waiter` gets from now on follow the work that `source` has now. It never draws a stream
+/// into a capture: if only `waiter` is being captured, the host waits, and if only `source` is, its work
+/// isn't running and nothing waits.
 void order_streams(Device device, Stream source, Stream waiter);
 
 }  // namespace opsmith

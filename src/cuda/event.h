@@ -14,6 +14,12 @@ class Event : public vendor::Handle<cudaEvent_t> {
 
   void record(cudaStream_t stream) const { OPSMITH_CUDA(cudaEventRecord(get(), stream)); }
 
+  /// Makes `waiter` wait for `source`. If `source` is being captured, `waiter` joins that capture.
+  void order(cudaStream_t source, cudaStream_t waiter) const {
+    record(source);
+    OPSMITH_CUDA(cudaStreamWaitEvent(waiter, get()));
+  }
+
   bool reached() const {
     const cudaError_t status = cudaEventQuery(get());
     if (status != cudaErrorNotReady) check_cuda(status, "cudaEventQuery");

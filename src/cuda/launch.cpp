@@ -3,17 +3,30 @@
 #include <limits>
 #include <unordered_map>
 
+#include "cuda/device.h"
 #include "cuda/driver.h"
 
 namespace opsmith::device {
 namespace {
 
-/// The driver's handle for a kernel, which serves every device. Launching by it skips the runtime's look-ups.
-CUfunction handle_of(const void* kernel) {
-  thread_local std::unordered_map<const void*, cudaKernel_t> handles;
-  cudaKernel_t& handle = handles[kernel];
-  if (!handle) OPSMITH_CUDA(cudaGetKernel(&handle, kernel));
-  return reinterpret_cast<CUfunction>(handle);
+struct Function {
+  /// The driver's handle, which serves every device. Launching by it skips the runtime's look-ups.
+  cudaKernel_t handle = nullptr;
+  /// The architecture that its code for Hopper was compiled for, or 0 until it is launched there.
+  int ptx_version = 0;
+};
+
+const Function& function_of(const Context& context, const void* kernel) {
+  thread_local std::unordered_map<const void*, Function> functions;
+  Function& function = functions[kernel];
+  if (!function.handle) OPSMITH_CUDA(cudaGetKernel(&function.handle, kernel));
+  if (function.ptx_version == 0 && context.gpu().hopper) {
+    const OutsideCapture outside(context.device);
+    cudaFuncAttributes attributes{};
+    OPSMITH_CUDA(cudaFuncGetAttributes(&attributes, kernel));
+    function.ptx_version = attributes.ptxVersion;
+  }
+  return function;
 }
 
 }  // namespace
@@ -29,6 +42,8 @@ void launch_untyped(const Context& context, const Grid& grid, const void* kernel
   expect<Error>(grid.blocks <= std::numeric_limits<int32_t>::max(), "a grid of ", grid.blocks,
                 " blocks is too large");
   static const auto launch_kernel = driver_function<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx");
+  const DeviceGuard guard(context.device);
+  const Function& function = function_of(context, kernel);
   CUlaunchAttribute attributes[2] = {};
   CUlaunchConfig config{.gridDimX = static_cast<unsigned>(grid.blocks),
                         .gridDimY = 1,
@@ -39,8 +54,8 @@ void launch_untyped(const Context& context, const Grid& grid, const void* kernel
                         .sharedMemBytes = static_cast<unsigned>(grid.shared_bytes),
                         .hStream = context.stream,
                         .attrs = attributes};
-  // Later GPUs run our sm_80 PTX, which has no instruction to wait with.
-  if (context.gpu().hopper) {
+  // Code compiled for less than sm_90 has no instruction to wait with, whichever GPU runs it.
+  if (function.ptx_version >= 90 && context.gpu().hopper) {
     CUlaunchAttribute& early = attributes[config.numAttrs++];
     early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     early.value.programmaticStreamSerializationAllowed = 1;
@@ -51,7 +66,8 @@ void launch_untyped(const Context& context, const Grid& grid, const void* kernel
     cluster.value.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   }
   // The driver numbers its errors as the runtime does.
-  check_cuda(launch_kernel(&config, handle_of(kernel), const_cast<void**>(arguments), nullptr),
+  check_cuda(launch_kernel(&config, reinterpret_cast<CUfunction>(function.handle),
+                           const_cast<void**>(arguments), nullptr),
              "cuLaunchKernelEx");
 }
 

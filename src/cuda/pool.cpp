@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include "cuda/device.h"
-#include "opsmith/error.h"
+#include "cuda/graph.h"
 
 namespace opsmith {
 namespace {
@@ -23,7 +23,6 @@ cudaMemPool_t pool_of(Device device) {
   const std::lock_guard lock(mutex);
   cudaMemPool_t& pool = pools[device.index];
   if (!pool) {
-    const OutsideCapture outside(device);
     cudaMemPoolProps properties{};
     properties.allocType = cudaMemAllocationTypePinned;
     properties.location = {cudaMemLocationTypeDevice, device.index};
@@ -42,7 +41,7 @@ void* PoolAllocator::allocate(int64_t bytes) {
   if (!device_.is_cuda()) {
     memory = std::aligned_alloc(kHostAlignment, round_up(bytes, kHostAlignment));
   } else {
-    const DeviceGuard guard(device_);
+    const OutsideCapture outside(device_);
     const cudaMemPool_t pool = pool_of(device_);
     const cudaError_t status = cudaMallocFromPoolAsync(&memory, bytes, pool, stream_);
     if (status == cudaErrorMemoryAllocation) {
@@ -59,12 +58,18 @@ void* PoolAllocator::allocate(int64_t bytes) {
 
 void PoolAllocator::release(void* memory) noexcept {
   if (!device_.is_cuda()) return std::free(memory);
-  try {
-    const DeviceGuard guard(device_);
-    OPSMITH_CUDA(cudaFreeAsync(memory, stream_));
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-    // CUDA is shutting down or the context is broken; either way the memory goes with it.
-  }
+  release_on(device_, [&] {
+    const Context context{.device = device_, .stream = stream_};
+    const bool is_our_stream = stream_ != cudaStreamPerThread || std::this_thread::get_id() == thread_;
+    if (is_our_stream && !context.capturing()) return OPSMITH_CUDA(cudaFreeAsync(memory, stream_));
+    // The stream can't order this release. If it is being captured, its graph may also use the memory.
+    keep_for_graph(context, std::shared_ptr<void>(memory, [device = device_](void* block) {
+                     release_on(device, [&] {
+                       wait_for_device(device);
+                       OPSMITH_CUDA(cudaFree(block));
+                     });
+                   }));
+  });
 }
 
 }  // namespace opsmith

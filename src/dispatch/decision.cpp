@@ -3,27 +3,48 @@
 #include <cuda_runtime_api.h>
 
 #include "cuda/device.h"
+#include "cuda/graph.h"
 #include "cuda/nvtx.h"
 #include "cuda/pool.h"
+#include "opsmith/sparse/matrix.h"
 
 namespace opsmith {
+namespace {
+
+/// A pattern owns its formats, so they are kept with it.
+void keep_patterns_for_graph(const Context& context, const Call& call) {
+  for (int i = 0; i < call.op().parameter_count(); ++i) {
+    if (call.at(i).kind != Value::Kind::prepared || !context.capturing()) continue;
+    if (const auto* pattern = dynamic_cast<const sparse::Pattern*>(call.at(i).prepared))
+      keep_for_graph(context, pattern->shared_from_this());
+  }
+}
+
+}  // namespace
 
 void Decision::run(const Context& context, const Call& call) const {
-  if (!plan) return;
-  const DeviceGuard guard(context.device);
-  if (workspace_bytes == 0) return run_in_workspace(context, call);
+  release_destroyed_graphs();
+  if (!plan || workspace_bytes == 0) return run_in_workspace(context, call);
+  Context with_workspace = context;
+  if (context.capturing()) {
+    // An allocator would hand the memory out again while the graph still uses it.
+    with_workspace.workspace = graph_workspace(context, workspace_bytes);
+    return run_in_workspace(with_workspace, call);
+  }
 
+  const DeviceGuard guard(context.device);
   PoolAllocator pool(context.device, context.stream);
   Allocator& allocator = context.allocator ? *context.allocator : pool;
   const auto release = [&](void* memory) { allocator.release(memory); };
   const std::unique_ptr<void, decltype(release)> memory(allocator.allocate(workspace_bytes), release);
-  Context with_workspace = context;
   with_workspace.workspace = memory.get();
   run_in_workspace(with_workspace, call);
 }
 
 void Decision::run_in_workspace(const Context& context, const Call& call) const {
   if (!plan) return;
+  const DeviceGuard guard(context.device);
+  keep_patterns_for_graph(context, call);
   const NvtxRange range(label.c_str());
   plan->prepare(context, call);
   plan->run(context, call);

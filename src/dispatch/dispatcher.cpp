@@ -5,6 +5,7 @@
 
 #include "core/messages.h"
 #include "core/problem_fields.h"
+#include "cuda/graph.h"
 #include "dispatch/plan_cache.h"
 #include "dispatch/planning.h"
 #include "opsmith/registry.h"
@@ -104,7 +105,7 @@ std::shared_ptr<const Decision> Dispatcher::decide(const Context& context, const
     log(*decision, ", cached");
   }
   if (const Observer observer = state_->observer; observer && !is_planning()) observer(call, *decision);
-  if (capturing) state_->cache.pin(decision);
+  if (capturing) keep_for_graph(context, decision);  // the graph may run code that a vendor's plan owns
   return decision;
 }
 

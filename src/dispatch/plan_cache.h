@@ -3,15 +3,15 @@
 #include <list>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <string>
 #include <unordered_map>
 
+#include "core/fork.h"
 #include "opsmith/decision.h"
 
 namespace opsmith {
 
-/// A thread-safe cache that drops its least recently used plan when full.
+/// A thread-safe cache that drops its least recently used plan when full. It must never be destroyed.
 class PlanCache {
  public:
   using Entry = std::shared_ptr<const Decision>;
@@ -38,12 +38,6 @@ class PlanCache {
     }
   }
 
-  /// Keeps a plan for good. A captured graph may use code that a vendor's plan owns, and outlive the cache.
-  void pin(Entry entry) {
-    const std::lock_guard lock(mutex_);
-    pinned_.insert(std::move(entry));
-  }
-
   void clear() {
     Entries evicted;
     const std::lock_guard lock(mutex_);
@@ -60,10 +54,9 @@ class PlanCache {
   using Entries = std::list<std::pair<std::string, Entry>>;
 
   size_t capacity_;
-  mutable std::mutex mutex_;
+  mutable ForkSafeMutex mutex_;
   Entries recent_;
   std::unordered_map<std::string_view, Entries::iterator> index_;
-  std::set<Entry> pinned_;
 };
 
 }  // namespace opsmith

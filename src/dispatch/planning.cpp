@@ -64,9 +64,11 @@ bool is_planning() { return depth > 0; }
 
 std::shared_ptr<Decision> Dispatcher::plan(const Context& context, const Problem& problem,
                                            const Candidate& candidate) {
-  const DeviceGuard guard(context.device);
   const OutsideCapture outside(context.device);
-  auto decision = std::make_shared<Decision>(problem);
+  // Destroying a vendor's plan may unload its code, which no capture must see.
+  std::shared_ptr<Decision> decision(
+      new Decision(problem),
+      [device = context.device](const Decision* unused) { release_on(device, [&] { delete unused; }); });
   decision->candidate = candidate;
   decision->label = std::string(problem.op().name()) + " " + candidate.selector();
   Recorder planner(*this, context, *decision);

@@ -68,7 +68,6 @@ Survey Dispatcher::survey(const Context& context, const Problem& problem, std::s
   const Selector selector(selector_text);
   const Registry& registry = Registry::global();
   const std::vector<const Kernel*> kernels = registry.kernels(problem.op());
-  const DeviceGuard guard(context.device);
   const OutsideCapture outside(context.device);
 
   Survey survey;
