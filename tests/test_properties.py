@@ -141,7 +141,11 @@ def conv_case(dice, operator):
         return window.replace(input_shape=x, weight=dice.operand(*weight), grad_output=dice.operand(*y))
     if operator == "conv_grad_weight":
         return window.replace(x=dice.operand(*x), weight_shape=weight, grad_output=dice.operand(*y))
-    return window.replace(x=dice.operand(*x), weight=dice.operand(*weight), **dice.epilogue(weight[0], y))
+    case = window.replace(x=dice.operand(*x), weight=dice.operand(*weight), **dice.epilogue(weight[0], y))
+    if operator == "_scaled_conv":
+        wide = torch.promote_types(dice.dtype, torch.float32)
+        return case.replace(bias=None, affine=tensor(3, weight[0], dtype=wide))
+    return case
 
 
 def graph_case(dice, operator):
@@ -177,7 +181,7 @@ LAYERS = (
 MAKERS = {
     **dict.fromkeys(("matmul", "addmm", "scaled_matmul"), product_case),
     **dict.fromkeys(LAYERS, layer_case),
-    **dict.fromkeys(("conv", "conv_grad_input", "conv_grad_weight"), conv_case),
+    **dict.fromkeys(("conv", "_scaled_conv", "conv_grad_input", "conv_grad_weight"), conv_case),
     **dict.fromkeys(("spmm", "sddmm", "sparse_softmax"), graph_case),
     "sparse_attention": attention_case,
     "quantize_rows": lambda dice, _operator: Case(x=dice.operand(*dice.sizes(2))),

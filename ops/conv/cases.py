@@ -174,3 +174,27 @@ def epilogue_cases() -> Iterator[Case]:
             yield case.only(*FLOATS)
     wide = tensor(DENSE.weight[0], dtype="int32")
     yield DENSE.forward(bias=wide, residual=replace(DENSE.output(), dtype=torch.int32)).only(torch.int8)
+
+
+def scaled_cases() -> Iterator[Case]:
+    def scaled(layer: Layer, **more: Any) -> Case:
+        case = layer.forward(affine=tensor(3, layer.weight[0], dtype="float32"), **more)
+        return case if layer.dtypes else case.only(*FLOATS[:3])
+
+    for layer, activation in zip(KINDS, filter(None, ACTIVATIONS), strict=True):
+        yield scaled(layer, activation="relu")
+        yield scaled(layer, activation=activation, residual=layer.output())
+        yield scaled(layer.laid_out(contiguous))
+    yield scaled(POINTWISE, residual=POINTWISE.output(), out=SameAs("residual"))
+    yield scaled(dense((2, 8, 21), (7, 8, 1)))
+    yield scaled(dense((2, 4, 6, 6), (8, 4, 3, 3)).laid_out(contiguous))  # whole vectors of one channel
+    yield DENSE.forward(affine=tensor(3, DENSE.weight[0]).offset(1)).only(torch.float32, torch.float64)
+    for layer in (
+        dense((9, 256, 28, 28), (64, 256, 1, 1)),
+        dense((9, 136, 15, 14), (328, 136, 1, 1)),
+        dense((8, 64, 28, 28), (128, 64, 3, 3), stride=2, padding=1),
+        dense((3, 3, 50, 70), (64, 3, 7, 7), stride=2, padding=3),
+        depthwise((3, 36, 20, 22), 3, stride=2),
+        depthwise((3, 36, 20, 26), 7),
+    ):
+        yield scaled(layer.on_gpu(*HALVES), activation="relu")

@@ -111,6 +111,16 @@ void lower_epilogue(const Problem& problem, Convolution& conv) {
     conv.bias = lift("bias", bias, 0);
     conv.bias.shape = conv.y.shape;
   }
+  if (problem.has("affine")) {
+    const Layout& affine = problem["affine"];
+    expect<WrongType>(is_floating(conv.dtype), "x has dtype ", conv.dtype, ", but must be floating-point");
+    expect_dtype(problem, "affine", is_half(conv.dtype) ? DType::float32 : conv.dtype, "the accumulator");
+    expect(affine.shape == Dims{3, conv.out_channels} && affine.contiguous(), "affine is ", affine,
+           ", but must be contiguous with shape [3,", conv.out_channels, "]: the biases, scales and shifts");
+    conv.affine = lift("affine", affine, 0);
+    conv.affine.shape = conv.y.shape;
+    conv.affine.strides = {0, 1, 0, 0, 0};
+  }
   if (problem.has("residual")) {
     Layout residual = problem["residual"];
     expect(residual.expands_to(out.shape), "residual has shape ", residual.shape,

@@ -1,4 +1,4 @@
-// The one form to which the three operators are lowered, so that a kernel can serve them all.
+// The one form to which the family's operators are lowered, so that a kernel can serve them all.
 #pragma once
 
 #include "opsmith/activation.h"
@@ -6,7 +6,7 @@
 
 namespace opsmith::conv {
 
-inline constexpr const char* kAllDirections = "conv conv_grad_input conv_grad_weight";
+inline constexpr const char* kAllDirections = "conv _scaled_conv conv_grad_input conv_grad_weight";
 
 /// Which of y, x and the weight is computed from the other two.
 enum class Direction : uint8_t { forward, grad_input, grad_weight };
@@ -47,8 +47,21 @@ struct Operand : Layout {
   void* data(const Call& call) const { return argument ? call[argument].data : nullptr; }
 };
 
-/// y = activation(x ⋆ weight + bias) + residual. In a gradient, each name stands for the tensor or its
-/// gradient.
+/// One channel's bias, scale and shift, from the rows of an `affine` argument. The bias stays apart from the
+/// shift so that a large mean cancels before anything is scaled, as it does in batch normalisation.
+template <class A>
+struct Affine {
+  A bias, scale, shift;
+
+  OPSMITH_HOST_DEVICE static Affine load(const void* rows, int64_t channels, int64_t channel) {
+    const A* column = static_cast<const A*>(rows) + channel;
+    return {column[0], column[channels], column[2 * channels]};
+  }
+  OPSMITH_HOST_DEVICE A operator()(A sum) const { return (sum + bias) * scale + shift; }
+};
+
+/// y = activation(x ⋆ weight + bias) + residual, or activation(affine(x ⋆ weight)) + residual. In a gradient,
+/// each name stands for the tensor or its gradient.
 struct Convolution : Geometry {
   /// Throws InvalidArgument or WrongType unless the arguments fit together.
   explicit Convolution(const Problem& problem);
@@ -58,13 +71,14 @@ struct Convolution : Geometry {
   int axes = 0;                  ///< how many the call has: the last ones of depth, height and width
   Operand x, weight, y;
   Operand bias, residual;  ///< broadcast to the shape of y
+  Operand affine;          ///< its first row, broadcast in the same way
   Activation activation = Activation::none;
   Layout new_result;  ///< what the call returns when it is given no `out`
 
   const Operand& result() const {
     return direction == Direction::forward ? y : direction == Direction::grad_input ? x : weight;
   }
-  bool has_epilogue() const { return bias || residual || activation != Activation::none; }
+  bool has_epilogue() const { return bias || affine || residual || activation != Activation::none; }
   /// That of x, unless it could be either.
   Format format() const;
   /// Declines a call with nothing to sum, which only the general kernels take.

@@ -33,6 +33,7 @@ class Direct : Geometry {
         weight_(conv.weight, call),
         y_(conv.y, call),
         bias_(conv.bias, call),
+        affine_(conv.affine, call),
         residual_(conv.residual, call),
         result_(conv.result(), call),
         direction_(conv.direction),
@@ -64,7 +65,10 @@ class Direct : Geometry {
     using A = Accumulator<T>;
     auto value = static_cast<A>(total);
     if (bias_.data) value += load_as<A>(bias_.data, result_dtype_, bias_.offset(at));
-    if constexpr (std::is_floating_point_v<A>) value = activate(activation_, value);
+    if constexpr (std::is_floating_point_v<A>) {
+      if (affine_.data) value = Affine<A>::load(affine_.data, out_channels, at.channel)(value);
+      value = activate(activation_, value);
+    }
     if (residual_.data) value += load_as<A>(residual_.data, result_dtype_, residual_.offset(at));
     store_as(result_.data, result_dtype_, result_.offset(at), value);
   }
@@ -167,7 +171,7 @@ class Direct : Geometry {
     return total;
   }
 
-  View x_, weight_, y_, bias_, residual_, result_;
+  View x_, weight_, y_, bias_, affine_, residual_, result_;
   Direction direction_;
   Activation activation_;
   DType result_dtype_;

@@ -11,15 +11,31 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int64_t kMostBlocks = 1 << 20;
-enum Tensor : uint8_t { kY, kSums, kBias, kResidual };
+enum Tensor : uint8_t { kY, kSums, kByChannel, kResidual };
+
+/// The values are of one channel if `stride` is 0, and otherwise of consecutive ones.
+template <class A, int kWidth>
+__device__ void apply_affine(const A* first, int64_t channels, int64_t stride, A (&values)[kWidth]) {
+  if (stride == 0) {
+    const auto affine = Affine<A>::load(first, channels, 0);
+#pragma unroll
+    for (A& value : values) value = affine(value);
+    return;
+  }
+  using Row = device::Vector<A, kWidth>;
+  const auto [biases, scales, shifts] = Affine<Row>::load(first, channels / kWidth, 0);
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i)
+    values[i] = Affine<A>{biases.values[i], scales.values[i], shifts.values[i]}(values[i]);
+}
 
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads)
     conv_epilogue(const __grid_constant__ Walk<4> walk, int64_t steps, Activation activation, const T* sums,
-                  const T* bias, const T* residual, T* y) {
+                  const T* bias, const Accumulator<T>* affine, int64_t channels, const T* residual, T* y) {
   using A = Accumulator<T>;
   using Values = device::Vector<T, kWidth>;
-  const int64_t bias_stride = walk.strides[0][kBias] / kWidth;
+  const int64_t channel_stride = walk.strides[0][kByChannel] / kWidth;
   device::await_previous_kernel();
   for (int64_t step = int64_t{blockIdx.x} * kThreads + threadIdx.x; step < steps;
        step += int64_t{gridDim.x} * kThreads) {
@@ -32,8 +48,9 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       values[i] = static_cast<A>(run.values[i]);
-      if (bias) values[i] += static_cast<A>(bias[offsets[kBias] + i * bias_stride]);
+      if (bias) values[i] += static_cast<A>(bias[offsets[kByChannel] + i * channel_stride]);
     }
+    if (affine) apply_affine(affine + offsets[kByChannel], channels, channel_stride, values);
     if constexpr (sizeof(T) == 2) device::activate_registers<kWidth>(activation, values);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
@@ -46,29 +63,37 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-Epilogue::Epilogue(const Convolution& conv, const Layout& sums, bool adds_bias)
-    : walk_(sums.shape,
-            {conv.y.strides, sums.strides, adds_bias ? conv.bias.strides : Dims{}, conv.residual.strides}),
+Epilogue::Epilogue(const Convolution& conv, const Layout& sums, bool by_channel)
+    : by_channel_(!by_channel   ? Operand()
+                  : conv.affine ? conv.affine
+                                : conv.bias),
+      residual_(conv.residual),
+      walk_(sums.shape, {conv.y.strides, sums.strides, by_channel_.strides, residual_.strides}),
       dtype_(sums.dtype),
-      activation_(conv.activation) {
+      activation_(conv.activation),
+      scaled_(by_channel && conv.affine) {
   const int width = kMaxAlignment / size_of(dtype_);
   const auto has_runs = [&](Tensor tensor, const Layout& layout) {
     return layout.alignment == kMaxAlignment && walk_.has_runs(tensor, width);
   };
-  vectorized_ =
-      has_runs(kY, conv.y) && has_runs(kSums, sums) && (!conv.residual || has_runs(kResidual, conv.residual));
+  vectorized_ = has_runs(kY, conv.y) && has_runs(kSums, sums) &&
+                (!residual_ || has_runs(kResidual, residual_)) &&
+                (!scaled_ || walk_.strides[0][kByChannel] == 0 || has_runs(kByChannel, by_channel_));
   if (vectorized_) walk_.widen(width);
 }
 
-void Epilogue::run(const Context& context, const void* sums, const void* bias, const void* residual,
-                   void* y) const {
+void Epilogue::run(const Context& context, const Call& call, const void* sums) const {
   const int64_t steps = walk_.steps();
+  const void* bias = scaled_ ? nullptr : by_channel_.data(call);
+  const void* affine = scaled_ ? by_channel_.data(call) : nullptr;
+  const int64_t channels = scaled_ ? by_channel_.shape[1] : 0;
   visit(dtype_, [&]<class T>(std::type_identity<T>) {
     if constexpr (std::is_floating_point_v<T> || sizeof(T) == 2 || std::is_same_v<T, int32_t>) {
       const auto kernel = vectorized_ ? conv_epilogue<T, kMaxAlignment / sizeof(T)> : conv_epilogue<T, 1>;
       device::launch(context, {std::min(ceil_div(steps, kThreads), kMostBlocks), kThreads}, kernel, walk_,
                      steps, activation_, static_cast<const T*>(sums), static_cast<const T*>(bias),
-                     static_cast<const T*>(residual), static_cast<T*>(y));
+                     static_cast<const Accumulator<T>*>(affine), channels,
+                     static_cast<const T*>(residual_.data(call)), call["out"].as<T>());
     }
   });
 }

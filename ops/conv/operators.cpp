@@ -23,6 +23,13 @@ const Operator forward{
      activation(), input("residual").optional().in_place(), precision("conv")},
     describe};
 
+/// The compiler backend's form of a convolution with batch normalisation. It is an operator of its own, since
+/// a user's kernel for `conv` would accept an input that it doesn't know of, and ignore it.
+const Operator scaled{"_scaled_conv",
+                      {input("x"), input("weight"), input("affine"), stride(), padding(), dilation(),
+                       groups(), activation(), input("residual").optional().in_place(), precision("conv")},
+                      describe};
+
 const Operator grad_input{"conv_grad_input",
                           {integers("input_shape"), input("weight"), input("grad_output"), stride(),
                            padding(), dilation(), groups(), precision("conv")},

@@ -23,17 +23,20 @@ class Copy {
   int64_t row_stride_ = 0;
 };
 
-/// y = activation(sums + bias) + residual, for what a kernel doesn't fuse. Either input may be y itself.
+/// The part of a convolution's epilogue that a kernel doesn't fuse. The sums or the residual may be y itself.
 class Epilogue {
  public:
   Epilogue() = default;
-  Epilogue(const Convolution& conv, const Layout& sums, bool adds_bias);
-  void run(const Context& context, const void* sums, const void* bias, const void* residual, void* y) const;
+  /// `by_channel` says whether the bias or the affine step is still to be done.
+  Epilogue(const Convolution& conv, const Layout& sums, bool by_channel);
+  void run(const Context& context, const Call& call, const void* sums) const;
 
  private:
+  Operand by_channel_, residual_;
   Walk<4> walk_;
   DType dtype_ = DType::float32;
   Activation activation_ = Activation::none;
+  bool scaled_ = false;
   bool vectorized_ = false;
 };
 

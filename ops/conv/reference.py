@@ -3,13 +3,14 @@
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opsmith._epilogue import ACTIVATIONS, epilogue_scale
+from opsmith._epilogue import ACTIVATIONS, STEEPEST, epilogue_scale
 from opsmith.spec import ErrorScale
 
 Shape = Sequence[int]
@@ -55,6 +56,23 @@ def fused(
 ) -> Tensor:
     result = ACTIVATIONS[activation](convolve(x, weight, bias, **window))
     return result if residual is None else result + residual
+
+
+def affine_rows(affine: Tensor, weight: Tensor) -> Tensor:
+    return affine.reshape(*affine.shape, *[1] * (weight.dim() - 2))
+
+
+def scaled(
+    x: Tensor,
+    weight: Tensor,
+    affine: Tensor,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    **window: Any,
+) -> Tensor:
+    bias, scale, shift = affine_rows(affine, weight)
+    result = ACTIVATIONS[activation]((convolve(x, weight, **window) + bias) * scale + shift)
+    return (result if residual is None else result + residual).to(x.dtype)
 
 
 def backward(
@@ -124,6 +142,21 @@ def layer_scale(
     by_channel = None if bias is None else bias.reshape(-1, *[1] * (weight.dim() - 2))
     value = convolve(x.double(), weight.double(), **window)
     return epilogue_scale(value, summed, terms, by_channel, activation, residual)
+
+
+def scaled_layer_scale(
+    x: Tensor,
+    weight: Tensor,
+    affine: Tensor,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    **window: Any,
+) -> ErrorScale:
+    bias, scale, shift = affine_rows(affine, weight)
+    sums, plain = convolve(x, weight, **window), layer_scale(x, weight, **window)
+    summed = (plain.summed + bias.abs()) * scale.abs()
+    rest = epilogue_scale((sums + bias) * scale, summed, plain.terms, shift, activation, residual)
+    return replace(rest, stages=rest.stages + (sums * scale).abs() * STEEPEST)
 
 
 def input_gradient_scale(

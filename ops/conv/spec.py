@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from opsmith.spec import Case, Spec
+from opsmith.spec import Case, Spec, tensor
 
 from . import gradients, reference
-from .cases import FLOATS, HALVES, Layer, dense, depthwise, epilogue_cases, plain_cases
+from .cases import FLOATS, HALVES, Layer, dense, depthwise, epilogue_cases, plain_cases, scaled_cases
 
 TIMED = (
     dense((64, 64, 56, 56), (64, 64, 3, 3), padding=1).on_gpu(*HALVES),
@@ -49,6 +49,18 @@ conv = Spec(
     finite=["weight"],
     needs_finite=mixes_groups,
     **shared(Layer.forward),
+)
+# The compiler backend calls it after autograd has had its turn, so it needs no backward.
+_scaled_conv = Spec(
+    reference.scaled,
+    list(scaled_cases()),
+    FLOATS,
+    error_scale=reference.scaled_layer_scale,
+    finite=["weight", "affine"],
+    needs_finite=mixes_groups,
+    **shared(
+        lambda layer: layer.forward(affine=tensor(3, layer.weight[0], dtype="float32"), activation="relu")
+    ),
 )
 conv_grad_input = Spec(
     reference.input_gradient,

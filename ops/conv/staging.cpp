@@ -7,8 +7,8 @@ namespace {
 constexpr const char* kCopy = "a copy";
 
 bool leaves_work(const Convolution& outer, const Convolution& inner) {
-  return (outer.bias && !inner.bias) || (outer.residual && !inner.residual) ||
-         outer.activation != inner.activation;
+  return (outer.bias && !inner.bias) || (outer.affine && !inner.affine) ||
+         (outer.residual && !inner.residual) || outer.activation != inner.activation;
 }
 
 }  // namespace
@@ -35,7 +35,7 @@ void Staged::close(const Context& context, const Call& call) const {
 
 Convolution Needs::inner(const Convolution& conv, const Problem& problem) const {
   Convolution inner = conv;
-  if (fuses == Fuses::nothing) inner.bias = {};
+  if (fuses == Fuses::nothing) inner.bias = inner.affine = {};
   if (fuses != Fuses::everything) {
     inner.residual = {};
     const bool fuses_activation = fuses == Fuses::bias_and_relu && conv.activation == Activation::relu;
@@ -75,20 +75,16 @@ StagedPlan::StagedPlan(const Problem& problem, Planner& planner, const Needs& ne
   y_ = stage(outer_.y, inner_.y);
   if (has_pass_) {
     // A fused ReLU is applied again, which changes nothing.
-    epilogue_ = Epilogue(outer_, inner_.y, !inner_.bias);
+    epilogue_ = Epilogue(outer_, inner_.y, needs.fuses == Needs::Fuses::nothing);
     planner.note("one more pass finishes the epilogue");
   }
 }
 
 void StagedPlan::run(const Context& context, const Call& call) const {
   const Addresses addresses{x_.open(context, call), weight_.open(context, call), y_.open(context, call),
-                            inner_.bias.data(call), inner_.residual.data(call)};
+                            inner_.bias.data(call), inner_.affine.data(call),    inner_.residual.data(call)};
   launch(context, addresses);
-  if (has_pass_) {
-    epilogue_.run(context, addresses.y, inner_.bias ? nullptr : outer_.bias.data(call),
-                  outer_.residual.data(call), outer_.y.data(call));
-    return;
-  }
+  if (has_pass_) return epilogue_.run(context, call, addresses.y);
   for (const Staged* tensor : {&x_, &weight_, &y_}) tensor->close(context, call);
 }
 

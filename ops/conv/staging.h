@@ -32,6 +32,7 @@ struct Needs {
   Format weight = Format::either;
   Format y = Format::either;
   int alignment = 1;  ///< of the packed tensors
+  /// A kernel that fuses a bias also fuses the affine step that may take its place.
   enum class Fuses : uint8_t { nothing, bias_and_relu, everything } fuses = Fuses::nothing;
 
   /// The convolution that the kernel itself runs: on the copies, and with only the epilogue that it fuses.
@@ -46,6 +47,7 @@ struct Addresses {
   void* weight;
   void* y;
   const void* bias;
+  const void* affine;
   const void* residual;
 };
 

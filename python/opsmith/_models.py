@@ -27,8 +27,12 @@ def use(kernel: str | None = None) -> Iterator[Usage]:
         raise TypeError(f"use: kernel is {kernel!r}, but must be a string")
     from opsmith._torch.routing import Router
 
-    with Router(usage := Usage(kernel)):
-        yield usage
+    router = Router(usage := Usage(kernel))
+    try:
+        with router:
+            yield usage
+    finally:
+        router.attach_to_backward()
     if kernel is not None and usage.declined:
         warnings.warn("\n".join(str(usage).splitlines()[:_WARNING_LINES]), RuntimeWarning, stacklevel=3)
 
@@ -36,18 +40,18 @@ def use(kernel: str | None = None) -> Iterator[Usage]:
 def partition_report(model: Callable[..., Any], example_inputs: Any) -> PartitionReport:
     """What `torch.compile(model, backend="opsmith")` takes, by which kernel, and what it leaves and why.
 
-    `example_inputs` is a tensor, a tuple or list of arguments, or a dict of them by name. The model runs
+    `example_inputs` is a tensor, a tuple or list of arguments, or a mapping of them by name. The model runs
     once, on PyTorch's kernels. The backward pass is included if a result needs a gradient.
     """
     if not callable(model):
         raise TypeError(f"partition_report: model is {model!r}, but must be a module or a function")
-    from opsmith._torch.backend import report_on
+    from opsmith._torch.reporting import report_on
 
     return report_on(model, *split_inputs(example_inputs))
 
 
 def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A model's arguments by position and by name, from a tensor, a tuple or list, or a dict."""
+    """A model's arguments by position and by name, from a tensor, a tuple or list, or any mapping."""
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
     return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
@@ -89,16 +93,9 @@ def _meet_torch() -> None:
 
 @_harmless()
 def _meet_dynamo() -> None:
-    import torch
+    from opsmith._torch import dynamo, traced_sparse
 
-    from opsmith._torch import traced_sparse
-
-    def allow(function: Callable[..., Any]) -> None:
-        # Dynamo then calls it with fake tensors, which are handed over to the registered operator.
-        if all(parameter["kind"] != "prepared" for parameter in operator_of(function).parameters):
-            torch.compiler.allow_in_graph(function)
-
-    _for_every_function(allow)
+    _for_every_function(dynamo.allow)
     traced_sparse.teach_dynamo()
 
 

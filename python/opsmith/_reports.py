@@ -10,7 +10,7 @@ class Taken:
     backward: bool
     operator: str
     fused: tuple[str, ...]  #: such as ("bias", "gelu", "residual")
-    kernel: str | None  #: None if the result is empty
+    kernel: str | None  #: None if the result is empty, or the choice depends on a sparse pattern
     problem: str
 
 
@@ -31,13 +31,21 @@ class PartitionReport:
     #: How often each other operator occurs. Inductor compiles them.
     others: Counter[str] = field(default_factory=Counter)
 
+    def add(self, entry: Taken | Left) -> None:
+        if isinstance(entry, Taken):
+            self.taken.append(entry)
+        else:
+            self.left.append(entry)
+
     def __repr__(self) -> str:
         def heading(entry: Taken | Left, *fused: str) -> str:
             place = " ".join(filter(None, [entry.module, "backward" * entry.backward]))
             return f"  {place + ': ' if place else ''}{' + '.join([entry.operator, *fused])}"
 
         lines = [f"Taken by Opsmith: {len(self.taken)}"]
-        lines += [f"{heading(x, *x.fused)} by {x.kernel or 'no kernel'} ({x.problem})" for x in self.taken]
+        lines += [
+            f"{heading(x, *x.fused)}{f' by {x.kernel}' if x.kernel else ''} ({x.problem})" for x in self.taken
+        ]
         lines += [f"Left to PyTorch: {len(self.left)}"]
         lines += [f"{heading(x)}, because {x.reason} ({x.problem})" for x in self.left]
         if self.others:

@@ -15,9 +15,9 @@ from torch.nn import functional as F
 
 import opsmith as ops
 from opsmith._reports import PartitionReport
-from opsmith._torch.backend import _partition
+from opsmith._torch.forms import forms_of
 from opsmith._torch.library import registered
-from opsmith._torch.partition import Declined, Partitioner
+from opsmith._torch.partition import Declined, Partitioner, partition
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,7 @@ def rewritten(function, report):
 
     def inner(module, _inputs, is_backward=False, **_):
         view_to_reshape(module)
-        _partition(module.graph, report, backward=is_backward)
+        partition(module.graph, report, backward=is_backward)
         module.recompile()
         return make_boxed_func(module)
 
@@ -170,6 +170,91 @@ def test_a_convolution_takes_no_more_than_saves_a_pass():
     assert calls(report) == ["conv + scale + relu", "conv"]
 
 
+def error_of(result, truth):
+    return (result.double() - truth).abs().max()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@torch.no_grad()
+def test_batch_norm_cancels_a_large_mean_before_it_scales(device, dtype):
+    layers = nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(4, 8, 3), nn.Conv2d(8, 8, 3)
+    branches = nn.ModuleList(nn.Sequential(layer, nn.BatchNorm2d(8)) for layer in layers).to(device).eval()
+    for layer, norm in branches:
+        nn.init.dirac_(layer.weight.zero_(), layer.groups)
+        layer.weight[layer.in_channels :] = layer.weight[:1]
+        layer.to(dtype).bias.fill_(2)
+        norm.running_mean.fill_(102), norm.running_var.fill_(0.003), norm.bias.fill_(2**-10)
+
+    def function(x):
+        return [branch(x[:, : branch[0].in_channels]) for branch in branches]
+
+    report = PartitionReport()
+    for result in rewritten(function, report)(torch.full((2, 8, 6, 6), 100, dtype=dtype, device=device)):
+        assert (result == 2**-10).all()
+    assert calls(report) == ["conv + scale + bias"] * len(report.taken)
+    assert device == "cuda" or len(report.taken) == len(layers)
+
+
+def steps_by_channel(x, w, tiny, mean, exact):
+    """Each result, under the call that should make it."""
+    return {
+        "conv + scale": F.conv2d(x, w) * tiny,
+        "conv + scale + bias + silu": F.silu((F.conv2d(x * 2, w) - mean) * tiny + tiny),
+        "conv + bias": F.conv2d(x * 3, w) + mean,
+        "conv + bias; ": (F.conv2d(x * 4, w) + mean.float() * 1.001).half(),
+        "conv": F.conv2d(x * 2**-20, w) / tiny,
+        "conv; ": (F.conv2d(x * 5, w) - exact).half(),
+        "conv; ; ": F.conv2d(x * 6, w) * tiny * mean,
+    }
+
+
+def test_steps_by_channel_keep_the_range_and_precision_of_their_operands():
+    x, w = torch.randn(2, 4, 6, 6).half() * 64, torch.randn(4, 4, 3, 3).half() / 128
+    vectors = (torch.full((4, 1, 1), number, dtype=torch.float16) for number in (4e-6, 300))
+    inputs, report = (x, w, *vectors, torch.randn(4, 1, 1).double()), PartitionReport()
+    ours, eager = rewritten(steps_by_channel, report)(*inputs), steps_by_channel(*inputs)
+    assert calls(report) == [key.split(";")[0] for key in eager]
+    for key, truth in steps_by_channel(*(each.double() for each in inputs)).items():
+        assert error_of(ours[key], truth) <= 1.5 * error_of(eager[key], truth), key
+
+
+def test_a_16_bit_epilogue_is_left_to_a_pass_that_follows_it():
+    def function(x, w):
+        return (
+            (1 - torch.sigmoid(x @ w)).log(),
+            torch.sigmoid(w @ x).t() - 1,
+            (x @ x).relu() - 1,
+            (w @ w + x) / 2,
+        )
+
+    x, w = torch.randn(24, 24), torch.randn(24, 24)
+    assert calls(ops.partition_report(function, (x, w))) == [
+        *["linear + sigmoid"] * 2,
+        "linear + relu",
+        "linear + residual",
+    ]
+    narrow = x.bfloat16(), w.bfloat16()
+    assert calls(ops.partition_report(function, narrow)) == ["matmul", "matmul", "linear + relu", "matmul"]
+
+
+@pytest.mark.parametrize("x", [(2, 0, 5), (0, 3, 5)])
+def test_an_empty_convolution_is_left_to_pytorch(x):
+    inputs, report = (torch.ones(x), torch.ones(4, x[1], 2), torch.ones(4)), PartitionReport()
+    with ops.use() as usage:
+        assert F.conv1d(*inputs).shape == (x[0], 4 if x[1] else 0, 4)
+    rewritten(lambda *inputs: F.conv1d(*inputs), report)(*inputs)
+    assert [each.reason for each in (*usage.declined, *report.left)] == ["a tensor is empty"] * 2
+
+
+def test_a_named_kernel_gets_a_convolution_without_its_affine_step():
+    x, weight, affine = torch.randn(2, 3, 5).half(), torch.randn(4, 3, 2).half(), torch.randn(3, 4)
+    arguments = {"x": x, "weight": weight, "affine": affine, "activation": "relu"}
+    _, form = forms_of("_scaled_conv", arguments)
+    assert (form.operator, list(form.arguments)) == ("conv", ["x", "weight"])
+    expected = registered("_scaled_conv").run(arguments)
+    torch.testing.assert_close(form.finish(ops.conv(**form.arguments)), expected, rtol=2e-3, atol=5e-3)
+
+
 def test_reports_dont_use_up_the_compilations_that_dynamo_allows():
     def function(x):
         return x @ x
@@ -182,10 +267,10 @@ def test_reports_dont_use_up_the_compilations_that_dynamo_allows():
 
 
 def test_products_are_taken_alone_if_their_fused_form_is_declined(monkeypatch):
-    def describe(self, node, name, arguments, **options):
+    def describe(self, node, name, arguments):
         if name == "gated_linear":
             raise Declined("no kernel accepts it")
-        return original(self, node, name, arguments, **options)
+        return original(self, node, name, arguments)
 
     def gated(x, gate, up):
         return F.silu(x @ gate) * (x @ up)
@@ -234,7 +319,8 @@ def test_through_inductor_for_any_batch(device, training, counting):
                 ours = outcome(model, compiled, x)
         torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
         assert ours[0].stride() == expected[0].stride()
-        assert (mode.counts["opsmith.conv"], mode.counts["opsmith.linear"]) == (2, 1)
+        convolutions = mode.counts["opsmith.conv"], mode.counts["opsmith._scaled_conv"]
+        assert (*convolutions, mode.counts["opsmith.linear"]) == ((2, 0, 1) if training else (1, 1, 1))
         assert mode.counts["opsmith.conv_grad_weight"] == 2 * training
         assert not mode.counts["aten.mm"] + mode.counts["aten.addmm"]
 

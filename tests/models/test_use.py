@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import opsmith as ops
 
@@ -26,7 +27,8 @@ def test_a_transformer_layer_forward_and_backward(device):
     forward = usage.taken.total()
     for result in (y, theirs(x)):
         result[..., 0].sum().backward()
-    assert (forward, usage.taken.total(), usage.declined) == (4, 11, {})
+    assert (forward, usage.taken.total()) == (4, 11)
+    assert ["attention" in decline.operator for decline in usage.declined] == [True, True]
     torch.testing.assert_close(y, theirs(x))
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (ours, theirs)))
 
@@ -42,6 +44,9 @@ def test_every_spelling_is_routed(device, mode):
         lambda: torch.einsum("bij,bkj->bik", x, x),
         lambda: F.linear(x, x[0], x[0, 0]),
         lambda: torch.baddbmm(x, x, x, alpha=2, beta=0.5),
+        lambda: x[0].clone().addmm_(x[1], x[2], beta=3),
+        lambda: x.clone().baddbmm_(x, x),
+        lambda: x[0, 0].clone().addmv_(x[1], x[2, 0], alpha=2),
         lambda: torch.mm(x[0], x[1], out=x.new_empty(4, 4)),
         lambda: F.conv1d(x, x[..., :2], padding="valid"),
         lambda: F.conv2d(images, filters, x[0, 0]),
@@ -68,6 +73,43 @@ def test_what_we_dont_support_stays_with_pytorch_and_so_do_its_errors():
         ("int8 isn't a floating-point dtype", "PyTorch"),
         ("it is a transposed convolution", "PyTorch"),
     ]
+
+
+class Squared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        result = x @ x
+        x.sum()  # the result isn't the last tensor that it makes
+        return result
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad @ x.T + x.T @ grad
+
+
+@pytest.mark.parametrize(
+    ("function", "in_backward"),
+    [
+        (lambda x: checkpoint(lambda x: (x @ x).sin(), x, use_reentrant=True), 3),
+        (lambda x: checkpoint(lambda x: (x @ x).sin(), x, use_reentrant=False), 3),
+        (Squared.apply, 2),
+        (lambda x: torch.addbmm(x, x[None], x[None]), 2),
+    ],
+    ids=["reentrant", "checkpoint", "function", "declined"],
+)
+def test_every_node_of_the_block_runs_backward_under_it(device, function, in_backward):
+    x = torch.randn(4, 4, device=device, requires_grad=True)
+    with ops.use() as usage:
+        result = function(x)
+    usage.taken.clear()
+    result.sum().backward()
+    assert usage.taken.total() == in_backward
+    ours, x.grad = x.grad, None
+    function(x).sum().backward()
+    assert usage.taken.total() == in_backward
+    torch.testing.assert_close(ours, x.grad)
 
 
 def test_a_kernel_that_declines_is_reported_and_another_runs():

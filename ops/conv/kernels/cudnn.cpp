@@ -50,15 +50,15 @@ Operand evenly_padded(const Convolution& conv, Format format) {
   return x.shape == conv.x.shape ? x : x.packed(format);
 }
 
-/// Its tensors are x, weight, y, bias and residual, in that order.
+/// Its tensors are x, weight, y, the bias or the affine step's three rows, and the residual, in that order.
 CudnnGraph graph_of(const Convolution& conv, Format format) {
   CudnnGraph graph(format == Format::channels_last);
   const auto x = graph.tensor(used_dimensions(conv, evenly_padded(conv, format)));
   const auto weight = graph.tensor(used_dimensions(conv, conv.weight));
   const auto y = graph.tensor(used_dimensions(conv, conv.y));
 
-  int stages_left =
-      int{bool{conv.bias}} + int{conv.activation != Activation::none} + int{bool{conv.residual}};
+  int stages_left = int{bool{conv.bias}} + 3 * int{bool{conv.affine}} +
+                    int{conv.activation != Activation::none} + int{bool{conv.residual}};
   Layout sums = used_dimensions(conv, conv.y);
   sums.dtype = DType::float32;
   const auto next_value = [&] { return stages_left-- > 0 ? graph.intermediate(sums) : y; };
@@ -66,21 +66,25 @@ CudnnGraph graph_of(const Convolution& conv, Format format) {
   graph.convolution(
       static_cast<vendor::ConvDirection>(conv.direction), x, weight, value,
       {used_axes(conv, &Axis::stride), used_axes(conv, &Axis::padding), used_axes(conv, &Axis::dilation)});
-  const auto add = [&](const Layout& addend) {
+  const auto combine = [&](cudnnPointwiseMode_t mode, const Layout& operand) {
     const auto before = value;
-    const auto other = graph.tensor(used_dimensions(conv, addend));
-    graph.pointwise(CUDNN_POINTWISE_ADD, before, other, value = next_value());
+    const auto other = graph.tensor(used_dimensions(conv, operand));
+    graph.pointwise(mode, before, other, value = next_value());
   };
-  if (conv.bias) {
-    Layout bias = conv.bias;
-    bias.shape = {1, conv.out_channels, 1, 1, 1};
-    add(bias);
+  const auto by_channel = [&](Layout vector) {
+    vector.shape = {1, conv.out_channels, 1, 1, 1};
+    return vector;
+  };
+  if (conv.bias) combine(CUDNN_POINTWISE_ADD, by_channel(conv.bias));
+  if (conv.affine) {
+    for (const auto mode : {CUDNN_POINTWISE_ADD, CUDNN_POINTWISE_MUL, CUDNN_POINTWISE_ADD})
+      combine(mode, by_channel(conv.affine));
   }
   if (conv.activation != Activation::none) {
     const auto before = value;
     graph.pointwise(mode_of(conv.activation), before, value = next_value());
   }
-  if (conv.residual) add(conv.residual);
+  if (conv.residual) combine(CUDNN_POINTWISE_ADD, conv.residual);
   return graph;
 }
 
@@ -103,8 +107,9 @@ bool may_fuse(const Convolution& conv, Precision precision) {
   // Engines that are compiled at run time round float32 to TF32, and no note says so.
   const bool has_engines =
       is_half(conv.dtype) || (conv.dtype == DType::float32 && precision != Precision::highest);
-  return conv.has_epilogue() && has_engines && conv.format() == Format::channels_last &&
-         (!conv.bias || conv.bias.strides[1] == 1) &&
+  const bool has_aligned_rows = conv.out_channels * size_of(DType::float32) % kMaxAlignment == 0;
+  return conv.has_epilogue() && (!conv.affine || has_aligned_rows) && has_engines &&
+         conv.format() == Format::channels_last && (!conv.bias || conv.bias.strides[1] == 1) &&
          (!conv.residual || conv.residual.is_packed(Format::channels_last));
 }
 
@@ -151,14 +156,20 @@ class CudnnConv : public StagedPlan {
   }
 
   void launch(const Context& context, const Addresses& at) const override {
-    if (padded_.bytes == 0) return plan_.run(context, {at.x, at.weight, at.y, at.bias, at.residual});
+    const auto row = [&](int index) {
+      return at.affine ? static_cast<const float*>(at.affine) + index * conv().out_channels : nullptr;
+    };
+    const auto run_on = [&](const void* x) {
+      plan_.run(context, {x, at.weight, at.y, at.bias, row(0), row(1), row(2), at.residual});
+    };
+    if (padded_.bytes == 0) return run_on(at.x);
     void* padded = context.scratch(padded_);
     const bool writes_x = conv().direction == Direction::grad_input;
     if (!writes_x) {
       OPSMITH_CUDA(cudaMemsetAsync(padded, 0, padded_.bytes, context.stream));
       copy_.run(context, at.x, padded);
     }
-    plan_.run(context, {padded, at.weight, at.y, at.bias, at.residual});
+    run_on(padded);
     if (writes_x) copy_.run(context, padded, at.x);
   }
 

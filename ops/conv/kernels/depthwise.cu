@@ -19,7 +19,7 @@ struct Span {
 };
 
 struct Filtering {
-  const void *source, *filter, *bias;
+  const void *source, *filter, *bias, *affine;
   void* target;
   int64_t bias_stride;
   Span rows, columns;
@@ -50,9 +50,9 @@ __device__ void load_filter(const Filtering& f, int first_channel, float (&filte
 
 /// Each step reads `kDown` source rows and completes `kUp` target rows. Slot `a` of `sums` holds the
 /// segment's row `kUp * step - a`, so each step's first FMA into a slot also moves the rows along.
-template <class T, int kTaps, int kDown, int kUp>
+template <class T, int kTaps, int kDown, int kUp, bool kScaled = false>
 __global__ void __launch_bounds__(kThreads, blocks_for(kTaps* kTaps + slots_of(kTaps, kDown) * strip_of(kUp) +
-                                                       2 * kDown * read_of(kTaps, kDown, kUp)))
+                                                       2 * kDown * read_of(kTaps, kDown, kUp) + 2 * kScaled))
     depthwise_filter(const Filtering f) {
   constexpr int kWide = strip_of(kUp);
   constexpr int kRead = read_of(kTaps, kDown, kUp);
@@ -79,8 +79,10 @@ __global__ void __launch_bounds__(kThreads, blocks_for(kTaps* kTaps + slots_of(k
                     (image * f.rows.source * f.columns.source + source_left) * f.channels + channel;
   T* target =
       static_cast<T*>(f.target) + (image * f.rows.target * f.columns.target + left) * f.channels + channel;
-  const float bias =
-      f.bias ? static_cast<float>(static_cast<const T*>(f.bias)[channel * f.bias_stride]) : 0.0F;
+  const auto affine = kScaled ? Affine<float>::load(f.affine, f.channels, channel) : Affine<float>{};
+  const float bias = kScaled  ? affine.bias
+                     : f.bias ? static_cast<float>(static_cast<const T*>(f.bias)[channel * f.bias_stride])
+                              : 0.0F;
 
   const uint32_t readable = inside<kRead>(source_left, f.columns.source);
   const uint32_t writable = inside<kWide>(left, f.columns.target);
@@ -113,9 +115,10 @@ __global__ void __launch_bounds__(kThreads, blocks_for(kTaps* kTaps + slots_of(k
       T* pixel = advance(target, target_pitch);
       const uint32_t wanted = oldest >= max(top, 0) && oldest < bottom ? writable : 0;
 #pragma unroll
-      for (int j = 0; j < kWide; ++j)
-        store_if(wanted & 1U << j, advance(pixel, f.channels),
-                 kUp == 1 ? at_least(sums[slot][j], f.least) : sums[slot][j]);
+      for (int j = 0; j < kWide; ++j) {
+        const float value = kScaled ? fmaf(sums[slot][j], affine.scale, affine.shift) : sums[slot][j];
+        store_if(wanted & 1U << j, advance(pixel, f.channels), kUp == 1 ? at_least(value, f.least) : value);
+      }
     }
   };
 
@@ -193,6 +196,7 @@ class DepthwiseFilter : public StagedPlan {
     const Filtering filtering{.source = forward ? at.x : at.y,
                               .filter = at.weight,
                               .bias = at.bias,
+                              .affine = at.affine,
                               .target = forward ? at.y : at.x,
                               .bias_stride = c.bias ? c.bias.strides[1] : 0,
                               .rows = span_of(c, c.height),
@@ -207,8 +211,9 @@ class DepthwiseFilter : public StagedPlan {
                               .flipped = !forward,
                               .least = c.activation == Activation::relu ? 0 : -INFINITY};
     visit_variant(c, [&]<class T, int kTaps, int kStride>() {
-      const auto kernel =
-          forward ? depthwise_filter<T, kTaps, kStride, 1> : depthwise_filter<T, kTaps, 1, kStride>;
+      const auto kernel = c.affine  ? depthwise_filter<T, kTaps, kStride, 1, true>
+                          : forward ? depthwise_filter<T, kTaps, kStride, 1>
+                                    : depthwise_filter<T, kTaps, 1, kStride>;
       device::launch(context, {tiling_.channel_blocks * tiling_.strip_blocks * tiling_.segments, kThreads},
                      kernel, filtering);
     });
@@ -217,7 +222,8 @@ class DepthwiseFilter : public StagedPlan {
   Tiling tiling_;
 };
 
-const KernelOf<DepthwiseFilter> kernel({.name = "cuda.depthwise", .operators = "conv conv_grad_input"});
+const KernelOf<DepthwiseFilter> kernel({.name = "cuda.depthwise",
+                                        .operators = "conv _scaled_conv conv_grad_input"});
 
 }  // namespace
 }  // namespace opsmith::conv::depthwise

@@ -1,6 +1,7 @@
 // Where windows don't overlap (1×1 and patch convolutions), each direction is one matrix product:
 //   y = patches @ weightᵀ      d(patches) = dy @ weight      d(weight) = dyᵀ @ patches
-// A tensor that its strides don't make a matrix goes through a copy.
+// A tensor that its strides don't make a matrix goes through a copy. `linear` has no scale, so an epilogue
+// with an affine step is a pass of its own.
 #include <cuda_runtime_api.h>
 
 #include <cstdlib>
@@ -136,13 +137,15 @@ class MatmulConv : public Plan {
             "out isn't packed, so one pass can't zero it");
     require(!problem.is_output_too("residual"), "out is the residual");
     const Matrices matrices(conv);
-    require(!conv.residual || residual_of(conv, matrices), "the residual's strides don't make it a matrix");
+    require(conv.affine || !conv.residual || residual_of(conv, matrices),
+            "the residual's strides don't make it a matrix");
 
     double seconds =
         estimate_seconds(problem.flops(), matrix_flops_per_second(problem, conv.dtype), problem.bytes());
     for (const Unfolded* operand : {&matrices.patches, &matrices.weight, &matrices.y}) {
       if (operand->copy) seconds += estimate_seconds(0, 1, 2.0 * static_cast<double>(operand->copy->bytes()));
     }
+    if (conv.affine) seconds += estimate_seconds(0, 1, 2.0 * static_cast<double>(conv.y.bytes()));
     offers.add({}, seconds);
   }
 
@@ -154,6 +157,12 @@ class MatmulConv : public Plan {
     patches_ = stage(matrices_.patches, Direction::grad_input);
     weight_ = stage(matrices_.weight, Direction::grad_weight);
     y_ = stage(matrices_.y, Direction::forward);
+    if (conv_.affine) {
+      epilogue_.emplace(conv_, conv_.y, true);
+      planner.note("one more pass finishes the epilogue");
+      conv_.activation = Activation::none;
+      conv_.residual = {};
+    }
     if (conv_.bias) bias_ = problem["bias"];
     if (conv_.residual) residual_ = *residual_of(conv_, matrices_);
     clears_ = leaves_gaps(conv_);
@@ -165,9 +174,10 @@ class MatmulConv : public Plan {
   void run(const Context& context, const Call& call) const override {
     if (clears_) OPSMITH_CUDA(cudaMemsetAsync(conv_.x.data(call), 0, conv_.x.bytes(), context.stream));
     with_product({patches_.open(context, call), weight_.open(context, call), y_.open(context, call),
-                  conv_.bias.data(call), conv_.residual.data(call)},
+                  conv_.bias.data(call), nullptr, conv_.residual.data(call)},
                  [&](const char* /*op*/, ArgumentList arguments) { product_.run(context, arguments); });
     for (const Staged* tensor : {&patches_, &weight_, &y_}) tensor->close(context, call);
+    if (epilogue_) epilogue_->run(context, call, conv_.y.data(call));
   }
 
  private:
@@ -205,6 +215,7 @@ class MatmulConv : public Plan {
   Staged patches_, weight_, y_;
   bool clears_ = false;
   Child product_;
+  std::optional<Epilogue> epilogue_;
 };
 
 const KernelOf<MatmulConv> kernel({.name = "cuda.matmul", .operators = kAllDirections});

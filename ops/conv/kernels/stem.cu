@@ -14,6 +14,7 @@ constexpr int kGroup = 32;  // a block takes one or two groups of this many filt
 struct Bias {
   const void* data;
   int64_t stride;
+  const void* affine;
   float least;  ///< 0 for a ReLU
 };
 
@@ -22,12 +23,13 @@ struct Arrangement {
   Arrangement(const Stem& stem, int groups)
       : steps((stem.rows.taps * stem.columns.taps + kTapsPerStep - 1) / kTapsPerStep),
         biases(steps * groups * kGroup * kTapsPerStep * sizeof(uint2)),
-        offsets(biases + groups * kGroup * sizeof(float)),
+        scalings(biases + groups * kGroup * sizeof(float)),
+        offsets(scalings + groups * kGroup * sizeof(float2)),
         zeros(offsets + steps * kTapsPerStep * sizeof(int)),
         pixels(zeros + sizeof(uint2)),
         bytes(pixels + stem.rows.reach() * stem.columns.reach() * sizeof(uint2)) {}
 
-  int steps, biases, offsets, zeros, pixels, bytes;
+  int steps, biases, scalings, offsets, zeros, pixels, bytes;
 };
 
 /// Lays the filters out as [step][MMA][lane]. Rows `g` and `g + 8` of MMA `m` are filters `4 * kGroups * g +
@@ -47,6 +49,20 @@ __device__ void load_filters(const Stem& stem, int steps, int first_filter, uint
     const uint2 near = load_pixel(first, weight.channel_stride, stem.channels, inside);
     const uint2 far = load_pixel(first + weight.outer_stride, weight.channel_stride, stem.channels, inside);
     fragments[i * 32 + lane] = {near.x, far.x, near.y, far.y};
+  }
+}
+
+/// Each of `scalings` is the scale and the shift of one of the lane's filters.
+template <int kProducts>
+__device__ void scale_sums(const float2* scalings, float (&sums)[kWarpRows * 2][kProducts][4]) {
+#pragma unroll
+  for (int filter = 0; filter < 2 * kProducts; ++filter) {
+    const auto [scale, shift] = scalings[filter];
+#pragma unroll
+    for (int i = 0; i < kWarpRows * 4; ++i) {
+      float& sum = sums[i / 2][filter / 2][filter % 2 * 2 + i % 2];
+      sum = fmaf(sum, scale, shift);
+    }
   }
 }
 
@@ -82,6 +98,7 @@ __global__ void __launch_bounds__(kThreads, kGroups == 2 ? 3 : 4)
 
   char* const bytes = reinterpret_cast<char*>(shared);
   auto* const biases = reinterpret_cast<float*>(bytes + places.biases);
+  auto* const scalings = reinterpret_cast<float2*>(bytes + places.scalings);
   auto* const offsets = reinterpret_cast<int*>(bytes + places.offsets);
   auto* const pixels = reinterpret_cast<uint2*>(bytes + places.pixels);
   const int pitch = stem.columns.reach();
@@ -92,6 +109,11 @@ __global__ void __launch_bounds__(kThreads, kGroups == 2 ? 3 : 4)
     const bool present = bias.data && filter < stem.filters;
     biases[threadIdx.x] =
         present ? static_cast<float>(static_cast<const T*>(bias.data)[filter * bias.stride]) : 0.0F;
+    if (bias.affine && filter < stem.filters) {
+      const auto affine = Affine<float>::load(bias.affine, stem.filters, filter);
+      biases[threadIdx.x] = affine.bias;
+      scalings[threadIdx.x] = {affine.scale, affine.shift};
+    }
   }
   for (int tap = threadIdx.x; tap < places.steps * kTapsPerStep; tap += kThreads) {
     const int r = tap / stem.columns.taps;
@@ -137,6 +159,7 @@ __global__ void __launch_bounds__(kThreads, kGroups == 2 ? 3 : 4)
         for (int m = 0; m < kProducts; ++m) mma<T>(sums[n][m], a[m], b);
       }
     }
+    if (bias.affine) scale_sums(scalings + lane_filter, sums);
     store_sums<T>(stem, tile, first_row, first_filter + lane_filter, bias.least, sums);
   }
 }
@@ -176,7 +199,7 @@ class StemForward : public StagedPlan {
 
  private:
   void launch(const Context& context, const Addresses& at) const override {
-    const Bias bias{at.bias, conv().bias ? conv().bias.strides[1] : 0,
+    const Bias bias{at.bias, conv().bias ? conv().bias.strides[1] : 0, at.affine,
                     conv().activation == Activation::relu ? 0 : -INFINITY};
     kernel_<<<grid_, kThreads, places_.bytes, context.stream>>>(Stem(conv(), at), places_, bias);
     OPSMITH_CUDA(cudaGetLastError());
@@ -187,7 +210,7 @@ class StemForward : public StagedPlan {
   Arrangement places_;
 };
 
-const KernelOf<StemForward> kernel({.name = "cuda.stem", .operators = "conv"});
+const KernelOf<StemForward> kernel({.name = "cuda.stem", .operators = "conv _scaled_conv"});
 
 }  // namespace
 }  // namespace opsmith::conv::stem

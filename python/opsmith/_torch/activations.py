@@ -1,37 +1,58 @@
 """Recognising an activation in a graph by what it computes, however a model or a decomposition spells it."""
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils._python_dispatch import _disable_current_modes
 
-from opsmith._epilogue import ACTIVATIONS
-from opsmith._torch.graphs import CAST, aten
+from opsmith._torch.formulas import Formula, X, formula
+from opsmith._torch.graphs import CAST, aten, is_tensor, value
 
-# Only smooth functions: agreement at some points says nothing of a clamp that lies beyond them.
-_SMOOTH = {
-    aten.add.Tensor,
-    aten.sub.Tensor,
-    aten.mul.Tensor,
-    aten.div.Tensor,
-    aten.pow.Tensor_Scalar,
-    aten.neg.default,
-    aten.reciprocal.default,
-    aten.exp.default,
-    aten.erf.default,
-    aten.tanh.default,
-    aten.sigmoid.default,
-    aten.silu.default,
-    aten.gelu.default,
-}
 _MOST_NODES = 24
-_TOLERANCE = 1e-7  # passes constants that are written with eight digits; the two GELUs differ by 5e-4
-
 
 Users = Callable[[Node], list[Node]]
+
+
+def _sigmoid(x: Formula) -> Formula:
+    return formula(1) / (1 + (-1 * x).inside("exp"))
+
+
+def _cubic(x: Formula) -> Formula:
+    return math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)
+
+
+def _gelu(x: Formula, approximate: str = "none") -> Formula:
+    curve = _cubic(x).inside("tanh") if approximate == "tanh" else (x * math.sqrt(0.5)).inside("erf")
+    return 0.5 * x * (1 + curve)
+
+
+_SIGMOIDS = _sigmoid, lambda x: 0.5 + 0.5 * (0.5 * x).inside("tanh")
+_SPELLINGS = {
+    "gelu": [_gelu(X)],
+    "gelu_tanh": [_gelu(X, "tanh"), X * _sigmoid(2 * _cubic(X))],
+    "silu": [X * sigmoid(X) for sigmoid in _SIGMOIDS],
+    "sigmoid": [sigmoid(X) for sigmoid in _SIGMOIDS],
+}
+#: Each takes its operator's arguments, of which the first is a formula.
+_STEPS: dict[object, Callable[..., Formula]] = {
+    aten.add.Tensor: lambda x, y, alpha=1: x + formula(y) * alpha,
+    aten.sub.Tensor: lambda x, y, alpha=1: x + formula(y) * -1 * alpha,
+    aten.mul.Tensor: Formula.__mul__,
+    aten.div.Tensor: Formula.__truediv__,
+    aten.pow.Tensor_Scalar: Formula.__pow__,
+    aten.neg.default: lambda x: -1 * x,
+    aten.reciprocal.default: lambda x: x.inside("reciprocal"),
+    aten.exp.default: lambda x: x.inside("exp"),
+    aten.erf.default: lambda x: x.inside("erf"),
+    aten.tanh.default: lambda x: x.inside("tanh"),
+    aten.sigmoid.default: _sigmoid,
+    aten.silu.default: lambda x: x * _sigmoid(x),
+    aten.gelu.default: _gelu,
+}
 
 
 def activation_after(
@@ -41,21 +62,19 @@ def activation_after(
     if [user.target for user in users(entry)] == [aten.relu.default]:
         return "relu", users(entry)
     region = _elementwise_region(entry, is_cast)
-    if not region:
-        return None
-    with _disable_current_modes():
-        probe = torch.linspace(-12, 12, 192, dtype=torch.float64, device="cpu")
-        probe = torch.cat([probe, probe * 100])
-        results: dict[Node, Any] = {entry: probe}
-        for node in region:
-            args: Any = map_arg(node.args, results.__getitem__)
-            target: Any = node.target
-            results[node] = args[0] if target is CAST else target(*args, **node.kwargs)
-            for name in ("gelu", "gelu_tanh", "silu", "sigmoid"):
-                agrees = torch.allclose(results[node], ACTIVATIONS[name](probe), _TOLERANCE, _TOLERANCE)
+    dtype = torch.promote_types(value(entry).dtype, torch.float32) if is_tensor(entry) else torch.float64
+    formulas: dict[Node, Any] = {entry: X}
+    longest = None
+    for node in region:
+        with suppress(ArithmeticError):  # then neither this node nor its users make an activation
+            first, *others = map_arg(node.args, formulas.get)
+            step = (lambda x, _dtype: x) if node.target is CAST else _STEPS[node.target]
+            found = formulas[node] = step(formula(first), *others, **node.kwargs)
+            for name, spellings in _SPELLINGS.items():
+                agrees = any(found.equals(spelling, dtype) for spelling in spellings)
                 if agrees and (nodes := _enclosed(node, region, users)):
-                    return name, nodes
-    return None
+                    longest = name, nodes
+    return longest
 
 
 def _elementwise_region(entry: Node, is_cast: Callable[[Node], bool]) -> list[Node]:
@@ -63,9 +82,9 @@ def _elementwise_region(entry: Node, is_cast: Callable[[Node], bool]) -> list[No
     region = [entry]
     for node in region:
         for user in node.users:
-            joins = (user.target in _SMOOTH or is_cast(user)) and user not in region
+            joins = (user.target in _STEPS or is_cast(user)) and user not in region
             if joins and len(region) < _MOST_NODES and all(each in region for each in user.all_input_nodes):
-                region += [] if any(isinstance(each, complex) for each in user.args) else [user]
+                region.append(user)
     return region[1:]
 
 

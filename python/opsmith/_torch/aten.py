@@ -21,6 +21,9 @@ PRODUCTS = {
     aten.baddbmm: (3, 3),
     aten.addmv: (2, 1),
 }
+#: These write over their first argument. Only eager code has them.
+IN_PLACE = {aten.addmm_: (2, 2), aten.baddbmm_: (3, 3), aten.addmv_: (2, 1)}
+PRODUCTS |= IN_PLACE
 CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -48,6 +51,8 @@ def objection(target: Any, values: Arguments) -> str:
         return f"{dtype_name(dtype)} isn't a floating-point dtype"
     if values.get("transposed"):
         return "it is a transposed convolution"
+    if "weight" in values and any(map(_is_empty, (values["input"], values["weight"]))):
+        return "a tensor is empty"  # PyTorch has shapes and errors of its own for these
     if ranks := PRODUCTS.get(target.overloadpacket):
         # Ours would broadcast where PyTorch's raises.
         operands = product_arguments(values)
@@ -55,6 +60,11 @@ def objection(target: Any, values: Arguments) -> str:
         if (a.dim(), b.dim()) != ranks or (ranks == (3, 3) and a.shape[0] != b.shape[0]):
             return "its operands' shapes don't fit"
     return ""
+
+
+def _is_empty(tensor: Tensor) -> bool:
+    """A size that is a symbol is at least 2."""
+    return any(isinstance(size, int) and size == 0 for size in tensor.shape)
 
 
 def product_arguments(named: Arguments) -> Arguments:

@@ -1,28 +1,18 @@
-"""`torch.compile(model, backend="opsmith")`, and the report on what it would do."""
+"""`torch.compile(model, backend="opsmith")`."""
 
-import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import reset_code
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.eval_frame import OptimizedModule
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._functorch import config as autograd_config
-from torch._functorch._aot_autograd.utils import make_boxed_func
-from torch._guards import detect_fake_mode
 from torch._inductor import config as inductor_config
-from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule
 
 from opsmith._reports import PartitionReport
 from opsmith._torch import direct_calls, inheritance
-from opsmith._torch.partition import Partitioner
+from opsmith._torch.partition import partition
 
 
 def compile_graph(
@@ -65,7 +55,7 @@ class _Partition(_Pass):
     def __call__(self, graph: Graph) -> None:
         if self._earlier:
             self._earlier(graph)
-        _partition(graph, PartitionReport())
+        partition(graph, PartitionReport())
 
 
 class _DirectCalls(_Pass):
@@ -74,41 +64,3 @@ class _DirectCalls(_Pass):
 
 
 _HOOKS = {"post_grad_custom_pre_pass": _Partition, "_pre_fusion_custom_pass": _DirectCalls}
-
-
-def _partition(graph: Graph, report: PartitionReport, *, backward: bool = False) -> None:
-    if fake_mode := detect_fake_mode([node.meta.get("val") for node in graph.nodes]):
-        with fake_mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
-            Partitioner(graph, report, backward=backward).run()
-
-
-def report_on(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> PartitionReport:
-    report, compiled_code = PartitionReport(), set()
-    model = model._orig_mod if isinstance(model, OptimizedModule) else model
-
-    def in_place_of_inductor(
-        module: GraphModule, _inputs: object, is_backward: bool = False, **_: Any
-    ) -> Any:
-        view_to_reshape(module)
-        module.recompile()
-        _partition(copy.deepcopy(module.graph), report, backward=is_backward)
-        return make_boxed_func(module)
-
-    def backend(graph: GraphModule, inputs: Sequence[Any]) -> Any:
-        compiled_code.add(InstructionTranslator.current_tx().f_code)
-        with autograd_config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True):
-            return compile_fx(graph, inputs, inner_compile=in_place_of_inductor)
-
-    # The model must run, since Python between its graphs may depend on their results. It leaves no trace.
-    buffers = [(each, each.clone()) for each in model.buffers()] if isinstance(model, torch.nn.Module) else []
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(gpus):
-            torch.compile(model, backend=backend, dynamic=False)(*args, **kwargs)
-    finally:
-        for buffer, saved in buffers:
-            buffer.data.copy_(saved)
-        # Dynamo compiles a function only a few times, and these times would count.
-        for code in compiled_code:
-            reset_code(code)
-    return report

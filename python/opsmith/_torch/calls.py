@@ -5,7 +5,8 @@ from torch.fx import Node
 
 from opsmith._torch import aten as operators
 from opsmith._torch.graphs import Builder, aten, same, value
-from opsmith._torch.matching import SCALES, Match
+from opsmith._torch.matching import Match
+from opsmith._torch.products import SCALED_CONV
 from opsmith._torch.signature import Arguments
 
 
@@ -40,30 +41,37 @@ def _product(match: Match, build: Builder) -> tuple[str, Arguments]:
 
 
 def _convolution(match: Match, build: Builder) -> tuple[str, Arguments]:
-    named = match.named
-    weight, bias = named["weight"], named.get("bias")
-    if match.by_channel:
-        weight, bias = _folded(weight, bias, match, build)
-    arguments = {"x": named["input"], "weight": weight, **operators.window(named), **match.epilogue}
+    named, bias = match.named, match.named.get("bias")
+    arguments = {"x": named["input"], "weight": named["weight"], **operators.window(named), **match.epilogue}
+    steps = [(target, value(operand).dtype) for target, operand in match.by_channel]
+    if bias is None and steps == [(aten.add.Tensor, value(match.root).dtype)]:
+        bias = build(aten.reshape.default, match.by_channel[0][1], [-1])
+    elif steps:
+        return SCALED_CONV, arguments | {"affine": _affine(bias, match, build)}
     return "conv", arguments | ({} if bias is None else {"bias": bias})
 
 
-def _folded(weight: Node, bias: Node | None, match: Match, build: Builder) -> tuple[Node, Node | None]:
-    """A weight and a bias that do the steps by channel too. Each is rounded once."""
-    dtype = value(weight).dtype
-    wide = torch.promote_types(dtype, torch.float32)
-    scale, shift = None, bias and build.cast(bias, wide)
-    for target, operand in match.by_channel:
-        vector = build.cast(build(aten.reshape.default, operand, [-1]), wide)
-        if target in SCALES:
-            start = vector if target is aten.mul.Tensor or scale else build(aten.reciprocal.default, vector)
-            scale = build(target, scale, vector) if scale else start
-            shift = shift and build(target, shift, vector)
-        elif shift:
-            shift = build(target, shift, vector)
+def _affine(bias: Node | None, match: Match, build: Builder) -> Node:
+    """The rows of `(sums + bias) * scale + shift`, in the accumulator's dtype."""
+    root = value(match.root)
+    wide = torch.promote_types(root.dtype, torch.float32)
+
+    def row(operand: Node) -> Node:
+        return build.cast(build(aten.reshape.default, operand, [1, -1]), wide)
+
+    bias, scale, shift = bias and row(bias), None, None
+    for place, (target, operand) in enumerate(match.by_channel):
+        vector = build(aten.neg.default, row(operand)) if target is aten.sub.Tensor else row(operand)
+        if target is aten.mul.Tensor:
+            scale = build(aten.mul.Tensor, scale, vector) if scale else vector
+        elif place == len(match.by_channel) - 1:
+            shift = vector
         else:
-            shift = vector if target is aten.add.Tensor else build(aten.neg.default, vector)
-    if scale:
-        by_filter = build(aten.reshape.default, scale, [-1] + [1] * (value(weight).dim() - 1))
-        weight = build.cast(build(aten.mul.Tensor, weight, by_filter), dtype)
-    return weight, shift and build.cast(shift, dtype)
+            bias = build(aten.add.Tensor, bias, vector) if bias else vector
+    shape = build.shape_of(match.named["weight"])[:1]
+
+    def filled(number: float) -> Node:
+        return build(aten.full.default, [1, *shape], number, dtype=wide, device=root.device)
+
+    # Adding -0.0 changes nothing, not even the sign of a zero.
+    return build(aten.cat.default, [bias or filled(-0.0), scale or filled(1), shift or filled(-0.0)])

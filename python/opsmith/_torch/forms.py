@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from opsmith._epilogue import ACTIVATIONS
+from opsmith._torch.products import SCALED_CONV
 from opsmith._torch.signature import Arguments
 
-_EPILOGUE = ("c", "alpha", "beta", "bias", "activation", "residual")
+_EPILOGUE = ("c", "alpha", "beta", "bias", "affine", "activation", "residual")
 
 
 class Form(NamedTuple):
@@ -24,10 +25,10 @@ def forms_of(name: str, arguments: Arguments) -> Iterator[Form]:
     yield Form(name, arguments)
     bare = {key: value for key, value in arguments.items() if key not in _EPILOGUE}
     epilogue = {key: value for key, value in arguments.items() if key in _EPILOGUE}
-    if name == "conv" and epilogue:
-        if "bias" in epilogue:
-            epilogue["bias"] = epilogue["bias"].reshape(-1, *[1] * (bare["weight"].dim() - 2))
-        yield Form(name, bare, partial(_finish, **epilogue))
+    if name in ("conv", SCALED_CONV) and epilogue:
+        for key in epilogue.keys() & {"bias", "affine"}:
+            epilogue[key] = epilogue[key].reshape(*epilogue[key].shape, *[1] * (bare["weight"].dim() - 2))
+        yield Form("conv", bare, partial(_finish, **epilogue))
     if name not in ("matmul", "addmm", "linear"):
         return
     a, b = (bare.pop("x"), bare.pop("weight").t()) if name == "linear" else (bare.pop("a"), bare.pop("b"))
@@ -47,10 +48,14 @@ def _finish(
     alpha: complex = 1,
     beta: complex = 1,
     bias: Tensor | None = None,
+    affine: Tensor | None = None,
     activation: str | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
     """In place, so that the result keeps its layout."""
+    if affine is not None:
+        wide = (result + affine[0]) * affine[1] + affine[2]
+        return result.copy_(_finish(wide, activation=activation, residual=residual))
     if alpha != 1:
         result = result.mul_(alpha) if alpha else torch.zeros_like(result)
     if c is not None and beta != 0:

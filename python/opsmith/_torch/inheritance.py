@@ -32,14 +32,16 @@ def bequeath(node: Any, mode: InheritedMode | None = None) -> None:
         node.register_prehook(lambda _grads: _enter_for_one_node(mode))
 
 
-def bequeath_since(start: int, outputs: Iterable[object]) -> None:
+def bequeath_since(start: int, outputs: Iterable[object], mode: InheritedMode | None = None) -> None:
     """The same for every node behind `outputs` whose sequence number is `start` or more."""
-    pending: list[Any] = [output.grad_fn for output in outputs if isinstance(output, torch.Tensor)]
+    pending: list[Any] = [_node_of(output) for output in outputs if isinstance(output, torch.Tensor)]
+    seen = set()
     while pending:
         node = pending.pop()
-        if node is None or hasattr(node, "variable") or node._sequence_nr() < start or _KEY in node.metadata:
+        if node is None or node in seen or hasattr(node, "variable") or node._sequence_nr() < start:
             continue
-        bequeath(node)
+        seen.add(node)
+        bequeath(node, mode)
         pending += [parent for parent, _ in node.next_functions]
 
 
@@ -56,6 +58,13 @@ def call(function: Callable[..., Any], /, *args: Any) -> Any:
     finally:
         core.exchange_mode("tuning", tuning)
         core.exchange_mode("deterministic", deterministic)
+
+
+def _node_of(tensor: torch.Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view that autograd no longer differentiates, since its base was changed
+        return None
 
 
 def _enter_for_one_node(mode: InheritedMode) -> None:

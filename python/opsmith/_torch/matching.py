@@ -1,10 +1,9 @@
 """Finding, after a product or a convolution, the bias, activation, gate and residual that can join it."""
 
-import math
+import operator
 from collections.abc import Collection
 from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -12,11 +11,9 @@ from torch.fx import Node
 from opsmith._torch import aten as operators
 from opsmith._torch.activations import activation_after
 from opsmith._torch.graphs import CAST, RESHAPES, aten, is_contiguous, is_tensor, same, value
-from opsmith._torch.shapes import example
 from opsmith._torch.signature import Arguments
 
 SHIFTS = (aten.add.Tensor, aten.sub.Tensor)
-SCALES = (aten.mul.Tensor, aten.div.Tensor)
 
 
 @dataclass
@@ -31,8 +28,8 @@ class Match:
     epilogue: Arguments = field(default_factory=dict)
     #: The nodes of the sums, and of a gate's second sums, that the graph returns too, as for a backward pass.
     kept: tuple[tuple[Node, ...], ...] = ()
-    #: The nodes after these that could have joined, but are left to Inductor.
-    left: tuple[Node, ...] = ()
+    #: The nodes after these that Inductor must round as eager PyTorch does.
+    rounded: tuple[Node, ...] = ()
 
     @property
     def last(self) -> Node:
@@ -40,7 +37,7 @@ class Match:
 
     @property
     def scales(self) -> bool:
-        return any(target in SCALES for target, _ in self.by_channel)
+        return any(target is aten.mul.Tensor for target, _ in self.by_channel)
 
     def last_reshape(self) -> Node:
         return next(node for node in reversed(self.nodes) if node.target in RESHAPES)
@@ -74,18 +71,46 @@ class _Matcher:
             if self._activation():
                 self._gate()
             if self._keeping:
-                return self._with_kept(self._settled[-1])
+                return self._with_kept(self._worthwhile())
             if "up" not in self._trial.epilogue:
                 self._residual()
         elif target is aten.bmm.default:
             self._residual()
+        return self._worthwhile()
+
+    def _worthwhile(self) -> Match:
+        """The longest match, less the steps that Inductor does better in a pass that it must make anyway."""
         best = self._settled[-1]
-        user: Any = self._sole_user(best.last)
-        if self._is_convolution and user and torch.Tag.pointwise in getattr(user.target, "tags", ()):
-            # Inductor must make a pass over the result anyway, in which these two cost less than here.
-            short = next(x for x in reversed(self._settled) if not x.scales and "residual" not in x.epilogue)
-            return replace(short, left=best.nodes[len(short.nodes) :])
-        return best
+        if len(best.nodes) == 1 or "up" in best.epilogue or not self._only_elementwise_work_reads(best.last):
+            return best
+        is_narrow, user = value(self._root).dtype.itemsize == 2, self._sole_user(best.last)
+        # A residual stream has several readers, or a normalisation after a cast. Each would read both terms.
+        is_stream = user is None or user.target is CAST
+        if not self._is_convolution and "residual" in best.epilogue and (is_stream or not is_narrow):
+            return best
+
+        def is_better_here(match: Match) -> bool:
+            # Inductor carries float32 from step to step. A 16-bit result would be rounded midway, and what
+            # follows may cancel all but that error, as `1 - sigmoid(y)` does. Only a ReLU rounds nothing.
+            rounds = match.by_channel or match.epilogue.get("activation", "relu") != "relu"
+            return not (is_narrow and rounds) and not match.scales and "residual" not in match.epilogue
+
+        short = next(filter(is_better_here, reversed(self._settled)))
+        # A sum of two 16-bit values is often a tie. Unless its terms are rounded first, a scale just under 1,
+        # which is a new normalisation's, would break every such tie downward.
+        has_ties = best.scales and "residual" in best.epilogue
+        return replace(short, rounded=best.nodes[len(short.nodes) :] if has_ties else ())
+
+    def _only_elementwise_work_reads(self, node: Node) -> bool:
+        """Then Inductor would never store it."""
+
+        def is_elementwise(user: Node) -> bool:
+            if user.target is operator.getitem or getattr(user.target, "is_view", False):
+                return self._only_elementwise_work_reads(user)
+            return torch.Tag.pointwise in getattr(user.target, "tags", ())
+
+        users = [user for user in self._users(node) if user.target is not aten.sym_size.int]
+        return bool(users) and all(map(is_elementwise, users))
 
     def _with_kept(self, match: Match) -> Match:
         """It keeps nothing unless a training variant's outputs can stand for all that the graph returns."""
@@ -163,10 +188,7 @@ class _Matcher:
     def _step_by_channel(self) -> bool:
         root, trial = value(self._root), self._trial
         if self._is_convolution:
-            # A scale is folded into the weight at each call, which pays only if that is the smaller tensor.
-            weight = value(self._named["weight"])
-            pays = math.prod(example(root.shape)) >= math.prod(example(weight.shape))
-            found, wanted = self._binary(SHIFTS + SCALES * pays), [root.shape[1]] + [1] * (root.dim() - 2)
+            found, wanted = self._binary(self._next_steps()), [root.shape[1]] + [1] * (root.dim() - 2)
         elif self._root.target is aten.mm.default and not trial.by_channel:
             found, wanted = self._binary([aten.add.Tensor]), [root.shape[-1]]
         else:
@@ -177,12 +199,31 @@ class _Matcher:
         shape = list(value(operand).shape)
         if not same(shape, [1] * (len(shape) - len(wanted)) + wanted):
             return False
-        if not self._is_convolution and value(operand).dtype != root.dtype:
+        if value(operand).dtype not in (self._exact_dtypes() if self._is_convolution else [root.dtype]):
             return False
         if not self._extend(nodes):
             return False
         trial.by_channel += ((nodes[-1].target, operand),)
         return self._settle()
+
+    def _next_steps(self) -> Collection[object]:
+        """Those for which a convolution's `(sums + bias) * scale + shift` still has a place.
+
+        Two steps in one place would round or overflow where the model doesn't, as would a divisor's
+        reciprocal. Batch normalisation's two scales are an exception: PyTorch's own kernel joins them.
+        """
+        steps = [target for target, _ in self._trial.by_channel]
+        if not steps or (steps[0] in SHIFTS and len(steps) == 1):
+            return (*SHIFTS, aten.mul.Tensor)
+        if steps[-1] in SHIFTS:
+            return ()
+        is_norm = "batch_norm" in str(self._trial.last.meta.get("original_aten"))
+        is_first_scale = steps.count(aten.mul.Tensor) == 1
+        return (*SHIFTS, aten.mul.Tensor) if is_norm and is_first_scale else SHIFTS
+
+    def _exact_dtypes(self) -> list[torch.dtype]:
+        """Those whose every value the accumulator holds."""
+        return [torch.float16, torch.bfloat16, torch.float32, value(self._root).dtype]
 
     def _activation(self) -> bool:
         lead = self._lead_in()

@@ -2,10 +2,13 @@
 
 import operator
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_arg
@@ -14,20 +17,24 @@ from opsmith._modes import tuning
 from opsmith._native import core
 from opsmith._reports import Left, PartitionReport, Taken
 from opsmith._torch import aten as operators
+from opsmith._torch import products
 from opsmith._torch.calls import call_for
 from opsmith._torch.graphs import RESHAPES, Builder, aten, is_tensor, same, value
 from opsmith._torch.layouts import Layouts
 from opsmith._torch.library import VARIANTS, registered, registered_as
-from opsmith._torch.matching import Match, match_from
+from opsmith._torch.matching import SHIFTS, Match, match_from
 from opsmith._torch.shapes import placeholders
 from opsmith._torch.signature import Arguments
-
-# Other operators that multiply matrices, which a reader of the report would look for.
-_RELATED = re.compile(r"attention|(^|_)(add)?b?mm($|_)|convolution|linear$|rnn|lstm")
 
 
 class Declined(Exception):
     """Its message says why."""
+
+
+def partition(graph: Graph, report: PartitionReport, *, backward: bool = False) -> None:
+    if fake_mode := detect_fake_mode([node.meta.get("val") for node in graph.nodes]):
+        with fake_mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+            Partitioner(graph, report, backward=backward).run()
 
 
 class Partitioner:
@@ -62,7 +69,7 @@ class Partitioner:
                 matches.append(match_from(root, claimed))
                 claimed.update(matches[-1].nodes)
         for node in self._graph.nodes:
-            if node not in claimed and isinstance(node.target, torch._ops.OpOverload):
+            if node not in claimed and isinstance(node.target, torch._ops.OperatorBase):
                 self._note_other(node)
         return matches
 
@@ -71,18 +78,19 @@ class Partitioner:
 
     def _note_other(self, node: Node) -> None:
         target: Any = node.target
-        if (entry := registered_as(target)) and not entry.signature.prepared:
-            arguments = entry.signature.unpack(node.args) | dict(node.kwargs)
-            try:
-                self._report.taken.append(self._taken(node, entry.name, arguments, is_choice=False))
-            except Declined as decline:
-                self._leave(node, str(decline))
-        elif operators.is_candidate(target):
+        if operators.is_candidate(target):
             self._leave(node, _objection(node))
-        elif target.namespace != "opsmith" and _RELATED.search(target.overloadpacket.__name__):
-            self._leave(node, "no operator of Opsmith's stands for it")
+        elif registered_as(target) or products.is_own_product(target):
+            own = own_call(target, value(node.args), value(dict(node.kwargs)))
+            self._report.add(replace(own, module=_module_of(node), backward=self._backward))
+        elif reason := products.reason_to_leave(products.wrapped_by(target, node.args)):
+            self._leave(node, reason)
+        elif name := products.decomposed_product(node):
+            problem = operators.summary({"result": value(node)})
+            reason = "PyTorch turns it into elementwise work"
+            self._report.add(Left(_module_of(node), self._backward, name, problem, reason))
         else:
-            self._report.others[str(target.overloadpacket)] += 1
+            self._report.others[products.name_of(target)] += 1
 
     def _take(self, match: Match) -> None:
         build = Builder(match.last)
@@ -100,9 +108,7 @@ class Partitioner:
                 self._take(Match(root, {}, (root,)))  # a product may have a good kernel without its epilogue
             return
         self._report.taken += taken
-        # A sum of two 16-bit values is often a tie. Unless its terms are rounded first, as in eager PyTorch,
-        # a scale just under 1, which is a new normalisation's, would break every such tie downward.
-        for node in match.left:
+        for node in match.rounded:
             node.meta["low_precision_pointwise_barrier"] = True
         for old, new in results.items():
             self._replaced[old] = self._layouts.replace(old, new, build)
@@ -135,8 +141,9 @@ class Partitioner:
                     results[old] = (
                         build(aten.reshape.default, new, old.args[1]) if old.target in RESHAPES else new
                     )
-        if match.scales:
-            taken = replace(taken, fused=("scale", *taken.fused))
+        if name == products.SCALED_CONV:
+            has_bias = "bias" in match.named or any(target in SHIFTS for target, _ in match.by_channel)
+            taken = replace(taken, fused=("scale",) * match.scales + ("bias",) * has_bias + taken.fused)
         if not same(value(node).shape, value(match.last).shape):
             node = build(aten.reshape.default, node, match.last_reshape().args[1])
         return results | {match.last: node}, [taken]
@@ -156,40 +163,57 @@ class Partitioner:
         return results, taken
 
     def _call(self, root: Node, name: str, arguments: Arguments, build: Builder) -> tuple[Node, Taken]:
-        if name.startswith("conv") and "x" in arguments:
+        if _is_convolution(name) and "x" in arguments:
             arguments["x"] = self._layouts.channels_last(arguments["x"], build)
-        taken = self._taken(root, name, arguments, is_choice=True)
+        taken = self._taken(root, name, arguments)
         entry = registered(name)
         node = build(entry.overload, *entry.signature.pack(arguments))
         node.meta["eager_input_vals"] = value(node.args), {}  # has Inductor keep to these strides
         return node, taken
 
-    def _taken(self, node: Node, name: str, arguments: Arguments, *, is_choice: bool) -> Taken:
-        entry, values = registered(name), value(arguments)
-        precision = _precision_of(name, values)
-        if is_choice and precision == "tf32" and "up_weight" in arguments:
+    def _taken(self, node: Node, name: str, arguments: Arguments) -> Taken:
+        values = value(arguments)
+        if _precision_of(name, values) == "tf32" and "up_weight" in arguments:
             raise Declined("a gated layer can't use TF32, and its two products can")
-        stated = {"precision": precision} if precision and "precision" in entry.signature.slots else {}
-        try:
-            with tuning(False):
-                kernel = entry.operator.decide(**placeholders(entry, stated | values))["kernel"]
-        except (TypeError, ValueError, core.Unsupported) as error:
-            raise Declined(str(error)) from error
-        slow = {each.name for each in entry.operator.kernels() if each.baseline and each.device == "cuda"}
-        if is_choice and kernel in slow:
-            raise Declined(f"only {kernel} would run it, which is simple rather than fast")
-        fused = [part for part in ("bias", "activation", "up_weight", "residual") if part in arguments]
-        names = {"activation": arguments.get("activation"), "up_weight": "gate"}
-        parts = tuple(names.get(part) or part for part in fused)
-        public = next((plain for plain, variant in VARIANTS.items() if variant == name), name)
-        return Taken(_module_of(node), self._backward, public, parts, kernel, operators.summary(values))
+        taken = _described(name, values)
+        slow = {
+            each.name
+            for each in registered(name).operator.kernels()
+            if each.baseline and each.device == "cuda"
+        }
+        if taken.kernel in slow:
+            raise Declined(f"only {taken.kernel} would run it, which is simple rather than fast")
+        return replace(taken, module=_module_of(node), backward=self._backward)
 
     def _leave(self, node: Node, reason: str) -> None:
-        target: Any = node.target
-        problem = operators.summary(value(operators.by_name(target, node.args, node.kwargs)))
-        self._report.left.append(
-            Left(_module_of(node), self._backward, str(target.overloadpacket), problem, reason)
-        )
+        target = products.wrapped_by(node.target, node.args)
+        problem = products.problem_of(node.target, value(node.args), value(dict(node.kwargs)))
+        self._report.add(Left(_module_of(node), self._backward, products.name_of(target), problem, reason))
+
+
+def own_call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Taken | Left:
+    """The report's entry for a call of one of Opsmith's operators that the model makes itself."""
+    entry, problem = registered_as(target), products.problem_of(target, args, kwargs)
+    if entry is None or entry.signature.prepared:  # its kernel depends on a pattern, which a graph lacks
+        return Taken("", False, products.public_name(target.overloadpacket.__name__), (), None, problem)
+    try:
+        return _described(entry.name, entry.signature.unpack(args) | dict(kwargs))
+    except Declined as decline:
+        return Left("", False, products.name_of(target), problem, str(decline))
+
+
+def _described(name: str, values: Arguments) -> Taken:
+    entry, precision = registered(name), _precision_of(name, values)
+    stated = {"precision": precision} if precision and "precision" in entry.signature.slots else {}
+    try:
+        with tuning(False):
+            kernel = entry.operator.decide(**placeholders(entry, stated | values))["kernel"]
+    except (TypeError, ValueError, core.Unsupported) as error:
+        raise Declined(str(error)) from error
+    fused = [part for part in ("bias", "activation", "up_weight", "residual") if part in values]
+    names = {"activation": values.get("activation"), "up_weight": "gate"}
+    parts = tuple(names.get(part) or part for part in fused)
+    return Taken("", False, products.public_name(name), parts, kernel, operators.summary(values))
 
 
 def _objection(node: Node) -> str:
@@ -199,12 +223,16 @@ def _objection(node: Node) -> str:
     return operators.objection(node.target, values)
 
 
+def _is_convolution(name: str) -> bool:
+    return products.public_name(name).startswith("conv")
+
+
 def _precision_of(name: str, values: Arguments) -> str | None:
     """PyTorch's setting, if one applies. The engine reads it for PyTorch's tensors, not for placeholders."""
     first = next(value for value in values.values() if isinstance(value, torch.Tensor))
     if not first.is_cuda or first.dtype != torch.float32:
         return None
-    setting = torch._C._get_fp32_precision_getter("cuda", "conv" if name.startswith("conv") else "matmul")
+    setting = torch._C._get_fp32_precision_getter("cuda", "conv" if _is_convolution(name) else "matmul")
     return "tf32" if setting == "tf32" else "highest"
 
 

@@ -1,6 +1,6 @@
 """`opsmith.use`: a dispatch mode that sends PyTorch's products and convolutions to our kernels."""
 
-import functools
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,20 +12,25 @@ from opsmith._native import core
 from opsmith._operators import has_kernel, kernels
 from opsmith._reports import Decline, Usage
 from opsmith._torch import aten as operators
-from opsmith._torch import inheritance
+from opsmith._torch import inheritance, products
 from opsmith._torch.forms import forms_of
 from opsmith._torch.library import VARIANTS, registered, registered_as
 from opsmith._torch.signature import Arguments
+from opsmith._torch.watching import ProductWatcher
 
-ROUTED = ("matmul", "addmm", "linear", "gated_linear", "conv", "conv_grad_input", "conv_grad_weight")
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+ROUTED = (
+    *("matmul", "addmm", "linear", "gated_linear", "scaled_matmul"),
+    *("conv", products.SCALED_CONV, "conv_grad_input", "conv_grad_weight"),
+)
 
 
-class Router(inheritance.InheritedMode):
+class Router(ProductWatcher, inheritance.InheritedMode):
     def __init__(self, usage: Usage) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._usage = usage
-        self._unrecorded: list[Tensor] = []
+        self._first_node = torch._C._autograd._get_sequence_nr()
+        self._results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._latest: list[int] = []  #: the keys of the last operator's results
         self._served = [name for name in ROUTED if usage.kernel and has_kernel(name, usage.kernel)]
         if usage.kernel is not None and not self._served:
             known = sorted({kernel for name in ROUTED for kernel in kernels(name)})
@@ -33,59 +38,60 @@ class Router(inheritance.InheritedMode):
                 f"use: kernel is {usage.kernel!r}, which is not one of {', '.join(known)}, nor their family"
             )
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # the mode is off while a graph is compiled, and sees the calls that it then makes
-
-    def __exit__(self, *exception: Any) -> None:
-        self._pass_to_backward()
-        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+    def attach_to_backward(self) -> None:
+        """Call it after the block. Any node that was made there may run products, as a checkpoint's does."""
+        inheritance.bequeath_since(self._first_node, list(self._results.values()), self)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        self._pass_to_backward()
-        entry = registered_as(func)
-        if not operators.is_candidate(func) and not (entry and entry.name in (*ROUTED, *VARIANTS.values())):
-            # Under inference_mode, linear and its like come whole.
-            if torch.is_inference_mode_enabled() and _is_composite(func):
-                with self:
-                    return func._op_dk(_COMPOSITE, *args, **kwargs)
-            return func(*args, **kwargs)
-        if not operators.all_plain(operators.by_name(func, args, kwargs)):
-            return func(*args, **kwargs)
-        with torch.no_grad():  # autograd has had its turn, and will record the result
-            if entry is None:
-                result = self._theirs(func, args, kwargs)
-            elif entry.name in ROUTED:
-                result = self._ours(entry.name, entry.signature.unpack(args))
-            else:
-                result = self._in_parts(entry.signature.unpack(args))
-        if torch.is_grad_enabled() and isinstance(result, Tensor):
-            self._unrecorded.append(result)
+        # A result gets its node only after we return it. The next call is the first chance to find that,
+        # while `tuning` and `deterministic` are still as they were for it.
+        while self._latest:
+            tensor = self._results.get(self._latest.pop())
+            if tensor is not None and not tensor._is_view() and (node := tensor.grad_fn):
+                inheritance.bequeath(node, self)
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        for each in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(each, Tensor) and not isinstance(each, torch.nn.Parameter):
+                self._results[id(each)] = each
+                self._latest.append(id(each))
         return result
 
-    def _pass_to_backward(self) -> None:
-        """A result gets its autograd node only after we return it, so that is found at the next call."""
-        while self._unrecorded:
-            if node := self._unrecorded.pop().grad_fn:
-                inheritance.bequeath(node, self)
+    def note_left(self, operator: str, problem: str, reason: str, needs_gradient: bool) -> None:
+        self._usage.declined[Decline(operator, problem, reason, "PyTorch")] += 1
+
+    def run_product(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        entry, named = registered_as(func), operators.by_name(func, args, kwargs)
+        if operators.is_candidate(func):
+            return self._theirs(func, args, kwargs)
+        if entry and entry.name in (*ROUTED, *VARIANTS.values()) and operators.all_plain(named):
+            with torch.no_grad():  # autograd has had its turn, and will record the result
+                arguments = entry.signature.unpack(args)
+                return (
+                    self._ours(entry.name, arguments) if entry.name in ROUTED else self._in_parts(arguments)
+                )
+        result, name = func(*args, **kwargs), products.public_name(func.overloadpacket.__name__)
+        if self._usage.kernel is None:
+            self._usage.taken[name] += 1
+        else:
+            reason = "`use` chooses kernels only for dense products of plain tensors"
+            self._usage.declined[Decline(name, operators.summary(named), reason, "Opsmith")] += 1
+        return result
 
     def _theirs(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         named = operators.by_name(func, args, kwargs)
-        reason = operators.objection(func, named)
+        reason = operators.objection(func, named) if operators.all_plain(named) else "a tensor is a subclass"
         if not reason:
+            if func.overloadpacket in operators.IN_PLACE:
+                named["out"] = named["self"]
             try:
-                is_product = func.overloadpacket in operators.PRODUCTS
-                return self._product(named) if is_product else self._convolution(named)
+                with torch.no_grad():
+                    is_product = func.overloadpacket in operators.PRODUCTS
+                    return self._product(named) if is_product else self._convolution(named)
             except (TypeError, ValueError, core.Unsupported) as error:
                 reason = str(error)
-        result = func(*args, **kwargs)
-        self._usage.declined[
-            Decline(str(func.overloadpacket), operators.summary(named), reason, "PyTorch")
-        ] += 1
-        return result
+        return self.run_left(func, args, kwargs, reason)
 
     def _product(self, named: Arguments) -> Tensor:
         arguments = operators.product_arguments(named)
@@ -110,7 +116,8 @@ class Router(inheritance.InheritedMode):
 
     def _ours(self, name: str, arguments: Arguments, out: Tensor | None = None) -> Tensor:
         """By the chosen kernel if there is a way, and otherwise by Opsmith's own choice."""
-        usage, reason = self._usage, f"it doesn't serve {name}"
+        usage, public = self._usage, products.public_name(name)
+        reason = f"it doesn't serve {public}"
         arguments = {key: value for key, value in arguments.items() if value is not None}
         chosen = usage.kernel is not None and "kernel" not in arguments
         for form in forms_of(name, arguments) if chosen else ():
@@ -122,7 +129,7 @@ class Router(inheritance.InheritedMode):
             except core.Unsupported as decline:
                 reason = str(decline).splitlines()[-1].strip()
                 continue
-            usage.taken[form.operator] += 1
+            usage.taken[products.public_name(form.operator)] += 1
             if form.finish is None:
                 return result
             return form.finish(result) if out is None else out.resize_as_(result).copy_(form.finish(result))
@@ -130,9 +137,9 @@ class Router(inheritance.InheritedMode):
             return self._in_parts(arguments)[0]
         fallback: Tensor = registered(name).run(arguments | {"out": out})
         if chosen:
-            usage.declined[Decline(name, operators.summary(arguments), reason, "Opsmith")] += 1
+            usage.declined[Decline(public, operators.summary(arguments), reason, "Opsmith")] += 1
         else:
-            usage.taken[name] += 1
+            usage.taken[public] += 1
         return fallback
 
     def _in_parts(self, arguments: Arguments) -> tuple[Tensor, ...]:
@@ -143,10 +150,3 @@ class Router(inheritance.InheritedMode):
         weights = arguments["gate_weight"], arguments["up_weight"]
         gate, up = (self._ours("linear", {"x": arguments["x"], "weight": weight}) for weight in weights)
         return ACTIVATIONS[arguments.get("activation", "silu")](gate).mul_(up), gate, up
-
-
-@functools.cache
-def _is_composite(func: Any) -> bool:
-    """Whether it is nothing but calls of other operators."""
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
-    return func.namespace == "aten" and has(_COMPOSITE) and not has("CPU") and not has("CUDA")

@@ -1,0 +1,102 @@
+// A 1×1 convolution with an affine step, as the Hopper GEMM with that step in its epilogue.
+#include "../staging.h"
+#include "opsmith/device/hopper_gemm.cuh"
+#include "opsmith/registry.h"
+
+namespace opsmith::conv {
+namespace {
+
+struct ScaleColumns {
+  __device__ float operator()(float sum, int /*row*/, int column) const {
+    const float* first = affine + column;
+    const float value =
+        Affine<float>{__ldg(first), __ldg(first + channels), __ldg(first + 2 * channels)}(sum);
+    return value < least ? least : value;
+  }
+
+  const float* affine;
+  int64_t channels;
+  float least;  ///< 0 for a ReLU
+};
+
+const device::HopperKernel kShapes[] = {
+    device::hopper_kernel<device::HalfMath, 64, 256, ScaleColumns>(),
+    device::hopper_kernel<device::HalfMath, 64, 128, ScaleColumns>(),
+    device::hopper_kernel<device::HalfMath, 64, 64, ScaleColumns>(),
+};
+const device::HopperKernels kKernels{kShapes, std::extent_v<decltype(kShapes)>, true};
+
+constexpr Needs kNeeds{Format::channels_last, Format::channels_last, Format::channels_last, kMaxAlignment,
+                       Needs::Fuses::bias_and_relu};
+
+/// The call of `linear` that gives the sums of a convolution which meets `kNeeds`.
+Call product_of(const Convolution& conv, const Addresses& at) {
+  static const Operator& linear = Registry::global().find("linear");
+  const auto matrix = [&](const Operand& tensor, void* data) {
+    const int64_t channels = tensor.shape[1];
+    return TensorView(Layout(tensor.dtype, tensor.device, {tensor.numel() / channels, channels}), data);
+  };
+  return Call(linear, {{"x", matrix(conv.x, at.x)},
+                       {"weight", matrix(conv.weight, at.weight)},
+                       {"out", matrix(conv.y, at.y)}});
+}
+
+Problem product_problem(const Convolution& conv) {
+  Problem product(product_of(conv, {}));
+  product.complete();
+  return product;
+}
+
+/// The GEMM's estimates come from a finer model than those of the other convolution kernels, so its tilings
+/// keep their order and take an estimate that compares with theirs.
+class Repriced : public Offers {
+ public:
+  Repriced(Offers& all, double seconds) : all_(all), seconds_(seconds) {}
+  const Context& context() const override { return all_.context(); }
+  bool exhaustive() const override { return all_.exhaustive(); }
+  void add(const Config& config, double /*estimated_seconds*/) override { all_.add(config, seconds_); }
+
+ private:
+  Offers& all_;
+  double seconds_;
+};
+
+struct ScaledGemm : device::HopperPlan {
+  using HopperPlan::HopperPlan;
+  using HopperPlan::run_with;
+};
+
+class ScaledPointwise : public StagedPlan {
+ public:
+  static void offer(const Problem& problem, Offers& offers) {
+    const Convolution conv(problem);
+    conv.require_terms();
+    require(is_half(conv.dtype), "dtype is ", conv.dtype, ", not float16 or bfloat16");
+    require(conv.groups == 1, "groups is ", conv.groups, ", not 1");
+    for (const Axis& axis : {conv.depth, conv.height, conv.width}) {
+      require(axis.taps == 1 && axis.stride == 1 && axis.padding_after == 0,
+              "it takes only a 1×1 filter at stride 1, without padding");
+    }
+    const double seconds =
+        estimate_seconds(problem.flops(), matrix_flops_per_second(problem, conv.dtype), problem.bytes());
+    Repriced repriced(offers, seconds + kNeeds.extra_seconds(conv, problem));
+    ScaledGemm::offer(product_problem(conv), repriced, kKernels);
+  }
+
+  ScaledPointwise(const Problem& problem, Planner& planner)
+      : StagedPlan(problem, planner, kNeeds), gemm_(product_problem(conv()), planner, kKernels) {}
+
+ private:
+  void launch(const Context& context, const Addresses& at) const override {
+    const ScaleColumns functor{static_cast<const float*>(at.affine), conv().out_channels,
+                               conv().activation == Activation::relu ? 0 : -INFINITY};
+    gemm_.run_with(context, product_of(conv(), at), &functor);
+  }
+
+  ScaledGemm gemm_;
+};
+
+const KernelOf<ScaledPointwise> kernel({.name = "cute.hopper", .operators = "_scaled_conv"});
+
+}  // namespace
+}  // namespace opsmith::conv

@@ -1,0 +1,97 @@
+"""Telling which operators multiply matrices, so that `use` and the report account for every one."""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from opsmith._torch import aten as operators
+from opsmith._torch.library import VARIANTS
+
+aten = torch.ops.aten
+
+#: The private operator that has a float32 bias, scale and shift for each channel.
+SCALED_CONV = "_scaled_conv"
+OUTER = "aten.outer"
+
+# Names are matched by their words, which also finds the operators of quantisation, of other libraries, and of
+# later releases of PyTorch. The first pattern that matches gives the reason.
+_REASONS = {
+    r"prepack|unpack|pack|reorder|flatten|search|choice|thnn_fused": "",
+    r"attention|attn|transformer": "it is a fused attention or transformer layer",
+    r"rnn|lstm|gru": "it is a fused recurrent layer",
+    r"q?conv(\dd|olution)?": "no operator of Opsmith's stands for this convolution",
+    r"(hsp|ssp|sp|sdd|int4)?(b?add)?b?mm|(add)?mv|v?dot|addr|matmul|gemm|(q|tri)?linear|cdist|euclidean": (
+        "no operator of Opsmith's stands for this product"
+    ),
+}
+_WRAPPERS = ("out_dtype", "auto_functionalized", "auto_functionalized_v2", "with_effects")
+
+
+def public_name(operator: str) -> str:
+    """That of the operator which one of Opsmith's private ones stands for."""
+    private = {SCALED_CONV: "conv"} | {variant: name for name, variant in VARIANTS.items()}
+    return private.get(operator, operator.lstrip("_"))
+
+
+def name_of(target: Any) -> str:
+    return str(getattr(target, "overloadpacket", None) or f"{target.namespace}.{target.name()}")
+
+
+@functools.lru_cache(maxsize=4096)
+def reason_to_leave(target: Any) -> str:
+    """For a product that none of Opsmith's operators stands for. It is empty if the target is no product."""
+    name = name_of(target).partition(".")[2]
+    return next((why for words, why in _REASONS.items() if re.search(rf"(^|_)({words})($|_)", name)), "")
+
+
+def is_own_product(target: Any) -> bool:
+    return target.namespace == "opsmith" and bool(reason_to_leave(target))
+
+
+def wrapped_by(target: Any, args: Sequence[Any]) -> Any:
+    """The operator that a wrapper, such as that for mutation, calls, or else the target itself."""
+    if not isinstance(target, torch._ops.HigherOrderOperator) or target.name() not in _WRAPPERS:
+        return target
+    return next((each for each in args if isinstance(each, torch._ops.OpOverload)), target)
+
+
+def problem_of(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    if isinstance(target, torch._ops.OpOverload):
+        return operators.summary(operators.by_name(target, args, kwargs))
+    return operators.summary({f"arg{place}": each for place, each in enumerate(args)} | dict(kwargs))
+
+
+def decomposed_product(node: Node) -> str:
+    """If the node ends elementwise work that PyTorch put in a product's place, that product's name."""
+    if node.target is aten.mul.Tensor and _called_function(node) in ("outer", "ger"):
+        return OUTER
+    original = node.meta.get("original_aten")
+    if not isinstance(original, torch._ops.OperatorBase) or not reason_to_leave(original):
+        return ""
+
+    def is_part(other: Node) -> bool:
+        return _origin(other) == _origin(node) and isinstance(other.target, torch._ops.OperatorBase)
+
+    if any(map(is_part, node.users)):
+        return ""
+    parts = [node]
+    for part in parts:
+        parts += [each for each in part.all_input_nodes if is_part(each) and each not in parts]
+    targets = {part.target for part in parts}
+    return name_of(original) if aten.mul.Tensor in targets and not any(map(reason_to_leave, targets)) else ""
+
+
+def _called_function(node: Node) -> str:
+    """The function or method that the model called, if the node is of the forward pass."""
+    *_, (_, function) = node.meta.get("source_fn_stack") or [("", "")]
+    return str(getattr(function, "__name__", function))
+
+
+def _origin(node: Node) -> tuple[object, ...]:
+    """It is equal for the nodes that one call was decomposed into."""
+    calls = [name for name, _ in node.meta.get("source_fn_stack") or ()]
+    return str(node.meta.get("original_aten")), node.meta.get("seq_nr"), calls
