@@ -295,6 +295,19 @@ def test_compiled_inference_follows_only_a_live_weight(device, route, prune):
     torch.testing.assert_close(compiled(x), eager if W.is_frozen else bias.expand_as(eager))
 
 
+def test_an_exported_module_reads_its_own_parameter():
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            return ops.sparse.linear(x, W, self.bias)
+
+    x, _, _, mask = layer("cpu", torch.float32)
+    W = ops.sparse.pruned((module := Layer(128, 96)).weight, mask)
+    exported = torch.export.export(module, (x,)).module()
+    other = {name: torch.randn_like(value) for name, value in module.named_parameters()}
+    expected = functional.linear(x, other["weight"] * mask, other["bias"])
+    torch.testing.assert_close(torch.func.functional_call(exported, other, (x,)), expected)
+
+
 def test_gradcheck_and_opcheck(device):
     x, weight, bias, mask = layer(device, mask=_masks.two_four(3, 8))
     A = ops.sparse.matrix((weight * mask).to_sparse())

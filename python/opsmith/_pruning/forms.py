@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from opsmith._native import core
 from opsmith._torch.sparse import slots_of
+from opsmith._torch.tracing import as_traced
 from opsmith.sparse._masks import matrix_of
 from opsmith.sparse._matrix import Matrix
 
@@ -94,6 +96,8 @@ class Live:
             weight = torch.utils.dlpack.from_dlpack(weight.copy() if is_reversed else weight)
         elif weight.layout is not torch.strided:
             weight = weight.to_dense()
+        elif torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+            weight = as_traced(weight)
         if weight.dim() < 2 or (weight.shape[0], math.prod(weight.shape[1:])) != self.mask.shape:
             raise ValueError(
                 f"pruned: mask has shape {list(self.mask.shape)}, but weight has shape {list(weight.shape)}"
@@ -125,6 +129,9 @@ class Live:
         return torch.where(self.mask.on(weight.device).kept.to(weight.device), weight, 0).contiguous()
 
     as_dense = to_dense
+
+    def private_tensors(self) -> list[Tensor]:
+        return [self.mask.on(self.device).kept]
 
     def frozen(self) -> "Frozen":
         with _lasting(self.device):
@@ -171,6 +178,10 @@ class Frozen:
         with _lasting(self.device):
             moved = Frozen(self.pattern.to(device, dtype), self.narrow)
         return self if (moved.dtype, moved.device) == (self.dtype, self.device) else moved
+
+    def private_tensors(self) -> list[Tensor]:
+        forms = (each.values if isinstance(each, Matrix) else each for each in self.held.values())
+        return [self.values, *tree_leaves(list(forms))]
 
     def _narrow_here(self) -> Tensor:
         assert self.narrow is not None

@@ -121,7 +121,11 @@ class Cost:
 
 
 def run(form: Form, given: Given) -> Any:
-    return _choose(form, given).run(form, given)
+    result = _choose(form, given).run(form, given)
+    if form.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        for tensor in form.private_tensors():  # The caller can't keep these alive for the graph.
+            core.keep_for_capture(tensor)
+    return result
 
 
 def run_if_plain(form: Form, x: Any, bias: Any, activation: Any, residual: Any) -> Any:
