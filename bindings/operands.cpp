@@ -64,6 +64,8 @@ TensorView Operands::add(nb::handle array, const char* name, bool will_write, Gr
   Imported imported = view_argument(owner, array, op_, name, will_write, gradients);
   if (!framework_) lead(owner, imported.view.device);
   if (&owner != framework_) join_capture();
+  expect(!imported.copied || !context_.capturing(), op_, ": ", name,
+         " is exported only as a copy, so a captured graph can't follow it");
   const Stream stream = &owner == framework_ ? leading_stream_ : owner.stream(context_.device);
   order_streams(context_.device, stream, context_.stream);
   if (will_write || imported.capsule || !owner.has_graph_pools() || stream != context_.stream) {

@@ -68,6 +68,97 @@ def test_a_tensor_keeps_its_owners_protection():
         ops.fill(ops.Tensor.from_dlpack(array))
 
 
+class Producer:
+    """An array of a framework that Opsmith doesn't know, which exports as `export` does."""
+
+    def __init__(self, export):
+        self.array, self.export = np.ones((2, 2)), export
+
+    def __dlpack__(self, **options):
+        return self.export(self.array, **options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+def copy_unless_forbidden(array, copy=None, **options):
+    return (array if copy is False else array.copy()).__dlpack__(**options)
+
+
+def copy_or_refuse(array, copy=None, **options):
+    if copy is False:
+        raise BufferError("a copy can't be avoided")
+    return array.copy().__dlpack__(**options)
+
+
+def copy_and_say_so(array, copy=None, **options):
+    return array.__dlpack__(copy=True, **options)
+
+
+def share_as_before_dlpack_1(array, stream=None):
+    return array.__dlpack__()
+
+
+@pytest.mark.parametrize("export", [copy_unless_forbidden, share_as_before_dlpack_1])
+def test_an_output_is_written_in_its_own_memory(export):
+    out = Producer(export)
+    ops.matmul(np.ones((2, 3)), np.ones((3, 2)), out=out)
+    assert (out.array == 3).all()
+    ops.fill(ops.Tensor.from_dlpack(out), "constant", value=5)
+    assert (out.array == 5).all()
+
+
+@pytest.mark.parametrize("export", [copy_or_refuse, copy_and_say_so])
+def test_an_array_that_is_exported_as_a_copy_is_read_but_never_written(export):
+    array = Producer(export)
+    assert (ops.matmul(np.ones((2, 2)), array) == 2).all()
+    with pytest.raises(ValueError, match="out is exported only as a copy"):
+        ops.matmul(np.ones((2, 3)), np.ones((3, 2)), out=array)
+    with pytest.raises(ValueError, match="read-only"):
+        ops.fill(ops.Tensor.from_dlpack(array))
+
+
+def test_an_export_says_that_it_is_a_copy():
+    tensor = ops.generate([2, 2], "float64")
+    with pytest.raises(ValueError, match="exported only as a copy"):
+        ops.fill(Producer(lambda _, **options: tensor.__dlpack__(**options | {"copy": True})))
+
+
+def test_a_read_only_tensor_is_never_shared_through_a_capsule_that_cannot_say_so():
+    array = np.ones(4)
+    array.flags.writeable = False
+    tensor = ops.Tensor.from_dlpack(array)
+    assert not np.from_dlpack(tensor).flags.writeable and np.shares_memory(np.from_dlpack(tensor), array)
+    assert torch.from_dlpack(tensor.__dlpack__()).add_(1).tolist() == [2] * 4
+    assert (array == 1).all()
+    with pytest.raises(BufferError, match="read-only"):
+        tensor.__dlpack__(copy=False)
+
+
+ROUTES = {
+    "repeated": lambda w, x: ops.matmul(x, w),
+    "out": lambda w, x: ops.matmul(x, x, out=w),
+    "gradient": lambda w, x: ops.matmul(x.clone().requires_grad_(), w),
+    "dispatcher": lambda w, x: torch.ops.opsmith.matmul(x, w),
+    "fill": lambda w, x: ops.fill(w),
+    "from_dlpack": lambda w, x: ops.Tensor.from_dlpack(w),
+}
+
+
+@pytest.mark.parametrize("route", [*ROUTES, "negated"])
+@pytest.mark.parametrize(("start", "left"), [(0, 0), (64, 0), (64, 64 + 3 * 8 + 3)])
+def test_a_view_past_the_end_of_its_storage_is_refused(device, route, start, left):
+    flat, x = torch.ones(200, device=device), torch.ones(4, 4, device=device)
+    w = flat.as_strided((4, 4), (8, 1), start)
+    if route == "negated":
+        w, route = w._neg_view(), "repeated"
+    flat.untyped_storage().resize_(4 * (start + 3 * 8 + 4))  # just enough
+    ROUTES[route](w, x)
+    flat.untyped_storage().resize_(4 * left)
+    with pytest.raises(ValueError, match="past its storage, which has been freed or shrunk"):
+        ROUTES[route](w, x)
+
+
 def test_weights_work_under_no_grad_and_writes_are_seen_by_autograd():
     layer = torch.nn.Linear(4, 3)
     x, out = torch.randn(2, 4), torch.empty(2, 3)

@@ -12,7 +12,7 @@ LOADS, STORES = {"LD", "LDG", "LDGSTS"}, {"ST", "STG", "ATOM", "ATOMG", "RED", "
 READ_EARLY = {
     "sparse/kernels/csr_rows.cu": "its format",
     "sparse/kernels/sddmm.cu": "its format",
-    "pruned/passes/fine.cu": "its format and x, for which the pass before has waited",
+    "pruned/passes/fine.cu": "its format",
 }
 OPS = Path(__file__).parents[2] / "ops"
 FILES = {
@@ -54,6 +54,8 @@ def test_kernels_wait_before_they_read_or_write(file):
         if WAIT not in function:
             assert "<<<" in source, "it is launched early, and never waits"
             continue
+        # ld.global.nc promises that the data is constant while the kernel runs, the time before its wait too.
+        assert not re.search(r"LDG\S*\.CONSTANT", function), function.partition(",")[0]
         forbidden = STORES if file in READ_EARLY else STORES | LOADS
         assert not opcodes_before_the_wait(function) & forbidden, function.partition(",")[0]
 

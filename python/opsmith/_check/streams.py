@@ -14,13 +14,13 @@ from opsmith._native import core
 
 
 @functools.cache
-def _side_stream(device: str) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _side_stream(index: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(index)
 
 
 def check(bench: Workbench, variant: Variant) -> Finding | None:
     bench.prepare(["normal", "integer"])  # now, on the stream that will free them
-    with torch.cuda.stream(_side_stream(bench.device)):
+    with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
         torch.cuda.synchronize()
         finding = _behind_a_delay(bench, variant) or _in_a_graph(bench, variant)
         torch.cuda.synchronize()
