@@ -1,5 +1,4 @@
 // The pattern of a sparse matrix. opsmith.sparse.Matrix pairs one with a framework's array of values.
-#include "cuda/device.h"
 #include "operands.h"
 #include "opsmith/error.h"
 #include "opsmith/sparse/matrix.h"
@@ -63,9 +62,8 @@ nb::tuple transposed(const SharedPattern& self, nb::handle like) {
 nb::object gather(nb::handle values, const Tensor& order) {
   Operands operands("gather");
   const TensorView from = operands.add(values, "values", false);
-  const DeviceGuard guard(from.device);  // frameworks allocate on the current device
   TensorView to;
-  const nb::object made = operands.framework().allocate({from.dtype, from.device, order.shape}, to, {});
+  const nb::object made = operands.allocate({from.dtype, from.device, order.shape}, to);
   sparse::gather(operands.context(), from, order, to);
   operands.finish();
   return operands.framework().result(made);

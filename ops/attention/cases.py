@@ -39,6 +39,10 @@ def attention_cases() -> Iterator[Case]:
     yield attention(0, 2, 8, mask=RAGGED)
     yield from (attention(1, 2, 16, mask=CAUSAL, scale=scale) for scale in (0.0, -0.5, 2.0))
     yield from (attention(1, 2, 16, mask=RAGGED, v=tensor(1, 2, 150, width)) for width in (3, 96))
+    # A `v` that is filled stays finite, so every kernel meets NaN and infinities in `q` and `k`.
+    for mask, dim in ((CAUSAL, 16), (RAGGED, 64), (WINDOW, 128), (GAPS, 32)):
+        v = tensor(1, 2, mask.shape[1], dim).filled("normal")
+        yield from (attention(1, 2, dim, mask=mask, v=v, scale=scale) for scale in (None, 0.1))
     plain = attention(2, 2, 24, mask=CAUSAL)
     for layout in (Operand.transposed, Operand.sliced, Operand.offset, lambda dense: dense.padded(8)):
         yield plain.replace(**{name: layout(plain.given["q"]) for name in ("q", "k", "v", "out")})

@@ -63,7 +63,11 @@ struct Attention {
             x.row_stride, x.column_stride};
   }
 
+  /// Such a query gives zeros. One whose scores are all -inf gives NaN, as a dense softmax does.
+  OPSMITH_HOST_DEVICE bool sees_no_key(int64_t query) const { return indptr[query] == indptr[query + 1]; }
+
   Heads q, k, v, out;
+  const int32_t* indptr;  ///< of the mask
   int64_t heads, all_heads, queries, keys;
   int64_t depth;  ///< of q and k
   int64_t width;  ///< of v and the output
@@ -73,7 +77,6 @@ struct Attention {
 struct DirectAttention : Attention {
   explicit DirectAttention(const Call& call)
       : Attention(call),
-        indptr(call.prepared<Pattern>("mask").indptr().as<int32_t>()),
         indices(call.prepared<Pattern>("mask").indices().as<int32_t>()),
         rows(all_heads * queries) {}
 
@@ -97,19 +100,18 @@ struct DirectAttention : Attention {
           dot += static_cast<A>(qs.at<T>(query, i)) * static_cast<A>(ks.at<T>(indices[at], i));
         const A score = lanes.sum(dot) * static_cast<A>(scale);
         const A decay = score > peak ? std::exp(peak - score) : 1;
-        const A weight = score > peak ? 1 : std::exp(score - peak);
         peak = score > peak ? score : peak;
+        const A weight = score == -INFINITY ? 0 : std::exp(score - peak);  // NaN for a score of +inf
         total = total * decay + weight;
         for (int i = 0; i < kHeld && feature(i) < width; ++i)
           sums[i] = sums[i] * decay + weight * static_cast<A>(vs.at<T>(indices[at], feature(i)));
       }
       for (int i = 0; i < kHeld && feature(i) < width; ++i)
         matrix<T>(out, head).template at<T>(query, feature(i)) =
-            static_cast<T>(total == 0 ? 0 : sums[i] / static_cast<A>(total));
+            static_cast<T>(sees_no_key(query) ? 0 : sums[i] / static_cast<A>(total));
     }
   }
 
-  const int32_t* indptr;
   const int32_t* indices;
   int64_t rows;
 };

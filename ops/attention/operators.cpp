@@ -55,6 +55,7 @@ Attention::Attention(const Call& call)
       k(Heads::of(call["k"])),
       v(Heads::of(call["v"])),
       out(Heads::of(call["out"])),
+      indptr(call.prepared<Pattern>("mask").indptr().as<int32_t>()),
       heads(call["q"].shape[1]),
       all_heads(call["q"].shape[0] * heads),
       queries(call["q"].shape[2]),

@@ -44,23 +44,35 @@ def _weights(q: Tensor, k: Tensor, mask: Matrix, scale: float | None) -> Iterato
     """A few heads at a time, numbered through the batch."""
     q, k = widened(q).flatten(0, 1), widened(k).flatten(0, 1)
     counts = counts_of(mask, q)
-    sees_any = counts.any(1, keepdim=True)
-    offsets = torch.where(sees_any, counts.log(), 0)
+    seen, offsets = counts > 0, counts.log()
+    unseen = torch.where(seen.any(1, keepdim=True), -torch.inf, 0)
     step = max(_SCORES_AT_ONCE // max(counts.numel(), 1), 1)
     for first in range(0, max(len(q), 1), step):
         heads = slice(first, first + step)
-        yield heads, (q[heads] @ k[heads].mT * scale_for(q, scale) + offsets).softmax(-1) * sees_any
+        scores = torch.where(seen, q[heads] @ k[heads].mT * scale_for(q, scale) + offsets, unseen)
+        yield heads, torch.where(seen, scores.softmax(-1), 0)
+
+
+def _weighted_sums(weights: Tensor, values: Tensor, mask: Matrix) -> Tensor:
+    """A value that isn't finite reaches only the queries that see its key."""
+    if (finite := values.isfinite()).all():
+        return weights @ values
+    sums, seen = weights @ values.where(finite, 0), counts_of(mask, weights) > 0
+    for key in (~finite).any(2).any(0).nonzero().flatten().tolist():
+        terms = weights[:, :, key, None] * values[:, None, key]
+        sums = sums + terms.where(seen[:, key, None] & ~finite[:, None, key], 0)
+    return sums
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Matrix, scale: float | None = None) -> Tensor:
     values = widened(v).flatten(0, 1)
-    parts = [weights @ values[heads] for heads, weights in _weights(q, k, mask, scale)]
+    parts = [_weighted_sums(weights, values[heads], mask) for heads, weights in _weights(q, k, mask, scale)]
     return torch.cat(parts).view(*q.shape[:-1], v.shape[-1]).to(q.dtype)
 
 
 def attention_scale(q: Tensor, k: Tensor, v: Tensor, mask: Matrix, scale: float | None = None) -> ErrorScale:
     """A score's error moves its own weight and their total. Tensor cores take the weights rounded."""
-    queries, keys, values = (x.abs().flatten(0, 1) for x in (q, k, v))
+    queries, keys, values = (x.abs().nan_to_num(0, 0).flatten(0, 1) for x in (q, k, v))
     plain, moved = [], []
     for heads, weights in _weights(q, k, mask, scale):
         shifts = weights * (queries[heads] @ keys[heads].mT) * abs(scale_for(q, scale))

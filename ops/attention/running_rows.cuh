@@ -94,12 +94,14 @@ struct RunningRows {
 #pragma unroll
     for (int i = 0; i < 2 * kSlices; ++i) {
       const float total = across_quad(totals[i / 2][i % 2], [](float a, float b) { return a + b; });
-      const float factor = total == 0 ? 0 : 1 / total;
+      const float factor = 1 / total;
+      const int64_t query = first_row + row(i / 2, i % 2);
+      const uint32_t kept_bits = total == 0 && query < call.queries && call.sees_no_key(query) ? 0 : ~0u;
 #pragma unroll
       for (int group = 0; group < kDim / 8; ++group) {
         const float* pair = sums[i / 2][group] + i % 2 * 2;
         reinterpret_cast<uint32_t*>(&staging.chunk(row(i / 2, i % 2), 8 * group))[lane % 4] =
-            device::pack<T>(pair[0] * factor, pair[1] * factor);
+            device::pack<T>(pair[0] * factor, pair[1] * factor) & kept_bits;
       }
     }
     __syncwarp();

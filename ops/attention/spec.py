@@ -9,6 +9,12 @@ from . import cases, gradients, peers, reference
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 LONG = sparse("generated:window:length=2048:reach=256")
 
+
+def may_spread_values(kernel: str, case: Case) -> bool:
+    """A kernel that multiplies whole tiles may pass a masked-out NaN in `v` on, as dense attention does."""
+    return kernel not in ("cpu", "cuda.direct") and not case.given["v"]._values
+
+
 sparse_softmax = Spec(
     reference.softmax,
     list(cases.softmax_cases()),
@@ -23,7 +29,7 @@ sparse_attention = Spec(
     FLOATS,
     backward=gradients.of_attention,
     error_scale=reference.attention_scale,
-    finite=("q", "k", "v"),
+    needs_finite=may_spread_values,
     from_sizes=lambda batch, heads, dim, *, mask: cases.attention(batch, heads, dim, mask=mask),
     peers={"torch": peers.fused, "flex_attention": peers.flex},
     benchmarks=[

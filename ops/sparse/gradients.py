@@ -59,7 +59,7 @@ def _of_extremes(
     best = torch.zeros_like(grad).scatter_reduce(
         0, rows[:, None].expand_as(terms), terms, "amax" if largest else "amin", include_self=False
     )
-    won = terms == best[rows]
+    won = (terms == best[rows]) | terms.isnan()  # A NaN beats any number.
     ties = torch.zeros_like(grad).index_add(0, rows, won.to(grad.dtype)).clamp(min=1)
     share = (grad / ties)[rows]
     return {

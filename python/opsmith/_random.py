@@ -1,9 +1,10 @@
 """Seeded data, with the same bits on the host and on a GPU."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from opsmith._native import core
+from opsmith.sparse import _arrays
 
 Array = TypeVar("Array")
 Distribution = Literal["uniform", "normal", "small_integers", "wide_exponents", "special_values", "constant"]
@@ -38,6 +39,11 @@ def fill(
             raise TypeError(f"{name} is {value!r}, but must be a real number")
     if not isinstance(seed, int) or not 0 <= seed < 2**64:
         raise ValueError(f"seed is {seed!r}, but must be an integer from 0 to 2**64 - 1")
+    if _arrays.varies(tensor):  # A trace wouldn't see the engine write it.
+        like: Any = tensor
+        drawn = generate(like.shape, like.dtype, distribution, seed=seed, device=like.device, **parameters)
+        like.copy_(_arrays.adopt(drawn, "torch"))
+        return tensor
     first, second, *_ = *(defaults | parameters).values(), 0
     core.fill(tensor, list(_PARAMETERS).index(distribution), float(first), float(second), seed)
     return tensor

@@ -201,7 +201,7 @@ def test_inductor_takes_the_operators_called_by_hand(device, backend):
     x, weight = (torch.randn(8, 8, device=device, requires_grad=True) for _ in range(2))
     images, mask = torch.randn(1, 8, 3, 3, device=device), torch.rand(8, 8, device=device) < 0.5
     pruned = ops.sparse.pruned(weight, mask)
-    A = pruned._forms.as_sparse(pruned._forms.kept).with_values(torch.randn(int(mask.sum()), device=device))
+    A = ops.sparse.matrix((mask * torch.randn(8, 8, device=device)).to_sparse_csr())
     kernel = "cpu" if device == "cpu" else "cublas"
 
     def model(x):

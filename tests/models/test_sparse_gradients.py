@@ -32,6 +32,14 @@ def test_spmm_gradcheck(device, reduce):
     assert torch.autograd.gradgradcheck(function, (A.values, x), fast_mode=True, nondet_tol=1e-12)
 
 
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
+def test_a_nan_reaches_the_gradients_of_just_the_entries_that_read_it(device, reduce):
+    A, x = matrix(device), dense(device, 5, 3).detach()
+    x[0, 1] = torch.nan
+    ops.spmm(A, x, reduce=reduce).sum().backward()
+    assert A.values.grad.isnan().tolist() == [column == 0 for column in INDICES]
+
+
 def test_sddmm_gradcheck(device):
     A, inputs = matrix(device), (dense(device, 4, 3), dense(device, 3, 5))
     for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):

@@ -68,6 +68,48 @@ def test_a_small_weight_keeps_its_bits_in_float16(kernel):
     torch.testing.assert_close(ours.double(), wanted, rtol=2**-10, atol=0)
 
 
+def row_by_row(q, k, v, allowed):
+    """The definition, which reads only the keys and values that each query sees."""
+    rows = [
+        (q[..., i, None, :] @ k[..., seen, :].mT).softmax(-1) @ v[..., seen, :]
+        for i, seen in enumerate(allowed)
+    ]
+    return torch.cat(rows, -2)
+
+
+@pytest.mark.parametrize("kernel", ["default", "cuda.direct", "cute.tiles"])
+@pytest.mark.parametrize("special", [torch.nan, torch.inf, -torch.inf])
+def test_what_isnt_finite_reaches_the_queries_that_read_it(device, kernel, special):
+    if device == "cpu" and kernel != "default":
+        pytest.skip("it is a GPU's kernel")
+    mask, options = mask_on(device), {"scale": 1, "kernel": None if kernel == "default" else kernel}
+    # Key 0 comes first in its rows, and key 1 is the only one that query 2 sees.
+    for operand, row in ((0, 1), (0, 3), (1, 0), (1, 1), (1, 4), (2, 2)):
+        inputs = [(torch.rand(1, 1, length, 8) + 0.5).bfloat16() for length in (4, 5, 5)]
+        inputs[operand][0, 0, row, 3] = special
+        wide = [x.double().requires_grad_() for x in inputs]
+        inputs = [x.to(device).requires_grad_() for x in inputs]
+        ours, theirs = ops.sparse.attention(*inputs, mask, **options), row_by_row(*wide, ALLOWED)
+        assert not ours[0, 0, 1].any()
+        # Tiles may pass a masked-out value on, as a dense product does.
+        rows = (
+            ALLOWED[:, row] if operand == 2 and device == "cuda" and kernel != "cuda.direct" else slice(None)
+        )
+        bound = {"rtol": 0.02, "atol": 0.02, "equal_nan": True}
+        torch.testing.assert_close(ours.double().cpu()[0, 0, rows], theirs[0, 0, rows], **bound)
+        gradients = torch.autograd.grad(ours.sum(), inputs), torch.autograd.grad(theirs.sum(), wide)
+        for got, wanted in zip(*gradients, strict=True):
+            torch.testing.assert_close(got.double().cpu(), wanted, **bound)
+
+
+@pytest.mark.parametrize("special", [torch.nan, torch.inf])
+def test_a_score_that_isnt_finite_spoils_just_its_row(device, special):
+    values = torch.tensor([-torch.inf, special, -torch.inf, 0, 0, 0, 0, 0, 0], device=device).requires_grad_()
+    weights = ops.sparse.softmax(mask_on(device).with_values(values)).values
+    for result in (weights, *torch.autograd.grad(weights.sum(), values)):
+        assert result.isnan().tolist() == [True] * 3 + [False] * 6
+
+
 def test_attention_is_the_three_products_in_one(device):
     indptr, indices = (torch.tensor(x, device=device) for x in ([0, 3, 3, 4, 6], [2, 0, 2, 1, 4, 3]))
     mask = ops.sparse.csr(indptr, indices, torch.zeros(6, device=device), (4, 5))

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from opsmith._torch import inheritance
+from opsmith._torch.levels import Function, apply, below
 from opsmith._torch.library import Registered
 from opsmith._torch.signature import Arguments
 
@@ -57,8 +57,9 @@ def record_call(entry: Registered, arguments: Arguments, run: Run, slope: Slope 
             "names no backward: write one, detach it, or use torch.no_grad()"
         )
     options = {name: value for name, value in arguments.items() if name not in tensors}
-    function: Any = Transformed if torch._C._are_functorch_transforms_active() else OpsmithOperator
-    return function.apply(_Call(entry, backward, slope, run, list(tensors), options), *tensors.values())
+    return apply(
+        OpsmithOperator, _Call(entry, backward, slope, run, list(tensors), options), *tensors.values()
+    )
 
 
 @dataclass
@@ -104,10 +105,10 @@ class _Call:
         return [found[each] if each in needs else None for each in self.inputs]
 
 
-class OpsmithOperator(torch.autograd.Function):
+class OpsmithOperator(Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: Tensor) -> Any:
-        result = call.compute(tensors)
+        result = below(call.compute, tensors)
         call.save(ctx, tensors, result)
         if inheritance.any_to_bequeath():
             inheritance.bequeath(ctx)
@@ -116,17 +117,3 @@ class OpsmithOperator(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.call.gradients(ctx, grads)
-
-
-class Transformed(OpsmithOperator):
-    """The form that torch.func needs, which is slower to apply."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(call: _Call, *tensors: Tensor) -> Any:  # type: ignore[override]
-        return call.compute(tensors)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        inputs[0].save(ctx, inputs[1:], output)

@@ -1,5 +1,6 @@
 """The calls that the engine hands over, since they may need a gradient, a subclass, autocast or a tracer."""
 
+import contextlib
 import functools
 import importlib
 from types import ModuleType
@@ -7,15 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import TransformType, get_interpreter_stack, is_functorch_wrapped_tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from opsmith._native import core
-from opsmith._torch.autograd import backward_of
 from opsmith._torch.library import Registered, is_misaligned, registered
 from opsmith._torch.signature import Arguments, Signature
-from opsmith._torch.sparse import slots_of
-from opsmith.sparse._arrays import adopt
+from opsmith._torch.sparse import slots_of_structure
+from opsmith._torch.tracing import as_tensor, as_traced, holds_varying, proxy_mode
 from opsmith.sparse._matrix import Matrix
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -42,24 +42,34 @@ def take(operator: core.Operator, args: tuple[Any, ...], kwargs: dict[str, Any] 
                 f"{entry.name}: {name} requires a gradient, which would be lost because {why}: "
                 "detach it, or use torch.no_grad()"
             )
-    if not all_torch or not signature.required <= arguments.keys():
+    if not signature.required <= arguments.keys() or not arrays:
         return NotImplemented
-    if not arrays or any(array.layout is not torch.strided for array in arrays):
+    if not all_torch and not _adopt_if_traced(entry, arguments, outputs):
+        return NotImplemented
+    inputs = signature.tensors(arguments)
+    arrays = [*inputs.values(), *outputs.values()]
+    if any(array.layout is not torch.strided for array in arrays):
         return NotImplemented
 
     autocast = not outputs and torch._C._is_any_autocast_enabled()  # as in PyTorch, never with `out`
     plain = not (autocast or core.is_traced()) and all(map(is_plain, arrays))
-    if not (autocast or outputs) and forward_ad._current_level < 0:
-        # Autograd alone needs no dispatcher, and torch.func needs it to come first.
-        if plain and with_gradient:
-            return _training().record(entry, signature.canonical(arguments), Registered.run)
-        if _in_functional_gradient() and (with_gradient or backward_of(entry)):
-            return _training().record(entry, signature.canonical(arguments), Registered.__call__)
+    autograd_alone = forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active()
+    if plain and with_gradient and autograd_alone:  # That needs no dispatcher.
+        return _training().record(entry, signature.canonical(arguments), Registered.run)
     if plain and not with_gradient:
         return entry.run(arguments | outputs) if any(map(is_misaligned, inputs.values())) else NotImplemented
     try:
-        return _write(entry, arguments, outputs) if outputs else entry(arguments)
+        if outputs and entry.into:
+            return entry.into(arguments, outputs)
+        with contextlib.nullcontext() if all_torch and not outputs else torch._C._DisableAutocast():
+            return _copied(entry, entry(arguments), outputs) if outputs else entry(arguments)
     except RuntimeError as error:
+        numbers = [name for name in signature.numbers if holds_varying(arguments.get(name))]
+        if numbers and proxy_mode():  # Dynamo ends its graph at such an error.
+            raise ValueError(
+                f"{entry.name}: {numbers[0]} is a tensor whose value this trace would freeze: "
+                "give it as a Python number"
+            ) from error
         if "Expected a value of type" in str(error):  # the declaration says it better than the schema
             from opsmith._torch.shapes import describe
 
@@ -83,13 +93,30 @@ def _unpack_matrices(entry: Registered, arguments: Arguments) -> bool:
     for name, parts in entry.signature.prepared.items():
         if name not in arguments:
             continue
-        matrix, dense = arguments.pop(name), entry.signature.tensors(arguments).values()
-        if not isinstance(matrix, Matrix) or not any(isinstance(x, Tensor) for x in (*dense, matrix.values)):
+        if not isinstance(matrix := arguments.pop(name), Matrix):
             return False
-        arguments |= slots_of(name, matrix)
+        if not any(isinstance(x, Tensor) for x in (matrix._values, *arguments.values())):
+            return False
+        arguments |= slots_of_structure(name, matrix._structure.settled())
         for part in parts:
-            array = arguments.get(part, getattr(matrix, part.removeprefix(f"{name}_")))
-            arguments[part] = array if isinstance(array, Tensor) else adopt(array, "torch")
+            array = arguments[part] if part in arguments else getattr(matrix, part.removeprefix(f"{name}_"))
+            arguments[part] = as_traced(as_tensor(array)) if core.is_traced() else as_tensor(array)
+    return True
+
+
+def _adopt_if_traced(entry: Registered, arguments: Arguments, outputs: Arguments) -> bool:
+    """Makes tensors of other frameworks' arrays, if a trace would else take the result for a constant."""
+    varying = next((name for name, x in (arguments | outputs).items() if holds_varying(x)), None)
+    inputs = entry.signature.tensors(arguments)
+    if varying is None or not all(hasattr(x, "__dlpack__") for x in inputs.values()):
+        return False
+    for name, array in outputs.items() or [next(iter(inputs.items()))]:  # These decide the result's kind.
+        if not isinstance(array, Tensor):
+            raise ValueError(
+                f"{entry.name}: the result would have the type of {name}, {type(array).__name__}, and so a "
+                f"trace would freeze {varying}: make {name} a PyTorch tensor"
+            )
+    arguments |= {name: as_tensor(array) for name, array in inputs.items()}
     return True
 
 
@@ -97,10 +124,6 @@ def _has_gradient(tensor: Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
-
-
-def _in_functional_gradient() -> bool:
-    return any(transform.key() == TransformType.Grad for transform in get_interpreter_stack() or ())
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -114,10 +137,8 @@ def _training() -> ModuleType:
     return importlib.import_module("opsmith._torch.training")
 
 
-def _write(entry: Registered, arguments: Arguments, outputs: dict[str, Tensor]) -> Any:
-    """A registered operator changes no argument, so its results are copied."""
-    with torch._C._DisableAutocast():
-        made = entry(arguments)
+def _copied(entry: Registered, made: Any, outputs: dict[str, Tensor]) -> Any:
+    """The results, each in its given output if it has one."""
     results = dict(zip(entry.signature.outputs, made if isinstance(made, tuple) else [made], strict=True))
     for name, out in outputs.items():
         for fact, error in (("dtype", TypeError), ("shape", ValueError), ("device", ValueError)):

@@ -1,5 +1,6 @@
 """Each operator as one of `torch.ops.opsmith`, made from its declaration alone."""
 
+import os
 import threading
 from collections import Counter
 from collections.abc import Mapping
@@ -14,7 +15,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from opsmith._native import core
 from opsmith._paths import spec_path
-from opsmith._torch import inheritance, sparse, transposed
+from opsmith._torch import inheritance, pytree, sparse, transposed
+from opsmith._torch.mutation import OutOverload
 from opsmith._torch.signature import Arguments, Signature
 
 if TYPE_CHECKING:
@@ -25,10 +27,12 @@ VARIANTS = {"linear": "_linear_training", "gated_linear": "_gated_linear_trainin
 
 _library = torch.library.Library("opsmith", "FRAGMENT")
 transposed.define(_library)
+pytree.register()
 _by_operator: dict[core.Operator, "Registered"] = {}
 _by_overload: dict[object, "Registered"] = {}
 _versions: Counter[str] = Counter()
 _lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def registered(target: core.Operator | str) -> "Registered":
@@ -74,17 +78,20 @@ class Registered:
         # A graph that holds an operator goes on meaning that version, so one loaded again gets a new name.
         _versions[self.name] += 1
         name = self.name if _versions[self.name] == 1 else f"{self.name}__{_versions[self.name]}"
-        _library.define(self.signature.schema(name), tags=[torch.Tag.pt2_compliant_tag])
+        schema = self.signature.schema(name, self.signature.types, len(self.signature.outputs))
+        _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
         self.overload = getattr(torch.ops.opsmith, name).default
         _library.impl(name, self._on_device, "CompositeExplicitAutograd")
         _library.impl(name, self._on_autograd, "Autograd", with_keyset=True)
         for device, key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")):
             _library.impl(name, partial(self._on_autocast, device), key)
         torch.library.register_fake(self.overload, self._on_fake, lib=_library)
+        # A built-in operator writes the whole of each output, so a graph can copy its result there.
+        self.into = None if self.built_in else OutOverload(self, name, _library)
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
         """Through the dispatcher."""
-        return self.overload(*self.signature.pack(arguments))
+        return self.signature.call(self.overload, self.signature.types, arguments)
 
     def below_autograd(self, arguments: Mapping[str, Any]) -> Any:
         with torch._C._AutoDispatchBelowAutograd():

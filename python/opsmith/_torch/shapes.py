@@ -28,7 +28,7 @@ def example(value: Any) -> Any:
         return node.hint
     known = node.shape_env.size_hint(node.expr, allow_none=True)
     if known is None:
-        known = node.shape_env.optimization_hint(node.expr, fallback=_UNKNOWN_SIZE)
+        known = node.expr.subs(dict.fromkeys(node.expr.free_symbols, _UNKNOWN_SIZE))
     return node.pytype(known)
 
 

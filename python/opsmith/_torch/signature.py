@@ -1,7 +1,7 @@
 """An operator's declaration as a schema, and its arguments on either side of PyTorch's dispatcher."""
 
 import keyword
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 from opsmith._frameworks import dtype_name
 from opsmith._native import core
+from opsmith._torch import tracing
 from opsmith._torch.sparse import PATTERN_SLOTS
 
 #: A call's arguments by name, `kernel` among them. One that is left out is absent, and never None.
@@ -30,6 +31,15 @@ _WORD = "_word"
 _RESERVED = {*keyword.kwlist, "kernel", "cls"}
 
 
+def _plain(value: Any) -> Any:
+    """A number, or a list of them, in place of tensors or NumPy's scalars."""
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, torch.Tensor):
+        return tracing.number_in(value)
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
 class Signature:
     """The schema has the parameters but the outputs, then `kernel`, then a string for each that takes words
     besides numbers, as `padding` does."""
@@ -42,6 +52,7 @@ class Signature:
 
         self.declared = [p["name"] for p in parameters] + ["kernel"]
         self.inputs, self.outputs = named("input", "part"), named("output")
+        self.in_place = [p["name"] for p in parameters if p["in_place"]]
         #: Each prepared parameter, with the inputs that are its attributes, such as a matrix's values.
         self.prepared = {
             owner: [part for part in named("part") if part.startswith(f"{owner}_")]
@@ -50,32 +61,33 @@ class Signature:
         self.required = {p["name"] for p in parameters if p["required"] and p["kind"] != "prepared"}
         self.positional = named(*_TYPES, "prepared")
         self._dtypes, self._lists = named("dtype"), named("integers")
-        self._numbers = named("real", "scalar")
+        self.numbers = named("real", "scalar", "integer", "integers")
+        self.numbers += [f"{name}_columns" for name in self.prepared]
         self._worded = [p["name"] for p in parameters if p["words"] and _TYPES[p["kind"]] != "str"]
-        self._types: dict[str, str] = {}
+        self.types: dict[str, str] = {}
         for p in parameters:
             name, mark = p["name"], "" if p["required"] and p["name"] not in self._worded else "?"
             if name in self.prepared:
-                self._types |= {name + suffix: kind + mark for suffix, kind in PATTERN_SLOTS.items()}
-                self._types |= dict.fromkeys(self.prepared[name], "Tensor" + mark)
+                self.types |= {name + suffix: kind + mark for suffix, kind in PATTERN_SLOTS.items()}
+                self.types |= dict.fromkeys(self.prepared[name], "Tensor" + mark)
             elif p["kind"] in _TYPES:
-                self._types[name] = _TYPES[p["kind"]] + mark
-        self._types |= dict.fromkeys(["kernel", *(name + _WORD for name in self._worded)], "str?")
-        self.slots = list(self._types)
+                self.types[name] = _TYPES[p["kind"]] + mark
+        self.types |= dict.fromkeys(["kernel", *(name + _WORD for name in self._worded)], "str?")
+        self.slots = list(self.types)
         self.schema_names = [slot + "_" * (slot in _RESERVED) for slot in self.slots]
         self._first_word = len(self.slots) - len(self._worded)
         self._declared_order = itemgetter(
             *(self.slots.index(x) if x in self.slots else -1 for x in self.declared)
         )
 
-    def schema(self, name: str) -> str:
-        last_required = max((i for i, kind in enumerate(self._types.values()) if kind[-1] != "?"), default=-1)
+    def schema(self, name: str, types: Mapping[str, str], results: int) -> str:
+        last_required = max((i for i, kind in enumerate(types.values()) if kind[-1] != "?"), default=-1)
         slots = [
-            f"{kind} {slot}{'=None' * (i > last_required)}"
-            for i, (slot, kind) in enumerate(zip(self.schema_names, self._types.values(), strict=True))
+            f"{kind} {slot}{'_' * (slot in _RESERVED)}{'=None' * (i > last_required)}"
+            for i, (slot, kind) in enumerate(types.items())
         ]
-        results = ", ".join(["Tensor"] * len(self.outputs))
-        return f"{name}({', '.join(slots)}) -> {results if len(self.outputs) == 1 else f'({results})'}"
+        returned = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
+        return f"{name}({', '.join(slots)}) -> {returned}"
 
     def canonical(self, arguments: Mapping[str, Any]) -> Arguments:
         """With lists and dtypes as the schema has them."""
@@ -88,20 +100,27 @@ class Signature:
                 changed[name] = getattr(torch, dtype_name(changed[name]), changed[name])
         return changed
 
-    def pack(self, arguments: Mapping[str, Any]) -> list[Any]:
+    def call(self, overload: Any, types: Mapping[str, str], arguments: Mapping[str, Any]) -> Any:
+        """Through the dispatcher."""
+        result = overload(*self.pack(arguments, types))
+        if self.numbers and torch._C._is_tracing():
+            tracing.reconnect(overload, types, self.canonical(arguments))
+        return result
+
+    def pack(self, arguments: Mapping[str, Any], slots: Iterable[str] | None = None) -> list[Any]:
         """In the schema's order."""
         changed = self.canonical(arguments)
-        for name in self._numbers:
-            if getattr(changed.get(name), "shape", None) == ():  # a tensor's or NumPy's scalar
-                changed[name] = changed[name].item()
+        for name in self.numbers:
+            if name in changed:
+                changed[name] = _plain(changed[name])
         for name in self._worded:
             if isinstance(changed.get(name), str):
                 changed[name + _WORD] = changed.pop(name)
-        return list(map(changed.get, self.slots))
+        return list(map(changed.get, slots or self.slots))
 
-    def unpack(self, packed: Sequence[Any]) -> Arguments:
+    def unpack(self, packed: Sequence[Any], slots: Iterable[str] | None = None) -> Arguments:
         """The dispatcher leaves out trailing arguments that have their defaults."""
-        arguments = {slot: x for slot, x in zip(self.slots, packed, strict=False) if x is not None}
+        arguments = {slot: x for slot, x in zip(slots or self.slots, packed, strict=False) if x is not None}
         for name in self._worded:
             if name + _WORD in arguments:
                 arguments[name] = arguments.pop(name + _WORD)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from opsmith._native import core
 from opsmith.sparse._matrix import Matrix
+from opsmith.sparse._structure import Structure, pattern_of
 
 #: What follows a prepared parameter's name in the schema, and its type.
 PATTERN_SLOTS = {"_indptr": "Tensor", "_indices": "Tensor", "_columns": "SymInt"}
@@ -23,16 +24,21 @@ SHAPES: dict[str, Callable[[Mapping[str, Any]], list[Any]]] = {
     "sparse_softmax": lambda given: [given["A_indices"].shape[0]],
     "sparse_attention": lambda given: [*given["q"].shape[:-1], given["v"].shape[-1]],
     "sparse_linear": lambda given: [*given["x"].shape[:-1], given["W_indptr"].shape[0] - 1],
+    "masked_linear": lambda given: [*given["x"].shape[:-1], given["W_indptr"].shape[0] - 1],
 }
 
 
 def slots_of(name: str, matrix: Matrix) -> dict[str, Any]:
-    indptr, indices = matrix._structure.torch_indices or matrix._structure.make_torch_indices()
-    return {f"{name}_indptr": indptr, f"{name}_indices": indices, f"{name}_columns": matrix.shape[1]}
+    return slots_of_structure(name, matrix._structure)
+
+
+def slots_of_structure(name: str, structure: Structure) -> dict[str, Any]:
+    indptr, indices = structure.torch_indices or structure.make_torch_indices()
+    return {f"{name}_indptr": indptr, f"{name}_indices": indices, f"{name}_columns": structure.shape[1]}
 
 
 def pattern_from(indptr: Tensor, indices: Tensor, columns: int) -> core.Pattern:
-    return core.Pattern.from_csr(indptr, indices, max(indptr.numel() - 1, 0), columns)
+    return pattern_of(indptr, indices, max(indptr.numel() - 1, 0), columns)
 
 
 @functools.lru_cache(maxsize=2)

@@ -5,14 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opsmith._pruning import traced
 from opsmith._torch.sparse import slots_of
-from opsmith.sparse import _attention, _products, _pruned
-from opsmith.sparse._matrix import Matrix, Structure
+from opsmith.sparse import _attention, _matrix, _products, _pruned
+from opsmith.sparse._matrix import Matrix
+from opsmith.sparse._sources import SparseSource
+from opsmith.sparse._structure import Structure
 
 
 def teach_dynamo() -> None:
-    for method in ("transposed", "view", "make_torch_indices"):  # these call the engine
-        setattr(Structure, method, torch.compiler.disable(getattr(Structure, method)))
+    # These call the engine.
+    for owner, names in (
+        (Structure, ("transposed", "to", "view", "copy", "make_torch_indices")),
+        (SparseSource, ("_checked_values",)),
+        (_matrix, ("csr_structure", "coo_structures", "_from_torch", "_from_scipy")),
+    ):
+        for name in names:
+            setattr(owner, name, torch.compiler.disable(getattr(owner, name)))
     substitutes: dict[Any, Any] = {
         _products.spmm: spmm,
         _products.sddmm: sddmm,
@@ -20,8 +29,8 @@ def teach_dynamo() -> None:
         _attention.attention: attention,
         _pruned.linear: linear,
     }
-    for original, traced in substitutes.items():
-        torch.compiler.substitute_in_graph(original)(traced)
+    for original, substitute in substitutes.items():
+        torch.compiler.substitute_in_graph(original)(substitute)
 
 
 def _pattern(A: Matrix) -> tuple[Any, ...]:
@@ -52,6 +61,7 @@ def softmax(A: Matrix, *, kernel: str | None = None) -> Matrix:
 def attention(
     q: Any, k: Any, v: Any, mask: Matrix, *, scale: Any = None, out: Any = None, kernel: str | None = None
 ) -> Any:
+    scale = None if scale is None else float(scale)
     result = torch.ops.opsmith.sparse_attention(q, k, v, *_pattern(mask), scale, kernel)
     return _written("sparse_attention", result, out)
 
@@ -67,14 +77,9 @@ def linear(
     out: Any = None,
     kernel: str | None = None,
 ) -> Any:
-    """A trace can't ask what a route costs, so it follows the weight's last choice."""
-    ours, rest = torch.ops.opsmith, (bias, activation, residual)
     if isinstance(W, Matrix):
-        result = ours.sparse_linear(x, *_pattern(W), torch.as_tensor(W.values), *rest, precision, kernel)
-    elif W._router.went_dense and kernel is None:
-        result = ours.linear(x, W.to_dense(), *rest, None, precision)
+        rest = bias, activation, residual, precision, kernel
+        result = torch.ops.opsmith.sparse_linear(x, *_pattern(W), torch.as_tensor(W.values), *rest)
     else:
-        kept = W._forms.kept
-        values = kept.values_in(W._forms.weight)
-        result = ours.sparse_linear(x, *_pattern(kept.template), values, *rest, precision, kernel)
+        result = traced.linear(x, W, bias, activation, residual, precision, kernel)
     return _written("sparse_linear", result, out)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from opsmith._native import core
 from opsmith._torch import inheritance
+from opsmith._torch.levels import Function, apply, below
 from opsmith._torch.sparse import pattern_from
 
 _PARAMETERS = "Tensor indptr, Tensor indices, SymInt columns, Tensor values, Tensor x, str? precision=None"
@@ -59,15 +60,31 @@ def _define(
     def fake(_indptr: Tensor, _indices: Tensor, columns: int, _values: Tensor, x: Tensor, *_: Any) -> Tensor:
         return x.new_empty(shape(columns, x))
 
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        indptr, indices, ctx.columns, values, x, ctx.precision = inputs
-        ctx.save_for_backward(indptr, indices, values, x)
+    class Transposed(Function):
+        @staticmethod
+        def forward(ctx: Any, *args: Any) -> Any:
+            indptr, indices, ctx.columns, values, x, ctx.precision = args
+            ctx.save_for_backward(indptr, indices, values, x)
+            return below(below_autograd, *args)
 
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        indptr, indices, values, x = ctx.saved_tensors
-        found = gradients((indptr, indices, ctx.columns), values, x, grad, ctx.precision)
-        return None, None, None, *found, None
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+            indptr, indices, values, x = ctx.saved_tensors
+            found = gradients((indptr, indices, ctx.columns), values, x, grads[0], ctx.precision)
+            return None, None, None, *found, None
 
+    def below_autograd(*args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return overload(*args)
+
+    def on_autograd(
+        indptr: Tensor, indices: Tensor, columns: int, values: Tensor, x: Tensor, precision: str | None = None
+    ) -> Any:
+        args = indptr, indices, columns, values, x, precision
+        wanted = torch.is_grad_enabled() and (values.requires_grad or x.requires_grad)
+        return apply(Transposed, *args) if wanted else below_autograd(*args)
+
+    overload = getattr(torch.ops.opsmith, name).default
     library.impl(name, on_device, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"opsmith::{name}", fake, lib=library)
-    torch.library.register_autograd(f"opsmith::{name}", backward, setup_context=save, lib=library)
+    library.impl(name, on_autograd, "Autograd")
+    torch.library.register_fake(overload, fake, lib=library)

@@ -35,7 +35,7 @@ def attention(
 ) -> Array:
     """`softmax(scale * q @ k.mT) @ v`, where query `i` sees key `j` only if `mask` has an entry at (i, j).
 
-    `q`, `k` and `v` are finite, and [batch, heads, length, dim]. The mask's values play no part. `scale`
+    `q`, `k` and `v` are [batch, heads, length, dim]. The mask's values play no part. `scale`
     defaults to 1 / sqrt(dim). A query that sees no key gives zeros.
     """
     result: Array = _attention(q, k, v, mask, scale, out, kernel)

@@ -1,80 +1,41 @@
 """The sparse matrix, and making one from arrays."""
 
 import operator
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from opsmith._frameworks import dtype_name
 from opsmith._native import core
 from opsmith.sparse import _arrays
+from opsmith.sparse._sources import Learnt, SparseSource, csr_arrays, is_learnt
+from opsmith.sparse._structure import Structure, pattern_of
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 _LARGEST_SIZE = 2**31 - 1
-_live: "weakref.WeakValueDictionary[int, Structure]" = weakref.WeakValueDictionary()
-
-
-class Structure:
-    """What all of the matrices with one pattern share. Releasing a GPU view waits, so views are kept."""
-
-    def __init__(self, pattern: core.Pattern, order: core.Tensor | None = None) -> None:
-        self.pattern = pattern
-        self.shape, self.nnz, self.device = pattern.shape, pattern.nnz, pattern.device
-        self._order = order  # where each entry was, if the pattern is a reordering
-        self._views: dict[tuple[str, str], Any] = {}
-        self._transposed: Structure | None = None
-        self.torch_indices: tuple[Any, Any] | None = None
-        _live[pattern.address] = self
-
-    @classmethod
-    def of(cls, pattern: core.Pattern) -> "Structure":
-        return _live.get(pattern.address) or cls(pattern)
-
-    def view(self, name: str, like: object) -> Any:
-        key = name, _arrays.framework_of(like)
-        if key not in self._views:
-            tensor = self._order if name == "order" else getattr(self.pattern, name)
-            assert tensor is not None
-            self._views[key] = _arrays.adopt(tensor, key[1])
-        return self._views[key]
-
-    def make_torch_indices(self) -> tuple[Any, Any]:
-        """`indptr` and `indices` as PyTorch's operators take them, and as a backward pass may keep them."""
-        import torch
-
-        with torch.inference_mode(False):
-            indptr, indices = (_arrays.adopt(x, "torch") for x in (self.pattern.indptr, self.pattern.indices))
-        self.torch_indices = indptr, indices
-        return self.torch_indices
-
-    def transposed(self, like: object) -> "Structure":
-        if not self._transposed:
-            self._transposed = Structure(*self.pattern.transposed(like))
-        return self._transposed
-
-    def reorder(self, values: Any) -> Any:
-        """From the order of what the pattern was made from, to its own."""
-        assert self._order is not None
-        if _arrays.framework_of(values) == "torch":  # so that gradients flow
-            return values.index_select(0, self.view("order", values))
-        return core.gather(values, self._order)
 
 
 class Matrix:
     """A pattern of entries in CSR order, and an array of their values.
 
     The pattern is validated once, never changes, and keeps the formats that kernels prepare from it. The
-    values are the caller's own array, read afresh at each call. `csr`, `coo`, `matrix` and `load` make one.
+    values are read afresh at each call. `csr`, `coo`, `matrix` and `load` make one.
     """
 
-    __slots__ = ("__weakref__", "_prepared", "_structure", "_values")
+    __slots__ = ("__weakref__", "_source", "_structure", "_values")
 
-    def __init__(self, structure: Structure, values: Any) -> None:
+    def __init__(
+        self, structure: Structure, values: Any, source: Learnt | SparseSource | None = None
+    ) -> None:
+        """With a `source`, `values` is what that gives at present."""
         _expect_values(values, structure)
-        self._structure, self._prepared, self._values = structure, structure.pattern, values
+        self._structure, self._source, values = structure, source, structure.suited(values)
+        # Of values that will be read again, only the framework is needed.
+        self._values = values if source is None else values.new_empty(0).detach()
         # Now, since torch.compile can read them but not make them.
         if not structure.torch_indices and _arrays.may_meet_torch(values):
             structure.make_torch_indices()
+
+    _prepared = property(operator.attrgetter("_structure.pattern"))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -91,75 +52,128 @@ class Matrix:
 
     @property
     def dtype(self) -> Any:
-        return self._values.dtype
+        return self._source.dtype if self._source else self._values.dtype
 
     @property
     def values(self) -> Any:
-        return self._values
+        """In the order of `indices`."""
+        if self._source is None:
+            return self._values
+        return self._source.read(self.device) if isinstance(self._source, Learnt) else self._source.read()
 
     @property
     def indptr(self) -> Any:
-        """The pattern's own int32 array, in the values' framework. It must not be written."""
-        return self._structure.view("indptr", self._values)
+        """Where each row starts: an int32 array in the values' framework, and a copy of the pattern's."""
+        return self._structure.copy("indptr", _arrays.framework_of(self._values))
 
     @property
     def indices(self) -> Any:
         """Each entry's column. As for `indptr`."""
-        return self._structure.view("indices", self._values)
+        return self._structure.copy("indices", _arrays.framework_of(self._values))
 
     @property
     def T(self) -> "Matrix":
-        """The transpose. Its pattern is prepared once, and its values are a copy of the present ones."""
+        """The transpose, whose pattern is prepared once. It follows a parameter, and copies other values."""
         structure = self._structure.transposed(self._values)
-        return Matrix(structure, structure.reorder(self._values))
+        if learnt := self._learnt():
+            return _following(structure, learnt.reordered(structure.view("order", "torch")))
+        _expect_values(values := self.values, structure)
+        return Matrix(structure, structure.reorder(values))
 
     def with_values(self, values: Any) -> "Matrix":
         """The same pattern, and everything prepared from it, with other values. They aren't copied."""
         return Matrix(self._structure, values)
 
     def to(self, device: object = None, dtype: object = None) -> "Matrix":
-        """The matrix on another device, or with values of another dtype."""
-        values = self._values if dtype is None else _arrays.cast(self._values, dtype)
-        if device is None:
-            return self.with_values(values)
-        if _arrays.framework_of(values) == "torch":
-            values = values.to(str(device))  # which knows what "cuda" means now
-            device = values.device
-        structure = Structure.of(self._prepared.to(device))
-        return Matrix(structure, _arrays.move(values, structure.device))
+        """The matrix on another device, or with another dtype. It follows a parameter, as `T` does."""
+        if dtype is None and _arrays.is_dtype(device):
+            device, dtype = None, device
+        if device is not None and _arrays.framework_of(self._values) == "torch":
+            device = self._values.new_empty(0, device=device).device  # PyTorch knows what "cuda" means now.
+        structure = self._structure if device is None else self._structure.to(device)
+        values = before = self.values
+        values = _arrays.move(values if dtype is None else _arrays.cast(values, dtype), structure.device)
+        if values is before:
+            return self
+        learnt, cast = self._learnt(), None if dtype is None else values.dtype
+        return Matrix(structure, values, learnt and learnt.to(structure.device, cast))
 
     def to_dense(self) -> Any:
         """An array of the values' kind. Duplicates add up."""
-        return _arrays.dense(self.shape, self.indptr, self.indices, self._values)
+        framework = _arrays.framework_of(self._values)
+        indptr, indices = (self._structure.view(name, framework) for name in ("indptr", "indices"))
+        return _arrays.dense(self.shape, indptr, indices, self.values)
+
+    def _learnt(self) -> Learnt | None:
+        if isinstance(self._source, Learnt):
+            return self._source
+        values = self.values
+        return Learnt(values, self.nnz) if is_learnt(values) else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return csr, (self.indptr, self.indices, self._values, self.shape)
+        if isinstance(self._source, Learnt):  # A model's copy follows its own parameter.
+            return _restored, (self.indptr, self.indices, self._source, self.shape)
+        return csr, (self.indptr, self.indices, self.values, self.shape)
 
     def __repr__(self) -> str:
         size = f"{self.shape[0]}x{self.shape[1]}, {self.nnz} entries"
         return f"opsmith.sparse.Matrix({size}, {dtype_name(self.dtype)} on {self.device})"
 
 
+def _following(structure: Structure, learnt: Learnt) -> Matrix:
+    return Matrix(structure, learnt.read(structure.device), learnt)
+
+
+def _restored(indptr: Any, indices: Any, learnt: Learnt, shape: Sequence[int]) -> Matrix:
+    return _following(csr_structure(indptr, indices, shape), learnt)
+
+
 def csr(indptr: Any, indices: Any, values: Any, shape: Sequence[int]) -> Matrix:
     """A matrix whose row `i` has the entries from `indptr[i]` up to `indptr[i + 1]`, in that order.
 
-    The int32 or int64 indices are checked and copied, which waits for a GPU. Given another matrix's own
-    `indptr` and `indices`, it does neither, and shares that matrix's pattern. `values` is not copied.
+    The int32 or int64 indices are checked and copied, which waits for a GPU. Given another matrix's `indptr`
+    and `indices`, it only compares them, and shares that matrix's pattern. `values` is not copied.
     """
-    return Matrix(Structure.of(core.Pattern.from_csr(indptr, indices, *_sizes(shape))), values)
+    return Matrix(csr_structure(indptr, indices, shape), values)
 
 
 def coo(rows: Any, columns: Any, values: Any, shape: Sequence[int]) -> Matrix:
-    """A matrix from each entry's row, column and value. They are sorted, and duplicates stay separate."""
-    structure = Structure(*core.Pattern.from_coo(rows, columns, *_sizes(shape)))
+    """A matrix from each entry's row, column and value. They are sorted, and duplicates stay separate.
+
+    A parameter, or a tensor that requires a gradient, is read at each call, and its gradient is in the
+    caller's order. Other values are copied.
+    """
+    reordering, structure = coo_structures(rows, columns, shape)
     _expect_values(values, structure)
-    return Matrix(Structure(structure.pattern), structure.reorder(values))
+    if is_learnt(values):
+        return _following(structure, Learnt(values, structure.nnz, reordering.view("order", "torch")))
+    return Matrix(structure, reordering.reorder(structure.suited(values)))
+
+
+def csr_structure(indptr: Any, indices: Any, shape: Sequence[int]) -> Structure:
+    if _arrays.varies(indptr, indices):
+        from opsmith.sparse._traced import TracedStructure
+
+        return TracedStructure.from_csr(indptr, indices, _sizes(shape, keep=True))
+    return Structure.of(pattern_of(indptr, indices, *_sizes(shape)))
+
+
+def coo_structures(rows: Any, columns: Any, shape: Sequence[int]) -> tuple[Structure, Structure]:
+    """One that knows the entries' former order, and one that doesn't keep that in memory."""
+    if _arrays.varies(rows, columns):
+        from opsmith.sparse._traced import TracedStructure
+
+        traced = TracedStructure.from_coo(rows, columns, _sizes(shape, keep=True))
+        return traced, traced
+    reordering = Structure(*core.Pattern.from_coo(rows, columns, *_sizes(shape)))
+    return reordering, Structure(reordering.pattern)
 
 
 def matrix(source: Any) -> Matrix:
     """A matrix from a two-dimensional PyTorch sparse tensor or SciPy sparse matrix, of any layout.
 
-    A CSR source shares its values. Booleans become float32, and integers float64.
+    It follows a PyTorch source that is a parameter or CSR, and copies any other. A boolean source gives a
+    float32 one for each True, and no entry for a False. Integers become float64.
     """
     if isinstance(source, Matrix):
         return source
@@ -177,19 +191,39 @@ def matrix(source: Any) -> Matrix:
 
 
 def _from_torch(source: Any) -> Matrix:
-    if str(source.layout) == "torch.sparse_csr":
-        return csr(source.crow_indices(), source.col_indices(), _floating(source.values()), source.shape)
-    source = source.to_sparse_coo()
-    if source.requires_grad:  # only the values of a coalesced tensor have a gradient
-        source = source.coalesce()
-    values = source.values() if source.is_coalesced() else source._values()
-    return coo(source._indices()[0], source._indices()[1], _floating(values), source.shape)
+    layout, dtype = str(source.layout).removeprefix("torch.sparse_"), dtype_name(source.dtype)
+    if dtype == "bool":
+        source = source.to_sparse_coo().coalesce()
+        rows, columns = source.indices()[:, source.values()]
+        return coo(rows, columns, rows.new_ones(rows.shape[0]).float(), source.shape)
+    if layout not in ("coo", "csr") and source.requires_grad and source.is_leaf:
+        raise ValueError(
+            f"matrix: source requires a gradient, which PyTorch can't give a {layout.upper()} tensor: "
+            "make it a COO or CSR one"
+        )
+    learnt = is_learnt(source)
+    if layout != "csr" and not learnt:  # It keeps its duplicates.
+        source = source.to_sparse_coo()
+        return coo(source._indices()[0], source._indices()[1], _floating(source._values()), source.shape)
+    indptr, indices, values = csr_arrays(source)
+    structure = csr_structure(indptr, indices, source.shape)
+    if dtype not in DTYPES or _arrays.varies(indptr):
+        return Matrix(structure, _floating(values))
+    pattern = structure.make_torch_indices()
+    if learnt:
+        return Matrix(structure, values, Learnt(SparseSource(source, pattern), structure.nnz))
+    return Matrix(structure, values, SparseSource(source, pattern, values.detach()))
 
 
 def _from_scipy(source: Any) -> Matrix:
+    """The values are copied, since even reading a SciPy matrix may reorder its arrays in place."""
+    if source.dtype == bool:
+        source = source.tocsr(copy=True)
+        source.sum_duplicates()
+        source.eliminate_zeros()
     if source.format == "csr":
         used = slice(max(int(source.indptr[-1]), 0))  # SciPy allows room to spare
-        return csr(source.indptr, source.indices[used], _floating(source.data[used]), source.shape)
+        return csr(source.indptr, source.indices[used], _floating(source.data[used].copy()), source.shape)
     source = source.tocoo()
     return coo(source.row, source.col, _floating(source.data), source.shape)
 
@@ -201,12 +235,13 @@ def _floating(values: Any) -> Any:
     return values
 
 
-def _sizes(shape: Sequence[int]) -> tuple[int, int]:
+def _sizes(shape: Sequence[Any], *, keep: bool = False) -> tuple[int, int]:
+    """`keep` leaves alone the symbols and tensors that a trace has for sizes."""
     try:
-        rows, columns = map(operator.index, shape)
+        rows, columns = (x if keep and hasattr(x, "__index__") else operator.index(x) for x in shape)
     except (TypeError, ValueError) as error:
         raise type(error)(f"shape is {shape!r}, but must be two integers") from None
-    if not (0 <= rows <= _LARGEST_SIZE and 0 <= columns <= _LARGEST_SIZE):
+    if not all(0 <= size <= _LARGEST_SIZE for size in (rows, columns) if isinstance(size, int)):
         raise ValueError(f"shape is {shape!r}, but each size must be from 0 to {_LARGEST_SIZE}")
     return rows, columns
 
@@ -218,7 +253,6 @@ def _expect_values(values: Any, structure: Structure) -> None:
         )
     if (dtype := dtype_name(values.dtype)) not in DTYPES:
         raise TypeError(f"values has dtype {dtype}, but must be one of {', '.join(DTYPES)}")
-    if tuple(values.shape) != (structure.nnz,):
-        raise ValueError(f"values has shape {list(values.shape)}, but there are {structure.nnz} entries")
+    _arrays.expect_entries(values, structure.nnz)
     if (device := _arrays.device_of(values)) != structure.device:
         raise ValueError(f"values is on {device}, but the indices are on {structure.device}")

@@ -1,0 +1,121 @@
+"""`torch.ops.opsmith.NAME.out`, which writes into the tensors that it is given.
+
+A loaded operator may write only a part of an output, as one that appends to a KV cache does. The schema says
+that the output is mutated, so a compiler keeps the rest of it, and Inductor needn't copy it.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from opsmith._torch.signature import Arguments
+
+if TYPE_CHECKING:
+    from opsmith._torch.library import Registered
+
+_IS = "_is"
+_shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+class OutOverload:
+    """Its schema is the default one's, then the outputs, then a string for each `in_place` input.
+
+    An input that is an output too crosses only once, as the output, and its string names that. Otherwise a
+    compiler could give the kernel two tensors. An operator with several outputs returns those that it isn't
+    given, and empty tensors for the others.
+    """
+
+    def __init__(self, entry: "Registered", name: str, library: torch.library.Library) -> None:
+        self._entry, signature = entry, entry.signature
+        self._outputs, self._in_place = signature.outputs, signature.in_place
+        self.slots = signature.types | dict.fromkeys(self._in_place, "Tensor?")
+        self.slots |= {output: f"Tensor(a{i}!)?" for i, output in enumerate(self._outputs)}
+        self.slots |= {each + _IS: "str?" for each in self._in_place}
+        results = 0 if len(self._outputs) == 1 else len(self._outputs)
+        name += ".out"
+        library.define(signature.schema(name, self.slots, results), tags=[torch.Tag.pt2_compliant_tag])
+        self.overload = getattr(torch.ops.opsmith, name.removesuffix(".out")).out
+        library.impl(name, self._on_device, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.overload, self._on_fake, lib=library)
+        torch.library.register_vmap(self.overload, self._on_batches, lib=library)
+
+    def __call__(self, arguments: Arguments, outputs: Mapping[str, Tensor]) -> Any:
+        arguments = {**arguments, **outputs}
+        for name in self._in_place:
+            same = (output for output, out in outputs.items() if _is_same(arguments.get(name), out))
+            if output := next(same, None):
+                arguments |= {name: None, name + _IS: output}
+        made = self._entry.signature.call(self.overload, self.slots, arguments)
+        if made is None:
+            return outputs[self._outputs[0]]
+        return tuple(map(outputs.get, self._outputs, made))
+
+    def _unpack(self, packed: Sequence[Any]) -> tuple[Arguments, dict[str, Tensor]]:
+        arguments = self._entry.signature.unpack(packed, self.slots)
+        outputs = {name: arguments.pop(name) for name in self._outputs if name in arguments}
+        for name in self._in_place:
+            if output := arguments.pop(name + _IS, None):
+                arguments[name] = outputs[output]
+        return arguments, outputs
+
+    def _returned(self, results: Any, outputs: Mapping[str, Tensor]) -> tuple[Tensor, ...] | None:
+        if len(self._outputs) == 1:
+            return None
+        named = zip(self._outputs, results, strict=True)
+        return tuple(result.new_empty(0) if name in outputs else result for name, result in named)
+
+    def _on_device(self, *packed: Any) -> Any:
+        arguments, outputs = self._unpack(packed)
+        try:
+            results = self._entry.run(arguments | outputs)
+        except ValueError:
+            # Inductor may let an output have the memory of an input that nothing reads afterwards.
+            copies = {
+                name: x.clone()
+                for name, x in self._entry.signature.tensors(arguments).items()
+                if any(_shares_storage(x, out) for out in outputs.values())
+                and not (name in self._in_place and any(_is_same(x, out) for out in outputs.values()))
+            }
+            if not copies:
+                raise
+            results = self._entry.run(arguments | copies | outputs)
+        return self._returned(results, outputs)
+
+    def _on_fake(self, *packed: Any) -> Any:
+        """The engine checks the outputs when it runs. Doing so here would tie a graph to its first sizes."""
+        from opsmith._torch.shapes import empty_outputs
+
+        arguments, outputs = self._unpack(packed)
+        if len(outputs) < len(self._outputs):
+            return self._returned(empty_outputs(self._entry, arguments), outputs)
+        return self._returned(outputs.values(), outputs)
+
+    def _on_batches(self, info: Any, dims: Sequence[Any], *packed: Any) -> Any:
+        """One call for each member of the batch."""
+        for slot, value, dim in zip(self.slots, packed, dims, strict=False):
+            if slot in self._outputs and value is not None and dim is None:
+                raise ValueError(f"{self._entry.name}: {slot} must be batched, since an input is")
+        made = [
+            self.overload(
+                *(
+                    x.select(dim, i) if isinstance(dim, int) else x
+                    for x, dim in zip(packed, dims, strict=True)
+                )
+            )
+            for i in range(info.batch_size)
+        ]
+        if len(self._outputs) == 1:
+            return None, None
+        return tuple(map(torch.stack, zip(*made, strict=True))), 0
+
+
+def _is_same(x: Tensor | None, out: Tensor) -> bool:
+    """Whether both view the same elements, as `cache[layer]` does when it is written twice."""
+    return x is out or (
+        x is not None
+        and _shares_storage(x, out)
+        and (x.dtype, x.storage_offset(), x.shape, x.stride())
+        == (out.dtype, out.storage_offset(), out.shape, out.stride())
+    )

@@ -1,0 +1,101 @@
+"""The PyTorch tensors that a matrix goes back to at each call, because a copy of them would go stale."""
+
+import sys
+from dataclasses import dataclass, replace
+from typing import Any
+
+from opsmith._native import core
+from opsmith.sparse import _arrays
+
+
+def is_learnt(array: Any) -> bool:
+    """A frozen parameter counts too, since it may be loaded or thawed later."""
+    return _arrays.framework_of(array) == "torch" and (
+        array.requires_grad or isinstance(array, sys.modules["torch"].nn.Parameter)
+    )
+
+
+def csr_arrays(tensor: Any) -> tuple[Any, Any, Any]:
+    """A sparse tensor's `indptr`, `indices` and values, with their gradient."""
+    if str(tensor.layout) == "torch.sparse_csr":
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    tensor = tensor.to_sparse_coo().coalesce()
+    rows, columns = tensor.indices()
+    return _arrays.indptr_of(rows, tensor.shape[0]), columns, tensor.values()
+
+
+@dataclass
+class SparseSource:
+    """A sparse tensor. An operation in place may give it other entries, in the memory of the old ones."""
+
+    tensor: Any
+    pattern: tuple[Any, Any]
+    #: A view of its values, unless they need a gradient. A graph can read this, but no sparse tensor.
+    shared: Any = None
+    _checked_version: int | None = None
+
+    @property
+    def dtype(self) -> Any:
+        return (self.tensor if self.shared is None else self.shared).dtype
+
+    def read(self) -> Any:
+        if self.shared is None:
+            return self._checked_values()
+        if not sys.modules["torch"].compiler.is_dynamo_compiling():
+            version = None if self.tensor.is_inference() else self.tensor._version
+            if (version is None or version != self._checked_version) and _arrays.may_wait(self.shared):
+                self._checked_values()
+                self._checked_version = version
+        return self.shared
+
+    def _checked_values(self) -> Any:
+        *pattern, values = csr_arrays(self.tensor)
+        if _arrays.may_wait(values) and not all(map(_arrays.equal, pattern, self.pattern)):
+            raise ValueError(
+                "the sparse tensor that this matrix was made from has other entries by now: make a new matrix"
+            )
+        return values
+
+
+@dataclass(frozen=True)
+class Learnt:
+    """Values that are computed afresh from a parameter, so that each call has its own way back to it."""
+
+    source: Any  #: a dense tensor or a SparseSource
+    entries: int
+    order: Any = None  #: where in the source each value is
+    dtypes: tuple[Any, ...] = ()  #: what it is cast to, in turn
+
+    @property
+    def dtype(self) -> Any:
+        return self.dtypes[-1] if self.dtypes else self.source.dtype
+
+    def read(self, device: str) -> Any:
+        values = self.source.read() if isinstance(self.source, SparseSource) else self.source
+        _arrays.expect_entries(values, self.entries)
+        if not sys.modules["torch"].compiler.is_dynamo_compiling():
+            values = self._in_graph(values)
+        values = values.to(device)
+        for dtype in self.dtypes:
+            values = values.to(dtype)
+        return values if self.order is None else values.index_select(0, self.order)
+
+    def _in_graph(self, values: Any) -> Any:
+        """Gives a trace its own tensor for the parameter, and has a CUDA graph keep the order."""
+        if core.is_traced():
+            from opsmith._torch.tracing import as_traced
+
+            return as_traced(values)
+        if self.order is not None and self.order.is_cuda:
+            core.keep_for_capture(self.order)
+        return values
+
+    def reordered(self, order: Any) -> "Learnt":
+        with _arrays.lasting():
+            return replace(self, order=order if self.order is None else self.order.index_select(0, order))
+
+    def to(self, device: str, dtype: Any) -> "Learnt":
+        with _arrays.lasting():
+            order = None if self.order is None else self.order.to(device)
+        dtypes = self.dtypes if dtype is None else (*(x for x in self.dtypes if x != dtype), dtype)
+        return replace(self, order=order, dtypes=dtypes)

@@ -1,0 +1,121 @@
+"""What all of the matrices with one pattern share: the pattern, and its arrays in each framework."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from opsmith._native import core
+from opsmith.sparse import _arrays
+
+
+@dataclass(frozen=True)
+class _Copy:
+    """Where an index array that a caller holds was copied from."""
+
+    pattern: core.Pattern
+    name: str
+    original: Any
+    version: int | None
+
+    def matches(self, array: Any, *, wait: bool) -> bool:
+        """Comparing waits for a GPU. Without that, PyTorch's count of writes has to do."""
+        if self.version is not None and array.is_cuda and not (wait and _arrays.may_wait(array)):
+            return bool(array._version == self.version)
+        return _arrays.equal(array, self.original)
+
+
+_live: "weakref.WeakValueDictionary[int, Structure]" = weakref.WeakValueDictionary()
+_copies: dict[int, _Copy] = {}  # by the id of a live array
+
+
+def pattern_of(indptr: Any, indices: Any, rows: int, columns: int) -> core.Pattern:
+    """Unchanged copies of a pattern's arrays give that pattern, with its formats."""
+    first, second = _copies.get(id(indptr)), _copies.get(id(indices))
+    if (
+        first
+        and second
+        and (first.name, second.name) == ("indptr", "indices")
+        and (first.pattern.address, first.pattern.shape) == (second.pattern.address, (rows, columns))
+        and first.matches(indptr, wait=True)
+        and second.matches(indices, wait=True)
+    ):
+        return first.pattern
+    return core.Pattern.from_csr(indptr, indices, rows, columns)
+
+
+class Structure:
+    """Kernels trust the pattern's own arrays, so callers get only copies of them.
+
+    Releasing a GPU view waits, so views are kept.
+    """
+
+    def __init__(self, pattern: core.Pattern, order: core.Tensor | None = None) -> None:
+        self.pattern = pattern
+        self.shape, self.nnz, self.device = pattern.shape, pattern.nnz, pattern.device
+        self._order = order  # where each entry was, if the pattern is a reordering
+        self._views: dict[tuple[str, str], Any] = {}
+        self._copies: dict[tuple[str, str], Any] = {}
+        self._transposed: Structure | None = None
+        self.torch_indices: tuple[Any, Any] | None = None
+        _live[pattern.address] = self
+
+    @staticmethod
+    def of(pattern: core.Pattern) -> "Structure":
+        return _live.get(pattern.address) or Structure(pattern)
+
+    def view(self, name: str, framework: str) -> Any:
+        """The array "indptr", "indices" or "order" itself."""
+        if (name, framework) not in self._views:
+            self._views[name, framework] = _arrays.adopt(self._array(name), framework)
+        return self._views[name, framework]
+
+    def copy(self, name: str, framework: str) -> Any:
+        """The same copy each time, until the caller changes it."""
+        if not framework:
+            return self._array(name).to(self.device)
+        array = self._copies.get((name, framework))
+        if array is not None and _copies[id(array)].matches(array, wait=False):
+            return array
+        original = self.view(name, framework)
+        if framework == "torch" and _arrays.is_capturing(original):
+            return original.clone()  # It has no contents before the replay, so it can't be kept.
+        array = _arrays.adopt(self._array(name).to(self.device), framework)
+        if framework == "numpy":
+            array.flags.writeable = False  # SciPy would sort it in place, and the matrix's values with it.
+        _copies[id(array)] = _Copy(self.pattern, name, original, getattr(array, "_version", None))
+        weakref.finalize(array, _copies.pop, id(array))
+        self._copies[name, framework] = array
+        return array
+
+    def make_torch_indices(self) -> tuple[Any, Any]:
+        """`indptr` and `indices` as PyTorch's operators take them."""
+        self.torch_indices = self.view("indptr", "torch"), self.view("indices", "torch")
+        return self.torch_indices
+
+    def suited(self, values: Any) -> Any:
+        """The values, as a kind of array that goes with the indices."""
+        return values
+
+    def settled(self) -> "Structure":
+        """Itself. A traced structure gives the real one, once its trace has ended."""
+        return self
+
+    def transposed(self, like: object) -> "Structure":
+        if not self._transposed:
+            self._transposed = Structure(*self.pattern.transposed(like))
+        return self._transposed
+
+    def to(self, device: object) -> "Structure":
+        return Structure.of(self.pattern.to(device))
+
+    def reorder(self, values: Any) -> Any:
+        """From the order of what the pattern was made from, to its own."""
+        if _arrays.framework_of(values) == "torch":  # so that a trace sees it
+            order = self.view("order", "torch")
+            return values.index_select(0, order)
+        return core.gather(values, self._array("order"))
+
+    def _array(self, name: str) -> core.Tensor:
+        array: core.Tensor | None = self._order if name == "order" else getattr(self.pattern, name)
+        assert array is not None
+        return array
