@@ -1,6 +1,7 @@
 // The thread's modes, races, recording and the tuning store.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <pthread.h>
 
 #include <cstring>
 
@@ -83,6 +84,7 @@ nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text
 void bind_tuning(nb::module_& module) {
   main_thread =
       nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  pthread_atfork(nullptr, nullptr, [] { main_thread = PyThread_get_thread_ident(); });
   set_host({.warn = warn_in_python, .check_interrupt = check_signals});
   module.def("exchange_mode", exchange_mode);
   module.def("is_tuning", [] { return modes().tuning; });
@@ -91,8 +93,9 @@ void bind_tuning(nb::module_& module) {
   module.def("stored_winner", stored_winner);
   module.def("keep_kernel", tune::keep);
   module.def("stand_in", stand_in);
-  module.def("exchange_recording",
-             [](const nb::bytes& path) { return to_bytes(tune::exchange_recording(path.c_str())); });
+  module.def("start_recording",
+             [](const nb::bytes& path) { return to_bytes(tune::start_recording(path.c_str())); });
+  module.def("stop_recording", [](const nb::bytes& path) { tune::stop_recording(path.c_str()); });
   module.def("has_unsaved_results", tune::has_unsaved_entries);
   module.def("export_store", [] { return to_bytes(tune::export_store()); });
   module.def("add_shipped_winners", [](const nb::bytes& lines, const nb::bytes& source) {

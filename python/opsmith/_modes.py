@@ -35,12 +35,11 @@ def recording(path: str | os.PathLike[str]) -> Iterator[None]:
     """
     if not (name := os.fsencode(path)) or b"\0" in name:
         raise ValueError(f"recording: path is {path!r}, but must name a file")
-    before = core.exchange_recording(name)
+    started = core.start_recording(name)
     try:
         yield
     finally:
-        core.exchange_recording(b"")  # so that it ends even if the earlier file is no longer writable
-        core.exchange_recording(before)
+        core.stop_recording(started)
 
 
 @contextmanager

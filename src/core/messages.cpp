@@ -6,6 +6,8 @@
 #include <set>
 #include <string>
 
+#include "core/fork.h"
+
 namespace opsmith {
 namespace {
 
@@ -21,7 +23,7 @@ int read_log_level() {
 }
 
 bool is_new(const Text& message) {
-  static std::mutex mutex;
+  static ForkSafeMutex mutex;
   static auto& given = *new std::set<std::string>;
   const std::lock_guard lock(mutex);
   return given.emplace(message.c_str()).second;

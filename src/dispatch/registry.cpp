@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/fork.h"
 #include "core/words.h"
 
 namespace opsmith {
@@ -19,6 +20,7 @@ bool is_kernel_name(std::string_view name) {
 Registry& Registry::global() {
   static Registry& registry = *[] {
     auto* built_in = new Registry;
+    hold_across_fork(built_in->mutex_);
     built_in->contents_.add(this_library(), {});
     return built_in;
   }();

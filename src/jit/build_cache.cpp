@@ -1,6 +1,7 @@
 #include "jit/build_cache.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -8,8 +9,11 @@
 #include <algorithm>
 #include <cstring>
 #include <fstream>
+#include <set>
 #include <unordered_map>
+#include <utility>
 
+#include "core/fork.h"
 #include "opsmith/error.h"
 
 namespace opsmith::jit {
@@ -27,7 +31,12 @@ class Digester {
     for (const Path& input : inputs) {
       const auto [known, is_new] = files_.try_emplace(input.native(), "absent");
       if (is_new) {
-        if (const auto bytes = contents_of(input)) known->second = digest_of(*bytes);
+        std::error_code ignored;
+        if (const fs::file_status status = fs::status(input, ignored); fs::is_directory(status)) {
+          known->second = "folder";
+        } else if (const auto bytes = fs::exists(status) ? contents_of(input) : std::nullopt) {
+          known->second = digest_of(*bytes);
+        }
       }
       recipe.append("\n").append(input.native()).append(" ").append(known->second);
     }
@@ -53,6 +62,18 @@ Path library_of(Path entry) { return entry.replace_extension(".so"); }
   throw Error("the build cache can't write to ", folder.native(), " (", reason,
               "): set OPSMITH_CACHE to a folder that it can");
 }
+
+// A forked child shares the locks of its parent's open files. If it kept them, it would wait for itself once
+// the parent had died, and would release the parent's when it exited.
+ForkSafeMutex open_locks_mutex;
+auto& open_locks = *new std::set<int*>;
+
+void close_inherited_locks() {
+  for (int* descriptor : open_locks) close(std::exchange(*descriptor, -1));
+  open_locks.clear();
+}
+
+[[maybe_unused]] const int installed = pthread_atfork(nullptr, nullptr, close_inherited_locks);
 
 }  // namespace
 
@@ -97,8 +118,10 @@ bool BuildCache::try_lock() {
     std::error_code failure;
     fs::create_directories(folder_, failure);
     if (failure) refuse_folder(folder_, failure.message());
+    const std::lock_guard guard(open_locks_mutex);
     lock_ = open((folder_ / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     if (lock_ < 0) refuse_folder(folder_, std::strerror(errno));
+    open_locks.insert(&lock_);
   }
   // Where the file system has no locks, builds are repeated but still safe.
   if (flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return false;
@@ -108,9 +131,10 @@ bool BuildCache::try_lock() {
 
 void BuildCache::unlock() {
   if (lock_ < 0) return;
-  flock(lock_, LOCK_UN);  // closing isn't enough if the process has forked
-  close(lock_);
-  lock_ = -1;
+  const std::lock_guard guard(open_locks_mutex);
+  flock(lock_, LOCK_UN);  // A child that is about to run a program may still have the file open.
+  close(std::exchange(lock_, -1));
+  open_locks.erase(&lock_);
 }
 
 std::optional<Path> BuildCache::publish(const Path& library, const std::vector<Path>& inputs) {

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "core/messages.h"
 #include "jit/build_cache.h"
@@ -17,12 +18,14 @@ jit::Path kept_folder() { return cache_folder() / "kept"; }
 
 /// The digest of the library that this code is in.
 const std::string& engine_digest() {
-  static const std::string digest = [] {
+  // A static's own guard would stay locked in a child that was forked while the library was being read.
+  static std::atomic<const std::string*> digest = nullptr;
+  if (!digest) {
     Dl_info library{};
     dladdr(reinterpret_cast<const void*>(&kept_folder), &library);
-    return jit::digest_of(jit::contents_of(library.dli_fname).value_or(OPSMITH_VERSION));
-  }();
-  return digest;
+    digest = new std::string(jit::digest_of(jit::contents_of(library.dli_fname).value_or(OPSMITH_VERSION)));
+  }
+  return *digest;
 }
 
 /// A kernel shares structures with the engine and a meaning with its operator, so it is kept for one build of

@@ -1,28 +1,22 @@
 #include "tune/recording.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
-
+#include <algorithm>
 #include <cstring>
 #include <filesystem>
-#include <fstream>
-#include <mutex>
+#include <map>
 #include <unordered_set>
-#include <utility>
+#include <vector>
 
+#include "core/fork.h"
 #include "core/messages.h"
 #include "core/overlap.h"
 #include "core/problem_fields.h"
 #include "core/words.h"
 #include "opsmith/dispatcher.h"
+#include "tune/recording_file.h"
 
 namespace opsmith::tune {
 namespace {
-
-constexpr std::string_view kTitle = "# Problems recorded by Opsmith, for `opsmith tune` and `opsmith bench`.";
-constexpr std::string_view kVersion = "\nversion = 1\n";
-constexpr uintmax_t kLargestFile = 64 << 20;  // as for reading a workload file
 
 std::string toml_string(std::string_view text) {
   std::string quoted = "\"";
@@ -79,7 +73,7 @@ const char* replaced_input(const Call& call, const Problem& problem, int output)
 }
 
 Text toml_entry(const Call& call, const Problem& problem) {
-  Text text("\n[[groups.recorded]]\noperator = \"", call.op().name(), "\"\n");
+  Text text(RecordingFile::kEntryStart.data(), "\noperator = \"", call.op().name(), "\"\n");
   if (problem.deterministic()) text.add("deterministic = true\n");
   Text options;
   for (int i = 0; i < call.op().parameter_count(); ++i) {
@@ -97,53 +91,25 @@ Text toml_entry(const Call& call, const Problem& problem) {
   return text.add(options);
 }
 
-/// Adds an entry unless the file has it, and starts the file if it is new.
-void append(const std::string& path, std::string_view entry) {
-  const auto fail = [&] {
-    return InvalidArgument("can't record problems in ", path, ": ", std::strerror(errno));
-  };
-  const int file = open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NONBLOCK, 0666);
-  if (file < 0) throw fail();
-  const std::unique_ptr<const int, void (*)(const int*)> closer(&file, [](const int* open) { close(*open); });
-  expect(std::filesystem::is_regular_file(path), "can't record problems in ", path,
-         ": it is not a plain file");
-  flock(file, LOCK_EX);  // where there are no locks, the worst is a repeated entry
+constexpr size_t kRememberedFiles = 16;
 
-  std::error_code gone;
-  const uintmax_t size = std::filesystem::file_size(path, gone);
-  expect(gone || size + entry.size() <= kLargestFile, "can't record problems in ", path,
-         ": it would be over the limit of ", kLargestFile >> 20, " MiB, so choose another file");
-  std::ifstream reader(path, std::ios::binary);
-  const std::string held(std::istreambuf_iterator<char>(reader), {});
-  expect(held.empty() || held.starts_with(kTitle), "can't record problems in ", path,
-         ": it holds something other than a recording, so choose another file");
-  // One entry may be the start of another.
-  if ((held + "\n").find(std::string(entry) + "\n") != held.npos && !held.empty()) return;
-  const std::string added = (held.empty() ? std::string(kTitle).append(kVersion) : "").append(entry);
-  if (::write(file, added.data(), added.size()) == std::ssize(added)) return;
-  // Half an entry would make the whole file unreadable.
-  if (ftruncate(file, std::ssize(held)) == 0) errno = ENOSPC;
-  throw fail();
-}
-
-struct Recording {
-  std::mutex mutex;
-  std::string path;
+struct Recordings {
+  ForkSafeMutex mutex;
+  std::vector<RecordingFile*> running;
+  /// A file is remembered after it stops, so that a block around each call doesn't read it again.
+  std::map<std::string, RecordingFile> files;
   std::unordered_set<std::string> seen;
 };
-Recording& recording() {
-  static Recording& instance = *new Recording;
-  return instance;
-}
+Recordings& recordings = *new Recordings;
 
 void record(const Call& call, const Decision& decision) {
   if (!decision.plan) return;
   std::string key;
   encode(decision.problem, key);
   try {
-    const std::lock_guard lock(recording().mutex);
-    if (recording().path.empty() || !recording().seen.insert(std::move(key)).second) return;
-    append(recording().path, toml_entry(call, decision.problem).c_str());
+    const std::lock_guard lock(recordings.mutex);
+    if (recordings.running.empty() || !recordings.seen.insert(std::move(key)).second) return;
+    recordings.running.back()->add(toml_entry(call, decision.problem).c_str());
   } catch (const Error& error) {
     warn(Text("not recording ", decision.problem, ": ", error.what()));
   }
@@ -151,7 +117,7 @@ void record(const Call& call, const Decision& decision) {
 
 bool record_as_the_environment_says() {
   try {
-    if (const char* path = std::getenv("OPSMITH_RECORD")) exchange_recording(path);
+    if (const char* path = std::getenv("OPSMITH_RECORD"); path && *path) start_recording(path);
   } catch (const std::exception& error) {
     warn(Text("OPSMITH_RECORD: ", error.what()));
   }
@@ -162,14 +128,30 @@ bool record_as_the_environment_says() {
 
 }  // namespace
 
-std::string exchange_recording(const std::string& path) {
-  // The program may change its working folder.
-  std::string absolute = path.empty() ? path : std::filesystem::absolute(path).string();
-  const std::lock_guard lock(recording().mutex);
-  if (!path.empty()) append(absolute, "");
-  recording().seen.clear();
-  Dispatcher::global().set_observer(path.empty() ? nullptr : record);
-  return std::exchange(recording().path, std::move(absolute));
+std::string start_recording(const std::string& path) {
+  std::string absolute = std::filesystem::absolute(path);  // The program may change its working folder.
+  const std::lock_guard lock(recordings.mutex);
+  auto& running = recordings.running;
+  RecordingFile& file = recordings.files.try_emplace(absolute, absolute).first->second;
+  if (!std::ranges::count(running, &file)) file.open();
+  running.push_back(&file);
+  recordings.seen.clear();
+  Dispatcher::global().set_observer(record);
+  return absolute;
+}
+
+void stop_recording(const std::string& path) {
+  const std::lock_guard lock(recordings.mutex);
+  auto& running = recordings.running;
+  RecordingFile& file = recordings.files.at(path);
+  const auto last = std::find(running.rbegin(), running.rend(), &file);
+  if (last != running.rend()) running.erase(std::next(last).base());
+  if (!std::ranges::count(running, &file)) file.close();
+  recordings.seen.clear();
+  if (running.empty()) Dispatcher::global().set_observer(nullptr);
+  if (recordings.files.size() > kRememberedFiles) {
+    std::erase_if(recordings.files, [&](auto& each) { return !std::ranges::count(running, &each.second); });
+  }
 }
 
 }  // namespace opsmith::tune

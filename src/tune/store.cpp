@@ -7,10 +7,10 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
-#include <mutex>
 #include <optional>
 #include <random>
 
+#include "core/fork.h"
 #include "core/messages.h"
 #include "opsmith/error.h"
 
@@ -102,22 +102,16 @@ bool has_as_new(const Entry& entry) {
 
 /// The entries that couldn't be written, by the paths that they would have had.
 struct Unsaved {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::map<fs::path, Entry> entries;
 };
-Unsaved& unsaved() {
-  static Unsaved& instance = *new Unsaved;
-  return instance;
-}
+Unsaved& unsaved = *new Unsaved;
 
 struct Shipped {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::multimap<std::string, Entry> by_problem;
 };
-Shipped& shipped() {
-  static Shipped& instance = *new Shipped;
-  return instance;
-}
+Shipped& shipped = *new Shipped;
 
 /// Warns of the lines that are unusable, and counts them.
 std::vector<Entry> parse_lines(std::string_view lines, const std::string& source, int& unusable) {
@@ -150,14 +144,14 @@ std::vector<Entry> find_entries(const std::string& problem, const std::string& d
   const fs::path folder = folder_for(problem, device);
   std::vector<Entry> entries = read_folder(folder);
   {
-    const std::lock_guard lock(unsaved().mutex);
-    for (const auto& [path, entry] : unsaved().entries) {
+    const std::lock_guard lock(unsaved.mutex);
+    for (const auto& [path, entry] : unsaved.entries) {
       if (path.parent_path() == folder) entries.push_back(entry);
     }
   }
   {
-    const std::lock_guard lock(shipped().mutex);
-    const auto [first, last] = shipped().by_problem.equal_range(problem);
+    const std::lock_guard lock(shipped.mutex);
+    const auto [first, last] = shipped.by_problem.equal_range(problem);
     for (auto found = first; found != last; ++found) entries.push_back(found->second);
   }
   std::erase_if(entries,
@@ -171,16 +165,16 @@ void save_entry(const Entry& entry) {
     write_entry(entry);
   } catch (const Error& refusal) {
     {
-      const std::lock_guard lock(unsaved().mutex);
-      unsaved().entries[path_of(entry)] = entry;
+      const std::lock_guard lock(unsaved.mutex);
+      unsaved.entries[path_of(entry)] = entry;
     }
     warn(Text(refusal.what(), ". They will last only as long as this process"));
   }
 }
 
 bool has_unsaved_entries() {
-  const std::lock_guard lock(unsaved().mutex);
-  return !unsaved().entries.empty();
+  const std::lock_guard lock(unsaved.mutex);
+  return !unsaved.entries.empty();
 }
 
 std::string export_store() {
@@ -188,8 +182,8 @@ std::string export_store() {
   for (const fs::path& folder : list(store_folder())) {
     for (const Entry& entry : read_folder(folder)) entries[path_of(entry)] = entry;
   }
-  const std::lock_guard lock(unsaved().mutex);
-  for (const auto& [path, entry] : unsaved().entries) {
+  const std::lock_guard lock(unsaved.mutex);
+  for (const auto& [path, entry] : unsaved.entries) {
     if (path == path_of(entry)) entries[path] = entry;  // else OPSMITH_CACHE has changed since
   }
   std::string lines;
@@ -213,8 +207,8 @@ Merged merge_into_store(std::string_view lines, const std::string& source) {
 void add_shipped_entries(std::string_view lines, const std::string& source) {
   int unusable = 0;
   const std::vector<Entry> entries = parse_lines(lines, source, unusable);
-  const std::lock_guard lock(shipped().mutex);
-  for (const Entry& entry : entries) shipped().by_problem.emplace(entry.problem, entry);
+  const std::lock_guard lock(shipped.mutex);
+  for (const Entry& entry : entries) shipped.by_problem.emplace(entry.problem, entry);
 }
 
 }  // namespace opsmith::tune

@@ -2,8 +2,9 @@
 #include <chrono>
 #include <cmath>
 #include <map>
-#include <mutex>
+#include <thread>
 
+#include "core/fork.h"
 #include "core/messages.h"
 #include "core/trial_formats.h"
 #include "cuda/device.h"
@@ -21,25 +22,29 @@ namespace {
 
 /// Two races on a device would spoil each other's times, so they take turns in its one lane.
 struct Lane {
-  std::recursive_timed_mutex mutex;  // a child plan races while its parent is planned
-  Stream stream = nullptr;           // never destroyed: formats prepared in a race are freed in its order
+  RobustMutex mutex;        // a child plan races while its parent is planned
+  Stream stream = nullptr;  // never destroyed: formats prepared in a race are freed in its order
 };
 
+ForkSafeMutex lanes_mutex;
+auto& lanes = *new std::map<int, Lane>;
+
 Lane& lane_of(Device device) {
-  static std::mutex mutex;
-  static auto& lanes = *new std::map<int, Lane>;
-  const std::lock_guard lock(mutex);
-  Lane& lane = lanes[device.is_cuda() ? device.index : -1];
-  if (device.is_cuda() && !lane.stream) {
-    const DeviceGuard guard(device);
-    OPSMITH_CUDA(cudaStreamCreateWithFlags(&lane.stream, cudaStreamNonBlocking));
-  }
-  return lane;
+  const std::lock_guard lock(lanes_mutex);
+  return lanes[device.is_cuda() ? device.index : -1];
 }
 
-std::unique_lock<std::recursive_timed_mutex> wait_for_turn(Device device) {
-  std::unique_lock turn(lane_of(device).mutex, std::defer_lock);
-  while (!turn.try_lock_for(std::chrono::milliseconds(100))) check_interrupt();
+std::unique_lock<RobustMutex> wait_for_turn(Device device) {
+  Lane& lane = lane_of(device);
+  std::unique_lock turn(lane.mutex, std::defer_lock);
+  while (!turn.try_lock()) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    check_interrupt();
+  }
+  if (device.is_cuda() && !lane.stream) {
+    const OutsideCapture outside(device);
+    OPSMITH_CUDA(cudaStreamCreateWithFlags(&lane.stream, cudaStreamNonBlocking));
+  }
   return turn;
 }
 
@@ -71,7 +76,6 @@ std::vector<Trial> race_and_store(const Context& caller, const Problem& problem,
                                   std::string_view selector) {
   const auto turn = wait_for_turn(caller.device);
   const NvtxRange range(Text("race ", problem).c_str());
-  const DeviceGuard guard(caller.device);
   const OutsideCapture outside(caller.device);  // of other threads
   const Context context{.device = caller.device, .stream = lane_of(caller.device).stream};
   // The caller's queued work may be writing the indices that are copied, and would share the GPU.

@@ -1,4 +1,5 @@
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -90,9 +91,56 @@ def test_processes_that_crash_share_a_file_named_by_the_environment(start_python
     assert sorted(entry.tensors["a"].shape[0] for entry in recorded(path)) == [2, 3, 4, 5, 6]
 
 
+def multiply(sizes):
+    a = np.ones((100, 100), np.float32)
+    for size in sizes:
+        opsmith.matmul(a[: size % 100 + 1, :1], a[:1, : size // 100 + 1])
+
+
+def test_blocks_may_end_in_any_order(tmp_path):
+    first, second = opsmith.recording(tmp_path / "first"), opsmith.recording(tmp_path / "second")
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    multiply([1])
+    second.__exit__(None, None, None)
+    multiply([2])
+    assert [len(recorded(tmp_path / name)) for name in ("first", "second")] == [0, 1]
+
+
+def test_a_file_that_was_rewritten_is_read_again(tmp_path):
+    for name, sizes in [("a", [1]), ("b", [2, 3, 4])]:
+        with opsmith.recording(tmp_path / name):
+            multiply(sizes)
+    (tmp_path / "a").write_bytes((tmp_path / "b").read_bytes())
+    with opsmith.recording(tmp_path / "a"):
+        multiply([1, 2])
+    assert [entry.tensors["a"].shape[0] for entry in recorded(tmp_path / "a")] == [3, 4, 5, 2]
+
+
+@pytest.mark.parametrize("per_block", [1, 4000])
+def test_it_takes_linear_time(tmp_path, per_block):
+    def seconds(count):
+        start = time.process_time()
+        for first in range(0, count, per_block):
+            with opsmith.recording(tmp_path / str(count)):
+                multiply(range(first, min(first + per_block, count)))
+        return time.process_time() - start
+
+    assert seconds(4000) < 30 * seconds(400)
+
+
+def test_a_pipe_gets_a_whole_file(run_python, tmp_path):
+    program = "for size in (2, 3, 2): opsmith.matmul(square(size), square(size))"
+    (tmp_path / "piped").write_text(run_python(program, OPSMITH_RECORD="/dev/stdout")[0])
+    assert len(recorded(tmp_path / "piped")) == 2
+
+
 def test_other_files_are_left_alone(tmp_path):
     (notes := tmp_path / "notes.toml").write_text("version = 1\n")
+    (locked := tmp_path / "locked.toml").touch(0o444)
+    os.mkfifo(tmp_path / "pipe")
     for path, cause in [
+        (locked, "read-only|Permission denied"),
+        (tmp_path / "pipe", "nothing is reading it"),
         (notes, "other than a recording"),
         (tmp_path, "Is a directory"),
         (tmp_path / "missing" / "calls.toml", "No such file"),
