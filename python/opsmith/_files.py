@@ -1,28 +1,17 @@
 """Reading files of bounded size as editors save them, and writing so that a reader never sees half."""
 
-import codecs
+import contextlib
 import io
+import json
 import os
 import secrets
+import shutil
 from pathlib import Path
 from typing import BinaryIO
 
 #: For sources, specs, workloads and records. docs/limits.md lists every reader's limit.
 TEXT_LIMIT = 64 << 20
 _CHUNK_BYTES = 1 << 20
-
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def wide_encoding(data: bytes) -> str | None:
-    """UTF-16 or UTF-32, if the data begins with the mark of one."""
-    return next((name for mark, name in _MARKS if data.startswith(mark)), None)
 
 
 def expect_size(size: int, limit: int, name: object, remedy: str = "") -> None:
@@ -47,17 +36,15 @@ def read_bytes(path: Path, limit: int = TEXT_LIMIT, name: str = "", remedy: str 
 
 
 def read_text(path: Path) -> str:
-    return decode(read_bytes(path), path)
-
-
-def decode(data: bytes, path: Path) -> str:
     try:
-        text = data.decode(wide_encoding(data) or "utf-8-sig")
+        return decode(read_bytes(path), "strict")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} has an unknown encoding (byte {error.start}): save it as UTF-8") from None
-    if "\0" in text:
-        raise ValueError(f"{path} holds NUL characters: if it is text, save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode(data: bytes, errors: str = "replace") -> str:
+    """Reads UTF-8, UTF-16 or UTF-32, with any line ends."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -65,14 +52,21 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, data: bytes) -> None:
+    """Replaces whatever is there, keeping its mode. For a path that a user chose, use `_outputs.Output`."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-        path.write_bytes(data)
-        return
-    draft = path.with_name(f".{path.name}.{os.getpid()}.{secrets.token_hex(4)}")
+    draft = path.with_name(f".opsmith-{secrets.token_hex(8)}")
     try:
-        draft.write_bytes(data)
+        draft.touch(0o600 if path.exists() else 0o666, exist_ok=False)
+        with draft.open("wb") as file:
+            if path.exists():
+                with contextlib.suppress(PermissionError):  # Some file systems have no owners or modes.
+                    os.chown(draft, path.stat().st_uid, path.stat().st_gid)
+                with contextlib.suppress(PermissionError):
+                    shutil.copystat(path, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

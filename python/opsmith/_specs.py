@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from opsmith._files import read_bytes, wide_encoding
+from opsmith._files import read_bytes
 from opsmith._native import PACKAGE_FOLDER, core
 from opsmith._operators import operator_of
 from opsmith._paths import spec_path
@@ -81,7 +81,7 @@ def _run(path: Path, content: bytes) -> types.ModuleType:
         exec(compile(content, path, "exec"), vars(module))
     except Exception as error:
         del sys.modules[module.__name__]
-        if wide_encoding(content) or b"\0" in content:
+        if b"\0" in content:
             raise ValueError(f"{path} isn't UTF-8 text: save it as UTF-8") from None
         lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
         place = f"{path}:{lines[-1]}" if lines else path

@@ -34,8 +34,8 @@ def test_a_gap_within_the_control_is_a_tie(made_up_record):
 def test_regressions_are_told_from_noise(made_up_record, tmp_path, times, control, verdict):
     old, new = made_up_record((1, 1)), made_up_record(times, (1, 1), control=control)
     assert [change.verdict for change in compare(old, new)] == [verdict, "added"]
-    records.write(tmp_path / "old.json", old)
-    records.write(tmp_path / "new.json", new)
+    (tmp_path / "old.json").write_text(records.to_json(old))
+    (tmp_path / "new.json").write_text(records.to_json(new))
     ran = CliRunner().invoke(app, ["bench", "--compare", f"{tmp_path}/old.json", f"{tmp_path}/new.json"])
     assert ran.exit_code == (verdict in ("slower", "broken")) and f"1 {verdict}" in ran.stdout
 

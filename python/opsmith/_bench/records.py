@@ -62,10 +62,6 @@ def _trimmed(value: Any) -> Any:
     return float(f"{value:.5g}") if isinstance(value, float) else value
 
 
-def write(path: Path, record: Record) -> None:
-    _files.write_text(path, to_json(record))
-
-
 def read(path: Path) -> Record:
     text = _files.read_text(path)
     try:

@@ -7,6 +7,7 @@ import typer
 
 from opsmith._bench import records, tables
 from opsmith._bench.compare import compare as compare_records
+from opsmith._bench.recorder import Recorder
 from opsmith._bench.results import Race
 from opsmith._cli.options import (
     CompileOption,
@@ -19,6 +20,7 @@ from opsmith._cli.options import (
     ShapeOption,
     WorkloadsOption,
     console,
+    leave_stdout_to,
     print_json,
     with_matrices,
 )
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 
 def bench(
+    context: typer.Context,
     target: Annotated[
         str | None, typer.Argument(help="An operator's name or path, a workload file, or a record to show.")
     ] = None,
@@ -56,6 +59,10 @@ def bench(
     json: JsonOption = False,
 ) -> None:
     """Time operators against PyTorch and the vendor's libraries."""
+    if record and (compare or (target or "").endswith(".json")):
+        raise ValueError("--record saves a new run, but showing or comparing records times nothing")
+    recorder = Recorder(record) if record else None
+    leave_stdout_to(recorder.output if recorder else None, context)
     if compare:
         if target:
             raise ValueError(f"--compare times nothing, so it takes no target, but {target} was given")
@@ -82,7 +89,7 @@ def bench(
             rounds=rounds,
             seed=seed or 0,
         )
-        run_with_progress(session := Session(request), record)
+        run_with_progress(session := Session(request), recorder)
         results = session.record
     if json:
         print(records.to_json(results), end="")
@@ -92,18 +99,23 @@ def bench(
     raise typer.Exit(0 if results.ok else 1)
 
 
-def run_with_progress(session: "Session", path: Path | None = None) -> None:
-    """The record is written after each case, so a run that is cut short keeps what it measured."""
-
+def run_with_progress(session: "Session", recorder: Recorder | None = None) -> None:
     def finished(race: Race) -> None:
-        if path:
-            records.write(path, session.record)
+        if recorder:
+            recorder.update(session.record)
         if len(session.pending) > 1:
             ratios = (f"{each.name} {tables.speedup(race, each.name)}" for each in race.having("candidate"))
             count = f"[{len(session.record.races)}/{len(session.pending)}]"
             print(f"{count} {race.name}: {', '.join(ratios)}", file=sys.stderr, flush=True)
 
-    session.run(finished)
+    try:
+        session.run(finished)
+    except BaseException:
+        if recorder and (path := recorder.save_unfinished(session.record)):
+            print(f"the {len(session.record.races)} finished case(s) are in {path}", file=sys.stderr)
+        raise
+    if recorder and not recorder.finish(session.record):
+        print(f"nothing was timed, so {recorder.output.path} was left as it is", file=sys.stderr)
 
 
 def _compare(old: Path, new: Path, json: bool) -> int:

@@ -1,7 +1,9 @@
 """The options that commands share, and their output."""
 
+import contextlib
 import dataclasses
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +11,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from opsmith._outputs import Output
 from opsmith.sparse._described import as_shape_text
 
 Target = Annotated[str, typer.Argument(help="An operator's name, or the path of one.", show_default=False)]
@@ -58,6 +61,12 @@ def with_matrices(
     if not matrices:
         return shapes
     return [f"matrix={as_shape_text(matrix)},{shape}" for matrix in matrices for shape in shapes or widths]
+
+
+def leave_stdout_to(output: Output | None, context: typer.Context) -> None:
+    """If the output is /dev/stdout, all else that the command prints goes to standard error."""
+    if output and output.is_stdout:
+        context.with_resource(contextlib.redirect_stdout(sys.stderr))
 
 
 def print_json(data: object) -> None:

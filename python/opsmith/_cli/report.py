@@ -6,7 +6,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from opsmith import _files, _inspect, _workloads
+from opsmith import _inspect, _workloads
 from opsmith._bench import records, tables
 from opsmith._check.isolate import check_isolated
 from opsmith._check.render import print_result
@@ -24,6 +24,7 @@ from opsmith._cli.options import (
     Target,
     WorkloadsOption,
     console,
+    leave_stdout_to,
     print_json,
 )
 from opsmith._machine import device_of
@@ -35,6 +36,7 @@ _DANGEROUS = ("crash", "hang", "out-of-bounds-write")
 
 
 def report(
+    context: typer.Context,
     target: Target,
     html: Annotated[
         Path | None, typer.Option(help="Also write one self-contained page to this file.")
@@ -53,6 +55,10 @@ def report(
     json: JsonOption = False,
 ) -> None:
     """Check an operator, time it against its peers, and read its machine code."""
+    if html:
+        from opsmith._report import page
+
+        leave_stdout_to(output := page.output(html), context)
     device, speed = device_of(device), records.read(from_record) if from_record else None
     if workloads:  # a mistake in the file shouldn't wait for the check to end
         _workloads.select(_workloads.read(workloads), group or ())
@@ -89,15 +95,13 @@ def report(
         run_with_progress(session)
         found.speed = session.record
 
+    if html:
+        output.write_text(page.render(found))
     if json:
         times = found.speed and json_text.loads(records.to_json(found.speed))
         print_json({"version": FORMAT_VERSION, "ok": found.ok, **vars(found), "speed": times})
     else:
         _print_speed_and_code(found, detailed=not workloads and not from_record)
-    if html:
-        from opsmith._report import page
-
-        _files.write_text(html, page.render(found))
     raise typer.Exit(0 if found.ok else 1)
 
 

@@ -1,4 +1,3 @@
-import os
 import sys
 import warnings
 from collections import Counter
@@ -8,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from opsmith import _files, _targets, _workloads
+from opsmith import _targets, _workloads
 from opsmith._cases import chosen_cases
 from opsmith._cli.options import (
     DeviceOption,
@@ -19,21 +18,21 @@ from opsmith._cli.options import (
     MatrixOption,
     ShapeOption,
     WorkloadsOption,
+    leave_stdout_to,
     print_json,
     with_matrices,
 )
 from opsmith._jit.recipe import is_loadable
 from opsmith._native import core
 from opsmith._paths import cache_folder
-from opsmith._tune import jobs
+from opsmith._tune import exports, jobs
 from opsmith._tune.extended import Entrants, enter
 from opsmith._tune.jobs import Job, Result
 from opsmith._tune.team import Team, assemble
 
-_EXPORT_LIMIT = 256 << 20
-
 
 def tune(
+    context: typer.Context,
     target: Annotated[
         str | None, typer.Argument(help="An operator's name or path, or a workload file.", show_default=False)
     ] = None,
@@ -61,6 +60,8 @@ def tune(
         raise ValueError("there is nothing to tune: give an operator, a workload file, --merge or --export")
     if target and not workloads and _is_workload_file(Path(target)):
         workloads, target = Path(target), None
+    output = exports.output(export) if export else None
+    leave_stdout_to(output, context)
 
     def say(line: str) -> None:
         stream = sys.stderr if json else sys.stdout
@@ -75,13 +76,13 @@ def tune(
         wanted = _jobs(
             target, workloads, group or [], with_matrices(shape, matrix) or [], dtype or [], device
         )
-        merged = [_merge(path) for path in merge or ()]
+        merged = [exports.merge(path) for path in merge or ()]
         entrants = enter(wanted, device, kernel, say) if extended else Entrants()
         results = team.gather(_run(team, wanted, device, kernel, again, entrants, say))
         for job, result in zip(wanted, results, strict=True):  # other ranks may have other caches
             entrants.keep(job, result.winner)
         team.merge_stores()
-        exported = _export(export) if export and team.rank == 0 else None
+        exported = exports.write(output) if output and team.rank == 0 else None
     if team.rank > 0:
         return
 
@@ -95,14 +96,17 @@ def tune(
         say(f"{counts}, on {device}{ranks}; the store is in {cache_folder()}")
     if extended:
         say(f"kept {', '.join(sorted(entrants.kept)) or 'no variant'}")
-    if export:
+    withheld = bool(export) and exported is None
+    if withheld:
+        say(f"the store in {cache_folder()} is empty, so {export} was left as it is")
+    elif export:
         say(f"exported {exported} result(s) to {export}")
     if json:
         print_json(
             {"version": 1, "device": device, "results": results, "merged": merged, "exported": exported}
             | {"kept": sorted(entrants.kept), "unbuilt": entrants.errors}
         )
-    lost = core.has_unsaved_results() and not export
+    lost = withheld or (core.has_unsaved_results() and not export)
     raise typer.Exit(
         _status(results) or int(lost or bool(entrants.errors) or any(file["unusable"] for file in merged))
     )
@@ -180,22 +184,3 @@ def _status(results: Sequence[Result]) -> int:
         return 2
     outcomes = {trial["outcome"] for result in results for trial in result.trials}
     return int("failed" in outcomes | {result.status for result in results})
-
-
-def _merge(path: Path) -> dict[str, object]:
-    added, kept, unusable = core.merge_into_store(_export_bytes(path), os.fsencode(path))
-    return {"file": str(path), "added": added, "kept": kept, "unusable": unusable}
-
-
-def _export_bytes(path: Path) -> bytes:
-    data = _files.read_bytes(path, _EXPORT_LIMIT, remedy="split it between lines, and merge each part")
-    try:
-        return _files.decode(data, path).encode()
-    except ValueError:  # an export is ASCII, so this is damage, which must cost only the lines that it is in
-        return data
-
-
-def _export(path: Path) -> int:
-    lines = core.export_store().decode()
-    _files.write_text(path, lines)
-    return lines.count("\n")

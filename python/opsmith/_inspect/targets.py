@@ -141,18 +141,7 @@ def _from_bytes(data: bytes) -> list[Code]:
         return [Code(data)]
     if binaries.is_binary(data):
         return list(map(Code, binaries.fatbins(data)))
-    return [Code(_decode(data))]
-
-
-def _decode(data: bytes) -> str:
-    if encoding := _files.wide_encoding(data):
-        return data.decode(encoding, "replace")
-    if data[:2].count(0) == 1:  # a listing starts with ASCII, so this is UTF-16 without its mark
-        return data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+    return [Code(_files.decode(data))]
 
 
 def _compile(source: Path, arch: str | None) -> Code:
@@ -172,7 +161,7 @@ def _compile(source: Path, arch: str | None) -> Code:
         original = str(source.resolve()).replace("\\", "\\\\").replace('"', '\\"')
         marker = f'#line 1 "{original}"\n' if source.suffix == ".cu" else ""
         copy = folder / f"source{source.suffix}"
-        copy.write_text(marker + _decode(_files.read_bytes(source)), encoding="utf-8")
+        copy.write_text(marker + _files.decode(_files.read_bytes(source)), encoding="utf-8")
         log = binaries.run_tool("nvcc", *flags, *includes, copy.name, "-o", "code.cubin", cwd=folder).stderr
         return Code((folder / "code.cubin").read_bytes(), compiler_log=log)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from opsmith._files import read_bytes, wide_encoding
+from opsmith._files import read_bytes
 from opsmith._jit import toolchain
 from opsmith._native import PACKAGE_FOLDER
 
@@ -99,7 +99,7 @@ def _files_of(source: Path) -> list[Path]:
 
 def _unit(file: Path, host_flags: list[str], nvcc_flags: list[str]) -> Unit:
     text = read_bytes(file)
-    if wide_encoding(text) or b"\0" in text[:4]:
+    if b"\0" in text[:64]:
         raise ValueError(f"{file} is in UTF-16 or UTF-32, which compilers can't read: save it as UTF-8")
     # cudnn-frontend's headers take minutes to optimise, and nothing in them is hot.
     optimisation = "-O0" if _INCLUDES_FRONTEND.search(text) else "-O3"

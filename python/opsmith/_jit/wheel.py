@@ -10,15 +10,16 @@ import re
 import sys
 import sysconfig
 import zipfile
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import opsmith
-from opsmith._files import write_bytes
 from opsmith._jit.load import binary_of, exports_of
 from opsmith._native import core
+from opsmith._outputs import Output
 
 _WINNERS = "winners.jsonl"
 # The normal form of PEP 440, without an epoch, which a file's name can't hold.
@@ -55,12 +56,14 @@ def build_wheel(source: Path, folder: Path, name: str | None, version: str) -> W
     _expect_importable(name)
     if not _VERSION.fullmatch(version):
         raise ValueError(f"version is {version!r}, but must be one such as 1.2.0 or 1.2rc1")
+    project = re.sub("_+", "_", name).lower()
+    tag, info = f"py3-none-{sysconfig.get_platform().replace('-', '_')}", f"{project}-{version}.dist-info"
+    output = Output(folder / f"{project}-{version}-{tag}.whl", "a wheel of `opsmith build`", _is_our_wheel)
+
     binary = binary_of(source)
     operators = core.load_library(binary, str(source.expanduser().resolve()))
     winners = _winners_of(binary.stem)
 
-    project = re.sub("_+", "_", name).lower()
-    tag, info = f"py3-none-{sysconfig.get_platform().replace('-', '_')}", f"{project}-{version}.dist-info"
     release = opsmith.__version__
     metadata = {"Metadata-Version": "2.1", "Name": project, "Version": version}
     about = {
@@ -76,9 +79,8 @@ def build_wheel(source: Path, folder: Path, name: str | None, version: str) -> W
         f"{info}/METADATA": _headers(metadata | {"Requires-Dist": f"opsmith=={release}"}),
         f"{info}/WHEEL": _headers(about),
     }
-    path = folder / f"{project}-{version}-{tag}.whl"
-    write_bytes(path, _archive(files, f"{info}/RECORD"))
-    return Wheel(str(path), name, [operator.name for operator in operators], len(winners))
+    output.write(_archive(files, f"{info}/RECORD"))
+    return Wheel(str(output.path), name, [operator.name for operator in operators], len(winners))
 
 
 def load_installed(init_file: str, library: str) -> dict[str, Any]:
@@ -88,6 +90,15 @@ def load_installed(init_file: str, library: str) -> dict[str, Any]:
     exports = exports_of(folder / library, folder / library)
     core.add_shipped_winners(winners, os.fsencode(folder / _WINNERS))
     return exports
+
+
+def _is_our_wheel(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as wheel:
+            about = (name for name in wheel.namelist() if name.endswith(".dist-info/WHEEL"))
+            return any(b"Generator: opsmith " in wheel.read(name) for name in about)
+    except (zipfile.BadZipFile, zlib.error):
+        return False
 
 
 def _expect_importable(name: str) -> None:

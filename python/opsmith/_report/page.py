@@ -6,7 +6,18 @@ import jinja2
 
 from opsmith._bench import tables
 from opsmith._check.render import decline_lines
+from opsmith._outputs import Output
 from opsmith._report import Report, charts, code_rows, faults_in
+
+
+def output(path: Path) -> Output:
+    return Output(path, "a report of Opsmith's", _is_report)
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(1 << 16)
+    return start.startswith(b"<!doctype html>") and b" Opsmith report</title>" in start
 
 
 def render(report: Report) -> str:
