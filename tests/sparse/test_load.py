@@ -1,9 +1,12 @@
 """Reading sparse matrices from files, as people save them and as they get damaged."""
 
+import bz2
 import gzip
 import io
+import lzma
 import os
 import re
+import tarfile
 import time
 import zipfile
 from pathlib import Path
@@ -43,11 +46,12 @@ def npz(matrix):
         ("a.mtx", BANNER + "3 3 3\n 1\t2 +1.5D0 % why\n\n% more\n3 1 -2.\n2 2 .4E+3\n\n", WEIGHTED),
         ("a.mtx", BANNER.replace("general", "skew-symmetric") + "2 2 1\n1 2 3\n", [[0, 3], [-3, 0]]),
         ("a.mtx", "%%MatrixMarket matrix array integer symmetric\n2 2\n1\n2\n0\n", [[1, 2], [2, 0]]),
+        ("a.txt", "% mine\nA title\n" + MARKET, WEIGHTED),
         ("a.mtx", BANNER + "1 2 0\n", [[0, 0]]),
         ("a.smtx", "3, 3, 3\n0 1 2 3 \n1 1 0 \n", PLAIN),
         ("a.smtx", "1, 2, 0\n0 0\n\n", [[0, 0]]),
         ("a.txt", "# Directed graph\n# FromNodeId\tToNodeId\n0\t1\n2\t0\n1\t1\n", PLAIN),
-        ("a.edges", "% KONECT\n0 1 1.5 999\n2  0 -2 999\n1 1 400 999", WEIGHTED),
+        ("a.edges", "% asym weighted\n0 1 1.5 999\n2  0 -2 999\n1 1 400 999", WEIGHTED),
         ("a.edges", "0 1 {}\n2 0 {}\n1 1 {}\n", PLAIN),
         ("a.edges", "0 1 {'weight': 1.5}\n2 0 {'weight': -2, 'x': 1}\n1 1 {'weight': 400}\n", WEIGHTED),
         ("a.csv", 'My graph\n\n"id 1","id 2"\n"0","1"\n,\n2, 0\n1.0,1,\n', PLAIN),
@@ -74,6 +78,41 @@ def test_npz(load, layout):
     content = npz(scipy.sparse.coo_array(numpy.float32(WEIGHTED)).asformat(layout))
     for A in (load("a.npz", content), load("a.npz.gz", gzip.compress(content))):
         assert (A.to_dense().tolist(), A.dtype) == (WEIGHTED, "float32")
+
+
+def tar(files):
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w") as archive:
+        for name, text in files.items():
+            (member := tarfile.TarInfo(name)).size = len(text)
+            archive.addfile(member, io.BytesIO(text.encode()))
+    return content.getvalue()
+
+
+def zipped(files):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return content.getvalue()
+
+
+DOWNLOADS = {
+    "a.tar.gz": gzip.compress(tar({"a/a_b.mtx": BANNER + "1 1 0\n", "a/a.mtx": MARKET})),
+    "a.tar.bz2": bz2.compress(tar({"a/meta.a": "name: a", "a/out.a": "0 1 1.5\n2 0 -2\n1 1 400\n"})),
+    "a.tar": tar({"./a.mtx": MARKET, "./._a.mtx": "?"}),
+    "a.zip": zipped({"a.mtx.gz": gzip.compress(MARKET.encode()), "readme.html": "", "__MACOSX/a": ""}),
+    "b.zip": zipped({"a.npz": npz(scipy.sparse.csr_array(WEIGHTED))}),
+    "a.mtx.xz": lzma.compress(MARKET.encode()),
+}
+
+
+@pytest.mark.parametrize("name", DOWNLOADS)
+def test_a_download_is_read_as_it_comes(load, name):
+    assert load(name, DOWNLOADS[name]).to_dense().tolist() == WEIGHTED
+
+
+def test_an_archive_is_held_to_the_limit(load):
+    with pytest.raises(ValueError, match="inflated size is over the limit"):
+        load("a.zip", zipped({"a.txt": "0 1\n" * 1000}), max_bytes=1000)
 
 
 def test_dtype_and_device(load, device):
@@ -128,6 +167,12 @@ def npz_promising(elements):
         ("a.txt", "ann bob\nbob cy\n", "an edge is two node numbers"),
         ("a.txt", "0 99999999999\n", "over the limit"),
         ("a.txt", "# nothing\n", "lists no edges"),
+        ("a.zip", zipped({"a.csv": "0,1", "b.csv": "1,2"}), "an archive that holds a.csv, b.csv"),
+        ("a.zip", zipped({"a.mtx": MARKET})[:-30], "an archive that is cut off"),
+        ("a.zip", zipped({"a.mtx": BANNER}), "a.mtx in this archive: it is cut off"),
+        ("a.zip", zipped({"b.zip": DOWNLOADS["a.zip"]}), "another archive"),
+        ("a.xlsx", zipped({"[Content_Types].xml": ""}), "save it as CSV"),
+        ("a.tar", tar({"a.mtx": MARKET})[:530], "an archive that is cut off"),
         ("a.bin", b"\x89PNG\0\0", "NUL bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",

@@ -12,6 +12,7 @@ from opsmith.sparse._files import load
 from opsmith.sparse._matrix import Matrix
 
 _GENERATED = re.compile(r"generated:nodes=(\d+):edges=(\d+):max_degree=(\d+)")
+_COLUMNS = ":columns="  # as in edges.csv:columns=user:item
 #: Graphs that racecheck may meet are made on the host, since it all but stalls on a GPU's sort.
 _MOST_EDGES_ON_HOST = 200_000
 
@@ -33,7 +34,7 @@ def described(text: str, folder: Path | None = None) -> Described:
     places = _places(text, folder)
     if not (path := next((place for place in places if place.exists()), None)):
         raise FileNotFoundError(f"there is no matrix file {' or '.join(dict.fromkeys(map(str, places)))}")
-    return _loaded(text, path.resolve(), path.stat().st_mtime_ns)
+    return _loaded(text, path.resolve(), path.stat().st_ctime_ns)  # A copy or an archive may set mtime back.
 
 
 def exists(text: str, folder: Path | None = None) -> bool:
@@ -41,6 +42,7 @@ def exists(text: str, folder: Path | None = None) -> bool:
 
 
 def _places(text: str, folder: Path | None) -> list[Path]:
+    text = text.partition(_COLUMNS)[0]
     data = os.environ.get("OPSMITH_DATA")
     return [(folder or Path()) / Path(text).expanduser(), *([Path(data) / text] if data else [])]
 
@@ -73,7 +75,8 @@ def _generated(text: str) -> Described:
 
 @functools.lru_cache(maxsize=2)
 def _loaded(text: str, path: Path, _modified: int) -> Described:
-    matrix = load(path)
+    chosen = text.partition(_COLUMNS)[2].split(":") if _COLUMNS in text else None
+    matrix = load(path, columns=chosen and [int(each) if each.isdecimal() else each for each in chosen])
     return Described(text, matrix.shape, matrix.nnz, matrix.to)
 
 

@@ -1,149 +1,106 @@
 """A line for each edge: its row, its column and perhaps its weight."""
 
-import io
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy
 
-from opsmith.sparse._files.source import Source, quoted
+from opsmith.sparse._files import numbers
+from opsmith.sparse._files.attributes import spread_into_columns
+from opsmith.sparse._files.columns import Columns, ambiguous, choose
+from opsmith.sparse._files.source import Source
+from opsmith.sparse._files.table import Table
 from opsmith.sparse._matrix import Matrix, coo
 
-_COMMENT = re.compile(rb"(?:#|%|//)[^\n]*")
-_MOST_TITLE_LINES = 8
-_NO_WEIGHT = re.compile(r"time|date|year|type|label|class|relation|^ts?$|(^|\W|_)id$")
-_NAMES = {
-    "row": ("source", "src", "from", "row"),
-    "column": ("target", "dst", "dest", "destination", "to", "col", "column"),
-    "weight": ("weight", "weights", "value", "val", "w"),
-}
+_KONECT = re.compile(r"% ?(sym|asym|bip)\s+\w*(?:weighted|positive|signed|dynamic)\b.*(?:\n% ?(\d+)\b)?")
+_SAYS_UNDIRECTED = re.compile(r"^# ?Undirected graph\b", re.MULTILINE)
+_OTHER_FORMAT = re.compile(r"^(?:\*vertices|nodedef>|dl\s+n\s*=)", re.MULTILINE | re.IGNORECASE)
+_EARLIEST_UNIX_TIME = 10**8
 
 
-@dataclass(frozen=True)
-class _Form:
-    delimiter: bytes | None
-    width: int  #: how many fields a line has
-    used: tuple[int, ...]  #: the places of the row, the column and any weight
-    skipped: int  #: the lines before the first edge
+def read(source: Source, wanted: Sequence[str | int] | None) -> Matrix:
+    table = Table(source.text())
+    above = "\n".join(heading.text for heading in table.headings)
+    if _OTHER_FORMAT.search(above):
+        raise ValueError("it is in Pajek's, GDF's or UCINET's format: export its edges as CSV")
+    konect = _KONECT.match(above)
+    spread_into_columns(table)
+    if not numbers.is_number(table.sample[0][0]):
+        table.expect_no_row_in_comments()
+    chosen = choose(table, wanted, is_konect=bool(konect))
+
+    sources, targets, *weights = table.numbers(chosen.places)
+    ends = numpy.stack([sources, targets])
+    if not (valid := (numpy.isfinite(ends) & (ends >= 0) & (ends == ends.round())).all(0)).all():
+        raise ValueError(f"{table.row(int(valid.argmin()))}, but nodes are whole numbers, counted from 0")
+    if chosen.is_by_order and (doubt := _no_edge(table, ends) or (weights and _no_weights(ends, *weights))):
+        raise ambiguous(doubt)
+    if konect and konect[2] and len(sources) < int(konect[2]):
+        raise ValueError(f"it is cut off: its header promises {konect[2]} edges, but it has {len(sources)}")
+
+    rows, columns = (int(each) + 1 for each in ends.max(1))
+    shape = (rows, columns) if konect and konect[1] == "bip" else (max(rows, columns),) * 2
+    source.expect_shape(*shape, "its largest node number calls for")
+    values = weights[0].copy() if weights else numpy.ones(len(sources), "float32")
+    is_undirected = konect[1] == "sym" if konect else bool(_SAYS_UNDIRECTED.search(above))
+    undirected = numpy.full(len(sources), is_undirected) | _typed_undirected(table, chosen)
+    return coo(*_mirrored(ends.astype("int64"), values, undirected), shape)
 
 
-def read(source: Source) -> Matrix:
-    text = _plain(source.text())
-    form = _form_of(text)
-    if form.delimiter in (b";", b"\t") and b"," in text:
-        text = _with_decimal_points(text)
-    # With every field given a type, a line with too many of them is an error too.
-    fields = [(f"f{place}", "float64" if place in form.used else "S1") for place in range(form.width)]
-    try:
-        table = numpy.loadtxt(
-            io.BytesIO(text),
-            dtype=fields,
-            delimiter=form.delimiter.decode() if form.delimiter else None,
-            skiprows=form.skipped,
-            quotechar='"',
-            comments=None,
-            encoding="latin-1",
-            ndmin=1,
+def _no_edge(table: Table, ends: numpy.ndarray) -> str | None:
+    """Why the first row may be something else, such as the numbers of nodes and edges."""
+    first, *others = table.sample
+    if (
+        table.delimiter == ","
+        and first == ["0", "1", "2"]
+        and others
+        and all("." in row[-1] for row in others)
+    ):
+        return (
+            f"{table.row(0)}, which could be a header that pandas wrote. If so, remove it. If it is an edge"
         )
-    except ValueError as error:
-        raise ValueError(_first_fault(text, form) or str(error)) from None
-    rows, columns, *weights = (table[f"f{place}"] for place in form.used)
-    nodes = numpy.stack([rows, columns])
-    if not (numpy.isfinite(nodes) & (nodes >= 0) & (nodes == nodes.round())).all():
-        raise ValueError(_first_fault(text, form))
-    size = int(nodes.max()) + 1
-    source.expect_shape(size, size, "its largest node number calls for")
-    values = weights[0].copy() if weights else numpy.ones(len(table), "float32")
-    return coo(rows.astype("int64"), columns.astype("int64"), values, (size, size))
+    *sizes, count = first[: table.width]
+    edges = ends.shape[1] - 1
+    if edges and count == str(edges) and all(size.isdigit() for size in sizes):
+        rows, columns = int(sizes[0]), int(sizes[-1])
+        most = ends[:, 1:].max(1) + (ends[:, 1:].min() == 0)
+        if most[0] <= rows and most[1] <= columns and edges <= rows * columns:
+            return f"{table.row(0)}, which could be its sizes. If so, make it a comment. If it is an edge"
+    return None
 
 
-def _plain(text: bytes) -> bytes:
-    """Without comments, NetworkX's braces, or what a spreadsheet leaves at the ends of lines."""
-    if any(mark in text for mark in (b"#", b"%", b"//")):
-        text = _COMMENT.sub(b"", text)
-    if b"{" in text:
-        text = re.sub(rb"\{(?:[^{}\n]*?'weight': ([^,}]+))?[^{}\n]*\}", rb"\1", text)
-    return re.sub(rb'(?:[ \t,;]|"")+$', b"", text, flags=re.MULTILINE)
+def _no_weights(ends: numpy.ndarray, third: numpy.ndarray) -> str | None:
+    """Why a third column with no name may be something other than weights."""
+    count = len(third)
+    if third.min() >= _EARLIEST_UNIX_TIME or (
+        (numpy.diff(third) >= 0).all() and (third == third.round()).all() and len(numpy.unique(third)) > 100
+    ):
+        return "its third column has no name, and could be times or ids rather than weights"
+    if not ((third >= 0) & (third == third.round())).all():
+        return None
+    if count in (2, 3) and not third.all():
+        return f"it could be {count} weighted edges, a dense matrix or a 2 × E edge index. If it lists edges"
+    is_path = (ends[1, :-1] == ends[0, 1:]).all()
+    if count > 4 and (numpy.diff(ends[0]) == 1).all() and not is_path and third.min() < third.max():
+        return "its first column counts its lines, so it could be edge ids rather than nodes"
+    return None
 
 
-def _with_decimal_points(text: bytes) -> bytes:
-    """A spreadsheet writes decimal commas in much of the world, and elsewhere parts thousands with them."""
-    numbers = re.findall(rb"\d+,\d+", text)
-    if numbers and all(re.fullmatch(rb"[1-9]\d{0,2},\d{3}", number) for number in numbers):
-        raise ValueError(f"{quoted(numbers[0])} could be a decimal or thousands: save it without the commas")
-    return text.replace(b",", b".")
-
-
-def _delimiter_of(line: bytes) -> bytes | None:
-    line = re.sub(rb'"[^"]*"', b"0", line.strip())
-    if b"\t" in line and all(len(field.split()) == 1 for field in line.split(b"\t")) and b",\t" not in line:
-        return b"\t" if b"," in line else None
-    return next((mark for mark in (b";", b",", b"|") if mark in line), None)
-
-
-def _fields(line: bytes, delimiter: bytes | None) -> list[bytes]:
-    masked = re.sub(rb'"([^"]*)"', lambda m: m[1].replace(delimiter or b" ", b"_"), line)
-    return [field.strip() for field in masked.split(delimiter)]
-
-
-def _is_number(field: bytes) -> bool:
-    try:
-        float(field.replace(b",", b"."))
-    except ValueError:
+def _typed_undirected(table: Table, chosen: Columns) -> numpy.ndarray | bool:
+    """Gephi says of each edge whether it is directed."""
+    names = [name.lower() for name in chosen.header.names] if chosen.header else []
+    if "type" not in names or not re.search(rb"(?i)undirected", table.body):
         return False
-    return b"_" not in field
+    return numpy.array([text.lower() == "undirected" for text in table.texts(names.index("type"))])
 
 
-def _form_of(text: bytes) -> _Form:
-    """From the first line that has two numbers, and the header above it."""
-    above: list[tuple[int, bytes]] = []
-    for skipped, line in enumerate(io.BytesIO(text)):
-        delimiter = _delimiter_of(line)
-        fields = _fields(line, delimiter)
-        if len(fields) > 1 and all(map(_is_number, fields[:2])):
-            header = _fields(above[-1][1], delimiter) if above else []
-            if len(header) == len(fields) and any(map(_is_number, header[:2])):
-                break
-            return _Form(delimiter, len(fields), _used(header, fields), skipped)
-        if line.strip():
-            above.append((skipped + 1, line))
-        if len(above) > _MOST_TITLE_LINES:
-            break
-    if not above:
-        raise ValueError("it lists no edges")
-    number, line = next(
-        (each for each in above if any(map(_is_number, _fields(each[1], _delimiter_of(each[1]))))), above[-1]
-    )
-    raise ValueError(f"line {number} is {quoted(line)}, but an edge is two node numbers, counted from 0")
-
-
-def _used(header: list[bytes], fields: list[bytes]) -> tuple[int, ...]:
-    if len(header) != len(fields):
-        return tuple(range(min(len(fields), 3)))
-    names = [name.decode(errors="replace").lower() for name in header]
-    found = {role: [i for i, name in enumerate(names) if name in known] for role, known in _NAMES.items()}
-    first = int(names[0] == "" and len(names) > 2 and all(names[1:]))  # pandas writes its index there
-    ends = (found["row"][0], found["column"][0]) if found["row"] and found["column"] else (first, first + 1)
-    others = [i for i in range(first, len(names)) if i not in ends]
-    weights = [i for i in others if i in found["weight"] or "weight" in names[i]]
-    weights = weights or [i for i in others if _is_number(fields[i]) and not _NO_WEIGHT.search(names[i])]
-    if len(weights) > 1:
-        choices = " or ".join(repr(names[i]) for i in weights)
-        raise ValueError(f"the weight could be {choices}: name just one column `weight`")
-    return (*ends, *weights)
-
-
-def _first_fault(text: bytes, form: _Form) -> str:
-    for number, line in enumerate(io.BytesIO(text), 1):
-        if number <= form.skipped or not line.strip():
-            continue
-        fields, place = _fields(line, form.delimiter), f"line {number} is {quoted(line)}"
-        if len(fields) != form.width:
-            cut = "" if line.endswith(b"\n") or len(fields) > form.width else "it is cut off: "
-            return f"{cut}{place}, but the first edge, on line {form.skipped + 1}, has {form.width} fields"
-        ends, weights = [fields[i] for i in form.used[:2]], [fields[i] for i in form.used[2:]]
-        if not all(_is_number(end) and float(end) >= 0 and float(end).is_integer() for end in ends):
-            return f"{place}, but nodes are whole numbers, counted from 0"
-        if not all(map(_is_number, weights)):
-            return f"{place}, but its weight must be a number"
-    return ""
+def _mirrored(
+    ends: numpy.ndarray, values: numpy.ndarray, undirected: numpy.ndarray
+) -> tuple[numpy.ndarray, numpy.ndarray, numpy.ndarray]:
+    """Adds the reverse of each undirected edge, unless the file lists them all both ways."""
+    apart = undirected & (ends[0] != ends[1])
+    rows, columns = ends[:, apart]
+    size = int(ends.max()) + 1
+    if (numpy.sort(rows * size + columns) == numpy.sort(columns * size + rows)).all():
+        return ends[0], ends[1], values
+    return numpy.append(ends[0], columns), numpy.append(ends[1], rows), numpy.append(values, values[apart])

@@ -10,7 +10,11 @@ import scipy.io
 from opsmith.sparse._files.source import Source, quoted
 from opsmith.sparse._matrix import Matrix, coo
 
-_BANNER = re.compile(rb"\s*%+[ \t]*MatrixMarket\b([^\n]*)", re.IGNORECASE)
+# People and spreadsheets put lines above the banner, where a comment might also mention the format.
+_BANNER = re.compile(
+    rb"(?:\A\s*+%++[ \t]*+MatrixMarket\b|%[ \t]*+MatrixMarket(?=[ \t,;]+(?:matrix|vector)\b))([^\n]*)",
+    re.IGNORECASE,
+)
 _SIZE_LINE = re.compile(rb"^[ \t]*([^%\s][^\n]*)", re.MULTILINE)
 _NUMBER = rb"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eEdD][-+]?\d+)?|(?i:inf(?:inity)?|nan))"
 _SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
@@ -32,7 +36,7 @@ class _Header:
 
 
 def has_banner(source: Source) -> bool:
-    return bool(_BANNER.match(source.text(whole=False)))
+    return bool(_BANNER.search(source.text(whole=False)))
 
 
 def read(source: Source) -> Matrix:
@@ -64,8 +68,10 @@ def read(source: Source) -> Matrix:
 
 
 def _header(text: bytes) -> _Header:
-    if not (banner := _BANNER.match(text)):
+    if not (banner := _BANNER.search(text)):
         raise ValueError("it doesn't begin with a %%MatrixMarket banner")
+    if re.search(rb"^[ \t]*\d", text[: banner.start()], re.MULTILINE):
+        raise ValueError("it has numbers above its %%MatrixMarket banner")
     words = banner[1].decode(errors="replace").lower().split()
     if "complex" in words:
         raise ValueError("its values are complex, and sparse matrices here are real")
@@ -82,7 +88,7 @@ def _header(text: bytes) -> _Header:
     if layout == "array" and field == "pattern":
         raise ValueError("its banner says both array and pattern, but an array lists values")
 
-    if not (line := _SIZE_LINE.search(text)):
+    if not (line := _SIZE_LINE.search(text, banner.end())):
         raise ValueError("it is cut off before its size line")
     names = ("rows", "columns", "entries")[: 3 if layout == "coordinate" else 2]
     sizes = line[1].partition(b"%")[0].split()

@@ -1,53 +1,66 @@
 """A file's bytes, however it was compressed or encoded, and the limits on what it may ask for."""
 
-import codecs
+import bz2
 import gzip
 import io
+import lzma
+import re
 import zlib
-from pathlib import Path
+from collections.abc import Callable
+from pathlib import Path, PurePath
 
-from opsmith._files import expect_size, read_bytes, read_stream, wide_encoding
+from opsmith._files import decode, expect_size, read_bytes, read_stream
 
 _START_BYTES = 1 << 20
-_MOST_INFLATION = 1032  # of deflate
 _MOST_ENTRIES = 2**31 - 1
+_MOST_INFLATION = 1032  # of gzip; the others have no useful bound
 _TOO_LARGE = "if that is right, raise `max_bytes`"
+_COMPRESSIONS: dict[bytes, tuple[str, Callable[[io.BytesIO], io.BufferedIOBase]]] = {
+    b"\x1f\x8b": ("gzip", lambda stream: gzip.GzipFile(fileobj=stream)),
+    b"BZh": ("bzip2", bz2.BZ2File),
+    b"\xfd7zXZ": ("xz", lzma.LZMAFile),
+}
 
 
 class Source:
-    def __init__(self, path: Path, limit: int, max_bytes: int) -> None:
-        self._limit, self._max_bytes = limit, max_bytes
-        self._raw = read_bytes(path, max_bytes, "its size", _TOO_LARGE)
-        self._gzipped = self._raw.startswith(b"\x1f\x8b")
-        self.suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    def __init__(self, name: str, raw: bytes, limit: int, max_bytes: int) -> None:
+        self.name, self._raw, self._limit, self._max_bytes = name, raw, limit, max_bytes
+        self._compression = next((how for magic, how in _COMPRESSIONS.items() if raw.startswith(magic)), None)
+        self.suffix = PurePath(re.sub(r"\.(gz|bz2|xz)$", "", name.lower())).suffix
         #: Enough to hold a header, so that a hopeless one is refused before the rest is inflated.
         self.start = self.content(_START_BYTES)
         if not self.start.strip():
             raise ValueError("it is empty")
 
+    @classmethod
+    def open(cls, path: Path, limit: int, max_bytes: int) -> "Source":
+        return cls(path.name, read_bytes(path, max_bytes, "its size", _TOO_LARGE), limit, max_bytes)
+
+    def member(self, name: str, raw: bytes) -> "Source":
+        """A file in this archive, under the same limits."""
+        return Source(name, raw, self._limit, self._max_bytes)
+
     def content(self, count: int | None = None) -> bytes:
-        if not self._gzipped:
+        if not self._compression:
             return self._raw[:count]
+        method, inflate = self._compression
         try:
-            stream = gzip.GzipFile(fileobj=io.BytesIO(self._raw))
+            stream = inflate(io.BytesIO(self._raw))
             if count is None:
                 return read_stream(stream, self._max_bytes, "its inflated size", _TOO_LARGE)
             return stream.read(count)
         except EOFError:
-            raise ValueError("it is cut off: its gzip stream ends early") from None
-        except (gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"its gzip stream is damaged: {error}") from None
+            raise ValueError(f"it is cut off: its {method} stream ends early") from None
+        except (OSError, zlib.error, lzma.LZMAError) as error:
+            raise ValueError(f"its {method} stream is damaged: {error}") from None
 
     def text(self, *, whole: bool = True) -> bytes:
-        """With plain line ends, and in an encoding that agrees with ASCII."""
-        data = self.content() if whole else self.start
-        if encoding := wide_encoding(data):
-            data = data.decode(encoding, errors="replace").encode()
+        """In UTF-8, with plain line ends, spaces and minus signs."""
+        data = decode(self.content() if whole else self.start).encode()
         if b"\0" in data:
-            raise ValueError("it holds NUL bytes, so it is neither text nor a gzip or .npz file")
-        data = data.removeprefix(codecs.BOM_UTF8).replace("\N{NO-BREAK SPACE}".encode(), b" ")
-        data = data.replace("\N{MINUS SIGN}".encode(), b"-")
-        return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            raise ValueError("it holds NUL bytes, so it isn't text: if it is an archive, unpack it first")
+        data = data.replace("\N{NO-BREAK SPACE}".encode(), b" ")
+        return data.replace("\N{MINUS SIGN}".encode(), b"-")
 
     def expect_shape(self, rows: int, columns: int, what: str = "its size line promises") -> None:
         if max(rows, columns) > self._limit:
@@ -63,7 +76,10 @@ class Source:
         """Each number takes at least a digit and a space."""
         if entries > _MOST_ENTRIES:
             raise ValueError(f"its size line promises {entries} entries, over the limit of {_MOST_ENTRIES}")
-        if 2 * numbers - 1 > len(self._raw) * (_MOST_INFLATION if self._gzipped else 1):
+        room: float = len(self._raw)
+        if self._compression:
+            room = room * _MOST_INFLATION if self._compression[0] == "gzip" else float("inf")
+        if 2 * numbers - 1 > room:
             raise ValueError(
                 f"its size line promises {entries} entries, more than a file of {len(self._raw)} bytes can "
                 "hold: is it cut off?"
