@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -38,6 +39,76 @@ def test_a_new_header_that_hides_another_is_noticed(source, tmp_path):
     assert source.factor(include_paths=[tmp_path]) == 2
     source.path.with_name("factor.h").write_text("constexpr float kFactor = 3;\n")
     assert source.factor(include_paths=[tmp_path]) == 3
+
+
+OPTIONAL = """
+{probe}
+#include "deep/factor.h"
+#else
+constexpr float kFactor = 2;
+#endif"""
+PROBES = {
+    "quoted": ('#if __has_include("deep/factor.h")', {}),
+    "angled": ("#if defined(__has_include) && \\\n __has_include (<deep/factor.h>)", {}),
+    "macro": ('#define NAME "deep/factor.h"\n#if __has_include(NAME)', {}),
+    "define": ("#if __has_include(NAME)", {"NAME": '"deep/factor.h"'}),
+}
+
+
+def write_factor(header, factor):
+    header.parent.mkdir(parents=True, exist_ok=True)
+    header.write_text(f"constexpr float kFactor = {factor};\n")
+
+
+@pytest.mark.parametrize("name", PROBES)
+def test_a_header_that_was_asked_about_is_noticed(source, tmp_path, name):
+    probe, defines = PROBES[name]
+    source.write("kFactor", OPTIONAL.format(probe=probe))
+    options = {"defines": defines, "cxx_flags": ["-I", tmp_path / "later"]}
+    assert source.factor(**options) == 2
+    write_factor(header := tmp_path / "later/deep/factor.h", 3)
+    assert source.factor(**options) == 3
+    header.unlink()
+    assert source.factor(**options) == 2
+
+
+def test_new_headers_anywhere_earlier_on_the_search_path_are_noticed(source, compiler, tmp_path, monkeypatch):
+    source.write("kFactor", '#include "inner/outer.h"')
+    (inner := source.path.with_name("inner")).mkdir()
+    (inner / "outer.h").write_text('#include "factor.h"\n')
+    monkeypatch.setenv("CPATH", str(tmp_path / "variable"))
+    options = {"cxx_flags": [f"-I{tmp_path}/flag", f"-isystem{tmp_path}/system"]}
+    for factor, folder in enumerate([tmp_path / "system", tmp_path / "variable", tmp_path / "flag", inner]):
+        write_factor(folder / "factor.h", factor)
+        assert source.factor(**options) == factor
+    (inner / "unrelated.h").touch()
+    assert (source.factor(**options), compiler.runs) == (3, 4)
+
+
+def test_a_new_header_that_hides_the_systems_is_noticed(source, tmp_path):
+    source.write("kFactor", "#include <utime.h>\n#ifdef _UTIME_H\nconstexpr float kFactor = 2;\n#endif")
+    assert source.factor(include_paths=[tmp_path]) == 2
+    write_factor(tmp_path / "utime.h", 3)
+    assert source.factor(include_paths=[tmp_path]) == 3
+
+
+def test_a_file_of_flags_is_an_input(source, tmp_path):
+    source.write("FACTOR")
+    for factor in (2, 3):
+        (tmp_path / "flags").write_text(f"-DFACTOR={factor}")
+        assert source.factor(cxx_flags=[f"@{tmp_path}/flags"]) == factor
+
+
+def test_a_new_archive_that_hides_another_is_noticed(source, tmp_path):
+    source.write("given()", "float given();")
+    for factor, name in enumerate(("second", "first")):
+        (folder := tmp_path / name).mkdir()
+        (folder / "given.cpp").write_text(f"float given() {{ return {factor}; }}")
+        subprocess.run(
+            "c++ -fPIC -c given.cpp && ar rc libgiven.a given.o", shell=True, cwd=folder, check=True
+        )
+        flags = ["-L", tmp_path / "first", f"-L{tmp_path}/second", "-lgiven"]
+        assert source.factor(link_flags=flags) == factor
 
 
 def test_flags_and_the_compiler_are_in_the_key(source, compiler):

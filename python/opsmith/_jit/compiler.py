@@ -6,12 +6,14 @@ that includes the user's file, and the rest goes to the preprocessor in a file o
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from opsmith._jit.dependencies import dependencies
 from opsmith._jit.progress import Progress
 from opsmith._jit.recipe import Recipe, Unit
 from opsmith._native import PACKAGE_FOLDER
@@ -32,8 +34,12 @@ def build(
     """Hands `publish` the library while it exists, with every path whose content or absence went into it."""
     usual = str(Path(tempfile.gettempdir()).resolve())
     parent = usual if re.fullmatch(r"[\w/.+-]+", usual, re.ASCII) else "/tmp"  # nvcc does see this path
-    with tempfile.TemporaryDirectory(prefix="opsmith", dir=parent) as scratch:
-        return publish(*_Build(recipe, Path(scratch), progress).run())
+    # TemporaryDirectory would also be removed by a child that was forked meanwhile, when that exited.
+    scratch = Path(tempfile.mkdtemp(prefix="opsmith", dir=parent))
+    try:
+        return publish(*_Build(recipe, scratch, progress).run())
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 class _Build:
@@ -57,7 +63,7 @@ class _Build:
         self._run_all([("linking", [recipe.cxx, *options, "-o", library, *objects, *recipe.link_flags])])
 
         read = {path for unit, stem in units for path in self._files_read(unit, stem)}
-        return library, sorted(read | self._shadows_of(read) | _linked_files(recipe.link_flags))
+        return library, dependencies(recipe, read)
 
     def _command(self, unit: Unit, stem: Path) -> list[str | Path]:
         recipe = self._recipe
@@ -100,13 +106,6 @@ class _Build:
         paths = (Path(self._without_aliases(re.sub(r"\\([ \t])", r"\1", name))) for name in names)
         return [unit.file, *(path.absolute() for path in paths if path.parent != self._scratch)]
 
-    def _shadows_of(self, read: set[Path]) -> set[Path]:
-        """Where a new file in one of the user's folders would be found in place of a header that was read."""
-        folders = {*self._recipe.include_paths, *(unit.file.parent for unit in self._recipe.units)}
-        searched = (*self._recipe.include_paths, PACKAGE_FOLDER / "include")
-        names = {path.relative_to(f) for path in read for f in searched if path.is_relative_to(f)}
-        return {folder / name for folder in folders for name in names}
-
     def _run_all(self, steps: Sequence[tuple[str, Sequence[str | Path]]]) -> None:
         """Runs commands side by side, one for each core."""
         waiting = list(enumerate(steps))
@@ -144,13 +143,3 @@ class _Build:
         if text:
             self._progress.clear()
             print(text, file=sys.stderr)
-
-
-def _linked_files(flags: Sequence[str]) -> set[Path]:
-    """The archives and objects that the link may have copied code from."""
-    folders = [Path(flag[2:]) for flag in flags if flag.startswith("-L")]
-    archives = [
-        folder / f"lib{flag[2:]}.a" for flag in flags if re.match("-l[^:]", flag) for folder in folders
-    ]
-    named = [Path(flag) for flag in flags if flag.endswith((".a", ".o")) and not flag.startswith("-")]
-    return {path.absolute() for path in (*archives, *named) if path.exists()}

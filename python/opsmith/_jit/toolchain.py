@@ -1,6 +1,8 @@
 """Finding the compilers, and the headers and libraries that an operator is built against."""
 
 import os
+import re
+import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -31,6 +33,13 @@ def identity(compilers: Iterable[Path]) -> list[object]:
     """What tells one installation of these compilers from another, without running them."""
     files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in compilers]
     return [*files, *(os.environ.get(name) for name in _ENVIRONMENT)]
+
+
+def default_includes(compiler: Path) -> list[Path]:
+    """The folders of headers that the C++ compiler searches unasked."""
+    command: list[str | Path] = [compiler, "-E", "-Wp,-v", "-xc++", os.devnull]
+    listing = subprocess.run(command, capture_output=True, check=False).stderr
+    return [Path(os.fsdecode(line)).resolve() for line in re.findall(rb"^ (/.*)", listing, re.MULTILINE)]
 
 
 def gpu_targets() -> list[str]:
