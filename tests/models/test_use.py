@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import opsmith as ops
+from opsmith._torch.forms import forms_of
 
 
 def test_a_users_gemm_and_convolution_take_a_training_step_eager_and_compiled():
@@ -120,6 +121,13 @@ def test_a_kernel_that_declines_is_reported_and_another_runs():
     ((decline, count),) = usage.declined.items()
     assert (decline.problem, decline.ran_by, count) == ("a=float32[4,4] b=float32[4,4]", "Opsmith", 2)
     assert "it runs on a GPU" in decline.reason
+
+
+def test_a_float16_product_isnt_parted_from_its_alpha():
+    x = torch.full((4, 4), 200.0)
+    for dtype, operators in ((torch.float32, ["addmm", "linear", "matmul"]), (torch.float16, ["addmm"])):
+        arguments = dict.fromkeys("abc", x.to(dtype)) | {"alpha": 0.01}
+        assert [form.operator for form in forms_of("addmm", arguments)] == operators
 
 
 def test_it_holds_on_one_thread_and_needs_a_kernel_that_exists():

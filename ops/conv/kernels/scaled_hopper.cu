@@ -8,9 +8,7 @@ namespace {
 
 struct ScaleColumns {
   __device__ float operator()(float sum, int /*row*/, int column) const {
-    const float* first = affine + column;
-    const float value =
-        Affine<float>{__ldg(first), __ldg(first + channels), __ldg(first + 2 * channels)}(sum);
+    const float value = Affine<float>::load(affine, channels, column)(sum);
     return value < least ? least : value;
   }
 

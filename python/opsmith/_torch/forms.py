@@ -31,6 +31,8 @@ def forms_of(name: str, arguments: Arguments) -> Iterator[Form]:
         yield Form("conv", bare, partial(_finish, **epilogue))
     if name not in ("matmul", "addmm", "linear"):
         return
+    if epilogue.get("alpha", 1) != 1 and bare["a"].dtype == torch.float16:
+        return  # the product alone may be out of float16's range
     a, b = (bare.pop("x"), bare.pop("weight").t()) if name == "linear" else (bare.pop("a"), bare.pop("b"))
     finish = partial(_finish, **epilogue) if epilogue else None
     layer = {"x": a, "weight": b.t(), **bare} if b.dim() <= 2 else None

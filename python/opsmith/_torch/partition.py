@@ -77,13 +77,15 @@ class Partitioner:
         return operators.is_candidate(node.target) and not _objection(node)
 
     def _note_other(self, node: Node) -> None:
-        target: Any = node.target
-        if operators.is_candidate(target):
+        target = products.wrapped_by(node.target, node.args)
+        if target is node.target and operators.is_candidate(target):
             self._leave(node, _objection(node))
         elif registered_as(target) or products.is_own_product(target):
-            own = own_call(target, value(node.args), value(dict(node.kwargs)))
+            own = own_call(
+                target, value(node.args) if target is node.target else (), value(dict(node.kwargs))
+            )
             self._report.add(replace(own, module=_module_of(node), backward=self._backward))
-        elif reason := products.reason_to_leave(products.wrapped_by(target, node.args)):
+        elif reason := products.reason_to_leave(target):
             self._leave(node, reason)
         elif name := products.decomposed_product(node):
             problem = operators.summary({"result": value(node)})
