@@ -127,7 +127,7 @@ EXCESSES = {
     "Rows or columns in a sparse file": [lambda: opsmith.sparse.load(file("a.txt", b"0 %d" % 2**27))],
     "Entries in a sparse file": [lambda: opsmith.sparse.load(file("a.mtx", MARKET + b"9 9 81\n1 1\n"))],
     "Size of a sparse file": [lambda: opsmith.sparse.load(past(2048, "a.mtx"))],
-    "Inflated size of a `.gz` or `.npz`": [
+    "Inflated size of a compressed file, or of an archive's member": [
         lambda: opsmith.sparse.load(file("a.gz", gzip.compress(b"0 1\n" * MIB)), max_bytes=2 * MIB),
         lambda: opsmith.sparse.load(file("a.npz", npz_of_zeros(MIB // 4)), max_bytes=2 * MIB),
     ],
