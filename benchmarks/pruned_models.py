@@ -1,4 +1,4 @@
-"""Pruned models in bfloat16 with random weights: sparse.optimize against the dense model, forward.
+"""Pruned models in bfloat16 with random weights: frozen by sparse.optimize, against the dense model.
 
 Usage: python benchmarks/pruned_models.py [MODEL ...] [--pruning KIND] [--json FILE]
 Each runs eagerly, and compiled with mode="reduce-overhead". The speedup compares the faster of each.
@@ -137,7 +137,7 @@ def prepare(name: str, pruning: str, device: str, options: argparse.Namespace) -
     with torch.device(device):
         model, x = MODELS[name](options.small)
     for parameter_name, parameter in model.named_parameters():
-        if parameter_name.endswith("bias"):  # they start as zeros, which would count as pruned
+        if parameter_name.endswith("bias"):  # they start as zeros, and trained ones aren't
             nn.init.normal_(parameter, std=0.02)
     masks = prune(model, pruning)
     kept = sum(int(x.mask.sum()) for x in masks.values()) / sum(x.mask.numel() for x in masks.values())
@@ -148,7 +148,7 @@ def prepare(name: str, pruning: str, device: str, options: argparse.Namespace) -
 
     # One example is enough to propagate, and the batch is what is tuned for.
     with aside():
-        ours = opsmith.sparse.optimize(model, narrow_x[:1], masks, tune=False)
+        ours = opsmith.sparse.optimize(model, narrow_x[:1], masks, frozen=True, tune=False)
     with opsmith.tuning(not options.small):
         ours(narrow_x)
     compiler: dict[str, Any] = {"backend": "eager"} if options.small else {"mode": "reduce-overhead"}
@@ -156,6 +156,8 @@ def prepare(name: str, pruning: str, device: str, options: argparse.Namespace) -
     for kind, each in (("dense", model), ("pruned", ours)):
         steps[f"{kind} eager"] = partial(each, narrow_x)
         steps[f"{kind} compiled"] = partial(torch.compile(each, **compiler), narrow_x)
+    with opsmith.tuning(not options.small):  # for the layers that the compiler fuses with an activation
+        steps["pruned compiled"]()
     # The third call of a compiled model is the first to replay its CUDA graph.
     errors = {key: float((step() - truth).norm()) for key, step in steps.items() for _ in range(3)}
     error = max(errors[f"pruned {way}"] for way in WAYS) / errors["dense eager"]

@@ -55,49 +55,6 @@ def test_it_finds_zeros_and_pytorchs_pruning():
     assert prune.is_pruned(model) and not prune.is_pruned(fast)
 
 
-class Branches(nn.Module):
-    """Only the first two layers have an activation to themselves."""
-
-    class WrittenOut(nn.Module):
-        def forward(self, x):
-            return x * torch.sigmoid(x)
-
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(8))
-        own = nn.ReLU(inplace=True), self.WrittenOut(), nn.GELU(), nn.GELU(), nn.ReLU6(), nn.SiLU(), nn.SiLU()
-        self.after = nn.ModuleList(own)
-        self.layers[7].register_forward_hook(lambda _, args, output: output - 1)
-
-    def forward(self, x):
-        y = [layer(x) for layer in self.layers]
-        opened = [activate(each) for activate, each in zip(self.after, [*y[:6], y[7]], strict=True)]
-        return sum(opened) + y[2] + self.after[5](y[6]), y[3]
-
-
-def test_a_layer_takes_over_an_activation_that_is_its_alone(device, tmp_path):
-    model, x = Branches().to(device).eval(), torch.randn(4, 16, device=device)
-    given = {f"layers.{i}.weight": _masks.two_four(16, 16) for i in range(8)}
-    fast, expected = ops.sparse.optimize(model, x, given, tune=False), masked(model, given)
-    ops.sparse.save_model(fast, tmp_path / "fast.zip")
-    for each in (
-        fast,
-        ops.sparse.load_model(model, tmp_path / "fast.zip"),
-        ops.sparse.optimize(fast, x, tune=False),
-    ):
-        assert [layer.activation for layer in each.layers] == ["relu", "silu", *[None] * 6]
-        with torch.no_grad():
-            torch.testing.assert_close(each(x), expected(x))
-        assert each.state_dict().keys() == model.state_dict().keys()
-    grads = [torch.autograd.grad(each(x)[0].sum(), each.layers[1].bias) for each in (fast, expected)]
-    torch.testing.assert_close(*grads)
-    model.after[1] = nn.Tanh()
-    with pytest.raises(
-        ValueError, match=r"layers\.1 is to apply 'after\.1', which isn't one of the model's activations"
-    ):
-        ops.sparse.load_model(model, tmp_path / "fast.zip")
-
-
 def test_a_stray_zero_leaves_a_layer_dense():
     model = mlp()
     model[0].weight.detach()[0, 0] = 0
@@ -192,15 +149,23 @@ def test_saving_and_loading(saved):
     assert fast[0].attribute.bits.max() == 8
 
 
+def test_saving_replaces_only_a_saved_model(saved, tmp_path):
+    ops.sparse.save_model(*saved)
+    torch.save({}, checkpoint := tmp_path / "checkpoint.pt")
+    before = checkpoint.read_bytes()
+    with pytest.raises((ValueError, FileExistsError), match="a saved model"):
+        ops.sparse.save_model(saved[0], checkpoint)
+    assert checkpoint.read_bytes() == before
+
+
 def test_a_file_of_version_1(tmp_path):
     tensors = [
         {"name": "weight", "dtype": "float16", "shape": [1, 3], "pruned": True},
         {"name": "bias", "dtype": "float16", "shape": [1], "pruned": False},
     ]
     with zipfile.ZipFile(path := tmp_path / "model", "w") as archive:
-        archive.writestr(
-            "header.json", json.dumps({"format": "opsmith pruned model", "version": 1, "tensors": tensors})
-        )
+        header = {"format": "opsmith pruned model", "version": 1, "tensors": tensors, "activations": {}}
+        archive.writestr("header.json", json.dumps(header))
         for member, digits in {"0.bits": "100010", "0.values": "003c0040", "1.values": "0044"}.items():
             archive.writestr(member, bytes.fromhex(digits))
     assert ops.sparse.load_model(nn.Linear(3, 1), path)(torch.tensor([1.0, 10, 100])).item() == 205
@@ -234,7 +199,7 @@ def replacing(old, new):
         (replacing(b"bfloat16", b"int16"), "0.weight has dtype int16"),
         (replacing(b'"shape"', b'"size"'), "its header.json lacks the field 'shape'"),
         (replacing(b'"tensors":', b"tensors:"), "its header.json isn't JSON"),
-        (replacing(b"false", b"true"), "it has no member 1.bits"),
+        (replacing(b"false", b"true"), "it has no member 3.bits"),
         (replacing(b'"tensors": [', b'"tensors": [{"name": "0.bias"}, '), "it lists a tensor twice"),
     ],
 )

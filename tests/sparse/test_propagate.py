@@ -202,7 +202,7 @@ def test_attributes_from_zeros_and_files(tmp_path):
         (
             ValueError,
             "can't be traced",
-            lambda _: propagate(Lambda(lambda _, x: x if x else -x), torch.ones(1), {}),
+            lambda _: propagate(Lambda(lambda _, x: x.tolist()), torch.ones(1), {}),
         ),
         (ValueError, "bits holds 4", lambda _: Attribute(torch.tensor([8, 4]))),
         (ValueError, "bits is 4", lambda _: Attribute.from_mask(torch.ones(2), 4)),

@@ -1,1 +1,1 @@
-"""Propagation of pruning over a traced PyTorch model."""
+"""Pruned weights and models in PyTorch: their forms, layers, propagation and files."""

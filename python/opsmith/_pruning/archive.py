@@ -12,26 +12,24 @@ from typing import IO, Any
 import torch
 from torch import Tensor, nn
 
-from opsmith import _files
 from opsmith._frameworks import dtype_name
+from opsmith._outputs import Output
 from opsmith.sparse._attribute import Attribute
 
 FORMAT = "opsmith pruned model"
 VERSION = 1
 _HEADER = "header.json"
 _LONGEST_HEADER = 64 << 20
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, TypeError)
 
-#: The state, the pruned tensors' attributes, and the activations that layers apply.
-Contents = tuple[dict[str, Tensor], dict[str, Attribute], dict[str, str]]
+#: The state, and the pruned tensors' attributes.
+Contents = tuple[dict[str, Tensor], dict[str, Attribute]]
 
 
 def write(
-    path: str | os.PathLike[str],
-    state: Mapping[str, Any],
-    attributes: Mapping[str, Attribute],
-    activations: Mapping[str, str],
+    path: str | os.PathLike[str], state: Mapping[str, Any], attributes: Mapping[str, Attribute]
 ) -> None:
-    """Replaces the file in one step."""
+    output = Output(path, "a saved model", _is_saved_model)
     listed = []
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for index, (name, tensor) in enumerate(state.items()):
@@ -44,9 +42,17 @@ def write(
                 archive.writestr(f"{index}.bits", _bytes_of(attribute.bits), zipfile.ZIP_DEFLATED, 1)
                 values = values[attribute.mask]
             archive.writestr(f"{index}.values", _bytes_of(values))
-        header = {"format": FORMAT, "version": VERSION, "tensors": listed, "activations": activations}
+        header = {"format": FORMAT, "version": VERSION, "tensors": listed}
         archive.writestr(_HEADER, json.dumps(header))
-    _files.write_bytes(Path(path), content.getvalue())
+    output.write(content.getvalue())
+
+
+def _is_saved_model(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return bool(_header(archive)["format"] == FORMAT)
+    except (*_DAMAGE, KeyError, ValueError):
+        return False
 
 
 def read(path: str | os.PathLike[str], own: Mapping[str, Tensor]) -> Contents:
@@ -56,7 +62,7 @@ def read(path: str | os.PathLike[str], own: Mapping[str, Tensor]) -> Contents:
             return _read(file, own)
         except KeyError as error:
             raise ValueError(f"{os.fspath(path)}: its {_HEADER} lacks the field {error}") from None
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, TypeError) as error:
+        except _DAMAGE as error:
             raise ValueError(f"{os.fspath(path)} isn't a saved model, or is damaged: {error}") from None
         except ValueError as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from None
@@ -65,9 +71,13 @@ def read(path: str | os.PathLike[str], own: Mapping[str, Tensor]) -> Contents:
 def _read(file: IO[bytes], own: Mapping[str, Tensor]) -> Contents:
     with zipfile.ZipFile(file) as archive:
         header = _header(archive)
-        listed, activations = header["tensors"], header.get("activations", {})
-        if not isinstance(activations, dict) or not all(isinstance(x, str) for x in activations.values()):
-            raise ValueError("its activations aren't names")
+        if header["format"] != FORMAT:
+            raise ValueError(f"its format is {header['format']!r}, and not {FORMAT!r}")
+        if header["version"] != VERSION:
+            raise ValueError(
+                f"its version is {header['version']!r}, but this Opsmith reads version {VERSION}"
+            )
+        listed = header["tensors"]
         names = [fields["name"] for fields in listed]
         if strays := [name for name in names if name not in own]:
             raise ValueError(f"it has {strays[0]!r}, which the model doesn't")
@@ -88,7 +98,7 @@ def _read(file: IO[bytes], own: Mapping[str, Tensor]) -> Contents:
             mask = attributes[name].mask
             kept = _tensor(archive, f"{index}.values", dtype, int(mask.sum()))
             state[name] = kept.new_zeros(shape).masked_scatter_(mask, kept)
-    return state, attributes, activations
+    return state, attributes
 
 
 def _expect_like(own: Tensor, fields: Mapping[str, Any]) -> None:
@@ -109,14 +119,9 @@ def _header(archive: zipfile.ZipFile) -> Any:
     if archive.getinfo(_HEADER).file_size > _LONGEST_HEADER:
         raise ValueError(f"its header is over the limit of {_LONGEST_HEADER >> 20} MiB")
     try:
-        header = json.loads(archive.read(_HEADER))
+        return json.loads(archive.read(_HEADER))
     except ValueError as error:
         raise ValueError(f"its {_HEADER} isn't JSON: {error}") from None
-    if header["format"] != FORMAT:
-        raise ValueError(f"its format is {header['format']!r}, and not {FORMAT!r}")
-    if header["version"] != VERSION:
-        raise ValueError(f"its version is {header['version']!r}, but this Opsmith reads version {VERSION}")
-    return header
 
 
 def _tensor(archive: zipfile.ZipFile, member: str, dtype: torch.dtype, count: int) -> Tensor:

@@ -1,117 +1,50 @@
-"""The layers of an optimised model. Each stays an instance of PyTorch's, with its parameters and hooks."""
+"""The layers that skip their pruned weights. Each stays an instance of PyTorch's, with its hooks."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from opsmith._matmul import Activation
-from opsmith._native import core
-from opsmith._pruning.forms import Forms
-from opsmith._pruning.sums import Sums, sums_for
-from opsmith._torch.handover import is_plain
+from opsmith._frameworks import dtype_name
+from opsmith._imports import when_imported
+from opsmith._pruning.masking import Masked
 from opsmith.sparse._attribute import Attribute
-from opsmith.sparse._pruned import Pruned, linear
+from opsmith.sparse._matrix import DTYPES
+from opsmith.sparse._pruned import Pruned, linear, pruned
 
 
-class PrunedLayer(nn.Module):
-    weight: Tensor
+class PrunedLayer(Masked):
     attribute: Attribute
     _pruned: Pruned
 
     @property
     def pruned(self) -> Pruned:
-        forms = self._pruned._forms
-        if self.weight is forms.weight and forms.weight.device == forms.device:
-            return self._pruned
-        other: Pruned = self._for_another_weight()
-        return other
+        # The kernels apply the mask themselves, which spares the pass that reading `self.weight` makes.
+        weight = self._parameters.get("weight")
+        return self._pruned.with_weight(self.weight if weight is None else weight)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _for_another_weight(self) -> Pruned:
-        """One that isn't a parameter is only lent, as by `functional_call`."""
-        forms = self._pruned._forms
-        if self.weight.device != forms.device:
-            return self.prepare()
-        other = Pruned(forms.with_weight(self.weight))
-        if type(self.weight) is nn.Parameter:
-            self._pruned = other
-        return other
+    def prepare(self, weight: Tensor) -> None:
+        matrix = pruned(weight.detach().flatten(1), Attribute(self.attribute.bits.flatten(1)))
+        self._pruned = matrix.with_weight(weight)
 
-    def prepare(self) -> Pruned:
-        self._pruned = Pruned(Forms(self.weight, self.attribute.bits))
-        return self._pruned
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_pruned"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.prepare()
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        weight = self._parameters.get("weight")
+        # Now, since a trace or a graph capture can't prepare the mask for another device.
+        if weight is not None and not weight.is_meta:
+            self._pruned = self.pruned
+            _ = self._pruned.nnz
+        return self
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, kept={self.attribute.mask.float().mean():.1%}"
 
 
-class Absorbed(nn.Module):
-    """Stands where an activation did, and runs it unless the layer before has."""
-
-    def __init__(self, original: nn.Module, activation: Activation, in_place: bool) -> None:
-        super().__init__()
-        self.original, self.activation, self.in_place = original, activation, in_place
-        self.training = original.training
-
-    def may_be_skipped(self) -> bool:
-        """In training it may compute something else, and a hook must see what it would have."""
-        return not (self.training or _has_hooks(self) or _has_hooks(self.original))
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        sums = args[0] if len(args) == 1 and not kwargs else None
-        if not isinstance(sums, Sums) or sums.reader is not self or sums.activated is None:
-            return self.original(*args, **kwargs)
-        activated, sums.activated = sums.activated, None
-        if self.in_place:
-            sums.value = activated
-        return activated
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or module._forward_hooks)
-
-
-def _may_defer(inputs: Sequence[Tensor | None]) -> bool:
-    """Autograd and PyTorch's other tracers go round `Sums`."""
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
-        return False
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    in_custom_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return not (in_custom_function or core.is_traced()) and all(x is None or is_plain(x) for x in inputs)
-
-
 class PrunedLinear(PrunedLayer, nn.Linear):
-    follower: Absorbed | None = None  #: not a submodule, since it has its own place in the model
-
-    @property
-    def activation(self) -> str | None:
-        """The name of one that it has taken over from the module after it."""
-        return None if self.follower is None else self.follower.activation
-
     def forward(self, input: Tensor) -> Tensor:
-        if input.is_nested:
-            return nn.Linear.forward(self, input)
-        pruned, bias, follower = self.pruned, self.bias, self.follower
-        inputs = input, self.weight, bias
-        if follower is None or not follower.may_be_skipped() or _has_hooks(self) or not _may_defer(inputs):
-            return linear(input, pruned, bias)
-        activated = linear(input, pruned, bias, activation=follower.activation)
-        return sums_for(follower, activated, partial(linear, input, pruned, bias), inputs)
-
-    def extra_repr(self) -> str:
-        return super().extra_repr() + (f", activation={self.activation}" if self.activation else "")
+        return nn.Linear.forward(self, input) if input.is_nested else linear(input, self.pruned, self.bias)
 
 
 class PrunedPointwise(PrunedLayer, nn.Conv2d):
@@ -119,26 +52,95 @@ class PrunedPointwise(PrunedLayer, nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() != 4 or not input.is_contiguous(memory_format=torch.channels_last):
-            return functional.conv2d(input, self.pruned.to_dense().view_as(self.weight), self.bias)
+            return functional.conv2d(input, self.weight, self.bias)
         pixels: Tensor = linear(input.permute(0, 2, 3, 1), self.pruned, self.bias)
         return pixels.permute(0, 3, 1, 2)
 
 
-def convert(module: nn.Module, attribute: Attribute) -> None:
-    """Makes it a pruned layer if there is one for it. A subclass may compute anything, and has none."""
-    kind: type[PrunedLayer]
-    if type(module) in (nn.Linear, PrunedLinear):
-        kind = PrunedLinear
-    elif type(module) in (nn.Conv2d, PrunedPointwise) and _is_pointwise(module):
-        kind = PrunedPointwise
-    else:
-        return
-    module.__class__ = kind
-    assert isinstance(module, PrunedLayer)
+class FrozenLayer(PrunedLayer):
+    """It has no dense weight. Reading `weight` unpacks one, and assigning to it packs another."""
+
+    _weight_shape: tuple[int, ...]
+
+    @property
+    def pruned(self) -> Pruned:
+        return self._pruned
+
+    @property
+    def weight(self) -> Tensor:
+        return self._pruned.to_dense().view(self._weight_shape)
+
+    def prepare(self, weight: Tensor) -> None:
+        super().prepare(weight)
+        self._pruned, self._weight_shape = self._pruned.frozen(), tuple(weight.shape)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            self.prepare(value)
+        else:
+            super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        like = fn(torch.empty(0, dtype=self._pruned.dtype, device=self._pruned.device))
+        self._pruned = self._pruned.to(like.device, like.dtype)
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "weight"] = self.weight
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """The weight is a parameter for that long, so that PyTorch checks and loads it."""
+        before, loaded = self._pruned, nn.Parameter(self.weight, requires_grad=False)
+        self._parameters["weight"] = loaded
+        try:
+            super()._load_from_state_dict(state_dict, prefix, *args)
+        finally:
+            del self._parameters["weight"]
+        if self._pruned is before and prefix + "weight" in state_dict:  # unless `assign=True` has packed it
+            self.prepare(loaded)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, frozen=True"
+
+
+class FrozenLinear(FrozenLayer, PrunedLinear):  # type: ignore[override]
+    pass
+
+
+class FrozenPointwise(FrozenLayer, PrunedPointwise):  # type: ignore[override]
+    pass
+
+
+def is_convertible(module: nn.Module) -> bool:
+    """A subclass may compute anything, so it isn't."""
+    weight = module._parameters.get("weight")
+    if type(weight) is not nn.Parameter or dtype_name(weight.dtype) not in DTYPES:
+        return False
+    if type(module) is nn.Conv2d:
+        unpadded = module.padding in ((0, 0), "valid", "same")
+        return module.kernel_size == module.stride == (1, 1) and module.groups == 1 and unpadded
+    return type(module) is nn.Linear
+
+
+def convert(module: Any, attribute: Attribute, frozen: bool) -> None:
+    """For a module that was convertible before it was given its masks."""
+    weight = module._parameters["weight"]
+    if frozen:
+        module._pruning_masks.pop("weight").attach(None)
+        del module._parameters["weight"]
+    kinds = (
+        (PrunedLinear, FrozenLinear) if isinstance(module, nn.Linear) else (PrunedPointwise, FrozenPointwise)
+    )
+    module.__class__ = kinds[frozen]
     module.attribute = attribute
-    module.prepare()
+    module.prepare(weight)
 
 
-def _is_pointwise(conv: Any) -> bool:
-    unpadded = conv.padding in ((0, 0), "valid", "same")
-    return bool(conv.kernel_size == conv.stride == (1, 1) and conv.groups == 1 and unpadded)
+def _meet_inductor() -> None:
+    from opsmith._pruning import fusion
+
+    fusion.register()
+
+
+when_imported("torch._inductor.fx_passes.post_grad", _meet_inductor)

@@ -2,6 +2,8 @@
 
 An output may be non-zero where the stand-in is, and it depends on an input where the stand-in's derivative is
 non-zero. So addition is OR and multiplication is AND. An input that a stand-in leaves out is needed whole.
+
+A number may be an attribute that changes later, so no rule takes one for zero.
 """
 
 from collections.abc import Callable
@@ -10,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.nn import functional
 
 aten = torch.ops.aten
 
@@ -28,16 +29,23 @@ def _unchanged(_node: Node, x: Tensor, *_: Any, **__: Any) -> Tensor:
 
 
 def _reshape(node: Node, x: Tensor, *_: Any) -> Tensor | None:
-    result = node.meta["val"]
-    return None if node.target is aten.view.dtype else x.reshape(result.shape)
+    """One that keeps the last dimension, or splits or merges the last ones, does the same at any size."""
+    shape = node.meta["val"].shape
+    lead = min(len(shape), x.dim()) - 1
+    regular = shape[-1:] == x.shape[-1:] or (lead > 0 and shape[:lead] == x.shape[:lead])
+    return x.reshape(shape) if regular and node.target is not aten.view.dtype else None
 
 
-def _sum(_node: Node, first: Any, second: Any, alpha: Any = 1) -> Any:
-    return first + (second if isinstance(second, Tensor) else float(second != 0)) * float(alpha != 0)
+def _sum(_node: Node, first: Any, second: Any, *_: Any, **__: Any) -> Any:
+    return _mask(first) + _mask(second)
 
 
-def _product(_node: Node, first: Tensor, second: Any) -> Tensor:
-    return first * (second if isinstance(second, Tensor) else float(second != 0))
+def _product(_node: Node, first: Any, second: Any) -> Any:
+    return _mask(first) * _mask(second)
+
+
+def _mask(operand: Any) -> Tensor | float:
+    return operand if isinstance(operand, Tensor) else 1.0
 
 
 def _quotient(node: Node, numerator: Any, denominator: Any, **_: Any) -> Tensor | None:
@@ -46,14 +54,18 @@ def _quotient(node: Node, numerator: Any, denominator: Any, **_: Any) -> Tensor 
     return numerator.expand(node.meta["val"].shape) if applies else None
 
 
-def _added_product(_node: Node, c: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    return c * float(beta != 0) + a @ b * float(alpha != 0)
+def _added_product(_node: Node, c: Tensor, a: Tensor, b: Tensor, **_: Any) -> Tensor:
+    return c + a @ b
 
 
 def _activation(node: Node, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     if any(isinstance(each, Tensor) for each in (*args, *kwargs.values())):
         return None
     return x + float(_itself(node, torch.zeros(()), *args, **kwargs) != 0)
+
+
+def _clamp(node: Node, x: Tensor, *bounds: Any, **named: Any) -> Tensor | None:
+    return None if _activation(node, x, *bounds, **named) is None else x + 1
 
 
 def _power(_node: Node, x: Any, exponent: Any) -> Tensor | None:
@@ -64,8 +76,9 @@ def _power(_node: Node, x: Any, exponent: Any) -> Tensor | None:
     )
 
 
-def _padding(_node: Node, x: Tensor, pad: list[int], value: Any = 0) -> Tensor:
-    return functional.pad(x, pad, value=float(value != 0))
+def _padding(node: Node, x: Tensor, pad: list[int], value: Any = 0) -> Tensor:
+    """By channel, since the amount may depend on the input's size."""
+    return (_by_channel(x, len(pad) // 2) + float(value != 0)).expand(node.meta["val"].shape)
 
 
 def _embedding(node: Node, weight: Tensor, *_: Any) -> Tensor:
@@ -103,9 +116,9 @@ def _normalised(x: Tensor, shared: list[int], weight: Any, bias: Any, shape: lis
     return result if bias is None else result + bias.reshape(shape)
 
 
-def _batch_norm(node: Node, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor:
-    training = any(each is True for each in rest)
-    return _normalised(x, [0, *range(2, x.dim())] * training, weight, bias, [-1] + [1] * (x.dim() - 2))
+def _batch_norm(_node: Node, x: Tensor, weight: Any, bias: Any, *_: Any) -> Tensor:
+    """As in training, whichever mode is traced."""
+    return _normalised(x, [0, *range(2, x.dim())], weight, bias, [-1] + [1] * (x.dim() - 2))
 
 
 def _layer_norm(_node: Node, x: Tensor, shape: list[int], weight: Any, bias: Any, _eps: float) -> Tensor:
@@ -118,12 +131,13 @@ def _group_norm(_node: Node, x: Tensor, weight: Any, bias: Any, *sizes: Any) -> 
     return _normalised(tied, [], weight, bias, [-1] + [1] * (x.dim() - 2))
 
 
-#: These take part of a tensor.
-SELECTIONS = (aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind)
+#: These pick elements by positions that may depend on the input, so not even probing applies to them.
+SELECTIONS = (aten.slice, aten.select, aten.slice_scatter, aten.select_scatter, aten.as_strided, aten.roll)
+SPLITS = (aten.split, aten.split_with_sizes, aten.unbind)
 
 _BY_NAME: dict[str, Rule] = {
-    "mm bmm mv dot t transpose permute expand squeeze unsqueeze cat stack flip roll repeat sum mean": _itself,
-    "slice select split split_with_sizes unbind": _itself,
+    "mm bmm mv dot t transpose permute expand squeeze unsqueeze cat stack flip repeat sum mean": _itself,
+    "split split_with_sizes unbind": _itself,
     "clone alias detach _to_copy native_dropout": _unchanged,
     "view _unsafe_view _reshape_alias": _reshape,
     "add sub": _sum,
@@ -131,7 +145,8 @@ _BY_NAME: dict[str, Rule] = {
     "div": _quotient,
     "addmm baddbmm addmv": _added_product,
     "relu leaky_relu elu celu gelu silu mish tanh sigmoid softplus": _activation,
-    "hardtanh hardswish hardsigmoid clamp clamp_min clamp_max abs neg erf sin cos": _activation,
+    "hardtanh hardswish hardsigmoid abs neg erf sin cos": _activation,
+    "clamp clamp_min clamp_max": _clamp,
     "pow": _power,
     "constant_pad_nd": _padding,
     "embedding": _embedding,

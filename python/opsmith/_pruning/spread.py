@@ -2,6 +2,8 @@
 
 Forward: which elements may be non-zero. Backward: which elements the outputs depend on. A weight that they
 don't depend on is pruned. That only ever adds zeros, so what was found to be zero stays so.
+
+Nothing is concluded about a tensor that escapes, or that is wholly zero or wholly unused.
 """
 
 import operator
@@ -10,22 +12,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opsmith._pruning import probing
-from opsmith._pruning.rules import RULES, SELECTIONS
+from opsmith._pruning.rules import RULES, SELECTIONS, SPLITS
+from opsmith._pruning.trace import Trace
 
 
-def spread(graph: Graph, masks: list[Tensor], probe: bool) -> list[Tensor]:
+def spread(trace: Trace, masks: list[Tensor], probe: bool) -> list[Tensor]:
     """`masks` are those of the graph's first inputs."""
-    parameters = graph.find_nodes(op="placeholder")[: len(masks)]
+    parameters = trace.graph.find_nodes(op="placeholder")[: len(masks)]
     with torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
         torch.default_generator.manual_seed(0)
         while True:
-            needed = _Round(graph, dict(zip(parameters, masks, strict=True)), probe).needed()
-            # A parameter that this trace doesn't use may serve another path through the model.
-            fewer = [mask & needed.get(node, mask) for node, mask in zip(parameters, masks, strict=True)]
+            needed = _Round(trace, dict(zip(parameters, masks, strict=True)), probe).needed()
+            fewer = [mask & _needed(node, needed) for node, mask in zip(parameters, masks, strict=True)]
             if all(map(torch.equal, fewer, masks)):
                 return fewer
             masks = fewer
@@ -34,30 +36,37 @@ def spread(graph: Graph, masks: list[Tensor], probe: bool) -> list[Tensor]:
 class _Round:
     """Each of a node's results has masks of its own, under the node that picks it out."""
 
-    def __init__(self, graph: Graph, masks: dict[Node, Tensor], probe: bool) -> None:
-        self._probe, self._nonzero = probe, dict(masks)
-        self._nodes = [node for node in graph.nodes if node.target is not operator.getitem]
-        from_inputs = {node for node in graph.find_nodes(op="placeholder") if node not in masks}
-        for node in graph.nodes:
-            if not from_inputs.isdisjoint(node.all_input_nodes):
-                from_inputs.add(node)
-        # How much is taken of a table, such as one of positions, may depend on the input's size.
-        self._opaque = {
-            node for node in graph.nodes if _packet(node) in SELECTIONS and node not in from_inputs
-        }
+    def __init__(self, trace: Trace, masks: dict[Node, Tensor], probe: bool) -> None:
+        self._probe, self._escaping = probe, trace.escaping
+        self._nonzero = {node: mask for node, mask in masks.items() if node not in trace.escaping}
+        self._nodes = [node for node in trace.graph.nodes if node.target is not operator.getitem]
+        self._opaque = {node for node in self._nodes if self._is_opaque(node)}
+
+    def _is_opaque(self, node: Node) -> bool:
+        """An empty tensor, such as a cache, or the extent of a slice, is particular to the example."""
+        if any(0 in each.meta["val"].shape for each in _tensors([node, *node.all_input_nodes])):
+            return True
+        if _packet(node) in SELECTIONS or (
+            _packet(node) in SPLITS and len(_results(node)) < len(node.meta["val"])
+        ):
+            return True
+        return self._escaping.issuperset([*node.all_input_nodes, *_results(node)])  # no rule could help
 
     def needed(self) -> dict[Node, Tensor]:
         for node in self._nodes:
-            self._nonzero.update(self._forward(node))
-        needed: dict[Node, Tensor] = {}
+            found = self._forward(node).items()
+            self._nonzero |= {each: mask for each, mask in found if each not in self._escaping and mask.any()}
+        needed = {node: _everything(node) for node in _tensors(list(self._escaping))}
         for node in reversed(self._nodes):
-            found = self._backward(node, needed)
+            wanted = self._backward(node, needed)
             for each in _tensors(node.all_input_nodes):
-                mask = found[each] if each in found else _everything(each)
+                mask = wanted[each] if each in wanted else _everything(each)
                 needed[each] = needed[each] | mask if each in needed else mask
         return needed
 
     def _forward(self, node: Node) -> dict[Node, Tensor]:
+        if node in self._opaque:
+            return {}
         masks = self._masks(node)
         if results := self._stand_in(node, {each: mask.float() for each, mask in masks.items()}):
             return {each: result > 0 for each, result in results.items()}
@@ -65,8 +74,10 @@ class _Round:
         return dict(zip(_results(node), seen, strict=True)) if seen else {}
 
     def _backward(self, node: Node, needed: dict[Node, Tensor]) -> dict[Node, Tensor]:
+        if node in self._opaque:
+            return {}
         masks = self._masks(node)
-        wanted = {each: needed.get(each, ~_everything(each)) for each in _results(node)}
+        wanted = {each: _needed(each, needed) for each in _results(node)}
         with torch.enable_grad():
             leaves = {each: mask.float().requires_grad_() for each, mask in masks.items()}
             if results := self._stand_in(node, leaves):
@@ -86,7 +97,7 @@ class _Round:
 
     def _stand_in(self, node: Node, masks: dict[Node, Tensor]) -> dict[Node, Tensor]:
         """Its results by their nodes, or nothing if no rule applies."""
-        rule, results = None if node in self._opaque else RULES.get(_packet(node)), _results(node)
+        rule, results = RULES.get(_packet(node)), _results(node)
         if rule is None or not results or not masks or len(masks) < len(node.all_input_nodes):
             return {}
         made = rule(node, *map_arg(node.args, masks.__getitem__), **map_arg(node.kwargs, masks.__getitem__))
@@ -102,7 +113,7 @@ class _Round:
         inputs, results = node.all_input_nodes, _results(node)
         if not (self._probe and _packet(node) and inputs and results):
             return None
-        if node in self._opaque or target._schema.is_mutable:
+        if target._schema.is_mutable:
             return None
         # Random integers would mean nothing as indices or conditions.
         if not all(
@@ -137,6 +148,11 @@ def _results(node: Node) -> dict[Node, int]:
         [user for user in node.users if user.target is operator.getitem and user.users]
     )
     return {user: user.args[1] for user in picks}
+
+
+def _needed(node: Node, needed: dict[Node, Tensor]) -> Tensor:
+    """A result that nothing in the trace uses, such as a side output, is there for someone."""
+    return needed[node] if node in needed and needed[node].any() else _everything(node)
 
 
 def _everything(node: Node) -> Tensor:

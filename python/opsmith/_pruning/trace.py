@@ -1,63 +1,69 @@
 """A model as a graph of PyTorch's operators, whose first inputs are its parameters."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from opsmith._models import split_inputs
-
-_PRUNED = "_orig"
-
-
-def parameters_of(model: nn.Module) -> tuple[dict[str, Tensor], dict[Tensor, Tensor]]:
-    """Each parameter by each of its names, and its mask so far.
-
-    One that `torch.nn.utils.prune` has renamed goes by its first name, and starts with that mask.
-    """
-    named: dict[str, Tensor] = {}
-    masks: dict[Tensor, Tensor] = {}
-    buffers = dict(model.named_buffers(remove_duplicate=False))
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        mask = buffers.get(name.removesuffix(_PRUNED) + "_mask") if name.endswith(_PRUNED) else None
-        named[name if mask is None else name.removesuffix(_PRUNED)] = parameter
-        own = torch.ones(parameter.shape, dtype=torch.bool, device="cpu") if mask is None else mask.cpu() != 0
-        masks[parameter] = own | masks.get(parameter, own)
-    return named, masks
+from opsmith._pruning.bytecode import is_pytorchs
+from opsmith._pruning.copies import rehearsal
+from opsmith._pruning.escapes import Escapes
 
 
-def run_aside(model: nn.Module, example_inputs: Any) -> Any:
-    """Without moving its running statistics."""
-    buffers = {name: x.clone() for name, x in model.named_buffers()}
-    with torch.no_grad():
-        return torch.func.functional_call(model, buffers, *split_inputs(example_inputs))
+class TraceError(ValueError):
+    pass
 
 
-def trace(model: nn.Module, parameters: list[Tensor], example_inputs: Any) -> Graph:
-    args, kwargs = split_inputs(example_inputs)
-    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-    buffers = dict(model.named_buffers())
+@dataclass
+class Trace:
+    graph: Graph
+    #: The tensors that another path through the model could read, or put others in the place of.
+    escaping: set[Node]
 
-    def forward(parameters: list[Tensor], buffers: dict[str, Tensor], args: Any, kwargs: Any) -> list[Tensor]:
-        state = dict(zip(ordered, parameters, strict=True)) | buffers
-        results = tree_leaves(torch.func.functional_call(model, state, args, kwargs))
-        if hidden := [x for x in results if not isinstance(x, Tensor | int | float | str | None)]:
-            raise TypeError(f"it returns a {type(hidden[0]).__name__}, whose tensors can't be seen")
-        return [result for result in results if isinstance(result, Tensor)]
 
-    ordered = [names[parameter] for parameter in parameters]
-    attributes = [(module, dict(vars(module))) for module in model.modules()]
-    tracer = make_fx(torch.func.functionalize(forward), tracing_mode="fake", _allow_non_fake_inputs=True)
-    try:
-        with torch.no_grad():
-            graph: Graph = tracer(parameters, buffers, args, kwargs).graph
-    except Exception as error:
-        raise ValueError(f"propagate: the model can't be traced: {type(error).__name__}: {error}") from error
-    finally:
-        for module, saved in attributes:  # hooks such as pruning's have left fake tensors in them
-            vars(module).clear()
-            vars(module).update(saved)
-    return graph
+def trace(model: nn.Module, example_inputs: Any) -> Trace:
+    """The graph's first inputs are `model.parameters()`."""
+    with rehearsal(model, example_inputs) as (model, args, kwargs):
+        escapes, escaping = Escapes(model, _remove_hooks(model)), set()
+        leaves, structure = tree_flatten((args, kwargs))
+        inputs = list(dict.fromkeys([*model.parameters(), *model.buffers(), *_tensors(leaves)]))
+
+        def forward(traced: list[Tensor]) -> list[Tensor]:
+            by_id = dict(zip(map(id, inputs), traced, strict=True))
+            for module in model.modules():
+                state: Any
+                for state in (module._parameters, module._buffers):
+                    state.update({name: by_id.get(id(x), x) for name, x in state.items()})
+            args, kwargs = tree_unflatten([by_id.get(id(x), x) for x in leaves], structure)
+            with escapes.watching():
+                results = model(*args, **kwargs)
+            escaping.update(escapes.nodes())
+            return _tensors(tree_leaves(results))
+
+        # The values are real, so that the model may branch on them.
+        tracer = make_fx(torch.func.functionalize(forward), _error_on_data_dependent_ops=False)
+        try:
+            return Trace(tracer([x.detach() for x in inputs]).graph, escaping)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise TraceError(f"propagate: the model can't be traced: {cause}") from error
+
+
+def _tensors(values: list[Any]) -> list[Tensor]:
+    return [x for x in values if isinstance(x, Tensor)]
+
+
+def _remove_hooks(model: nn.Module) -> list[nn.Module]:
+    """Gives the modules that had some. A user's hook might keep the trace's tensors."""
+    hooked = []
+    for module in model.modules():
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key, hook in list(hooks.items()):
+                hooked.append(module)
+                if not is_pytorchs(type(hook).__module__):
+                    del hooks[key]
+    return hooked

@@ -1,5 +1,6 @@
 """What pruning and quantisation have done to each element of a tensor. It needs PyTorch only when used."""
 
+import functools
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +24,10 @@ class Attribute:
         given = as_tensor(bits, "Attribute: bits")
         if given.is_floating_point() or given.is_complex() or given.dtype == torch.bool:
             raise TypeError(f"Attribute: bits has dtype {dtype_name(given.dtype)}, but must hold integers")
-        if len(wrong := given[~torch.isin(given, given.new_tensor(_WIDTHS))]):
+        unknown = functools.reduce(torch.logical_and, (given != width for width in _WIDTHS))
+        if unknown.any():
             raise ValueError(
-                f"Attribute: bits holds {wrong[0].item()}, but a width is 8, 16, 32, or 0 if pruned"
+                f"Attribute: bits holds {given[unknown][0].item()}, but a width is 8, 16, 32, or 0 if pruned"
             )
         self._bits = given.to("cpu", torch.uint8, copy=True)
 

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from opsmith._modes import tuning
-from opsmith.sparse._attribute import Attribute
-from opsmith.sparse._propagate import checked_masks, expect_module, propagate
+from opsmith.sparse._propagate import expect_module, propagated, with_masks
 
 if TYPE_CHECKING:
     import torch
@@ -19,60 +19,64 @@ def optimize(
     example_inputs: Any,
     masks: Mapping[str, Any] | None = None,
     *,
+    frozen: bool = False,
     tune: bool = True,
     probe: bool = False,
 ) -> Model:
     """A copy of the masked model, whose linear layers and 1×1 convolutions skip what is pruned.
 
-    Pruned are the zeros of its parameters, what `torch.nn.utils.prune` masks, what `masks` does, and whatever
-    `propagate` then finds. With `tune`, each layer's decompositions are raced on the example.
+    Pruned are what `masks` and `torch.nn.utils.prune` mask, the zeros that pruning has left in weights, and
+    whatever `propagate` then finds. With `frozen`, those layers hold only packed values, and don't learn.
+    With `tune`, each layer's decompositions are raced on the example.
     """
-    from opsmith._pruning.absorbing import absorb, find_pairs
-    from opsmith._pruning.rebuild import attributes_in, build_in, plain_copy
-    from opsmith._pruning.trace import run_aside
-
     expect_module("optimize", model)
-    twin = plain_copy(model)
-    parameters = dict(twin.named_parameters(remove_duplicate=False))
-    widths = attributes_in(model) | checked_masks("optimize", parameters, {} if masks is None else masks)
-    start = {
-        name: Attribute((x.detach().cpu() != 0).byte() * (widths[name].bits if name in widths else 32))
-        for name, x in parameters.items()
-        if x.is_floating_point()
-    }
-    attributes = propagate(twin, example_inputs, start, probe=probe)
-    pairs = find_pairs(twin, example_inputs)
-    build_in(twin, attributes)
-    absorb(twin, pairs)
-    if tune:
-        with tuning():
-            run_aside(twin, example_inputs)
+    import torch
+
+    from opsmith._pruning.copies import rehearsal
+    from opsmith._pruning.rebuild import build_in, plain_copy, with_zeros
+    from opsmith._pruning.trace import TraceError
+
+    with torch.inference_mode(False):  # or the copy could never be trained
+        twin, attributes = plain_copy(model)
+        attributes = with_masks("optimize", twin, attributes, {} if masks is None else masks)
+        attributes, has_run = with_zeros(twin, attributes, frozen), False
+        if attributes:
+            with suppress(TraceError):
+                attributes, has_run = propagated(twin, example_inputs, attributes, probe), True
+        build_in(twin, attributes, frozen)
+        if tune or not has_run:  # which tells a model that can't be traced from an example that is wrong
+            with rehearsal(twin, example_inputs) as (run, args, kwargs), tuning() if tune else nullcontext():
+                try:
+                    run(*args, **kwargs)
+                except Exception as error:
+                    cause = f"{type(error).__name__}: {error}"
+                    raise ValueError(f"optimize: the model fails on example_inputs: {cause}") from error
     return cast(Model, twin)
 
 
 def save_model(model: "torch.nn.Module", path: str | os.PathLike[str]) -> None:
     """Writes the state of a model that `optimize` gave, without its pruned weights and without pickle."""
+    expect_module("save_model", model)
     from opsmith._pruning import archive
-    from opsmith._pruning.absorbing import pairs_in
     from opsmith._pruning.rebuild import attributes_in
 
-    expect_module("save_model", model)
-    archive.write(path, model.state_dict(), attributes_in(model), pairs_in(model))
+    archive.write(path, model.state_dict(), attributes_in(model))
 
 
-def load_model(model: Model, path: str | os.PathLike[str]) -> Model:
-    """A copy of `model`, on its devices and in its dtypes, with the file's state and pruned layers."""
-    from opsmith._pruning import archive
-    from opsmith._pruning.absorbing import absorb
-    from opsmith._pruning.rebuild import build_in, plain_copy
+def load_model(model: Model, path: str | os.PathLike[str], *, frozen: bool = False) -> Model:
+    """A copy of `model`, on its devices and in its dtypes, with the file's state and masks.
 
+    With `frozen`, its pruned layers hold only packed values, and don't learn.
+    """
     expect_module("load_model", model)
-    twin = plain_copy(model)
-    state, attributes, pairs = archive.read(path, twin.state_dict(keep_vars=True))
-    twin.load_state_dict(state)
-    build_in(twin, attributes)
-    try:
-        absorb(twin, pairs)
-    except ValueError as error:
-        raise ValueError(f"{os.fspath(path)}: {error}") from None
+    import torch
+
+    from opsmith._pruning import archive
+    from opsmith._pruning.rebuild import build_in, load_state, plain_copy
+
+    with torch.inference_mode(False):
+        twin, _ = plain_copy(model)
+        state, attributes = archive.read(path, twin.state_dict(keep_vars=True))
+        load_state(twin, state, attributes)
+        build_in(twin, attributes, frozen)
     return cast(Model, twin)

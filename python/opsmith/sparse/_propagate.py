@@ -21,23 +21,57 @@ def propagate(
     Nothing spreads through an operator that has no rule, unless `probe` has it tried on random inputs.
     """
     expect_module("propagate", model)
-    from opsmith._pruning.spread import spread
-    from opsmith._pruning.trace import parameters_of, trace
+    from opsmith._pruning.rebuild import plain_copy
 
-    parameters, kept = parameters_of(model)
-    for name, attribute in checked_masks("propagate", parameters, masks).items():
-        kept[parameters[name]] = kept[parameters[name]] & attribute.mask  # a tied parameter has several names
-
-    found = dict(
-        zip(kept, spread(trace(model, list(kept), example_inputs), list(kept.values()), probe), strict=True)
-    )
+    twin, attributes = plain_copy(model)
+    attributes = propagated(twin, example_inputs, with_masks("propagate", twin, attributes, masks), probe)
     return {
-        name: Attribute(given.bits * found[parameter])
-        if isinstance(given := masks.get(name), Attribute)
-        else found[parameter].to(parameter.device)
-        for name, parameter in parameters.items()
-        if name in masks or not found[parameter].all()
+        name: attribute
+        if isinstance(masks.get(name), Attribute)
+        else attribute.mask.to(twin.get_parameter(name).device)
+        for name, attribute in attributes.items()
     }
+
+
+def propagated(
+    model: "torch.nn.Module", example_inputs: Any, attributes: Mapping[str, Attribute], probe: bool
+) -> dict[str, Attribute]:
+    """For a model with no masks built in. A tied parameter may have another attribute under each name."""
+    import torch
+
+    from opsmith._pruning.rebuild import names_by_parameter
+    from opsmith._pruning.spread import spread
+    from opsmith._pruning.trace import trace
+
+    parameters = names_by_parameter(model)
+    kept = [torch.zeros(x.shape, dtype=torch.bool, device="cpu") for x in parameters]
+    for mask, names in zip(kept, parameters.values(), strict=True):
+        for name in names:
+            mask |= attributes[name].mask if name in attributes else True
+    found = spread(trace(model, example_inputs), kept, probe)
+    return {
+        name: Attribute(attributes[name].bits * mask) if name in attributes else Attribute.from_mask(mask)
+        for mask, names in zip(found, parameters.values(), strict=True)
+        for name in names
+        if name in attributes or not mask.all()
+    }
+
+
+def with_masks(
+    function: str, model: "torch.nn.Module", attributes: Mapping[str, Attribute], masks: Mapping[str, Any]
+) -> dict[str, Attribute]:
+    """Each of `masks` is its parameter's, and so holds under all the names of a tied one."""
+    from opsmith._pruning.rebuild import names_by_parameter
+
+    parameters, names = dict(model.named_parameters(remove_duplicate=False)), names_by_parameter(model)
+    joined = dict(attributes)
+    for name, given in _checked(function, parameters, masks).items():
+        for each in names[parameters[name]]:
+            earlier = joined.get(each, given)
+            # A plain mask says nothing of widths.
+            widths, other = (given, earlier) if isinstance(masks[name], Attribute) else (earlier, given)
+            joined[each] = Attribute(widths.bits * other.mask)
+    return joined
 
 
 def expect_module(function: str, model: object) -> None:
@@ -47,7 +81,7 @@ def expect_module(function: str, model: object) -> None:
         raise TypeError(f"{function}: model has type {type(model).__name__}, but must be a torch.nn.Module")
 
 
-def checked_masks(
+def _checked(
     function: str, parameters: Mapping[str, "torch.Tensor"], masks: Mapping[str, Any]
 ) -> dict[str, Attribute]:
     if not isinstance(masks, Mapping):

@@ -1,0 +1,143 @@
+"""Escape analysis: the tensors of a trace that another path through the model could read or replace.
+
+A trace shows one path. What follows from it holds for all of them only inside straight-line Python, so each
+call that the example makes is recorded with the tensors that pass through it.
+"""
+
+import cProfile
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.overrides import BaseTorchFunctionMode
+
+from opsmith._pruning.bytecode import is_pytorchs, is_straight_line, used_elsewhere, with_parts
+
+
+@dataclass
+class _Value:
+    tensor: weakref.ref[Tensor]
+    node: Node | None  #: a change in place gives the tensor another
+
+
+@dataclass
+class _Call:
+    trusted: bool  #: PyTorch's own branches only choose between ways of computing the same
+    straight: bool
+    modules: list[nn.Module]  #: among its arguments
+    ends: list[_Value]  #: its arguments and results
+    inside: list[_Value] = field(default_factory=list)  #: those of the calls that it makes
+
+
+class Escapes:
+    """For one run of `model` under `make_fx` and `functionalize`."""
+
+    def __init__(self, model: nn.Module, hooked: Sequence[nn.Module]) -> None:
+        self._model = model
+        #: The modules that may be given other inputs, or whose outputs may go elsewhere.
+        self._entries = used_elsewhere(model) | {part for each in hooked for part in with_parts(each)}
+        self._entries |= {each for each in model.modules() if sum(x.dim() > 1 for x in each.parameters()) > 1}
+        self._calls: list[_Call] = []
+        self._stack: list[_Call] = []
+        self._operator: FrameType | None = None
+        self._tracer: Any = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        mode: Any = get_proxy_mode()
+        earlier: Any = sys.getprofile()
+        self._tracer = mode.tracer
+        with BaseTorchFunctionMode():  # which gives each operator a Python frame for the profiler to report
+            sys.setprofile(self._on_event)
+            try:
+                yield
+            finally:
+                sys.setprofile(earlier if callable(earlier) else None)
+                if isinstance(earlier, cProfile.Profile):
+                    earlier.enable()
+
+    def nodes(self) -> set[Node]:
+        """Call it after the run and before the trace ends."""
+        ran = {module for call in self._calls for module in call.modules}
+        idle = {
+            self._node(x)
+            for module in self._model.modules()
+            for x in module.parameters(recurse=False)
+            if module not in ran or not getattr(self._node(x), "users", None)
+        }
+        # A parameter that the example doesn't use is there for another path through its module.
+        forked = {x for x in ran if any(self._node(each) in idle for each in x.parameters())}
+        values: list[_Value] = []
+        for call in self._calls:
+            if not call.straight or not (call.trusted or forked.isdisjoint(call.modules)):
+                values += call.ends + call.inside
+            elif not self._entries.isdisjoint(call.modules):
+                values += call.ends
+        latest = {self._node(x) for value in values if (x := value.tensor()) is not None}
+        return {node for node in idle | latest | {value.node for value in values} if node is not None}
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self._operator is not None and (frame is not self._operator or event != "return"):
+            return
+        if event == "call":
+            self._enter(frame)
+        elif event == "return" and self._stack:
+            self._operator = None
+            self._leave(argument)
+        elif event == "c_call" and self._stack and not (self._stack[-1].trusted or _is_pure(argument)):
+            self._stack[-1].straight = False
+
+    def _enter(self, frame: FrameType) -> None:
+        code, variables = frame.f_code, frame.f_locals
+        arguments = list(_leaves([x for name, x in variables.items() if name not in code.co_freevars]))
+        if code is BaseTorchFunctionMode.__torch_function__.__code__:
+            self._operator = frame
+            # In training, this one makes zeros non-zero.
+            trusted, straight = True, "alpha_dropout" not in getattr(variables["func"], "__name__", "")
+        elif not (straight := (trusted := is_pytorchs(frame.f_globals.get("__name__", "")))):
+            # Any other argument is a flag or a size, which the next call may give another value.
+            straight = is_straight_line(code) and all(isinstance(x, Tensor | nn.Module) for x in arguments)
+        modules = [x for x in arguments if isinstance(x, nn.Module)]
+        self._calls.append(call := _Call(trusted, straight, modules, self._values(arguments)))
+        self._stack.append(call)
+
+    def _leave(self, result: object) -> None:
+        call, results = self._stack.pop(), list(_leaves(result))
+        call.ends += self._values(results)
+        if not call.trusted and not all(x is None or isinstance(x, Tensor) for x in results):
+            call.straight = False  # an object may hide tensors
+        if self._stack:
+            self._stack[-1].inside += call.ends
+
+    def _values(self, leaves: list[object]) -> list[_Value]:
+        return [_Value(weakref.ref(x), self._node(x)) for x in leaves if isinstance(x, Tensor)]
+
+    def _node(self, tensor: Tensor) -> Node | None:
+        with torch._C.DisableTorchFunction():
+            if torch._is_functional_tensor(tensor):
+                torch._functionalize_sync(tensor)
+                tensor = torch._from_functional_tensor(tensor)
+        slot = get_proxy_slot(tensor, self._tracer, None)
+        return None if slot is None else slot.proxy.node
+
+
+def _leaves(value: object) -> Iterator[object]:
+    if isinstance(value, tuple | list | dict):
+        for each in dict.values(value) if isinstance(value, dict) else value:
+            yield from _leaves(each)
+    else:
+        yield value
+
+
+def _is_pure(builtin: Any) -> bool:
+    """Others, such as `list.append` and `getattr`, may store a tensor or choose a layer."""
+    module = builtin.__module__ or ""
+    return isinstance(builtin.__self__, Tensor) or is_pytorchs(module) or module == "math" or builtin is len
