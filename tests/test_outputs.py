@@ -43,6 +43,7 @@ def note(path):
     ("path", "cause"),
     [
         ("w.toml", "exists and isn't"),
+        ("missing/../w.toml", "exists and isn't"),
         ("soft", "exists and isn't"),
         ("hard", "exists and isn't"),
         ("other.json", "exists and isn't"),
@@ -157,3 +158,10 @@ def test_a_file_that_appears_during_the_work_is_left():
     Path("file").write_text("someone else's")
     with pytest.raises(ValueError, match="isn't a note"):
         output.write(b"note")
+
+
+def test_new_leaves_a_folder_that_is_named_through_a_missing_one():
+    Path("mine").mkdir()
+    Path("mine/spec.py").write_text("mine")
+    assert run("new", "missing/../mine").exit_code != 0
+    assert Path("mine/spec.py").read_text() == "mine"

@@ -19,6 +19,8 @@ class Output:
 
     def __init__(self, path: str | os.PathLike[str], kind: str, is_earlier: Callable[[Path], object]) -> None:
         self.path, self._kind, self._is_earlier = Path(path), kind, is_earlier
+        if ".." in self.path.parts and _status_of(self.path) is None:
+            self.path = self.path.resolve()  # Through a missing folder, it may still name an existing file.
         self._accepted: tuple[int, int, int] | None = None
         self._descriptor = _descriptor_of(self.path)
         status = _status_of(self.path)

@@ -72,6 +72,17 @@ def test_a_header_that_was_asked_about_is_noticed(source, tmp_path, name):
     assert source.factor(**options) == 2
 
 
+def test_a_forced_include_that_appears_in_the_working_folder_is_noticed(source, tmp_path, monkeypatch):
+    source.write("kFactor")
+    write_factor(tmp_path / "first/factor.h", 2)
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    options = {"include_paths": [tmp_path / "first"], "cxx_flags": ["-include", "factor.h"]}
+    assert source.factor(**options) == 2
+    write_factor(tmp_path / "work/factor.h", 3)
+    assert source.factor(**options) == 3
+
+
 def test_new_headers_anywhere_earlier_on_the_search_path_are_noticed(source, compiler, tmp_path, monkeypatch):
     source.write("kFactor", '#include "inner/outer.h"')
     (inner := source.path.with_name("inner")).mkdir()

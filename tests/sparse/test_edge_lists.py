@@ -95,6 +95,7 @@ def test_it_is_read(load, name):
 
 AMBIGUOUS = {
     "four columns": (rows("{u},{v},{w},{t}"), "4 columns", (0, 1, 2)),
+    "MovieLens": (rows("{u}::{v}::{w}::{t}"), "4 columns", (0, 1, 2)),
     "text": (rows("e {u} {v}"), "what its text is", (1, 2)),
     "Unix times": (rows("{u} {v} {t}"), "could be times", (0, 1)),
     "unknown names": (rows("{i},{u},{v}", "batch,x,y"), "which two are the nodes", ("x", "Y")),
@@ -140,6 +141,12 @@ def test_ambiguous_columns_are_asked_for(load, name):
         ('u,v,label\n0,2,"a\n2,1,b\n', "quotes are broken"),
         ("0,1,\n1,2,5\n", "line 2 is '1,2,5', but the first edge"),
         ("0 2 {'weight': 1}\n2 1 {'weight': 0.", "line 2 .* a whole dictionary"),
+        ("0,1\n0.0,2.0\n2.0,1.0\n", "a header that pandas wrote"),
+        (",0\n0,5\n1,7\n", "one column beside its index"),
+        ('"1" 4 2\n"2" 2 3\n"3" 7 1\n', "a row name that R wrote"),
+        ("5 3 0\n1 4 2797\n1 9 3304\n2 7 4523\n", "could be times"),
+        (rows("{u} {v}", "# Nodes: 400 Edges: 3000"), "promises 3000 edges, but it has 3"),
+        ("#-c\n# GMT Tue Dec 29 10:00:00 2026\n#\n0 1 2\n1 0 2\n", "an adjacency list"),
         ("*Vertices 3\n*Edges\n1 2\n", "Pajek"),
     ],
     ids=lambda value: "" if "\n" in value else value,

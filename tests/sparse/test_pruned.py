@@ -295,6 +295,17 @@ def test_compiled_inference_follows_only_a_live_weight(device, route, prune):
     torch.testing.assert_close(compiled(x), eager if W.is_frozen else bias.expand_as(eager))
 
 
+def test_func_grad_of_one_argument_with_the_others_closed_over(prune):
+    x, weight, bias, mask = layer("cpu")
+    W = prune(weight, mask)
+    torch.testing.assert_close(
+        torch.func.grad(lambda b: ops.sparse.linear(x, W, b).sum())(bias), 0 * bias + 10
+    )
+    if not W.is_frozen:
+        found = torch.func.grad(lambda w: ops.sparse.linear(x, W.with_weight(w)).sum())(weight)
+        torch.testing.assert_close(found, x.sum((0, 1)) * mask)
+
+
 def test_an_exported_module_reads_its_own_parameter():
     class Layer(torch.nn.Linear):
         def forward(self, x):

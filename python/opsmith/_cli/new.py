@@ -32,7 +32,7 @@ def new(
     """Write a small operator that builds and passes its check: a C++ file, and a spec in Python."""
     _expect_free_name(name.name)
     template = template or (Template.cuda if core.gpus() else Template.cpu)
-    if name.exists() and not (name.is_dir() and not any(name.iterdir())):
+    if (place := name.resolve()).exists() and not (place.is_dir() and not any(place.iterdir())):
         raise FileExistsError(f"{name} already exists, and was left as it is: choose another name")
     name.mkdir(parents=True, exist_ok=True)
     for original in sorted((_TEMPLATES / template.name).iterdir()):

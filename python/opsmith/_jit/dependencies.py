@@ -47,6 +47,8 @@ def _headers(recipe: Recipe, flags: Sequence[str], read: set[Path]) -> set[Path]
     for path, text in own_texts.items():  # A name in quotes is first looked for beside the file that has it.
         places.update((path.parent, name) for name in _names(_QUOTED_INCLUDE, [text]))
 
+    places.update((Path.cwd(), name) for name in _values(flags, ["-include", "-imacros", "--pre-include"]))
+
     macros = [macro for text in own_texts.values() for macro in _MACRO.findall(text)]
     macros += [os.fsencode(definition) for definition in _values(flags, ["-D"])]
     probed = _names(_PROBE, texts.values()) | _names(_HEADER_NAME, macros)

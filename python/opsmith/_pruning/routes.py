@@ -195,6 +195,8 @@ def _routes(form: Form, given: Given) -> tuple[Route, ...]:
     x, bias = given["x"], given.get("bias")
     if given.get("kernel") is not None or not is_plain(x) or x.layout != torch.strided or x.is_nested:
         return (SPARSE,)
+    if torch._C._are_functorch_transforms_active():  # They would wrap the tensors that costs are asked for.
+        return (SPARSE,)
     tensors = (form.weight if isinstance(form, Live) else None, *given.values())
     training = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in tensors)
     if isinstance(form, Live):

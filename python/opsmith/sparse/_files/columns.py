@@ -81,6 +81,8 @@ def _places_of(wanted: Sequence[str | int], header: Header | None, width: int) -
 
 def _by_order(table: Table, first: int) -> Columns:
     fields = table.sample[0][first : table.width]
+    if len(fields) < 2:
+        raise ValueError("it has one column beside its index, but an edge is two node numbers")
     if len(fields) > 3:
         raise ambiguous(
             f"it has {len(fields):,} columns and no header that names them. A dense matrix, an adjacency "

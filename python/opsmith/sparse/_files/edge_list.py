@@ -14,15 +14,21 @@ from opsmith.sparse._matrix import Matrix, coo
 
 _KONECT = re.compile(r"% ?(sym|asym|bip)\s+\w*(?:weighted|positive|signed|dynamic)\b.*(?:\n% ?(\d+)\b)?")
 _SAYS_UNDIRECTED = re.compile(r"^# ?Undirected graph\b", re.MULTILINE)
+_SNAP_COUNT = re.compile(r"^# ?Nodes: \d+ Edges: (\d+)$", re.MULTILINE)
 _OTHER_FORMAT = re.compile(r"^(?:\*vertices|nodedef>|dl\s+n\s*=)", re.MULTILINE | re.IGNORECASE)
+#: NetworkX writes this above an adjacency list, and nothing above an edge list.
+_ADJACENCY_LIST = re.compile(r"^# GMT \w{3} \w{3} ", re.MULTILINE)
 _EARLIEST_UNIX_TIME = 10**8
 
 
 def read(source: Source, wanted: Sequence[str | int] | None) -> Matrix:
-    table = Table(source.text())
+    text = source.text()
+    table = Table(text.replace(b"::", b"\t") if re.match(rb"\d+::\d+", text) else text)  # as in MovieLens
     above = "\n".join(heading.text for heading in table.headings)
     if _OTHER_FORMAT.search(above):
         raise ValueError("it is in Pajek's, GDF's or UCINET's format: export its edges as CSV")
+    if source.suffix in (".lgl", ".adjlist") or _ADJACENCY_LIST.search(above):
+        raise ValueError("it is an adjacency list: export it with one edge on each line")
     konect = _KONECT.match(above)
     spread_into_columns(table)
     if not numbers.is_number(table.sample[0][0]):
@@ -35,8 +41,9 @@ def read(source: Source, wanted: Sequence[str | int] | None) -> Matrix:
         raise ValueError(f"{table.row(int(valid.argmin()))}, but nodes are whole numbers, counted from 0")
     if chosen.is_by_order and (doubt := _no_edge(table, ends) or (weights and _no_weights(ends, *weights))):
         raise ambiguous(doubt)
-    if konect and konect[2] and len(sources) < int(konect[2]):
-        raise ValueError(f"it is cut off: its header promises {konect[2]} edges, but it has {len(sources)}")
+    snap = _SNAP_COUNT.search(above)
+    if (promised := konect[2] if konect else snap and snap[1]) and len(sources) < int(promised):
+        raise ValueError(f"it is cut off: its header promises {promised} edges, but it has {len(sources)}")
 
     rows, columns = (int(each) + 1 for each in ends.max(1))
     shape = (rows, columns) if konect and konect[1] == "bip" else (max(rows, columns),) * 2
@@ -52,13 +59,15 @@ def _no_edge(table: Table, ends: numpy.ndarray) -> str | None:
     first, *others = table.sample
     if (
         table.delimiter == ","
-        and first == ["0", "1", "2"]
+        and first in (["0", "1"], ["0", "1", "2"])
         and others
         and all("." in row[-1] for row in others)
     ):
         return (
             f"{table.row(0)}, which could be a header that pandas wrote. If so, remove it. If it is an edge"
         )
+    if table.width == 3 and re.match(rb'"\d+"[^"\n]+\n', table.body):
+        return f"{table.row(0)}, whose quoted field could be a row name that R wrote. If it is a node"
     *sizes, count = first[: table.width]
     edges = ends.shape[1] - 1
     if edges and count == str(edges) and all(size.isdigit() for size in sizes):
@@ -72,9 +81,9 @@ def _no_edge(table: Table, ends: numpy.ndarray) -> str | None:
 def _no_weights(ends: numpy.ndarray, third: numpy.ndarray) -> str | None:
     """Why a third column with no name may be something other than weights."""
     count = len(third)
-    if third.min() >= _EARLIEST_UNIX_TIME or (
-        (numpy.diff(third) >= 0).all() and (third == third.round()).all() and len(numpy.unique(third)) > 100
-    ):
+    rises = (numpy.diff(third) >= 0).all() and (third == third.round()).all()
+    distinct = len(numpy.unique(third)) if rises else 0
+    if third.min() >= _EARLIEST_UNIX_TIME or distinct > 100 or (distinct > 2 and third.max() > 1000):
         return "its third column has no name, and could be times or ids rather than weights"
     if not ((third >= 0) & (third == third.round())).all():
         return None
