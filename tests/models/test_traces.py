@@ -167,6 +167,11 @@ def test_a_trace_fills_too(tracer):
     expect_the_same(tracer, lambda x: ops.fill(x + 1, seed=3) * x, (torch.ones(4),), (torch.randn(4),))
 
 
+def test_a_size_is_read_afresh_in_a_submodule():
+    layers = (Module(lambda x: ops.addmm(x, x, x, alpha=1 / x.shape[0])) for _ in range(2))
+    expect_the_same("jit", torch.nn.Sequential(*layers), (torch.randn(2, 2),), (torch.randn(3, 3),))
+
+
 def test_a_graph_of_any_size_by_jit_trace():
     def function(rows, columns, values, x):
         return ops.spmm(sparse.coo(rows, columns, values, (x.shape[0], x.shape[0])).T, x)

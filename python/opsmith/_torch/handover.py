@@ -106,6 +106,8 @@ def _unpack_matrices(entry: Registered, arguments: Arguments) -> bool:
 
 def _adopt_if_traced(entry: Registered, arguments: Arguments, outputs: Arguments) -> bool:
     """Makes tensors of other frameworks' arrays, if a trace would else take the result for a constant."""
+    if not (core.is_traced() or torch._C._are_functorch_transforms_active()):
+        return False
     varying = next((name for name, x in (arguments | outputs).items() if holds_varying(x)), None)
     inputs = entry.signature.tensors(arguments)
     if varying is None or not all(hasattr(x, "__dlpack__") for x in inputs.values()):

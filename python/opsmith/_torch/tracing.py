@@ -80,7 +80,7 @@ def reconnect(overload: Any, slots: Mapping[str, str], arguments: Mapping[str, A
     `slots` has the schema's types, in order. Sizes are such tensors too.
     """
     graph = _jit._get_tracing_state().graph()
-    call = graph.findAllNodes(overload._schema.name, False)[-1]
+    call = graph.findAllNodes(overload._schema.name, True)[-1]  # A submodule's calls are in a block.
 
     def before_call(kind: str, inputs: Sequence[Any], result_type: Any) -> Any:
         return graph.create(kind, inputs).insertBefore(call).output().setType(result_type)
