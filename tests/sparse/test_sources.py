@@ -225,3 +225,13 @@ def test_a_captured_graph_follows_a_parameter_and_outlives_the_matrix():
     graph.replay()
     assert torch.equal(result.T, by_edges(weights))
     assert not any(each.any() for each in litter)
+
+
+def test_csr_notices_that_scipy_has_sorted_the_arrays_that_it_shares():
+    source = scipy.sparse.csr_array(([1.0, 2.0, 3.0], [2, 0, 1], [0, 2, 3]), (2, 3))
+    A, x = ops.sparse.csr(source.indptr, source.indices, source.data, source.shape), numpy.eye(3)
+    source.data *= 2
+    assert ops.spmm(A, x).tolist() == [[4, 0, 2], [0, 6, 0]]
+    source.sum()
+    with pytest.raises(ValueError, match="sorted in place"):
+        ops.spmm(A, x)

@@ -7,7 +7,7 @@ from typing import Any
 from opsmith._frameworks import dtype_name
 from opsmith._native import core
 from opsmith.sparse import _arrays
-from opsmith.sparse._sources import Learnt, SparseSource, csr_arrays, is_learnt
+from opsmith.sparse._sources import Learnt, SparseSource, UnsortedSource, csr_arrays, is_learnt
 from opsmith.sparse._structure import Structure, pattern_of
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -24,13 +24,14 @@ class Matrix:
     __slots__ = ("__weakref__", "_source", "_structure", "_values")
 
     def __init__(
-        self, structure: Structure, values: Any, source: Learnt | SparseSource | None = None
+        self, structure: Structure, values: Any, source: Learnt | SparseSource | UnsortedSource | None = None
     ) -> None:
         """With a `source`, `values` is what that gives at present."""
         _expect_values(values, structure)
         self._structure, self._source, values = structure, source, structure.suited(values)
         # Of values that will be read again, only the framework is needed.
-        self._values = values if source is None else values.new_empty(0).detach()
+        is_torch = _arrays.framework_of(values) == "torch"
+        self._values = values.new_empty(0).detach() if source and is_torch else values
         # Now, since torch.compile can read them but not make them.
         if not structure.torch_indices and _arrays.may_meet_torch(values):
             structure.make_torch_indices()
@@ -134,7 +135,15 @@ def csr(indptr: Any, indices: Any, values: Any, shape: Sequence[int]) -> Matrix:
     The int32 or int64 indices are checked and copied, which waits for a GPU. Given another matrix's `indptr`
     and `indices`, it only compares them, and shares that matrix's pattern. `values` is not copied.
     """
-    return Matrix(csr_structure(indptr, indices, shape), values)
+    structure = csr_structure(indptr, indices, shape)
+    if (
+        _arrays.framework_of(indptr)
+        == _arrays.framework_of(indices)
+        == _arrays.framework_of(values)
+        == "numpy"
+    ):
+        return Matrix(structure, values, UnsortedSource.of(indptr, indices, values, structure.shape))
+    return Matrix(structure, values)
 
 
 def coo(rows: Any, columns: Any, values: Any, shape: Sequence[int]) -> Matrix:
@@ -223,7 +232,8 @@ def _from_scipy(source: Any) -> Matrix:
         source.eliminate_zeros()
     if source.format == "csr":
         used = slice(max(int(source.indptr[-1]), 0))  # SciPy allows room to spare
-        return csr(source.indptr, source.indices[used], _floating(source.data[used].copy()), source.shape)
+        structure = csr_structure(source.indptr, source.indices[used], source.shape)
+        return Matrix(structure, _floating(source.data[used].copy()))
     source = source.tocoo()
     return coo(source.row, source.col, _floating(source.data), source.shape)
 

@@ -1,4 +1,4 @@
-"""The PyTorch tensors that a matrix goes back to at each call, because a copy of them would go stale."""
+"""The arrays that a matrix goes back to at each call, because a copy of them would go stale."""
 
 import sys
 from dataclasses import dataclass, replace
@@ -55,6 +55,43 @@ class SparseSource:
                 "the sparse tensor that this matrix was made from has other entries by now: make a new matrix"
             )
         return values
+
+
+@dataclass(frozen=True)
+class UnsortedSource:
+    """NumPy's CSR arrays with unsorted rows. If they are SciPy's, even reading its matrix may sort them."""
+
+    indices: Any
+    values: Any
+    sorted_forms: tuple[Any, ...]  #: what `indices` would then begin with
+
+    @classmethod
+    def of(cls, indptr: Any, indices: Any, values: Any, shape: tuple[int, int]) -> "UnsortedSource | None":
+        """None if sorting would change nothing."""
+        import scipy.sparse
+
+        pattern = scipy.sparse.csr_array((indices >= 0, indices, indptr), shape, copy=True)
+        if pattern.has_canonical_format:
+            return None
+        in_order = pattern.sorted_indices().indices
+        pattern.sum_duplicates()
+        forms = (form for form in (in_order, pattern.indices) if (indices[: len(form)] != form).any())
+        return cls(indices, values, tuple(forms))
+
+    @property
+    def dtype(self) -> Any:
+        return self.values.dtype
+
+    def read(self) -> Any:
+        torch = sys.modules.get("torch")
+        if not (torch and torch.compiler.is_dynamo_compiling()) and any(
+            (self.indices[: len(form)] == form).all() for form in self.sorted_forms
+        ):
+            raise ValueError(
+                "the arrays that this matrix was made from have been sorted in place, so its values don't "
+                "match its entries: make a new matrix, or use sparse.matrix, which copies SciPy's values"
+            )
+        return self.values
 
 
 @dataclass(frozen=True)
