@@ -33,6 +33,5 @@ def test_gpt2(counting):
 def test_resnet18(counting):
     timm = pytest.importorskip("timm")
     model = downloaded(lambda: timm.create_model("resnet18.a1_in1k", pretrained=True))
-    expect_pytorchs_outputs(
-        model, torch.randn(1, 3, 96, 96), counting, {"opsmith.conv": 20, "opsmith.linear": 1}
-    )
+    calls = {"opsmith._scaled_conv": 9, "opsmith.conv": 11, "opsmith.linear": 1}
+    expect_pytorchs_outputs(model, torch.randn(1, 3, 96, 96), counting, calls)

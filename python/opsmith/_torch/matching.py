@@ -90,10 +90,12 @@ class _Matcher:
             return best
 
         def is_better_here(match: Match) -> bool:
+            if "residual" in match.epilogue or (self._is_convolution and match.by_channel):
+                return False  # some kernels would make a pass of their own for these
             # Inductor carries float32 from step to step. A 16-bit result would be rounded midway, and what
             # follows may cancel all but that error, as `1 - sigmoid(y)` does. Only a ReLU rounds nothing.
             rounds = match.by_channel or match.epilogue.get("activation", "relu") != "relu"
-            return not (is_narrow and rounds) and not match.scales and "residual" not in match.epilogue
+            return not (is_narrow and rounds)
 
         short = next(filter(is_better_here, reversed(self._settled)))
         # A sum of two 16-bit values is often a tie. Unless its terms are rounded first, a scale just under 1,
