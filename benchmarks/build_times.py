@@ -17,8 +17,8 @@ from torch.utils import cpp_extension
 
 import opsmith
 from opsmith._jit import toolchain
-from opsmith._native import PACKAGE_FOLDER
-from opsmith._specs import spec_of
+from opsmith._runtime.native import PACKAGE_FOLDER
+from opsmith._spec.discovery import spec_of
 
 INLINE_DECLARATION = "torch::Tensor add_relu(torch::Tensor x, torch::Tensor y);"
 INLINE_SOURCE = """

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 import opsmith
-from opsmith import _workloads
-from opsmith._bench.operands import Operands, unprepared
-from opsmith._capture import capture
-from opsmith._native import core
+from opsmith._harness import workloads as _workloads
+from opsmith._harness.bench.operands import Operands, unprepared
+from opsmith._harness.capture import capture
+from opsmith._runtime.native import core
 from opsmith.sparse._generate import generate
 
 #: The first is the bar, and the best of its algorithms counts.

@@ -13,7 +13,7 @@ namespace {
 Device current_gpu() {
   int index = 0;
   if (gpu_count() > 1 &&
-      !nb::try_cast(nb::module_::import_("opsmith._frameworks").attr("torch_device_index")(), index))
+      !nb::try_cast(nb::module_::import_("opsmith._runtime.frameworks").attr("torch_device_index")(), index))
     OPSMITH_CUDA(cudaGetDevice(&index));
   return Device::cuda(index);
 }
@@ -53,7 +53,7 @@ Dims to_dims(nb::handle object, const char* what) {
 
 DType to_dtype(nb::handle object, const char* what) {
   static const nb::handle dtype_name =
-      nb::object(nb::module_::import_("opsmith._frameworks").attr("dtype_name")).release();
+      nb::object(nb::module_::import_("opsmith._runtime.frameworks").attr("dtype_name")).release();
   try {
     return dtype_named(nb::str(dtype_name(object)).c_str());
   } catch (const WrongType& error) {

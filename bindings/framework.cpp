@@ -27,7 +27,7 @@ void expect_storage(nb::handle tensor, const DLTensor& view) {
 }  // namespace
 
 Framework::Framework(nb::handle type) : type_(nb::borrow(type)), is_own_(type.is(nb::type<Tensor>())) {
-  const nb::object adapter = nb::module_::import_("opsmith._frameworks").attr("adapter_for")(type);
+  const nb::object adapter = nb::module_::import_("opsmith._runtime.frameworks").attr("adapter_for")(type);
   writable_ = is_true(adapter.attr("writable"));
   has_graph_pools_ = is_true(adapter.attr("has_graph_pools"));
   resolve_ = adapter.attr("resolve");
@@ -191,7 +191,7 @@ std::vector<Stream> current_streams(Device device) {
   std::vector<Stream> streams;
   if (!device.is_cuda()) return streams;
   static const nb::handle ask =
-      nb::object(nb::module_::import_("opsmith._frameworks").attr("current_streams")).release();
+      nb::object(nb::module_::import_("opsmith._runtime.frameworks").attr("current_streams")).release();
   for (const nb::handle stream : ask(device.index))
     streams.push_back(reinterpret_cast<Stream>(nb::cast<intptr_t>(stream)));
   return streams;

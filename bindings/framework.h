@@ -10,7 +10,7 @@ namespace opsmith::python {
 /// Whether a view must refuse a tensor whose gradient would be lost, or the caller has seen to that.
 enum class Gradients : uint8_t { refuse, ruled_out };
 
-/// The C++ side of one of the adapters in opsmith/_frameworks.py, which says what each member does.
+/// The C++ side of one of the adapters in opsmith/_runtime/frameworks.py, which says what each member does.
 class Framework {
  public:
   /// Throws WrongType, naming the argument, if the object is not an array.

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
 
-from opsmith._inspect import binaries
-from opsmith._native import PACKAGE_FOLDER, core
+from opsmith._runtime.native import PACKAGE_FOLDER, core
+from opsmith._tools.inspect import binaries
 
 ROOT = Path(__file__).resolve().parents[1]
 WORKLOADS = ROOT / "benchmarks/workloads.toml"

@@ -3,8 +3,8 @@
 from pathlib import Path
 from xml.sax.saxutils import escape
 
-from opsmith._bench import records
-from opsmith._bench.results import Score
+from opsmith._harness.bench import records
+from opsmith._harness.bench.results import Score
 
 ROOT = Path(__file__).parents[1]
 CHART = ROOT / "docs/speed.svg"

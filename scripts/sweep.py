@@ -17,8 +17,8 @@ import digests
 import sweep_tasks
 from verified import Verified
 
-from opsmith._frameworks import dtype_name
-from opsmith._native import core
+from opsmith._runtime.frameworks import dtype_name
+from opsmith._runtime.native import core
 
 STAGES = ("check", "memcheck", "racecheck", "bench")
 SEEDS = 3
@@ -69,7 +69,7 @@ class Sweep:
 
     def check(self, stage: str, due: list[Subject]) -> int:
         """Kernels that share an operator share its inputs and references. It gives how many failed."""
-        from opsmith._specs import spec_of
+        from opsmith._spec.discovery import spec_of
 
         options, by_operator = self._options, defaultdict[str, dict[str, Subject]](dict)
         for subject in due:

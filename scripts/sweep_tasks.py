@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from opsmith._check.request import Ledger, Request
-from opsmith._check.result import Result
-from opsmith._operators import kernels
+from opsmith._harness.check.request import Ledger, Request
+from opsmith._harness.check.result import Result
+from opsmith._runtime.operators import kernels
 
 _CASE_SECONDS = 30
 #: Forks share one import of PyTorch. The server never touches the GPU, so each can start it afresh.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["opsmith._check.runner"])
+_FORKS.set_forkserver_preload(["opsmith._harness.check.runner"])
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ def _work(task: Task, reply: Connection) -> None:
 
 
 def _results(task: Task) -> Iterator[Result]:
-    from opsmith._check import runner
-    from opsmith._check.isolate import under_sanitizer
+    from opsmith._harness.check import runner
+    from opsmith._harness.check.isolate import under_sanitizer
 
     others = frozenset((task.operator, name) for name in kernels(task.operator) if name not in task.kernels)
     for seed in range(task.seeds):

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from opsmith._files import write_bytes
+from opsmith._runtime.files import write_bytes
 
 
 class Verified:

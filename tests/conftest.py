@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import opsmith
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 # JAX would otherwise take three quarters of the GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

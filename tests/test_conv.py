@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import opsmith as ops
-from opsmith._operators import operator_of
+from opsmith._runtime.operators import operator_of
 from opsmith.spec import Case, tensor
 from opsmith.testing import assert_correct
 

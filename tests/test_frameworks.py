@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import opsmith as ops
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 SLOW = 200_000_000  # clocks of torch.cuda._sleep: long enough that unordered work would run first
 
@@ -219,10 +219,10 @@ assert (result == 200).all()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("imports", ["opsmith; opsmith._machine.libraries(); import torch", "torch"])
+@pytest.mark.parametrize("imports", ["opsmith; opsmith._runtime.machine.libraries(); import torch", "torch"])
 def test_cudnn_is_pytorchs_copy_in_either_import_order(imports):
     script = f"""
-import opsmith._machine, {imports}
+import opsmith._runtime.machine, {imports}
 x = torch.ones(1, 8, 8, 8, device="cuda", dtype=torch.half)
 assert (torch.conv2d(x, x) == 512).all()
 assert (opsmith.matmul(x, x, kernel="cudnn_frontend") == 8).all()

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import opsmith
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 
 def built_in():

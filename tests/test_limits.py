@@ -17,7 +17,7 @@ import torch
 import opsmith
 import opsmith.spec
 from opsmith._cli import app
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 MIB = 2**20
 PAGE = Path(__file__).parents[1] / "docs/limits.md"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import opsmith
-from opsmith._operators import operator_of
+from opsmith._runtime.operators import operator_of
 
 gpu = pytest.mark.gpu
 floats = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)

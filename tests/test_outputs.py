@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from opsmith._bench import records, session
 from opsmith._cli import app
-from opsmith._outputs import Output
+from opsmith._harness.bench import records, session
+from opsmith._runtime.outputs import Output
 
 ENTRY = '[[groups.g]]\noperator = "matmul"\ntensors = {{ a = [{}, 4], b = [4, 4] }}\n'
 OPERATOR = '#include <opsmith/operator.h>\nconst opsmith::Operator op("shipped_twice", {}, nullptr);\n'

@@ -11,9 +11,9 @@ import torch
 from hypothesis import strategies as st
 
 from opsmith._epilogue import ACTIVATIONS
-from opsmith._native import core
 from opsmith._patterns import drawn, listed
-from opsmith._specs import spec_of
+from opsmith._runtime.native import core
+from opsmith._spec.discovery import spec_of
 from opsmith.spec import Case, sparse, tensor
 from opsmith.testing import assert_correct
 

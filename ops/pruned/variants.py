@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsmith import _files
-from opsmith._paths import cache_folder
 from opsmith._patterns import rows_of
+from opsmith._runtime import files
+from opsmith._runtime.paths import cache_folder
 from opsmith.sparse import Matrix
 from opsmith.spec import Variant
 
@@ -31,7 +31,7 @@ def fixed_pattern(W: Matrix, device: str) -> Variant:
     text = "\n".join([TEMPLATE.read_text(encoding="utf-8"), *_sum_band(W, bands), ""])
     name = hashlib.sha256(text.encode()).hexdigest()[:32] + (".cu" if device == "cuda" else ".cpp")
     if not (source := cache_folder() / "generated" / name).exists():
-        _files.write_text(source, text)
+        files.write_text(source, text)
     defines = {"FINGERPRINT": f"{fingerprint}ull", "BANDS": bands}
     return Variant(f"{device}.fixed_{fingerprint:016x}", source, defines)
 

@@ -4,20 +4,20 @@ import importlib as _importlib
 import typing as _typing
 
 from opsmith import sparse
-from opsmith._bench import bench
-from opsmith._check import check
 from opsmith._conv import conv, conv_grad_input, conv_grad_weight
-from opsmith._explain import explain
-from opsmith._inspect import inspect
+from opsmith._harness.bench import bench
+from opsmith._harness.check import check
 from opsmith._jit.compiler import BuildError
 from opsmith._jit.load import load
 from opsmith._matmul import addmm, gated_linear, linear, matmul, scaled_matmul
 from opsmith._models import partition_report, use
 from opsmith._models import watch_for_torch as _watch_for_torch
-from opsmith._modes import deterministic, recording, tuning
-from opsmith._native import core as _engine
-from opsmith._operators import kernels
-from opsmith._random import fill, generate
+from opsmith._runtime.explain import explain
+from opsmith._runtime.modes import deterministic, recording, tuning
+from opsmith._runtime.native import core as _engine
+from opsmith._runtime.operators import kernels
+from opsmith._runtime.random import fill, generate
+from opsmith._tools.inspect import inspect
 from opsmith.sparse._products import sddmm, spmm
 
 __version__ = "0.1.0"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from opsmith._matmul import Activation, Array, Precision
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 PerAxis = int | Sequence[int]
 Padding = PerAxis | Literal["same", "valid"]

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, TypeVar
 
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 Array = TypeVar("Array")
 Precision = Literal["highest", "tf32", "fp16"]

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from opsmith._imports import when_imported
-from opsmith._native import core
-from opsmith._operators import operator_of
-from opsmith._reports import PartitionReport, Usage
+from opsmith._runtime.imports import when_imported
+from opsmith._runtime.native import core
+from opsmith._runtime.operators import operator_of
+from opsmith._runtime.usage import PartitionReport, Usage
 
 _WARNING_LINES = 6
 _functions: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()

@@ -20,9 +20,9 @@ from typing import Any
 
 import torch
 
-from opsmith import _operand
-from opsmith._frameworks import dtype_name
-from opsmith._operand import Operand
+from opsmith._runtime.frameworks import dtype_name
+from opsmith._spec import operand as _operand
+from opsmith._spec.operand import Operand
 from opsmith.sparse._described import Described, as_shape_text, described
 
 __all__ = ["Built", "Case", "ErrorScale", "Operand", "SameAs", "Spec", "Variant", "sparse", "tensor"]
@@ -223,7 +223,7 @@ class Spec:
     @staticmethod
     def like(operator: object, **changes: Any) -> "Spec":
         """Another operator's spec with some fields changed, such as `dtypes` and `accepts` to claim less."""
-        from opsmith._specs import spec_of
+        from opsmith._spec.discovery import spec_of
 
         changes.setdefault("extended", None)  # those kernels are the other operator's
         changes.setdefault("backward", None)

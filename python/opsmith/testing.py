@@ -9,10 +9,10 @@ def test_my_op(target, kernel, device):
 
 from typing import TYPE_CHECKING, Any
 
-from opsmith._check import check
-from opsmith._check.result import Result
-from opsmith._native import core
-from opsmith._targets import kernels_of
+from opsmith._harness.check import check
+from opsmith._harness.check.result import Result
+from opsmith._harness.targets import kernels_of
+from opsmith._runtime.native import core
 
 if TYPE_CHECKING:
     import pytest

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from opsmith._bench.results import Race, Record, Timing
+from opsmith._harness.bench.results import Race, Record, Timing
 
 SPEC = """
 from opsmith.spec import Case, Spec, tensor

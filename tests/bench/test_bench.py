@@ -6,10 +6,10 @@ import torch
 from typer.testing import CliRunner
 
 import opsmith
-from opsmith._bench import roofs
-from opsmith._bench.operands import Operands, duplicate
-from opsmith._bench.timers import Refusal
 from opsmith._cli import app
+from opsmith._harness.bench import roofs
+from opsmith._harness.bench.operands import Operands, duplicate
+from opsmith._harness.bench.timers import Refusal
 
 WORKLOADS = """version = 1
 [groups]
@@ -93,10 +93,10 @@ def test_the_callers_tensors_are_left_alone(device):
 
 
 def test_untuned_dispatch_ignores_the_store():
-    from opsmith._modes import _mode
+    from opsmith._runtime.modes import _mode
 
     a = torch.randn(17, 17)
-    opsmith._native.core.race(opsmith._native.core.find_operator("matmul"), a, a)
+    opsmith._core.race(opsmith._core.find_operator("matmul"), a, a)
     assert opsmith.explain("matmul", a, a).plan.why == "the stored winner"
     with _mode("untuned", True):
         assert opsmith.explain("matmul", a, a).plan.why != "the stored winner"

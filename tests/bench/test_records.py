@@ -1,10 +1,10 @@
 import pytest
 from typer.testing import CliRunner
 
-from opsmith._bench import records
-from opsmith._bench.compare import compare
-from opsmith._bench.launches import short_name
 from opsmith._cli import app
+from opsmith._harness.bench import records
+from opsmith._harness.bench.compare import compare
+from opsmith._harness.bench.launches import short_name
 
 
 def test_a_group_gets_its_geometric_mean_and_worst_case(made_up_record):

@@ -5,9 +5,9 @@ import sys
 import zlib
 from html.parser import HTMLParser
 
-from opsmith._check.result import Failure, Result, Summary
-from opsmith._inspect.results import Finding, Inspection, Instruction, KernelReport, SourceLine
-from opsmith._report import Report, charts, page
+from opsmith._harness.check.result import Failure, Result, Summary
+from opsmith._tools.inspect.results import Finding, Inspection, Instruction, KernelReport, SourceLine
+from opsmith._tools.report import Report, charts, page
 
 
 class Page(HTMLParser):

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from opsmith import _workloads
-from opsmith._native import core
+from opsmith._harness import workloads as _workloads
+from opsmith._runtime.native import core
 
 PROJECT = Path(__file__).parents[2] / "benchmarks" / "workloads.toml"
 BY_HAND = """version = 1

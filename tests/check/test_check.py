@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import opsmith
-from opsmith._check.locate import locate
+from opsmith._harness.check.locate import locate
 from opsmith.spec import Built, Case, Spec, tensor
 from opsmith.testing import assert_correct, each_kernel
 

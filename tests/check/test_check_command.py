@@ -6,9 +6,9 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from opsmith._check import isolate, sanitize
-from opsmith._check.request import Request
 from opsmith._cli import app
+from opsmith._harness.check import isolate, sanitize
+from opsmith._harness.check.request import Request
 
 
 def opsmith(*arguments):

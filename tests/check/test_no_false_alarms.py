@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from opsmith._check.arithmetic import summation
-from opsmith._native import core
-from opsmith._specs import spec_of
+from opsmith._harness.check.arithmetic import summation
+from opsmith._runtime.native import core
+from opsmith._spec.discovery import spec_of
 from opsmith.spec import Case, Spec, tensor
 from opsmith.testing import assert_correct
 

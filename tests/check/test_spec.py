@@ -3,10 +3,10 @@ import codecs
 import pytest
 import torch
 
-from opsmith._cases import chosen_cases
-from opsmith._native import core
-from opsmith._shapes import parse_case
-from opsmith._specs import run_file, spec_of
+from opsmith._harness.cases import chosen_cases
+from opsmith._runtime.native import core
+from opsmith._spec.discovery import run_file, spec_of
+from opsmith._spec.parsing import parse_case
 from opsmith.spec import Built, Case, SameAs, Spec, tensor
 
 

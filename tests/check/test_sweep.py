@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 ROOT = Path(__file__).parents[2]
 

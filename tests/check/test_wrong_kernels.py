@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opsmith
-from opsmith._specs import run_file
+from opsmith._spec.discovery import run_file
 
 gpu = pytest.mark.gpu
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 # Each process is forked from one that has done the slow imports, and has never touched a GPU.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["torch", "scipy.sparse", "opsmith._cli", "opsmith._bench.session"])
+_PROCESSES.set_forkserver_preload(["torch", "scipy.sparse", "opsmith._cli", "opsmith._harness.bench.session"])
 _variables = {"__name__": "example"}
 
 

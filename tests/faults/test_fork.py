@@ -83,7 +83,7 @@ def test_its_exit_doesnt_spoil_its_parents_build(tmp_path):
 
 def test_it_can_build_what_its_dead_parent_had_locked(tmp_path):
     program = """
-        theirs, ours = (opsmith._native.core.BuildCache("builds", "name", "recipe") for _ in range(2))
+        theirs, ours = (opsmith._core.BuildCache("builds", "name", "recipe") for _ in range(2))
         assert theirs.try_lock()
         if os.fork():
             os._exit(0)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from opsmith._machine import find_tool
+from opsmith._runtime.machine import find_tool
 
 KERNELS = Path(__file__).parent / "kernels"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import opsmith
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 LOCAL_MEMORY = {"dead-local-store", "local-array", "register-spill"}
 NEVER = {"serialized-wgmma", "ignored-setmaxnreg"}

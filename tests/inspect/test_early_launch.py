@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from opsmith._inspect import binaries, targets
+from opsmith._tools.inspect import binaries, targets
 
 WAIT = "ACQBULK"
 LOADS, STORES = {"LD", "LDG", "LDGSTS"}, {"ST", "STG", "ATOM", "ATOMG", "RED", "REDG"}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import opsmith
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 PORTABLE = [
     ("local_memory", "dead_store", "dead-local-store"),

@@ -4,12 +4,12 @@ import sys
 
 import pytest
 
-from opsmith import _profile
 from opsmith._cli.profiled_call import Call
-from opsmith._machine import find_tool
-from opsmith._native import core
+from opsmith._runtime.machine import find_tool
+from opsmith._runtime.native import core
+from opsmith._tools import profile
 
-METRICS = _profile.METRICS | _profile.STALLS
+METRICS = profile.METRICS | profile.STALLS
 COLUMNS = [
     "ID",
     "Process Name",
@@ -109,9 +109,9 @@ def test_it_says_why_it_cannot(cli, mock_ncu, script, output, status, reason):
 
 
 def test_without_nsight_compute(monkeypatch):
-    monkeypatch.setattr(_profile, "find_tool", lambda name: None)
+    monkeypatch.setattr(profile, "find_tool", lambda name: None)
     with pytest.raises(OSError, match="Install Nsight Compute"):
-        _profile.profile_command(["true"], function=None, from_start=True)
+        profile.profile_command(["true"], function=None, from_start=True)
 
 
 @pytest.mark.skipif(bool(core.gpus()), reason="there is a GPU")
@@ -144,7 +144,7 @@ def test_nsight_compute_itself(cli):
     done = cli("profile", "matmul", "--shape", "4096x4096,4096x4096", "--dtype", "bfloat16", "--json")
     assert done.returncode == 0, done.stderr
     launch = json.loads(done.stdout)["launches"][0]
-    assert launch["figures"].keys() == _profile.METRICS.keys()
-    assert launch["stalls"].keys() == _profile.STALLS.keys()
+    assert launch["figures"].keys() == profile.METRICS.keys()
+    assert launch["stalls"].keys() == profile.STALLS.keys()
     assert launch["figures"]["tensor_core_percent"] > 20
     assert 2 * 4096**3 / launch["figures"]["nanoseconds"] < 3e6  # GFLOP/s

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import opsmith
-from opsmith._inspect import binaries
+from opsmith._tools.inspect import binaries
 
 KERNELS = Path(__file__).parent / "kernels"
 LISTING = "scale\nMOV R1, c[0x0][0x28]\nIADD3 R1, R1, -0x10, RZ\nSTL [R1], R4 // größe\nEXIT\n"

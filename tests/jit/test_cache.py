@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import opsmith
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 
 def test_unchanged_content_is_built_once(source, compiler):

@@ -11,9 +11,9 @@ import torch
 
 import opsmith
 from opsmith._cli.new import Template
-from opsmith._native import core
-from opsmith._specs import call_with, spec_of
-from opsmith._targets import resolve
+from opsmith._harness.targets import resolve
+from opsmith._runtime.native import core
+from opsmith._spec.discovery import call_with, spec_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 OPERATORS = sorted(spec.parent.name for spec in EXAMPLES.glob("*/spec.py"))

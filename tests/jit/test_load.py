@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 
 import opsmith
 from opsmith._cli import app
+from opsmith._harness.targets import resolve
 from opsmith._jit import progress, toolchain
-from opsmith._native import core
-from opsmith._targets import resolve
+from opsmith._runtime.native import core
 
 AWKWARD = "a b'c\"d$e,é#`f`;\\g%:"
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import opsmith
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 # An outer product of 3 by 5, and nothing else, so that other tests' matmul is undisturbed.
 OUTER = """\

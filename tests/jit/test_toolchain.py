@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from opsmith import _machine
 from opsmith._jit import toolchain
-from opsmith._native import nvidia_folders
+from opsmith._runtime import machine
+from opsmith._runtime.native import nvidia_folders
 
 
 @pytest.fixture
@@ -22,8 +22,8 @@ def machine_with(tmp_path, monkeypatch):
 
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PATH", str(tmp_path / "path/bin"))
-    monkeypatch.setattr(_machine, "_USUAL_TOOLKIT", tmp_path / "usual")
-    monkeypatch.setattr(_machine, "nvidia_folders", lambda part: [tmp_path / "packages" / part])
+    monkeypatch.setattr(machine, "_USUAL_TOOLKIT", tmp_path / "usual")
+    monkeypatch.setattr(machine, "nvidia_folders", lambda part: [tmp_path / "packages" / part])
     return make
 
 

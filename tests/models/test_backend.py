@@ -14,7 +14,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 
 import opsmith as ops
-from opsmith._reports import PartitionReport
+from opsmith._runtime.usage import PartitionReport
 from opsmith._torch.forms import forms_of
 from opsmith._torch.library import registered
 from opsmith._torch.partition import Declined, Partitioner, partition

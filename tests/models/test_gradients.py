@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opsmith as ops
-from opsmith._specs import call_with, spec_of
+from opsmith._spec.discovery import call_with, spec_of
 from opsmith._torch.library import registered
 
 ACTIVATIONS = ["relu", "gelu", "gelu_tanh", "silu", "sigmoid"]

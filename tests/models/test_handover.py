@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 import opsmith as ops
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 
 def test_a_call_with_no_gradient_runs_no_python_of_the_dispatchers():

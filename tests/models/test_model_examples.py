@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "models"
 pytestmark = [pytest.mark.gpu] if core.gpus() else []  # they take a GPU if there is one

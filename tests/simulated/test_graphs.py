@@ -15,7 +15,7 @@ import torch
 
 import opsmith as ops
 from opsmith._jit import toolchain
-from opsmith._native import PACKAGE_FOLDER
+from opsmith._runtime.native import PACKAGE_FOLDER
 
 HALF = torch.bfloat16
 PER_THREAD_STREAM = 2

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opsmith as ops
-from opsmith._bench import roofs, timers
+from opsmith._harness.bench import roofs, timers
 
 CURRENT_AND_ASKED = [(0, "cuda:1"), (1, "cuda")]
 

@@ -147,12 +147,12 @@ def test_values_are_read_at_each_call_and_indices_only_once(device):
     values, x = torch.ones(2, device=device), torch.tensor([[1.0], [10]], device=device)
     A = ops.sparse.csr(indptr, indices, values, (2, 2))
     assert ops.spmm(A, x).tolist() == [[10], [1]]
-    plans = ops._native.core.cached_plans()
+    plans = ops._core.cached_plans()
     values *= 3
     indices += 1000
     assert ops.spmm(A, x).tolist() == [[30], [3]]
     assert ops.spmm(A.with_values(-values), x).tolist() == [[-30], [-3]]
-    assert ops._native.core.cached_plans() == plans
+    assert ops._core.cached_plans() == plans
 
 
 def test_a_matrix_rebuilt_from_its_own_arrays_shares_the_pattern(device):

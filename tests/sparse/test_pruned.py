@@ -16,9 +16,9 @@ from torch.nn import functional
 
 import opsmith as ops
 from opsmith._jit.load import binary_of
-from opsmith._native import PACKAGE_FOLDER, core
 from opsmith._pruning import routes
-from opsmith._specs import run_file
+from opsmith._runtime.native import PACKAGE_FOLDER, core
+from opsmith._spec.discovery import run_file
 from opsmith.sparse import Attribute, _masks
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* (beta|implicitly disabled)")

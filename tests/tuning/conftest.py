@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import opsmith
-from opsmith._native import core
-from opsmith._paths import cache_folder
+from opsmith._runtime.native import core
+from opsmith._runtime.paths import cache_folder
 
 
 @pytest.fixture(scope="session")

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from opsmith._jit.load import binary_of
-from opsmith._native import PACKAGE_FOLDER, core
-from opsmith._specs import run_file
+from opsmith._runtime.native import PACKAGE_FOLDER, core
+from opsmith._spec.discovery import run_file
 from opsmith.spec import Spec, Variant
 
 NAPPER = Path(__file__).with_name("napper")

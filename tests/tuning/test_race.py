@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import opsmith
-from opsmith._native import core
-from opsmith._operators import operator_of
+from opsmith._runtime.native import core
+from opsmith._runtime.operators import operator_of
 
 STORED = "the stored winner"
 

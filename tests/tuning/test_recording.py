@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import opsmith
-from opsmith import _workloads
-from opsmith._tune import jobs
+from opsmith._harness import workloads
+from opsmith._tools.tune import jobs
 
 STORED = "the stored winner"
 
 
 def recorded(path):
-    return _workloads.read(path).get("recorded", [])
+    return workloads.read(path).get("recorded", [])
 
 
 def awkward_calls(device):

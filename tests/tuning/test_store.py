@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import opsmith
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 STORED = "the stored winner"
 NEWCOMER = Path(__file__).with_name("newcomer.cpp")

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from opsmith._machine import find_tool
+from opsmith._runtime.machine import find_tool
 
 TWO_CALLS = "for _ in range(2): opsmith.matmul(square(4), square(4))"
 PROBLEM = "matmul(a=float32[4,4], b=float32[4,4], precision=highest, out=float32[4,4], device=cpu)"

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from opsmith._cli import bench, build, check, doctor, explain, inspect, new, profile, report, tune
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 app = typer.Typer(
     help="Develop GPU operators: check them, time them and read their machine code.",

@@ -5,10 +5,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opsmith._bench import records, tables
-from opsmith._bench.compare import compare as compare_records
-from opsmith._bench.recorder import Recorder
-from opsmith._bench.results import Race
 from opsmith._cli.options import (
     CompileOption,
     DeviceOption,
@@ -24,9 +20,13 @@ from opsmith._cli.options import (
     print_json,
     with_matrices,
 )
+from opsmith._harness.bench import records, tables
+from opsmith._harness.bench.compare import compare as compare_records
+from opsmith._harness.bench.recorder import Recorder
+from opsmith._harness.bench.results import Race
 
 if TYPE_CHECKING:
-    from opsmith._bench.session import Session
+    from opsmith._harness.bench.session import Session
 
 
 def bench(
@@ -72,7 +72,7 @@ def bench(
     if target and target.endswith(".json"):
         results = records.read(Path(target))
     else:
-        from opsmith._bench.session import Request, Session
+        from opsmith._harness.bench.session import Request, Session
 
         request = Request(
             target,

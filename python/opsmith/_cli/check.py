@@ -5,9 +5,6 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from opsmith._check.isolate import Interrupted, check_isolated
-from opsmith._check.render import print_result
-from opsmith._check.request import Request, Started
 from opsmith._cli.options import (
     DeviceOption,
     DtypeOption,
@@ -21,7 +18,10 @@ from opsmith._cli.options import (
     print_json,
     with_matrices,
 )
-from opsmith._machine import device_of
+from opsmith._harness.check.isolate import Interrupted, check_isolated
+from opsmith._harness.check.render import print_result
+from opsmith._harness.check.request import Request, Started
+from opsmith._runtime.machine import device_of
 
 
 def check(

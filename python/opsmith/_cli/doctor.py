@@ -3,9 +3,9 @@ from typing import Annotated
 import typer
 from rich.table import Column, Table
 
-from opsmith import _machine
 from opsmith._cli.options import JsonOption, console, print_json
-from opsmith._native import PACKAGE_FOLDER
+from opsmith._runtime import machine
+from opsmith._runtime.native import PACKAGE_FOLDER
 
 
 def doctor(
@@ -18,7 +18,7 @@ def doctor(
     if prefix:
         print(PACKAGE_FOLDER)
         return
-    components = [*_machine.gpus(), *_machine.libraries(), *_machine.tools()]
+    components = [*machine.gpus(), *machine.libraries(), *machine.tools()]
     if json:
         print_json(components)
         return

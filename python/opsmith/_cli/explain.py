@@ -1,7 +1,5 @@
 import typer
 
-from opsmith import _explain, _targets
-from opsmith._cases import chosen_cases
 from opsmith._cli.options import (
     DeviceOption,
     DtypeOption,
@@ -14,7 +12,10 @@ from opsmith._cli.options import (
     print_json,
     with_matrices,
 )
-from opsmith._machine import device_of
+from opsmith._harness import targets
+from opsmith._harness.cases import chosen_cases
+from opsmith._runtime import explain as _explain
+from opsmith._runtime.machine import device_of
 
 
 def explain(
@@ -29,7 +30,7 @@ def explain(
     """Say what a call would run and why, and why each other kernel declines."""
     device = device_of(device)
     explanations = []
-    for operator in _targets.resolve(target):
+    for operator in targets.resolve(target):
         # As `check` and `bench` do, and unlike a call that follows PyTorch's settings.
         precision = {p["name"]: "highest" for p in operator.parameters if p["kind"] == "precision"}
         for case in chosen_cases(operator, with_matrices(shape, matrix), dtype, device):

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from opsmith import _inspect
 from opsmith._cli.options import JsonOption, console, print_json
-from opsmith._inspect.diff import compare
-from opsmith._inspect.render import render_changes, render_inspection
-from opsmith._inspect.results import FORMAT_VERSION, Finding, Inspection
-from opsmith._inspect.targets import read_listing
-from opsmith._native import core
+from opsmith._runtime.native import core
+from opsmith._tools import inspect as _inspect
+from opsmith._tools.inspect.diff import compare
+from opsmith._tools.inspect.render import render_changes, render_inspection
+from opsmith._tools.inspect.results import FORMAT_VERSION, Finding, Inspection
+from opsmith._tools.inspect.targets import read_listing
 
 _TARGET_HELP = (
     "An operator, a kernel, a .cu file, a cubin, a library or a SASS listing; - for standard input."

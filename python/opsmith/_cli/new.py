@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from opsmith._jit.recipe import SOURCE_SUFFIXES
-from opsmith._native import core
+from opsmith._runtime.native import core
 
-_TEMPLATES = Path(__file__).parents[1] / "_templates"
+_TEMPLATES = Path(__file__).parents[1] / "_tools/templates"
 _PLACEHOLDER = "my_op"
 
 

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from opsmith._outputs import Output
+from opsmith._runtime.outputs import Output
 from opsmith.sparse._described import as_shape_text
 
 Target = Annotated[str, typer.Argument(help="An operator's name, or the path of one.", show_default=False)]

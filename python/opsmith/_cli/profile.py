@@ -9,11 +9,11 @@ import typer
 
 from opsmith._cli.options import JsonOption, SeedOption, console, print_json
 from opsmith._cli.profiled_call import Call
-from opsmith._inspect.render import Rows
+from opsmith._harness.targets import resolve
 from opsmith._jit.recipe import is_loadable
-from opsmith._native import core
-from opsmith._profile import FORMAT_VERSION, CannotProfile, Launch, profile_command
-from opsmith._targets import resolve
+from opsmith._runtime.native import core
+from opsmith._tools.inspect.render import Rows
+from opsmith._tools.profile import FORMAT_VERSION, CannotProfile, Launch, profile_command
 
 # A row is shown if the GPU reported all of its figures.
 _ROWS = {

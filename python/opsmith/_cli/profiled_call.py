@@ -5,9 +5,9 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
-from opsmith._cases import chosen_cases
-from opsmith._native import core
-from opsmith._targets import resolve
+from opsmith._harness.cases import chosen_cases
+from opsmith._harness.targets import resolve
+from opsmith._runtime.native import core
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,6 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from opsmith import _inspect, _workloads
-from opsmith._bench import records, tables
-from opsmith._check.isolate import check_isolated
-from opsmith._check.render import print_result
-from opsmith._check.request import Request as CheckRequest
 from opsmith._cli.bench import run_with_progress
 from opsmith._cli.options import (
     CompileOption,
@@ -27,8 +22,14 @@ from opsmith._cli.options import (
     leave_stdout_to,
     print_json,
 )
-from opsmith._machine import device_of
-from opsmith._report import FORMAT_VERSION, Report, code_rows, faults_in
+from opsmith._harness import workloads as _workloads
+from opsmith._harness.bench import records, tables
+from opsmith._harness.check.isolate import check_isolated
+from opsmith._harness.check.render import print_result
+from opsmith._harness.check.request import Request as CheckRequest
+from opsmith._runtime.machine import device_of
+from opsmith._tools import inspect
+from opsmith._tools.report import FORMAT_VERSION, Report, code_rows, faults_in
 
 _HANG_SECONDS = 30
 #: The check runs in a process of its own, but timing runs in this one, which these would end.
@@ -56,7 +57,7 @@ def report(
 ) -> None:
     """Check an operator, time it against its peers, and read its machine code."""
     if html:
-        from opsmith._report import page
+        from opsmith._tools.report import page
 
         leave_stdout_to(output := page.output(html), context)
     device, speed = device_of(device), records.read(from_record) if from_record else None
@@ -67,7 +68,7 @@ def report(
         found = Report(target, check_isolated(request, _HANG_SECONDS, lambda _: None), speed)
         status.update("Reading the machine code")
         try:
-            found.code = _inspect.inspect(target, kernel=kernel and kernel.partition(":")[0])
+            found.code = inspect.inspect(target, kernel=kernel and kernel.partition(":")[0])
         except FileNotFoundError as missing_tool:
             found.omitted["code"] = f"The machine code wasn't read: {missing_tool}"
     if not json:
@@ -77,7 +78,7 @@ def report(
     if not speed and danger:
         found.omitted["speed"] = f"Nothing was timed, since {danger.kernel} failed the check: {danger.kind}."
     elif not speed:
-        from opsmith._bench.session import Request, Session
+        from opsmith._harness.bench.session import Request, Session
 
         session = Session(
             Request(

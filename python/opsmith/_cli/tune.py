@@ -7,8 +7,6 @@ from typing import Annotated
 
 import typer
 
-from opsmith import _targets, _workloads
-from opsmith._cases import chosen_cases
 from opsmith._cli.options import (
     DeviceOption,
     DtypeOption,
@@ -22,13 +20,16 @@ from opsmith._cli.options import (
     print_json,
     with_matrices,
 )
+from opsmith._harness import targets
+from opsmith._harness import workloads as _workloads
+from opsmith._harness.cases import chosen_cases
 from opsmith._jit.recipe import is_loadable
-from opsmith._native import core
-from opsmith._paths import cache_folder
-from opsmith._tune import exports, jobs
-from opsmith._tune.extended import Entrants, enter
-from opsmith._tune.jobs import Job, Result
-from opsmith._tune.team import Team, assemble
+from opsmith._runtime.native import core
+from opsmith._runtime.paths import cache_folder
+from opsmith._tools.tune import exports, jobs
+from opsmith._tools.tune.extended import Entrants, enter
+from opsmith._tools.tune.jobs import Job, Result
+from opsmith._tools.tune.team import Team, assemble
 
 
 def tune(
@@ -129,7 +130,7 @@ def _jobs(
         raise ValueError("--group chooses among the groups of a workload file, but none was given")
     if shapes and (file or not target):
         raise ValueError("--shape needs an operator as the target, and no workload file")
-    operators = _targets.resolve(target) if target else []
+    operators = targets.resolve(target) if target else []
     if not file:
         return [
             jobs.job_for_case(op, case)

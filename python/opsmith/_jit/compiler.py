@@ -16,7 +16,7 @@ from pathlib import Path
 from opsmith._jit.dependencies import dependencies
 from opsmith._jit.progress import Progress
 from opsmith._jit.recipe import Recipe, Unit
-from opsmith._native import PACKAGE_FOLDER
+from opsmith._runtime.native import PACKAGE_FOLDER
 
 # With all else local, two versions of a library share no static, not even an inline function's.
 _EXPORTS = "{ global: opsmith_library_v*; local: *; };\n"

@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from opsmith._files import decode, read_bytes
 from opsmith._jit import toolchain
 from opsmith._jit.recipe import Recipe
-from opsmith._native import PACKAGE_FOLDER
+from opsmith._runtime.files import decode, read_bytes
+from opsmith._runtime.native import PACKAGE_FOLDER
 
 _QUOTED_INCLUDE = re.compile(rb'#[ \t]*include[ \t]*"([^"\n]+)"')
 # Libraries wrap `__has_include` in macros of similar names.

@@ -7,13 +7,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from opsmith._files import expect_size
 from opsmith._jit.compiler import BuildError, build
 from opsmith._jit.progress import Progress
 from opsmith._jit.recipe import LIBRARY_SUFFIX, Recipe, StrPath, make_recipe
 from opsmith._models import introduce
-from opsmith._native import core
-from opsmith._paths import cache_folder
+from opsmith._runtime.files import expect_size
+from opsmith._runtime.native import core
+from opsmith._runtime.paths import cache_folder
 
 _ATTEMPTS = 3
 _LIBRARY_LIMIT = 1 << 30  # the cache reads a library whole

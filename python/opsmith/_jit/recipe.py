@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from opsmith._files import read_bytes
 from opsmith._jit import toolchain
-from opsmith._native import PACKAGE_FOLDER
+from opsmith._runtime.files import read_bytes
+from opsmith._runtime.native import PACKAGE_FOLDER
 
 StrPath = str | os.PathLike[str]
 SOURCE_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx")

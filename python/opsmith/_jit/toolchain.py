@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from opsmith._machine import HOW_TO_GET_NVCC, find_tool
-from opsmith._native import PACKAGE_FOLDER, core, nvidia_folders
+from opsmith._runtime.machine import HOW_TO_GET_NVCC, find_tool
+from opsmith._runtime.native import PACKAGE_FOLDER, core, nvidia_folders
 
 HOPPER = "-gencode=arch=compute_90a,code=sm_90a"
 _OLDEST_CAPABILITY = 80

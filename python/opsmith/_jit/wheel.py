@@ -18,8 +18,8 @@ from typing import Any
 
 import opsmith
 from opsmith._jit.load import binary_of, exports_of
-from opsmith._native import core
-from opsmith._outputs import Output
+from opsmith._runtime.native import core
+from opsmith._runtime.outputs import Output
 
 _WINNERS = "winners.jsonl"
 # The normal form of PEP 440, without an epoch, which a file's name can't hold.

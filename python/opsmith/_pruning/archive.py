@@ -12,8 +12,8 @@ from typing import IO, Any
 import torch
 from torch import Tensor, nn
 
-from opsmith._frameworks import dtype_name
-from opsmith._outputs import Output
+from opsmith._runtime.frameworks import dtype_name
+from opsmith._runtime.outputs import Output
 from opsmith.sparse._attribute import Attribute
 
 FORMAT = "opsmith pruned model"

@@ -12,9 +12,9 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from opsmith._native import core
+from opsmith._runtime.native import core
+from opsmith._runtime.tracing import as_traced
 from opsmith._torch.sparse import slots_of
-from opsmith._torch.tracing import as_traced
 from opsmith.sparse._masks import matrix_of
 from opsmith.sparse._matrix import Matrix
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from opsmith._frameworks import dtype_name
-from opsmith._imports import when_imported
 from opsmith._pruning.masking import Masked
+from opsmith._runtime.frameworks import dtype_name
+from opsmith._runtime.imports import when_imported
 from opsmith.sparse._attribute import Attribute
 from opsmith.sparse._matrix import DTYPES
 from opsmith.sparse._pruned import Pruned, linear, pruned

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsmith._explain import _plan_lines, _to_plan
-from opsmith._frameworks import dtype_name
 from opsmith._jit.compiler import BuildError
-from opsmith._modes import tuning
-from opsmith._native import core
 from opsmith._pruning.forms import Form, Frozen, Live
+from opsmith._runtime.explain import _plan_lines, _to_plan
+from opsmith._runtime.frameworks import dtype_name
+from opsmith._runtime.modes import tuning
+from opsmith._runtime.native import core
+from opsmith._tools.tune import extended, jobs
 from opsmith._torch.handover import is_plain
-from opsmith._tune import extended, jobs
 from opsmith.sparse._matrix import Matrix
 
 #: The arguments of `sparse.linear` by name, apart from the weight.

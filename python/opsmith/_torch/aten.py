@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsmith._frameworks import dtype_name
+from opsmith._runtime.frameworks import dtype_name
 from opsmith._torch.signature import Arguments
 
 aten = torch.ops.aten

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from opsmith._native import core
+from opsmith._runtime.native import core
 from opsmith._torch.library import Registered
 from opsmith._torch.shapes import placeholders
 from opsmith._torch.signature import Arguments

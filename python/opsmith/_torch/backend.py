@@ -10,7 +10,7 @@ from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, GraphModule
 
-from opsmith._reports import PartitionReport
+from opsmith._runtime.usage import PartitionReport
 from opsmith._torch import direct_calls, inheritance
 from opsmith._torch.partition import partition
 

@@ -13,7 +13,7 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 
-from opsmith._operators import operator_of
+from opsmith._runtime.operators import operator_of
 from opsmith._torch.library import registered
 from opsmith._torch.pytree import from_tensors
 from opsmith._torch.sparse import slots_of

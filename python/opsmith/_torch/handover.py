@@ -11,11 +11,11 @@ from torch import Tensor
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
-from opsmith._native import core
+from opsmith._runtime.native import core
+from opsmith._runtime.tracing import as_tensor, as_traced, holds_varying, proxy_mode
 from opsmith._torch.library import Registered, is_misaligned, registered
 from opsmith._torch.signature import Arguments, Signature
 from opsmith._torch.sparse import slots_of_structure
-from opsmith._torch.tracing import as_tensor, as_traced, holds_varying, proxy_mode
 from opsmith.sparse._matrix import Matrix
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)

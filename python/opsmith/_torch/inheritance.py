@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 _KEY = "opsmith_modes"
 _DEFAULTS = (False, False)

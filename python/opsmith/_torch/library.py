@@ -13,8 +13,8 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
-from opsmith._native import core
-from opsmith._paths import spec_path
+from opsmith._runtime.native import core
+from opsmith._runtime.paths import spec_path
 from opsmith._torch import inheritance, pytree, sparse, transposed
 from opsmith._torch.mutation import OutOverload
 from opsmith._torch.signature import Arguments, Signature
@@ -116,7 +116,7 @@ class Registered:
         if edition != self._spec_edition:
             # A spec file may make tensors, and those must be real.
             with _disable_current_modes(), temporarily_clear_interpreter_stack():
-                from opsmith._specs import spec_if_any
+                from opsmith._spec.discovery import spec_if_any
 
                 self._spec, self._spec_edition = spec_if_any(self.operator), edition
         return self._spec

@@ -13,9 +13,9 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_arg
 
-from opsmith._modes import tuning
-from opsmith._native import core
-from opsmith._reports import Left, PartitionReport, Taken
+from opsmith._runtime.modes import tuning
+from opsmith._runtime.native import core
+from opsmith._runtime.usage import Left, PartitionReport, Taken
 from opsmith._torch import aten as operators
 from opsmith._torch import products
 from opsmith._torch.calls import call_for

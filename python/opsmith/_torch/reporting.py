@@ -18,7 +18,7 @@ from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
-from opsmith._reports import Left, PartitionReport, Taken
+from opsmith._runtime.usage import Left, PartitionReport, Taken
 from opsmith._torch import aten as operators
 from opsmith._torch.partition import own_call, partition
 from opsmith._torch.watching import ProductWatcher

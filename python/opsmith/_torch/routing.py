@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from opsmith._epilogue import ACTIVATIONS
-from opsmith._native import core
-from opsmith._operators import has_kernel, kernels
-from opsmith._reports import Decline, Usage
+from opsmith._runtime.native import core
+from opsmith._runtime.operators import has_kernel, kernels
+from opsmith._runtime.usage import Decline, Usage
 from opsmith._torch import aten as operators
 from opsmith._torch import inheritance, products
 from opsmith._torch.forms import forms_of

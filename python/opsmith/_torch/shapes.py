@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
-from opsmith._frameworks import dtype_name
-from opsmith._native import core
-from opsmith._specs import call_with
+from opsmith._runtime.frameworks import dtype_name
+from opsmith._runtime.native import core
+from opsmith._spec.discovery import call_with
 from opsmith._torch import sparse
 from opsmith._torch.library import Registered
 from opsmith._torch.signature import Arguments

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from opsmith._frameworks import dtype_name
-from opsmith._native import core
+from opsmith._runtime.frameworks import dtype_name
+from opsmith._runtime.native import core
 from opsmith._torch import tracing
 from opsmith._torch.sparse import PATTERN_SLOTS
 

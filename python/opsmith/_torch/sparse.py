@@ -11,7 +11,7 @@ from typing import Any
 import numpy
 from torch import Tensor
 
-from opsmith._native import core
+from opsmith._runtime.native import core
 from opsmith.sparse._matrix import Matrix
 from opsmith.sparse._structure import Structure, pattern_of
 

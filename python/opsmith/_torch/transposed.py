@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsmith._native import core
+from opsmith._runtime.native import core
 from opsmith._torch import inheritance
 from opsmith._torch.levels import Function, apply, below
 from opsmith._torch.sparse import pattern_from

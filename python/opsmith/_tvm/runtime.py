@@ -7,7 +7,7 @@ from typing import Any
 
 import tvm_ffi
 
-from opsmith._native import core
+from opsmith._runtime.native import core
 
 #: Built modules hold this name and what `encode` gives, so a change to either needs a new version.
 FUNCTION = "opsmith.call.v1"

@@ -2,8 +2,8 @@
 
 from typing import Any, TypeVar
 
-from opsmith._native import core
-from opsmith._operators import stands_for
+from opsmith._runtime.native import core
+from opsmith._runtime.operators import stands_for
 from opsmith.sparse._matrix import Matrix
 
 Array = TypeVar("Array")

@@ -4,7 +4,7 @@ import functools
 import os
 from typing import TYPE_CHECKING, Any
 
-from opsmith._frameworks import dtype_name
+from opsmith._runtime.frameworks import dtype_name
 from opsmith.sparse._files import load
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 import torch
 
-from opsmith._random import fill
+from opsmith._runtime.random import fill
 from opsmith.sparse._matrix import Matrix, csr
 
 _WEIGHTED_ROUNDS = 12  # a nearly full row would take too long to find its last columns by weight

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from opsmith._random import fill
+from opsmith._runtime.random import fill
 from opsmith.sparse._matrix import Matrix, csr
 
 _MOST_ELEMENTS = 2**30

@@ -4,9 +4,9 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from opsmith._frameworks import dtype_name
-from opsmith._native import core
-from opsmith.sparse import _arrays
+from opsmith._runtime import arrays
+from opsmith._runtime.frameworks import dtype_name
+from opsmith._runtime.native import core
 from opsmith.sparse._sources import Learnt, SparseSource, UnsortedSource, csr_arrays, is_learnt
 from opsmith.sparse._structure import Structure, pattern_of
 
@@ -30,10 +30,10 @@ class Matrix:
         _expect_values(values, structure)
         self._structure, self._source, values = structure, source, structure.suited(values)
         # Of values that will be read again, only the framework is needed.
-        is_torch = _arrays.framework_of(values) == "torch"
+        is_torch = arrays.framework_of(values) == "torch"
         self._values = values.new_empty(0).detach() if source and is_torch else values
         # Now, since torch.compile can read them but not make them.
-        if not structure.torch_indices and _arrays.may_meet_torch(values):
+        if not structure.torch_indices and arrays.may_meet_torch(values):
             structure.make_torch_indices()
 
     _prepared = property(operator.attrgetter("_structure.pattern"))
@@ -65,12 +65,12 @@ class Matrix:
     @property
     def indptr(self) -> Any:
         """Where each row starts: an int32 array in the values' framework, and a copy of the pattern's."""
-        return self._structure.copy("indptr", _arrays.framework_of(self._values))
+        return self._structure.copy("indptr", arrays.framework_of(self._values))
 
     @property
     def indices(self) -> Any:
         """Each entry's column. As for `indptr`."""
-        return self._structure.copy("indices", _arrays.framework_of(self._values))
+        return self._structure.copy("indices", arrays.framework_of(self._values))
 
     @property
     def T(self) -> "Matrix":
@@ -87,13 +87,13 @@ class Matrix:
 
     def to(self, device: object = None, dtype: object = None) -> "Matrix":
         """The matrix on another device, or with another dtype. It follows a parameter, as `T` does."""
-        if dtype is None and _arrays.is_dtype(device):
+        if dtype is None and arrays.is_dtype(device):
             device, dtype = None, device
-        if device is not None and _arrays.framework_of(self._values) == "torch":
+        if device is not None and arrays.framework_of(self._values) == "torch":
             device = self._values.new_empty(0, device=device).device  # PyTorch knows what "cuda" means now.
         structure = self._structure if device is None else self._structure.to(device)
         values = before = self.values
-        values = _arrays.move(values if dtype is None else _arrays.cast(values, dtype), structure.device)
+        values = arrays.move(values if dtype is None else arrays.cast(values, dtype), structure.device)
         if values is before:
             return self
         learnt, cast = self._learnt(), None if dtype is None else values.dtype
@@ -101,9 +101,9 @@ class Matrix:
 
     def to_dense(self) -> Any:
         """An array of the values' kind. Duplicates add up."""
-        framework = _arrays.framework_of(self._values)
+        framework = arrays.framework_of(self._values)
         indptr, indices = (self._structure.view(name, framework) for name in ("indptr", "indices"))
-        return _arrays.dense(self.shape, indptr, indices, self.values)
+        return arrays.dense(self.shape, indptr, indices, self.values)
 
     def _learnt(self) -> Learnt | None:
         if isinstance(self._source, Learnt):
@@ -136,12 +136,7 @@ def csr(indptr: Any, indices: Any, values: Any, shape: Sequence[int]) -> Matrix:
     and `indices`, it only compares them, and shares that matrix's pattern. `values` is not copied.
     """
     structure = csr_structure(indptr, indices, shape)
-    if (
-        _arrays.framework_of(indptr)
-        == _arrays.framework_of(indices)
-        == _arrays.framework_of(values)
-        == "numpy"
-    ):
+    if arrays.framework_of(indptr) == arrays.framework_of(indices) == arrays.framework_of(values) == "numpy":
         return Matrix(structure, values, UnsortedSource.of(indptr, indices, values, structure.shape))
     return Matrix(structure, values)
 
@@ -160,7 +155,7 @@ def coo(rows: Any, columns: Any, values: Any, shape: Sequence[int]) -> Matrix:
 
 
 def csr_structure(indptr: Any, indices: Any, shape: Sequence[int]) -> Structure:
-    if _arrays.varies(indptr, indices):
+    if arrays.varies(indptr, indices):
         from opsmith.sparse._traced import TracedStructure
 
         return TracedStructure.from_csr(indptr, indices, _sizes(shape, keep=True))
@@ -169,7 +164,7 @@ def csr_structure(indptr: Any, indices: Any, shape: Sequence[int]) -> Structure:
 
 def coo_structures(rows: Any, columns: Any, shape: Sequence[int]) -> tuple[Structure, Structure]:
     """One that knows the entries' former order, and one that doesn't keep that in memory."""
-    if _arrays.varies(rows, columns):
+    if arrays.varies(rows, columns):
         from opsmith.sparse._traced import TracedStructure
 
         traced = TracedStructure.from_coo(rows, columns, _sizes(shape, keep=True))
@@ -186,7 +181,7 @@ def matrix(source: Any) -> Matrix:
     """
     if isinstance(source, Matrix):
         return source
-    is_torch = _arrays.framework_of(source) == "torch"
+    is_torch = arrays.framework_of(source) == "torch"
     if not (str(source.layout).startswith("torch.sparse") if is_torch else hasattr(source, "tocoo")):
         raise TypeError(
             f"matrix: source is a {'dense ' * is_torch}{type(source).__name__}, but must be a PyTorch "
@@ -216,7 +211,7 @@ def _from_torch(source: Any) -> Matrix:
         return coo(source._indices()[0], source._indices()[1], _floating(source._values()), source.shape)
     indptr, indices, values = csr_arrays(source)
     structure = csr_structure(indptr, indices, source.shape)
-    if dtype not in DTYPES or _arrays.varies(indptr):
+    if dtype not in DTYPES or arrays.varies(indptr):
         return Matrix(structure, _floating(values))
     pattern = structure.make_torch_indices()
     if learnt:
@@ -241,7 +236,7 @@ def _from_scipy(source: Any) -> Matrix:
 def _floating(values: Any) -> Any:
     name = dtype_name(values.dtype)
     if name == "bool" or "int" in name:
-        return _arrays.cast(values, "float32" if name == "bool" else "float64")
+        return arrays.cast(values, "float32" if name == "bool" else "float64")
     return values
 
 
@@ -263,6 +258,6 @@ def _expect_values(values: Any, structure: Structure) -> None:
         )
     if (dtype := dtype_name(values.dtype)) not in DTYPES:
         raise TypeError(f"values has dtype {dtype}, but must be one of {', '.join(DTYPES)}")
-    _arrays.expect_entries(values, structure.nnz)
-    if (device := _arrays.device_of(values)) != structure.device:
+    arrays.expect_entries(values, structure.nnz)
+    if (device := arrays.device_of(values)) != structure.device:
         raise ValueError(f"values is on {device}, but the indices are on {structure.device}")

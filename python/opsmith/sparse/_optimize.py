@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from opsmith._modes import tuning
+from opsmith._runtime.modes import tuning
 from opsmith.sparse._propagate import expect_module, propagated, with_masks
 
 if TYPE_CHECKING:

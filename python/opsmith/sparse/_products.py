@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, TypeVar
 
-from opsmith._native import core
+from opsmith._runtime.native import core
 from opsmith.sparse._matrix import Matrix
 
 Array = TypeVar("Array")

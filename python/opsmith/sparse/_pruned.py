@@ -5,10 +5,10 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from opsmith._frameworks import dtype_name
 from opsmith._matmul import Activation, Precision
-from opsmith._native import core
-from opsmith._operators import stands_for
+from opsmith._runtime.frameworks import dtype_name
+from opsmith._runtime.native import core
+from opsmith._runtime.operators import stands_for
 from opsmith.sparse._attribute import as_attribute, as_tensor
 from opsmith.sparse._matrix import DTYPES, Matrix
 

@@ -4,13 +4,13 @@ import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opsmith._native import core
-from opsmith.sparse import _arrays
+from opsmith._runtime import arrays
+from opsmith._runtime.native import core
 
 
 def is_learnt(array: Any) -> bool:
     """A frozen parameter counts too, since it may be loaded or thawed later."""
-    return _arrays.framework_of(array) == "torch" and (
+    return arrays.framework_of(array) == "torch" and (
         array.requires_grad or isinstance(array, sys.modules["torch"].nn.Parameter)
     )
 
@@ -21,7 +21,7 @@ def csr_arrays(tensor: Any) -> tuple[Any, Any, Any]:
         return tensor.crow_indices(), tensor.col_indices(), tensor.values()
     tensor = tensor.to_sparse_coo().coalesce()
     rows, columns = tensor.indices()
-    return _arrays.indptr_of(rows, tensor.shape[0]), columns, tensor.values()
+    return arrays.indptr_of(rows, tensor.shape[0]), columns, tensor.values()
 
 
 @dataclass
@@ -43,14 +43,14 @@ class SparseSource:
             return self._checked_values()
         if not sys.modules["torch"].compiler.is_dynamo_compiling():
             version = None if self.tensor.is_inference() else self.tensor._version
-            if (version is None or version != self._checked_version) and _arrays.may_wait(self.shared):
+            if (version is None or version != self._checked_version) and arrays.may_wait(self.shared):
                 self._checked_values()
                 self._checked_version = version
         return self.shared
 
     def _checked_values(self) -> Any:
         *pattern, values = csr_arrays(self.tensor)
-        if _arrays.may_wait(values) and not all(map(_arrays.equal, pattern, self.pattern)):
+        if arrays.may_wait(values) and not all(map(arrays.equal, pattern, self.pattern)):
             raise ValueError(
                 "the sparse tensor that this matrix was made from has other entries by now: make a new matrix"
             )
@@ -109,7 +109,7 @@ class Learnt:
 
     def read(self, device: str) -> Any:
         values = self.source.read() if isinstance(self.source, SparseSource) else self.source
-        _arrays.expect_entries(values, self.entries)
+        arrays.expect_entries(values, self.entries)
         if not sys.modules["torch"].compiler.is_dynamo_compiling():
             values = self._in_graph(values)
         values = values.to(device)
@@ -120,7 +120,7 @@ class Learnt:
     def _in_graph(self, values: Any) -> Any:
         """Gives a trace its own tensor for the parameter, and has a CUDA graph keep the order."""
         if core.is_traced():
-            from opsmith._torch.tracing import as_traced
+            from opsmith._runtime.tracing import as_traced
 
             return as_traced(values)
         if self.order is not None and self.order.is_cuda:
@@ -128,11 +128,11 @@ class Learnt:
         return values
 
     def reordered(self, order: Any) -> "Learnt":
-        with _arrays.lasting():
+        with arrays.lasting():
             return replace(self, order=order if self.order is None else self.order.index_select(0, order))
 
     def to(self, device: str, dtype: Any) -> "Learnt":
-        with _arrays.lasting():
+        with arrays.lasting():
             order = None if self.order is None else self.order.to(device)
         dtypes = self.dtypes if dtype is None else (*(x for x in self.dtypes if x != dtype), dtype)
         return replace(self, order=order, dtypes=dtypes)

@@ -4,8 +4,8 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from opsmith._native import core
-from opsmith.sparse import _arrays
+from opsmith._runtime import arrays
+from opsmith._runtime.native import core
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class _Copy:
 
     def matches(self, array: Any, *, wait: bool) -> bool:
         """Comparing waits for a GPU. Without that, PyTorch's count of writes has to do."""
-        if self.version is not None and array.is_cuda and not (wait and _arrays.may_wait(array)):
+        if self.version is not None and array.is_cuda and not (wait and arrays.may_wait(array)):
             return bool(array._version == self.version)
-        return _arrays.equal(array, self.original)
+        return arrays.equal(array, self.original)
 
 
 _live: "weakref.WeakValueDictionary[int, Structure]" = weakref.WeakValueDictionary()
@@ -66,7 +66,7 @@ class Structure:
     def view(self, name: str, framework: str) -> Any:
         """The array "indptr", "indices" or "order" itself."""
         if (name, framework) not in self._views:
-            self._views[name, framework] = _arrays.adopt(self._array(name), framework)
+            self._views[name, framework] = arrays.adopt(self._array(name), framework)
         return self._views[name, framework]
 
     def copy(self, name: str, framework: str) -> Any:
@@ -77,9 +77,9 @@ class Structure:
         if array is not None and _copies[id(array)].matches(array, wait=False):
             return array
         original = self.view(name, framework)
-        if framework == "torch" and _arrays.is_capturing(original):
+        if framework == "torch" and arrays.is_capturing(original):
             return original.clone()  # It has no contents before the replay, so it can't be kept.
-        array = _arrays.adopt(self._array(name).to(self.device), framework)
+        array = arrays.adopt(self._array(name).to(self.device), framework)
         if framework == "numpy":
             array.flags.writeable = False  # SciPy would sort it in place, and the matrix's values with it.
         _copies[id(array)] = _Copy(self.pattern, name, original, getattr(array, "_version", None))
@@ -110,7 +110,7 @@ class Structure:
 
     def reorder(self, values: Any) -> Any:
         """From the order of what the pattern was made from, to its own."""
-        if _arrays.framework_of(values) == "torch":  # so that a trace sees it
+        if arrays.framework_of(values) == "torch":  # so that a trace sees it
             order = self.view("order", "torch")
             return values.index_select(0, order)
         return core.gather(values, self._array("order"))

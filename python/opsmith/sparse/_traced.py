@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsmith._native import core
-from opsmith._torch.tracing import as_tensor
-from opsmith.sparse import _arrays
+from opsmith._runtime import arrays
+from opsmith._runtime.native import core
+from opsmith._runtime.tracing import as_tensor
 from opsmith.sparse._structure import Structure, pattern_of
 
 
@@ -38,7 +38,7 @@ class TracedStructure(Structure):
         if rows.shape != columns.shape:
             raise ValueError(f"coo: rows has {rows.shape[0]} elements, but columns has {columns.shape[0]}")
         order = (rows.long() * shape[1] + columns).argsort(stable=True)
-        return TracedStructure(_arrays.indptr_of(rows[order], shape[0]), columns[order], shape, order)
+        return TracedStructure(arrays.indptr_of(rows[order], shape[0]), columns[order], shape, order)
 
     @functools.cached_property
     def _real(self) -> Structure:
@@ -69,13 +69,13 @@ class TracedStructure(Structure):
         return as_tensor(values)
 
     def settled(self) -> Structure:
-        return self if _arrays.varies(*self.torch_indices) else self._real
+        return self if arrays.varies(*self.torch_indices) else self._real
 
     def transposed(self, like: object) -> Structure:
         if self.settled() is not self:
             return self._real.transposed(like)
         indptr, indices = self.torch_indices
-        return TracedStructure.from_coo(indices, _arrays.rows_of(indptr, self.nnz), self.shape[::-1])
+        return TracedStructure.from_coo(indices, arrays.rows_of(indptr, self.nnz), self.shape[::-1])
 
     def to(self, device: object) -> Structure:
         if self.settled() is not self:

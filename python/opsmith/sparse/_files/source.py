@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path, PurePath
 
-from opsmith._files import decode, expect_size, read_bytes, read_stream
+from opsmith._runtime.files import decode, expect_size, read_bytes, read_stream
 
 _START_BYTES = 1 << 20
 _MOST_ENTRIES = 2**31 - 1

@@ -1,0 +1,1 @@
+"""Running operators on cases, to check and to time them."""

@@ -1,0 +1,64 @@
+"""Timing operators against their peers. PyTorch is imported only once something is timed."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from opsmith._harness.bench.results import Record
+
+
+def bench(
+    target: object,
+    arguments: Sequence[Any] | Mapping[str, Any] | None = None,
+    *,
+    against: Mapping[str, Callable[..., Any]] | str | os.PathLike[str] | None = None,
+    kernel: str | Sequence[str] = (),
+    workloads: str | os.PathLike[str] | None = None,
+    groups: str | Sequence[str] = (),
+    shapes: str | Sequence[str] = (),
+    dtypes: Sequence[object] = (),
+    device: object = None,
+    cache: str = "cold",
+    tune: bool = True,
+    compile: bool | None = None,
+    rounds: int = 15,
+    seed: int = 0,
+    flops: float | None = None,
+    bytes: float | None = None,
+) -> Record:
+    """Races `target` against its peers, and checks what it timed. Print the result for the tables.
+
+    `target` is an operator, its name or its path, a workload file, or any callable. Its cases are the one
+    call with these `arguments` (PyTorch tensors, which are only copied), or `shapes` as `--shape` takes them,
+    or the `groups` of the `workloads` file, or else the benchmarks of its spec.
+
+    `against` replaces the peers: callables by name, or the path of an older version of the target's source.
+    Each `kernel`, a name or a family, also enters alone. With `tune`, problems without a stored winner are
+    tuned. `compile` says whether `torch.compile` is a peer of fused cases; by default it is on a GPU.
+    `flops` and `bytes` state the work of a plain callable.
+    """
+    from opsmith._harness.bench.session import Request, Session
+
+    request = Request(
+        target,
+        arguments,
+        against=against,
+        kernels=_several(kernel),
+        workloads=workloads,
+        groups=_several(groups),
+        shapes=_several(shapes),
+        dtypes=_several(dtypes),
+        device=device,
+        cache=cache,
+        tune=tune,
+        compile=compile,
+        rounds=rounds,
+        seed=seed,
+        flops=flops,
+        bytes=bytes,
+    )
+    return Session(request).run()
+
+
+def _several(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]

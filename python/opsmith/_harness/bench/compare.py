@@ -1,0 +1,78 @@
+"""Telling a regression from noise, between two records."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from opsmith._harness.bench.results import LEAST_NOISE, Race, Record, Timing
+
+Verdict = Literal["slower", "faster", "same", "broken", "fixed", "added", "removed"]
+
+
+@dataclass(frozen=True)
+class Change:
+    group: str
+    case: str
+    contender: str
+    verdict: Verdict
+    old_seconds: float | None = None
+    new_seconds: float | None = None
+    drift: float | None = None  #: the first peer's new time over its old one
+    noise: float | None = None
+
+    @property
+    def is_regression(self) -> bool:
+        return self.verdict in ("slower", "broken")
+
+
+def compare(old: Record, new: Record) -> list[Change]:
+    for what, first, second in (
+        ("device", old.machine.get("device"), new.machine.get("device")),
+        ("cache", old.settings.get("cache"), new.settings.get("cache")),
+    ):
+        if first != second:
+            raise ValueError(f"the records can't be compared: one's {what} is {first}, the other's {second}")
+    before, after = _candidates(old), _candidates(new)
+    if not before.keys() & after.keys():
+        raise ValueError("the records can't be compared: they have no case and candidate in common")
+    changes = []
+    for key in after | before:
+        if key in before and key in after:
+            changes.append(_judge(*before[key], *after[key]))
+        else:
+            changes.append(Change(*key[:3], "added" if key in after else "removed"))
+    return changes
+
+
+def _candidates(record: Record) -> dict[tuple[str, str, str, int], tuple[Race, Timing]]:
+    """By group, case and contender, and by a count that keeps cases of one name apart."""
+    found: dict[tuple[str, str, str, int], tuple[Race, Timing]] = {}
+    for race in record.races:
+        for timing in race.having("candidate"):
+            repeat = 0
+            while (key := (race.group, race.name, timing.name, repeat)) in found:
+                repeat += 1
+            found[key] = (race, timing)
+    return found
+
+
+def _judge(old_race: Race, old: Timing, new_race: Race, new: Timing) -> Change:
+    """A change counts if it exceeds the noise both as measured and once the machine's drift is taken out."""
+    names = (new_race.group, new_race.name, new.name)
+    verdict: Verdict
+    if not old.seconds or not new.seconds:
+        verdict = "broken" if old.seconds else "fixed" if new.seconds else "same"
+        return Change(*names, verdict, old.seconds, new.seconds)
+    controls = (old_race.control or 0) + (new_race.control or 0)
+    noise = max(LEAST_NOISE, controls, ((old.spread or 0) + (new.spread or 0)) / 2)
+    drift = _drift(old_race, new_race)
+    ratios = (new.seconds / old.seconds, new.seconds / old.seconds / (drift or 1))
+    verdict = "slower" if min(ratios) > 1 + noise else "faster" if max(ratios) < 1 / (1 + noise) else "same"
+    return Change(*names, verdict, old.seconds, new.seconds, drift, noise)
+
+
+def _drift(old: Race, new: Race) -> float | None:
+    before = {peer.name: peer.seconds for peer in old.having("peer")}
+    for peer in new.having("peer"):
+        if peer.seconds and (seconds := before.get(peer.name)):
+            return peer.seconds / seconds
+    return None

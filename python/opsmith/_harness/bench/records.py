@@ -1,0 +1,99 @@
+"""Records as JSON files, and where a record was made."""
+
+import dataclasses
+import datetime
+import importlib.metadata
+import json
+import os
+import platform
+import subprocess
+import types
+import typing
+from pathlib import Path
+from typing import Any
+
+from opsmith._harness.bench.results import Record
+from opsmith._runtime import files, machine
+from opsmith._runtime.native import core
+
+VERSION = 1
+
+
+def describe_machine(gpu_index: int | None) -> dict[str, str]:
+    on_gpu = gpu_index is not None
+    libraries = {each.name: each.version for each in machine.libraries() if each.version} if on_gpu else {}
+    return {
+        "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "commit": _commit(),
+        "device": f"{platform.machine()} CPU" if gpu_index is None else core.gpus()[gpu_index]["name"],
+        **{package: importlib.metadata.version(package) for package in ("opsmith", "torch")},
+        **libraries,
+    }
+
+
+def _commit() -> str:
+    """Of the project in the working folder."""
+    if given := os.environ.get("OPSMITH_COMMIT"):
+        return given
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+def to_json(record: Record) -> str:
+    """One race a line, so that records are small and can be searched and compared as text."""
+
+    def dumps(value: object) -> str:
+        return json.dumps(_trimmed(value), separators=(",", ":"), allow_nan=False)
+
+    head = dumps({"version": VERSION, **dataclasses.asdict(dataclasses.replace(record, races=[]))})
+    races = ",\n".join(dumps(dataclasses.asdict(race)) for race in record.races)
+    return f'{head.removesuffix("}")},"races":[\n{races}\n]}}\n'
+
+
+def _trimmed(value: Any) -> Any:
+    if isinstance(value, dict):
+        kept = (key for key, item in value.items() if item not in (None, [], "") or key in ("group", "name"))
+        return {key: _trimmed(value[key]) for key in kept}
+    if isinstance(value, list):
+        return [_trimmed(item) for item in value]
+    return float(f"{value:.5g}") if isinstance(value, float) else value
+
+
+def read(path: Path) -> Record:
+    text = files.read_text(path)
+    try:
+        fields = json.loads(text)
+        if not isinstance(fields, dict) or "version" not in fields:
+            raise ValueError("it has no version")
+        if fields["version"] != VERSION:
+            raise ValueError(
+                f"its version is {fields['version']!r}, but this Opsmith reads version {VERSION}"
+            )
+        record: Record = _typed(fields, Record, "record")
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{path} is not a benchmark record that can be read: {error}") from None
+    return record
+
+
+def _typed(value: Any, kind: Any, place: str) -> Any:
+    """JSON's value as the annotated type. Fields that a later Opsmith added are passed over."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        known = {field.name: field.type for field in dataclasses.fields(kind) if field.name in value}
+        return kind(**{name: _typed(value[name], part, f"{place}.{name}") for name, part in known.items()})
+    if origin is list and isinstance(value, list):
+        return [_typed(item, parts[0], f"{place}[{index}]") for index, item in enumerate(value)]
+    if origin is dict and isinstance(value, dict):
+        return {key: _typed(item, parts[1], f"{place}.{key}") for key, item in value.items()}
+    if origin is typing.Literal and value in parts:
+        return value
+    allowed = parts if origin is types.UnionType else (kind,)
+    if float in allowed and type(value) in (int, float):
+        if 0 <= value < float("inf"):
+            return value
+    elif type(value) in allowed:
+        return value
+    raise ValueError(f"{place} can't be {value!r}")

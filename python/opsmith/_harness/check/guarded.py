@@ -1,0 +1,117 @@
+"""Tensors between guard bands, so that stray reads show in the result and stray writes in the bands."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from opsmith._harness.check.tally import Tally
+from opsmith._runtime.native import core
+from opsmith._spec.operand import distinct_elements, span_of
+
+_BAND = 4096  # bytes; a multiple of every alignment
+_WIDEST_BAND = 1 << 20
+_ROWS_IN_A_TILE = 256
+NAN_BYTE = 0xFF  # repeated, a NaN in every floating dtype
+PLAIN_BYTE = 0xA5  # repeated, a finite number, so that adding to it shows too
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers, which compare as bits do."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    return tensor.view(_BITS[tensor.element_size()])
+
+
+class Changes(NamedTuple):
+    """As ChangeFigures in src/check/passes.h."""
+
+    before: float
+    past: float
+    changed: float
+    own: float
+
+
+def count_differences(tally: Tally, one: torch.Tensor, other: torch.Tensor) -> Callable[[], float]:
+    """How many elements of two contiguous tensors differ in their bits."""
+    if not one.numel():
+        return lambda: 0
+    storages = (each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in (one, other))
+    pending = tally.queue(core.measure_changes, 4, *storages, one.itemsize, (0,), (1,), 0, False)
+    return lambda: Changes(*pending()).changed
+
+
+class Guarded:
+    """A tensor in a storage of its own, all of whose other bytes are watched, gaps between rows included."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: torch.dtype,
+        device: object,
+        *,
+        offset: int = 0,
+        banded: bool = True,
+    ) -> None:
+        size = dtype.itemsize
+        # A kernel that ignores a ragged edge overshoots by up to a tile, and must not reach other tensors.
+        overshoot = min(_ROWS_IN_A_TILE * max(strides[-2:], default=1) * size, _WIDEST_BAND)
+        before, after = (_BAND, max(_BAND, overshoot)) if banded else (0, 0)
+        length = before + (offset + span_of(shape, strides)) * size + after
+        self.storage = torch.empty(length, dtype=torch.uint8, device=str(device))
+        self._geometry = shape, strides, before // size + offset
+        self._dtype = dtype
+        self.tensor = self.view_of(self.storage)
+        self._pristine = self.storage
+
+    def view_of(self, storage: torch.Tensor) -> torch.Tensor:
+        typed = storage.view(self._dtype) if len(storage) else storage.new_empty(0, dtype=self._dtype)
+        return typed.as_strided(*self._geometry)
+
+    def blank(self, byte: int) -> torch.Tensor:
+        """Another storage of this size."""
+        return torch.full_like(self.storage, byte)
+
+    def poisoned(self, value: float | None = None) -> torch.Tensor:
+        """A storage whose elements are `value`, or else NaN where the dtype has one."""
+        storage = self.blank(PLAIN_BYTE)
+        elements = distinct_elements(self.view_of(storage))
+        if value is not None:
+            elements.fill_(value)
+        elif elements.is_floating_point() or elements.is_complex():
+            elements.fill_(float("nan"))
+        elif self._dtype == torch.uint8:  # a workspace, which may hold any dtype
+            elements.fill_(NAN_BYTE)
+        return storage
+
+    def with_zeros_around(self, storage: torch.Tensor) -> torch.Tensor:
+        other = self.blank(0)
+        self._copy_elements(storage, other)
+        return other
+
+    def load(self, storage: torch.Tensor) -> None:
+        self._pristine = storage
+        self.storage.copy_(storage)
+
+    def reload(self) -> None:
+        self.storage.copy_(self._pristine)
+
+    def changes(self, tally: Tally, *, writable: bool) -> Callable[[], Changes]:
+        """How the storage now differs from what was loaded."""
+        place = self._dtype.itemsize, *self._geometry
+        pending = tally.queue(core.measure_changes, 4, self.storage, self._pristine, *place, writable)
+        return lambda: Changes(*pending())
+
+    def describe_stray_write(self, changes: Changes, name: str) -> str | None:
+        if changes.changed - changes.own > changes.before + changes.past:
+            return f"it wrote between the elements of {name}, whose strides are {self._geometry[1]}"
+        if changes.before:
+            return f"it wrote up to {changes.before:.0f} elements before the start of {name}"
+        if changes.past:
+            return f"it wrote up to {changes.past:.0f} elements past the end of {name}"
+        return None
+
+    def _copy_elements(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        _bits(distinct_elements(self.view_of(target))).copy_(_bits(distinct_elements(self.view_of(source))))

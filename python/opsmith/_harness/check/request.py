@@ -1,0 +1,128 @@
+"""What to check, and the events through which a running check reports. None of it needs PyTorch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from opsmith._harness.check.result import Failure, Kind, Result, Summary
+
+
+@dataclass(frozen=True)
+class Request:
+    target: Any
+    like: Any
+    device: str  #: empty for the default, which an isolated check leaves its worker to find
+    dtypes: Sequence[object] | None
+    seed: int
+    kernel: str | None = None
+    cases: Sequence[Any] | None = None
+    all_configs: bool = False
+    operator: str | None = None  #: one of the several that a path may have
+    growing: bool = False  #: whether to run ever larger parts of the cases in their place
+    #: compute-sanitizer's tool and its log, if the process runs under it. Values then aren't compared.
+    sanitizer: tuple[str, str] | None = None
+    #: Which of how many processes this is. They take the dtypes in turn.
+    share: tuple[int, int] = (0, 1)
+    first_step: int = 0  #: after a crash, a new process takes up where the last one stopped
+    left_out: frozenset[tuple[str, str]] = frozenset()  #: operators' kernels, such as those that crashed
+
+
+@dataclass(frozen=True)
+class Placed:
+    """The device that the default has turned out to be."""
+
+    device: str
+
+
+@dataclass(frozen=True)
+class Started:
+    """A kernel's code is about to run. If the process now dies or stalls, `blame` says whose fault it is."""
+
+    blame: Failure
+    kernel: str
+    planning: bool = False
+
+
+@dataclass(frozen=True)
+class Paused:
+    """No kernel's code is running."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    """Every kernel has been through one case at one dtype."""
+
+    step: int
+    summaries: list[Summary]
+    failures: list[Failure]
+
+
+Event = Placed | Started | Paused | Finished
+
+
+class DeviceLost(RuntimeError):
+    """A fault has left the GPU unusable by this process."""
+
+
+@dataclass
+class Ledger:
+    """Adds events up to a Result."""
+
+    request: Request
+    running: Started | None = None
+    failures: list[Failure] = field(default_factory=list)
+    summaries: dict[tuple[str, str, str], Summary] = field(default_factory=dict)
+    #: The step at which each summary began.
+    began: dict[tuple[str, str, str], int] = field(default_factory=dict)
+
+    @classmethod
+    def joined(cls, shares: Sequence["Ledger"], further: Sequence[Failure]) -> "Ledger":
+        """With the summaries in the order that one process would have given."""
+        found = [(share.began[key], key, each) for share in shares for key, each in share.summaries.items()]
+        summaries = {key: each for _, key, each in sorted(found, key=lambda entry: entry[0])}
+        failures = [failure for share in shares for failure in share.failures]
+        request = next((share.request for share in shares if share.request.device), shares[0].request)
+        return cls(request, None, [*failures, *further], summaries)
+
+    def record(self, event: Event) -> None:
+        self.running = event if isinstance(event, Started) else None
+        if isinstance(event, Placed):
+            self.request = replace(self.request, device=event.device)
+        elif isinstance(event, Finished):
+            self.request = replace(self.request, first_step=event.step + 1)
+            self.failures += event.failures
+            for summary in event.summaries:
+                self._add(summary)
+
+    def blame_running_kernel(self, kind: Kind, message: str) -> None:
+        if self.running is None:
+            raise RuntimeError(f"the check stopped while no kernel was running: {message}")
+        blame, kernel = self.running.blame, self.running.kernel
+        self.failures.append(replace(blame, kind=kind, message=message))
+        self._add(Summary(blame.operator, kernel, blame.dtype, checked=1, failed=1))
+        self.request = replace(self.request, left_out=self.request.left_out | {(blame.operator, kernel)})
+        self.running = None
+
+    def result(self) -> Result:
+        summaries = list(self.summaries.values())
+        failures = self.failures or self._nothing_checked(summaries)
+        return Result(not failures, failures, summaries, self.request.device, self.request.seed)
+
+    def _add(self, summary: Summary) -> None:
+        key = summary.operator, summary.kernel, summary.dtype
+        self.began.setdefault(key, self.request.first_step)
+        self.summaries.setdefault(key, Summary(*key)).add(summary)
+
+    def _nothing_checked(self, summaries: list[Summary]) -> list[Failure]:
+        checked = any(summary.checked for summary in summaries)
+        if any(summary.telling for summary in summaries) or (checked and self.request.cases):
+            return []
+        reasons = list(dict.fromkeys(reason for summary in summaries for reason in summary.decline_reasons))
+        if checked:
+            why = "an output of zeros would have passed every case that ran"
+        elif reasons:
+            why = "every case was declined"
+        else:
+            why = f"there is no kernel or no case for these dtypes on {self.request.device}"
+        operators = ", ".join(dict.fromkeys(summary.operator for summary in summaries))
+        return [Failure("nothing-checked", "\n".join([why, *reasons[:3]]), operators)]

@@ -1,0 +1,227 @@
+"""The loop over dtypes, cases, kernels and their configurations."""
+
+import contextlib
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from opsmith._harness.check import sanitize
+from opsmith._harness.check.arithmetic import torch_precision
+from opsmith._harness.check.data import ALL_DATA, Data, data_for
+from opsmith._harness.check.gradients import Gradients
+from opsmith._harness.check.jobs import Job, jobs_for
+from opsmith._harness.check.judge import Finding
+from opsmith._harness.check.locate import error_map, locate
+from opsmith._harness.check.memory import Memory
+from opsmith._harness.check.request import Event, Finished, Paused, Request, Started
+from opsmith._harness.check.result import Failure, Summary
+from opsmith._harness.check.shrink import shrink
+from opsmith._harness.check.subjects import Subject, Variant
+from opsmith._harness.check.trial import Outcome, Trial, finding_for
+from opsmith._harness.check.workbench import BadCase, Workbench
+from opsmith._runtime.frameworks import dtype_name
+from opsmith._runtime.native import core
+from opsmith.spec import Case
+
+_FEW_CASES = 16  # up to this many, each gets every kind of data
+# Trying a run on streams doubles its cost, and a library may name new configurations for every case.
+_EARLY_RUNS = 32  # among a kernel's first runs at a dtype, every new configuration is tried so
+_STREAM_PERIOD = 7  # and so is one run in this many
+_NEW_CONFIGS_PER_CASE = 3
+_REPORTS = 3  # for one kernel and dtype; further failures are only counted
+
+
+def run(request: Request, emit: Callable[[Event], None]) -> None:
+    steps = (
+        (runner, dtype, index)
+        for runner in [Runner(request, job, emit) for job in jobs_for(request)]
+        for dtype in runner.job.dtypes
+        for index, case in enumerate(runner.job.cases)
+        if case.applies(dtype, request.device)
+    )
+    place, shares = request.share
+    refusal, ran = None, request.first_step > 0
+    with contextlib.nullcontext() if request.device == "cpu" else torch.cuda.device(request.device):
+        for step, (runner, dtype, index) in enumerate(steps):
+            if step < request.first_step or dtype not in runner.job.dtypes[place::shares]:
+                continue
+            try:
+                emit(Finished(step, *runner.step(dtype, index)))
+                ran = True
+            except BadCase as error:
+                if request.cases is None:
+                    raise
+                # A case that the caller gave may make sense for only some of the dtypes.
+                refusal = refusal or error
+                emit(Paused())
+    if refusal and not ran:
+        raise refusal
+
+
+class Runner:
+    def __init__(self, request: Request, job: Job, emit: Callable[[Event], None]) -> None:
+        self.job, self._request, self._emit = job, request, emit
+        self._uses: Counter[tuple[str, torch.dtype]] = Counter()
+        self._runs: Counter[tuple[str, torch.dtype]] = Counter()
+        self._reported: dict[tuple[str, torch.dtype], set[tuple[str, str]]] = {}
+        self._mapped: Counter[tuple[str, torch.dtype]] = Counter()
+        self._chances = {dtype: random.Random(f"{request.seed} {dtype}") for dtype in job.dtypes}
+        self._gradients = Gradients(job.cases, request.seed, every_case=request.cases is not None)
+        self._log = sanitize.Log(request.sanitizer[1]) if request.sanitizer else None
+
+    def step(self, dtype: torch.dtype, index: int) -> tuple[list[Summary], list[Failure]]:
+        request, job, case = self._request, self.job, self.job.cases[index]
+        summaries: list[Summary] = []
+        failures: list[Failure] = []
+        if (
+            request.sanitizer
+            and not request.cases
+            and case._elements() > sanitize.TOOLS[request.sanitizer[0]]
+        ):
+            return summaries, failures
+        kinds = ALL_DATA if len(job.cases) <= _FEW_CASES else data_for(index + request.seed)
+        bench = Workbench(
+            job.spec, case, dtype, request.device, request.seed, job.outputs, banded=not self._log
+        )
+        with torch_precision(bench.precision):
+            for subject in job.subjects:
+                if (job.operator, subject.name) in request.left_out:
+                    continue
+                summaries.append(summary := Summary(job.operator, subject.name, dtype_name(dtype)))
+                try:
+                    failures += self._check(subject, bench, kinds, summary)
+                except core.Unsupported as decline:
+                    summary.declined = 1
+                    summary.decline_reasons[str(decline).strip().splitlines()[-1].strip()] = 1
+        return summaries, failures
+
+    def _check(
+        self, subject: Subject, bench: Workbench, kinds: Sequence[Data], summary: Summary
+    ) -> list[Failure]:
+        failures = []
+        for config, outcome in self._outcomes(subject, bench, kinds, summary):
+            found = Summary(summary.operator, summary.kernel, summary.dtype, configs_checked=[config])
+            found.error_over_bound, found.error_over_torch = outcome.over_bound, outcome.over_torch
+            found.gradients_checked = int(outcome.gradients_checked)
+            summary.add(found)
+            summary.checked = 1
+            if not summary.failed:
+                self._map(subject, bench, outcome, summary)
+            if outcome.finding:
+                summary.failed = 1
+                failures += self._report(subject, bench, config, outcome.finding)
+        summary.telling = int(bool(self._log or summary.failed) or bench.sample("normal").telling)
+        return failures
+
+    def _outcomes(
+        self, subject: Subject, bench: Workbench, kinds: Sequence[Data], summary: Summary
+    ) -> Iterator[tuple[str, Outcome]]:
+        self._require_claimed(subject, bench)
+        if subject.spec.needs_finite and subject.spec.needs_finite(subject.name, bench.case):
+            kinds = [data for data in kinds if data != "special"]
+        config, ran, decline = subject.name, 0, None
+        try:
+            self._start(subject, bench, config, planning=True)
+            summary.configs_offered = subject.configs(bench)
+            for config, needed in self._in_turn(summary.configs_offered, bench.dtype):
+                if ran and not needed:
+                    break
+                on_streams = self._count_use(subject, config, bench.dtype)
+                try:
+                    yield config, self._try(subject, bench, config, kinds, on_streams=on_streams)
+                    ran += 1
+                    if not self._log and not bench.sample("normal").telling:
+                        self._uses[config, bench.dtype] -= 1  # an empty case mustn't use up its turn
+                except core.Unsupported as refusal:  # some decline only once they try to plan
+                    decline = decline or refusal
+        except (core.Unsupported, BadCase):
+            raise
+        except Exception as error:
+            ran += 1
+            yield config, Outcome(finding_for(error, bench.device))
+        if decline and not ran:
+            raise decline
+
+    def _count_use(self, subject: Subject, config: str, dtype: torch.dtype) -> bool:
+        """Whether this run is to be tried on streams too."""
+        self._uses[config, dtype] += 1
+        self._runs[subject.name, dtype] += 1
+        runs, is_new = self._runs[subject.name, dtype], self._uses[config, dtype] == 1
+        return runs % _STREAM_PERIOD == 0 or (is_new and runs <= _EARLY_RUNS)
+
+    def _require_claimed(self, subject: Subject, bench: Workbench) -> None:
+        if bench.dtype not in subject.spec.dtypes:
+            raise core.Unsupported(f"its spec doesn't claim {dtype_name(bench.dtype)}")
+        if not bench.accepted_by(subject.spec):
+            raise core.Unsupported("its spec doesn't accept the case")
+
+    def _in_turn(self, offered: list[str], dtype: torch.dtype) -> list[tuple[str, bool]]:
+        """The untuned choice, then the least used; each with whether it must run even if another has."""
+        first, *others = offered
+        self._chances[dtype].shuffle(others)
+        others.sort(key=lambda config: self._uses[config, dtype])
+        unused = sum(not self._uses[config, dtype] for config in others)
+        wanted = len(others) if self._request.all_configs else min(max(unused, 1), _NEW_CONFIGS_PER_CASE)
+        return [(first, True), *((config, place < wanted) for place, config in enumerate(others))]
+
+    def _try(
+        self, subject: Subject, bench: Workbench, config: str, kinds: Sequence[Data], *, on_streams: bool
+    ) -> Outcome:
+        self._start(subject, bench, config, planning=True)
+        variant = subject.variant(bench, config)
+        if self._log:
+            self._start(subject, bench, config)
+            return self._sanitized(bench, variant, self._log)
+        self._emit(Paused())
+        bench.prepare(kinds)
+        self._start(subject, bench, config)
+        outcome = Trial(bench, variant).run(kinds, on_streams=on_streams)
+        return self._gradients.add_to(outcome, subject, bench, config)
+
+    def _sanitized(self, bench: Workbench, variant: Variant, log: sanitize.Log) -> Outcome:
+        bench.load(bench.storages("normal"))
+        variant.call(bench, Memory(bench.device, banded=False))
+        torch.cuda.synchronize()
+        complaint = log.news()
+        return Outcome(Finding("sanitizer", complaint) if complaint else None)
+
+    def _start(self, subject: Subject, bench: Workbench, config: str, *, planning: bool = False) -> None:
+        self._emit(Started(self._failure(bench, config, bench.case), subject.name, planning))
+
+    def _failure(self, bench: Workbench, config: str, smallest: Case) -> Failure:
+        dtype, command = dtype_name(bench.dtype), self.job.reproduce(config, bench.dtype, smallest)
+        return Failure(
+            "crash", "", self.job.operator, config, dtype, str(smallest), str(bench.case), "", command
+        )
+
+    def _map(self, subject: Subject, bench: Workbench, outcome: Outcome, summary: Summary) -> None:
+        key, run = (subject.name, bench.dtype), outcome.run
+        if run and run.elements > (0 if outcome.finding else self._mapped[key]):
+            summary.error_map, summary.error_map_case = error_map(run.ratio()), str(bench.case)
+            self._mapped[key] = summary.error_map_elements = run.elements
+
+    def _report(self, subject: Subject, bench: Workbench, config: str, finding: Finding) -> list[Failure]:
+        reported = self._reported.setdefault((subject.name, bench.dtype), set())
+        if len(reported) >= _REPORTS or (config, finding.kind) in reported:
+            return []
+        first_of_its_kind = all(kind != finding.kind for _, kind in reported)
+        reported.add((config, finding.kind))
+        where = "" if finding.ratio is None else locate(finding.ratio > 1)
+        kinds: list[Data] = list(dict.fromkeys(("normal", finding.data)))
+        on_streams = finding.kind in ("wrong-stream", "graph-capture")
+
+        def still_fails(case: Case) -> bool:
+            try:
+                smaller = bench.twin(case)
+                self._require_claimed(subject, smaller)
+                again = self._try(subject, smaller, config, kinds, on_streams=on_streams).finding
+            except (core.Unsupported, ValueError, TypeError):
+                return False
+            return again is not None and again.kind == finding.kind
+
+        smallest = shrink(bench.case, still_fails) if first_of_its_kind and not self._log else bench.case
+        failure = self._failure(bench, config, smallest)
+        return [replace(failure, kind=finding.kind, message=finding.message, where=where)]

@@ -1,0 +1,102 @@
+"""What keeps `torch.jit.trace`, `make_fx` and `torch.export` from taking an input for a constant."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
+
+from opsmith._runtime.native import core
+
+_jit: Any = torch._C  # PyTorch's stubs leave out most of its tracer.
+_PROXY, _FAKE = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
+#: The operators of TorchScript that read a number from a tensor, by the type that a schema asks for.
+_READERS = {
+    "SymInt": ("aten::Int", torch._C.IntType.get()),
+    "float": ("aten::Float", torch._C.FloatType.get()),
+    "Scalar": ("aten::ScalarImplicit", torch._C.NumberType.get()),
+}
+
+
+def proxy_mode() -> Any:
+    """The mode by which `make_fx` or `torch.export` is recording, if one is."""
+    return torch._C._get_dispatch_mode(_PROXY) or torch._ops._get_dispatch_mode_pre_dispatch(_PROXY)
+
+
+def is_recording() -> bool:
+    return bool(torch._C._is_tracing() or proxy_mode())
+
+
+def varies(value: object) -> bool:
+    """Whether it is a tensor that stands for others: in a trace, or under a transform of `torch.func`."""
+    if not isinstance(value, Tensor):
+        return False
+    if value.is_meta or is_functorch_wrapped_tensor(value) or torch._subclasses.fake_tensor.is_fake(value):
+        return True
+    if torch._C._is_tracing():
+        return value.requires_grad or bool(_jit._get_value_trace(value).node().kind() != "prim::Constant")
+    return bool(core.is_traced() and (mode := proxy_mode()) and value in mode.tracer.tensor_tracker)
+
+
+def as_traced(tensor: Tensor) -> Tensor:
+    """The stand-in that `torch.export` made for a parameter or buffer, or else the tensor itself.
+
+    Export swaps those in a module, but a matrix still holds the real one, which would become a constant.
+    """
+    mode, fakes = proxy_mode(), torch._C._get_dispatch_mode(_FAKE)
+    if not (mode and fakes) or varies(tensor):
+        return tensor
+    stand_in: Tensor | None = fakes.fake_tensor_converter._get_memo(tensor)
+    return stand_in if stand_in is not None and stand_in in mode.tracer.tensor_tracker else tensor
+
+
+def as_tensor(array: Any) -> Tensor:
+    """Any framework's array. It shares the memory, unless that is in an order which PyTorch can't view."""
+    if isinstance(array, Tensor):
+        return array
+    view = core.Tensor.from_dlpack(array)
+    return torch.from_dlpack(array.copy() if min(view.strides, default=0) < 0 else view)  # type: ignore[attr-defined]
+
+
+def number_in(tensor: Tensor) -> Any:
+    """The number that a tensor holds, or a symbol for it."""
+    if (state := _jit._get_tracing_state()) is None:
+        return tensor.item()
+    _jit._set_tracing_state(None)
+    try:
+        return tensor.item()  # Without the tracer's warning, since `reconnect` mends the trace.
+    finally:
+        _jit._set_tracing_state(state)
+
+
+def holds_varying(value: object) -> bool:
+    return any(map(varies, value)) if isinstance(value, list | tuple) else varies(value)
+
+
+def reconnect(overload: Any, slots: Mapping[str, str], arguments: Mapping[str, Any]) -> None:
+    """Has the call that `torch.jit.trace` just recorded read its numbers from the tensors that gave them.
+
+    `slots` has the schema's types, in order. Sizes are such tensors too.
+    """
+    graph = _jit._get_tracing_state().graph()
+    call = graph.findAllNodes(overload._schema.name, True)[-1]  # A submodule's calls are in a block.
+
+    def before_call(kind: str, inputs: Sequence[Any], result_type: Any) -> Any:
+        return graph.create(kind, inputs).insertBefore(call).output().setType(result_type)
+
+    def read(given: Any, recorded: Any, kind: str) -> Any:
+        if not varies(given):
+            return recorded
+        reader, result_type = _READERS[kind]
+        return before_call(reader, [_jit._get_value_trace(given)], result_type)
+
+    for index, (slot, kind) in enumerate(slots.items()):
+        given, kind = arguments.get(slot), kind.rstrip("?")
+        if kind in _READERS:
+            call.replaceInput(index, read(given, call.inputsAt(index), kind))
+        elif kind == "SymInt[]" and holds_varying(given):
+            recorded = call.inputsAt(index)
+            pairs = zip(arguments[slot], recorded.node().inputs(), strict=True)
+            items = [read(each, constant, "SymInt") for each, constant in pairs]
+            call.replaceInput(index, before_call("prim::ListConstruct", items, recorded.type()))

@@ -1,0 +1,1 @@
+"""What stands behind `opsmith.spec`: operands, finding a spec, and reading a case from text."""

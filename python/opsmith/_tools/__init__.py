@@ -1,0 +1,1 @@
+"""The tools that are built on the harness: inspect, profile, tune, report and the templates."""

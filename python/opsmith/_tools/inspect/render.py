@@ -1,0 +1,147 @@
+"""Inspections as text for a terminal."""
+
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
+
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.text import Text
+
+from opsmith._tools.inspect.diff import KernelChange
+from opsmith._tools.inspect.results import Finding, Inspection, Instruction, KernelReport, Loop, Occupancy
+
+_MOST_INSTRUCTIONS = 8
+_MOST_OPCODES = 8
+_MOST_SOURCE_LINES = 4
+_LONGEST_NAME = 400
+
+
+class Rows:
+    """Labelled values. They are wrapped only in a terminal, so that a log can be searched."""
+
+    def __init__(self, rows: Iterable[tuple[str, str]], indent: int = 2) -> None:
+        self._rows = [(" " * indent + label, value) for label, value in rows]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        margin = max((len(label) for label, _ in self._rows), default=0) + 2
+        width = max(options.max_width - margin, 20)
+        for label, value in self._rows:
+            lines = value.split("\n")
+            if console.is_terminal:
+                lines = [
+                    part for line in lines for part in textwrap.wrap(line, width, break_on_hyphens=False)
+                ]
+            for index, line in enumerate(lines):
+                yield Text.assemble((("" if index else label).ljust(margin), "dim"), _text(line))
+
+
+def render_inspection(inspection: Inspection) -> Iterator[RenderableType]:
+    for kernel in inspection.kernels:
+        yield _title(kernel.name, kernel.arch, *kernel.registered_as)
+        yield Rows(_facts(kernel))
+        for finding in kernel.findings:
+            yield from _finding(finding)
+        yield Text()
+    yield from map(_text, inspection.notes)
+    findings = _counted(len(inspection.findings), "finding") if inspection.findings else "no findings"
+    yield Text(
+        f"{_counted(len(inspection.kernels), 'kernel')}, {findings}", "green" if inspection.ok else "red"
+    )
+
+
+def render_changes(changes: list[KernelChange]) -> Iterator[RenderableType]:
+    for change in changes:
+        if change.status == "same":
+            continue
+        yield _title(change.name, change.arch, change.status)
+        rows = [(name.replace("_", " "), _old_and_new(*values)) for name, values in change.figures.items()]
+        if change.hot_loop_mix:
+            mix = (f"{opcode} {_old_and_new(*counts)}" for opcode, counts in change.hot_loop_mix.items())
+            rows.append(("hot loops", ", ".join(mix)))
+        for label, findings in (("fixed", change.fixed_findings), ("remains", change.remaining_findings)):
+            rows += [(label, f"{finding.kind}: {finding.summary}") for finding in findings]
+        yield Rows(rows)
+        for finding in change.new_findings:
+            yield from _finding(finding, "new ")
+        yield Text()
+    same = sum(change.status == "same" for change in changes)
+    introduced = sum(len(change.new_findings) for change in changes)
+    fixed = sum(len(change.fixed_findings) for change in changes)
+    summary = f"{same} of {_counted(len(changes), 'kernel')} unchanged; "
+    summary += f"{_counted(introduced, 'new finding')}, {fixed} fixed"
+    yield Text(summary, "red" if introduced else "green")
+
+
+def _text(words: str, style: str = "") -> Text:
+    """Names and paths come from the user's file, whose control characters mustn't reach the terminal."""
+    return Text("".join(c if c.isprintable() or c == "\n" else "?" for c in words), style)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _old_and_new(old: int | None, new: int | None) -> str:
+    return " -> ".join("unknown" if value is None else f"{value:,}" for value in (old, new))
+
+
+def _title(name: str, *tags: str) -> Text:
+    shown = name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..."
+    tagged = ", ".join(filter(None, tags))
+    return _text(shown, "bold") + _text(f"  [{tagged}]" if tagged else "", "not bold")
+
+
+def _facts(kernel: KernelReport) -> Iterator[tuple[str, str]]:
+    yield "registers", f"{'at least ' if kernel.registers_estimated else ''}{kernel.registers}"
+    sizes = {"static": kernel.static_shared_bytes, "dynamic": kernel.dynamic_shared_bytes}
+    shared = ", ".join(f"{size:,} bytes {kind}" for kind, size in sizes.items() if size is not None)
+    yield "shared memory", shared or "not in the listing"
+    yield "stack frame", f"{kernel.stack_bytes:,} bytes"
+    yield "occupancy", _occupancy(kernel.occupancy) if kernel.occupancy else "unknown for this architecture"
+    yield "instructions", f"{kernel.instructions:,}"
+    for loop in kernel.loops:
+        yield "hot loop" if loop.hot else "loop", _loop(loop)
+    for note in kernel.notes:
+        yield "note", note
+
+
+def _occupancy(occupancy: Occupancy) -> str:
+    return (
+        f"{occupancy.fraction:.0%} ({occupancy.warps_per_sm} of {occupancy.max_warps_per_sm} warps), "
+        f"limited by {' and '.join(occupancy.limited_by)}; {_counted(occupancy.blocks_per_sm, 'block')} of "
+        f"{occupancy.threads_per_block} threads{' (assumed)' if occupancy.threads_assumed else ''}"
+    )
+
+
+def _loop(loop: Loop) -> str:
+    place = f"{loop.offset:#06x}" + (
+        f" ({loop.source.file.rpartition('/')[2]}:{loop.source.line})" if loop.source else ""
+    )
+    heading = f"depth {loop.depth} at {place}, {_counted(loop.instructions, 'instruction')}"
+    return f"{heading}: {_mix(loop.mix)}" if loop.mix else heading
+
+
+def _mix(mix: Mapping[str, int]) -> str:
+    shown = [f"{count} {opcode}" for opcode, count in mix.items()][:_MOST_OPCODES]
+    others = sum(list(mix.values())[_MOST_OPCODES:])
+    return ", ".join(shown + ([f"{others} other"] if others else []))
+
+
+def _instruction(site: Instruction) -> str:
+    return f"{site.offset:#06x}  {site.text}" + (f"  (line {site.listing_line})" if site.listing_line else "")
+
+
+def _first(lines: list[str], most: int) -> str:
+    return "\n".join(lines[:most] + ([f"and {len(lines) - most} more"] if len(lines) > most else []))
+
+
+def _finding(finding: Finding, prefix: str = "") -> Iterator[RenderableType]:
+    heading = Text(f"{prefix}{finding.kind}", "bold red" if finding.certain else "bold yellow")
+    yield Text.assemble("\n  ", heading, _text(f": {finding.summary}"))
+    sources = list(dict.fromkeys(str(site.source) for site in finding.instructions if site.source))
+    rows = [
+        ("source", _first(sources, _MOST_SOURCE_LINES)),
+        ("code", _first(list(map(_instruction, finding.instructions)), _MOST_INSTRUCTIONS)),
+        ("cause", finding.cause),
+        ("remedy", finding.remedy),
+    ]
+    yield Rows((row for row in rows if row[1]), indent=4)

@@ -1,0 +1,192 @@
+"""Finding the machine code behind whatever the user points at."""
+
+import os
+import re
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
+
+from opsmith._harness import targets
+from opsmith._jit import toolchain
+from opsmith._jit.recipe import SOURCE_SUFFIXES
+from opsmith._runtime import files as _files
+from opsmith._runtime.native import PACKAGE_FOLDER, core
+from opsmith._runtime.operators import selects
+from opsmith._tools.inspect import binaries
+
+_LISTING_LIMIT = 256 << 20
+_TOO_LONG = "give only the functions that matter, or the library and `--kernel`"
+
+
+@dataclass(frozen=True)
+class Code:
+    """A listing, a cubin or a fat binary, with what else is known of its kernels."""
+
+    content: str | bytes
+    registered_as: tuple[str, ...] = ()
+    dynamic_shared: int | None = None
+    ptx: str = ""
+    compiler_log: str = ""
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    code: list[Code]
+    is_operator: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+def resolve(target: object, kernel: str | None, arch: str | None) -> Target:
+    if isinstance(target, bytes | bytearray | memoryview):
+        return Target("bytes", _from_bytes(bytes(target)))
+    if isinstance(target, str) and re.search(r"[\r\n]", target):
+        return Target("listing", [Code(target)])
+    if isinstance(target, str) and (registered := _registered(target)):
+        return _from_kernels(target, registered, kernel)
+    if isinstance(target, str | os.PathLike):
+        return _from_path(Path(target), kernel, arch)
+    if hasattr(target, "asm"):
+        return _from_triton(target)
+    if hasattr(target, "ir_module"):
+        return _from_cute_dsl(target)
+    try:
+        targets.resolve(target)
+    except TypeError:
+        raise TypeError(
+            f"target is a {type(target).__name__}; expected an operator, a path, a listing, a cubin, what a "
+            "Triton kernel's launch or warmup returns, or what cute.compile returns"
+        ) from None
+    return _from_operators(target, kernel)
+
+
+def _registered(name: str) -> list[core.Kernel]:
+    """The kernels of the operator of that name; else those of that name or family, in any operator."""
+    operators = core.operators()
+    for operator in operators:
+        if operator.name == name:
+            return operator.kernels()
+    return [kernel for operator in operators for kernel in operator.kernels() if selects(name, kernel.name)]
+
+
+def _compiled_from(source: str, kernel_file: str) -> bool:
+    """Whether `source` is the kernel's file or a <stem>_*.cu beside it. Either path may be relative."""
+    built, wanted = (PurePosixPath(os.path.normpath(path)) for path in (source, kernel_file))
+    folders = zip(reversed(built.parent.parts), reversed(wanted.parent.parts), strict=False)
+    same_folder = all(a == b for a, b in folders if ".." not in (a, b))
+    return same_folder and (built.stem == wanted.stem or built.stem.startswith(f"{wanted.stem}_"))
+
+
+def _from_kernels(name: str, kernels: list[core.Kernel], chosen: str | None) -> Target:
+    if chosen is not None:
+        offered = ", ".join(dict.fromkeys(kernel.name for kernel in kernels))
+        if not (kernels := [kernel for kernel in kernels if selects(chosen, kernel.name)]):
+            raise ValueError(f"kernel is {chosen!r}, but {name} has only {offered}")
+    files = {kernel.file for operator in core.operators() for kernel in operator.kernels()}
+    code = []
+    for library in dict.fromkeys(kernel.binary for kernel in kernels):
+        members = [kernel for kernel in kernels if kernel.binary == library]
+        for fatbin in binaries.fatbins_in(Path(library) if library else _engine_library()):
+            source = binaries.source_of(fatbin)
+            # cute_hopper_fp8.cu belongs to cute_hopper.cu only if it registers no kernel itself.
+            stems = [Path(file).stem for file in files if _compiled_from(source, file)]
+            owners = [
+                kernel.name
+                for kernel in members
+                if (_compiled_from(source, kernel.file) and Path(kernel.file).stem == max(stems, key=len))
+                or (kernel.source and not stems and kernel.device == "cuda")
+            ]
+            if owners:
+                code.append(Code(fatbin, tuple(dict.fromkeys(owners))))
+    with_code = {owner for each in code for owner in each.registered_as}
+    without = sorted({kernel.name for kernel in kernels} - with_code)
+    return Target(
+        name, code, True, [f"No device code of their own: {', '.join(without)}."] if without else []
+    )
+
+
+def _engine_library() -> Path:
+    return PACKAGE_FOLDER / "lib" / "libopsmith.so"
+
+
+def _from_path(path: Path, kernel: str | None, arch: str | None) -> Target:
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        operators = ", ".join(sorted(operator.name for operator in core.operators()))
+        raise ValueError(f"{str(path)!r} is not a file, a kernel or an operator ({operators})")
+    if path.suffix in (".cu", ".ptx") and not path.is_dir():
+        return Target(str(path), [_compile(path, arch)])
+    if path.is_dir() or path.suffix.lower() in SOURCE_SUFFIXES:
+        return _from_operators(path, kernel)
+    with path.open("rb") as file:
+        head = file.read(20)
+        if binaries.is_binary(head) and not binaries.is_cubin(head) and path.is_file():
+            return Target(str(path), list(map(Code, binaries.fatbins_in(path))))
+        _files.expect_size(path.stat().st_size, _LISTING_LIMIT, path, _TOO_LONG)
+        return Target(str(path), _from_bytes(head + read_listing(file, path)))
+
+
+def read_listing(stream: BinaryIO, name: object) -> bytes:
+    """Or a cubin."""
+    return _files.read_stream(stream, _LISTING_LIMIT, name, _TOO_LONG)
+
+
+def _from_operators(target: object, kernel: str | None) -> Target:
+    found = targets.kernels_of(target)
+    name = str(target) if isinstance(target, Path) else targets.resolve(target)[0].name
+    return _from_kernels(name, [each for _, each in found], kernel)
+
+
+def _from_bytes(data: bytes) -> list[Code]:
+    if binaries.is_cubin(data):
+        return [Code(data)]
+    if binaries.is_binary(data):
+        return list(map(Code, binaries.fatbins(data)))
+    return [Code(_files.decode(data))]
+
+
+def _compile(source: Path, arch: str | None) -> Code:
+    if arch in (None, "all"):
+        capability = binaries.local_capability() or 90
+        arch = "sm_90a" if capability == 90 else f"sm_{capability}"
+    flags = ["-cubin", f"-arch={arch}", "-std=c++20", "-lineinfo", "--expt-relaxed-constexpr", "-Xptxas=-v"]
+    with tempfile.TemporaryDirectory() as scratch:
+        # nvcc pastes paths into shell commands, so it sees the user's only through links with plain names.
+        folder = Path(scratch)
+        includes = []
+        for index, include in enumerate(
+            [source.parent, PACKAGE_FOLDER / "include", *toolchain.system_includes(None)]
+        ):
+            (folder / f"include{index}").symlink_to(include.resolve())
+            includes.append(f"-Iinclude{index}")
+        original = str(source.resolve()).replace("\\", "\\\\").replace('"', '\\"')
+        marker = f'#line 1 "{original}"\n' if source.suffix == ".cu" else ""
+        copy = folder / f"source{source.suffix}"
+        copy.write_text(marker + _files.decode(_files.read_bytes(source)), encoding="utf-8")
+        log = binaries.run_tool("nvcc", *flags, *includes, copy.name, "-o", "code.cubin", cwd=folder).stderr
+        return Code((folder / "code.cubin").read_bytes(), compiler_log=log)
+
+
+def _from_triton(compiled: Any) -> Target:
+    if "cubin" not in compiled.asm:
+        raise ValueError("the Triton kernel has no cubin: it was not compiled for an NVIDIA GPU")
+    code = Code(compiled.asm["cubin"], dynamic_shared=compiled.metadata.shared, ptx=compiled.asm["ptx"])
+    return Target(compiled.name, [code])
+
+
+def _from_cute_dsl(compiled: Any) -> Target:
+    name, ptx = str(compiled.function_name), getattr(compiled, "__ptx__", None) or ""
+    if isinstance(cubin := getattr(compiled, "__cubin__", None), bytes):
+        return Target(name, [Code(cubin, ptx=ptx)])
+    # Without --keep-cubin the binary exists only in the module, as a string with MLIR's escapes.
+    code = []
+    for literal in re.findall(r'@\w+_binary\("([^"]*)"', str(compiled.ir_module)):
+        data = re.sub(rb"\\(\\|[0-9A-F]{2})", _unescape, literal.encode())
+        code += _from_bytes(data) if binaries.is_binary(data) else []
+    if not code:
+        raise ValueError(f'{name} holds no machine code: compile it with options="--keep-cubin"')
+    return Target(name, code)
+
+
+def _unescape(escape: re.Match[bytes]) -> bytes:
+    return b"\\" if escape[1] == b"\\" else bytes([int(escape[1], 16)])
