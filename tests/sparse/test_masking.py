@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.ao.pruning import FakeSparsity, WeightNormSparsifier
 from torch.nn.utils import parametrize, prune
 
 import opsmith as ops
@@ -234,6 +235,117 @@ def test_zeros_that_an_initialiser_left_still_learn(start):
             each(x).sin().sum().backward()
             torch.optim.SGD(each.parameters(), 0.1).step()
     torch.testing.assert_close(fast.state_dict(), model.state_dict())
+
+
+def sinusoids(weight):
+    angles = torch.arange(len(weight))[:, None] / 100 ** torch.linspace(0, 1, weight.shape[1] // 2)
+    weight.copy_(torch.stack([angles.sin(), angles.cos()], -1).flatten(1))
+
+
+def centre_tap(weight):
+    weight[:, :, 0] = weight[:, :, 2] = 0
+
+
+@pytest.mark.parametrize(
+    ("make", "start", "example"),
+    [
+        (lambda: nn.Embedding(10, 8, padding_idx=0), lambda weight: weight[7:].zero_(), IDS),
+        (lambda: nn.Embedding(10, 8), sinusoids, IDS),
+        (lambda: nn.Conv3d(2, 4, 3), centre_tap, torch.ones(1, 2, 3, 3, 3)),
+    ],
+)
+def test_zeros_of_new_tokens_formulas_and_inflated_filters_still_learn(make, start, example):
+    start((model := make()).weight.detach())
+    fast = ops.sparse.optimize(model, example, tune=False)
+    torch.testing.assert_close(*(torch.autograd.grad(m(example).sum(), m.weight) for m in (fast, model)))
+
+
+class ReadsData(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.b(self.a(x)) * self.a.weight.data.norm()
+
+
+@pytest.mark.parametrize(
+    ("make", "example"),
+    [
+        (lambda: nn.Sequential(nn.Embedding(10, 8, max_norm=1.0), nn.Linear(8, 8)), IDS),
+        (lambda: nn.Sequential(ReadsData()), torch.ones(2, 8)),
+    ],
+)
+def test_reads_that_a_trace_doesnt_see_get_the_masked_weight(make, example):
+    torch.manual_seed(0)
+    model = make()
+    first, second = (name for name, x in model.named_parameters() if x.dim() == 2)
+    masks = {first: torch.rand(model.get_parameter(first).shape) < 0.5, second: torch.arange(8).expand(8, 8) < 4}
+    fast = ops.sparse.optimize(model, example, masks, tune=False)
+    for name, mask in masks.items():
+        model.get_parameter(name).data *= mask
+    torch.testing.assert_close(fast(example), model(example))
+
+
+def linear():
+    return nn.Sequential(nn.Linear(8, 8))
+
+
+def test_a_parametrisation_added_later_acts_on_the_masked_weight(tmp_path):
+    x, mask = torch.randn(2, 8), torch.rand(8, 8) < 0.5
+    fast, fresh = ops.sparse.optimize(model := linear(), x, {"0.weight": mask}, tune=False), linear()
+    model[0].weight.data *= mask
+    for each in (fast, model, fresh):
+        parametrize.register_parametrization(each[0], "weight", nn.Softplus())
+    torch.testing.assert_close(fast(x), model(x))
+    ops.sparse.save_model(fast, tmp_path / "model.zip")
+    for each in (fast, ops.sparse.load_model(fresh, tmp_path / "model.zip"), ops.sparse.optimize(fast, x)):
+        torch.testing.assert_close(each(x), model(x))
+        each(x).sum().backward()
+        torch.optim.SGD(each.parameters(), 0.1).step()
+        assert torch.equal(each[0].parametrizations.weight.original != 0, mask)
+
+
+def sparsify(model):
+    sparsifier = WeightNormSparsifier(sparsity_level=0.75, sparse_block_shape=(1, 1), zeros_per_block=1)
+    sparsifier.prepare(model, [{"tensor_fqn": "0.weight"}])
+    sparsifier.step()
+
+
+@pytest.mark.parametrize("when", ["before", "after", "never"])
+@pytest.mark.parametrize("pruner", [sparsify, lambda model: prune.l1_unstructured(model[0], "weight", 0.75)])
+def test_pytorchs_masks_load_into_a_plain_model(pruner, when, tmp_path):
+    model, x = linear(), torch.randn(2, 8)
+    if when == "before":
+        model = ops.sparse.optimize(model, x, {"0.weight": torch.arange(64).view(8, 8) % 2}, tune=False)
+    if pruner is sparsify and when == "before":
+        parametrize.register_parametrization(model[0], "weight", FakeSparsity(torch.arange(64).view(8, 8) % 4 == 1))
+    else:
+        pruner(model)
+    ops.sparse.save_model(ops.sparse.optimize(model, x) if when == "after" else model, tmp_path / "model.zip")
+    loaded = ops.sparse.load_model(linear(), tmp_path / "model.zip")
+    assert loaded[0].pruned.nnz == 16
+    torch.testing.assert_close(loaded(x), model(x))
+
+
+def test_an_optimiser_resumes_on_a_loaded_model(tmp_path):
+    prune.l1_unstructured((model := linear())[0], "weight", 0.5)
+    fast = ops.sparse.optimize(model, torch.ones(8), tune=False)
+    ops.sparse.save_model(fast, tmp_path / "model.zip")
+    loaded = ops.sparse.load_model(linear(), tmp_path / "model.zip")
+    assert [*dict(loaded.named_parameters())] == [*dict(fast.named_parameters())]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_mask_follows_a_table_that_grows(frozen):
+    mask = torch.rand(10, 8) < 0.5
+    fast = ops.sparse.optimize(nn.Embedding(10, 8), IDS, {"weight": mask}, frozen=frozen, tune=False)
+    fast.weight.data = torch.cat([fast.weight.data, torch.ones(2, 8)])
+    fast(torch.arange(12)).sum().backward()
+    assert torch.equal(fast.weight.grad != 0, torch.cat([mask, torch.ones(2, 8, dtype=torch.bool)]))
+    fast.weight.data = torch.ones(13, 8)
+    with pytest.raises(ValueError, match="resize the model before"):
+        fast(IDS)
 
 
 def test_a_frozen_layer_skips_any_zeros():

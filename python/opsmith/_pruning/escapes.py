@@ -111,7 +111,9 @@ class Escapes:
 
     def _leave(self, result: object) -> None:
         call, results = self._stack.pop(), list(_leaves(result))
-        call.ends += self._values(results)
+        call.ends += (values := self._values(results))
+        if any(value.node is None for value in values):
+            call.straight = False  # the trace has lost sight of it, as it does of `weight.data`
         if not call.trusted and not all(x is None or isinstance(x, Tensor) for x in results):
             call.straight = False  # an object may hide tensors
         if self._stack:

@@ -25,6 +25,10 @@ class PrunedLayer(Masked):
         weight = self._parameters.get("weight")
         return self._pruned.with_weight(self.weight if weight is None else weight)
 
+    def _is_parametrized(self) -> bool:
+        """A parametrisation that is added later, such as an adapter, may fill in the pruned elements."""
+        return "parametrizations" in self._modules and "weight" in self._modules["parametrizations"]  # type: ignore[operator]
+
     def prepare(self, weight: Tensor) -> None:
         matrix = pruned(weight.detach().flatten(1), Attribute(self.attribute.bits.flatten(1)))
         self._pruned = matrix.with_weight(weight)
@@ -44,14 +48,17 @@ class PrunedLayer(Masked):
 
 class PrunedLinear(PrunedLayer, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return nn.Linear.forward(self, input) if input.is_nested else linear(input, self.pruned, self.bias)
+        if input.is_nested or self._is_parametrized():
+            return nn.Linear.forward(self, input)
+        return linear(input, self.pruned, self.bias)
 
 
 class PrunedPointwise(PrunedLayer, nn.Conv2d):
     """A 1×1 convolution is a linear layer on each pixel, if its channels are adjacent."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.dim() != 4 or not input.is_contiguous(memory_format=torch.channels_last):
+        channels_last = input.dim() == 4 and input.is_contiguous(memory_format=torch.channels_last)
+        if not channels_last or self._is_parametrized():
             return functional.conv2d(input, self.weight, self.bias)
         pixels: Tensor = linear(input.permute(0, 2, 3, 1), self.pruned, self.bias)
         return pixels.permute(0, 3, 1, 2)

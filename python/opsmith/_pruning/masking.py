@@ -49,12 +49,29 @@ class Mask:
     def zero(self) -> None:
         """Through `.data`, since autograd may have saved the parameter, whose kept elements stay the same."""
         if self.parameter is not None:
+            if self.parameter.shape != self.pruned.shape:
+                self._follow_resize(self.parameter)
             self.parameter.data.masked_fill_(self.pruned.to(self.parameter.device), 0)
+
+    def _follow_resize(self, parameter: Tensor) -> None:
+        """Rows may be added or dropped at the end, as they are for a new vocabulary. New rows are kept."""
+        rows = min(len(parameter), len(self.pruned))
+        same_rows = parameter.shape[1:] == self.pruned.shape[1:]
+        if not same_rows or parameter.data[:rows][self.pruned[:rows].to(parameter.device)].any():
+            raise ValueError(
+                f"a parameter with a mask of shape {list(self.pruned.shape)} was given other data, of shape "
+                f"{list(parameter.shape)}: resize the model before optimizing it"
+            )
+        bits = torch.full(parameter.shape, 32, dtype=torch.uint8, device="cpu")
+        bits[:rows] = self.attribute.bits[:rows]
+        self.attribute = Attribute(bits)
+        self.pruned = ~self.attribute.mask
+        self.attach(parameter)
 
     def apply(self, tensor: Tensor) -> Tensor:
         """A tensor that is only lent, as by `functional_call`, is never written to. Nor is one in a trace."""
         if tensor is self.parameter:
-            if self.frozen:
+            if self.frozen and tensor.shape == self.pruned.shape:
                 return tensor
             if not (torch.compiler.is_dynamo_compiling() or _is_transformed()):
                 self.zero()

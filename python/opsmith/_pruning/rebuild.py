@@ -3,9 +3,11 @@
 import functools
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.ao.pruning import FakeSparsity
 from torch.nn.utils import parametrize, prune
 
 from opsmith._pruning.copies import deep_copy
@@ -21,20 +23,34 @@ Attributes = dict[str, Attribute]
 def attributes_in(model: nn.Module) -> Attributes:
     found: Attributes = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        own = {name: mask.attribute for name, mask in masks_of(module).items() if name in module._parameters}
+        names = {x: name for name, x in module.named_parameters()} if masks_of(module) else {}
+        own = {}
+        for name, mask in masks_of(module).items():
+            if name in module._parameters or f"{name}_orig" in module._parameters:
+                own[name] = mask.attribute
+            elif mask.parameter in names:  # a parametrisation has taken it
+                own[names[mask.parameter]] = mask.attribute
         own |= {"weight": module.attribute} if isinstance(module, FrozenLayer) else {}
         found |= {_joined(prefix, name): attribute for name, attribute in own.items()}
     return found
 
 
 def plain_copy(model: nn.Module) -> tuple[nn.Module, Attributes]:
-    """A copy with no masks, and the masks that it had: Opsmith's and those of `torch.nn.utils.prune`."""
+    """A copy with no masks, and the masks that it had: Opsmith's and PyTorch's."""
     twin = deep_copy(model)
     attributes = attributes_in(twin)
     for prefix, module in twin.named_modules(remove_duplicate=False):
-        for name, mask in _pytorchs_masks(module).items():
-            attributes[_joined(prefix, name)] = Attribute.from_mask(mask)
-    for module in twin.modules():
+        for name, mask in (_pytorchs_masks(module) | _sparsifier_masks(module)).items():
+            full = _joined(prefix, name)
+            earlier = attributes.pop(_joined(prefix, f"parametrizations.{name}.original"), attributes.get(full))
+            attribute = Attribute.from_mask(mask)
+            attributes[full] = attribute if earlier is None else Attribute(earlier.bits * attribute.mask)
+    for module in list(twin.modules()):
+        # `remove_parametrizations` would change the class, which the copy shares with the original.
+        if names := _sparsifier_masks(module):
+            chains = module._modules.pop("parametrizations")
+            module._parameters = {name: chains[name].original for name in names} | module._parameters  # type: ignore[index]
+            module.__class__ = type(module).__bases__[0]
         if isinstance(module, FrozenLayer):
             module._parameters = {"weight": nn.Parameter(module.weight), **module._parameters}
             del module._weight_shape
@@ -72,10 +88,11 @@ def with_zeros(model: nn.Module, attributes: Attributes, frozen: bool) -> Attrib
         ):
             continue
         packed = frozen and all(name == "weight" and is_convertible(module) for module, name in owners)
+        is_table = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module, _ in owners)
         for name in names:
             full = torch.tensor(32, dtype=torch.uint8, device="cpu").expand(parameter.shape)
             bits = attributes[name].bits if name in attributes else full
-            kept = pruned_zeros(parameter, bits > 0, can_learn=not packed)
+            kept = pruned_zeros(parameter, bits > 0, can_learn=not packed, is_table=is_table)
             if not kept.all():
                 found[name] = Attribute(bits * kept)
     return found
@@ -101,6 +118,13 @@ def build_in(model: nn.Module, attributes: Mapping[str, Attribute], frozen: bool
         convert(module, attribute, frozen)
 
 
+def without_pytorchs_masks(model: nn.Module) -> tuple[nn.Module, Attributes]:
+    """A model whose state has the plain names, and its masks. It is a copy only where that is needed."""
+    if any(_pytorchs_masks(module) or _sparsifier_masks(module) for module in model.modules()):
+        return plain_copy(model)
+    return model, attributes_in(model)
+
+
 def load_state(model: nn.Module, state: Mapping[str, Tensor], attributes: Mapping[str, Attribute]) -> None:
     """Into a plain model. A tied parameter takes each element from a name under which it is kept."""
     state = dict(state)
@@ -117,6 +141,11 @@ def load_state(model: nn.Module, state: Mapping[str, Tensor], attributes: Mappin
             for module, own_name in (_owner(model, name) for name in names[1:]):
                 module._parameters[own_name] = deep_copy(parameter)  # type: ignore[assignment]
     model.load_state_dict(state)
+    # An optimiser's state goes by the order of the parameters, which PyTorch's pruning changes.
+    places = {name: place for place, name in enumerate(state)}
+    for prefix, module in model.named_modules():
+        for name in sorted(module._parameters, key=lambda name: places.get(_joined(prefix, name), 0)):
+            module._parameters[name] = module._parameters.pop(name)
 
 
 def _pytorchs_masks(module: nn.Module) -> dict[str, Tensor]:
@@ -125,6 +154,15 @@ def _pytorchs_masks(module: nn.Module) -> dict[str, Tensor]:
     names = (hook._tensor_name for hook in hooks if f"{hook._tensor_name}_orig" in module._parameters)
     masks = {name: getattr(module, f"{name}_mask") for name in names}
     return {name: mask for name, mask in masks.items() if ((mask == 0) | (mask == 1)).all()}
+
+
+def _sparsifier_masks(module: nn.Module) -> dict[str, Tensor]:
+    """Those of `torch.ao.pruning`, if they are the module's only parametrisations."""
+    chains: Any = module._modules.get("parametrizations") or {}
+    if not all(len(chain) == 1 and type(chain[0]) is FakeSparsity for chain in chains.values()):
+        return {}
+    masks = {name: chain[0].mask for name, chain in chains.items()}
+    return masks if all(((mask == 0) | (mask == 1)).all() for mask in masks.values()) else {}
 
 
 def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:

@@ -33,7 +33,7 @@ def varies(*arrays: object) -> bool:
     """Whether any is a tensor that stands for others, as a trace's inputs do."""
     if all(framework_of(array) != "torch" for array in arrays):
         return False
-    from opsmith._torch import tracing
+    from opsmith._runtime import tracing
 
     return any(map(tracing.varies, arrays))
 
@@ -44,7 +44,7 @@ def is_capturing(tensor: Any) -> bool:
 
 def may_wait(tensor: Any) -> bool:
     """Whether the host may wait for a result that is computed from this PyTorch tensor."""
-    from opsmith._torch import tracing
+    from opsmith._runtime import tracing
 
     return not (is_capturing(tensor) or tracing.is_recording() or tracing.varies(tensor))
 

@@ -9,7 +9,7 @@ import torch
 
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
-from opsmith._torch import tracing
+from opsmith._runtime import tracing
 from opsmith._torch.sparse import PATTERN_SLOTS
 
 #: A call's arguments by name, `kernel` among them. One that is left out is absent, and never None.

@@ -58,9 +58,10 @@ def save_model(model: "torch.nn.Module", path: str | os.PathLike[str]) -> None:
     """Writes the state of a model that `optimize` gave, without its pruned weights and without pickle."""
     expect_module("save_model", model)
     from opsmith._pruning import archive
-    from opsmith._pruning.rebuild import attributes_in
+    from opsmith._pruning.rebuild import without_pytorchs_masks
 
-    archive.write(path, model.state_dict(), attributes_in(model))
+    model, attributes = without_pytorchs_masks(model)
+    archive.write(path, model.state_dict(), attributes)
 
 
 def load_model(model: Model, path: str | os.PathLike[str], *, frozen: bool = False) -> Model:

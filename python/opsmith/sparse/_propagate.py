@@ -36,7 +36,7 @@ def propagate(
 def propagated(
     model: "torch.nn.Module", example_inputs: Any, attributes: Mapping[str, Attribute], probe: bool
 ) -> dict[str, Attribute]:
-    """For a model with no masks built in. A tied parameter may have another attribute under each name."""
+    """For a copy with no masks built in. A tied parameter may have another attribute under each name."""
     import torch
 
     from opsmith._pruning.rebuild import names_by_parameter
@@ -45,9 +45,12 @@ def propagated(
 
     parameters = names_by_parameter(model)
     kept = [torch.zeros(x.shape, dtype=torch.bool, device="cpu") for x in parameters]
-    for mask, names in zip(kept, parameters.values(), strict=True):
+    for mask, (parameter, names) in zip(kept, parameters.items(), strict=True):
         for name in names:
             mask |= attributes[name].mask if name in attributes else True
+        # The example must see the masked weights, since a layer may rescale its own, as `max_norm` does.
+        if not mask.all():
+            parameter.data.masked_fill_(~mask.to(parameter.device), 0)
     found = spread(trace(model, example_inputs), kept, probe)
     return {
         name: Attribute(attributes[name].bits * mask) if name in attributes else Attribute.from_mask(mask)
