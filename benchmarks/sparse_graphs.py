@@ -34,20 +34,20 @@ LONG_CALL_FLOPS = 2e9
 def race(entry: _workloads.Entry, columns: list[str], tune: bool) -> list[float]:
     """Each column's median time, in µs."""
     operator, arguments = core.find_operator(entry.operator), entry.arguments("cuda")
-    survey = operator.survey(**arguments, kernel="cuda.direct")
-    sets = Operands(arguments, torch.device("cuda"), survey["bytes"], cold=True).sets
-    calls, rounds = (1, 1) if survey["flops"] > LONG_CALL_FLOPS else (max(len(sets), 4), 7)
+    answers = operator.candidates(**arguments, kernel="cuda.direct")
+    sets = Operands(arguments, torch.device("cuda"), answers["bytes"], cold=True).sets
+    calls, rounds = (1, 1) if answers["flops"] > LONG_CALL_FLOPS else (max(len(sets), 4), 7)
     replays: dict[str | None, torch.cuda.CUDAGraph] = {}
     pool, expected = torch.cuda.graph_pool_handle(), None
     for kernel in (kernel for column in columns for kernel in COLUMNS[column]):
         with opsmith.tuning(tune and kernel is None):
-            result = operator(**sets[0], kernel=kernel)
+            result = core.Function(operator)(**sets[0], kernel=kernel)
         expected = result if expected is None else expected
         if not (result - expected).norm() <= 1e-5 * expected.norm():
             raise RuntimeError(f"{entry}: {kernel} disagrees with cuSPARSE")
 
         def work(kernel: str | None = kernel) -> list[Any]:
-            return [operator(**sets[i % len(sets)], kernel=kernel) for i in range(calls)]
+            return [core.Function(operator)(**sets[i % len(sets)], kernel=kernel) for i in range(calls)]
 
         replays[kernel] = torch.cuda.CUDAGraph()
         capture(replays[kernel], work, pool)

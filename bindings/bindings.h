@@ -23,6 +23,7 @@ const char* python_type(nb::handle object);
 /// A reference to the object that may be dropped on any thread.
 std::shared_ptr<void> to_shared(nb::handle object);
 
+inline nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 inline nb::str to_str(const Text& text) { return nb::str(text.c_str(), text.size()); }
 
 }  // namespace opsmith::python

@@ -17,8 +17,6 @@ const DLPackExchangeAPI* exchange_api(nb::handle type) {
                                                                                                    : nullptr;
 }
 
-nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
-
 void expect_storage(nb::handle tensor, const DLTensor& view) {
   const int64_t missing = bytes_past_storage(tensor, view);
   expect(missing == 0, "ends ", missing, " bytes past its storage, which has been freed or shrunk");

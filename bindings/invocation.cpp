@@ -1,15 +1,11 @@
 #include "invocation.h"
 
-#include <cstring>
-
 #include "cuda/graph.h"
 
 namespace opsmith::python {
 namespace {
 
 using Kind = Parameter::Kind;
-
-bool given(nb::handle object) { return object && !object.is_none(); }
 
 const char* utf8(nb::handle string) {
   const char* text = PyUnicode_AsUTF8(string.ptr());
@@ -55,90 +51,38 @@ Value to_value(const Operator& op, const Parameter& parameter, nb::handle object
 
 }  // namespace
 
-int owner_of_part(const Operator& op, int index) {
-  const std::string_view name = op.parameter(index).name;
-  for (int i = 0; i < index && op.parameter(index).kind == Kind::input; ++i) {
-    if (op.parameter(i).kind != Kind::prepared) continue;
-    const std::string_view owner = op.parameter(i).name;
-    if (name.starts_with(owner) && name.substr(owner.size()).starts_with('_')) return i;
-  }
-  return -1;
-}
-
-Invocation::Invocation(const Operator& op, const nb::args& args, const nb::kwargs& kwargs,
-                       Gradients gradients)
-    : call_(op), operands_(op.name()) {
-  const int count = op.parameter_count();
-  size_t used = 0;
-  for (int i = 0; i < count && used < args.size(); ++i) {
-    if (op.parameter(i).kind != Kind::output && owner_of_part(op, i) < 0) arguments_[i] = args[used++];
-  }
-  expect<WrongType>(used == args.size(), op.name(), " takes at most ", used,
-                    " positional arguments, but got ", args.size());
-  for (const auto& [key, value] : kwargs) {
-    const char* name = utf8(key);
-    const int index = std::string_view(name) == "kernel" ? count : op.index_of(name);
-    expect<WrongType>(index >= 0, op.name(), " has no parameter named '", name, "'");
-    expect<WrongType>(!arguments_[index], op.name(), " got two values for ", name);
-    arguments_[index] = value;
-  }
-  convert(gradients);
-}
-
-Invocation::Invocation(const Operator& op, const nb::args& args, Gradients gradients)
-    : call_(op), operands_(op.name()) {
-  expect<WrongType>(static_cast<int>(args.size()) == op.parameter_count() + 1, op.name(), " got ",
-                    args.size(), " arguments, not ", op.parameter_count() + 1);
-  for (size_t i = 0; i < args.size(); ++i) arguments_[i] = args[i];
-  convert(gradients);
-}
-
-void Invocation::convert(Gradients gradients) {
+Invocation::Invocation(BoundArguments arguments, Gradients gradients)
+    : arguments_(std::move(arguments)), call_(arguments_.op()), operands_(call_.op().name()) {
   const Operator& op = call_.op();
-  unpack_prepared();
-  if (!unpacked_.empty()) gradients = Gradients::refuse;  // the caller never saw these
-  // An output leads if there is one, since its owner is who will read the result.
-  convert_tensors(Kind::output, gradients);
-  convert_tensors(Kind::input, gradients);
+  arguments_.unpack();
+  // A written tensor leads if there is one, since its owner is who will read the result.
+  convert_tensors(true, gradients);
+  convert_tensors(false, gradients);
   Device device;
   for (int i = 0; i < op.parameter_count(); ++i) {
     const Parameter& parameter = op.parameter(i);
-    if (!given(arguments_[i]) || parameter.kind == Kind::input || parameter.kind == Kind::output) continue;
+    if (!arguments_[i] || parameter.kind == Kind::input || parameter.kind == Kind::output) continue;
     call_.set(i, to_value(op, parameter, arguments_[i]));
     if (parameter.kind == Kind::prepared) device = call_.at(i).prepared->device();
   }
   operands_.lead_by_default(device);
   follow_framework_precision();
-  if (const nb::handle kernel = arguments_[op.parameter_count()]; given(kernel)) {
+  if (const nb::handle kernel = arguments_.kernel()) {
     expect<WrongType>(nb::isinstance<nb::str>(kernel), op.name(), ": kernel has type ", python_type(kernel),
                       ", but must be a string");
     selector_ = utf8(kernel);
   }
 }
 
-void Invocation::unpack_prepared() {
-  const Operator& op = call_.op();
-  for (int i = 0; i < op.parameter_count(); ++i) {
-    const nb::handle whole = arguments_[i];
-    if (op.parameter(i).kind != Kind::prepared || !given(whole) || nb::isinstance<SharedPrepared>(whole))
-      continue;
-    const char* name = op.parameter(i).name;
-    unpacked_.push_back(nb::borrow(whole));
-    arguments_[i] = unpacked_.emplace_back(nb::getattr(whole, "_prepared", nb::none()));
-    expect<WrongType>(given(arguments_[i]), op.name(), ": ", name, " has type ", python_type(whole),
-                      ", but must be a prepared argument, such as opsmith.sparse.matrix() makes");
-    for (int part = i + 1; part < op.parameter_count(); ++part) {
-      if (given(arguments_[part]) || owner_of_part(op, part) != i) continue;
-      arguments_[part] = unpacked_.emplace_back(whole.attr(op.parameter(part).name + std::strlen(name) + 1));
-    }
-  }
-}
-
-void Invocation::convert_tensors(Kind kind, Gradients gradients) {
-  const Operator& op = call_.op();
-  for (int i = 0; i < op.parameter_count(); ++i) {
-    if (op.parameter(i).kind == kind && given(arguments_[i])) {
-      call_.set(i, operands_.add(arguments_[i], op.parameter(i).name, kind == Kind::output, gradients));
+void Invocation::convert_tensors(bool written, Gradients gradients) {
+  for (int i = 0; i < call_.op().parameter_count(); ++i) {
+    const Parameter& parameter = call_.op().parameter(i);
+    const bool is_tensor = parameter.kind == Kind::input || parameter.kind == Kind::output;
+    if (!arguments_[i] || !is_tensor || parameter.is_written() != written) continue;
+    if (!is_request(parameter, arguments_[i])) {
+      call_.set(i, operands_.add(arguments_[i], parameter.name, written, gradients));
+    } else if (arguments_[i].ptr() == Py_True) {
+      call_.set(i, Value::wanted());
     }
   }
 }
@@ -154,7 +98,7 @@ void Invocation::follow_framework_precision() {
       has_float32 = (has_float32 || !seen_tensor) && call_.at(i).tensor.dtype == DType::float32;
       seen_tensor = true;
     }
-    if (parameter.kind == Kind::precision && has_float32 && !given(arguments_[i]) &&
+    if (parameter.kind == Kind::precision && has_float32 && !arguments_[i] &&
         operands_.framework().allows_tf32(parameter.torch_setting)) {
       call_.set(i, "tf32");
     }
@@ -165,6 +109,12 @@ Modes Invocation::wanted_modes() const {
   Modes wanted = modes();
   wanted.deterministic = wanted.deterministic || operands_.framework().wants_determinism();
   return wanted;
+}
+
+Problem Invocation::problem() const {
+  Problem problem(call_, wanted_modes().deterministic);
+  problem.complete();
+  return problem;
 }
 
 std::shared_ptr<const Decision> Invocation::decide() const {
@@ -181,7 +131,8 @@ nb::object Invocation::run(nb::handle empty) {
   TensorView view;
   nb::object made[kMaxParameters];
   for (int i = 0; i < op.parameter_count(); ++i) {
-    if (op.parameter(i).kind != Kind::output || given(arguments_[i])) continue;
+    if (call_.at(i).kind == Value::Kind::tensor || decision->problem.at(i).kind != Value::Kind::tensor)
+      continue;
     made[i] = operands_.allocate(decision->problem.at(i).tensor, view, empty);
     call_.set(i, view);
   }
@@ -193,20 +144,17 @@ nb::object Invocation::run(nb::handle empty) {
     decision->run_in_workspace(running, call_);
   }
   operands_.finish();
-  if (!unpacked_.empty() && running.capturing()) {
-    for (const nb::object& object : unpacked_) keep_for_graph(running, to_shared(object));
+  if (!arguments_.unpacked().empty() && running.capturing()) {
+    for (const nb::object& object : arguments_.unpacked()) keep_for_graph(running, to_shared(object));
   }
 
   nb::object results[kMaxOutputs];
   int count = 0;
   for (int i = 0; i < op.parameter_count(); ++i) {
-    if (op.parameter(i).kind == Kind::output)
+    if (op.parameter(i).kind == Kind::output && call_.at(i).kind == Value::Kind::tensor)
       results[count++] = made[i] ? framework.result(made[i]) : nb::borrow(arguments_[i]);
   }
-  if (count == 1) return results[0];
-  nb::list several;
-  for (int i = 0; i < count; ++i) several.append(results[i]);
-  return nb::tuple(several);
+  return as_result(results, count);
 }
 
 }  // namespace opsmith::python

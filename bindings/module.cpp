@@ -5,13 +5,14 @@
 namespace opsmith::python {
 
 void bind_check(nb::module_& module);
-void bind_handover(nb::module_& module);
+void bind_function(nb::module_& module);
 void bind_jit(nb::module_& module);
 void bind_operator(nb::module_& module);
 void bind_sass(nb::module_& module);
 void bind_sparse(nb::module_& module);
 void bind_system(nb::module_& module);
 void bind_tensor(nb::module_& module);
+void bind_torch_dispatch(nb::module_& module);
 void bind_tuning(nb::module_& module);
 
 namespace {
@@ -52,12 +53,13 @@ NB_MODULE(_core, module) {
   bind_errors(module);
   bind_operator(module);
   bind_check(module);
-  bind_handover(module);
+  bind_function(module);
   bind_jit(module);
   bind_sass(module);
   bind_sparse(module);
   bind_system(module);
   bind_tensor(module);
+  bind_torch_dispatch(module);
   bind_tuning(module);
   opsmith::on_graph_destroyed(schedule_release);
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(shut_down));

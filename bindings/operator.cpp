@@ -4,10 +4,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "core/words.h"
-#include "handover.h"
 #include "invocation.h"
+#include "opsmith/random.h"
 #include "opsmith/registry.h"
-#include "repeats.h"
 
 namespace opsmith::python {
 namespace {
@@ -20,11 +19,21 @@ nb::dict describe(const Operator& op, int index) {
   const Parameter& parameter = op.parameter(index);
   constexpr const char* kKinds[] = {"input", "output", "prepared", "integer", "integers", "flag",
                                     "real",  "scalar", "choice",   "dtype",   "precision"};
+  constexpr const char* kRoles[] = {"",     "a",       "b",       "weight", "up_weight",  "c",       "alpha",
+                                    "beta", "scale_a", "scale_b", "bias",   "activation", "residual"};
   nb::dict fields;
   fields["name"] = parameter.name;
   fields["kind"] = owner_of_part(op, index) >= 0 ? "part" : kKinds[static_cast<int>(parameter.kind)];
   fields["required"] = parameter.required;
   fields["in_place"] = parameter.may_be_output;
+  fields["role"] = kRoles[static_cast<int>(parameter.role)];
+  fields["mutated"] = parameter.is_mutated;
+  fields["saved"] = parameter.is_saved;
+  fields["has_gradient"] = parameter.has_gradient;
+  fields["batched"] = parameter.is_batched;
+  fields["follows_autocast"] = parameter.follows_autocast;
+  fields["packed_bits"] = parameter.packed_bits;
+  fields["torch_setting"] = parameter.torch_setting;
   fields["words"] = split(parameter.words);
   return fields;
 }
@@ -49,40 +58,56 @@ nb::dict describe(const Decision& decision) {
   return fields;
 }
 
-nb::list describe_outputs(const Problem& problem) {
+nb::dict describe(const Problem& problem) {
   nb::list outputs;
+  nb::dict ranges;
   for (int i = 0; i < problem.op().parameter_count(); ++i) {
-    if (problem.op().parameter(i).kind != Parameter::Kind::output) continue;
+    const Parameter& parameter = problem.op().parameter(i);
     const Layout& layout = problem.at(i).tensor;
-    outputs.append(nb::make_tuple(problem.op().parameter(i).name, to_tuple(layout.shape),
-                                  to_tuple(layout.strides), name_of(layout.dtype)));
+    if (problem.at(i).kind != Value::Kind::tensor) continue;
+    if (parameter.range.kind != IndexRange::Kind::none)
+      ranges[parameter.name] = nb::make_tuple(parameter.range.kind, problem.index_limit(i));
+    if (parameter.kind == Parameter::Kind::output) {
+      outputs.append(nb::make_tuple(parameter.name, to_tuple(layout.shape), to_tuple(layout.strides),
+                                    name_of(layout.dtype)));
+    }
   }
-  return outputs;
-}
-
-nb::dict survey(const Operator& op, const nb::args& args, const nb::kwargs& kwargs) {
-  const Invocation invocation(op, args, kwargs);
-  Problem problem(invocation.call(), invocation.wanted_modes().deterministic);
-  problem.complete();
-  const Survey answers = Dispatcher::survey(invocation.context(), problem, invocation.selector(), true);
-  nb::list candidates;
-  for (const Candidate& candidate : answers.candidates)
-    candidates.append(nb::make_tuple(candidate.selector(), known(candidate.estimated_seconds)));
-  nb::dict declines;
-  for (const auto& [kernel, reason] : answers.declines) declines[kernel->info.name] = reason;
   nb::dict fields;
   fields["problem"] = to_str(Text(problem));
-  fields["outputs"] = describe_outputs(problem);
+  fields["outputs"] = outputs;
+  fields["index_ranges"] = ranges;
   fields["flops"] = problem.flops();
   fields["bytes"] = problem.bytes();
-  fields["candidates"] = candidates;
+  return fields;
+}
+
+nb::dict candidates(const Operator& op, const nb::args& args, const nb::kwargs& kwargs) {
+  const Invocation invocation(op, args, kwargs);
+  const Problem problem = invocation.problem();
+  const Candidates answers =
+      Dispatcher::candidates(invocation.context(), problem, invocation.selector(), true);
+  nb::list accepted;
+  for (const Candidate& candidate : answers.accepted)
+    accepted.append(nb::make_tuple(candidate.selector(), known(candidate.estimated_seconds)));
+  nb::dict declines;
+  for (const auto& [kernel, reason] : answers.declines) declines[kernel->info.name] = reason;
+  nb::dict fields = describe(problem);
+  fields["candidates"] = accepted;
   fields["declines"] = declines;
   return fields;
 }
 
-nb::object run_in_order(const Operator& op, const nb::args& args, Gradients gradients) {
-  nb::object result = gradients == Gradients::ruled_out ? run_repeatably(op, args) : nb::object();
-  return result ? result : Invocation(op, args, gradients).run();
+void draw_indices(nb::handle array, IndexRange::Kind kind, int64_t limit, uint64_t seed) {
+  Operands operands("fill_indices");
+  const TensorView tensor = operands.add(array, "tensor", true);
+  fill_indices(tensor, kind, limit, seed, operands.context().stream);
+  operands.finish();
+}
+
+/// A tensor with no memory: enough to describe or decide a call, but never to run one.
+Tensor placeholder(nb::handle shape, nb::handle strides, int64_t offset, nb::handle dtype,
+                   nb::handle device) {
+  return {Value(to_layout(shape, strides, offset, dtype, device)).tensor, nullptr};
 }
 
 template <class Registered>
@@ -97,6 +122,7 @@ void bind_kernel(nb::module_& module) {
       .def_prop_ro("device",
                    [](const Kernel& self) { return self.info.device == DeviceKind::cuda ? "cuda" : "cpu"; })
       .def_prop_ro("baseline", [](const Kernel& self) { return self.info.baseline; })
+      .def_prop_ro("saves", [](const Kernel& self) { return self.info.saves; })
       .def_prop_ro("file", [](const Kernel& self) { return self.file; });
   bind_origin(kernel);
 }
@@ -105,6 +131,15 @@ void bind_kernel(nb::module_& module) {
 
 void bind_operator(nb::module_& module) {
   bind_kernel(module);
+  nb::enum_<Autocast>(module, "Autocast")
+      .value("lower", Autocast::lower)
+      .value("float32", Autocast::float32)
+      .value("none", Autocast::none);
+  nb::enum_<IndexRange::Kind>(module, "IndexKind")
+      .value("indices", IndexRange::Kind::indices)
+      .value("unique_indices", IndexRange::Kind::unique_indices)
+      .value("offsets", IndexRange::Kind::offsets)
+      .value("lengths", IndexRange::Kind::lengths);
   const nb::class_<SharedPrepared> prepared(module, "Prepared");
 
   nb::class_<Operator> type(module, "Operator");
@@ -118,39 +153,24 @@ void bind_operator(nb::module_& module) {
                    })
       .def(
           "kernels", [](const Operator& op) { return Registry::global().kernels(op); }, kBorrowed)
-      .def("__call__",
+      .def_prop_ro("file", &Operator::file)
+      .def_prop_ro("autocast", [](const Operator& op) { return op.info().autocast; })
+      .def("describe",
            [](const Operator& op, const nb::args& args, const nb::kwargs& kwargs) {
-             return run_or_hand_over(op, args, kwargs, [&](Gradients gradients) {
-               return Invocation(op, args, kwargs, gradients).run();
-             });
-           })
-      .def("call_in_order",
-           [](const Operator& op, const nb::args& args) {
-             return run_or_hand_over(op, args, {},
-                                     [&](Gradients gradients) { return run_in_order(op, args, gradients); });
-           })
-      .def("call_if_plain",
-           [](const Operator& op, const nb::args& args) {
-             nb::object result =
-                 needs_torch(args, {}) == NeedsTorch::no ? run_repeatably(op, args) : nb::object();
-             return result ? result : nb::none();
-           })
-      .def("call_directly",
-           [](const Operator& op, const nb::args& args) { return Invocation(op, args).run(); })
-      .def("call_with_allocator",
-           [](const Operator& op, const nb::callable& empty, const nb::args& args, const nb::kwargs& kwargs) {
-             return Invocation(op, args, kwargs).run(empty);
+             return describe(Invocation(op, args, kwargs).problem());
            })
       .def("decide",
            [](const Operator& op, const nb::args& args, const nb::kwargs& kwargs) {
              return describe(*Invocation(op, args, kwargs).decide());
            })
-      .def("survey", survey);
+      .def("candidates", candidates);
 
   module.def("operators", [] { return Registry::global().operators(); }, kBorrowed);
   module.def(
       "find_operator", [](std::string_view name) { return &Registry::global().find(name); }, "name"_a,
       kBorrowed);
+  module.def("placeholder", placeholder);
+  module.def("fill_indices", draw_indices);
   module.def("cached_plans", [] { return Dispatcher::global().cached_plans(); });
 }
 

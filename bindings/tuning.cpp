@@ -6,11 +6,12 @@
 #include <cstring>
 
 #include "core/messages.h"
+#include "core/overlap.h"
 #include "invocation.h"
+#include "opsmith/random.h"
 #include "tune/kept.h"
 #include "tune/race.h"
 #include "tune/recording.h"
-#include "tune/scratch.h"
 #include "tune/store.h"
 #include "tune/winners.h"
 
@@ -63,9 +64,7 @@ nb::list race_call(const Operator& op, const nb::args& args, const nb::kwargs& k
 
 nb::object stored_winner(const Operator& op, const nb::args& args, const nb::kwargs& kwargs) {
   const Invocation invocation(op, args, kwargs);
-  Problem problem(invocation.call(), invocation.wanted_modes().deterministic);
-  problem.complete();
-  const auto winner = tune::stored_winner(problem, invocation.selector(), true);
+  const auto winner = tune::stored_winner(invocation.problem(), invocation.selector(), true);
   return winner ? nb::object(nb::make_tuple(winner->selector(), winner->estimated_seconds)) : nb::none();
 }
 
@@ -73,7 +72,10 @@ nb::object stored_winner(const Operator& op, const nb::args& args, const nb::kwa
 Tensor stand_in(nb::handle shape, nb::handle strides, int64_t offset, nb::handle dtype, nb::handle device) {
   const Layout layout = to_layout(shape, strides, offset, dtype, device);
   Tensor tensor = Tensor::empty(layout);
-  if (tune::may_hold_indices(layout.dtype)) tune::generate(tensor, 1, 0, own_stream(layout.device));
+  const TensorView span({layout.dtype, layout.device, {span_of(layout).bytes() / size_of(layout.dtype)}},
+                        tensor.as<char>() + span_of(layout).begin);
+  if (!is_floating(layout.dtype))
+    fill(span, Distribution::small_integers(0, 1), 0, own_stream(layout.device));
   return tensor;
 }
 
@@ -88,6 +90,7 @@ void bind_tuning(nb::module_& module) {
   set_host({.warn = warn_in_python, .check_interrupt = check_signals});
   module.def("exchange_mode", exchange_mode);
   module.def("is_tuning", [] { return modes().tuning; });
+  module.def("current_modes", [] { return nb::make_tuple(modes().tuning, modes().deterministic); });
   module.def("forget_plans", [] { Dispatcher::global().invalidate(); });
   module.def("race", race_call);
   module.def("stored_winner", stored_winner);

@@ -10,8 +10,6 @@ if(OPSMITH_PYTHON)
   set_target_properties(opsmith PROPERTIES INSTALL_RPATH "$ORIGIN/../../nvidia/cu13/lib")
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../nvidia/cu13/lib")
   install(TARGETS _core LIBRARY DESTINATION .)
-  install(DIRECTORY ops/ DESTINATION _ops FILES_MATCHING PATTERN "*.py" REGEX "/extended/[^/]+$"
-          PATTERN kernels EXCLUDE PATTERN __pycache__ EXCLUDE)
 endif()
 
 # Users' kernels need these headers. An editable install finds them in their own packages instead.

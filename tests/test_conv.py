@@ -19,7 +19,7 @@ def integers(*shape, device="cpu", dtype=torch.float32):
 
 def on_every_kernel(function, *args, **options):
     """The result from each kernel that accepts the call."""
-    candidates = operator_of(function).survey(*args, **options)["candidates"]
+    candidates = operator_of(function).candidates(*args, **options)["candidates"]
     names = sorted({selector.split(":")[0] for selector, _ in candidates})
     assert names
     return {name: function(*args, **options, kernel=name) for name in names}
@@ -179,7 +179,7 @@ def test_untuned_choice(x, weight, options, kernel):
         (ops.conv_grad_input, (x.shape, weight, y)),
         (ops.conv_grad_weight, (x, weight.shape, y)),
     ):
-        assert operator_of(function).survey(*args, **options)["candidates"][0][0].split(":")[0] == kernel
+        assert operator_of(function).candidates(*args, **options)["candidates"][0][0].split(":")[0] == kernel
 
 
 @pytest.mark.parametrize(("taps", "stride", "padding"), [(1, 2, 1), (2, 2, 3), (2, 3, 4)])

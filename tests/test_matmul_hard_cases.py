@@ -32,7 +32,7 @@ def accepting(operator, *args, most=MOST_CONFIGS, **kwargs):
     """A value of `kernel=` for each configuration that can be planned."""
     op, found = operator_of(operator), {}
     loaded = {kernel.name for kernel in op.kernels() if kernel.source}
-    for config, _ in op.survey(*args, **kwargs)["candidates"]:
+    for config, _ in op.candidates(*args, **kwargs)["candidates"]:
         name = config.partition(":")[0]
         if name not in loaded and len(found.setdefault(name, [])) < most:
             with contextlib.suppress(opsmith.Unsupported):
@@ -46,7 +46,7 @@ def accepting(operator, *args, most=MOST_CONFIGS, **kwargs):
 def assert_all_give(expected, operator, *args, tolerance=0.0, **kwargs):
     wrong = {}
     for kernel in accepting(operator, *args, **kwargs):
-        result = operator(*args, **kwargs, kernel=kernel)
+        result = opsmith._core.Function(operator)(*args, **kwargs, kernel=kernel)
         assert result.shape == expected.shape
         if not ((result - expected.to(result.dtype)).abs() <= tolerance).all():
             wrong[kernel] = result.flatten()[-1].item()
@@ -219,7 +219,7 @@ def test_first_work_on_a_new_thread(device, dtype, batch, m, k):
     a = torch.ones(batch, m, k, dtype=dtype, device=device)
     b = torch.ones(batch, 8, k, dtype=dtype, device=device).mT
     out = a.new_empty(batch, m, 8)
-    candidates = operator_of("matmul").survey(a, b, out=out)["candidates"]
+    candidates = operator_of("matmul").candidates(a, b, out=out)["candidates"]
     ran = 0
     for kernel in {config.partition(":")[0] for config, _ in candidates}:
         for _ in ("with no plan yet", "with the plan cached"):

@@ -10,8 +10,8 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from opsmith._epilogue import ACTIVATIONS
-from opsmith._patterns import drawn, listed
+from opsmith._ops.common.epilogue import ACTIVATIONS
+from opsmith._ops.common.patterns import drawn, listed
 from opsmith._runtime.native import core
 from opsmith._spec.discovery import spec_of
 from opsmith.spec import Case, sparse, tensor
@@ -85,14 +85,15 @@ def layer_case(dice, operator):
     x = dice.operand(*batch, m, k)
     if "gated" in operator:
         weights = {name: dice.operand(n, k) for name in ("gate_weight", "up_weight")}
-        return Case(x=x, **weights, activation=dice.pick(*ACTIVATIONS))
+        saves = dice.pick(None, True)
+        return Case(x=x, **weights, activation=dice.pick(*ACTIVATIONS), sums=saves, up_sums=saves)
     case = Case(x=x, precision=dice.precision(), **dice.epilogue(n, [*batch, m, n]))
     if operator == "sparse_linear":
         return case.replace(W=dice.matrix(n, k))
     case = case.replace(weight=dice.operand(n, k))
     if operator == "masked_linear":
         return case.replace(W=dice.matrix(n, k))
-    return case.replace(residual=None) if operator == "_linear_training" else case
+    return dice.pick(case, case, case.replace(residual=None, sums=True))
 
 
 def product_case(dice, operator):
@@ -170,11 +171,14 @@ def attention_case(dice, _operator):
     )
 
 
+def transposed_case(dice, name, shape_of_x):
+    rows, columns, n = dice.sizes(3)
+    return Case(**{name: dice.matrix(rows, columns)}, x=dice.operand(*shape_of_x(rows, n)))
+
+
 LAYERS = (
     "linear",
     "gated_linear",
-    "_linear_training",
-    "_gated_linear_training",
     "sparse_linear",
     "masked_linear",
 )
@@ -183,6 +187,10 @@ MAKERS = {
     **dict.fromkeys(LAYERS, layer_case),
     **dict.fromkeys(("conv", "_scaled_conv", "conv_grad_input", "conv_grad_weight"), conv_case),
     **dict.fromkeys(("spmm", "sddmm", "sparse_softmax"), graph_case),
+    "_spmm_transposed": lambda dice, _operator: transposed_case(dice, "A", lambda rows, n: (rows, n)),
+    "_sparse_linear_transposed": lambda dice, _operator: transposed_case(
+        dice, "W", lambda rows, n: (n, rows)
+    ),
     "sparse_attention": attention_case,
     "quantize_rows": lambda dice, _operator: Case(x=dice.operand(*dice.sizes(2))),
 }

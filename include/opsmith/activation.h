@@ -6,14 +6,11 @@
 
 namespace opsmith {
 
-enum class Activation : uint8_t { none, relu, gelu, gelu_tanh, silu, sigmoid };
-
 /// The optional `activation` argument.
 inline Parameter activation() { return choice("activation", "relu gelu gelu_tanh silu sigmoid").optional(); }
 
-inline Activation activation_of(const Arguments& arguments) {
-  if (!arguments.has("activation")) return Activation::none;
-  return static_cast<Activation>(arguments.choice("activation") + 1);
+inline Activation activation_of(const Arguments& arguments, const char* name = "activation") {
+  return arguments.has(name) ? static_cast<Activation>(arguments.choice(name) + 1) : Activation::none;
 }
 
 inline const char* name_of(Activation activation) {

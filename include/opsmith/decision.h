@@ -24,8 +24,8 @@ struct Decline {
 };
 
 /// Every kernel's answer to a Problem.
-struct Survey {
-  std::vector<Candidate> candidates;  ///< most promising first
+struct Candidates {
+  std::vector<Candidate> accepted;  ///< most promising first
   std::vector<Decline> declines;
 };
 

@@ -63,8 +63,8 @@ class Dispatcher {
   std::optional<uint64_t> epoch_for_reuse(const Context& context) const;
 
   /// Asks each selected kernel about a completed problem. `exhaustive` is passed on to the kernels.
-  static Survey survey(const Context& context, const Problem& problem, std::string_view selector,
-                       bool exhaustive);
+  static Candidates candidates(const Context& context, const Problem& problem, std::string_view selector,
+                               bool exhaustive);
   /// Builds one candidate's plan, bypassing the cache. Throws Unsupported if the kernel declines after all.
   std::shared_ptr<Decision> plan(const Context& context, const Problem& problem, const Candidate& candidate);
 

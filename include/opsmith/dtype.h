@@ -1,36 +1,9 @@
 #pragma once
 
+#include "opsmith/device/types.h"
 #include "opsmith/text.h"
 
 namespace opsmith {
-
-enum class DType : uint8_t {
-  float64,
-  float32,
-  float16,
-  bfloat16,
-  float8_e4m3fn,
-  float8_e5m2,
-  int8,
-  uint8,
-  int32,
-  int64,
-  boolean,
-  complex64,
-  complex128,
-};
-inline constexpr int kDTypeCount = 13;
-
-/// Bytes per element.
-constexpr int size_of(DType dtype) {
-  constexpr int kSizes[kDTypeCount] = {8, 4, 2, 2, 1, 1, 1, 1, 4, 8, 1, 8, 16};
-  return kSizes[static_cast<int>(dtype)];
-}
-constexpr bool is_floating(DType dtype) { return dtype <= DType::float8_e5m2; }
-constexpr bool is_half(DType dtype) { return dtype == DType::float16 || dtype == DType::bfloat16; }
-constexpr bool is_fp8(DType dtype) { return dtype == DType::float8_e4m3fn || dtype == DType::float8_e5m2; }
-constexpr bool is_integer(DType dtype) { return dtype >= DType::int8 && dtype <= DType::int64; }
-constexpr bool is_complex(DType dtype) { return dtype >= DType::complex64; }
 
 /// PyTorch's name for the dtype, without "torch.".
 const char* name_of(DType dtype);

@@ -14,6 +14,8 @@ class Offers {
 
   virtual ~Offers() = default;
   virtual const Context& context() const = 0;
+  /// The kernel that is being asked.
+  virtual const Kernel& kernel() const = 0;
   /// Whether candidates will be raced or listed. If not, a kernel with a costly search may offer only its
   /// best guess.
   virtual bool exhaustive() const = 0;
@@ -25,9 +27,11 @@ struct KernelInfo {
   const char* name;       ///< "family" or "family.variant"
   const char* operators;  ///< the names of those that it implements, separated by spaces
   DeviceKind device = DeviceKind::cuda;
-  int rank = 0;           ///< among equal estimates, the lowest rank runs
-  int version = 1;        ///< raise it to retire the kernel's stored tuning results
-  bool baseline = false;  ///< simple and general: the tuner checks other kernels against it
+  int rank = 0;                 ///< among equal estimates, the lowest rank runs
+  int version = 1;              ///< raise it to retire the kernel's stored tuning results
+  bool baseline = false;        ///< simple and general: the tuner checks other kernels against it
+  bool saves = false;           ///< it writes the `saved_for_backward` outputs that a call asks for
+  const void* state = nullptr;  ///< lets one Plan class serve several kernels, such as generated ones
 };
 
 /// An implementation of one or more operators.

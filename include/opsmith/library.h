@@ -6,7 +6,7 @@ class Operator;
 class Kernel;
 
 /// Raised whenever a type that crosses between Opsmith and a separately compiled operator changes.
-inline constexpr int kAbiVersion = 1;
+inline constexpr int kAbiVersion = 2;
 
 /// The operators and kernels that one shared library or program defines. Each adds itself when constructed.
 struct Library {

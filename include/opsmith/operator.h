@@ -15,6 +15,18 @@ struct Result {
   double bytes = 0;  ///< left at 0, every tensor counts once
 };
 
+/// What PyTorch's autocast does with an operator's floating-point inputs.
+enum class Autocast : uint8_t {
+  lower,    ///< casts them to the low precision if a kernel accepts that, as it does for `torch.matmul`
+  float32,  ///< casts them to float32, as it does for `torch.softmax`
+  none,     ///< leaves them as they are
+};
+
+struct OperatorInfo {
+  Autocast autocast = Autocast::lower;
+  const void* state = nullptr;  ///< lets one `describe` or one kernel serve several operators
+};
+
 /// A signature and its meaning. Define one at namespace scope, and it is registered.
 class Operator {
  public:
@@ -22,7 +34,8 @@ class Operator {
   using Describe = Result (*)(const Problem&);
 
   Operator(const char* name, std::initializer_list<Parameter> parameters, Describe describe,
-           Library& library = this_library());
+           const OperatorInfo& info = {}, Library& library = this_library(),
+           const char* file = __builtin_FILE());
   Operator(const Operator&) = delete;
   Operator& operator=(const Operator&) = delete;
 
@@ -31,6 +44,14 @@ class Operator {
   const Parameter& parameter(int index) const { return parameters_[index]; }
   /// -1 if there is no such parameter.
   int index_of(const char* name) const;
+  /// The name of the parameter that has this role, or "" if none has.
+  const char* argument_for(Role role) const;
+  const OperatorInfo& info() const { return info_; }
+  template <class T>
+  const T& state() const {
+    return *static_cast<const T*>(info_.state);
+  }
+  const char* file() const { return file_; }
   Result describe(const Problem& problem) const { return describe_(problem); }
 
   /// What is wrong with the declaration, if anything. The registry reports it: a constructor that runs
@@ -39,8 +60,12 @@ class Operator {
   const Operator* next_in_library() const { return next_; }
 
  private:
+  const char* defect_of(const Parameter& parameter) const;
+
   const char* name_;
   Describe describe_;
+  OperatorInfo info_;
+  const char* file_;
   Parameter parameters_[kMaxParameters];
   int count_ = 0;
   const char* defect_ = nullptr;

@@ -6,14 +6,9 @@ namespace opsmith {
 
 class Prepared;
 
-struct Scalar {
-  double real = 0;
-  double imag = 0;
-};
-
 /// One argument of a call.
 struct Value {
-  enum class Kind : uint8_t { none, tensor, prepared, integer, integers, number, word, dtype };
+  enum class Kind : uint8_t { none, tensor, prepared, integer, integers, number, word, dtype, wanted };
 
   Kind kind = Kind::none;
   bool is_output_too = false;  ///< in a Problem: this input is the very tensor that the call writes
@@ -39,6 +34,45 @@ struct Value {
   Value(const char* value) : kind(value ? Kind::word : Kind::none), word(value) {}
   Value(DType value) : kind(Kind::dtype), dtype(value) {}
   // NOLINTEND(google-explicit-constructor)
+
+  /// Asks for a `saved_for_backward` output without giving its memory.
+  static Value wanted() {
+    Value value;
+    value.kind = Kind::wanted;
+    return value;
+  }
+};
+
+/// What an argument means to the code that serves many operators, such as `Gemm` and autocast.
+enum class Role : uint8_t {
+  none,
+  a,           ///< the left factor, [..., M, K]
+  b,           ///< the right factor, [..., K, N]
+  weight,      ///< the right factor as a layer stores it, [N, K]
+  up_weight,   ///< a gated layer's second weight
+  c,           ///< the addend that `beta` scales
+  alpha,       ///< scales the product
+  beta,        ///< scales `c`
+  scale_a,     ///< one value, or one for each row
+  scale_b,     ///< one value, or one for each column
+  bias,        ///< added before the activation
+  activation,  ///< applied after the bias
+  residual,    ///< added last; autocast leaves it wide, as it does PyTorch's additions
+};
+
+/// The values that an integer input may hold. The tuner and the checker draw only such values.
+struct IndexRange {
+  enum class Kind : uint8_t {
+    none,
+    indices,         ///< below the limit
+    unique_indices,  ///< below the limit, and all different
+    offsets,         ///< ascending along the last dimension, from 0 up to the limit
+    lengths,         ///< from 0 up to the limit
+  };
+
+  Kind kind = Kind::none;
+  const char* limit = "";  ///< the name of an integer parameter, or of a tensor
+  int axis = 0;            ///< the tensor's dimension whose size is the limit
 };
 
 /// One entry of an operator's signature. The functions below make them.
@@ -61,6 +95,14 @@ struct Parameter {
   Kind kind = Kind::input;
   bool required = true;
   bool may_be_output = false;
+  bool is_mutated = false;
+  bool is_saved = false;
+  bool has_gradient = true;
+  bool is_batched = false;
+  bool follows_autocast = true;
+  int packed_bits = 0;
+  Role role = Role::none;
+  IndexRange range;
   Value fallback;
   const char* words = "";          ///< the strings that it takes, separated by spaces
   const char* torch_setting = "";  ///< see `precision`
@@ -73,10 +115,32 @@ struct Parameter {
   Parameter in_place() const;
   /// The argument may also be one of these words, as in `integers("padding").or_words("same valid")`.
   Parameter or_words(const char* choices) const;
+  Parameter as(Role meaning) const;
+
+  /// Kernels write to this input, or to a part of it.
+  Parameter mutated() const;
+  /// Only a backward pass needs this output, so it is absent unless the call asks for it.
+  Parameter saved_for_backward() const;
+  /// This output has no gradient, like the indices of a maximum.
+  Parameter no_gradient() const;
+  /// Dimension 0 of this input and of every output counts independent items, so `vmap` can make one call.
+  Parameter batched() const;
+  /// Autocast doesn't cast this input.
+  Parameter keeps_dtype() const;
+  /// Each integer of this input holds several values of `bits` bits, so any bit pattern is valid.
+  Parameter packed(int bits) const;
+
+  /// These four declare an IndexRange.
+  Parameter indices_into(const char* limit, int axis = 0) const;
+  Parameter unique_indices_into(const char* limit, int axis = 0) const;
+  Parameter offsets_into(const char* limit, int axis = 0) const;
+  Parameter lengths_of(const char* limit, int axis = 0) const;
+
+  bool is_written() const { return kind == Kind::output || is_mutated; }
 };
 
 Parameter input(const char* name);
-/// An operator that declares no output has one named "out".
+/// An operator that declares no output, and mutates no input, has one output named "out".
 Parameter output(const char* name);
 Parameter prepared(const char* name);
 Parameter integer(const char* name);

@@ -31,12 +31,20 @@ class Child {
   Scratch workspace_;
 };
 
+/// A `__global__` function that `Planner::compile` made. Its code stays loaded until the process ends.
+struct CompiledKernel {
+  const void* handle = nullptr;  ///< a cudaKernel_t
+  bool has_pdl_wait = false;     ///< whether it may start before the previous kernel has ended
+};
+
 /// Given to a Plan's constructor, which states through it what the plan needs and promises.
 class Planner {
  public:
   virtual ~Planner() = default;
 
   virtual const Context& context() const = 0;
+  /// The kernel whose plan is being built.
+  virtual const Kernel& kernel() const = 0;
   /// The configuration to build: one that the kernel offered, now or when it was tuned.
   virtual const Config& config() const = 0;
 
@@ -45,6 +53,10 @@ class Planner {
   /// Plans a call of another operator, whose workspace becomes part of this plan's and which inherits its
   /// precision and determinism. Tensors are given as Layouts, outputs too. `kernel` narrows the choice.
   virtual Child child(const char* op, ArgumentList arguments, const char* kernel = "") = 0;
+  /// Compiles CUDA source with NVRTC for the context's GPU, unless the cache has it, and gives the kernel
+  /// that `name` names, such as "scale<float>". `options` are NVRTC's, separated by spaces. Under graph
+  /// capture nothing is compiled: a kernel that isn't loaded yet is an Error that asks for a warm-up.
+  CompiledKernel compile(const char* source, const char* name, const char* options = "") const;
 
   /// States that two runs may differ in their bits.
   virtual void nondeterministic() = 0;

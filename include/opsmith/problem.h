@@ -64,7 +64,7 @@ enum class ScalarClass : uint8_t { zero, one, integer, real, complex };
 /// A call without its pointers. Equal problems share a plan.
 class Problem : public Arguments {
  public:
-  /// Throws if an argument is missing, tensors are on different devices, or an output overlaps anything.
+  /// Throws if an argument is missing, tensors are on different devices, or a written one overlaps anything.
   /// Outputs that the call lacks stay absent until `complete`.
   explicit Problem(const Call& call, bool deterministic = false);
 
@@ -75,6 +75,10 @@ class Problem : public Arguments {
   ScalarClass scalar(const char* name) const;
   /// Whether this `in_place` input is the very tensor that the call writes.
   bool is_output_too(const char* name) const;
+  /// Whether the call asks for an output that is `saved_for_backward`.
+  bool saves() const;
+  /// The limit of the IndexRange that the input at this index declares. The problem must be complete.
+  int64_t index_limit(int index) const;
 
   Device device() const { return device_; }
   const Gpu& gpu() const { return opsmith::gpu(device_); }

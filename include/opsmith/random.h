@@ -1,6 +1,7 @@
 #pragma once
 
 #include "opsmith/context.h"
+#include "opsmith/parameter.h"
 
 namespace opsmith {
 
@@ -34,5 +35,10 @@ struct Distribution {
 /// Fills a tensor. An element depends only on the dtype, distribution, seed and its row-major index, so
 /// host and device give the same bits, whatever the strides. On a GPU the work is queued on `stream`.
 void fill(const TensorView& tensor, const Distribution& distribution, uint64_t seed, Stream stream);
+
+/// Fills an integer tensor with values of such a range. Offsets end at the limit and, unless a row has only
+/// one, start at 0. It waits for `stream`.
+void fill_indices(const TensorView& tensor, IndexRange::Kind kind, int64_t limit, uint64_t seed,
+                  Stream stream);
 
 }  // namespace opsmith

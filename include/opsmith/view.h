@@ -4,20 +4,11 @@
 
 #include "opsmith/dtype.h"
 
-#ifdef __CUDACC__
-#define OPSMITH_HOST_DEVICE __host__ __device__
-#else
-#define OPSMITH_HOST_DEVICE
-#endif
-
 namespace opsmith {
 
 inline constexpr int kMaxRank = 16;
 /// No kernel gains from more, so larger alignments count as this one and share its plans.
 inline constexpr int kMaxAlignment = 16;
-
-OPSMITH_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-OPSMITH_HOST_DEVICE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 /// A shape or a list of strides, held inline. Negative indices count from the end.
 class Dims {

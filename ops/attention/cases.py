@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from opsmith._patterns import drawn, listed
+from opsmith._ops.common.patterns import drawn, listed
 from opsmith.spec import Case, Operand, _Sparse, sparse, tensor
 
 RAGGED = listed("ragged", 150, drawn(150, [0, 1, 2, 7, 8, 9, 31, 32, 33, 0, 64, 65, 150, 0]))

@@ -45,7 +45,8 @@ Result describe_attention(const Problem& problem) {
 const Operator softmax{"sparse_softmax", {prepared("A"), input("A_values")}, describe_softmax};
 
 const Operator attention{"sparse_attention",
-                         {input("q"), input("k"), input("v"), prepared("mask"), real("scale").optional()},
+                         {input("q").batched(), input("k").batched(), input("v").batched(), prepared("mask"),
+                          real("scale").optional()},
                          describe_attention};
 
 }  // namespace

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opsmith._patterns import once_for_each_matrix, rows_of
-from opsmith.sparse import Matrix
+from opsmith._ops.common.patterns import once_for_each_matrix, rows_of
+from opsmith.sparse._matrix import Matrix
 
 from .reference import counts_of
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from opsmith._patterns import longest_row, rows_of, widened
-from opsmith.sparse import Matrix
+from opsmith._ops.common.patterns import longest_row, rows_of, widened
+from opsmith.sparse._matrix import Matrix
 from opsmith.spec import ErrorScale
 
 _SCORES_AT_ONCE = 2**26

@@ -4,7 +4,7 @@ import torch
 
 from opsmith.spec import Case, Spec, sparse
 
-from . import cases, gradients, peers, reference
+from . import autograd, cases, peers, reference
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 LONG = sparse("generated:window:length=2048:reach=256")
@@ -19,7 +19,7 @@ sparse_softmax = Spec(
     reference.softmax,
     list(cases.softmax_cases()),
     FLOATS,
-    backward=gradients.of_softmax,
+    backward=autograd.of_softmax,
     error_scale=reference.softmax_scale,
     benchmarks=[Case(A=LONG).only(device="cuda"), Case(A=cases.WINDOW).only(device="cpu")],
 )
@@ -27,7 +27,7 @@ sparse_attention = Spec(
     reference.attention,
     list(cases.attention_cases()),
     FLOATS,
-    backward=gradients.of_attention,
+    backward=autograd.of_attention,
     error_scale=reference.attention_scale,
     needs_finite=may_spread_values,
     from_sizes=lambda batch, heads, dim, *, mask: cases.attention(batch, heads, dim, mask=mask),

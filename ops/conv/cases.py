@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opsmith._epilogue import ACTIVATIONS
+from opsmith._ops.common.epilogue import ACTIVATIONS
 from opsmith.spec import Case, Operand, SameAs, tensor
 
 from .reference import Shape, per_axis

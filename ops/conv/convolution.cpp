@@ -155,11 +155,9 @@ bool Operand::is_packed(Format format) const {
 }
 
 Convolution::Convolution(const Problem& problem) : activation(activation_of(problem)) {
-  direction = !problem.has("x")       ? Direction::grad_input
-              : problem.has("weight") ? Direction::forward
-                                      : Direction::grad_weight;
+  direction = problem.op().state<Direction>();
   const bool forward = direction == Direction::forward;
-  const char* first = problem.has("x") ? "x" : "weight";
+  const char* first = direction == Direction::grad_input ? "weight" : "x";
   dtype = problem[first].dtype;
   expect<WrongType>((is_floating(dtype) && !is_fp8(dtype)) || (forward && dtype == DType::int8), first,
                     " has dtype ", dtype, ", but must be float16, bfloat16, float32",

@@ -16,29 +16,38 @@ Parameter stride() { return integers("stride").defaults_to(1); }
 Parameter padding() { return integers("padding").or_words("same valid").defaults_to(0); }
 Parameter dilation() { return integers("dilation").defaults_to(1); }
 Parameter groups() { return integer("groups").defaults_to(1); }
+Parameter fused_activation() { return activation().as(Role::activation); }
+Parameter residual() { return input("residual").optional().in_place().as(Role::residual); }
 
-const Operator forward{
-    "conv",
-    {input("x"), input("weight"), input("bias").optional(), stride(), padding(), dilation(), groups(),
-     activation(), input("residual").optional().in_place(), precision("conv")},
-    describe};
+constexpr Direction kForward = Direction::forward;
+constexpr Direction kGradInput = Direction::grad_input;
+constexpr Direction kGradWeight = Direction::grad_weight;
+
+const Operator forward{"conv",
+                       {input("x"), input("weight"), input("bias").optional().as(Role::bias), stride(),
+                        padding(), dilation(), groups(), fused_activation(), residual(), precision("conv")},
+                       describe,
+                       {.state = &kForward}};
 
 /// The compiler backend's form of a convolution with batch normalisation. It is an operator of its own, since
 /// a user's kernel for `conv` would accept an input that it doesn't know of, and ignore it.
 const Operator scaled{"_scaled_conv",
-                      {input("x"), input("weight"), input("affine"), stride(), padding(), dilation(),
-                       groups(), activation(), input("residual").optional().in_place(), precision("conv")},
-                      describe};
+                      {input("x"), input("weight"), input("affine").keeps_dtype(), stride(), padding(),
+                       dilation(), groups(), fused_activation(), residual(), precision("conv")},
+                      describe,
+                      {.state = &kForward}};
 
 const Operator grad_input{"conv_grad_input",
                           {integers("input_shape"), input("weight"), input("grad_output"), stride(),
                            padding(), dilation(), groups(), precision("conv")},
-                          describe};
+                          describe,
+                          {.state = &kGradInput}};
 
 const Operator grad_weight{"conv_grad_weight",
                            {input("x"), integers("weight_shape"), input("grad_output"), stride(), padding(),
                             dilation(), groups(), precision("conv")},
-                           describe};
+                           describe,
+                           {.state = &kGradWeight}};
 
 }  // namespace
 }  // namespace opsmith::conv

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opsmith._epilogue import ACTIVATIONS, STEEPEST, epilogue_scale
+from opsmith._ops.common.epilogue import ACTIVATIONS, STEEPEST, epilogue_scale
 from opsmith.spec import ErrorScale
 
 Shape = Sequence[int]

@@ -8,7 +8,7 @@ import torch
 
 from opsmith.spec import Case, Spec, tensor
 
-from . import gradients, reference
+from . import autograd, reference
 from .cases import FLOATS, HALVES, Layer, dense, depthwise, epilogue_cases, plain_cases, scaled_cases
 
 TIMED = (
@@ -44,13 +44,12 @@ conv = Spec(
     reference.fused,
     [*plain_cases(Layer.forward, lambda layer: layer.output().shape), *epilogue_cases()],
     (*FLOATS, torch.int8),
-    backward=gradients.of_convolution,
+    backward=autograd.of_convolution,
     error_scale=reference.layer_scale,
     finite=["weight"],
     needs_finite=mixes_groups,
     **shared(Layer.forward),
 )
-# The compiler backend calls it after autograd has had its turn, so it needs no backward.
 _scaled_conv = Spec(
     reference.scaled,
     list(scaled_cases()),
@@ -66,7 +65,7 @@ conv_grad_input = Spec(
     reference.input_gradient,
     list(plain_cases(Layer.grad_input, lambda layer: layer.x)),
     FLOATS,
-    backward=gradients.of_input_gradient,
+    backward=autograd.of_input_gradient,
     error_scale=reference.input_gradient_scale,
     finite=["weight"],
     needs_finite=mixes_groups,
@@ -76,7 +75,7 @@ conv_grad_weight = Spec(
     reference.weight_gradient,
     list(plain_cases(Layer.grad_weight, lambda layer: layer.weight)),
     FLOATS,
-    backward=gradients.of_weight_gradient,
+    backward=autograd.of_weight_gradient,
     error_scale=reference.weight_gradient_scale,
     finite=["grad_output"],
     needs_finite=mixes_groups,

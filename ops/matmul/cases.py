@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opsmith._epilogue import ACTIVATIONS
+from opsmith._ops.common.epilogue import ACTIVATIONS
 from opsmith.spec import Case, Operand, SameAs, tensor
 
 from .reference import COMPLEX, FLOATS, FP8, HALVES
@@ -165,20 +165,23 @@ def gated_cases() -> Iterator[Case]:
     yield case.replace(gate_weight=tensor(80, 16).padded(64))
 
 
-def training_cases(make: Callable[[int, int, int], Case]) -> Iterator[Case]:
-    """Few, since the products are those of the ordinary operators."""
+def saving_cases(make: Callable[[int, int, int], Case], **saved: bool) -> Iterator[Case]:
+    """Few, since the products are those of the other cases."""
     case = make(72, 16, 80).replace(activation="gelu")
-    yield from (case.replace(activation=name) for name in ACTIVATIONS if name)
-    yield from (case.replace(x=x) for x in (tensor(3, 24, 16), tensor(16), tensor(72, 16).offset(1)))
-    yield from (make(*sizes).replace(activation="silu") for sizes in ((0, 8, 8), (8, 0, 8), (7, 13, 5)))
+    small = [
+        *(case.replace(activation=name) for name in ACTIVATIONS if name),
+        *(case.replace(x=x) for x in (tensor(3, 24, 16), tensor(16), tensor(72, 16).offset(1))),
+        *(make(*sizes).replace(activation="silu") for sizes in ((0, 8, 8), (8, 0, 8), (7, 13, 5))),
+    ]
+    yield from (each.replace(**saved).only(*FLOATS) for each in small)
     for sizes in ((257, 520, 392), (2600, 136, 2056)):
-        yield make(*sizes).replace(activation="gelu").only(*HALVES, device="cuda")
+        yield make(*sizes).replace(activation="gelu", **saved).only(*HALVES, device="cuda")
 
 
-def training_layer_cases() -> Iterator[Case]:
-    yield from training_cases(lambda m, k, n: dense(m, k, n, bias=tensor(n)))
+def saving_layer_cases() -> Iterator[Case]:
+    yield from saving_cases(lambda m, k, n: dense(m, k, n, bias=tensor(n)), sums=True)
     for bias in (None, tensor(136, 264), tensor(136, 1), tensor()):
-        yield dense(136, 64, 264, bias=bias, activation="gelu")
+        yield dense(136, 64, 264, bias=bias, activation="gelu", sums=True).only(*FLOATS)
 
 
 def scale(*shape: int) -> Operand:

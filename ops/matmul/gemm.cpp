@@ -11,6 +11,20 @@ std::array<Matrix*, 8> operands(Gemm& g) {
   return {&g.a, &g.b, &g.up, &g.scale_a, &g.scale_b, &g.addend, &g.residual, &g.out};
 }
 
+/// An operator that declares no role at all names its arguments as `addmm` or `linear` does.
+const char* argument_for(const Operator& op, Role role) {
+  for (int i = 0; i < op.parameter_count(); ++i) {
+    if (op.parameter(i).role != Role::none) return op.argument_for(role);
+  }
+  constexpr const char* kNames[] = {"",     "a",       "b",       "weight", "up_weight",  "c",       "alpha",
+                                    "beta", "scale_a", "scale_b", "bias",   "activation", "residual"};
+  const bool is_layer = op.index_of("x") >= 0;
+  if (is_layer && role == Role::a) return "x";
+  if (is_layer && role == Role::b) return "";
+  if (role == Role::weight && op.index_of("weight") < 0) return "gate_weight";
+  return kNames[static_cast<int>(role)];
+}
+
 /// Which of a matrix's two dimensions a tensor has. A vector lacks one, and so does a product with it.
 struct Axes {
   bool rows = true;
@@ -72,22 +86,26 @@ int Matrix::row_alignment() const {
   return static_cast<int>(bits & -bits);
 }
 
-Gemm::Gemm(const Problem& problem) : activation(activation_of(problem)), precision(problem.precision()) {
+Gemm::Gemm(const Problem& problem) : precision(problem.precision()) {
+  const auto named = [&](Role role) { return argument_for(problem.op(), role); };
+  activation = activation_of(problem, named(Role::activation));
   // A weight is given as n × k. A sparse one isn't a tensor, and leaves `b` absent.
-  const bool has_weight = problem.has("x");
-  const char* left = has_weight ? "x" : "a";
-  const char* right = !has_weight ? "b" : problem.has("weight") ? "weight" : "gate_weight";
+  const bool has_weight = !*named(Role::b);
+  const char* left = named(Role::a);
+  const char* right = named(has_weight ? Role::weight : Role::b);
+  expect<Error>(*left, problem.op().name(), " declares roles, but no input has Role::a");
   const Axes axes{problem[left].rank() > 1, !problem.has(right) || problem[right].rank() > 1};
   const Dims& shape = problem["out"].shape;
   batch = shape.drop_last(int{axes.rows} + int{axes.columns});
   m = axes.rows ? shape[batch.size()] : 1;
   n = axes.columns ? shape[-1] : 1;
   k = problem[left].shape[-1];
-  if (problem.has("alpha")) {
-    if (problem.scalar("alpha") == ScalarClass::zero) k = 0;
-    unit_alpha = problem.scalar("alpha") == ScalarClass::one;
-    unit_beta = problem.scalar("beta") == ScalarClass::one;
-  }
+  const auto factor = [&](Role role) {
+    return problem.has(named(role)) ? problem.scalar(named(role)) : ScalarClass::one;
+  };
+  if (factor(Role::alpha) == ScalarClass::zero) k = 0;
+  unit_alpha = factor(Role::alpha) == ScalarClass::one;
+  unit_beta = factor(Role::beta) == ScalarClass::one;
 
   const auto weight = [&](const char* name) {
     return matrix_of(problem, name, batch, n, k, {axes.columns, true}).transposed();
@@ -95,13 +113,14 @@ Gemm::Gemm(const Problem& problem) : activation(activation_of(problem)), precisi
   const auto like_out = [&](const char* name) { return matrix_of(problem, name, batch, m, n, axes); };
   a = matrix_of(problem, left, batch, m, k, {axes.rows, true});
   b = has_weight ? weight(right) : matrix_of(problem, right, batch, k, n, {true, axes.columns});
-  up = weight("up_weight");
+  up = weight(named(Role::up_weight));
   out = like_out("out");
-  residual = like_out("residual");
-  addend = problem.has("c") && problem.scalar("beta") != ScalarClass::zero ? like_out("c") : like_out("bias");
-  if (problem.has("scale_a")) {
-    scale_a = matrix_of(problem, "scale_a", batch, m, n, {true, problem["scale_a"].rank() > 1});
-    scale_b = like_out("scale_b");
+  residual = like_out(named(Role::residual));
+  const bool reads_c = problem.has(named(Role::c)) && factor(Role::beta) != ScalarClass::zero;
+  addend = like_out(named(reads_c ? Role::c : Role::bias));
+  if (const char* by_row = named(Role::scale_a); problem.has(by_row)) {
+    scale_a = matrix_of(problem, by_row, batch, m, n, {true, problem[by_row].rank() > 1});
+    scale_b = like_out(named(Role::scale_b));
   }
   merge_batch();
   fold_batch_into_rows();
@@ -199,8 +218,8 @@ GemmCall Gemm::bind(const Call& call, int64_t slice) const {
                  .out = view(out),
                  .activation = activation,
                  .gated = static_cast<bool>(up)};
-  if (!unit_alpha && k > 0) bound.alpha = call.scalar("alpha");
-  if (!unit_beta) bound.beta = call.scalar("beta");
+  if (!unit_alpha && k > 0) bound.alpha = call.scalar(argument_for(call.op(), Role::alpha));
+  if (!unit_beta) bound.beta = call.scalar(argument_for(call.op(), Role::beta));
   return bound;
 }
 

@@ -75,11 +75,19 @@ Result describe_addmm(const Problem& problem) {
   return result;
 }
 
+/// The sums that a layer saves for its activation's gradient are like its output.
+Result with_sums(const Problem& problem, const Result& result) {
+  for (const char* name : {"residual", "out_dtype"})
+    expect(!problem.saves() || !problem.has(name), "sums can't be saved by a call that has ", name);
+  const Layout& out = result.outputs[0];
+  return {.outputs = {out, out, out}, .flops = result.flops};
+}
+
 Result describe_linear(const Problem& problem) {
   const Result result = plain_product(problem, "x", "weight", true);
   expect_addend(problem, "bias", result.outputs[0], problem["x"].dtype);
   expect_addend(problem, "residual", result.outputs[0], problem["x"].dtype);
-  return result;
+  return with_sums(problem, result);
 }
 
 Result describe_gated_linear(const Problem& problem) {
@@ -90,18 +98,9 @@ Result describe_gated_linear(const Problem& problem) {
          gate.shape);
   expect<WrongType>(up.dtype == gate.dtype, "up_weight has dtype ", up.dtype, ", but x has dtype ",
                     gate.dtype);
+  expect(problem.has("sums") == problem.has("up_sums"), "sums and up_sums can only be saved together");
   result.flops *= 2;
-  return result;
-}
-
-/// A training variant has `kCount` outputs alike: its result, and the sums that its activation and gate were
-/// given.
-template <Result (*kDescribe)(const Problem&), int kCount>
-Result describe_for_training(const Problem& problem) {
-  const Result result = kDescribe(problem);
-  const Layout& out = result.outputs[0];
-  if constexpr (kCount == 2) return {.outputs = {out, out}, .flops = result.flops};
-  return {.outputs = {out, out, out}, .flops = result.flops};
+  return with_sums(problem, result);
 }
 
 /// A scale has one value, or one for each index of dimension `axis` of the result.
@@ -133,38 +132,36 @@ Result describe_scaled_matmul(const Problem& problem) {
   return result;
 }
 
-const Operator matmul{"matmul", {input("a"), input("b"), dtype("out_dtype"), precision()}, describe_matmul};
+const Operator matmul{"matmul",
+                      {input("a").as(Role::a), input("b").as(Role::b), dtype("out_dtype"), precision()},
+                      describe_matmul};
 
 const Operator addmm{"addmm",
-                     {input("c").in_place(), input("a"), input("b"), scalar("beta").defaults_to(1),
-                      scalar("alpha").defaults_to(1), dtype("out_dtype"), precision()},
+                     {input("c").in_place().as(Role::c), input("a").as(Role::a), input("b").as(Role::b),
+                      scalar("beta").defaults_to(1).as(Role::beta),
+                      scalar("alpha").defaults_to(1).as(Role::alpha), dtype("out_dtype"), precision()},
                      describe_addmm};
 
-const Operator linear{"linear",
-                      {input("x"), input("weight"), input("bias").optional(), activation(),
-                       input("residual").optional().in_place(), dtype("out_dtype"), precision()},
-                      describe_linear};
+const Operator linear{
+    "linear",
+    {input("x").as(Role::a), input("weight").as(Role::weight), input("bias").optional().as(Role::bias),
+     activation().as(Role::activation), input("residual").optional().in_place().as(Role::residual),
+     dtype("out_dtype"), precision(), output("out"), output("sums").saved_for_backward()},
+    describe_linear};
 
 const Operator gated_linear{
     "gated_linear",
-    {input("x"), input("gate_weight"), input("up_weight"), activation().defaults_to("silu")},
+    {input("x").as(Role::a), input("gate_weight").as(Role::weight), input("up_weight").as(Role::up_weight),
+     activation().defaults_to("silu").as(Role::activation), output("out"),
+     output("sums").saved_for_backward(), output("up_sums").saved_for_backward()},
     describe_gated_linear};
 
-const Operator linear_training{"_linear_training",
-                               {input("x"), input("weight"), input("bias").optional(), activation(),
-                                precision(), output("out"), output("sums")},
-                               describe_for_training<describe_linear, 2>};
-
-const Operator gated_linear_training{
-    "_gated_linear_training",
-    {input("x"), input("gate_weight"), input("up_weight"), activation().defaults_to("silu"), output("out"),
-     output("sums"), output("up_sums")},
-    describe_for_training<describe_gated_linear, 3>};
-
-const Operator scaled_matmul{"scaled_matmul",
-                             {input("a"), input("b"), input("scale_a"), input("scale_b"),
-                              input("bias").optional(), dtype("out_dtype")},
-                             describe_scaled_matmul};
+const Operator scaled_matmul{
+    "scaled_matmul",
+    {input("a").as(Role::a), input("b").as(Role::b), input("scale_a").as(Role::scale_a),
+     input("scale_b").as(Role::scale_b), input("bias").optional().as(Role::bias), dtype("out_dtype")},
+    describe_scaled_matmul,
+    {.autocast = Autocast::none}};
 
 }  // namespace
 }  // namespace opsmith

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opsmith._epilogue import ACTIVATIONS, epilogue_scale
+from opsmith._ops.common.epilogue import ACTIVATIONS, epilogue_scale
+from opsmith._torch import compat
 from opsmith.spec import ErrorScale
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -39,32 +40,28 @@ def layer(
     activation: str | None = None,
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-) -> Tensor:
+    sums: bool = False,
+) -> Any:
     if x.dtype in FLOATS and weight.dim() == 2 and not out_dtype and (bias is None or bias.dim() == 1):
-        result = functional.linear(x, weight, bias)
+        before = functional.linear(x, weight, bias)
     else:
-        result = product(x, weight.t(), out_dtype)
-        result = result if bias is None else result + bias
-    result = ACTIVATIONS[activation](result)
-    return result if residual is None else result + residual
+        before = product(x, weight.t(), out_dtype)
+        before = before if bias is None else before + bias
+    result = ACTIVATIONS[activation](before)
+    return (result, before) if sums else result if residual is None else result + residual
 
 
-def gated_layer(x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str = "silu") -> Tensor:
-    return ACTIVATIONS[activation](functional.linear(x, gate_weight)) * functional.linear(x, up_weight)
-
-
-def training_layer(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
-) -> tuple[Tensor, ...]:
-    sums = layer(x, weight, bias)
-    return ACTIVATIONS[activation](sums), sums
-
-
-def gated_training_layer(
-    x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str = "silu"
-) -> tuple[Tensor, ...]:
-    sums, up_sums = functional.linear(x, gate_weight), functional.linear(x, up_weight)
-    return ACTIVATIONS[activation](sums) * up_sums, sums, up_sums
+def gated_layer(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    activation: str = "silu",
+    sums: bool = False,
+    up_sums: bool = False,
+) -> Any:
+    gate, up = functional.linear(x, gate_weight), functional.linear(x, up_weight)
+    result = ACTIVATIONS[activation](gate) * up
+    return (result, gate, up) if sums and up_sums else result
 
 
 def scaled_product(
@@ -85,7 +82,7 @@ def fast_product(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> 
     """PyTorch's quickest way to the same result."""
     if a.is_cuda and a.dim() == b.dim() == 2:
         if a.dtype == torch.int8:
-            return torch._int_mm(a, b)
+            return compat.int_mm(a, b)
         if out_dtype:
             return torch.mm(a, b, out_dtype=out_dtype)
     return product(a, b, out_dtype)
@@ -93,7 +90,7 @@ def fast_product(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> 
 
 def fast_scaled_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, **options: Any) -> Tensor:
     if a.is_cuda and a.dtype in FP8:
-        return torch._scaled_mm(a, b, scale_a, scale_b, **{"out_dtype": torch.bfloat16, **options})
+        return compat.scaled_mm(a, b, scale_a, scale_b, **{"out_dtype": torch.bfloat16, **options})
     return scaled_product(a, b, scale_a, scale_b, **options)
 
 
@@ -118,31 +115,28 @@ def layer_scale(
     bias: Tensor | None = None,
     activation: str | None = None,
     residual: Tensor | None = None,
-) -> ErrorScale:
+    sums: bool = False,
+) -> Any:
     summed, value = x.abs() @ weight.abs().t(), x @ weight.t()
-    return epilogue_scale(value, summed, x.shape[-1], bias, activation, residual)
+    scale = epilogue_scale(value, summed, x.shape[-1], bias, activation, residual)
+    return (scale, layer_scale(x, weight, bias)) if sums else scale
 
 
-def gated_scale(x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str = "silu") -> ErrorScale:
+def gated_scale(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    activation: str = "silu",
+    sums: bool = False,
+    up_sums: bool = False,
+) -> Any:
     gate = layer_scale(x, gate_weight, activation=activation)
     opened, up = layer(x, gate_weight, activation=activation).abs(), (x @ up_weight.t()).abs()
     up_summed = x.abs() @ up_weight.abs().t()
     # Where both factors happen to be near zero, the product of their errors is what remains.
     summed = gate.summed * (up + up_summed * 2**-16) + opened * up_summed
-    return ErrorScale(summed, x.shape[-1], stages=(gate.stages + 2 * opened) * up)
-
-
-def training_scales(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
-) -> tuple[ErrorScale, ...]:
-    return layer_scale(x, weight, bias, activation), layer_scale(x, weight, bias)
-
-
-def gated_training_scales(
-    x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str = "silu"
-) -> tuple[ErrorScale, ...]:
-    result = gated_scale(x, gate_weight, up_weight, activation)
-    return result, layer_scale(x, gate_weight), layer_scale(x, up_weight)
+    scale = ErrorScale(summed, x.shape[-1], stages=(gate.stages + 2 * opened) * up)
+    return (scale, layer_scale(x, gate_weight), layer_scale(x, up_weight)) if sums and up_sums else scale
 
 
 def scaled_scale(

@@ -6,7 +6,7 @@ import torch
 
 from opsmith.spec import Case, Spec, tensor
 
-from . import cases, gradients, reference, variants
+from . import autograd, cases, reference, variants
 from .cases import dense, gated, plain, scaled
 from .reference import COMPLEX, FLOATS, FP8, HALVES, INTEGERS
 
@@ -24,7 +24,7 @@ matmul = Spec(
     reference.product,
     [*cases.size_cases(), *cases.layout_cases(), *cases.precision_cases()],
     FLOATS + COMPLEX + INTEGERS,
-    backward=gradients.of_product,
+    backward=autograd.of_product,
     error_scale=reference.product_scale,
     from_sizes=lambda m, k, n: plain(m, k, n, "nn"),
     peers={"torch": reference.fast_product},
@@ -38,7 +38,7 @@ addmm = Spec(
     reference.add_product,
     list(cases.addmm_cases()),
     FLOATS + COMPLEX + INTEGERS,
-    backward=gradients.of_added_product,
+    backward=autograd.of_added_product,
     error_scale=reference.add_product_scale,
     from_sizes=lambda m, k, n: plain(m, k, n, "nn", c=tensor(m, n)),
     benchmarks=timed(lambda m, k, n: plain(m, k, n, c=tensor(m, n))),
@@ -46,9 +46,9 @@ addmm = Spec(
 )
 linear = Spec(
     reference.layer,
-    list(cases.linear_cases()),
+    [*cases.linear_cases(), *cases.saving_layer_cases()],
     (*FLOATS, torch.complex64, torch.int8),
-    backward=gradients.of_layer,
+    backward=autograd.of_layer,
     error_scale=reference.layer_scale,
     from_sizes=lambda m, k, n: dense(m, k, n),
     benchmarks=timed(lambda m, k, n: dense(m, k, n, bias=tensor(n), activation="gelu")),
@@ -56,38 +56,19 @@ linear = Spec(
 )
 gated_linear = Spec(
     reference.gated_layer,
-    list(cases.gated_cases()),
+    [*cases.gated_cases(), *cases.saving_cases(gated, sums=True, up_sums=True)],
     FLOATS,
-    backward=gradients.of_gated_layer,
+    backward=autograd.of_gated_layer,
     error_scale=reference.gated_scale,
     finite=("up_weight",),  # an infinity times a gate within a rounding of 0 may be NaN or infinite
     from_sizes=lambda m, k, n: gated(m, k, n),
     benchmarks=timed(gated),
 )
-_linear_training = Spec(
-    reference.training_layer,
-    list(cases.training_layer_cases()),
-    FLOATS,
-    backward=gradients.of_training_layer,
-    error_scale=reference.training_scales,
-    from_sizes=lambda m, k, n: dense(m, k, n, bias=tensor(n), activation="gelu"),
-    benchmarks=linear.benchmarks,
-)
-_gated_linear_training = Spec(
-    reference.gated_training_layer,
-    list(cases.training_cases(gated)),
-    FLOATS,
-    backward=gradients.of_gated_training_layer,
-    error_scale=reference.gated_training_scales,
-    finite=gated_linear.finite,
-    from_sizes=gated_linear.from_sizes,
-    benchmarks=gated_linear.benchmarks,
-)
 scaled_matmul = Spec(
     reference.scaled_product,
     list(cases.scaled_cases()),
     (*FP8, torch.int8),
-    backward=gradients.of_scaled_product,
+    backward=autograd.of_scaled_product,
     error_scale=reference.scaled_scale,
     finite=("scale_a", "scale_b"),
     from_sizes=lambda m, k, n: scaled(m, k, n),

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from opsmith._epilogue import ACTIVATIONS
-from opsmith._patterns import drawn, listed
+from opsmith._ops.common.epilogue import ACTIVATIONS
+from opsmith._ops.common.patterns import drawn, listed
 from opsmith.spec import Case, Operand, _Sparse, sparse, tensor
 
 
@@ -63,6 +63,10 @@ def layer_cases() -> Iterator[Case]:
     for W in (blocks(1024, 256, 64, 0.5), blocks(1000, 512, 32, 0.7)):  # more pieces than a GPU has blocks
         yield layer(9000, W=W).only(torch.bfloat16, device="cuda")
     yield layer(70_000, W=WEIGHTS[5]).only(torch.bfloat16, device="cuda")
+
+
+def transposed(rows: int, *, W: _Sparse) -> Case:
+    return Case(x=tensor(rows, W.shape[0]), W=W)
 
 
 def masked(case: Case) -> Case:

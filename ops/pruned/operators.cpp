@@ -52,18 +52,39 @@ Result describe_quantize(const Problem& problem) {
           .flops = 2.0 * static_cast<double>(x.numel())};
 }
 
+Result describe_transposed(const Problem& problem) {
+  const Pattern& pattern = pattern_of(problem, "W");
+  const Layout& x = real_operand(problem, "x");
+  const DType weights = values_of(problem, "W").dtype;
+  expect<WrongType>(weights == x.dtype, "x has dtype ", x.dtype, ", but W's values are ", weights);
+  expect(x.rank() == 2 && x.shape[1] == pattern.rows(), "x has shape ", x.shape,
+         ", but must be a matrix with ", pattern.rows(), " columns");
+  return {.outputs = {{x.dtype, x.device, {x.shape[0], pattern.columns()}}},
+          .flops = 2.0 * static_cast<double>(pattern.nnz()) * static_cast<double>(x.shape[0])};
+}
+
+Parameter bias() { return input("bias").optional().as(Role::bias); }
+Parameter fused_activation() { return activation().as(Role::activation); }
+Parameter residual() { return input("residual").optional().as(Role::residual); }
+
 const Operator linear{"sparse_linear",
-                      {input("x"), prepared("W"), input("bias").optional(), activation(),
-                       input("residual").optional(), precision(), input("W_values")},
+                      {input("x").as(Role::a), prepared("W"), bias(), fused_activation(), residual(),
+                       precision(), input("W_values")},
                       describe_linear};
 
 /// The same layer, whose values are read from a dense weight at the entries of W.
 const Operator masked{"masked_linear",
-                      {input("x"), input("weight"), prepared("W"), input("bias").optional(), activation(),
-                       input("residual").optional(), precision()},
+                      {input("x").as(Role::a), input("weight").as(Role::weight), prepared("W"), bias(),
+                       fused_activation(), residual(), precision()},
                       describe_masked};
 
-const Operator quantize{"quantize_rows", {input("x"), output("out"), output("scales")}, describe_quantize};
+/// x @ W, which is the layer's input gradient.
+const Operator transposed{"_sparse_linear_transposed",
+                          {input("x"), prepared("W"), precision(), input("W_values")},
+                          describe_transposed};
+
+const Operator quantize{
+    "quantize_rows", {input("x").batched(), output("out"), output("scales")}, describe_quantize};
 
 }  // namespace
 }  // namespace opsmith::sparse

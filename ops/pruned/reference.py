@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opsmith._epilogue import ACTIVATIONS, epilogue_scale
-from opsmith._patterns import longest_row, once_for_each_matrix, rows_of, widened
-from opsmith.sparse import Matrix
+from opsmith._ops.common.epilogue import ACTIVATIONS, epilogue_scale
+from opsmith._ops.common.patterns import longest_row, once_for_each_matrix, rows_of, widened
+from opsmith.sparse._matrix import Matrix
 from opsmith.spec import ErrorScale
 
 
@@ -53,6 +53,14 @@ def layer_scale(
 ) -> ErrorScale:
     summed = layer(x.abs(), W.with_values(W.values.abs()))
     return epilogue_scale(layer(x, W), summed, max(W.shape[1], longest_row(W)), bias, activation, residual)
+
+
+def transposed_layer(x: Tensor, W: Matrix) -> Tensor:
+    return (widened(x) @ _dense(W.with_values(widened(W.values)))).to(x.dtype)
+
+
+def transposed_scale(x: Tensor, W: Matrix) -> ErrorScale:
+    return layer_scale(x, W.T)
 
 
 def _kept(weight: Tensor, W: Matrix) -> Matrix:

@@ -4,7 +4,7 @@ import torch
 
 from opsmith.spec import Case, Spec, tensor
 
-from . import cases, gradients, reference, variants
+from . import autograd, cases, reference, variants
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -12,7 +12,7 @@ sparse_linear = Spec(
     reference.layer,
     list(cases.layer_cases()),
     FLOATS,
-    backward=gradients.of_layer,
+    backward=autograd.of_layer,
     error_scale=reference.layer_scale,
     finite=("x",),  # a kernel may skip a column that is pruned, or multiply it by zero as PyTorch does
     from_sizes=lambda rows, *, W: cases.layer(rows, W=W),
@@ -28,12 +28,21 @@ masked_linear = Spec(
     reference.masked_layer,
     list(cases.masked_cases()),
     FLOATS,
-    backward=gradients.of_masked_layer,
+    backward=autograd.of_masked_layer,
     error_scale=reference.masked_layer_scale,
     finite=sparse_linear.finite,
     from_sizes=lambda rows, *, W: cases.masked(cases.layer(rows, W=W)),
     peers={"torch": reference.dense_layer},
     benchmarks=[cases.masked(case) for case in sparse_linear.benchmarks],
+)
+_sparse_linear_transposed = Spec(
+    reference.transposed_layer,
+    [cases.transposed(19, W=W) for W in (*cases.WEIGHTS, *cases.EMPTY)],
+    FLOATS,
+    backward=autograd.of_transposed_layer,
+    error_scale=reference.transposed_scale,
+    finite=sparse_linear.finite,
+    benchmarks=[case.replace(x=tensor(1024, case.given["W"].shape[0])) for case in sparse_linear.benchmarks],
 )
 quantize_rows = Spec(
     reference.quantize,

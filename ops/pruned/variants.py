@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsmith._patterns import rows_of
+from opsmith._ops.common.patterns import rows_of
 from opsmith._runtime import files
 from opsmith._runtime.paths import cache_folder
-from opsmith.sparse import Matrix
+from opsmith.sparse._matrix import Matrix
 from opsmith.spec import Variant
 
 TEMPLATE = Path(__file__).with_name("extended") / "fixed_pattern.h"

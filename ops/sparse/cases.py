@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opsmith._patterns import Rows, drawn, listed
+from opsmith._ops.common.patterns import Rows, drawn, listed
 from opsmith.spec import Case, Operand, _Sparse, sparse, tensor
 
 
@@ -69,6 +69,12 @@ def product_cases() -> Iterator[Case]:
         if layout != Operand.broadcast:
             yield product(40, A=MIXED, out=layout(tensor(MIXED.shape[0], 40)))
     yield product(1_048_561, A=listed("identity", 2, [[0], [1]])).only(torch.float32, device="cuda")
+
+
+def transposed_cases() -> Iterator[Case]:
+    """Few, since its kernel only reorders the values for one of `spmm`'s."""
+    yield from (Case(A=A, x=tensor(A.shape[0], 24)) for A in (RAGGED, MESSY, MIXED, STRIDED, *EMPTY))
+    yield Case(A=MIXED, x=tensor(MIXED.shape[0], 7).transposed())
 
 
 def sampled_cases() -> Iterator[Case]:

@@ -23,16 +23,19 @@ int64_t bytes_read(const Pattern& pattern, int64_t rows, int64_t width, DType dt
   return std::min(rows, pattern.nnz()) * width * size_of(dtype);
 }
 
+template <bool kTransposed>
 Result describe_spmm(const Problem& problem) {
   const Pattern& pattern = pattern_of(problem, "A");
   const Layout& x = dense_operand(problem, "x");
   const Layout& values = values_of(problem, "A");
   expect<WrongType>(values.dtype == x.dtype, "x has dtype ", x.dtype, ", but A's values are ", values.dtype);
-  expect(x.shape[0] == pattern.columns(), "x has shape ", x.shape, ", but A has shape ",
-         Dims{pattern.rows(), pattern.columns()}, ", so x needs ", pattern.columns(), " rows");
+  const int64_t rows = kTransposed ? pattern.columns() : pattern.rows();
+  const int64_t depth = kTransposed ? pattern.rows() : pattern.columns();
+  expect(x.shape[0] == depth, "x has shape ", x.shape, ", but A has shape ",
+         Dims{pattern.rows(), pattern.columns()}, ", so x needs ", depth, " rows");
   const int64_t width = x.shape[1];
-  return described(pattern, width, {x.dtype, x.device, {pattern.rows(), width}},
-                   values.bytes() + bytes_read(pattern, pattern.columns(), width, x.dtype));
+  return described(pattern, width, {x.dtype, x.device, {rows, width}},
+                   values.bytes() + bytes_read(pattern, depth, width, x.dtype));
 }
 
 Result describe_sddmm(const Problem& problem) {
@@ -54,7 +57,11 @@ Result describe_sddmm(const Problem& problem) {
 const Operator spmm{"spmm",
                     {prepared("A"), input("x"),
                      choice("reduce", "sum mean max min amax amin").defaults_to("sum"), input("A_values")},
-                    describe_spmm};
+                    describe_spmm<false>};
+
+/// Aᵀ @ x, for gradients. The transposed pattern stays inside its plan, so a traced graph needs only A.
+const Operator transposed{
+    "_spmm_transposed", {prepared("A"), input("x"), input("A_values")}, describe_spmm<true>};
 
 const Operator sddmm{"sddmm", {prepared("A"), input("x"), input("y")}, describe_sddmm};
 

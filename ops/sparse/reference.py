@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from opsmith._patterns import longest_row, rows_of, widened
-from opsmith.sparse import Matrix
+from opsmith._ops.common.patterns import longest_row, rows_of, widened
+from opsmith.sparse._matrix import Matrix
 from opsmith.spec import ErrorScale
 
 _TERMS_AT_ONCE = 2**26
@@ -40,6 +40,18 @@ def product_scale(A: Matrix, x: torch.Tensor, reduce: str = "sum") -> ErrorScale
     if reduce not in ("sum", "mean"):
         return ErrorScale(product(A, x, reduce).abs(), 1)
     return ErrorScale(product(A.with_values(A.values.abs()), x.abs(), reduce), longest_row(A))
+
+
+def transposed_product(A: Matrix, x: torch.Tensor) -> torch.Tensor:
+    values, wide = widened(A.values), widened(x)
+    totals = wide.new_zeros((A.shape[1], x.shape[1]))
+    for run, rows, columns in _entries(A, x.shape[1]):
+        totals.index_add_(0, columns, values[run, None] * wide[rows])
+    return totals.to(x.dtype)
+
+
+def transposed_scale(A: Matrix, x: torch.Tensor) -> ErrorScale:
+    return ErrorScale(transposed_product(A.with_values(A.values.abs()), x.abs()), longest_row(A.T))
 
 
 def sampled(A: Matrix, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import torch
 
 from opsmith.spec import Case, Spec, sparse
 
-from . import cases, gradients, reference
+from . import autograd, cases, reference
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -24,17 +24,25 @@ spmm = Spec(
     reference.product,
     list(cases.product_cases()),
     FLOATS,
-    backward=gradients.of_product,
+    backward=autograd.of_product,
     error_scale=reference.product_scale,
     from_sizes=lambda width, *, A: cases.product(width, A=A),
     peers={"torch": reference.fast_product},
     benchmarks=timed(cases.product),
 )
+_spmm_transposed = Spec(
+    reference.transposed_product,
+    list(cases.transposed_cases()),
+    FLOATS,
+    backward=autograd.of_transposed_product,
+    error_scale=reference.transposed_scale,
+    benchmarks=spmm.benchmarks,
+)
 sddmm = Spec(
     reference.sampled,
     list(cases.sampled_cases()),
     FLOATS,
-    backward=gradients.of_sampled,
+    backward=autograd.of_sampled,
     error_scale=reference.sampled_scale,
     from_sizes=lambda width, *, A: cases.sampled(width, A=A),
     peers={"torch": reference.fast_sampled},

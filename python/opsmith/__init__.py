@@ -1,31 +1,31 @@
-"""Opsmith: write a GPU kernel, prove it against PyTorch, time it, and dispatch to it where it wins."""
+"""Opsmith: write a GPU kernel, test it against PyTorch, time it, and dispatch to it where it wins."""
 
 import importlib as _importlib
 import typing as _typing
 
 from opsmith import sparse
-from opsmith._conv import conv, conv_grad_input, conv_grad_weight
 from opsmith._harness.bench import bench
 from opsmith._harness.check import check
 from opsmith._jit.compiler import BuildError
 from opsmith._jit.load import load
-from opsmith._matmul import addmm, gated_linear, linear, matmul, scaled_matmul
 from opsmith._models import partition_report, use
 from opsmith._models import watch_for_torch as _watch_for_torch
+from opsmith._ops.conv.api import conv, conv_grad_input, conv_grad_weight
+from opsmith._ops.matmul.api import addmm, gated_linear, linear, matmul, scaled_matmul
+from opsmith._ops.sparse.api import sddmm, spmm
 from opsmith._runtime.explain import explain
 from opsmith._runtime.modes import deterministic, recording, tuning
 from opsmith._runtime.native import core as _engine
 from opsmith._runtime.operators import kernels
 from opsmith._runtime.random import fill, generate
 from opsmith._tools.inspect import inspect
-from opsmith.sparse._products import sddmm, spmm
 
 __version__ = "0.1.0"
 
 Tensor = _engine.Tensor
 Unsupported = _engine.Unsupported
 
-_watch_for_torch(addmm, conv, conv_grad_input, conv_grad_weight, gated_linear, linear, matmul, scaled_matmul)
+_watch_for_torch()
 
 __all__ = [
     "BuildError",

@@ -1,19 +1,16 @@
 """Whole PyTorch models. Nothing here imports PyTorch: opsmith._torch follows once something else has."""
 
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from opsmith._runtime.imports import when_imported
 from opsmith._runtime.native import core
-from opsmith._runtime.operators import operator_of
+from opsmith._runtime.operators import for_every_function
 from opsmith._runtime.usage import PartitionReport, Usage
 
 _WARNING_LINES = 6
-_functions: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
-_steps: list[Callable[[Callable[..., Any]], None]] = []
 
 
 @contextmanager
@@ -57,19 +54,9 @@ def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
 
 
-def watch_for_torch(*functions: Callable[..., Any]) -> None:
-    """Introduces the built-in operators, and these functions of theirs, to PyTorch once it is imported."""
-    _functions.update(functions)
-    when_imported("torch", _meet_torch)
-    when_imported("torch._dynamo", _meet_dynamo)
-
-
-def introduce(function: Callable[..., Any]) -> None:
-    """The same for the function of an operator that is loaded later."""
-    _functions.add(function)
-    for step in _steps:
-        with _harmless():
-            step(function)
+def watch_for_torch() -> None:
+    """Registers every operator with PyTorch and its tools, as each of those is imported."""
+    when_imported("torch", _register_with_torch)
 
 
 @contextmanager
@@ -82,24 +69,20 @@ def _harmless() -> Iterator[None]:
 
 
 @_harmless()
-def _meet_torch() -> None:
-    from opsmith._torch import handover, library
+def _register_with_torch() -> None:
+    from opsmith._torch import compat, dispatch, library
 
-    core.watch_torch(handover.take)
+    dispatch.attach()
     for operator in core.operators():
         library.registered(operator)
-    _for_every_function(lambda function: library.registered(operator_of(function)))
+    for_every_function(_harmless()(library.register_function))
+    when_imported("torch.utils.flop_counter", _harmless()(library.count_flops))
+    when_imported(compat.DYNAMO, _register_with_dynamo)
 
 
 @_harmless()
-def _meet_dynamo() -> None:
-    from opsmith._torch import dynamo, traced_sparse
+def _register_with_dynamo() -> None:
+    from opsmith._torch import dynamo
 
-    _for_every_function(dynamo.allow)
-    traced_sparse.teach_dynamo()
-
-
-def _for_every_function(step: Callable[[Callable[..., Any]], Any]) -> None:
-    _steps.append(step)
-    for function in list(_functions):
-        step(function)
+    dynamo.keep_patterns_untraced()
+    for_every_function(_harmless()(dynamo.register_function))

@@ -9,7 +9,7 @@ using Kind = Value::Kind;
 const char* name_of(Kind kind) {
   constexpr const char* kNames[] = {"absent",     "a tensor", "a prepared argument",
                                     "an integer", "integers", "a number",
-                                    "a string",   "a dtype"};
+                                    "a string",   "a dtype",  "wanted"};
   return kNames[static_cast<int>(kind)];
 }
 
@@ -112,6 +112,8 @@ void Call::set(int index, const Value& value) {
   const Kind wanted = kind_taken_by(parameter);
   if (value.kind == Kind::word && *parameter.words) {
     values_[index] = known_word(*op_, parameter, value.word);
+  } else if (value.kind == Kind::wanted && parameter.is_saved) {
+    values_[index] = value;
   } else if (value.kind == Kind::integer && wanted == Kind::integers) {
     values_[index] = Dims{value.integer};
   } else if (value.kind == Kind::integer && wanted == Kind::number) {

@@ -42,8 +42,8 @@ Device common_device(const Call& call) {
   return common;
 }
 
-/// Throws if writing output `index` could change another argument; marks the inputs that it replaces.
-void check_output(const Call& call, int index, Value* values) {
+/// Throws if writing argument `index` could change another argument; marks the inputs that it replaces.
+void check_written(const Call& call, int index, Value* values) {
   const Operator& op = call.op();
   const TensorView& out = call.at(index).tensor;
   const char* name = op.parameter(index).name;
@@ -53,8 +53,9 @@ void check_output(const Call& call, int index, Value* values) {
     const Value& other = call.at(i);
     if (i == index || other.kind != Kind::tensor || !overlap(out, other.tensor)) continue;
     const Parameter& parameter = op.parameter(i);
-    expect(parameter.may_be_output && same_elements(out, other.tensor), op.name(), ": ", name, " overlaps ",
-           parameter.name, parameter.may_be_output ? " without being the same tensor" : "");
+    const bool may_be_same = parameter.may_be_output && !op.parameter(index).is_mutated;
+    expect(may_be_same && same_elements(out, other.tensor), op.name(), ": ", name, " overlaps ",
+           parameter.name, may_be_same ? " without being the same tensor" : "");
     values[i].is_output_too = true;
   }
 }
@@ -95,9 +96,7 @@ Problem::Problem(const Call& call, bool deterministic)
     if (value.kind == Kind::number && parameter.kind == Parameter::Kind::scalar) classify(value);
   }
   for (int i = 0; i < count; ++i) {
-    if (op_->parameter(i).kind == Parameter::Kind::output && values_[i].kind == Kind::tensor) {
-      check_output(call, i, values_);
-    }
+    if (op_->parameter(i).is_written() && values_[i].kind == Kind::tensor) check_written(call, i, values_);
   }
 }
 
@@ -108,8 +107,10 @@ void Problem::complete() {
   for (int i = 0; i < op_->parameter_count(); ++i) {
     const char* name = op_->parameter(i).name;
     Value& value = values_[i];
-    if (op_->parameter(i).kind == Parameter::Kind::output) {
-      if (value.kind == Kind::none) {
+    if (op_->parameter(i).is_saved && value.kind == Kind::none) {
+      ++wanted;
+    } else if (op_->parameter(i).kind == Parameter::Kind::output) {
+      if (value.kind != Kind::tensor) {
         // An operator may return an input's layout as it is, which a new tensor can't always have.
         const bool dense = span_of(*wanted).begin == 0 && span_of(*wanted).bytes() == wanted->bytes();
         value = dense && !overlaps_itself(*wanted)
@@ -134,6 +135,23 @@ void Problem::complete() {
 
 ScalarClass Problem::scalar(const char* name) const {
   return static_cast<ScalarClass>(value(name, Kind::number).integer);
+}
+
+bool Problem::saves() const {
+  for (int i = 0; i < op_->parameter_count(); ++i) {
+    if (op_->parameter(i).is_saved && values_[i].kind != Kind::none) return true;
+  }
+  return false;
+}
+
+int64_t Problem::index_limit(int index) const {
+  const Parameter& parameter = op_->parameter(index);
+  const auto [kind, limit, axis] = parameter.range;
+  if (op_->parameter(op_->index_of(limit)).kind == Parameter::Kind::integer) return integer(limit);
+  const Dims& shape = (*this)[limit].shape;
+  expect(axis >= -shape.size() && axis < shape.size(), op_->name(), ": the range of ", parameter.name,
+         " is dimension ", axis, " of ", limit, ", which has shape ", shape);
+  return shape[axis];
 }
 
 bool Problem::is_output_too(const char* name) const {

@@ -45,6 +45,9 @@ void visit_fields(const Problem& problem, Sink&& sink) {
       case Value::Kind::dtype:
         field(value.dtype);
         break;
+      case Value::Kind::wanted:
+        field("wanted");
+        break;
       case Value::Kind::none:
         break;
     }

@@ -18,19 +18,19 @@ void log(const Decision& decision, const char* remark) {
   print_line(Text(decision.problem, " -> ", runs, " (", decision.why, remark, ")"));
 }
 
-[[noreturn]] void refuse(const Problem& problem, std::string_view selector, const Survey& survey) {
+[[noreturn]] void refuse(const Problem& problem, std::string_view selector, const Candidates& answers) {
   Text message(
       selector.empty() ? Text("no kernel accepts ") : Text("kernel ", std::string(selector), " declines "),
       problem);
   const Kernel* last = nullptr;
-  for (const auto& [kernel, reason] : survey.declines) {
+  for (const auto& [kernel, reason] : answers.declines) {
     if (std::exchange(last, kernel) != kernel) message.add("\n  ", kernel->info.name, ": ", reason);
   }
   throw Unsupported(message);
 }
 
-const char* why_first(const Survey& survey, const Candidate& chosen, std::string_view selector) {
-  if (survey.candidates.size() == 1) return selector.empty() ? "the only candidate" : "forced";
+const char* why_first(const Candidates& answers, const Candidate& chosen, std::string_view selector) {
+  if (answers.accepted.size() == 1) return selector.empty() ? "the only candidate" : "forced";
   return chosen.estimated_seconds < Offers::kNoEstimate ? "the best estimate" : "the first by rank";
 }
 
@@ -39,7 +39,9 @@ const char* why_first(const Survey& survey, const Candidate& chosen, std::string
 bool has_work(const Problem& problem) {
   const Operator& op = problem.op();
   for (int i = 0; i < op.parameter_count(); ++i) {
-    if (op.parameter(i).kind == Parameter::Kind::output && problem.at(i).tensor.numel() > 0) return true;
+    const Value& value = problem.at(i);
+    if (op.parameter(i).is_written() && value.kind == Value::Kind::tensor && value.tensor.numel() > 0)
+      return true;
   }
   return false;
 }
@@ -118,9 +120,9 @@ std::shared_ptr<Decision> Dispatcher::choose(const Context& context, const Probl
                                              std::string_view selector) {
   Advisor* advisor = modes().untuned || !has_work(problem) ? nullptr : state_->advisor.load();
   const bool may_race = modes().tuning && !context.capturing();
-  // Before the survey, since recalling a winner may load its kernel.
+  // Before the kernels are asked, since recalling a winner may load its kernel.
   const auto stored = advisor ? advisor->recall(problem, selector, may_race) : std::nullopt;
-  Survey answers = survey(context, problem, selector, false);
+  Candidates answers = candidates(context, problem, selector, false);
   if (!has_work(problem)) {
     auto nothing = std::make_shared<Decision>(problem);
     nothing->why = "the output is empty";
@@ -137,9 +139,9 @@ std::shared_ptr<Decision> Dispatcher::choose(const Context& context, const Probl
     }
   };
 
-  if (advisor && !answers.candidates.empty()) {
+  if (advisor && !answers.accepted.empty()) {
     const auto still_accepts = [&](const Candidate& winner) {
-      return std::ranges::count(answers.candidates, winner.kernel, &Candidate::kernel) > 0;
+      return std::ranges::count(answers.accepted, winner.kernel, &Candidate::kernel) > 0;
     };
     if (stored && still_accepts(*stored)) {
       if (auto decision = attempt(*stored, "the stored winner")) return decision;
@@ -150,7 +152,7 @@ std::shared_ptr<Decision> Dispatcher::choose(const Context& context, const Probl
       }
     }
   }
-  for (const Candidate& candidate : answers.candidates) {
+  for (const Candidate& candidate : answers.accepted) {
     if (auto decision = attempt(candidate, why_first(answers, candidate, selector))) return decision;
   }
   refuse(problem, selector, answers);

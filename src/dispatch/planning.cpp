@@ -22,6 +22,7 @@ class Recorder final : public Planner {
   ~Recorder() override { --depth; }
 
   const Context& context() const override { return context_; }
+  const Kernel& kernel() const override { return *decision_.candidate.kernel; }
   const Config& config() const override { return decision_.candidate.config; }
   void nondeterministic() override { decision_.deterministic = false; }
   void uses_tensor_cores() override { decision_.tensor_cores = true; }

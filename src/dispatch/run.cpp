@@ -9,7 +9,8 @@ std::vector<Tensor> run(const Context& context, std::string_view name, ArgumentL
   const std::shared_ptr<const Decision> decision = Dispatcher::global().decide(context, call, kernel);
   std::vector<Tensor> outputs;
   for (int i = 0; i < op.parameter_count(); ++i) {
-    if (op.parameter(i).kind != Parameter::Kind::output) continue;
+    const bool is_made = decision->problem.at(i).kind == Value::Kind::tensor;
+    if (op.parameter(i).kind != Parameter::Kind::output || !is_made) continue;
     if (call.at(i).kind == Value::Kind::tensor) {
       outputs.emplace_back(call.at(i).tensor, nullptr);
     } else {

@@ -57,7 +57,7 @@ int calls_lasting(double wanted_seconds, double seconds_each, int most) {
 std::shared_ptr<const Decision> plan_baseline(const Context& context, const Problem& problem) {
   const Registry& registry = Registry::global();
   const std::string home = registry.origin(problem.op()).source;
-  std::vector<Candidate> candidates = Dispatcher::survey(context, problem, {}, false).candidates;
+  std::vector<Candidate> candidates = Dispatcher::candidates(context, problem, {}, false).accepted;
   std::ranges::stable_partition(candidates, [&](const Candidate& candidate) {
     return candidate.kernel->info.baseline && registry.origin(*candidate.kernel).source == home;
   });
@@ -309,7 +309,7 @@ class Race {
 
 std::vector<Trial> run_race(const Context& context, const Problem& problem, const Call* call,
                             std::string_view selector) {
-  const std::vector<Candidate> candidates = Dispatcher::survey(context, problem, selector, true).candidates;
+  const std::vector<Candidate> candidates = Dispatcher::candidates(context, problem, selector, true).accepted;
   if (candidates.empty()) return {};
   auto baseline = plan_baseline(context, problem);
   if (!baseline) return {};

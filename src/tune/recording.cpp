@@ -56,6 +56,8 @@ Text toml_option(const Parameter& parameter, const Value& value) {
       return Text(toml_string(split(value.word).front()));
     case Value::Kind::dtype:
       return Text("\"", value.dtype, "\"");
+    case Value::Kind::wanted:
+      return Text("true");
     default:
       throw Unsupported("a workload file can't hold its prepared argument ", parameter.name);
   }

@@ -20,8 +20,15 @@ TensorView whole_span(const TensorView& tensor) {
   return {flat, tensor.as<char>() + span.begin};
 }
 
-Distribution distribution_for(DType dtype, double depth) {
-  if (may_hold_indices(dtype)) return Distribution::small_integers(0, 1);
+/// An integer input that declares nothing about its values is taken for one that holds indices.
+bool may_hold_indices(const Parameter& parameter, DType dtype) {
+  if (parameter.range.kind != IndexRange::Kind::none) return true;
+  return !parameter.packed_bits &&
+         (dtype == DType::int32 || dtype == DType::int64 || dtype == DType::boolean);
+}
+
+Distribution distribution_for(const Parameter& parameter, DType dtype, double depth) {
+  if (may_hold_indices(parameter, dtype)) return Distribution::small_integers(0, 1);
   if (is_integer(dtype)) return Distribution::small_integers(-127, 127);
   // Sums of products are then near 1, where no activation is flat, nothing overflows and a bias shows.
   return Distribution::normal(0, std::pow(depth, -0.25));
@@ -48,13 +55,9 @@ int output_replacing(const Problem& problem, int input, const std::vector<int>& 
 double depth_of(const Problem& problem) {
   double elements = 0;
   for (int i = 0; i < problem.op().parameter_count(); ++i) {
-    if (is_tensor(problem, i, Kind::output)) elements += static_cast<double>(problem.at(i).tensor.numel());
+    if (is_written(problem, i)) elements += static_cast<double>(problem.at(i).tensor.numel());
   }
   return std::max(problem.flops() / (2 * std::max(elements, 1.0)), 1.0);
-}
-
-void generate(const TensorView& tensor, double depth, uint64_t seed, Stream stream) {
-  fill(whole_span(tensor), distribution_for(tensor.dtype, depth), seed, stream);
 }
 
 ScratchCall::ScratchCall(const Problem& problem, Stream stream)
@@ -84,10 +87,17 @@ ScratchCall::ScratchCall(const Problem& problem, Stream stream)
 void ScratchCall::generate_inputs(const Call* original) const {
   for (int i = 0; i < problem_.op().parameter_count(); ++i) {
     if (!is_tensor(problem_, i, Kind::input)) continue;
-    if (original && may_hold_indices(tensor(i).dtype)) {
+    const Parameter& parameter = problem_.op().parameter(i);
+    const TensorView span = whole_span(tensor(i));
+    if (original && may_hold_indices(parameter, span.dtype)) {
       copy_span(original->at(i).tensor, tensor(i), stream_);
+    } else if (parameter.packed_bits) {
+      const TensorView bytes({DType::uint8, span.device, {span.bytes()}}, span.data);
+      fill(bytes, Distribution::small_integers(0, 255), i, stream_);
     } else {
-      generate(tensor(i), depth_of(problem_), i, stream_);
+      fill(span, distribution_for(parameter, span.dtype, depth_of(problem_)), i, stream_);
+      if (parameter.range.kind != IndexRange::Kind::none)
+        fill_indices(tensor(i), parameter.range.kind, problem_.index_limit(i), i, stream_);
     }
   }
 }

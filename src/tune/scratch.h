@@ -13,15 +13,13 @@ inline bool is_tensor(const Problem& problem, int index, Parameter::Kind kind) {
   return problem.op().parameter(index).kind == kind && problem.at(index).kind == Value::Kind::tensor;
 }
 
+/// Whether the argument is an output or a mutated input, and is present.
+inline bool is_written(const Problem& problem, int index) {
+  return problem.op().parameter(index).is_written() && problem.at(index).kind == Value::Kind::tensor;
+}
+
 /// The terms that go into each output element of a completed problem, by its FLOPs. At least 1.
 double depth_of(const Problem& problem);
-
-/// Whether data of this type can't be made up freely, since it may be an index or a mask.
-inline bool may_hold_indices(DType dtype) {
-  return dtype == DType::int32 || dtype == DType::int64 || dtype == DType::boolean;
-}
-/// Draws the values that races use, in the gaps between elements too. What may be an index is 0 or 1.
-void generate(const TensorView& tensor, double depth, uint64_t seed, Stream stream);
 
 /// A call of a completed problem, on tensors of its own that have the problem's layouts.
 class ScratchCall {
@@ -34,7 +32,8 @@ class ScratchCall {
   /// The memory that it holds.
   int64_t bytes() const { return bytes_; }
 
-  /// Draws random inputs. Those that may be indices or masks are copied from `original`, if there is one.
+  /// Draws random inputs. Indices and masks are copied from `original` if there is one, since they decide
+  /// how long a kernel takes.
   void generate_inputs(const Call* original) const;
   /// Takes the inputs of `source`, and fills the outputs with NaN or -1.
   void reset_from(const ScratchCall& source) const;

@@ -13,6 +13,7 @@
 #include "core/fork.h"
 #include "core/messages.h"
 #include "opsmith/error.h"
+#include "tune/migration.h"
 
 namespace opsmith::tune {
 namespace {
@@ -156,6 +157,9 @@ std::vector<Entry> find_entries(const std::string& problem, const std::string& d
   }
   std::erase_if(entries,
                 [&](const Entry& entry) { return entry.problem != problem || entry.device != device; });
+  if (const auto former = former_text_of(problem)) {
+    for (const Entry& entry : find_entries(*former, device)) entries.push_back(migrated(entry, problem));
+  }
   std::ranges::stable_sort(entries, std::greater(), &Entry::time);
   return entries;
 }

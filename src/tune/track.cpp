@@ -68,7 +68,7 @@ Track::Track(const Context& context, const Decision& baseline, const Call* origi
   sets_.emplace_back(problem_, context.stream);
   baseline_seconds_ = run_once(baseline, reference_);
   for (int i = 0; i < problem_.op().parameter_count(); ++i) {
-    if (!is_tensor(problem_, i, Kind::output)) continue;
+    if (!is_written(problem_, i)) continue;
     const double share = allowed_error(problem_, reference_.tensor(i));
     tolerances_[i] = {share, share * measure::root_mean_square(reference_.tensor(i), context.stream)};
   }
@@ -101,7 +101,7 @@ double Track::check(const Decision& decision) {
   for (int i = 0; i < problem_.op().parameter_count(); ++i) {
     const char* name = problem_.op().parameter(i).name;
     const TensorView& tensor = scratch.tensor(i);
-    if (is_tensor(problem_, i, Kind::output)) {
+    if (is_written(problem_, i)) {
       const int64_t wrong =
           measure::count_mismatches(tensor, reference_.tensor(i), tolerances_[i], context_.stream);
       expect<Error>(wrong == 0, name, " differs from the baseline's in ", wrong, " of ",

@@ -53,7 +53,8 @@ bool has_current_libraries(const Entry& entry) {
 std::vector<const Kernel*> allowed_kernels(const Problem& problem, const Selector& selector) {
   std::vector<const Kernel*> kernels = Registry::global().kernels(problem.op());
   std::erase_if(kernels, [&](const Kernel* kernel) {
-    return !selector.allows(*kernel) || kernel->info.device != problem.device().kind;
+    return !selector.allows(*kernel) || kernel->info.device != problem.device().kind ||
+           (problem.saves() && !kernel->info.saves);
   });
   return kernels;
 }

@@ -31,7 +31,7 @@ def test_an_entry_gives_the_call_that_it_describes(tmp_path):
     assert (given["x"].stride(), given["x"].data_ptr() % 16, given["x"].dtype) == ((16, 2), 2, torch.float16)
     assert given["weight"].stride() == (1, 5)
     assert given["out"] is given["residual"]
-    assert "in place" in core.find_operator("linear").survey(**given)["problem"]
+    assert "in place" in core.find_operator("linear").candidates(**given)["problem"]
     assert torch.equal(entry.arguments("cpu")["x"], given["x"])
     assert not torch.equal(entry.arguments("cpu", seed=1)["x"], given["x"])
 

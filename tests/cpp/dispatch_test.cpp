@@ -14,6 +14,7 @@ Library library;
 const Operator powers{"powers",
                       {input("x"), precision(), output("square"), output("cube")},
                       [](const Problem& problem) -> Result { return {{problem["x"], problem["x"]}}; },
+                      {},
                       library};
 
 struct Powers : Plan {
@@ -41,7 +42,7 @@ const KernelOf<Powers> composite({.name = "composite", .operators = "powers", .d
 
 // Three kernels with no estimate, defined in an order that isn't the one they should be tried in.
 const Operator ranked{
-    "ranked", {input("x")}, [](const Problem& problem) -> Result { return {{problem["x"]}}; }, library};
+    "ranked", {input("x")}, [](const Problem& problem) -> Result { return {{problem["x"]}}; }, {}, library};
 struct Idle : Plan {
   void run(const Context& /*context*/, const Call& /*call*/) const override {}
 };
@@ -51,7 +52,7 @@ const KernelOf<Idle> a({.name = "a", .operators = "ranked", .device = DeviceKind
 const KernelOf<Idle> c({.name = "c", .operators = "ranked", .device = DeviceKind::cpu}, __FILE__, library);
 
 const Operator risky{
-    "risky", {input("x")}, [](const Problem& problem) -> Result { return {{problem["x"]}}; }, library};
+    "risky", {input("x")}, [](const Problem& problem) -> Result { return {{problem["x"]}}; }, {}, library};
 struct QuickIfFinite : Idle {
   static void offer(const Problem& /*problem*/, Offers& offers) {
     offers.add({{"way", 1}, {"finite", 1}}, 1e-6);
@@ -75,6 +76,7 @@ const Operator read_pattern{
     "read_pattern",
     {prepared("pattern")},
     [](const Problem& problem) -> Result { return {{Layout(DType::int64, problem.device(), {})}}; },
+    {},
     library};
 
 struct ReadPattern : Plan {

@@ -191,8 +191,8 @@ def test_a_built_library_loads_and_another_abi_is_refused(source, tmp_path):
     library.write_bytes(built.replace(source.name.encode(), source.name.upper().encode()))
     assert source.factor(getattr(opsmith.load(library), source.name.upper())) == 2
 
-    library.write_bytes(built.replace(b"opsmith_library_v1", b"opsmith_library_v7"))
-    with pytest.raises(RuntimeError, match="built for version 7 of Opsmith's ABI, but this is version 1"):
+    library.write_bytes(built.replace(b"opsmith_library_v2", b"opsmith_library_v7"))
+    with pytest.raises(RuntimeError, match="built for version 7 of Opsmith's ABI, but this is version 2"):
         opsmith.load(library)
     library.write_bytes(built[: len(built) // 3])
     with pytest.raises(RuntimeError, match="is cut short"):

@@ -35,7 +35,7 @@ def expect_builds_and_passes(folder, needs_hopper):
     if operator.source:  # the operator's rule for its outputs needs no kernel, so this much runs anywhere
         for case in spec.cases:
             arguments = case.arguments(spec.dtypes[0])
-            ((_, shape, _, dtype),) = operator.survey(**arguments)["outputs"]
+            ((_, shape, _, dtype),) = operator.candidates(**arguments)["outputs"]
             wanted = call_with(spec.reference, arguments)
             assert (shape, getattr(torch, dtype)) == (wanted.shape, wanted.dtype)
 

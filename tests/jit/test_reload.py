@@ -73,7 +73,9 @@ def test_a_kernel_added_to_matmul_is_raced_and_an_edit_retires_its_win(tmp_path)
     a, b = np.arange(3, dtype=np.float32)[:, None], np.arange(5, dtype=np.float32)[None]
     try:
         assert opsmith.load(file).__all__ == ["matmul"]
-        offered = [name for name, _ in core.find_operator("matmul").survey(a, b, kernel="mine")["candidates"]]
+        offered = [
+            name for name, _ in core.find_operator("matmul").candidates(a, b, kernel="mine")["candidates"]
+        ]
         assert offered == ["mine.outer:tile=1", "mine.outer:tile=2"]
         assert opsmith.explain("matmul", a, b).plan.kernel == "cpu"
         with opsmith.tuning():

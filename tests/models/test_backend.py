@@ -15,9 +15,9 @@ from torch.nn import functional as F
 
 import opsmith as ops
 from opsmith._runtime.usage import PartitionReport
-from opsmith._torch.forms import forms_of
 from opsmith._torch.library import registered
-from opsmith._torch.partition import Declined, Partitioner, partition
+from opsmith._torch.lowering import Declined, fallbacks
+from opsmith._torch.partition import GraphEmitter, partition
 
 
 @pytest.fixture(autouse=True)
@@ -249,7 +249,7 @@ def test_an_empty_convolution_is_left_to_pytorch(x):
 def test_a_named_kernel_gets_a_convolution_without_its_affine_step():
     x, weight, affine = torch.randn(2, 3, 5).half(), torch.randn(4, 3, 2).half(), torch.randn(3, 4)
     arguments = {"x": x, "weight": weight, "affine": affine, "activation": "relu"}
-    _, form = forms_of("_scaled_conv", arguments)
+    (form,) = fallbacks()["_scaled_conv"].simpler(arguments)
     assert (form.operator, list(form.arguments)) == ("conv", ["x", "weight"])
     expected = registered("_scaled_conv").run(arguments)
     torch.testing.assert_close(form.finish(ops.conv(**form.arguments)), expected, rtol=2e-3, atol=5e-3)
@@ -267,16 +267,20 @@ def test_reports_dont_use_up_the_compilations_that_dynamo_allows():
 
 
 def test_products_are_taken_alone_if_their_fused_form_is_declined(monkeypatch):
-    def describe(self, node, name, arguments):
+    def operator(self, name, arguments):
         if name == "gated_linear":
             raise Declined("no kernel accepts it")
-        return original(self, node, name, arguments)
+        return original(self, name, arguments)
 
     def gated(x, gate, up):
         return F.silu(x @ gate) * (x @ up)
 
-    original, inputs, report = Partitioner._taken, [torch.randn(24, 24) for _ in range(3)], PartitionReport()
-    monkeypatch.setattr(Partitioner, "_taken", describe)
+    original, inputs, report = (
+        GraphEmitter.operator,
+        [torch.randn(24, 24) for _ in range(3)],
+        PartitionReport(),
+    )
+    monkeypatch.setattr(GraphEmitter, "operator", operator)
     torch.testing.assert_close(rewritten(gated, report)(*inputs), gated(*inputs), rtol=1e-4, atol=1e-4)
     assert (calls(report), report.left) == (["matmul", "matmul"], [])
 

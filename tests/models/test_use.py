@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import opsmith as ops
-from opsmith._torch.forms import forms_of
+from opsmith._torch.lowering import fallbacks
 
 
 def test_a_users_gemm_and_convolution_take_a_training_step_eager_and_compiled():
@@ -127,7 +127,7 @@ def test_a_float16_product_isnt_parted_from_its_alpha():
     x = torch.full((4, 4), 200.0)
     for dtype, operators in ((torch.float32, ["addmm", "linear", "matmul"]), (torch.float16, ["addmm"])):
         arguments = dict.fromkeys("abc", x.to(dtype)) | {"alpha": 0.01}
-        assert [form.operator for form in forms_of("addmm", arguments)] == operators
+        assert ["addmm", *(form.operator for form in fallbacks()["addmm"].simpler(arguments))] == operators
 
 
 def test_it_holds_on_one_thread_and_needs_a_kernel_that_exists():

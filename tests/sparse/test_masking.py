@@ -280,7 +280,10 @@ def test_reads_that_a_trace_doesnt_see_get_the_masked_weight(make, example):
     torch.manual_seed(0)
     model = make()
     first, second = (name for name, x in model.named_parameters() if x.dim() == 2)
-    masks = {first: torch.rand(model.get_parameter(first).shape) < 0.5, second: torch.arange(8).expand(8, 8) < 4}
+    masks = {
+        first: torch.rand(model.get_parameter(first).shape) < 0.5,
+        second: torch.arange(8).expand(8, 8) < 4,
+    }
     fast = ops.sparse.optimize(model, example, masks, tune=False)
     for name, mask in masks.items():
         model.get_parameter(name).data *= mask
@@ -319,7 +322,9 @@ def test_pytorchs_masks_load_into_a_plain_model(pruner, when, tmp_path):
     if when == "before":
         model = ops.sparse.optimize(model, x, {"0.weight": torch.arange(64).view(8, 8) % 2}, tune=False)
     if pruner is sparsify and when == "before":
-        parametrize.register_parametrization(model[0], "weight", FakeSparsity(torch.arange(64).view(8, 8) % 4 == 1))
+        parametrize.register_parametrization(
+            model[0], "weight", FakeSparsity(torch.arange(64).view(8, 8) % 4 == 1)
+        )
     else:
         pruner(model)
     ops.sparse.save_model(ops.sparse.optimize(model, x) if when == "after" else model, tmp_path / "model.zip")

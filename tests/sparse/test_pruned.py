@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import os
 import pickle
 import subprocess
@@ -16,9 +17,8 @@ from torch.nn import functional
 
 import opsmith as ops
 from opsmith._jit.load import binary_of
-from opsmith._pruning import routes
-from opsmith._runtime.native import PACKAGE_FOLDER, core
-from opsmith._spec.discovery import run_file
+from opsmith._ops.pruned import routes
+from opsmith._runtime.native import core
 from opsmith.sparse import Attribute, _masks
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* (beta|implicitly disabled)")
@@ -90,7 +90,9 @@ def test_no_kernel_reads_a_pruned_element_of_the_dense_weight(device, mask):
     arguments = x, weight.masked_fill(~mask, torch.nan), _masks.matrix_of(mask)
     expected = (x.double() @ (weight * mask).double().T).to(x.dtype)
     for kernel in ops.explain("masked_linear", *arguments).accepted:
-        assert torch.equal(core.find_operator("masked_linear")(*arguments, kernel=kernel), expected), kernel
+        assert torch.equal(
+            core.Function(core.find_operator("masked_linear"))(*arguments, kernel=kernel), expected
+        ), kernel
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -469,7 +471,7 @@ assert "another pattern" in other.declined[name]
 
 
 def test_the_generated_gpu_kernel_keeps_its_sums_in_registers():
-    variants = run_file(PACKAGE_FOLDER / "_ops/pruned/variants.py")
+    variants = importlib.import_module("opsmith._ops.pruned.variants")
     variant = variants.fixed_pattern(_masks.matrix_of(_masks.blocks(128, 64, 1, 0.9)), "cuda")
     binary = binary_of(variant.source, defines={**variant.defines, "KERNEL_NAME": '"cuda.fixed"'})
     (product,) = (kernel for kernel in ops.inspect(binary).kernels if "Multiply" in kernel.name)

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from opsmith._jit.load import binary_of
-from opsmith._runtime.native import PACKAGE_FOLDER, core
-from opsmith._spec.discovery import run_file
+from opsmith._ops.matmul.variants import propose
+from opsmith._runtime.native import core
 from opsmith.spec import Spec, Variant
 
 NAPPER = Path(__file__).with_name("napper")
@@ -114,7 +114,6 @@ def test_a_spec_like_another_does_not_take_its_variants():
 
 
 def test_matmul_proposes_by_dtype_and_layout():
-    propose = run_file(PACKAGE_FOLDER / "_ops/matmul/spec.py").variants.propose
 
     def names(dtype, k=256, transposed=True, plain=True):
         a, b = torch.empty(256, k, dtype=dtype), torch.empty(k, 256, dtype=dtype)

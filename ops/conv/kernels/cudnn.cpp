@@ -93,6 +93,7 @@ class FirstOffers : public Offers {
  public:
   FirstOffers(Offers& all, int count) : all_(all), left_(count) {}
   const Context& context() const override { return all_.context(); }
+  const Kernel& kernel() const override { return all_.kernel(); }
   bool exhaustive() const override { return all_.exhaustive(); }
   void add(const Config& config, double estimated_seconds) override {
     if (left_-- > 0) all_.add(config, estimated_seconds);

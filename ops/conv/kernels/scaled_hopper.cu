@@ -51,6 +51,7 @@ class Repriced : public Offers {
  public:
   Repriced(Offers& all, double seconds) : all_(all), seconds_(seconds) {}
   const Context& context() const override { return all_.context(); }
+  const Kernel& kernel() const override { return all_.kernel(); }
   bool exhaustive() const override { return all_.exhaustive(); }
   void add(const Config& config, double /*estimated_seconds*/) override { all_.add(config, seconds_); }
 

@@ -1,4 +1,4 @@
-// The Hopper GEMM for the training variants, whose epilogue also stores the sums that it activates.
+// The Hopper GEMM for a layer in training, whose epilogue also saves the sums that it activates.
 #include "opsmith/device/hopper_gemm.cuh"
 #include "opsmith/gemm.h"
 
@@ -15,6 +15,7 @@ const HopperKernels kKernels{kShapes, std::extent_v<decltype(kShapes)>, true};
 class TrainingGemm : public HopperPlan {
  public:
   static void offer(const Problem& problem, Offers& offers) {
+    require(problem.saves(), "it is for calls that save their sums");
     const Gemm gemm(problem);
     require(gemm.n % 8 == 0, "rows of ", gemm.n, " elements aren't whole 16-byte vectors");
     for (const char* name : {"out", "sums", "up_sums"}) {
@@ -43,8 +44,9 @@ class TrainingGemm : public HopperPlan {
   TensorMapShape shape_{};
 };
 
-const KernelOf<TrainingGemm> kernel({.name = "cute.hopper",
-                                     .operators = "_linear_training _gated_linear_training"});
+const KernelOf<TrainingGemm> kernel({.name = "cute.hopper_training",
+                                     .operators = "linear gated_linear",
+                                     .saves = true});
 
 }  // namespace
 }  // namespace opsmith::device

@@ -1,5 +1,4 @@
-// A gated layer or a training variant as plain layers, on whichever kernel suits those, and then a pass that
-// activates.
+// A layer that is gated or saves its sums, as plain layers and then an activation pass.
 #include "../estimate.h"
 #include "opsmith/device/each.cuh"
 #include "opsmith/device/vector.h"
@@ -46,6 +45,8 @@ class TwoPasses : public Plan {
  public:
   static void offer(const Problem& problem, Offers& offers) {
     const Gemm gemm(problem);
+    require(problem.saves() || (gemm.up && problem.device().is_cuda()),
+            "it is for calls that save their sums");
     require(is_floating(gemm.a.dtype), "x has dtype ", gemm.a.dtype, ", which has no activation");
     for (const char* name : {"out", "sums", "up_sums"}) {
       require(!problem.has(name) ||
@@ -100,10 +101,10 @@ class TwoPasses : public Plan {
 };
 
 const KernelOf<TwoPasses> on_gpu({.name = "cuda.two_passes",
-                                  .operators = "gated_linear _linear_training _gated_linear_training"});
-const KernelOf<TwoPasses> on_cpu({.name = "cpu",
-                                  .operators = "_linear_training _gated_linear_training",
-                                  .device = DeviceKind::cpu});
+                                  .operators = "linear gated_linear",
+                                  .saves = true});
+const KernelOf<TwoPasses> on_cpu(
+    {.name = "cpu.two_passes", .operators = "linear gated_linear", .device = DeviceKind::cpu, .saves = true});
 
 }  // namespace
 }  // namespace opsmith

@@ -32,13 +32,13 @@ class Gather : public Plan {
       return Problem(Call(Registry::global().find("sparse_linear"), arguments), problem.deterministic());
     });
     rest.complete();
-    const Survey survey = Dispatcher::survey(offers.context(), rest, "", false);
-    require(!survey.candidates.empty(), "no kernel of sparse_linear takes the kept values");
+    const Candidates answers = Dispatcher::candidates(offers.context(), rest, "", false);
+    require(!answers.accepted.empty(), "no kernel of sparse_linear takes the kept values");
     // Each entry costs its index and its value, and the weight is read in sectors of 32 bytes.
     const auto entries = static_cast<double>(values_of(problem).numel());
     const double read = std::min(32 * entries, static_cast<double>(problem["weight"].bytes()));
     const double gathering = estimate::pass(entries * (4 + size_of(problem["x"].dtype)) + read);
-    offers.add({}, gathering + survey.candidates.front().estimated_seconds);
+    offers.add({}, gathering + answers.accepted.front().estimated_seconds);
   }
 
   Gather(const Problem& problem, Planner& planner)

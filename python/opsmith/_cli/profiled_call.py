@@ -32,7 +32,7 @@ class Call:
         # A path that adds a kernel to a built-in operator stands for that kernel.
         added = [kernel.name for kernel in operator.kernels() if kernel.source and not operator.source]
         kernel = self.kernel or next(iter(added), None)
-        return lambda: operator(**arguments, kernel=kernel)
+        return lambda: core.Function(operator)(**arguments, kernel=kernel)
 
 
 def main(request: str) -> None:

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from opsmith._torch import compat
+
 T = TypeVar("T")
 
 
@@ -36,7 +38,7 @@ def _end(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
     except RuntimeError:
         # PyTorch's allocator and generator still believe in the capture, until told and shown otherwise.
         with contextlib.suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            compat.end_allocating_to_pool(torch.cuda.current_device(), pool)
         with contextlib.suppress(RuntimeError):
             torch.zeros(1, device="cuda")  # takes the pending error
         empty = torch.cuda.CUDAGraph(keep_graph=True)

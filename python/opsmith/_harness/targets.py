@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from types import ModuleType
 
-from opsmith._jit.load import Function, load
+from opsmith._jit.load import load
 from opsmith._runtime.native import core
-from opsmith._runtime.operators import operator_of
+from opsmith._runtime.operators import Function, operator_of
 
 
 def resolve(target: object) -> list[core.Operator]:

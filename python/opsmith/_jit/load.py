@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,33 +10,13 @@ from typing import Any
 from opsmith._jit.compiler import BuildError, build
 from opsmith._jit.progress import Progress
 from opsmith._jit.recipe import LIBRARY_SUFFIX, Recipe, StrPath, make_recipe
-from opsmith._models import introduce
 from opsmith._runtime.files import expect_size
 from opsmith._runtime.native import core
+from opsmith._runtime.operators import Function
 from opsmith._runtime.paths import cache_folder
 
 _ATTEMPTS = 3
 _LIBRARY_LIMIT = 1 << 30  # the cache reads a library whole
-
-
-class Function:
-    """A loaded operator. It stays with the version that it was loaded as."""
-
-    # As a slot, `__call__` is each instance's own operator, with no Python frame in between.
-    __slots__ = ("__call__", "__dict__", "__weakref__")
-    __call__: Callable[..., Any]
-
-    def __init__(self, operator: core.Operator) -> None:
-        self.__call__ = self._operator = operator
-        self.__name__ = operator.name
-        inputs = [p for p in operator.parameters if p["kind"] != "output"]
-        outputs = [f"{p['name']}=None" for p in operator.parameters if p["kind"] == "output"]
-        names = [p["name"] + ("" if p["required"] else "=...") for p in inputs]
-        self.__doc__ = f"{operator.name}({', '.join([*names, '*', *outputs, 'kernel=None'])})"
-        introduce(self)
-
-    def __repr__(self) -> str:
-        return f"<opsmith operator {self.__doc__}>"
 
 
 def load(

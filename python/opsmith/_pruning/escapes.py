@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.overrides import BaseTorchFunctionMode
 
 from opsmith._pruning.bytecode import is_pytorchs, is_straight_line, used_elsewhere, with_parts
+from opsmith._torch import compat
 
 
 @dataclass
@@ -123,10 +123,10 @@ class Escapes:
         return [_Value(weakref.ref(x), self._node(x)) for x in leaves if isinstance(x, Tensor)]
 
     def _node(self, tensor: Tensor) -> Node | None:
-        with torch._C.DisableTorchFunction():
-            if torch._is_functional_tensor(tensor):
-                torch._functionalize_sync(tensor)
-                tensor = torch._from_functional_tensor(tensor)
+        with compat.DisableTorchFunction():
+            if compat.is_functional(tensor):
+                compat.sync_functional(tensor)
+                tensor = compat.from_functional(tensor)
         slot = get_proxy_slot(tensor, self._tracer, None)
         return None if slot is None else slot.proxy.node
 

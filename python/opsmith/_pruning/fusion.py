@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._inductor.fx_passes.post_grad import pass_patterns
-from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, register_graph_pattern
 from torch.fx import Node
 
+from opsmith._torch import compat
 from opsmith._torch.activations import activation_after
 from opsmith._torch.graphs import CAST, value
 from opsmith._torch.library import registered
@@ -21,15 +20,14 @@ _LAYERS = ("sparse_linear", "masked_linear", "linear")
 
 def register() -> None:
     for name in _LAYERS:
-        register_graph_pattern(CallFunctionVarArgs(registered(name).overload), pass_dict=pass_patterns[0])(
-            _fuse
-        )
+        compat.register_graph_pattern(
+            compat.AnyCallOf(registered(name).overload), pass_dict=compat.post_grad_passes[0]
+        )(_fuse)
 
 
-def _fuse(match: Match, *_: Any, **__: Any) -> None:
+def _fuse(match: Any, *_: Any, **__: Any) -> None:
     layer = match.output_node()
-    target: Any = layer.target
-    names = [argument.name for argument in target._schema.arguments]
+    names = compat.argument_names(layer.target)
 
     def by_name(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict.fromkeys(names) | dict(zip(names, args, strict=False)) | kwargs

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from opsmith._ops.pruned.api import linear
 from opsmith._pruning.masking import Masked
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.imports import when_imported
+from opsmith._torch import compat
 from opsmith.sparse._attribute import Attribute
 from opsmith.sparse._matrix import DTYPES
-from opsmith.sparse._pruned import Pruned, linear, pruned
+from opsmith.sparse._pruned import Pruned, pruned
 
 
 class PrunedLayer(Masked):
@@ -144,10 +146,10 @@ def convert(module: Any, attribute: Attribute, frozen: bool) -> None:
     module.prepare(weight)
 
 
-def _meet_inductor() -> None:
+def _register_fusion() -> None:
     from opsmith._pruning import fusion
 
     fusion.register()
 
 
-when_imported("torch._inductor.fx_passes.post_grad", _meet_inductor)
+when_imported(compat.INDUCTOR_PASSES, _register_fusion)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from opsmith._torch import compat
 from opsmith.sparse._attribute import Attribute
 
 _masks: weakref.WeakSet["Mask"] = weakref.WeakSet()
@@ -87,7 +88,7 @@ class Mask:
 
 
 def _is_transformed() -> bool:
-    return bool(torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
+    return bool(compat.are_transforms_active() or torch.jit.is_tracing())
 
 
 def _gradient_hook(pruned: Tensor) -> Callable[[Tensor | None], Tensor | None]:

@@ -42,7 +42,9 @@ def plain_copy(model: nn.Module) -> tuple[nn.Module, Attributes]:
     for prefix, module in twin.named_modules(remove_duplicate=False):
         for name, mask in (_pytorchs_masks(module) | _sparsifier_masks(module)).items():
             full = _joined(prefix, name)
-            earlier = attributes.pop(_joined(prefix, f"parametrizations.{name}.original"), attributes.get(full))
+            earlier = attributes.pop(
+                _joined(prefix, f"parametrizations.{name}.original"), attributes.get(full)
+            )
             attribute = Attribute.from_mask(mask)
             attributes[full] = attribute if earlier is None else Attribute(earlier.bits * attribute.mask)
     for module in list(twin.modules()):

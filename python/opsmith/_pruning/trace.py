@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from opsmith._pruning.bytecode import is_pytorchs
 from opsmith._pruning.copies import rehearsal
 from opsmith._pruning.escapes import Escapes
+from opsmith._torch import compat
 
 
 class TraceError(ValueError):
@@ -29,7 +29,7 @@ def trace(model: nn.Module, example_inputs: Any) -> Trace:
     """The graph's first inputs are `model.parameters()`."""
     with rehearsal(model, example_inputs) as (model, args, kwargs):
         escapes, escaping = Escapes(model, _remove_hooks(model)), set()
-        leaves, structure = tree_flatten((args, kwargs))
+        leaves, structure = compat.tree_flatten((args, kwargs))
         inputs = list(dict.fromkeys([*model.parameters(), *model.buffers(), *_tensors(leaves)]))
 
         def forward(traced: list[Tensor]) -> list[Tensor]:
@@ -38,11 +38,11 @@ def trace(model: nn.Module, example_inputs: Any) -> Trace:
                 state: Any
                 for state in (module._parameters, module._buffers):
                     state.update({name: by_id.get(id(x), x) for name, x in state.items()})
-            args, kwargs = tree_unflatten([by_id.get(id(x), x) for x in leaves], structure)
+            args, kwargs = compat.tree_unflatten([by_id.get(id(x), x) for x in leaves], structure)
             with escapes.watching():
                 results = model(*args, **kwargs)
             escaping.update(escapes.nodes())
-            return _tensors(tree_leaves(results))
+            return _tensors(compat.tree_leaves(results))
 
         # The values are real, so that the model may branch on them.
         tracer = make_fx(torch.func.functionalize(forward), _error_on_data_dependent_ops=False)

@@ -47,11 +47,11 @@ def explain(operator: object, /, *args: Any, **kwargs: Any) -> Explanation:
     if main_call := getattr(operator, "_main_call", None):
         (operator, kwargs), args = main_call(*args, **kwargs), ()
     op = operator_of(operator)
-    survey = op.survey(*args, **{**kwargs, "kernel": None})
+    answers = op.candidates(*args, **{**kwargs, "kernel": None})
     accepted: dict[str, float | None] = {}
-    for selector, seconds in survey["candidates"]:
+    for selector, seconds in answers["candidates"]:
         accepted.setdefault(selector.partition(":")[0], seconds)
-    declined = survey["declines"]
+    declined = answers["declines"]
     try:
         plan = _to_plan(op.decide(*args, **kwargs))
     except core.Unsupported as refusal:
@@ -62,7 +62,7 @@ def explain(operator: object, /, *args: Any, **kwargs: Any) -> Explanation:
                 del accepted[kernel]
                 declined[kernel] = reason
         plan = None
-    return Explanation(survey["problem"], plan, accepted, declined)
+    return Explanation(answers["problem"], plan, accepted, declined)
 
 
 def _to_plan(fields: dict[str, Any]) -> Plan:

@@ -63,7 +63,9 @@ def current_streams(index: int) -> list[int]:
     """The current streams on one GPU, of the frameworks that are in use."""
     streams = []
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        streams.append(torch._C._cuda_getCurrentRawStream(index))
+        from opsmith._torch import compat
+
+        streams.append(compat.current_raw_stream(index))
     if cupy := sys.modules.get("cupy"):
         streams.append(cupy.cuda.get_current_stream(index).ptr)
     return streams
@@ -77,16 +79,11 @@ def dtype_name(dtype: object) -> str:
 def _torch() -> Adapter:
     import torch
 
-    def allocator(device: str) -> Empty:
-        # Inductor's allocators skip the dispatcher, which would be a fifth of a small call's time.
-        guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-        return getattr(guards, f"_empty_strided_{device}", None) or (
-            lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        )
+    from opsmith._torch import compat
 
     def empty_on_other_gpu(index: int, shape: Dims, strides: Dims, dtype: torch.dtype) -> Any:
         with torch.cuda.device(index):
-            return empty_on_gpu(shape, strides, dtype)
+            return compat.empty_strided_cuda(shape, strides, dtype)
 
     def resolve(tensor: torch.Tensor, will_write: bool) -> torch.Tensor:
         if tensor.requires_grad and torch.is_grad_enabled():
@@ -95,19 +92,19 @@ def _torch() -> Adapter:
             raise ValueError("has a lazy negative or conjugate bit, so it can't be written")
         return tensor.detach().resolve_conj().resolve_neg()
 
-    empty_on_gpu = allocator("cuda")
     return Adapter(
         resolve=resolve,
         current_stream=lambda index: torch.cuda.current_stream(index).cuda_stream,
         has_graph_pools=True,
-        empty_on_cpu=allocator("cpu"),
-        empty_on_gpu=empty_on_gpu,
-        current_device=getattr(torch._C, "_cuda_getDevice", None),  # a build for the CPU has none
+        # Inductor's allocators skip the dispatcher, which would be a fifth of a small call's time.
+        empty_on_cpu=compat.empty_strided_cpu,
+        empty_on_gpu=compat.empty_strided_cuda,
+        current_device=compat.current_gpu if torch.version.cuda else None,
         empty_on_other_gpu=empty_on_other_gpu,
         dtype=lambda name: getattr(torch, name),
         mark_written=torch.autograd.graph.increment_version,
-        deterministic=torch._C._get_deterministic_algorithms,
-        allows_tf32=lambda setting: torch._C._get_fp32_precision_getter("cuda", setting) == "tf32",
+        deterministic=compat.is_deterministic,
+        allows_tf32=lambda setting: compat.fp32_precision("cuda", setting) == "tf32",
     )
 
 

@@ -1,20 +1,56 @@
-"""Finding the engine's operator behind a name or a callable."""
+"""Operators as Python callables, and finding the engine's operator behind a name or a callable."""
 
+import importlib
+import weakref
 from collections.abc import Callable
-from types import FunctionType
+from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from opsmith._runtime.native import core
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Marked = TypeVar("Marked", bound=Callable[..., Any])
 #: Takes a function's arguments, and gives the operator that would do most of its work, with that one's.
 MainCall = Callable[..., tuple[str, dict[str, Any]]]
 
+_functions: "weakref.WeakSet[Function]" = weakref.WeakSet()
+_registrations: list[Callable[["Function"], None]] = []
 
-def stands_for(name: str, main_call: MainCall | None = None) -> Callable[[Function], Function]:
+
+class Function(core.Function):
+    """Calls an operator, and stays with that version of it. Compilers know it as one node of their graphs."""
+
+    def __init__(self, operator: core.Operator | str) -> None:
+        super().__init__(operator := operator_of(operator))
+        inputs = [p for p in operator.parameters if p["kind"] != "output"]
+        outputs = [f"{p['name']}=None" for p in operator.parameters if p["kind"] == "output"]
+        names = [p["name"] + ("" if p["required"] else "=...") for p in inputs]
+        self.__name__ = operator.name
+        self.__doc__ = f"{operator.name}({', '.join([*names, '*', *outputs, 'kernel=None'])})"
+        _functions.add(self)
+        for register in _registrations:
+            register(self)
+
+    def __repr__(self) -> str:
+        return f"<opsmith operator {self.__doc__}>"
+
+
+def for_every_function(register: Callable[[Function], None]) -> None:
+    """Calls it on each Function that exists, and on each that is made later."""
+    _registrations.append(register)
+    for function in list(_functions):
+        register(function)
+
+
+def family_module(operator: core.Operator, name: str) -> ModuleType:
+    """A module of a built-in operator's package, which is the folder that declares it."""
+    return importlib.import_module(f"opsmith._ops.{Path(operator.file).parent.name}.{name}")
+
+
+def stands_for(name: str, main_call: MainCall | None = None) -> Callable[[Marked], Marked]:
     """Marks one of Opsmith's functions whose operator has another name, or that chooses among several."""
 
-    def mark(function: Function) -> Function:
+    def mark(function: Marked) -> Marked:
         vars(function).update(_operator=core.find_operator(name), _main_call=main_call)
         return function
 

@@ -5,38 +5,44 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_functorch_wrapped_tensor
 
 from opsmith._runtime.native import core
+from opsmith._torch import compat
 
-_jit: Any = torch._C  # PyTorch's stubs leave out most of its tracer.
-_PROXY, _FAKE = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
+_PROXY, _FAKE = compat.DispatchModeKey.PROXY, compat.DispatchModeKey.FAKE
 #: The operators of TorchScript that read a number from a tensor, by the type that a schema asks for.
 _READERS = {
-    "SymInt": ("aten::Int", torch._C.IntType.get()),
-    "float": ("aten::Float", torch._C.FloatType.get()),
-    "Scalar": ("aten::ScalarImplicit", torch._C.NumberType.get()),
+    "SymInt": ("aten::Int", compat.JitInt.get()),
+    "float": ("aten::Float", compat.JitFloat.get()),
+    "Scalar": ("aten::ScalarImplicit", compat.JitNumber.get()),
 }
 
 
 def proxy_mode() -> Any:
     """The mode by which `make_fx` or `torch.export` is recording, if one is."""
-    return torch._C._get_dispatch_mode(_PROXY) or torch._ops._get_dispatch_mode_pre_dispatch(_PROXY)
+    return compat.dispatch_mode(_PROXY) or compat.pre_dispatch_mode(_PROXY)
 
 
 def is_recording() -> bool:
-    return bool(torch._C._is_tracing() or proxy_mode())
+    return bool(compat.is_jit_tracing() or proxy_mode())
 
 
 def varies(value: object) -> bool:
     """Whether it is a tensor that stands for others: in a trace, or under a transform of `torch.func`."""
     if not isinstance(value, Tensor):
         return False
-    if value.is_meta or is_functorch_wrapped_tensor(value) or torch._subclasses.fake_tensor.is_fake(value):
+    if value.is_meta or compat.is_functorch_wrapped(value) or compat.is_fake(value):
         return True
-    if torch._C._is_tracing():
-        return value.requires_grad or bool(_jit._get_value_trace(value).node().kind() != "prim::Constant")
+    if compat.is_jit_tracing():
+        return value.requires_grad or bool(compat.jit_value_of(value).node().kind() != "prim::Constant")
     return bool(core.is_traced() and (mode := proxy_mode()) and value in mode.tracer.tensor_tracker)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the engine can view its memory."""
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not (
+        tensor.is_meta or compat.is_functorch_wrapped(tensor) or compat.is_functional(tensor)
+    )
 
 
 def as_traced(tensor: Tensor) -> Tensor:
@@ -44,10 +50,10 @@ def as_traced(tensor: Tensor) -> Tensor:
 
     Export swaps those in a module, but a matrix still holds the real one, which would become a constant.
     """
-    mode, fakes = proxy_mode(), torch._C._get_dispatch_mode(_FAKE)
+    mode, fakes = proxy_mode(), compat.dispatch_mode(_FAKE)
     if not (mode and fakes) or varies(tensor):
         return tensor
-    stand_in: Tensor | None = fakes.fake_tensor_converter._get_memo(tensor)
+    stand_in: Tensor | None = compat.fake_of(fakes, tensor)
     return stand_in if stand_in is not None and stand_in in mode.tracer.tensor_tracker else tensor
 
 
@@ -61,13 +67,13 @@ def as_tensor(array: Any) -> Tensor:
 
 def number_in(tensor: Tensor) -> Any:
     """The number that a tensor holds, or a symbol for it."""
-    if (state := _jit._get_tracing_state()) is None:
+    if (state := compat.jit_tracing_state()) is None:
         return tensor.item()
-    _jit._set_tracing_state(None)
+    compat.set_jit_tracing_state(None)
     try:
         return tensor.item()  # Without the tracer's warning, since `reconnect` mends the trace.
     finally:
-        _jit._set_tracing_state(state)
+        compat.set_jit_tracing_state(state)
 
 
 def holds_varying(value: object) -> bool:
@@ -79,8 +85,10 @@ def reconnect(overload: Any, slots: Mapping[str, str], arguments: Mapping[str, A
 
     `slots` has the schema's types, in order. Sizes are such tensors too.
     """
-    graph = _jit._get_tracing_state().graph()
-    call = graph.findAllNodes(overload._schema.name, True)[-1]  # A submodule's calls are in a block.
+    graph = compat.jit_tracing_state().graph()
+    call = graph.findAllNodes(overload.name().partition(".")[0], True)[
+        -1
+    ]  # A submodule's calls are in a block.
 
     def before_call(kind: str, inputs: Sequence[Any], result_type: Any) -> Any:
         return graph.create(kind, inputs).insertBefore(call).output().setType(result_type)
@@ -89,7 +97,7 @@ def reconnect(overload: Any, slots: Mapping[str, str], arguments: Mapping[str, A
         if not varies(given):
             return recorded
         reader, result_type = _READERS[kind]
-        return before_call(reader, [_jit._get_value_trace(given)], result_type)
+        return before_call(reader, [compat.jit_value_of(given)], result_type)
 
     for index, (slot, kind) in enumerate(slots.items()):
         given, kind = arguments.get(slot), kind.rstrip("?")

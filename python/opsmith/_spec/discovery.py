@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from opsmith._runtime.files import read_bytes
-from opsmith._runtime.native import PACKAGE_FOLDER, core
-from opsmith._runtime.operators import operator_of
+from opsmith._runtime.native import core
+from opsmith._runtime.operators import family_module, operator_of
 from opsmith._runtime.paths import spec_path
 from opsmith.spec import Spec
 
@@ -22,12 +22,8 @@ def spec_of(operator: object, source: str = "") -> Spec:
     if source and (path := spec_path(source)).is_file() and (spec := _find(path, op.name)):
         return spec
     if not op.source:
-        # Those that name it come first, since running a spec draws its cases, which can be slow.
-        paths = sorted(PACKAGE_FOLDER.glob("_ops/*/spec.py"))
-        for path in sorted(paths, key=lambda path: f"\n{op.name} = ".encode() not in path.read_bytes()):
-            if spec := _find(path, op.name):
-                return spec
-        raise ValueError(f"{op.name} has no spec in {PACKAGE_FOLDER / '_ops'}")
+        built_in: Spec = getattr(family_module(op, "spec"), op.name)
+        return built_in
     if not (path := spec_path(op.source)).is_file():
         raise ValueError(f"{op.name} has no spec: write {path}, with `spec = opsmith.spec.Spec(...)`")
     if spec := _find(path, op.name):

@@ -5,13 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch._inductor import config as inductor_config
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, GraphModule
 
 from opsmith._runtime.usage import PartitionReport
-from opsmith._torch import direct_calls, inheritance
+from opsmith._torch import compat, direct_calls, lowering, modes
 from opsmith._torch.partition import partition
 
 
@@ -19,24 +16,24 @@ def compile_graph(
     graph: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """The entry point. `mode` and `options` are Inductor's."""
-    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+    inductor = compat.InductorWrapper(mode, options, None)
     for hook, ours in _HOOKS.items():
-        inductor.config[hook] = ours(inductor.config.get(hook, getattr(inductor_config, hook)))
+        inductor.config[hook] = ours(inductor.config.get(hook, getattr(compat.inductor_config, hook)))
     compiled = inductor(graph, inputs)
 
     @functools.wraps(compiled)
     def run(*args: Any) -> Any:
-        if not inheritance.any_to_bequeath():
+        if not modes.any_active():
             return compiled(*args)
-        start = torch._C._autograd._get_sequence_nr()
+        start = compat.next_sequence_number()
         outputs = compiled(*args)
-        inheritance.bequeath_since(start, outputs)
+        modes.attach_since(start, outputs)
         return outputs
 
     return run
 
 
-class _Pass(CustomGraphPass):
+class _Pass(compat.GraphPass):  # type: ignore[misc,name-defined]
     """One of ours, after the one that the user gave Inductor for the same place."""
 
     def __init__(self, earlier: Callable[[Any], Any] | None) -> None:
@@ -45,8 +42,8 @@ class _Pass(CustomGraphPass):
     def uuid(self) -> object:
         """Part of the key of Inductor's caches. None turns them off."""
         theirs = getattr(self._earlier, "uuid", lambda: None)() if self._earlier else ""
-        sources = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
-        return None if theirs is None else (get_hash_for_files(sources), theirs)
+        sources = tuple(sorted(map(str, [*Path(__file__).parent.glob("*.py"), *lowering.FILES])))
+        return None if theirs is None else (compat.hash_files(sources), theirs)
 
 
 class _Partition(_Pass):

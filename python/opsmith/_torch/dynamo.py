@@ -1,33 +1,42 @@
-"""Has Dynamo put a call of one of our functions into its graph as it is.
+"""Has Dynamo put a call of an operator's function into its graph as it is.
 
-The function then gets fake tensors, and hands them over to the registered operator.
+The function then gets fake tensors, and sends them on to the registered operator.
 """
 
-import inspect
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.variables.builder import VariableBuilder
-from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 
-from opsmith._runtime.operators import operator_of
+from opsmith._runtime.operators import Function
+from opsmith._torch import compat
 from opsmith._torch.library import registered
 from opsmith._torch.pytree import from_tensors
 from opsmith._torch.sparse import slots_of
+from opsmith.sparse import _matrix
 from opsmith.sparse._matrix import Matrix
+from opsmith.sparse._sources import SparseSource
+from opsmith.sparse._structure import Structure
 
 
-def allow(function: Callable[..., Any]) -> None:
+def keep_patterns_untraced() -> None:
+    """These build a sparse matrix's pattern in the engine."""
+    for owner, names in (
+        (Structure, ("transposed", "to", "view", "copy", "make_torch_indices")),
+        (SparseSource, ("_checked_values",)),
+        (_matrix, ("csr_structure", "coo_structures", "_from_torch", "_from_scipy")),
+    ):
+        for name in names:
+            setattr(owner, name, torch.compiler.disable(getattr(owner, name)))
+
+
+def register_function(function: Function) -> None:
     """Dynamo sees the call with its arguments packed. It would refuse a Matrix, and a strided `out=`."""
-
-    signature = registered(operator_of(function)).signature
-    positional = (
-        inspect.signature(function).parameters if inspect.isfunction(function) else signature.positional
-    )
-    numbers = {*signature.numbers, *(i for i, name in enumerate(positional) if name in signature.numbers)}
+    signature = registered(function._operator).signature
+    numbers = {
+        *signature.numbers,
+        *(i for i, name in enumerate(signature.positional) if name in signature.numbers),
+    }
 
     def packed(arguments: dict[Any, Any], matrices: dict[Any, Any]) -> Any:
         given = arguments | {key: from_tensors(*parts) for key, parts in matrices.items()}
@@ -44,7 +53,7 @@ def allow(function: Callable[..., Any]) -> None:
     packed.__name__ = function.__name__
     torch.compiler.allow_in_graph([function, packed])
     vars(function)["_packing"] = packing
-    handlers = VariableBuilder._id_dispatch()
+    handlers = compat.variable_handlers()
     handlers[id(function)] = _as_packing
     weakref.finalize(function, handlers.pop, id(function), None)
 
@@ -61,6 +70,6 @@ def _read(number: Any) -> Any:
     return number.item() if isinstance(number, torch.Tensor) and not number.requires_grad else number
 
 
-def _as_packing(builder: VariableBuilder, function: Any) -> WrapperUserFunctionVariable:
-    builder.install_guards(GuardBuilder.ID_MATCH)
-    return WrapperUserFunctionVariable(function, "_packing", source=builder.source)
+def _as_packing(builder: Any, function: Any) -> Any:
+    builder.install_guards(compat.GuardBuilder.ID_MATCH)
+    return compat.WrapperVariable(function, "_packing", source=builder.source)

@@ -65,9 +65,6 @@ class Builder:
             size if isinstance(size, int) else self(aten.sym_size.int, node, axis) for axis, size in sizes
         ]
 
-    def cast(self, node: Node, dtype: torch.dtype) -> Node:
-        return node if value(node).dtype == dtype else self(CAST, node, dtype)
-
     def undo(self) -> None:
         while self.added:
             self._before.graph.erase_node(self.added.pop())

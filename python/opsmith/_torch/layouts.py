@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor import lowering
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from opsmith._torch import compat
 from opsmith._torch.graphs import Builder, aten, is_packed, is_tensor, same, value
 
 _READ_STORAGE = (aten.as_strided, aten.as_strided_, aten.as_strided_scatter, aten.resize, aten.resize_as)
@@ -79,8 +79,8 @@ def _follows_any_layout(node: Node) -> bool:
         return False
     if node.target is operator.getitem:
         return True
-    generated = node.target in lowering.lowerings and node.target not in lowering.fallbacks
-    return generated and isinstance(node.target, torch._ops.OpOverload) and node.target != aten.sym_stride.int
+    generated = node.target in compat.inductor_lowerings and node.target not in compat.inductor_fallbacks
+    return generated and isinstance(node.target, compat.OpOverload) and node.target != aten.sym_stride.int
 
 
 def _same_strides(first: Tensor, second: Tensor) -> bool:
@@ -92,7 +92,7 @@ def _same_strides(first: Tensor, second: Tensor) -> bool:
 
 def _with_strides_of(model: Tensor, node: Node, build: Builder) -> Node:
     """A copy whose dimensions lie in the same order as the model's."""
-    order = torch._prims_common.compute_elementwise_output_logical_to_physical_perm(model)[0]
+    order = compat.physical_order(model)[0]
     if order == sorted(order):
         return build(aten.clone.default, node, memory_format=torch.contiguous_format)
     permuted = build(aten.permute.default, node, order)

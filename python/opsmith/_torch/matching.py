@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.fx import Node
 
-from opsmith._torch import aten as operators
 from opsmith._torch.activations import activation_after
 from opsmith._torch.graphs import CAST, RESHAPES, aten, is_contiguous, is_tensor, same, value
+from opsmith._torch.lowering import Fusable, by_name, lowering_of
 from opsmith._torch.signature import Arguments
 
 SHIFTS = (aten.add.Tensor, aten.sub.Tensor)
@@ -20,14 +20,14 @@ SHIFTS = (aten.add.Tensor, aten.sub.Tensor)
 class Match:
     root: Node
     named: Arguments  #: the root's arguments
-    #: Every node that the call replaces, in order. Only the last, and those kept, have users outside them.
+    #: Every node that the call replaces, in order. Only the last, and those saved, have users outside them.
     nodes: tuple[Node, ...]
     #: Steps with one value for each output channel, such as a bias, or normalisation by stored statistics.
     by_channel: tuple[tuple[object, Node], ...] = ()
     #: `activation`, `residual`, and `up`, the second weight of a gate, as its product takes it.
     epilogue: Arguments = field(default_factory=dict)
     #: The nodes of the sums, and of a gate's second sums, that the graph returns too, as for a backward pass.
-    kept: tuple[tuple[Node, ...], ...] = ()
+    saved: tuple[tuple[Node, ...], ...] = ()
     #: The nodes after these that Inductor must round as eager PyTorch does.
     rounded: tuple[Node, ...] = ()
 
@@ -43,38 +43,40 @@ class Match:
         return next(node for node in reversed(self.nodes) if node.target in RESHAPES)
 
 
+def fusable_after(root: Node) -> Fusable:
+    lowering = lowering_of(root.target)
+    assert lowering
+    return lowering.fusable(by_name(root.target, root.args, root.kwargs))
+
+
 def match_from(root: Node, claimed: Collection[Node]) -> Match:
     match = _Matcher(root, claimed).longest()
-    if "up" in match.epilogue or root.target not in (aten.mm.default, aten.addmm.default):
+    if "up" in match.epilogue or not fusable_after(root).saves_sums:
         return match
-    keeping = _Matcher(root, claimed, keeping=True).longest()
-    return keeping if keeping.kept else match
+    saving = _Matcher(root, claimed, saving=True).longest()
+    return saving if saving.saved else match
 
 
 class _Matcher:
     """Each step extends `_trial`, which joins `_settled` whenever it ends in the root's own dtype."""
 
-    def __init__(self, root: Node, claimed: Collection[Node], *, keeping: bool = False) -> None:
-        self._root, self._claimed, self._keeping = root, claimed, keeping
+    def __init__(self, root: Node, claimed: Collection[Node], *, saving: bool = False) -> None:
+        self._root, self._claimed, self._saving = root, claimed, saving
         self._sums: list[list[Node]] = []  #: the nodes that hold what the activation and the gate are given
-        self._named = operators.by_name(root.target, root.args, root.kwargs)
+        self._named = by_name(root.target, root.args, root.kwargs)
         self._trial = Match(root, self._named, (root,))
         self._settled = [copy(self._trial)]
-        self._is_convolution = root.target is aten.convolution.default
+        self._fusable = fusable_after(root)
+        self._is_image = self._fusable.image
 
     def longest(self) -> Match:
-        target, named = self._root.target, self._named
-        unscaled = named.get("alpha", 1) == named.get("beta", 1) == 1
-        if self._is_convolution or target is aten.mm.default or (target is aten.addmm.default and unscaled):
-            while self._step_by_channel():
-                pass
-            if self._activation():
-                self._gate()
-            if self._keeping:
-                return self._with_kept(self._worthwhile())
-            if "up" not in self._trial.epilogue:
-                self._residual()
-        elif target is aten.bmm.default:
+        while self._fusable.bias and self._step_by_channel():
+            pass
+        if self._fusable.activation and self._activation():
+            self._gate()
+        if self._saving:
+            return self._with_saved(self._worthwhile())
+        if self._fusable.residual and "up" not in self._trial.epilogue:
             self._residual()
         return self._worthwhile()
 
@@ -86,11 +88,11 @@ class _Matcher:
         is_narrow, user = value(self._root).dtype.itemsize == 2, self._sole_user(best.last)
         # A residual stream has several readers, or a normalisation after a cast. Each would read both terms.
         is_stream = user is None or user.target is CAST
-        if not self._is_convolution and "residual" in best.epilogue and (is_stream or not is_narrow):
+        if not self._is_image and "residual" in best.epilogue and (is_stream or not is_narrow):
             return best
 
         def is_better_here(match: Match) -> bool:
-            if "residual" in match.epilogue or (self._is_convolution and match.by_channel):
+            if "residual" in match.epilogue or (self._is_image and match.by_channel):
                 return False  # some kernels would make a pass of their own for these
             # Inductor carries float32 from step to step. A 16-bit result would be rounded midway, and what
             # follows may cancel all but that error, as `1 - sigmoid(y)` does. Only a ReLU rounds nothing.
@@ -114,23 +116,25 @@ class _Matcher:
         users = [user for user in self._users(node) if user.target is not aten.sym_size.int]
         return bool(users) and all(map(is_elementwise, users))
 
-    def _with_kept(self, match: Match) -> Match:
-        """It keeps nothing unless a training variant's outputs can stand for all that the graph returns."""
+    def _with_saved(self, match: Match) -> Match:
+        """It saves nothing unless the saved outputs can stand for all that the graph returns."""
         root = value(self._root)
         returned = {node for node in match.nodes[:-1] if any(user.op == "output" for user in node.users)}
         held = self._sums[: ("activation" in match.epilogue) + ("up" in match.epilogue)]
-        kept = tuple(tuple(node for node in nodes if node in returned) for nodes in held)
+        saved = tuple(tuple(node for node in nodes if node in returned) for nodes in held)
         fit = all(
             value(node).dtype == root.dtype
             and (node.target in RESHAPES or same(value(node).shape, root.shape))
             for node in returned
         )
         return (
-            replace(match, kept=kept) if returned and fit and sum(map(len, kept)) == len(returned) else match
+            replace(match, saved=saved)
+            if returned and fit and sum(map(len, saved)) == len(returned)
+            else match
         )
 
     def _users(self, node: Node) -> list[Node]:
-        return [user for user in node.users if not (self._keeping and user.op == "output")]
+        return [user for user in node.users if not (self._saving and user.op == "output")]
 
     def _sole_user(self, node: Node) -> Node | None:
         return users[0] if len(users := self._users(node)) == 1 else None
@@ -143,7 +147,7 @@ class _Matcher:
         return bool(own.is_floating_point and dtype in (own, torch.promote_types(own, torch.float32)))
 
     def _passes_through(self, node: Node) -> bool:
-        return self._is_cast(node) or (node.target in RESHAPES and not self._is_convolution)
+        return self._is_cast(node) or (node.target in RESHAPES and not self._is_image)
 
     def _lead_in(self) -> list[Node]:
         """The trial's last node, and the casts and reshapes that alone follow it."""
@@ -173,7 +177,7 @@ class _Matcher:
         if any(node in self._claimed for node in nodes):
             return False
         # A product's result is reshaped to stand for the last node, so that must lie in the same order.
-        if not self._is_convolution and not is_contiguous(nodes[-1]):
+        if not self._is_image and not is_contiguous(nodes[-1]):
             return False
         trial.nodes, trial.epilogue = (*trial.nodes, *nodes), trial.epilogue | epilogue
         return True
@@ -189,9 +193,9 @@ class _Matcher:
 
     def _step_by_channel(self) -> bool:
         root, trial = value(self._root), self._trial
-        if self._is_convolution:
+        if self._is_image:
             found, wanted = self._binary(self._next_steps()), [root.shape[1]] + [1] * (root.dim() - 2)
-        elif self._root.target is aten.mm.default and not trial.by_channel:
+        elif not trial.by_channel:
             found, wanted = self._binary([aten.add.Tensor]), [root.shape[-1]]
         else:
             return False
@@ -201,7 +205,7 @@ class _Matcher:
         shape = list(value(operand).shape)
         if not same(shape, [1] * (len(shape) - len(wanted)) + wanted):
             return False
-        if value(operand).dtype not in (self._exact_dtypes() if self._is_convolution else [root.dtype]):
+        if value(operand).dtype not in (self._exact_dtypes() if self._is_image else [root.dtype]):
             return False
         if not self._extend(nodes):
             return False
@@ -238,7 +242,7 @@ class _Matcher:
         return bool(found and self._extend(lead[1:] + found[1], activation=found[0]) and self._settle())
 
     def _gate(self) -> None:
-        if self._root.target is not aten.mm.default or self._trial.by_channel:
+        if not self._fusable.gate or self._trial.by_channel:
             return
         if (found := self._binary([aten.mul.Tensor])) is None:
             return
@@ -247,7 +251,7 @@ class _Matcher:
         while self._passes_through(behind[0]):
             behind.insert(0, behind[0].all_input_nodes[0])
         up = behind[0]
-        if up.target is not aten.mm.default or any(len(self._users(node)) > 1 for node in behind):
+        if up.target is not self._root.target or any(len(self._users(node)) > 1 for node in behind):
             return
         (x, gate_weight), (up_x, up_weight) = self._root.args, up.args
         alike = same(value(up_weight).shape, value(gate_weight).shape) and _same_values(x, up_x)

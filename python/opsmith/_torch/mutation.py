@@ -5,18 +5,17 @@ that the output is mutated, so a compiler keeps the rest of it, and Inductor nee
 """
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from opsmith._torch import compat
+from opsmith._torch.operator import TorchOperator
+from opsmith._torch.shapes import empty_outputs
 from opsmith._torch.signature import Arguments
 
-if TYPE_CHECKING:
-    from opsmith._torch.library import Registered
-
 _IS = "_is"
-_shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class OutOverload:
@@ -27,7 +26,7 @@ class OutOverload:
     given, and empty tensors for the others.
     """
 
-    def __init__(self, entry: "Registered", name: str, library: torch.library.Library) -> None:
+    def __init__(self, entry: TorchOperator, name: str, library: torch.library.Library) -> None:
         self._entry, signature = entry, entry.signature
         self._outputs, self._in_place = signature.outputs, signature.in_place
         self.slots = signature.types | dict.fromkeys(self._in_place, "Tensor?")
@@ -52,7 +51,7 @@ class OutOverload:
             return outputs[self._outputs[0]]
         return tuple(map(outputs.get, self._outputs, made))
 
-    def _unpack(self, packed: Sequence[Any]) -> tuple[Arguments, dict[str, Tensor]]:
+    def unpack(self, packed: Sequence[Any]) -> tuple[Arguments, dict[str, Tensor]]:
         arguments = self._entry.signature.unpack(packed, self.slots)
         outputs = {name: arguments.pop(name) for name in self._outputs if name in arguments}
         for name in self._in_place:
@@ -67,7 +66,7 @@ class OutOverload:
         return tuple(result.new_empty(0) if name in outputs else result for name, result in named)
 
     def _on_device(self, *packed: Any) -> Any:
-        arguments, outputs = self._unpack(packed)
+        arguments, outputs = self.unpack(packed)
         try:
             results = self._entry.run(arguments | outputs)
         except ValueError:
@@ -75,7 +74,8 @@ class OutOverload:
             copies = {
                 name: x.clone()
                 for name, x in self._entry.signature.tensors(arguments).items()
-                if any(_shares_storage(x, out) for out in outputs.values())
+                if name not in self._entry.signature.mutated
+                and any(compat.shares_storage(x, out) for out in outputs.values())
                 and not (name in self._in_place and any(_is_same(x, out) for out in outputs.values()))
             }
             if not copies:
@@ -85,9 +85,7 @@ class OutOverload:
 
     def _on_fake(self, *packed: Any) -> Any:
         """The engine checks the outputs when it runs. Doing so here would tie a graph to its first sizes."""
-        from opsmith._torch.shapes import empty_outputs
-
-        arguments, outputs = self._unpack(packed)
+        arguments, outputs = self.unpack(packed)
         if len(outputs) < len(self._outputs):
             return self._returned(empty_outputs(self._entry, arguments), outputs)
         return self._returned(outputs.values(), outputs)
@@ -95,7 +93,7 @@ class OutOverload:
     def _on_batches(self, info: Any, dims: Sequence[Any], *packed: Any) -> Any:
         """One call for each member of the batch."""
         for slot, value, dim in zip(self.slots, packed, dims, strict=False):
-            if slot in self._outputs and value is not None and dim is None:
+            if slot in (*self._outputs, *self._entry.signature.mutated) and value is not None and dim is None:
                 raise ValueError(f"{self._entry.name}: {slot} must be batched, since an input is")
         made = [
             self.overload(
@@ -115,7 +113,7 @@ def _is_same(x: Tensor | None, out: Tensor) -> bool:
     """Whether both view the same elements, as `cache[layer]` does when it is written twice."""
     return x is out or (
         x is not None
-        and _shares_storage(x, out)
+        and compat.shares_storage(x, out)
         and (x.dtype, x.storage_offset(), x.shape, x.stride())
         == (out.dtype, out.storage_offset(), out.shape, out.stride())
     )

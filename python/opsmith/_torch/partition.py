@@ -7,8 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_arg
@@ -16,24 +14,20 @@ from torch.fx.node import map_arg
 from opsmith._runtime.modes import tuning
 from opsmith._runtime.native import core
 from opsmith._runtime.usage import Left, PartitionReport, Taken
-from opsmith._torch import aten as operators
-from opsmith._torch import products
-from opsmith._torch.calls import call_for
+from opsmith._torch import compat, products
 from opsmith._torch.graphs import RESHAPES, Builder, aten, is_tensor, same, value
 from opsmith._torch.layouts import Layouts
-from opsmith._torch.library import VARIANTS, registered, registered_as
-from opsmith._torch.matching import SHIFTS, Match, match_from
+from opsmith._torch.library import registered, registered_as
+from opsmith._torch.lowering import Declined, Epilogue, allows_tf32, by_name, lowering_of, objection
+from opsmith._torch.matching import Match, fusable_after, match_from
+from opsmith._torch.operator import TorchOperator
 from opsmith._torch.shapes import placeholders
 from opsmith._torch.signature import Arguments
 
 
-class Declined(Exception):
-    """Its message says why."""
-
-
 def partition(graph: Graph, report: PartitionReport, *, backward: bool = False) -> None:
-    if fake_mode := detect_fake_mode([node.meta.get("val") for node in graph.nodes]):
-        with fake_mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+    if fake_mode := compat.detect_fake_mode([node.meta.get("val") for node in graph.nodes]):
+        with fake_mode, compat.enable_python_dispatcher(), torch.no_grad(), compat.DisableAutocast():
             Partitioner(graph, report, backward=backward).run()
 
 
@@ -59,9 +53,7 @@ class Partitioner:
     def _matches(self) -> list[Match]:
         roots = [node for node in self._graph.nodes if self._is_root(node)]
         # Gates go first, or the second product of one might be taken alone.
-        gates = [
-            root for root in roots if root.target is aten.mm.default and "up" in match_from(root, ()).epilogue
-        ]
+        gates = [root for root in roots if fusable_after(root).gate and "up" in match_from(root, ()).epilogue]
         claimed: set[Node] = set()
         matches = []
         for root in gates + roots:
@@ -69,16 +61,16 @@ class Partitioner:
                 matches.append(match_from(root, claimed))
                 claimed.update(matches[-1].nodes)
         for node in self._graph.nodes:
-            if node not in claimed and isinstance(node.target, torch._ops.OperatorBase):
+            if node not in claimed and isinstance(node.target, compat.OperatorBase):
                 self._note_other(node)
         return matches
 
     def _is_root(self, node: Node) -> bool:
-        return operators.is_candidate(node.target) and not _objection(node)
+        return bool(lowering_of(node.target)) and not _objection(node)
 
     def _note_other(self, node: Node) -> None:
         target = products.wrapped_by(node.target, node.args)
-        if target is node.target and operators.is_candidate(target):
+        if target is node.target and lowering_of(target):
             self._leave(node, _objection(node))
         elif registered_as(target) or products.is_own_product(target):
             own = own_call(
@@ -88,28 +80,26 @@ class Partitioner:
         elif reason := products.reason_to_leave(target):
             self._leave(node, reason)
         elif name := products.decomposed_product(node):
-            problem = operators.summary({"result": value(node)})
+            problem = products.summary({"result": value(node)})
             reason = "PyTorch turns it into elementwise work"
             self._report.add(Left(_module_of(node), self._backward, name, problem, reason))
         else:
             self._report.others[products.name_of(target)] += 1
 
     def _take(self, match: Match) -> None:
-        build = Builder(match.last)
+        build = GraphEmitter(match.last, self._layouts, saves=bool(match.saved))
         try:
-            if match.root.target is aten.convolution_backward.default:
-                results, taken = self._gradients(match.root, build)
-            else:
-                results, taken = self._fused(self._up_to_date(match), build)
+            results = self._lower(match, build)
         except Declined as decline:
             build.undo()
-            if len(match.nodes) == 1 or match.root.target is aten.convolution.default:
+            if len(match.nodes) == 1 or fusable_after(match.root).image:
                 self._leave(match.root, str(decline))
                 return
-            for root in [node for node in match.nodes if operators.is_candidate(node.target)]:
+            for root in [node for node in match.nodes if lowering_of(node.target)]:
                 self._take(Match(root, {}, (root,)))  # a product may have a good kernel without its epilogue
             return
-        self._report.taken += taken
+        for taken in build.taken:
+            self._report.add(replace(taken, module=_module_of(match.root), backward=self._backward))
         for node in match.rounded:
             node.meta["low_precision_pointwise_barrier"] = True
         for old, new in results.items():
@@ -118,74 +108,30 @@ class Partitioner:
             if not node.users:  # one may still give its sizes
                 self._graph.erase_node(node)
 
-    def _up_to_date(self, match: Match) -> Match:
-        """Some of its operands may have been replaced since it was found."""
+    def _lower(self, match: Match, build: "GraphEmitter") -> dict[Node, Node]:
+        """Each new node, by the one that it replaces."""
 
-        def current(argument: Any) -> Any:
+        def current(argument: Any) -> Any:  # An operand may have been replaced since the match was found.
             return map_arg(argument, lambda node: self._replaced.get(node, node))
 
-        root = match.root
-        return replace(
-            match,
-            named=operators.by_name(root.target, root.args, root.kwargs),
-            by_channel=current(match.by_channel),
-            epilogue=dict(current(match.epilogue)),
-        )
-
-    def _fused(self, match: Match, build: Builder) -> tuple[dict[Node, Node], list[Taken]]:
-        name, arguments = call_for(match, build)
-        node, taken = self._call(match.root, VARIANTS[name] if match.kept else name, arguments, build)
+        root, lowering = match.root, lowering_of(match.root.target)
+        assert lowering
+        epilogue = Epilogue(current(match.by_channel), dict(current(match.epilogue)), value(root))
+        node = lowering.lower(by_name(root.target, root.args, root.kwargs), build, epilogue)
+        if isinstance(node, tuple):
+            places: dict[Node, Any] = {user: user.args[1] for user in root.users}
+            return {user: node[place] for user, place in places.items() if node[place] is not None}
         results = {}
-        if match.kept:
-            node, *sums = (build(operator.getitem, node, place) for place in range(1 + len(match.kept)))
-            for new, olds in zip(sums, match.kept, strict=True):
+        if match.saved:
+            node, *sums = (build(operator.getitem, node, place) for place in range(1 + len(match.saved)))
+            for new, olds in zip(sums, match.saved, strict=True):
                 for old in olds:
                     results[old] = (
                         build(aten.reshape.default, new, old.args[1]) if old.target in RESHAPES else new
                     )
-        if name == products.SCALED_CONV:
-            has_bias = "bias" in match.named or any(target in SHIFTS for target, _ in match.by_channel)
-            taken = replace(taken, fused=("scale",) * match.scales + ("bias",) * has_bias + taken.fused)
         if not same(value(node).shape, value(match.last).shape):
             node = build(aten.reshape.default, node, match.last_reshape().args[1])
-        return results | {match.last: node}, [taken]
-
-    def _gradients(self, root: Node, build: Builder) -> tuple[dict[Node, Node], list[Taken]]:
-        named = operators.by_name(root.target, root.args, root.kwargs)
-        grad = named["grad_output"] = self._layouts.channels_last(named["grad_output"], build)
-        calls = operators.convolution_gradients(named, build.shape_of)
-        results, taken = {}, []
-        for user in root.users:
-            place: Any = user.args[1]
-            if place in calls:
-                results[user], one = self._call(root, *calls[place], build)
-                taken.append(one)
-            elif place == 2 and named["output_mask"][2]:
-                results[user] = build(aten.sum.dim_IntList, grad, [0, *range(2, value(grad).dim())])
-        return results, taken
-
-    def _call(self, root: Node, name: str, arguments: Arguments, build: Builder) -> tuple[Node, Taken]:
-        if _is_convolution(name) and "x" in arguments:
-            arguments["x"] = self._layouts.channels_last(arguments["x"], build)
-        taken = self._taken(root, name, arguments)
-        entry = registered(name)
-        node = build(entry.overload, *entry.signature.pack(arguments))
-        node.meta["eager_input_vals"] = value(node.args), {}  # has Inductor keep to these strides
-        return node, taken
-
-    def _taken(self, node: Node, name: str, arguments: Arguments) -> Taken:
-        values = value(arguments)
-        if _precision_of(name, values) == "tf32" and "up_weight" in arguments:
-            raise Declined("a gated layer can't use TF32, and its two products can")
-        taken = _described(name, values)
-        slow = {
-            each.name
-            for each in registered(name).operator.kernels()
-            if each.baseline and each.device == "cuda"
-        }
-        if taken.kernel in slow:
-            raise Declined(f"only {taken.kernel} would run it, which is simple rather than fast")
-        return replace(taken, module=_module_of(node), backward=self._backward)
+        return results | {match.last: node}
 
     def _leave(self, node: Node, reason: str) -> None:
         target = products.wrapped_by(node.target, node.args)
@@ -193,49 +139,73 @@ class Partitioner:
         self._report.add(Left(_module_of(node), self._backward, products.name_of(target), problem, reason))
 
 
+class GraphEmitter(Builder):
+    """Adds one match's calls to the graph. With `saves`, our operator also gives its saved outputs."""
+
+    compiling = True
+    value = staticmethod(value)
+
+    def __init__(self, before: Node, layouts: Layouts, *, saves: bool) -> None:
+        super().__init__(before)
+        self._layouts, self._saves = layouts, saves
+        self.taken: list[Taken] = []
+
+    def channels_last(self, image: Node) -> Node:
+        return self._layouts.channels_last(image, self)
+
+    def operator(self, name: str, arguments: Arguments, fused: Sequence[str] = ()) -> Node:
+        entry = registered(name)
+        entry = entry.saving if self._saves and entry.saving else entry
+        taken = _described(entry, value(arguments))
+        if any(
+            k.name == taken.kernel and k.baseline and k.device == "cuda" for k in entry.operator.kernels()
+        ):
+            raise Declined(f"only {taken.kernel} would run it, which is simple rather than fast")
+        self.taken.append(replace(taken, fused=(*fused, *taken.fused)))
+        node = self(entry.overload, *entry.signature.pack(arguments))
+        node.meta["eager_input_vals"] = value(node.args), {}  # has Inductor keep to these strides
+        return node
+
+
 def own_call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Taken | Left:
     """The report's entry for a call of one of Opsmith's operators that the model makes itself."""
     entry, problem = registered_as(target), products.problem_of(target, args, kwargs)
     if entry is None or entry.signature.prepared:  # its kernel depends on a pattern, which a graph lacks
-        return Taken("", False, products.public_name(target.overloadpacket.__name__), (), None, problem)
+        return Taken("", False, products.public_name(target), (), None, problem)
     try:
-        return _described(entry.name, entry.signature.unpack(args) | dict(kwargs))
+        return _described(entry, entry.signature.unpack(args) | dict(kwargs))
     except Declined as decline:
         return Left("", False, products.name_of(target), problem, str(decline))
 
 
-def _described(name: str, values: Arguments) -> Taken:
-    entry, precision = registered(name), _precision_of(name, values)
-    stated = {"precision": precision} if precision and "precision" in entry.signature.slots else {}
+def _described(entry: TorchOperator, values: Arguments) -> Taken:
+    signature, stated = entry.signature, {}
+    # The engine reads PyTorch's setting for PyTorch's tensors, but not for placeholders.
+    first = next((x for x in values.values() if isinstance(x, torch.Tensor)), None)
+    if first is not None and signature.precision_setting and allows_tf32(first, signature.precision_setting):
+        stated["precision"] = "tf32"
     try:
         with tuning(False):
             kernel = entry.operator.decide(**placeholders(entry, stated | values))["kernel"]
     except (TypeError, ValueError, core.Unsupported) as error:
         raise Declined(str(error)) from error
-    fused = [part for part in ("bias", "activation", "up_weight", "residual") if part in values]
-    names = {"activation": values.get("activation"), "up_weight": "gate"}
-    parts = tuple(names.get(part) or part for part in fused)
-    return Taken("", False, products.public_name(name), parts, kernel, operators.summary(values))
+    given = {role: values[name] for role, name in signature.roles.items() if name in values}
+    labels = {
+        "bias": "bias",
+        "activation": given.get("activation"),
+        "up_weight": "gate",
+        "residual": "residual",
+    }
+    fused = tuple(str(label) for role, label in labels.items() if role in given)
+    return Taken("", False, entry.public_name, fused, kernel, products.summary(values))
 
 
 def _objection(node: Node) -> str:
-    values = value(operators.by_name(node.target, node.args, node.kwargs))
+    lowering = lowering_of(node.target)
+    assert lowering
     if any(is_tensor(each) and has_free_unbacked_symbols(value(each)) for each in node.all_input_nodes):
         return "its sizes depend on data"
-    return operators.objection(node.target, values)
-
-
-def _is_convolution(name: str) -> bool:
-    return products.public_name(name).startswith("conv")
-
-
-def _precision_of(name: str, values: Arguments) -> str | None:
-    """PyTorch's setting, if one applies. The engine reads it for PyTorch's tensors, not for placeholders."""
-    first = next(value for value in values.values() if isinstance(value, torch.Tensor))
-    if not first.is_cuda or first.dtype != torch.float32:
-        return None
-    setting = torch._C._get_fp32_precision_getter("cuda", "conv" if _is_convolution(name) else "matmul")
-    return "tf32" if setting == "tf32" else "highest"
+    return objection(lowering, value(by_name(node.target, node.args, node.kwargs)))
 
 
 def _module_of(node: Node) -> str:

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opsmith._torch import aten as operators
-from opsmith._torch.library import VARIANTS
+from opsmith._runtime.frameworks import dtype_name
+from opsmith._torch import compat
+from opsmith._torch.library import registered_as
+from opsmith._torch.lowering import by_name
 
 aten = torch.ops.aten
 
-#: The private operator that has a float32 bias, scale and shift for each channel.
-SCALED_CONV = "_scaled_conv"
 OUTER = "aten.outer"
 
 # Names are matched by their words, which also finds the operators of quantisation, of other libraries, and of
@@ -31,10 +31,19 @@ _REASONS = {
 _WRAPPERS = ("out_dtype", "auto_functionalized", "auto_functionalized_v2", "with_effects")
 
 
-def public_name(operator: str) -> str:
-    """That of the operator which one of Opsmith's private ones stands for."""
-    private = {SCALED_CONV: "conv"} | {variant: name for name, variant in VARIANTS.items()}
-    return private.get(operator, operator.lstrip("_"))
+def public_name(target: Any) -> str:
+    """For an overload of one of Opsmith's operators."""
+    entry = registered_as(target)
+    return entry.public_name if entry else str(target.overloadpacket.__name__)
+
+
+def summary(values: Mapping[str, Any]) -> str:
+    """As in `a=bfloat16[8,64] b=bfloat16[64,32]`."""
+    return " ".join(
+        f"{name}={dtype_name(x.dtype)}[{','.join(map(str, x.shape))}]"
+        for name, x in values.items()
+        if isinstance(x, torch.Tensor) and not x.is_nested
+    )
 
 
 def name_of(target: Any) -> str:
@@ -54,15 +63,15 @@ def is_own_product(target: Any) -> bool:
 
 def wrapped_by(target: Any, args: Sequence[Any]) -> Any:
     """The operator that a wrapper, such as that for mutation, calls, or else the target itself."""
-    if not isinstance(target, torch._ops.HigherOrderOperator) or target.name() not in _WRAPPERS:
+    if not isinstance(target, compat.HigherOrderOperator) or target.name() not in _WRAPPERS:
         return target
-    return next((each for each in args if isinstance(each, torch._ops.OpOverload)), target)
+    return next((each for each in args if isinstance(each, compat.OpOverload)), target)
 
 
 def problem_of(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-    if isinstance(target, torch._ops.OpOverload):
-        return operators.summary(operators.by_name(target, args, kwargs))
-    return operators.summary({f"arg{place}": each for place, each in enumerate(args)} | dict(kwargs))
+    if isinstance(target, compat.OpOverload):
+        return summary(by_name(target, args, kwargs))
+    return summary({f"arg{place}": each for place, each in enumerate(args)} | dict(kwargs))
 
 
 def decomposed_product(node: Node) -> str:
@@ -70,11 +79,11 @@ def decomposed_product(node: Node) -> str:
     if node.target is aten.mul.Tensor and _called_function(node) in ("outer", "ger"):
         return OUTER
     original = node.meta.get("original_aten")
-    if not isinstance(original, torch._ops.OperatorBase) or not reason_to_leave(original):
+    if not isinstance(original, compat.OperatorBase) or not reason_to_leave(original):
         return ""
 
     def is_part(other: Node) -> bool:
-        return _origin(other) == _origin(node) and isinstance(other.target, torch._ops.OperatorBase)
+        return _origin(other) == _origin(node) and isinstance(other.target, compat.OperatorBase)
 
     if any(map(is_part, node.users)):
         return ""

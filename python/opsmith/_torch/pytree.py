@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from opsmith._torch import compat
 from opsmith.sparse._matrix import Matrix, csr
 from opsmith.sparse._sources import Learnt
 from opsmith.sparse._traced import TracedStructure
@@ -15,7 +15,7 @@ _NAMES = "indptr", "indices", "values"
 
 
 def register() -> None:
-    pytree.register_pytree_node(
+    compat.register_pytree_node(
         Matrix,
         _flatten,
         _unflatten,
@@ -48,7 +48,7 @@ def _flatten(matrix: Matrix) -> tuple[list[Any], Any]:
 
 def _flatten_with_keys(matrix: Matrix) -> tuple[list[tuple[Any, Any]], Any]:
     leaves, context = _flatten(matrix)
-    return list(zip(map(pytree.GetAttrKey, _NAMES), leaves, strict=False)), context
+    return list(zip(map(compat.GetAttrKey, _NAMES), leaves, strict=False)), context
 
 
 def _unflatten(leaves: Iterable[Any], context: Any) -> Matrix:

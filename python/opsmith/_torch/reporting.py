@@ -8,18 +8,11 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import reset_code
-from torch._dynamo.eval_frame import OptimizedModule
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._functorch import config as autograd_config
-from torch._functorch._aot_autograd.utils import make_boxed_func
-from torch._inductor.compile_fx import _get_subgraph_names, compile_fx
-from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import _disable_current_modes
 
 from opsmith._runtime.usage import Left, PartitionReport, Taken
-from opsmith._torch import aten as operators
+from opsmith._torch import compat
+from opsmith._torch.lowering import lowering_of
 from opsmith._torch.partition import own_call, partition
 from opsmith._torch.watching import ProductWatcher
 
@@ -27,7 +20,7 @@ _EAGER = "it runs eagerly, outside the graphs that PyTorch captures"
 
 
 def report_on(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> PartitionReport:
-    model = model._orig_mod if isinstance(model, OptimizedModule) else model
+    model = model._orig_mod if isinstance(model, compat.OptimizedModule) else model
     recorder = _Recorder(model)
     # The model must run, since Python between its graphs may depend on their results. It leaves no trace.
     buffers = [(each, each.clone()) for each in model.buffers()] if isinstance(model, torch.nn.Module) else []
@@ -40,7 +33,7 @@ def report_on(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
             buffer.data.copy_(saved)
         # Dynamo compiles a function only a few times, and these times would count.
         for code in recorder.compiled_code:
-            reset_code(code)
+            compat.reset_compiled_code(code)
     return recorder.report
 
 
@@ -55,31 +48,31 @@ class _Recorder(ProductWatcher):
         self._names = {id(module): name for name, module in modules}
 
     def compile(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        self.compiled_code.add(InstructionTranslator.current_tx().f_code)
+        self.compiled_code.add(compat.InstructionTranslator.current_tx().f_code)
         found = PartitionReport()
 
         def in_place_of_inductor(
             module: GraphModule, _inputs: object, is_backward: bool = False, **_: Any
         ) -> Any:
-            view_to_reshape(module)
+            compat.view_to_reshape(module)
             module.recompile()
             _partition_copies(module, found, is_backward)
-            return make_boxed_func(module)
+            return compat.make_boxed(module)
 
-        with autograd_config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True):
-            compiled: Any = compile_fx(graph, inputs, inner_compile=in_place_of_inductor)
+        with compat.patch_aot_config(enable_autograd_cache=False, force_non_lazy_backward_lowering=True):
+            compiled: Any = compat.compile_fx(graph, inputs, inner_compile=in_place_of_inductor)
 
         def run(*args: Any) -> Any:
             # Layers that are alike share a graph, so it counts each time that it runs.
             self._add(*found.taken, *found.left)
             self.report.others += found.others
-            with _disable_current_modes():
+            with compat.outside_dispatch_modes():
                 return compiled(*args)
 
         return run
 
     def run_product(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if operators.is_candidate(func):
+        if lowering_of(func):
             return self.run_left(func, args, kwargs, _EAGER)
         self._add(own_call(func, args, kwargs))
         return func(*args, **kwargs)
@@ -105,5 +98,5 @@ class _Recorder(ProductWatcher):
 def _partition_copies(module: GraphModule, report: PartitionReport, backward: bool) -> None:
     """Of its graph, and of the branches and loop bodies in it, as Inductor's passes visit them."""
     partition(copy.deepcopy(module.graph), report, backward=backward)
-    for name in _get_subgraph_names(module):
+    for name in compat.subgraph_names(module):
         _partition_copies(getattr(module, name), report, backward)

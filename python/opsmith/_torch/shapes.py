@@ -8,10 +8,9 @@ from torch import SymInt, Tensor
 
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
-from opsmith._spec.discovery import call_with
 from opsmith._torch import sparse
-from opsmith._torch.library import Registered
-from opsmith._torch.signature import Arguments
+from opsmith._torch.operator import TorchOperator
+from opsmith._torch.signature import Arguments, as_result
 
 _UNKNOWN_SIZE = 64  # stands for one that depends on data
 _SYMBOLS = (SymInt, torch.SymFloat, torch.SymBool)
@@ -32,8 +31,8 @@ def example(value: Any) -> Any:
     return node.pytype(known)
 
 
-def placeholders(entry: Registered, arguments: Mapping[str, Any], *, on_host: bool = False) -> Arguments:
-    """Arguments that the engine can describe, survey or decide, though not run.
+def placeholders(entry: TorchOperator, arguments: Mapping[str, Any], *, on_host: bool = False) -> Arguments:
+    """Arguments that the engine can describe or decide, though not run.
 
     A call with a sparse matrix is always moved to the host, where a stand-in for its pattern is.
     """
@@ -47,29 +46,41 @@ def placeholders(entry: Registered, arguments: Mapping[str, Any], *, on_host: bo
         return sparse.pattern_of_sizes(*example([indptr.numel() - 1, columns, indices.numel()]))
 
     arguments = entry.signature.with_patterns(arguments, pattern)
-    return {name: placeholder(x) if isinstance(x, Tensor) else example(x) for name, x in arguments.items()}
+    described = {
+        name: placeholder(x) if isinstance(x, Tensor) else example(x) for name, x in arguments.items()
+    }
+    return entry.requests | described
 
 
-def describe(entry: Registered, arguments: Mapping[str, Any]) -> list[tuple[str, Any, Any, str]]:
-    """Each output's name, shape, strides and dtype. Bad arguments raise what the call itself would."""
+def describe(entry: TorchOperator, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The call's outputs and FLOPs. Bad arguments raise what the call itself would."""
     for name, value in arguments.items():
         if isinstance(value, Tensor) and dtype_name(value.dtype) == "complex32":
             raise TypeError(f"{entry.name}: {name} has a dtype that Opsmith doesn't support: complex32")
     # On the host, since a trace may be for a GPU that this machine lacks.
-    return entry.operator.survey(**placeholders(entry, arguments, on_host=True))["outputs"]
+    return entry.operator.describe(**placeholders(entry, arguments, on_host=True))
 
 
-def empty_outputs(entry: Registered, arguments: Arguments) -> Tensor | tuple[Tensor, ...]:
+def empty_outputs(entry: TorchOperator, arguments: Arguments) -> Any:
     tensors = entry.signature.tensors(arguments)
+    tensors = tensors or {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     first, *_ = tensors
     device = tensors[first].device
     for name, tensor in tensors.items():
         if tensor.device != device:
             raise ValueError(f"{entry.name}: {name} is on {tensor.device}, but {first} is on {device}")
-    described = describe(entry, arguments)
+    return as_result(
+        torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        for shape, strides, dtype in output_layouts(entry, arguments)
+    )
+
+
+def output_layouts(entry: TorchOperator, arguments: Arguments) -> list[tuple[Any, Any, torch.dtype]]:
+    """Each output's shape, strides and dtype."""
+    described = describe(entry, arguments)["outputs"]
     shapes = [shape for _, shape, _, _ in described]
-    if symbols := _symbols_in(list(arguments.values())):
-        symbolic = _shapes_by_reference(entry, arguments)
+    if shapes and (symbols := _symbols_in(list(arguments.values()))):
+        symbolic = _symbolic_shapes(entry, arguments)
         if symbolic and example(symbolic) == example(shapes):
             shapes = symbolic
         else:
@@ -77,11 +88,10 @@ def empty_outputs(entry: Registered, arguments: Arguments) -> Tensor | tuple[Ten
 
             for symbol in symbols:  # the shapes hold for these sizes alone
                 guard_scalar(symbol)
-    outputs = tuple(
-        torch.empty_strided(shape, _dense(shape, strides), dtype=getattr(torch, dtype), device=device)
+    return [
+        (shape, _dense(shape, strides), getattr(torch, dtype))
         for shape, (_, _, strides, dtype) in zip(shapes, described, strict=True)
-    )
-    return outputs[0] if len(outputs) == 1 else outputs
+    ]
 
 
 def _symbols_in(value: Any) -> list[Any]:
@@ -92,14 +102,14 @@ def _symbols_in(value: Any) -> list[Any]:
     return [value] if isinstance(value, _SYMBOLS) else []
 
 
-def _shapes_by_reference(entry: Registered, arguments: Arguments) -> list[Any] | None:
-    """The engine computes with numbers alone, but the spec's reference is PyTorch, which knows symbols."""
-    if entry.built_in and entry.name in sparse.SHAPES:
-        return [sparse.SHAPES[entry.name](arguments)]
-    if (spec := entry.spec()) is None:
+def _symbolic_shapes(entry: TorchOperator, arguments: Arguments) -> list[Any] | None:
+    """The engine computes with numbers alone, but an operator's reference is PyTorch, which knows symbols."""
+    if (meta := entry.rules.meta) is None:
         return None
+    given = {name: x for name, x in arguments.items() if name not in ("kernel", "precision")}
+    given |= {name: given[name].clone() for name in entry.signature.mutated if name in given}
     try:
-        results = call_with(spec.reference, {name: x for name, x in arguments.items() if name != "kernel"})
+        results = meta(**given, **entry.requests)
     except Exception:  # it may read values, or not be PyTorch at all
         return None
     return [result.shape for result in (results if isinstance(results, tuple | list) else [results])]

@@ -1,15 +1,16 @@
 """An operator's declaration as a schema, and its arguments on either side of PyTorch's dispatcher."""
 
 import keyword
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
 
+from opsmith._runtime import tracing
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
-from opsmith._runtime import tracing
+from opsmith._torch import compat
 from opsmith._torch.sparse import PATTERN_SLOTS
 
 #: A call's arguments by name, `kernel` among them. One that is left out is absent, and never None.
@@ -42,17 +43,26 @@ def _plain(value: Any) -> Any:
 
 class Signature:
     """The schema has the parameters but the outputs, then `kernel`, then a string for each that takes words
-    besides numbers, as `padding` does."""
+    besides numbers, as `padding` does. With `saving`, the results include those saved for backward."""
 
-    def __init__(self, operator: core.Operator) -> None:
-        parameters = operator.parameters
+    def __init__(self, operator: core.Operator, *, saving: bool) -> None:
+        # The engine finds an interned name by its address.
+        parameters = [p | {"name": sys.intern(p["name"])} for p in operator.parameters]
 
         def named(*kinds: str) -> list[str]:
             return [p["name"] for p in parameters if p["kind"] in kinds]
 
-        self.declared = [p["name"] for p in parameters] + ["kernel"]
-        self.inputs, self.outputs = named("input", "part"), named("output")
-        self.in_place = [p["name"] for p in parameters if p["in_place"]]
+        def flagged(field: str) -> list[str]:
+            return [p["name"] for p in parameters if p[field]]
+
+        self.inputs, self.saved = named("input", "part"), flagged("saved")
+        self.outputs = [name for name in named("output") if saving or name not in self.saved]
+        self.in_place, self.mutated, self.batched = map(flagged, ("in_place", "mutated", "batched"))
+        self.differentiable = [name for name in self.outputs if name in flagged("has_gradient")]
+        self.autocast = [name for name in self.inputs if name in flagged("follows_autocast")]
+        self.roles: dict[str, str] = {p["role"]: p["name"] for p in parameters if p["role"]}
+        #: Which of PyTorch's `fp32_precision` settings it follows, if it has a `precision`.
+        self.precision_setting = next((p["torch_setting"] for p in parameters if p["torch_setting"]), None)
         #: Each prepared parameter, with the inputs that are its attributes, such as a matrix's values.
         self.prepared = {
             owner: [part for part in named("part") if part.startswith(f"{owner}_")]
@@ -70,15 +80,13 @@ class Signature:
             if name in self.prepared:
                 self.types |= {name + suffix: kind + mark for suffix, kind in PATTERN_SLOTS.items()}
                 self.types |= dict.fromkeys(self.prepared[name], "Tensor" + mark)
+            elif p["mutated"]:
+                self.types[name] = f"Tensor(m{self.mutated.index(name)}!){mark}"
             elif p["kind"] in _TYPES:
                 self.types[name] = _TYPES[p["kind"]] + mark
         self.types |= dict.fromkeys(["kernel", *(name + _WORD for name in self._worded)], "str?")
         self.slots = list(self.types)
         self.schema_names = [slot + "_" * (slot in _RESERVED) for slot in self.slots]
-        self._first_word = len(self.slots) - len(self._worded)
-        self._declared_order = itemgetter(
-            *(self.slots.index(x) if x in self.slots else -1 for x in self.declared)
-        )
 
     def schema(self, name: str, types: Mapping[str, str], results: int) -> str:
         last_required = max((i for i, kind in enumerate(types.values()) if kind[-1] != "?"), default=-1)
@@ -103,7 +111,7 @@ class Signature:
     def call(self, overload: Any, types: Mapping[str, str], arguments: Mapping[str, Any]) -> Any:
         """Through the dispatcher."""
         result = overload(*self.pack(arguments, types))
-        if self.numbers and torch._C._is_tracing():
+        if self.numbers and compat.is_jit_tracing():
             tracing.reconnect(overload, types, self.canonical(arguments))
         return result
 
@@ -126,12 +134,10 @@ class Signature:
                 arguments[name] = arguments.pop(name + _WORD)
         return arguments
 
-    def in_declared_order(self, packed: tuple[Any, ...]) -> Sequence[Any] | None:
-        """A quick way past `unpack`, for all of the slots, if none has a word or a pattern."""
-        if len(packed) < len(self.slots) or self.prepared or any(packed[self._first_word :]):
-            return None
-        ordered: Sequence[Any] = self._declared_order((*packed, None))
-        return ordered
+    def results(self, result: Any) -> dict[str, torch.Tensor]:
+        """By name, from what a call returns."""
+        results = result if isinstance(result, tuple) else () if result is None else (result,)
+        return dict(zip(self.outputs, results, strict=True))
 
     def tensors(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         return {name: arguments[name] for name in self.inputs if name in arguments}
@@ -143,3 +149,9 @@ class Signature:
             if f"{name}_indptr" in joined:
                 joined[name] = make(*(joined.pop(name + suffix) for suffix in PATTERN_SLOTS))
         return joined
+
+
+def as_result(results: Iterable[Any]) -> Any:
+    """None, one tensor or a tuple, as a call returns them."""
+    results = tuple(results)
+    return results if len(results) > 1 else next(iter(results), None)

@@ -5,7 +5,6 @@ addresses, and finds its prepared formats again at no cost.
 """
 
 import functools
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy
@@ -17,15 +16,6 @@ from opsmith.sparse._structure import Structure, pattern_of
 
 #: What follows a prepared parameter's name in the schema, and its type.
 PATTERN_SLOTS = {"_indptr": "Tensor", "_indices": "Tensor", "_columns": "SymInt"}
-#: The built-in products' shapes, in terms that may be symbols.
-SHAPES: dict[str, Callable[[Mapping[str, Any]], list[Any]]] = {
-    "spmm": lambda given: [given["A_indptr"].shape[0] - 1, given["x"].shape[1]],
-    "sddmm": lambda given: [given["A_indices"].shape[0]],
-    "sparse_softmax": lambda given: [given["A_indices"].shape[0]],
-    "sparse_attention": lambda given: [*given["q"].shape[:-1], given["v"].shape[-1]],
-    "sparse_linear": lambda given: [*given["x"].shape[:-1], given["W_indptr"].shape[0] - 1],
-    "masked_linear": lambda given: [*given["x"].shape[:-1], given["W_indptr"].shape[0] - 1],
-}
 
 
 def slots_of(name: str, matrix: Matrix) -> dict[str, Any]:

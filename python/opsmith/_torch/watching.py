@@ -6,22 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from opsmith._torch import aten as operators
-from opsmith._torch import products
+from opsmith._torch import compat, products
+from opsmith._torch.lowering import lowering_of
 
 aten = torch.ops.aten
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_COMPOSITE = compat.DispatchKey.CompositeImplicitAutograd
 _CONTROL_FLOW = ("cond", "while_loop", "while_loop_stack_output", "map_impl", "scan", "invoke_subgraph")
 
 
-class ProductWatcher(TorchDispatchMode):
+class ProductWatcher(compat.DispatchMode):  # type: ignore[misc,name-defined]
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._column: Tensor | None = None  #: the last result, if it was a vector that was reshaped to one
 
     def run_product(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -40,15 +39,15 @@ class ProductWatcher(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs, column, self._column = kwargs or {}, self._column, None
-        if isinstance(func, torch._ops.HigherOrderOperator):
+        if isinstance(func, compat.HigherOrderOperator):
             if func.name() in _CONTROL_FLOW:
                 return func(*(self._watched(each) if callable(each) else each for each in args), **kwargs)
-        elif operators.is_candidate(func) or products.is_own_product(func):
+        elif lowering_of(func) or products.is_own_product(func):
             return self.run_product(func, args, kwargs)
         elif not types and _is_composite(func) and not any(map(_is_nested, args)):
             self._column = column
             with self:  # where autograd is off, as under inference_mode, linear and its like come whole
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return compat.call_at_key(func, _COMPOSITE, *args, **kwargs)
         if reason := products.reason_to_leave(products.wrapped_by(func, args)):
             return self.run_left(func, args, kwargs, reason)
         result = func(*args, **kwargs)
@@ -62,7 +61,7 @@ class ProductWatcher(TorchDispatchMode):
 
     def run_left(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str) -> Any:
         result = func(*args, **kwargs)
-        needs_gradient = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        needs_gradient = torch.is_grad_enabled() and compat.any_requires_grad(*args)
         name = products.name_of(products.wrapped_by(func, args))
         self.note_left(name, products.problem_of(func, args, kwargs), reason, needs_gradient)
         return result
@@ -86,5 +85,5 @@ def _is_vector(argument: object) -> bool:
 @functools.cache
 def _is_composite(func: Any) -> bool:
     """Whether it is nothing but calls of other operators."""
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    has = functools.partial(compat.has_kernel_for, func.name())
     return func.namespace == "aten" and has(_COMPOSITE) and not has("CPU") and not has("CUDA")

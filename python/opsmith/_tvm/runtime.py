@@ -19,9 +19,9 @@ def encode(operator: str, axes: Mapping[str, Sequence[int] | None], options: Map
 
 
 @functools.lru_cache(maxsize=4096)
-def _decode(text: str) -> tuple[core.Operator, dict[str, list[int] | None], dict[str, Any]]:
+def _decode(text: str) -> tuple[core.Function, dict[str, list[int] | None], dict[str, Any]]:
     operator, axes, options = json.loads(text)
-    return core.find_operator(operator), axes, options
+    return core.Function(core.find_operator(operator)), axes, options
 
 
 def _call(text: str, *tensors: Any) -> None:

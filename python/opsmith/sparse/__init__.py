@@ -1,12 +1,13 @@
 """Sparse matrices, for `opsmith.spmm`, `opsmith.sddmm` and attention, and pruned weights and models."""
 
-from opsmith.sparse._attention import attention, softmax
+from opsmith._ops.attention.api import attention, softmax
+from opsmith._ops.pruned.api import linear
 from opsmith.sparse._attribute import Attribute
 from opsmith.sparse._files import load
 from opsmith.sparse._matrix import Matrix, coo, csr, matrix
 from opsmith.sparse._optimize import load_model, optimize, save_model
 from opsmith.sparse._propagate import propagate
-from opsmith.sparse._pruned import Pruned, linear, pruned
+from opsmith.sparse._pruned import Pruned, pruned
 
 __all__ = [
     "Attribute",

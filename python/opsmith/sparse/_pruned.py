@@ -1,32 +1,17 @@
-"""A pruned weight, and the linear layer on it. PyTorch is needed only to make one."""
+"""A pruned weight. PyTorch is needed only to make one."""
 
-import functools
-import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from opsmith._matmul import Activation, Precision
 from opsmith._runtime.frameworks import dtype_name
-from opsmith._runtime.native import core
-from opsmith._runtime.operators import stands_for
 from opsmith.sparse._attribute import as_attribute, as_tensor
 from opsmith.sparse._matrix import DTYPES, Matrix
 
 if TYPE_CHECKING:
     import torch
 
-    from opsmith._pruning.forms import Form
+    from opsmith._ops.pruned.weights import Form
 
-Array = TypeVar("Array")
-
-_linear = core.find_operator("sparse_linear").call_in_order
 _TYPICAL_ROWS = 1024
-
-
-@functools.cache
-def _routes() -> ModuleType:
-    """It imports PyTorch, and an import statement would cost each call a microsecond."""
-    return importlib.import_module("opsmith._pruning.routes")
 
 
 class Pruned:
@@ -91,16 +76,20 @@ class Pruned:
         """
         import torch
 
+        from opsmith._ops.pruned import routes
+
         if x is None:
             x = torch.zeros(_TYPICAL_ROWS, self.shape[1], dtype=self.dtype, device=self.device)
-        return "\n".join([repr(self), *_routes().describe(self._form, {"x": x, "bias": bias, **options})])
+        return "\n".join([repr(self), *routes.describe(self._form, {"x": x, "bias": bias, **options})])
 
     def specialize(self, x: Any, bias: Any = None, **options: Any) -> bool:
         """Compiles a kernel for just this pattern, and races it on these arguments of `linear`.
 
         It says whether that kernel won. If so it is kept, for later processes too.
         """
-        return bool(_routes().specialize(self._form, {"x": x, "bias": bias, **options}))
+        from opsmith._ops.pruned import routes
+
+        return routes.specialize(self._form, {"x": x, "bias": bias, **options})
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.is_frozen:
@@ -117,7 +106,7 @@ class Pruned:
 
 
 def _restored(weight: Any, bits: "torch.Tensor") -> Pruned:
-    from opsmith._pruning.forms import Live, Mask
+    from opsmith._ops.pruned.weights import Live, Mask
 
     form = Live(weight, Mask(bits.cpu()))
     form.mask.on(form.device)  # now, since a trace or a graph capture can't prepare it
@@ -125,7 +114,7 @@ def _restored(weight: Any, bits: "torch.Tensor") -> Pruned:
 
 
 def _restored_frozen(matrix: Matrix, narrow: "torch.Tensor | None") -> Pruned:
-    from opsmith._pruning.forms import Frozen
+    from opsmith._ops.pruned.weights import Frozen
 
     return Pruned(Frozen(matrix, narrow))
 
@@ -147,34 +136,3 @@ def pruned(weight: Any, mask: Any) -> Pruned:
             f"pruned: mask has shape {list(mask.shape)}, but weight has shape {list(weight.shape)}"
         )
     return _restored(weight, mask.bits)
-
-
-def _main_call(x: Any, W: Any, bias: Any = None, **options: Any) -> tuple[str, dict[str, Any]]:
-    given = {"x": x, "bias": bias, **options}
-    return (
-        _routes().main_call(W._form, given) if isinstance(W, Pruned) else ("sparse_linear", given | {"W": W})
-    )
-
-
-@stands_for("sparse_linear", _main_call)
-def linear(
-    x: Array,
-    W: Pruned | Matrix,
-    bias: Any = None,
-    *,
-    activation: Activation | None = None,
-    residual: Any = None,
-    precision: Precision | None = None,
-    out: Array | None = None,
-    kernel: str | None = None,
-) -> Array:
-    """`activation(x @ W.T + bias) + residual`, for a pruned weight or a sparse matrix."""
-    result: Array
-    if not isinstance(W, Pruned):
-        result = _linear(x, W, bias, activation, residual, precision, None, out, kernel)
-        return result
-    routes, plain = _routes(), precision is None and out is None and kernel is None
-    if not plain or (result := routes.run_if_plain(W._form, x, bias, activation, residual)) is None:
-        given = {"x": x, "bias": bias, "activation": activation, "residual": residual}
-        result = routes.run(W._form, given | {"precision": precision, "out": out, "kernel": kernel})
-    return result

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from opsmith._torch import compat
+
 _KERNEL_NODE = 0
 _OTHER_NODES = {1: "memcpy", 2: "memset", 3: "host function", 4: "child graph"}
 
@@ -56,7 +58,7 @@ def _name_of(node: ctypes.c_void_p) -> str | None:
             _call("cuKernelGetName", ctypes.byref(name), ctypes.c_void_p(fields.kernel))
     except RuntimeError as error:
         return f"a kernel without a name ({error})"
-    return short_name(torch._C._demangle((name.value or b"").decode(errors="replace")))
+    return short_name(compat.demangle((name.value or b"").decode(errors="replace")))
 
 
 def short_name(signature: str, width: int = 100) -> str:

@@ -59,7 +59,7 @@ class Lineup:
         if any(parameter["kind"] == "precision" for parameter in operator.parameters):
             arguments["precision"] = arguments.get("precision") or "highest"
         try:
-            survey = operator.survey(**arguments)
+            answers = operator.candidates(**arguments)
         except (ValueError, TypeError) as error:
             raise type(error)(f"{error} (in the case {call.name})") from None
         omissions = []
@@ -76,7 +76,7 @@ class Lineup:
                 omissions.append("torch.compile as a peer of fused cases")
         contenders += self._versions(operator, arguments) if self.versions else self._ours(operator)
         expected = peers.expected if peers else Expected(None)
-        work = _work(arguments, operator, survey["flops"], survey["bytes"])
+        work = _work(arguments, operator, answers["flops"], answers["bytes"])
         return Contest(call.group, call.name, arguments, contenders, expected, work), omissions
 
     def _ours(self, operator: core.Operator) -> list[Contender]:
@@ -134,8 +134,8 @@ def _vendor_peers(operator: core.Operator, arguments: Arguments) -> list[Contend
     """The data is finite, so algorithms that are right only then enter too."""
     peers = []
     for name in (kernel.name for kernel in operator.kernels() if kernel.name in _VENDOR_KERNELS):
-        surveys = (operator.survey(**arguments, kernel=each) for each in (f"{name}:finite=1", name))
-        selectors = [selector for survey in surveys for selector, _ in survey["candidates"]]
+        all_answers = (operator.candidates(**arguments, kernel=each) for each in (f"{name}:finite=1", name))
+        selectors = [selector for answers in all_answers for selector, _ in answers["candidates"]]
         peers += [
             _dispatched(f"{name}#{place}", "peer", operator, selector)
             for place, selector in enumerate(selectors[:_VENDOR_PEERS], 1)
@@ -181,9 +181,8 @@ def _version(
                 core.find_operator(operator).decide(**first, kernel=chosen[0])
             yield
 
-    return Contender(
-        name, role, lambda given: core.find_operator(operator)(**given, kernel=chosen[0]), scope, plan
-    )
+    function = core.Function(core.find_operator(operator))
+    return Contender(name, role, lambda given: function(**given, kernel=chosen[0]), scope, plan)
 
 
 def _work(arguments: Arguments, operator: core.Operator, flops: float, traffic: float) -> Work:

@@ -7,7 +7,7 @@ import torch
 
 from opsmith._harness.bench.results import Cache
 from opsmith._runtime.native import core
-from opsmith.sparse import Matrix, csr
+from opsmith.sparse._matrix import Matrix, csr
 
 Arguments = dict[str, Any]
 

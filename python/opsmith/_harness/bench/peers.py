@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from opsmith._harness.bench.accuracy import Expected
 from opsmith._harness.bench.operands import Arguments
@@ -14,7 +13,8 @@ from opsmith._harness.bench.race import Contender
 from opsmith._runtime.native import core
 from opsmith._spec.discovery import arguments_for, call_with
 from opsmith._spec.operand import torch_dtype
-from opsmith.sparse import Matrix
+from opsmith._torch import compat
+from opsmith.sparse._matrix import Matrix
 from opsmith.spec import Spec
 
 _MOVES = {"clone", "copy_", "_to_copy", "_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty"}
@@ -50,7 +50,7 @@ def at_precision(precision: str) -> AbstractContextManager[None]:
     )
 
 
-class _StageCounter(TorchDispatchMode):
+class _StageCounter(compat.DispatchMode):  # type: ignore[misc,name-defined]
     stages = 0
 
     @classmethod
@@ -99,7 +99,7 @@ class Peers:
     def _compiling(self) -> Iterator[None]:
         # Each case is another specialisation of one function, and past the limit PyTorch stops compiling.
         limits = {"recompile_limit": 2**20, "accumulated_recompile_limit": 2**20}
-        with self._scope(), torch._dynamo.config.patch(limits):
+        with self._scope(), compat.dynamo_config.patch(limits):
             yield
 
     def _contender(

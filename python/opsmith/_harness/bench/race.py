@@ -16,7 +16,7 @@ from opsmith._harness.bench.results import Race, Role, Timing
 from opsmith._harness.bench.timers import Call, HostTimer, Refusal, Scope, Trial, timer_on
 from opsmith._runtime.explain import Plan
 from opsmith._runtime.native import core
-from opsmith.sparse import Matrix
+from opsmith.sparse._matrix import Matrix
 
 # A peer this far behind the best one after these rounds can't become the best, and stops there.
 _HOPELESS = 1.25

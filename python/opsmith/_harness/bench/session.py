@@ -27,7 +27,7 @@ from opsmith._runtime.native import core
 from opsmith._runtime.operators import has_kernel
 from opsmith._spec.discovery import spec_if_any
 from opsmith._spec.operand import torch_dtype
-from opsmith.sparse import Matrix
+from opsmith.sparse._matrix import Matrix
 
 Given = Sequence[Any] | Mapping[str, Any]
 Pending = Callable[[], tuple[race.Contest, list[str]]]
@@ -149,7 +149,7 @@ class Session:
             if request.shapes or request.dtypes:
                 raise ValueError("give either arguments, or shapes and dtypes")
             arguments = _named(given, [p["name"] for p in operator.parameters if p["kind"] != "output"])
-            name = operator.survey(**arguments)["problem"]
+            name = operator.candidates(**arguments)["problem"]
             return [make(name=name, arguments=arguments.copy, positional=not isinstance(given, Mapping))]
         dtypes = [dtype_name(dtype) for dtype in request.dtypes]
         return [

@@ -99,7 +99,7 @@ class _Comparison:
         subject, bench = self._subject, copy.copy(self._bench)
         bench.arguments = bench.case._bind(tensors)
         if isinstance(subject, KernelSubject):
-            return as_list(subject.operator(**subject._arguments(bench), kernel=self._config))
+            return as_list(core.Function(subject.operator)(**subject._arguments(bench), kernel=self._config))
         assert isinstance(subject, CallableSubject)
         args, kwargs = subject._arguments(bench)
         return as_list(subject.function(*args, **kwargs))

@@ -10,7 +10,7 @@ import torch
 from opsmith._harness.check.memory import Intercept, Memory
 from opsmith._harness.check.workbench import BadCase, Workbench
 from opsmith._runtime.native import core
-from opsmith.sparse import Matrix
+from opsmith.sparse._matrix import Matrix
 from opsmith.spec import Spec
 
 
@@ -47,12 +47,14 @@ class KernelSubject:
 
     def configs(self, bench: Workbench) -> list[str]:
         try:
-            survey = self.operator.survey(**self._arguments(bench), kernel=self.name + self.settings)
+            answers = self.operator.candidates(**self._arguments(bench), kernel=self.name + self.settings)
         except (ValueError, TypeError) as error:
             raise BadCase(str(error)) from error
-        if offered := [config for config, _ in survey["candidates"] if config.partition(":")[0] == self.name]:
+        if offered := [
+            config for config, _ in answers["candidates"] if config.partition(":")[0] == self.name
+        ]:
             return offered
-        raise core.Unsupported(survey["declines"][self.name])
+        raise core.Unsupported(answers["declines"][self.name])
 
     def variant(self, bench: Workbench, config: str) -> Variant:
         plan = self.operator.decide(**self._arguments(bench), kernel=config)
@@ -60,7 +62,9 @@ class KernelSubject:
             raise core.Unsupported(f"its name is a family's too, and selects {plan['kernel']}")
 
         def call(bench: Workbench, memory: Memory) -> Any:
-            return self.operator.call_with_allocator(memory.empty, **self._arguments(bench), kernel=config)
+            return core.Function(self.operator, allocator=memory.empty)(
+                **self._arguments(bench), kernel=config
+            )
 
         return Variant(config, call, plan["deterministic"], plan["tensor_cores"], must_capture=True)
 

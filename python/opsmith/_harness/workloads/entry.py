@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opsmith._runtime.random import fill
-from opsmith.sparse import Matrix
 from opsmith.sparse._described import described, exists
+from opsmith.sparse._matrix import Matrix
 
 if TYPE_CHECKING:
     import torch

@@ -22,6 +22,9 @@ from opsmith._runtime.native import core
 
 VERSION = 1
 
+#: Release 0.1.0 recorded a layer that saves its sums as one of these operators.
+_SAVED_BY_FORMER_OPERATORS = {"_linear_training": ["sums"], "_gated_linear_training": ["sums", "up_sums"]}
+
 
 def read(path: str | os.PathLike[str]) -> Workloads:
     """Raises ValueError, naming the place, for whatever it doesn't understand. Operators needn't exist."""
@@ -111,6 +114,9 @@ def _entry(value: Any, dtype: str, folder: Path) -> Entry:
     options = {name: _option(name, v) for name, v in _table(fields.get("options", {}), "options").items()}
     if both := sorted(tensors.keys() & options.keys()):
         raise ValueError(f"{both[0]} is both a tensor and an option")
+    if saved := _SAVED_BY_FORMER_OPERATORS.get(operator):
+        operator = operator.removeprefix("_").removesuffix("_training")
+        options |= {name: True for name in saved if name not in tensors}
     deterministic = _field(fields, "deterministic", bool, False)
     return Entry(operator, tensors, options, deterministic, _field(fields, "name", str, None))
 

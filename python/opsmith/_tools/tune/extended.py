@@ -67,7 +67,7 @@ def _variants_for(job: Job, device: str) -> Iterable["Variant"]:
 
     try:
         operator, arguments = core.find_operator(job.operator), job.arguments(device)
-        operator.survey(**arguments)
+        operator.candidates(**arguments)
     except (ValueError, TypeError, core.Unsupported, MemoryError):
         return []  # the job's own result will say why
     propose = spec_of(operator).extended

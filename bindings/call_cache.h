@@ -1,0 +1,13 @@
+// A model makes the same few calls over and over, with nothing new but the addresses. Converting such a call
+// and finding its plan would cost as much as launching its kernel, so recent calls are kept ready to run.
+#pragma once
+
+#include "arguments.h"
+
+namespace opsmith::python {
+
+/// Runs a call whose arguments are unpacked, and whose tensors have no gradient to lose. Returns null, having
+/// done nothing, unless the call is made of plain PyTorch tensors, prepared arguments and plain options.
+nb::object run_cached(const BoundArguments& arguments);
+
+}  // namespace opsmith::python

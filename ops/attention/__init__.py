@@ -1,0 +1,1 @@
+"""Softmax and attention over a sparse matrix."""

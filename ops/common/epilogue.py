@@ -1,0 +1,48 @@
+"""The bias, activation and residual that built-in operators fuse, in PyTorch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opsmith.spec import ErrorScale
+
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+}
+STEEPEST = 1.13  # no activation's slope is greater
+
+
+def apply_epilogue(
+    result: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None
+) -> Tensor:
+    """In place where it can be, so that the result keeps its layout."""
+    result = ACTIVATIONS[activation](result if bias is None else result.add_(bias))
+    return result if residual is None else result.add_(residual)
+
+
+def epilogue_scale(
+    value: Tensor,
+    summed: Tensor,
+    terms: int,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+) -> ErrorScale:
+    """For `activation(value + bias) + residual`, where `summed` is the magnitude of `value`'s terms."""
+    stages = torch.zeros_like(summed)
+    if bias is not None:
+        stages, summed, value = value.abs(), summed + bias.abs(), value + bias
+    if activation:
+        stages, summed = (stages + value.abs()) * STEEPEST, summed * STEEPEST
+        value = ACTIVATIONS[activation](value)
+        summed = summed + value.abs()
+    if residual is not None:
+        stages, summed = stages + value.abs(), summed + residual.abs()
+    return ErrorScale(summed, terms, stages)

@@ -1,0 +1,131 @@
+"""How the convolutions stand for PyTorch's `convolution` and `convolution_backward`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsmith._ops.common.epilogue import apply_epilogue
+from opsmith._torch import compat
+from opsmith._torch.graphs import CAST, aten
+from opsmith._torch.lowering import Emitter, Epilogue, Fallbacks, Form, Fusable, Lowering
+from opsmith._torch.signature import Arguments
+
+_EPILOGUE = ("bias", "affine", "activation", "residual")
+
+
+def _objection(values: Arguments) -> str:
+    if values["transposed"]:
+        return "it is a transposed convolution"
+    if any(name.startswith("out") and isinstance(each, Tensor) for name, each in values.items()):
+        return "it is given its outputs"
+    # PyTorch has shapes and errors of its own for these. A size that is a symbol is at least 2.
+    sizes = (*values["input"].shape, *values["weight"].shape)
+    return "a tensor is empty" if any(isinstance(size, int) and size == 0 for size in sizes) else ""
+
+
+def _window(named: Arguments) -> Arguments:
+    return {name: named[name] for name in ("stride", "padding", "dilation", "groups")}
+
+
+def _as_pytorchs(result: Any, named: Arguments, emit: Emitter) -> Any:
+    """An eager result gets the very strides that PyTorch would give it, which compiled callers rely on."""
+    if emit.compiling:
+        return result
+    x, weight = named["input"], named["weight"]
+    more = {name: named[name] for name in ("transposed", "output_padding")}
+    backend = compat.conv_backend(x, weight, None, **_window(named), **more)
+    return result.contiguous(memory_format=compat.conv_memory_format(x, weight, backend))
+
+
+def _lower(named: Arguments, emit: Emitter, epilogue: Epilogue) -> Any:
+    bias, x = named.get("bias"), emit.channels_last(named["input"])
+    arguments = {"x": x, "weight": named["weight"], **_window(named), **epilogue.arguments}
+    steps = [(target, emit.value(operand).dtype) for target, operand in epilogue.by_channel]
+    if steps and bias is None and steps == [(aten.add.Tensor, epilogue.result.dtype)]:
+        bias = emit(aten.reshape.default, epilogue.by_channel[0][1], [-1])
+    elif steps:
+        scales = [target is aten.mul.Tensor for target, _ in steps]
+        fused = ["scale"] * any(scales) + ["bias"] * (bias is not None or not all(scales))
+        return emit.operator("_scaled_conv", arguments | {"affine": _affine(named, emit, epilogue)}, fused)
+    return _as_pytorchs(
+        emit.operator("conv", arguments | ({} if bias is None else {"bias": bias})), named, emit
+    )
+
+
+def _affine(named: Arguments, emit: Emitter, epilogue: Epilogue) -> Any:
+    """The rows of `(sums + bias) * scale + shift`, in the accumulator's dtype."""
+    wide = torch.promote_types(epilogue.result.dtype, torch.float32)
+
+    def row(operand: Any) -> Any:
+        flat = emit(aten.reshape.default, operand, [1, -1])
+        return flat if emit.value(flat).dtype == wide else emit(CAST, flat, wide)
+
+    bias, scale, shift = named.get("bias") and row(named["bias"]), None, None
+    for place, (target, operand) in enumerate(epilogue.by_channel):
+        vector = emit(aten.neg.default, row(operand)) if target is aten.sub.Tensor else row(operand)
+        if target is aten.mul.Tensor:
+            scale = emit(aten.mul.Tensor, scale, vector) if scale else vector
+        elif place == len(epilogue.by_channel) - 1:
+            shift = vector
+        else:
+            bias = emit(aten.add.Tensor, bias, vector) if bias else vector
+    shape = emit.shape_of(named["weight"])[:1]
+
+    def filled(number: float) -> Any:
+        return emit(aten.full.default, [1, *shape], number, dtype=wide, device=epilogue.result.device)
+
+    # Adding -0.0 changes nothing, not even the sign of a zero.
+    return emit(aten.cat.default, [bias or filled(-0.0), scale or filled(1), shift or filled(-0.0)])
+
+
+def _lower_gradients(named: Arguments, emit: Emitter, _epilogue: Epilogue) -> tuple[Any, ...]:
+    x, weight, grad = named["input"], named["weight"], emit.channels_last(named["grad_output"])
+    shared = {"grad_output": grad, **_window(named)}
+
+    def of_input() -> Any:
+        result = emit.operator(
+            "conv_grad_input", {"input_shape": emit.shape_of(x), "weight": weight, **shared}
+        )
+        return _as_pytorchs(result, named, emit)
+
+    def of_weight() -> Any:
+        arguments = {"x": emit.channels_last(x), "weight_shape": emit.shape_of(weight), **shared}
+        return _as_pytorchs(emit.operator("conv_grad_weight", arguments), named, emit)
+
+    def of_bias() -> Any:
+        return emit(aten.sum.dim_IntList, grad, [0, *range(2, emit.value(grad).dim())])
+
+    gradients = zip((of_input, of_weight, of_bias), named["output_mask"], strict=True)
+    return tuple(gradient() if wanted else None for gradient, wanted in gradients)
+
+
+LOWERINGS = {
+    aten.convolution: Lowering(
+        _lower, _objection, lambda _: Fusable(bias=True, activation=True, residual=True, image=True)
+    ),
+    aten.convolution_backward: Lowering(_lower_gradients, _objection),
+}
+
+
+def _without_epilogue(arguments: Arguments) -> Iterator[Form]:
+    bias, affine, activation, residual = map(arguments.get, _EPILOGUE)
+    over_pixels = (..., *[None] * (arguments["weight"].dim() - 2))
+
+    def finish(result: Tensor) -> Tensor:
+        if affine is None:
+            return apply_epilogue(result, bias if bias is None else bias[over_pixels], activation, residual)
+        before, scale, shift = affine[over_pixels]
+        return result.copy_(apply_epilogue((result + before) * scale, shift, activation, residual))
+
+    if arguments.keys() & _EPILOGUE:
+        yield Form("conv", {name: x for name, x in arguments.items() if name not in _EPILOGUE}, finish)
+
+
+FALLBACKS = {
+    "conv": Fallbacks(_without_epilogue),
+    "_scaled_conv": Fallbacks(_without_epilogue),
+    "conv_grad_input": Fallbacks(),
+    "conv_grad_weight": Fallbacks(),
+}

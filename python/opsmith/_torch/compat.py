@@ -1,0 +1,152 @@
+"""Every private name of PyTorch's that Opsmith uses, so that a new release has one file to break.
+
+A name is looked up when it is first used, since importing Dynamo or Inductor takes seconds.
+"""
+
+import pkgutil
+import sys
+from typing import Any
+
+import torch
+
+#: By module, each name and the attribute that it stands for.
+PRIVATE = {
+    "torch._C": {
+        "AutoDispatchBelowAutograd": "_AutoDispatchBelowAutograd",
+        "DisableAutocast": "_DisableAutocast",
+        "DisableTorchFunction": "DisableTorchFunction",
+        "DispatchKey": "DispatchKey",
+        "DispatchKeySet": "DispatchKeySet",
+        "DispatchModeKey": "_TorchDispatchModeKey",
+        "KEYS_AFTER_AUTOGRAD": "_after_autograd_keyset",
+        "any_requires_grad": "_any_requires_grad",
+        "are_transforms_active": "_are_functorch_transforms_active",
+        "conv_backend": "_select_conv_backend",
+        "conv_memory_format": "_conv_determine_backend_memory_format",
+        "current_autograd_node": "_current_autograd_node",
+        "demangle": "_demangle",
+        "dispatch_mode": "_get_dispatch_mode",
+        "dispatch_mode_count": "_len_torch_dispatch_stack",
+        "empty_strided_cpu": "_dynamo.guards._empty_strided_cpu",
+        "empty_strided_cuda": "_dynamo.guards._empty_strided_cuda",
+        "excluded_dispatch_keys": "_dispatch_tls_local_exclude_set",
+        "ForceDispatchKeys": "_ForceDispatchKeyGuard",
+        "fp32_precision": "_get_fp32_precision_getter",
+        "function_mode_count": "_len_torch_function_stack",
+        "has_kernel_for": "_dispatch_has_kernel_for_dispatch_key",
+        "included_dispatch_keys": "_dispatch_tls_local_include_set",
+        "is_any_autocast_enabled": "_is_any_autocast_enabled",
+        "is_deterministic": "_get_deterministic_algorithms",
+        "is_dispatch_key_included": "_dispatch_tls_is_dispatch_key_included",
+        "is_functorch_wrapped": "_functorch.is_functorch_wrapped_tensor",
+        "is_jit_tracing": "_is_tracing",
+        "jit_tracing_state": "_get_tracing_state",
+        "jit_value_of": "_get_value_trace",
+        "JitFloat": "FloatType",
+        "JitInt": "IntType",
+        "JitNumber": "NumberType",
+        "next_sequence_number": "_autograd._get_sequence_nr",
+        "push_dispatch_mode": "_push_on_torch_dispatch_stack",
+        "reset_compiled_code": "_dynamo.eval_frame.reset_code",
+        "set_jit_tracing_state": "_set_tracing_state",
+        "shares_storage": "_is_alias_of",
+    },
+    "torch": {
+        "from_functional": "_from_functional_tensor",
+        "InductorWrapper": "_TorchCompileInductorWrapper",
+        "int_mm": "_int_mm",
+        "is_functional": "_is_functional_tensor",
+        "is_view": "Tensor._is_view",
+        "scaled_mm": "_scaled_mm",
+        "sync_functional": "_functionalize_sync",
+    },
+    "torch._dispatch.python": {"enable_python_dispatcher": "enable_python_dispatcher"},
+    "torch._dynamo": {
+        "dynamo_config": "config",
+        "GuardBuilder": "guards.GuardBuilder",
+        "InstructionTranslator": "symbolic_convert.InstructionTranslator",
+        "OptimizedModule": "eval_frame.OptimizedModule",
+        "variable_handlers": "variables.builder.VariableBuilder._id_dispatch",
+        "WrapperVariable": "variables.functions.WrapperUserFunctionVariable",
+    },
+    "torch._functorch._aot_autograd.utils": {"make_boxed": "make_boxed_func"},
+    "torch._functorch.config": {"patch_aot_config": "patch"},
+    "torch._functorch.pyfunctorch": {"outside_transforms": "temporarily_clear_interpreter_stack"},
+    "torch._functorch.utils": {"allow_single_level_function": "enable_single_level_autograd_function"},
+    "torch._guards": {"detect_fake_mode": "detect_fake_mode"},
+    "torch._inductor": {"inductor_config": "config"},
+    "torch._inductor.compile_fx": {"compile_fx": "compile_fx", "subgraph_names": "_get_subgraph_names"},
+    "torch._inductor.custom_graph_pass": {"GraphPass": "CustomGraphPass", "hash_files": "get_hash_for_files"},
+    "torch._inductor.fx_passes.post_grad": {
+        "post_grad_passes": "pass_patterns",
+        "view_to_reshape": "view_to_reshape",
+    },
+    "torch._inductor.ir": {"FallbackKernel": "FallbackKernel"},
+    "torch._inductor.lowering": {"inductor_fallbacks": "fallbacks", "inductor_lowerings": "lowerings"},
+    "torch._inductor.pattern_matcher": {
+        "AnyCallOf": "CallFunctionVarArgs",
+        "register_graph_pattern": "register_graph_pattern",
+    },
+    "torch._inductor.select_algorithm": {"extern_kernels": "extern_kernels"},
+    "torch._inductor.virtualized": {"inductor_state": "V"},
+    "torch._ops": {
+        "HigherOrderOperator": "HigherOrderOperator",
+        "OperatorBase": "OperatorBase",
+        "OpOverload": "OpOverload",
+        "pre_dispatch_mode": "_get_dispatch_mode_pre_dispatch",
+    },
+    "torch._prims_common": {"physical_order": "compute_elementwise_output_logical_to_physical_perm"},
+    "torch._subclasses.fake_tensor": {"is_fake": "is_fake"},
+    "torch.autograd.forward_ad": {"set_forward_grad_enabled": "_set_fwd_grad_enabled"},
+    "torch.autograd.function": {"SingleLevelFunction": "_SingleLevelFunction"},
+    "torch.utils._python_dispatch": {
+        "dispatch_modes": "_get_current_dispatch_mode_stack",
+        "DispatchMode": "TorchDispatchMode",
+        "outside_dispatch_modes": "_disable_current_modes",
+    },
+    "torch.utils._pytree": {
+        "GetAttrKey": "GetAttrKey",
+        "register_pytree_node": "register_pytree_node",
+        "tree_flatten": "tree_flatten",
+        "tree_leaves": "tree_leaves",
+        "tree_unflatten": "tree_unflatten",
+    },
+}
+if torch.version.cuda:
+    PRIVATE["torch._C"] |= {
+        "current_gpu": "_cuda_getDevice",
+        "current_raw_stream": "_cuda_getCurrentRawStream",
+        "end_allocating_to_pool": "_cuda_endAllocateToPool",
+    }
+
+#: The modules whose import tells that Dynamo, or Inductor's passes, are about to be used.
+DYNAMO, INDUCTOR_PASSES = "torch._dynamo", "torch._inductor.fx_passes.post_grad"
+FORWARD_AD_LEVEL = sys.intern("_current_level")
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in PRIVATE.items():
+        if name in names:
+            return globals().setdefault(name, pkgutil.resolve_name(f"{module}:{names[name]}"))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def in_forward_ad() -> bool:
+    return bool(vars(torch.autograd.forward_ad)[FORWARD_AD_LEVEL] >= 0)
+
+
+def argument_names(overload: Any) -> list[str]:
+    return [argument.name for argument in overload._schema.arguments]
+
+
+def call_at_key(overload: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return overload._op_dk(key, *args, **kwargs)
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def fake_of(fake_mode: Any, tensor: torch.Tensor) -> Any:
+    """The fake tensor that the mode has made for a real one, or None."""
+    return fake_mode.fake_tensor_converter._get_memo(tensor)
