@@ -185,7 +185,7 @@ TEST_F(Dispatch, EveryFieldOfAProblemCounts) {
 
 TEST_F(Dispatch, ABadLibraryChangesNothing) {
   static Library clashing;
-  static const Operator fine("fine", {input("x")}, nullptr, clashing);
+  static const Operator fine("fine", {input("x")}, nullptr, {}, clashing);
   static const KernelOf<Idle> twin({.name = "cpu", .operators = "matmul"}, __FILE__, clashing);
   EXPECT_THROW(Registry::global().add(clashing, {.source = "clashing"}), InvalidArgument);
   EXPECT_THROW(Registry::global().find("fine"), InvalidArgument);

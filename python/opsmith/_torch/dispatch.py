@@ -36,7 +36,7 @@ def can_read_dispatch_keys() -> bool:
             return False
     included, excluded = map(compat.DispatchKeySet.from_raw_repr, defaults)
     autocast_is_off = excluded.has(keys.AutocastCPU) and excluded.has(keys.AutocastCUDA)
-    return autocast_is_off and not any(map(included.has, (keys.Python, keys.Tracer, keys.PreDispatch)))
+    return autocast_is_off and not any(map(included.has, (keys.Python, keys.PreDispatch)))
 
 
 def dispatch(operator: core.Operator, arguments: Arguments) -> Any:
