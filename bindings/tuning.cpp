@@ -9,8 +9,8 @@
 #include "core/overlap.h"
 #include "invocation.h"
 #include "opsmith/random.h"
-#include "tune/kept.h"
-#include "tune/race.h"
+#include "tune/autotune.h"
+#include "tune/kernel_cache.h"
 #include "tune/recording.h"
 #include "tune/store.h"
 #include "tune/winners.h"
@@ -51,7 +51,7 @@ nb::list describe(const std::vector<Trial>& trials) {
   return described;
 }
 
-nb::list race_call(const Operator& op, const nb::args& args, const nb::kwargs& kwargs) {
+nb::list autotune_call(const Operator& op, const nb::args& args, const nb::kwargs& kwargs) {
   const Invocation invocation(op, args, kwargs);
   const ScopedModes scope(invocation.wanted_modes());
   std::vector<Trial> trials;
@@ -92,9 +92,9 @@ void bind_tuning(nb::module_& module) {
   module.def("is_tuning", [] { return modes().tuning; });
   module.def("current_modes", [] { return nb::make_tuple(modes().tuning, modes().deterministic); });
   module.def("forget_plans", [] { Dispatcher::global().invalidate(); });
-  module.def("race", race_call);
+  module.def("autotune", autotune_call);
   module.def("stored_winner", stored_winner);
-  module.def("keep_kernel", tune::keep);
+  module.def("cache_kernel", tune::cache_kernel);
   module.def("stand_in", stand_in);
   module.def("start_recording",
              [](const nb::bytes& path) { return to_bytes(tune::start_recording(path.c_str())); });

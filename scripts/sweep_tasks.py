@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from opsmith._harness.check.request import Ledger, Request
+from opsmith._harness.check.request import Collector, Request
 from opsmith._harness.check.result import Result
 from opsmith._runtime.operators import kernels
 
@@ -74,9 +74,9 @@ def _results(task: Task) -> Iterator[Result]:
     for seed in range(task.seeds):
         request = Request(task.operator, None, task.device, [task.dtype], seed, left_out=others)
         if task.stage == "check":
-            runner.run(request, (ledger := Ledger(request)).record)
+            runner.run(request, (collector := Collector(request)).record)
         else:
             # The other tasks have the other cores.
             options = ["--racecheck-num-workers", "1"] if task.stage == "racecheck" else []
-            ledger = under_sanitizer(request, task.stage, _CASE_SECONDS, lambda _: None, options)
-        yield ledger.result()
+            collector = under_sanitizer(request, task.stage, _CASE_SECONDS, lambda _: None, options)
+        yield collector.result()

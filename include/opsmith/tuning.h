@@ -1,5 +1,5 @@
-// Racing kernels. Most programs need only `ScopedModes({.tuning = true})`, and every program uses the winners
-// stored under OPSMITH_CACHE.
+// Autotuning: kernels race on a problem. Most programs need only `ScopedModes({.tuning = true})`, and every
+// program uses the winners stored under OPSMITH_CACHE.
 #pragma once
 
 #include <string_view>

@@ -19,7 +19,7 @@ from opsmith._runtime.modes import tuning
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import Function
 from opsmith._runtime.tracing import is_plain
-from opsmith._tools.tune import extended, jobs
+from opsmith._tools.tune import autotune, extended
 from opsmith._torch import compat
 from opsmith.sparse._matrix import Matrix
 
@@ -179,14 +179,14 @@ def specialize(form: Form, given: Given) -> bool:
         arguments |= {"kernel": None}
         _sparse._operator.describe(**arguments)  # to refuse bad arguments as the call would
         arguments |= {"W": form.as_sparse()}
-    job, device = jobs.Job(name, name, lambda _: arguments), str(form.device)
+    job, device = autotune.Job(name, name, lambda _: arguments), str(form.device)
     entrants = extended.enter([job], device, None, lambda _: None)
     for error in entrants.errors.values():
         raise BuildError(error)
-    entrants.keep(job, jobs.run(job, device, None, again=True).winner)
+    entrants.keep(job, autotune.run(job, device, None, again=True).winner)
     if isinstance(form, Live):  # whose calls reach the new kernel through a gather
         ((outer, outer_arguments),) = _steps(form, SPARSE, given)
-        jobs.run(jobs.Job(outer, outer, lambda _: outer_arguments), device, None, again=True)
+        autotune.run(autotune.Job(outer, outer, lambda _: outer_arguments), device, None, again=True)
     form.choices.by_call.clear()
     with tuning():
         _choose(form, given)

@@ -1,4 +1,5 @@
-// The dispatcher's advisor: it runs one race at a time on each device, and reports and stores the results.
+// The autotuner is the dispatcher's advisor. It tunes one problem at a time on each device, and stores the
+// result.
 #include <chrono>
 #include <cmath>
 #include <map>
@@ -12,7 +13,7 @@
 #include "dispatch/planning.h"
 #include "opsmith/dispatcher.h"
 #include "opsmith/tensor.h"
-#include "tune/race.h"
+#include "tune/autotune.h"
 #include "tune/winners.h"
 
 #include <cuda_runtime_api.h>
@@ -20,32 +21,32 @@
 namespace opsmith {
 namespace {
 
-/// Two races on a device would spoil each other's times, so they take turns in its one lane.
-struct Lane {
-  RobustMutex mutex;        // a child plan races while its parent is planned
-  Stream stream = nullptr;  // never destroyed: formats prepared in a race are freed in its order
+/// Two problems would spoil each other's times, so each device has one stream for tuning, under a lock.
+struct TuningStream {
+  RobustMutex mutex;        // It is recursive: a child is tuned while its parent is planned.
+  Stream stream = nullptr;  // It is never destroyed, since sparse formats are freed on it later.
 };
 
-ForkSafeMutex lanes_mutex;
-auto& lanes = *new std::map<int, Lane>;
+ForkSafeMutex streams_mutex;
+auto& streams = *new std::map<int, TuningStream>;
 
-Lane& lane_of(Device device) {
-  const std::lock_guard lock(lanes_mutex);
-  return lanes[device.is_cuda() ? device.index : -1];
+TuningStream& tuning_stream_of(Device device) {
+  const std::lock_guard lock(streams_mutex);
+  return streams[device.is_cuda() ? device.index : -1];
 }
 
-std::unique_lock<RobustMutex> wait_for_turn(Device device) {
-  Lane& lane = lane_of(device);
-  std::unique_lock turn(lane.mutex, std::defer_lock);
-  while (!turn.try_lock()) {
+std::unique_lock<RobustMutex> lock_device(Device device) {
+  TuningStream& tuning = tuning_stream_of(device);
+  std::unique_lock lock(tuning.mutex, std::defer_lock);
+  while (!lock.try_lock()) {
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
     check_interrupt();
   }
-  if (device.is_cuda() && !lane.stream) {
+  if (device.is_cuda() && !tuning.stream) {
     const OutsideCapture outside(device);
-    OPSMITH_CUDA(cudaStreamCreateWithFlags(&lane.stream, cudaStreamNonBlocking));
+    OPSMITH_CUDA(cudaStreamCreateWithFlags(&tuning.stream, cudaStreamNonBlocking));
   }
-  return turn;
+  return lock;
 }
 
 bool has_winner(const std::vector<Trial>& trials) {
@@ -72,18 +73,18 @@ void warn_of_failures(const Problem& problem, const std::vector<Trial>& trials) 
   if (!failures.empty()) warn(Text("left out of the race for ", problem, ":", failures));
 }
 
-std::vector<Trial> race_and_store(const Context& caller, const Problem& problem, const Call* call,
+std::vector<Trial> tune_and_store(const Context& caller, const Problem& problem, const Call* call,
                                   std::string_view selector) {
-  const auto turn = wait_for_turn(caller.device);
+  const auto lock = lock_device(caller.device);
   const NvtxRange range(Text("race ", problem).c_str());
   const OutsideCapture outside(caller.device);  // of other threads
-  const Context context{.device = caller.device, .stream = lane_of(caller.device).stream};
+  const Context context{.device = caller.device, .stream = tuning_stream_of(caller.device).stream};
   // The caller's queued work may be writing the indices that are copied, and would share the GPU.
   order_streams(caller.device, caller.stream, context.stream);
 
   const auto start = std::chrono::steady_clock::now();
   TrialFormats losers_too;
-  std::vector<Trial> trials = tune::run_race(context, problem, call, selector);
+  std::vector<Trial> trials = tune::autotune(context, problem, call, selector);
   if (has_winner(trials)) {
     tune::store_winners(problem, selector, trials);
     Dispatcher::global().invalidate();
@@ -104,11 +105,11 @@ class Tuner final : public Advisor {
   std::optional<Candidate> race(const Context& context, const Problem& problem, const Call* call,
                                 std::string_view selector) override {
     const auto before = recall(problem, selector, true);  // if there is one, it failed to plan
-    const auto turn = wait_for_turn(context.device);
+    const auto lock = lock_device(context.device);
     if (auto raced_meanwhile = recall(problem, selector, true); raced_meanwhile && !before)
       return raced_meanwhile;
     try {
-      const std::vector<Trial> trials = race_and_store(context, problem, call, selector);
+      const std::vector<Trial> trials = tune_and_store(context, problem, call, selector);
       if (has_winner(trials)) return trials.front().candidate;
     } catch (const OutOfMemory& shortage) {
       warn(Text("not tuning ", problem, ": ", shortage.what()));
@@ -130,8 +131,8 @@ std::vector<Trial> race(const Context& context, const Call& call, std::string_vi
          ", but the context is on ", context.device);
   problem.complete();
   if (!has_work(problem)) return {};
-  tune::stored_winner(problem, selector, false);  // loads it if it is a kept kernel, so that it races too
-  return race_and_store(context, problem, has_memory(call) ? &call : nullptr, selector);
+  tune::stored_winner(problem, selector, false);  // This loads a cached winner, so that it competes too.
+  return tune_and_store(context, problem, has_memory(call) ? &call : nullptr, selector);
 }
 
 }  // namespace opsmith

@@ -7,7 +7,7 @@
 #include "dispatch/selector.h"
 #include "opsmith/registry.h"
 #include "opsmith/vendor/loader.h"
-#include "tune/kept.h"
+#include "tune/kernel_cache.h"
 #include "tune/store.h"
 
 namespace opsmith::tune {
@@ -110,7 +110,7 @@ std::optional<Candidate> stored_winner(const Problem& problem, std::string_view 
     const bool covers =
         entry.selector == selector_text || (entry.selector.empty() && selector.settings.text().empty());
     if (!covers || !has_current_libraries(entry)) continue;
-    load_kept_winner(problem.op(), entry, selector);
+    load_cached_winner(problem.op(), entry, selector);
     const std::vector<const Kernel*> allowed = allowed_kernels(problem, selector);
     if (against_all && !std::ranges::all_of(allowed, [&](const Kernel* k) { return entered(entry, *k); }))
       continue;

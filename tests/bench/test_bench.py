@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import opsmith
 from opsmith._cli import app
-from opsmith._harness.bench import roofs
+from opsmith._harness.bench import roofline
 from opsmith._harness.bench.operands import Operands, duplicate
 from opsmith._harness.bench.timers import Refusal
 
@@ -96,7 +96,7 @@ def test_untuned_dispatch_ignores_the_store():
     from opsmith._runtime.modes import _mode
 
     a = torch.randn(17, 17)
-    opsmith._core.race(opsmith._core.find_operator("matmul"), a, a)
+    opsmith._core.autotune(opsmith._core.find_operator("matmul"), a, a)
     assert opsmith.explain("matmul", a, a).plan.why == "the stored winner"
     with _mode("untuned", True):
         assert opsmith.explain("matmul", a, a).plan.why != "the stored winner"
@@ -143,13 +143,13 @@ def test_a_wrong_contender_gets_no_time(device, wrong, reason):
 
 
 def test_impossible_times_are_refused():
-    card, work = "NVIDIA H100 80GB HBM3", roofs.Work(flops=1e12, bytes=1e9, dtype=torch.bfloat16)
-    roofs.refuse_impossible(card, work, 0.95e-3, cold=True)
+    card, work = "NVIDIA H100 80GB HBM3", roofline.Work(flops=1e12, bytes=1e9, dtype=torch.bfloat16)
+    roofline.refuse_impossible(card, work, 0.95e-3, cold=True)
     with pytest.raises(Refusal, match="1111 TFLOP/s"):
-        roofs.refuse_impossible(card, work, 0.9e-3, cold=True)
-    roofs.refuse_impossible(card, roofs.Work(bytes=1e9), 0.25e-3, cold=False)
+        roofline.refuse_impossible(card, work, 0.9e-3, cold=True)
+    roofline.refuse_impossible(card, roofline.Work(bytes=1e9), 0.25e-3, cold=False)
     with pytest.raises(Refusal, match="4 TB/s"):
-        roofs.refuse_impossible(card, roofs.Work(bytes=1e9), 0.25e-3, cold=True)
+        roofline.refuse_impossible(card, roofline.Work(bytes=1e9), 0.25e-3, cold=True)
 
 
 def test_copies_keep_strides_offsets_and_sharing():
@@ -196,7 +196,7 @@ class TestOnAGpu:
 
     def test_a_claim_beyond_the_datasheet_is_refused(self):
         record = opsmith.bench(torch.neg, [torch.ones(64, device="cuda")], flops=1e13)
-        assert record.ok == (roofs.datasheet(torch.cuda.get_device_name()) is None)
+        assert record.ok == (roofline.datasheet(torch.cuda.get_device_name()) is None)
 
     def test_temporaries_count_as_workspace(self):
         x = torch.ones(2**20, device="cuda")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opsmith as ops
-from opsmith._harness.bench import roofs, timers
+from opsmith._harness.bench import roofline, timers
 
 CURRENT_AND_ASKED = [(0, "cuda:1"), (1, "cuda")]
 
@@ -46,7 +46,7 @@ def test_check_follows_the_current_gpu(gpus):
 def test_bench(gpus, current, device):
     without_cublas()
     timers.launches_in = lambda graph: ["a kernel"]
-    roofs.refuse_impossible = lambda *_: None
+    roofline.refuse_impossible = lambda *_: None
     if current:
         torch.cuda.set_device(current)
     ops.bench(

@@ -8,7 +8,7 @@ import torch
 
 import opsmith
 from opsmith._harness import workloads
-from opsmith._tools.tune import jobs
+from opsmith._tools.tune import autotune
 
 STORED = "the stored winner"
 
@@ -48,7 +48,7 @@ def test_tuning_a_recording_serves_the_very_calls_that_made_it(device, tmp_path)
     entries = recorded(tmp_path / "calls.toml")
     assert len(entries) == len(calls)
     assert (entries[4].options["beta"], entries[4].tensors["out"]) == (0.25, "c")
-    assert {jobs.run(job, device, None, False).status for job in jobs.jobs_for_entries(entries)} == {"tuned"}
+    assert {autotune.run(job, device, None, False).status for job in autotune.jobs_for_entries(entries)} == {"tuned"}
     for function, arguments, options in calls:
         assert opsmith.explain(function, *arguments, **options).plan.why == STORED
 

@@ -26,10 +26,10 @@ from opsmith._harness.cases import chosen_cases
 from opsmith._jit.recipe import is_loadable
 from opsmith._runtime.native import core
 from opsmith._runtime.paths import cache_folder
-from opsmith._tools.tune import exports, jobs
+from opsmith._tools.tune import autotune, exports
+from opsmith._tools.tune.autotune import Job, Result
+from opsmith._tools.tune.distributed import Ranks, join_ranks
 from opsmith._tools.tune.extended import Entrants, enter
-from opsmith._tools.tune.jobs import Job, Result
-from opsmith._tools.tune.team import Team, assemble
 
 
 def tune(
@@ -69,22 +69,22 @@ def tune(
         stream.write(f"{line}\n")  # in one piece, since ranks share the stream
         stream.flush()
 
-    with warnings.catch_warnings(), assemble() as team:
+    with warnings.catch_warnings(), join_ranks() as ranks:
         warnings.showwarning = lambda message, *_, **__: print(
             f"opsmith: warning: {message}", file=sys.stderr
         )
-        device = team.device(device)
+        device = ranks.device(device)
         wanted = _jobs(
             target, workloads, group or [], with_matrices(shape, matrix) or [], dtype or [], device
         )
         merged = [exports.merge(path) for path in merge or ()]
         entrants = enter(wanted, device, kernel, say) if extended else Entrants()
-        results = team.gather(_run(team, wanted, device, kernel, again, entrants, say))
+        results = ranks.gather(_run(ranks, wanted, device, kernel, again, entrants, say))
         for job, result in zip(wanted, results, strict=True):  # other ranks may have other caches
             entrants.keep(job, result.winner)
-        team.merge_stores()
-        exported = exports.write(output) if output and team.rank == 0 else None
-    if team.rank > 0:
+        ranks.merge_stores()
+        exported = exports.write(output) if output and ranks.rank == 0 else None
+    if ranks.rank > 0:
         return
 
     for file in merged:
@@ -93,8 +93,8 @@ def tune(
         counts = ", ".join(
             f"{count} {status}" for status, count in Counter(r.status for r in results).items()
         )
-        ranks = f" by {team.size} ranks" if team.size > 1 else ""
-        say(f"{counts}, on {device}{ranks}; the store is in {cache_folder()}")
+        by = f" by {ranks.size} ranks" if ranks.size > 1 else ""
+        say(f"{counts}, on {device}{by}; the store is in {cache_folder()}")
     if extended:
         say(f"kept {', '.join(sorted(entrants.kept)) or 'no variant'}")
     withheld = bool(export) and exported is None
@@ -133,7 +133,7 @@ def _jobs(
     operators = targets.resolve(target) if target else []
     if not file:
         return [
-            jobs.job_for_case(op, case)
+            autotune.job_for_case(op, case)
             for op in operators
             for case in chosen_cases(op, shapes, dtypes, device)
         ]
@@ -147,11 +147,11 @@ def _jobs(
     ]
     if not entries:
         raise ValueError(f"{file} has no problem{' that was asked for' if names or dtypes or groups else ''}")
-    return jobs.jobs_for_entries(entries)
+    return autotune.jobs_for_entries(entries)
 
 
 def _run(
-    team: Team,
+    ranks: Ranks,
     wanted: Sequence[Job],
     device: str,
     kernel: str | None,
@@ -161,9 +161,9 @@ def _run(
 ) -> list[Result]:
     results = []
     try:
-        for number, job in team.share(list(enumerate(wanted, 1))):
-            results.append(result := jobs.run(job, device, kernel, again))
-            result.rank = team.rank
+        for number, job in ranks.share(list(enumerate(wanted, 1))):
+            results.append(result := autotune.run(job, device, kernel, again))
+            result.rank = ranks.rank
             entrants.keep(job, result.winner)
             say(f"[{number}/{len(wanted)}] {job.name}: {_describe(result)}")
     except KeyboardInterrupt:

@@ -9,7 +9,7 @@ import torch
 
 from opsmith._harness.bench.accuracy import Expected
 from opsmith._harness.bench.operands import Arguments
-from opsmith._harness.bench.race import Contender
+from opsmith._harness.bench.runner import Contender
 from opsmith._runtime.native import core
 from opsmith._spec.discovery import arguments_for, call_with
 from opsmith._spec.operand import torch_dtype

@@ -13,8 +13,8 @@ import torch.utils.dlpack
 
 from opsmith._harness import targets
 from opsmith._harness import workloads as _workloads
-from opsmith._harness.bench import race, records, roofs
-from opsmith._harness.bench.lineup import Call, Lineup, Rivals, callable_contest
+from opsmith._harness.bench import records, roofline, runner
+from opsmith._harness.bench.implementations import Call, Lineup, Rivals, callable_contest
 from opsmith._harness.bench.operands import tensors_in
 from opsmith._harness.bench.peers import at_precision
 from opsmith._harness.bench.results import Race, Record
@@ -30,7 +30,7 @@ from opsmith._spec.operand import torch_dtype
 from opsmith.sparse._matrix import Matrix
 
 Given = Sequence[Any] | Mapping[str, Any]
-Pending = Callable[[], tuple[race.Contest, list[str]]]
+Pending = Callable[[], tuple[runner.Contest, list[str]]]
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,9 @@ class Session:
             "compile": self._compile,
         }
         machine = records.describe_machine(self._device.index if on_gpu else None)
-        self.record = Record(machine, settings, roofs.bytes_per_second(self._device), skipped=self._skipped)
+        self.record = Record(
+            machine, settings, roofline.bytes_per_second(self._device), skipped=self._skipped
+        )
 
     def run(self, finished: Callable[[Race], object] = lambda _: None) -> Record:
         for pending in self.pending:
@@ -97,7 +99,9 @@ class Session:
         with torch.no_grad(), at_precision("highest"), tuning(False), determinism:
             contest, omissions = make()
             self._skipped += [omission for omission in omissions if omission not in self._skipped]
-            return race.run(contest, self._device, cold=self._cold, rounds=request.rounds, seed=request.seed)
+            return runner.run(
+                contest, self._device, cold=self._cold, rounds=request.rounds, seed=request.seed
+            )
 
     def _callable(self) -> list[tuple[Pending, bool]]:
         request, function = self._request, self._request.target
@@ -113,7 +117,7 @@ class Session:
         arguments = _named(given, [str(index) for index in range(len(given))])
         if not rivals:
             self._skipped.append("the check of results, as there is no rival to compare with")
-        work = roofs.Work(request.flops, request.bytes)
+        work = roofline.Work(request.flops, request.bytes)
         return [(lambda: (callable_contest(name, function, rivals, arguments, positional, work), []), False)]
 
     def _operators(self) -> list[tuple[Pending, bool]]:

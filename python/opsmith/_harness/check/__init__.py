@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from opsmith._harness.check.request import DeviceLost, Ledger, Request
+from opsmith._harness.check.request import Collector, DeviceLost, Request
 from opsmith._harness.check.result import Result
 from opsmith._runtime.machine import device_of
 
@@ -35,10 +35,12 @@ def check(
             raise TypeError(f"{name} is {value!r}, but must be a list")
     from opsmith._harness.check.runner import run
 
-    ledger = Ledger(Request(target, like, device_of(device), dtypes, seed or 0, kernel, cases, all_configs))
+    collector = Collector(
+        Request(target, like, device_of(device), dtypes, seed or 0, kernel, cases, all_configs)
+    )
     try:
-        run(ledger.request, ledger.record)
+        run(collector.request, collector.record)
     except DeviceLost as fault:
         advice = "This process can't use the GPU again, so the check stopped. The command line would go on."
-        ledger.blame_running_kernel("crash", f"{fault}\n{advice}")
-    return ledger.result()
+        collector.blame_running_kernel("crash", f"{fault}\n{advice}")
+    return collector.result()

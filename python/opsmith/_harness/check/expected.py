@@ -10,7 +10,7 @@ import torch
 
 from opsmith._harness.check.arithmetic import Summation, unit_roundoff
 from opsmith._harness.check.guarded import count_differences
-from opsmith._harness.check.tally import Pending, Tally
+from opsmith._harness.check.statistics import Pending, Statistics
 from opsmith._runtime.native import core
 from opsmith.spec import ErrorScale
 
@@ -62,16 +62,16 @@ class Exactly:
 
     overall = None
 
-    def __init__(self, tally: Tally, truth: torch.Tensor) -> None:
-        self.dtype, self.truth, self._tally = truth.dtype, truth.contiguous(), tally
-        self._nonzero = count_differences(tally, self.truth, torch.zeros_like(self.truth))
+    def __init__(self, statistics: Statistics, truth: torch.Tensor) -> None:
+        self.dtype, self.truth, self._statistics = truth.dtype, truth.contiguous(), statistics
+        self._nonzero = count_differences(statistics, self.truth, torch.zeros_like(self.truth))
 
     @property
     def telling(self) -> bool:
         return self._nonzero() > 0
 
     def measure(self, got: torch.Tensor) -> Pending:
-        wrong = count_differences(self._tally, got, self.truth)
+        wrong = count_differences(self._statistics, got, self.truth)
         return lambda: [math.inf if wrong() else 0, 0]
 
     def details(self, got: torch.Tensor) -> tuple[torch.Tensor, None]:
@@ -114,7 +114,7 @@ class WithinBounds:
 
     def __init__(
         self,
-        tally: Tally,
+        statistics: Statistics,
         truth: torch.Tensor,
         peer: torch.Tensor,
         scale: ErrorScale | None,
@@ -126,7 +126,7 @@ class WithinBounds:
         zero_mean: bool,
     ) -> None:
         self.dtype, self.truth = peer.dtype, _plain(widened(truth))
-        self._tally, self._whole_inputs, self._zero_mean = tally, whole_inputs, zero_mean
+        self._statistics, self._whole_inputs, self._zero_mean = statistics, whole_inputs, zero_mean
         unit, limits = unit_roundoff(self.dtype), torch.finfo(self.dtype)
         has_subnormals = self.dtype.itemsize == 1 or limits.max < 1e5
         self._underflow = slack = 2 * limits.smallest_normal * (limits.eps if has_subnormals else 1)
@@ -149,7 +149,7 @@ class WithinBounds:
             exact_summed=math.inf if self._guessing else self._sums.exact_up_to,
             exact_stages=math.inf if self._guessing else 1 / unit,
         )
-        self._pending = tally.queue(core.measure_answer, len(_Figures._fields), self._answer)
+        self._pending = statistics.queue(core.measure_answer, len(_Figures._fields), self._answer)
 
     @property
     def telling(self) -> bool:
@@ -175,7 +175,9 @@ class WithinBounds:
         )
 
     def measure(self, got: torch.Tensor, details: torch.Tensor | None = None) -> Pending:
-        return self._tally.queue(core.measure_errors, 2, self._answer, _readable(got), self._exact, details)
+        return self._statistics.queue(
+            core.measure_errors, 2, self._answer, _readable(got), self._exact, details
+        )
 
     def details(self, got: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         both = torch.empty(2, *got.shape, dtype=torch.float64, device=got.device)

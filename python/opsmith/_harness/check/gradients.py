@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from opsmith._harness.check.arithmetic import summation, unit_roundoff
+from opsmith._harness.check.compare import Finding
 from opsmith._harness.check.expected import widened
-from opsmith._harness.check.judge import Finding
+from opsmith._harness.check.fixture import Fixture, as_list
 from opsmith._harness.check.subjects import CallableSubject, KernelSubject, Subject
 from opsmith._harness.check.trial import Outcome, finding_for
-from opsmith._harness.check.workbench import Workbench, as_list
 from opsmith._runtime.native import core
 from opsmith._runtime.random import fill
 from opsmith._spec import operand as _operand
@@ -40,37 +40,37 @@ class Gradients:
             if not every_case
             and (case._elements() > _MOST_ELEMENTS or (sparingly and (index + seed) % _PERIOD))
         }
-        self._last: Workbench | None = None
+        self._last: Fixture | None = None
 
-    def add_to(self, outcome: Outcome, subject: Subject, bench: Workbench, config: str) -> Outcome:
-        given_outputs = any(name in bench.case.given for name in bench.outputs)
-        if outcome.finding or bench.case in self._skipped or bench is self._last or given_outputs:
+    def add_to(self, outcome: Outcome, subject: Subject, fixture: Fixture, config: str) -> Outcome:
+        given_outputs = any(name in fixture.case.given for name in fixture.outputs)
+        if outcome.finding or fixture.case in self._skipped or fixture is self._last or given_outputs:
             return outcome
-        self._last = bench
+        self._last = fixture
         try:
             with torch.enable_grad():
-                comparison = _Comparison(subject, bench, config)
+                comparison = _Comparison(subject, fixture, config)
                 # An input may lie within a rounding of a kink, such as ReLU's, but not in two draws running.
                 outcome.finding = comparison.run(draw=0) and comparison.run(draw=1)
                 outcome.gradients_checked = comparison.compared
         except core.Unsupported:
             pass
         except Exception as error:
-            failure = finding_for(error, bench.device)
+            failure = finding_for(error, fixture.device)
             outcome.finding = Finding("wrong-gradient", f"computing gradients raised {failure.message}")
         return outcome
 
 
 class _Comparison:
-    def __init__(self, subject: Subject, bench: Workbench, config: str) -> None:
-        self._subject, self._bench, self._config = subject, bench, config
+    def __init__(self, subject: Subject, fixture: Fixture, config: str) -> None:
+        self._subject, self._fixture, self._config = subject, fixture, config
         self.compared = False
 
     def run(self, draw: int) -> Finding | None:
-        bench, seed = self._bench, (self._bench.seed * 2 + draw + 1) * 4096 % 2**63
+        fixture, seed = self._fixture, (self._fixture.seed * 2 + draw + 1) * 4096 % 2**63
         tensors = {}
-        for index, (name, operand) in enumerate(bench.case._operands().items()):
-            tensors[name] = _operand.allocate(operand, bench.dtype, bench.device)
+        for index, (name, operand) in enumerate(fixture.case._operands().items()):
+            tensors[name] = _operand.allocate(operand, fixture.dtype, fixture.device)
             _operand.draw(operand, tensors[name], seed + index, "normal")
         names = [name for name, x in tensors.items() if _is_inexact(x) and x.element_size() > 1]
         outputs = self._recorded(_leaves(tensors, names)) if names else []
@@ -96,12 +96,14 @@ class _Comparison:
         return None
 
     def _call(self, tensors: Tensors) -> list[Tensor]:
-        subject, bench = self._subject, copy.copy(self._bench)
-        bench.arguments = bench.case._bind(tensors)
+        subject, fixture = self._subject, copy.copy(self._fixture)
+        fixture.arguments = fixture.case._bind(tensors)
         if isinstance(subject, KernelSubject):
-            return as_list(core.Function(subject.operator)(**subject._arguments(bench), kernel=self._config))
+            return as_list(
+                core.Function(subject.operator)(**subject._arguments(fixture), kernel=self._config)
+            )
         assert isinstance(subject, CallableSubject)
-        args, kwargs = subject._arguments(bench)
+        args, kwargs = subject._arguments(fixture)
         return as_list(subject.function(*args, **kwargs))
 
     def _recorded(self, leaves: Tensors) -> list[Tensor]:
@@ -128,7 +130,7 @@ class _Comparison:
         self, tensors: Tensors, names: list[str], weights: list[Tensor], seed: int
     ) -> dict[str, tuple[Tensor, Tensor]]:
         """Each true gradient, and how far off each of its elements may be."""
-        bench = self._bench
+        fixture = self._fixture
 
         def exact(nudge: float, seed: int) -> Tensors:
             def nudged(x: Tensor, index: int) -> Tensor:
@@ -137,18 +139,20 @@ class _Comparison:
 
             inputs = {name: nudged(x, index) for index, (name, x) in enumerate(tensors.items())}
             return _gradients(
-                lambda leaves: bench._reference(bench._inputs(leaves, wide=True)),
+                lambda leaves: fixture._reference(fixture._inputs(leaves, wide=True)),
                 inputs,
                 names,
                 [nudged(weight, 64 + index) for index, weight in enumerate(weights)],
             )
 
         truths, moved = exact(0, seed), [exact(_NUDGE, seed + 128 * trial) for trial in (1, 2, 3)]
-        peers = _gradients(lambda leaves: bench._reference(bench._inputs(leaves)), tensors, names, weights)
+        peers = _gradients(
+            lambda leaves: fixture._reference(fixture._inputs(leaves)), tensors, names, weights
+        )
         rounded = [x for x in (*(tensors[name] for name in names), *weights) if _is_inexact(x)]
         terms = max(x.numel() for x in rounded)
         relative = 4 * max(unit_roundoff(x.dtype) for x in rounded)
-        relative += summation(bench.dtype, bench.precision, bench.on_gpu, terms).worst
+        relative += summation(fixture.dtype, fixture.precision, fixture.on_gpu, terms).worst
         found = {}
         for name, truth in truths.items():
             if not truth.numel():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from opsmith._harness.check.tally import Tally
+from opsmith._harness.check.statistics import Statistics
 from opsmith._runtime.native import core
 from opsmith._spec.operand import distinct_elements, span_of
 
@@ -33,12 +33,12 @@ class Changes(NamedTuple):
     own: float
 
 
-def count_differences(tally: Tally, one: torch.Tensor, other: torch.Tensor) -> Callable[[], float]:
+def count_differences(statistics: Statistics, one: torch.Tensor, other: torch.Tensor) -> Callable[[], float]:
     """How many elements of two contiguous tensors differ in their bits."""
     if not one.numel():
         return lambda: 0
     storages = (each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in (one, other))
-    pending = tally.queue(core.measure_changes, 4, *storages, one.itemsize, (0,), (1,), 0, False)
+    pending = statistics.queue(core.measure_changes, 4, *storages, one.itemsize, (0,), (1,), 0, False)
     return lambda: Changes(*pending()).changed
 
 
@@ -98,10 +98,10 @@ class Guarded:
     def reload(self) -> None:
         self.storage.copy_(self._pristine)
 
-    def changes(self, tally: Tally, *, writable: bool) -> Callable[[], Changes]:
+    def changes(self, statistics: Statistics, *, writable: bool) -> Callable[[], Changes]:
         """How the storage now differs from what was loaded."""
         place = self._dtype.itemsize, *self._geometry
-        pending = tally.queue(core.measure_changes, 4, self.storage, self._pristine, *place, writable)
+        pending = statistics.queue(core.measure_changes, 4, self.storage, self._pristine, *place, writable)
         return lambda: Changes(*pending())
 
     def describe_stray_write(self, changes: Changes, name: str) -> str | None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from opsmith._harness.check import sanitize
-from opsmith._harness.check.request import DeviceLost, Ledger, Request, Started
+from opsmith._harness.check.request import Collector, DeviceLost, Request, Started
 from opsmith._harness.check.result import Failure, Result
 from opsmith._runtime.native import core
 
@@ -63,7 +63,7 @@ def check_isolated(
             raise ValueError("--sanitize runs compute-sanitizer, which needs a GPU, but the device is cpu")
         sanitize.launcher("memcheck", Path())  # fails now if the program is missing
     count = _process_count(request, jobs)
-    shares = [Ledger(replace(request, share=(place, count))) for place in range(count)]
+    shares = [Collector(replace(request, share=(place, count))) for place in range(count)]
     further: list[Failure] = []
     try:
         _check_shares(shares, _Watch(timeout, progress))
@@ -71,8 +71,8 @@ def check_isolated(
             further += under_sanitizer(request, tool, timeout, progress).failures
     except KeyboardInterrupt:
         further.append(Failure("interrupted", "Ctrl-C stopped the check, so these results are partial"))
-        raise Interrupted(Ledger.joined(shares, further).result()) from None
-    return Ledger.joined(shares, further).result()
+        raise Interrupted(Collector.joined(shares, further).result()) from None
+    return Collector.joined(shares, further).result()
 
 
 def _process_count(request: Request, jobs: int | None) -> int:
@@ -83,12 +83,12 @@ def _process_count(request: Request, jobs: int | None) -> int:
     return max(min(count, len(request.dtypes)) if request.dtypes else count, 1)
 
 
-def _check_shares(shares: Sequence[Ledger], watch: _Watch) -> None:
-    def check(ledger: Ledger) -> None:
-        whole = replace(ledger.request, share=(0, 1))
-        while not _supervise(ledger, watch):
-            ledger.failures[-1] = _shrunk(
-                ledger.failures[-1], replace(whole, device=ledger.request.device), watch
+def _check_shares(shares: Sequence[Collector], watch: _Watch) -> None:
+    def check(collector: Collector) -> None:
+        whole = replace(collector.request, share=(0, 1))
+        while not _supervise(collector, watch):
+            collector.failures[-1] = _shrunk(
+                collector.failures[-1], replace(whole, device=collector.request.device), watch
             )
 
     with ThreadPoolExecutor(len(shares)) as pool:
@@ -104,42 +104,44 @@ def _shrunk(failure: Failure, request: Request, watch: _Watch) -> Failure:
     request = replace(request, dtypes=[failure.dtype], cases=[failure.case], growing=True)
     if request.like is None:
         request = replace(request, operator=failure.operator, kernel=failure.kernel)
-    ledger = Ledger(request)
+    collector = Collector(request)
     with contextlib.suppress(ValueError):  # the operator takes none of the smaller cases
-        if not _supervise(ledger, watch) and (small := ledger.failures[-1]).kind == failure.kind:
+        if not _supervise(collector, watch) and (small := collector.failures[-1]).kind == failure.kind:
             return replace(failure, case=small.case, reproduce=small.reproduce)
     return failure
 
 
 def under_sanitizer(
     request: Request, tool: str, timeout: float, progress: Progress, options: Sequence[str] = ()
-) -> Ledger:
+) -> Collector:
     """`options` are further ones for compute-sanitizer."""
-    ledger, done = Ledger(request), False
+    collector, done = Collector(request), False
     built_in = request.like is None and request.target in [
         op.name for op in core.operators() if not op.source
     ]
     while not done:
         with tempfile.TemporaryDirectory() as folder:
             log = Path(folder, "log")
-            ledger.request = replace(ledger.request, sanitizer=(tool, str(log)))
-            known = len(ledger.failures)
+            collector.request = replace(collector.request, sanitizer=(tool, str(log)))
+            known = len(collector.failures)
             try:
                 launcher = [*sanitize.launcher(tool, log, built_in=built_in), *options]
-                done = _supervise(ledger, _Watch(timeout * _SANITIZER_ALLOWANCE, progress), launcher)
+                done = _supervise(collector, _Watch(timeout * _SANITIZER_ALLOWANCE, progress), launcher)
             except RuntimeError as error:
                 raise RuntimeError(f"{tool}: {error}\n{sanitize.Log(log).news()}") from error
             complaint = sanitize.Log(log).news()
         if complaint and not done:  # memcheck stops the process at its first finding
-            ledger.failures[-1] = replace(ledger.failures[-1], kind="sanitizer", message=complaint)
-        elif complaint and len(ledger.failures) == known:
-            ledger.failures.append(Failure("sanitizer", complaint))
-    ledger.failures = [replace(failure, message=f"{tool}: {failure.message}") for failure in ledger.failures]
-    return ledger
+            collector.failures[-1] = replace(collector.failures[-1], kind="sanitizer", message=complaint)
+        elif complaint and len(collector.failures) == known:
+            collector.failures.append(Failure("sanitizer", complaint))
+    collector.failures = [
+        replace(failure, message=f"{tool}: {failure.message}") for failure in collector.failures
+    ]
+    return collector
 
 
-def _supervise(ledger: Ledger, watch: _Watch, launcher: Sequence[str] = ()) -> bool:
-    """Whether the worker got to the end. If not, the ledger blames a kernel and knows where to resume."""
+def _supervise(collector: Collector, watch: _Watch, launcher: Sequence[str] = ()) -> bool:
+    """Whether the worker got to the end. If not, the collector blames a kernel and knows where to resume."""
     # memcheck knows the bounds of allocations, so each tensor must be one.
     environment = os.environ | ({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if "memcheck" in launcher else {})
     command = [*launcher, sys.executable, "-P", "-m", "opsmith._harness.check.worker"]
@@ -148,9 +150,9 @@ def _supervise(ledger: Ledger, watch: _Watch, launcher: Sequence[str] = ()) -> b
         assert worker.stdin and worker.stdout
         threading.Thread(target=_relay, args=(worker.stdout, messages), daemon=True).start()
         try:
-            pickle.dump(ledger.request, worker.stdin)
+            pickle.dump(collector.request, worker.stdin)
             worker.stdin.flush()
-            done = _follow(worker, messages, ledger, watch)
+            done = _follow(worker, messages, collector, watch)
             if launcher:  # its log is complete only once it has ended
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     worker.wait(15)
@@ -161,26 +163,28 @@ def _supervise(ledger: Ledger, watch: _Watch, launcher: Sequence[str] = ()) -> b
 
 
 def _follow(
-    worker: subprocess.Popen[bytes], messages: queue.SimpleQueue[Any], ledger: Ledger, watch: _Watch
+    worker: subprocess.Popen[bytes], messages: queue.SimpleQueue[Any], collector: Collector, watch: _Watch
 ) -> bool:
     while True:
-        running = ledger.running
+        running = collector.running
         patience = watch.timeout * (_PLANNING_ALLOWANCE if running.planning else 1) if running else None
         try:
             message = messages.get(timeout=patience)
         except queue.Empty:
-            ledger.blame_running_kernel("hang", f"it was still running after {patience:g} s (see --timeout)")
+            collector.blame_running_kernel(
+                "hang", f"it was still running after {patience:g} s (see --timeout)"
+            )
             return False
         if message is None:
             return True
         if message is _ENDED or isinstance(message, DeviceLost):
-            ledger.blame_running_kernel(
+            collector.blame_running_kernel(
                 "crash", _ending(worker.wait()) if message is _ENDED else str(message)
             )
             return False
         if isinstance(message, Exception):
             raise message
-        ledger.record(message)
+        collector.record(message)
         if isinstance(message, Started):
             watch.progress(message)
 

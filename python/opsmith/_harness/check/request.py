@@ -65,7 +65,7 @@ class DeviceLost(RuntimeError):
 
 
 @dataclass
-class Ledger:
+class Collector:
     """Adds events up to a Result."""
 
     request: Request
@@ -76,7 +76,7 @@ class Ledger:
     began: dict[tuple[str, str, str], int] = field(default_factory=dict)
 
     @classmethod
-    def joined(cls, shares: Sequence["Ledger"], further: Sequence[Failure]) -> "Ledger":
+    def joined(cls, shares: Sequence["Collector"], further: Sequence[Failure]) -> "Collector":
         """With the summaries in the order that one process would have given."""
         found = [(share.began[key], key, each) for share in shares for key, each in share.summaries.items()]
         summaries = {key: each for _, key, each in sorted(found, key=lambda entry: entry[0])}

@@ -10,10 +10,11 @@ import torch
 
 from opsmith._harness.check import sanitize
 from opsmith._harness.check.arithmetic import torch_precision
+from opsmith._harness.check.compare import Finding
 from opsmith._harness.check.data import ALL_DATA, Data, data_for
+from opsmith._harness.check.fixture import BadCase, Fixture
 from opsmith._harness.check.gradients import Gradients
 from opsmith._harness.check.jobs import Job, jobs_for
-from opsmith._harness.check.judge import Finding
 from opsmith._harness.check.locate import error_map, locate
 from opsmith._harness.check.memory import Memory
 from opsmith._harness.check.request import Event, Finished, Paused, Request, Started
@@ -21,7 +22,6 @@ from opsmith._harness.check.result import Failure, Summary
 from opsmith._harness.check.shrink import shrink
 from opsmith._harness.check.subjects import Subject, Variant
 from opsmith._harness.check.trial import Outcome, Trial, finding_for
-from opsmith._harness.check.workbench import BadCase, Workbench
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
 from opsmith.spec import Case
@@ -83,65 +83,65 @@ class Runner:
         ):
             return summaries, failures
         kinds = ALL_DATA if len(job.cases) <= _FEW_CASES else data_for(index + request.seed)
-        bench = Workbench(
+        fixture = Fixture(
             job.spec, case, dtype, request.device, request.seed, job.outputs, banded=not self._log
         )
-        with torch_precision(bench.precision):
+        with torch_precision(fixture.precision):
             for subject in job.subjects:
                 if (job.operator, subject.name) in request.left_out:
                     continue
                 summaries.append(summary := Summary(job.operator, subject.name, dtype_name(dtype)))
                 try:
-                    failures += self._check(subject, bench, kinds, summary)
+                    failures += self._check(subject, fixture, kinds, summary)
                 except core.Unsupported as decline:
                     summary.declined = 1
                     summary.decline_reasons[str(decline).strip().splitlines()[-1].strip()] = 1
         return summaries, failures
 
     def _check(
-        self, subject: Subject, bench: Workbench, kinds: Sequence[Data], summary: Summary
+        self, subject: Subject, fixture: Fixture, kinds: Sequence[Data], summary: Summary
     ) -> list[Failure]:
         failures = []
-        for config, outcome in self._outcomes(subject, bench, kinds, summary):
+        for config, outcome in self._outcomes(subject, fixture, kinds, summary):
             found = Summary(summary.operator, summary.kernel, summary.dtype, configs_checked=[config])
             found.error_over_bound, found.error_over_torch = outcome.over_bound, outcome.over_torch
             found.gradients_checked = int(outcome.gradients_checked)
             summary.add(found)
             summary.checked = 1
             if not summary.failed:
-                self._map(subject, bench, outcome, summary)
+                self._map(subject, fixture, outcome, summary)
             if outcome.finding:
                 summary.failed = 1
-                failures += self._report(subject, bench, config, outcome.finding)
-        summary.telling = int(bool(self._log or summary.failed) or bench.sample("normal").telling)
+                failures += self._report(subject, fixture, config, outcome.finding)
+        summary.telling = int(bool(self._log or summary.failed) or fixture.sample("normal").telling)
         return failures
 
     def _outcomes(
-        self, subject: Subject, bench: Workbench, kinds: Sequence[Data], summary: Summary
+        self, subject: Subject, fixture: Fixture, kinds: Sequence[Data], summary: Summary
     ) -> Iterator[tuple[str, Outcome]]:
-        self._require_claimed(subject, bench)
-        if subject.spec.needs_finite and subject.spec.needs_finite(subject.name, bench.case):
+        self._require_claimed(subject, fixture)
+        if subject.spec.needs_finite and subject.spec.needs_finite(subject.name, fixture.case):
             kinds = [data for data in kinds if data != "special"]
         config, ran, decline = subject.name, 0, None
         try:
-            self._start(subject, bench, config, planning=True)
-            summary.configs_offered = subject.configs(bench)
-            for config, needed in self._in_turn(summary.configs_offered, bench.dtype):
+            self._start(subject, fixture, config, planning=True)
+            summary.configs_offered = subject.configs(fixture)
+            for config, needed in self._in_turn(summary.configs_offered, fixture.dtype):
                 if ran and not needed:
                     break
-                on_streams = self._count_use(subject, config, bench.dtype)
+                on_streams = self._count_use(subject, config, fixture.dtype)
                 try:
-                    yield config, self._try(subject, bench, config, kinds, on_streams=on_streams)
+                    yield config, self._try(subject, fixture, config, kinds, on_streams=on_streams)
                     ran += 1
-                    if not self._log and not bench.sample("normal").telling:
-                        self._uses[config, bench.dtype] -= 1  # an empty case mustn't use up its turn
+                    if not self._log and not fixture.sample("normal").telling:
+                        self._uses[config, fixture.dtype] -= 1  # an empty case mustn't use up its turn
                 except core.Unsupported as refusal:  # some decline only once they try to plan
                     decline = decline or refusal
         except (core.Unsupported, BadCase):
             raise
         except Exception as error:
             ran += 1
-            yield config, Outcome(finding_for(error, bench.device))
+            yield config, Outcome(finding_for(error, fixture.device))
         if decline and not ran:
             raise decline
 
@@ -152,10 +152,10 @@ class Runner:
         runs, is_new = self._runs[subject.name, dtype], self._uses[config, dtype] == 1
         return runs % _STREAM_PERIOD == 0 or (is_new and runs <= _EARLY_RUNS)
 
-    def _require_claimed(self, subject: Subject, bench: Workbench) -> None:
-        if bench.dtype not in subject.spec.dtypes:
-            raise core.Unsupported(f"its spec doesn't claim {dtype_name(bench.dtype)}")
-        if not bench.accepted_by(subject.spec):
+    def _require_claimed(self, subject: Subject, fixture: Fixture) -> None:
+        if fixture.dtype not in subject.spec.dtypes:
+            raise core.Unsupported(f"its spec doesn't claim {dtype_name(fixture.dtype)}")
+        if not fixture.accepted_by(subject.spec):
             raise core.Unsupported("its spec doesn't accept the case")
 
     def _in_turn(self, offered: list[str], dtype: torch.dtype) -> list[tuple[str, bool]]:
@@ -168,43 +168,43 @@ class Runner:
         return [(first, True), *((config, place < wanted) for place, config in enumerate(others))]
 
     def _try(
-        self, subject: Subject, bench: Workbench, config: str, kinds: Sequence[Data], *, on_streams: bool
+        self, subject: Subject, fixture: Fixture, config: str, kinds: Sequence[Data], *, on_streams: bool
     ) -> Outcome:
-        self._start(subject, bench, config, planning=True)
-        variant = subject.variant(bench, config)
+        self._start(subject, fixture, config, planning=True)
+        variant = subject.variant(fixture, config)
         if self._log:
-            self._start(subject, bench, config)
-            return self._sanitized(bench, variant, self._log)
+            self._start(subject, fixture, config)
+            return self._sanitized(fixture, variant, self._log)
         self._emit(Paused())
-        bench.prepare(kinds)
-        self._start(subject, bench, config)
-        outcome = Trial(bench, variant).run(kinds, on_streams=on_streams)
-        return self._gradients.add_to(outcome, subject, bench, config)
+        fixture.prepare(kinds)
+        self._start(subject, fixture, config)
+        outcome = Trial(fixture, variant).run(kinds, on_streams=on_streams)
+        return self._gradients.add_to(outcome, subject, fixture, config)
 
-    def _sanitized(self, bench: Workbench, variant: Variant, log: sanitize.Log) -> Outcome:
-        bench.load(bench.storages("normal"))
-        variant.call(bench, Memory(bench.device, banded=False))
+    def _sanitized(self, fixture: Fixture, variant: Variant, log: sanitize.Log) -> Outcome:
+        fixture.load(fixture.storages("normal"))
+        variant.call(fixture, Memory(fixture.device, banded=False))
         torch.cuda.synchronize()
         complaint = log.news()
         return Outcome(Finding("sanitizer", complaint) if complaint else None)
 
-    def _start(self, subject: Subject, bench: Workbench, config: str, *, planning: bool = False) -> None:
-        self._emit(Started(self._failure(bench, config, bench.case), subject.name, planning))
+    def _start(self, subject: Subject, fixture: Fixture, config: str, *, planning: bool = False) -> None:
+        self._emit(Started(self._failure(fixture, config, fixture.case), subject.name, planning))
 
-    def _failure(self, bench: Workbench, config: str, smallest: Case) -> Failure:
-        dtype, command = dtype_name(bench.dtype), self.job.reproduce(config, bench.dtype, smallest)
+    def _failure(self, fixture: Fixture, config: str, smallest: Case) -> Failure:
+        dtype, command = dtype_name(fixture.dtype), self.job.reproduce(config, fixture.dtype, smallest)
         return Failure(
-            "crash", "", self.job.operator, config, dtype, str(smallest), str(bench.case), "", command
+            "crash", "", self.job.operator, config, dtype, str(smallest), str(fixture.case), "", command
         )
 
-    def _map(self, subject: Subject, bench: Workbench, outcome: Outcome, summary: Summary) -> None:
-        key, run = (subject.name, bench.dtype), outcome.run
+    def _map(self, subject: Subject, fixture: Fixture, outcome: Outcome, summary: Summary) -> None:
+        key, run = (subject.name, fixture.dtype), outcome.run
         if run and run.elements > (0 if outcome.finding else self._mapped[key]):
-            summary.error_map, summary.error_map_case = error_map(run.ratio()), str(bench.case)
+            summary.error_map, summary.error_map_case = error_map(run.ratio()), str(fixture.case)
             self._mapped[key] = summary.error_map_elements = run.elements
 
-    def _report(self, subject: Subject, bench: Workbench, config: str, finding: Finding) -> list[Failure]:
-        reported = self._reported.setdefault((subject.name, bench.dtype), set())
+    def _report(self, subject: Subject, fixture: Fixture, config: str, finding: Finding) -> list[Failure]:
+        reported = self._reported.setdefault((subject.name, fixture.dtype), set())
         if len(reported) >= _REPORTS or (config, finding.kind) in reported:
             return []
         first_of_its_kind = all(kind != finding.kind for _, kind in reported)
@@ -215,13 +215,13 @@ class Runner:
 
         def still_fails(case: Case) -> bool:
             try:
-                smaller = bench.twin(case)
+                smaller = fixture.twin(case)
                 self._require_claimed(subject, smaller)
                 again = self._try(subject, smaller, config, kinds, on_streams=on_streams).finding
             except (core.Unsupported, ValueError, TypeError):
                 return False
             return again is not None and again.kind == finding.kind
 
-        smallest = shrink(bench.case, still_fails) if first_of_its_kind and not self._log else bench.case
-        failure = self._failure(bench, config, smallest)
+        smallest = shrink(fixture.case, still_fails) if first_of_its_kind and not self._log else fixture.case
+        failure = self._failure(fixture, config, smallest)
         return [replace(failure, kind=finding.kind, message=finding.message, where=where)]

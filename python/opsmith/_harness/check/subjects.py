@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import torch
 
+from opsmith._harness.check.fixture import BadCase, Fixture
 from opsmith._harness.check.memory import Intercept, Memory
-from opsmith._harness.check.workbench import BadCase, Workbench
 from opsmith._runtime.native import core
 from opsmith.sparse._matrix import Matrix
 from opsmith.spec import Spec
@@ -19,7 +19,7 @@ class Variant:
     """A subject in one configuration, ready to run one case."""
 
     name: str
-    call: Callable[[Workbench, Memory], Any]
+    call: Callable[[Fixture, Memory], Any]
     deterministic: bool = False
     tensor_cores: bool = False
     must_capture: bool = False
@@ -32,10 +32,10 @@ class Subject(Protocol):
     def name(self) -> str: ...
     @property
     def spec(self) -> Spec: ...
-    def configs(self, bench: Workbench) -> list[str]:
+    def configs(self, fixture: Fixture) -> list[str]:
         """Those that it offers, with the one that would run untuned first."""
 
-    def variant(self, bench: Workbench, config: str) -> Variant: ...
+    def variant(self, fixture: Fixture, config: str) -> Variant: ...
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class KernelSubject:
     operator: core.Operator
     settings: str = ""  #: those that every configuration must have, after a colon
 
-    def configs(self, bench: Workbench) -> list[str]:
+    def configs(self, fixture: Fixture) -> list[str]:
         try:
-            answers = self.operator.candidates(**self._arguments(bench), kernel=self.name + self.settings)
+            answers = self.operator.candidates(**self._arguments(fixture), kernel=self.name + self.settings)
         except (ValueError, TypeError) as error:
             raise BadCase(str(error)) from error
         if offered := [
@@ -56,21 +56,21 @@ class KernelSubject:
             return offered
         raise core.Unsupported(answers["declines"][self.name])
 
-    def variant(self, bench: Workbench, config: str) -> Variant:
-        plan = self.operator.decide(**self._arguments(bench), kernel=config)
+    def variant(self, fixture: Fixture, config: str) -> Variant:
+        plan = self.operator.decide(**self._arguments(fixture), kernel=config)
         if plan["kernel"] not in (self.name, None):
             raise core.Unsupported(f"its name is a family's too, and selects {plan['kernel']}")
 
-        def call(bench: Workbench, memory: Memory) -> Any:
+        def call(fixture: Fixture, memory: Memory) -> Any:
             return core.Function(self.operator, allocator=memory.empty)(
-                **self._arguments(bench), kernel=config
+                **self._arguments(fixture), kernel=config
             )
 
         return Variant(config, call, plan["deterministic"], plan["tensor_cores"], must_capture=True)
 
-    def _arguments(self, bench: Workbench) -> dict[str, Any]:
-        stated = {p["name"]: bench.precision for p in self.operator.parameters if p["kind"] == "precision"}
-        return stated | bench.arguments
+    def _arguments(self, fixture: Fixture) -> dict[str, Any]:
+        stated = {p["name"]: fixture.precision for p in self.operator.parameters if p["kind"] == "precision"}
+        return stated | fixture.arguments
 
 
 @dataclass(frozen=True)
@@ -79,16 +79,16 @@ class CallableSubject:
     spec: Spec
     function: Callable[..., Any]
 
-    def configs(self, bench: Workbench) -> list[str]:
+    def configs(self, fixture: Fixture) -> list[str]:
         return [self.name]
 
-    def variant(self, bench: Workbench, config: str) -> Variant:
-        self._arguments(bench)
+    def variant(self, fixture: Fixture, config: str) -> Variant:
+        self._arguments(fixture)
         return Variant(config, self._call)
 
-    def _call(self, bench: Workbench, memory: Memory) -> Any:
-        args, kwargs = self._arguments(bench)
-        for output in bench.sample("normal").expected:
+    def _call(self, fixture: Fixture, memory: Memory) -> Any:
+        args, kwargs = self._arguments(fixture)
+        for output in fixture.sample("normal").expected:
             memory.spoil_next(output.truth.shape, output.dtype)
         try:
             with Intercept(memory):
@@ -103,15 +103,15 @@ class CallableSubject:
                 raise core.Unsupported(f"it doesn't take one of {', '.join(unnamed)}") from error
             raise
 
-    def _arguments(self, bench: Workbench) -> tuple[list[Any], dict[str, Any]]:
+    def _arguments(self, fixture: Fixture) -> tuple[list[Any], dict[str, Any]]:
         """By name if the function has the spec's names. If not, the leading operands go by position."""
         signature, model = _signature(self.function), _signature(self.spec.reference)
         names = (
             [n for n, p in signature.parameters.items() if p.kind != p.POSITIONAL_ONLY] if signature else []
         )
-        kwargs = {name: x for name, x in bench.arguments.items() if name != "precision"}
+        kwargs = {name: x for name, x in fixture.arguments.items() if name != "precision"}
         if "precision" in names:
-            kwargs["precision"] = bench.precision
+            kwargs["precision"] = fixture.precision
         leading = []
         for name in model.parameters if model else list(kwargs):
             required = model and model.parameters[name].default is inspect.Parameter.empty

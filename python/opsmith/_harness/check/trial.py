@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from opsmith._harness.check import streams
+from opsmith._harness.check.compare import Finding, Run, run_once
 from opsmith._harness.check.data import Data
+from opsmith._harness.check.fixture import BadCase, Fixture
 from opsmith._harness.check.guarded import count_differences
-from opsmith._harness.check.judge import Finding, Run, run_once
 from opsmith._harness.check.memory import Memory
 from opsmith._harness.check.request import DeviceLost
 from opsmith._harness.check.subjects import Variant
-from opsmith._harness.check.workbench import BadCase, Workbench
 from opsmith._runtime.native import core
 
 _MARKER = 3.0  # exact in every dtype
@@ -42,8 +42,8 @@ def finding_for(error: Exception, device: str) -> Finding:
 
 
 class Trial:
-    def __init__(self, bench: Workbench, variant: Variant) -> None:
-        self._bench, self._variant = bench, variant
+    def __init__(self, fixture: Fixture, variant: Variant) -> None:
+        self._fixture, self._variant = fixture, variant
 
     def run(self, kinds: Sequence[Data], *, on_streams: bool) -> Outcome:
         """Each kind of data in turn, in the same buffers."""
@@ -51,12 +51,12 @@ class Trial:
         try:
             outcome.finding = self._values(kinds, outcome)
             has_output = outcome.run and outcome.run.elements
-            if not outcome.finding and on_streams and self._bench.on_gpu and has_output:
-                outcome.finding = streams.check(self._bench, self._variant)
+            if not outcome.finding and on_streams and self._fixture.on_gpu and has_output:
+                outcome.finding = streams.check(self._fixture, self._variant)
         except (core.Unsupported, BadCase):
             raise
         except Exception as error:
-            outcome.finding = finding_for(error, self._bench.device)
+            outcome.finding = finding_for(error, self._fixture.device)
         return outcome
 
     def _values(self, kinds: Sequence[Data], outcome: Outcome) -> Finding | None:
@@ -64,7 +64,7 @@ class Trial:
         first = outcome.run = self._once(kinds[0])
         again = self._once(kinds[0]).outputs if self._variant.deterministic else []
         differences = [
-            count_differences(self._bench.tally, old, new)
+            count_differences(self._fixture.statistics, old, new)
             for old, new in zip(first.outputs, again, strict=False)
         ]
         for run in [first, *map(self._once, () if first.malformed else kinds[1:])]:
@@ -80,23 +80,25 @@ class Trial:
                 )
         return None
 
-    def _once(self, data: Data, bench: Workbench | None = None, *, clean_bands: bool = False) -> Run:
-        bench = bench or self._bench
-        storages = bench.sample(data).storages
+    def _once(self, data: Data, fixture: Fixture | None = None, *, clean_bands: bool = False) -> Run:
+        fixture = fixture or self._fixture
+        storages = fixture.sample(data).storages
         if clean_bands:
             storages = {
-                name: buffer.with_zeros_around(storages[name]) for name, buffer in bench.buffers.items()
+                name: buffer.with_zeros_around(storages[name]) for name, buffer in fixture.buffers.items()
             }
-        bench.load(storages)
-        return run_once(bench, self._variant, data, bench.memory)
+        fixture.load(storages)
+        return run_once(fixture, self._variant, data, fixture.memory)
 
     def _in_memory_holding(self, value: float, data: Data) -> Run:
-        bench = self._bench
+        fixture = self._fixture
         outputs = {
-            name: buffer.poisoned(value) for name, buffer in bench.buffers.items() if name in bench.outputs
+            name: buffer.poisoned(value)
+            for name, buffer in fixture.buffers.items()
+            if name in fixture.outputs
         }
-        bench.load(bench.sample(data).storages | outputs)
-        return run_once(bench, self._variant, data, Memory(bench.device, value=value))
+        fixture.load(fixture.sample(data).storages | outputs)
+        return run_once(fixture, self._variant, data, Memory(fixture.device, value=value))
 
     def _diagnose(self, finding: Finding) -> Finding:
         """Changes one circumstance at a time, to see which one the wrong values depend on."""
@@ -122,6 +124,6 @@ class Trial:
             return because(
                 "out-of-bounds-read", "it is right only if the memory around its inputs holds zeros"
             )
-        if not self._once(data, self._bench.twin()).finding:
+        if not self._once(data, self._fixture.twin()).finding:
             return because("stale-state", "it is right in new buffers, and wrong when their values change")
         return finding

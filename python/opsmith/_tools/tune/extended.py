@@ -11,7 +11,7 @@ from opsmith._jit.compiler import BuildError
 from opsmith._jit.load import binary_of
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import selects
-from opsmith._tools.tune.jobs import Job
+from opsmith._tools.tune.autotune import Job
 
 if TYPE_CHECKING:
     from opsmith.spec import Variant
@@ -34,7 +34,7 @@ class Entrants:
         operator = core.find_operator(job.operator)
         for kernel in operator.kernels():
             if kernel.name == winner.partition(":")[0] and kernel.binary in self.binaries:
-                core.keep_kernel(operator, kernel)
+                core.cache_kernel(operator, kernel)
                 self.kept.add(kernel.name)
 
 

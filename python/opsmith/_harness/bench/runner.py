@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from opsmith._harness.bench import roofs
+from opsmith._harness.bench import roofline
 from opsmith._harness.bench.accuracy import Expected
 from opsmith._harness.bench.operands import Arguments, Operands, tensors_in, unprepared
 from opsmith._harness.bench.results import Race, Role, Timing
@@ -42,7 +42,7 @@ class Contest:
     arguments: Arguments
     contenders: Sequence[Contender]
     expected: Expected
-    work: roofs.Work
+    work: roofline.Work
 
 
 @dataclass
@@ -75,8 +75,8 @@ def run(contest: Contest, device: torch.device, *, cold: bool, rounds: int, seed
     if repeated and (first := repeated.timing.seconds) and (second := entrants[-1].timing.seconds):
         race.control = max(first, second) / min(first, second) - 1
     work = _with_units_used(contest.work, entrants, device)
-    race.flops, race.bytes, race.floor_seconds = work.flops, work.bytes, roofs.floor_seconds(device, work)
-    race.peak_flops = roofs.flops_per_second(device, work) if work.flops else None
+    race.flops, race.bytes, race.floor_seconds = work.flops, work.bytes, roofline.floor_seconds(device, work)
+    race.peak_flops = roofline.flops_per_second(device, work) if work.flops else None
     return race
 
 
@@ -188,21 +188,23 @@ def _time(entrants: Sequence[_Entrant], timer: HostTimer, rounds: int, shuffler:
     timer.interleave(staying, rounds, shuffler)
 
 
-def _conclude(entrant: _Entrant, work: roofs.Work, device: torch.device, cold: bool) -> None:
+def _conclude(entrant: _Entrant, work: roofline.Work, device: torch.device, cold: bool) -> None:
     if not (trial := entrant.trial):
         return
     try:
         if device.type == "cuda":
-            roofs.refuse_impossible(torch.cuda.get_device_name(device), work, trial.seconds, cold)
+            roofline.refuse_impossible(torch.cuda.get_device_name(device), work, trial.seconds, cold)
         entrant.timing.seconds, entrant.timing.spread = trial.seconds, trial.spread
     except Refusal as refusal:
         entrant.timing.status, entrant.timing.note = "refused", str(refusal)
 
 
-def _with_units_used(work: roofs.Work, entrants: Sequence[_Entrant], device: torch.device) -> roofs.Work:
+def _with_units_used(
+    work: roofline.Work, entrants: Sequence[_Entrant], device: torch.device
+) -> roofline.Work:
     """Tensor cores set the floor if a plan uses them, or if some contender is too fast to do without."""
     plain = replace(work, tensor_cores=False)
     if not work.flops or any(entrant.plan and entrant.plan.tensor_cores for entrant in entrants):
         return work
-    limit = work.flops / roofs.flops_per_second(device, plain) / _HOPELESS
+    limit = work.flops / roofline.flops_per_second(device, plain) / _HOPELESS
     return work if any((entrant.timing.seconds or limit) < limit for entrant in entrants) else plain

@@ -12,9 +12,9 @@ import opsmith
 from opsmith._harness.bench.accuracy import Expected, results_in
 from opsmith._harness.bench.operands import Arguments, duplicate, tensors_in
 from opsmith._harness.bench.peers import Peers
-from opsmith._harness.bench.race import Contender, Contest, selector_of
 from opsmith._harness.bench.results import Role
-from opsmith._harness.bench.roofs import Work
+from opsmith._harness.bench.roofline import Work
+from opsmith._harness.bench.runner import Contender, Contest, selector_of
 from opsmith._harness.bench.timers import Scope
 from opsmith._harness.bench.versions import Versions
 from opsmith._runtime.explain import Plan, _to_plan

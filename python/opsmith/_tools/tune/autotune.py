@@ -77,7 +77,7 @@ def _tune(name: str, operator: core.Operator, arguments: dict[str, Any], again: 
     if not again and (stored := core.stored_winner(operator, **arguments)):
         return Result(name, "stored", winner=stored[0], seconds=stored[1])
     start = time.perf_counter()
-    trials = core.race(operator, **arguments)
+    trials = core.autotune(operator, **arguments)
     result = Result(name, "failed", race_seconds=time.perf_counter() - start, trials=trials)
     if trials and trials[0]["outcome"] == "finalist":
         result.status, result.winner, result.seconds = "tuned", trials[0]["candidate"], trials[0]["seconds"]

@@ -11,11 +11,11 @@ import torch
 
 from opsmith._harness.check.data import Data
 from opsmith._harness.check.expected import Expected, Overall, widened
+from opsmith._harness.check.fixture import Fixture, as_list
 from opsmith._harness.check.locate import HUGE
 from opsmith._harness.check.memory import Memory
 from opsmith._harness.check.result import Kind
 from opsmith._harness.check.subjects import Variant
-from opsmith._harness.check.workbench import Workbench, as_list
 from opsmith._runtime.frameworks import dtype_name
 
 
@@ -32,26 +32,26 @@ class Finding:
 class Run:
     """What one call left behind. Making it only queues work, and a GPU is waited for when it is judged."""
 
-    def __init__(self, bench: Workbench, variant: Variant, data: Data, results: Any, memory: Memory) -> None:
+    def __init__(self, fixture: Fixture, variant: Variant, data: Data, results: Any, memory: Memory) -> None:
         self.data = data
-        self._expected = bench.sample(data).expected
-        self._highest = bench.precision == "highest"
-        self._split = variant.tensor_cores and bench.dtype == torch.float32 and self._highest
+        self._expected = fixture.sample(data).expected
+        self._highest = fixture.precision == "highest"
+        self._split = variant.tensor_cores and fixture.dtype == torch.float32 and self._highest
         returned = as_list(results)
-        self.malformed = _form(returned, self._expected) or _substitute(bench, returned, data)
+        self.malformed = _form(returned, self._expected) or _substitute(fixture, returned, data)
         if self.malformed:
             returned = []
         #: Copies, since the next run will use the same memory.
         self.outputs = [x.detach().clone(memory_format=torch.contiguous_format) for x in returned]
         self._errors = {i: self._expected[i].measure(x) for i, x in enumerate(self.outputs) if x.numel()}
         addresses = {output.data_ptr() for output in returned}
-        watched = [(buffer, name, name in bench.written) for name, buffer in bench.buffers.items()]
+        watched = [(buffer, name, name in fixture.written) for name, buffer in fixture.buffers.items()]
         watched += [
             (buffer, "its output" if buffer.tensor.data_ptr() in addresses else "its workspace", True)
             for buffer in memory.in_use
         ]
         self._changes = [
-            (buffer, name, writable, buffer.changes(bench.tally, writable=writable))
+            (buffer, name, writable, buffer.changes(fixture.statistics, writable=writable))
             for buffer, name, writable in watched
         ]
 
@@ -106,15 +106,15 @@ class Run:
         return (rms, overall) if overall and rms < HUGE * overall.of_torch else None
 
 
-def run_once(bench: Workbench, variant: Variant, data: Data, memory: Memory) -> Run:
-    """On whatever the bench has loaded."""
+def run_once(fixture: Fixture, variant: Variant, data: Data, memory: Memory) -> Run:
+    """On whatever the fixture has loaded."""
     memory.in_use.clear()
-    return Run(bench, variant, data, variant.call(bench, memory), memory)
+    return Run(fixture, variant, data, variant.call(fixture, memory), memory)
 
 
-def _substitute(bench: Workbench, outputs: list[torch.Tensor], data: Data) -> Finding | None:
-    for name, output in zip(bench.outputs, outputs, strict=False):
-        given = bench.arguments.get(name)
+def _substitute(fixture: Fixture, outputs: list[torch.Tensor], data: Data) -> Finding | None:
+    for name, output in zip(fixture.outputs, outputs, strict=False):
+        given = fixture.arguments.get(name)
         if given is not None and given.numel() and given.data_ptr() != output.data_ptr():
             return Finding("unwritten-output", f"it returned a tensor other than {name}", data)
     return None

@@ -23,7 +23,7 @@ class _Page:
         return self._fetched[start:end]
 
 
-class Tally:
+class Statistics:
     def __init__(self, device: str) -> None:
         self._device = device
         self._page: _Page | None = None

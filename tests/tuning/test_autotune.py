@@ -23,7 +23,7 @@ def chosen(function, *args, **kwargs):
 
 
 def outcomes(function, *args, **kwargs):
-    return {trial["candidate"]: trial for trial in core.race(operator_of(function), *args, **kwargs)}
+    return {trial["candidate"]: trial for trial in core.autotune(operator_of(function), *args, **kwargs)}
 
 
 @pytest.mark.timing

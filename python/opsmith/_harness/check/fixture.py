@@ -12,7 +12,7 @@ from opsmith._harness.check.data import ALL_DATA, Data, fill_input
 from opsmith._harness.check.expected import Exactly, Expected, WithinBounds, widened
 from opsmith._harness.check.guarded import NAN_BYTE, PLAIN_BYTE, Guarded
 from opsmith._harness.check.memory import Memory
-from opsmith._harness.check.tally import Tally
+from opsmith._harness.check.statistics import Statistics
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.random import fill
 from opsmith._spec.discovery import call_with
@@ -41,7 +41,7 @@ def as_list(results: Any) -> list[Any]:
     return list(results) if isinstance(results, tuple | list) else [results]
 
 
-class Workbench:
+class Fixture:
     def __init__(
         self,
         spec: Spec,
@@ -68,12 +68,12 @@ class Workbench:
         self.written = {
             value.argument if isinstance(value, SameAs) else name for name, value in given.items()
         }
-        self.memory, self.tally = Memory(device, banded=banded), Tally(device)
+        self.memory, self.statistics = Memory(device, banded=banded), Statistics(device)
         self._samples: dict[Data, Sample] = {}
 
-    def twin(self, case: Case | None = None) -> "Workbench":
+    def twin(self, case: Case | None = None) -> "Fixture":
         """Other buffers, for the same case unless another is given."""
-        return Workbench(self.spec, case or self.case, self.dtype, self.device, self.seed, self.outputs)
+        return Fixture(self.spec, case or self.case, self.dtype, self.device, self.seed, self.outputs)
 
     def storages(self, data: Data) -> dict[str, torch.Tensor]:
         made = {}
@@ -107,7 +107,7 @@ class Workbench:
         if new := [data for data in kinds if data not in self._samples]:
             for data in new:
                 self.sample(data)
-            self.tally.wait()
+            self.statistics.wait()
 
     def _expected(self, tensors: dict[str, torch.Tensor], data: Data) -> list[Expected]:
         # Copies, so that a reference that works in place or returns its input changes nothing.
@@ -122,7 +122,7 @@ class Workbench:
         repeats = any(operand._broadcast for operand in self._operands.values())
         return [
             WithinBounds(
-                self.tally,
+                self.statistics,
                 truth,
                 peer,
                 scale,
@@ -133,7 +133,7 @@ class Workbench:
                 zero_mean=data in ("normal", "small", "large") and not repeats,
             )
             if truth.numel() and (peer.is_floating_point() or peer.is_complex())
-            else Exactly(self.tally, truth.to(peer.dtype))
+            else Exactly(self.statistics, truth.to(peer.dtype))
             for index, (truth, peer, scale) in enumerate(zip(truths, peers, scales, strict=True))
         ]
 

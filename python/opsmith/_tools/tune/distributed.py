@@ -18,7 +18,7 @@ _PATIENCE = datetime.timedelta(days=7)
 
 
 @dataclass(frozen=True)
-class Team:
+class Ranks:
     rank: int = 0
     size: int = 1
 
@@ -57,14 +57,14 @@ class Team:
 
 
 @contextmanager
-def assemble() -> Iterator[Team]:
+def join_ranks() -> Iterator[Ranks]:
     if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Team()
+        yield Ranks()
         return
     import torch.distributed
 
     torch.distributed.init_process_group("gloo", timeout=_PATIENCE)
     try:
-        yield Team(torch.distributed.get_rank(), torch.distributed.get_world_size())
+        yield Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
     finally:
         torch.distributed.destroy_process_group()

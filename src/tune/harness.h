@@ -9,12 +9,12 @@
 
 namespace opsmith::tune {
 
-/// Where one problem's plans are checked and timed. It owns every tensor that they touch.
-class Track {
+/// The tuning harness checks and times one problem's plans. It owns every tensor that they touch.
+class Harness {
  public:
   /// Runs `baseline` once, for the outputs that other plans must match. Only the index tensors of `original`
   /// are read, and it may be null.
-  Track(const Context& context, const Decision& baseline, const Call* original);
+  Harness(const Context& context, const Decision& baseline, const Call* original);
 
   /// Roughly what that run took.
   double baseline_seconds() const { return baseline_seconds_; }

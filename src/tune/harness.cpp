@@ -1,4 +1,4 @@
-#include "tune/track.h"
+#include "tune/harness.h"
 
 #include <algorithm>
 #include <cmath>
@@ -58,7 +58,7 @@ double allowed_error(const Problem& problem, const Layout& out) {
 
 }  // namespace
 
-Track::Track(const Context& context, const Decision& baseline, const Call* original)
+Harness::Harness(const Context& context, const Decision& baseline, const Call* original)
     : context_(context),
       problem_(baseline.problem),
       timer_(context),
@@ -75,7 +75,7 @@ Track::Track(const Context& context, const Decision& baseline, const Call* origi
   sets_.front().reset_from(pristine_);
 }
 
-Context Track::with_workspace_for(const Decision& decision) {
+Context Harness::with_workspace_for(const Decision& decision) {
   // Plans share it. A replay keeps the one that it was captured with, so it grows in large steps.
   const int64_t held = workspace_.data ? workspace_.bytes() : 0;
   if (decision.workspace_bytes > held) {
@@ -87,7 +87,7 @@ Context Track::with_workspace_for(const Decision& decision) {
   return context;
 }
 
-double Track::run_once(const Decision& decision, const ScratchCall& scratch) {
+double Harness::run_once(const Decision& decision, const ScratchCall& scratch) {
   const Context context = with_workspace_for(decision);
   const Layout used(DType::uint8, context.device, {decision.workspace_bytes});
   measure::set_bytes({used, context.workspace}, kPoison, context.stream);
@@ -95,7 +95,7 @@ double Track::run_once(const Decision& decision, const ScratchCall& scratch) {
   return timer_.once([&] { decision.run_in_workspace(context, scratch.call()); });
 }
 
-double Track::check(const Decision& decision) {
+double Harness::check(const Decision& decision) {
   const ScratchCall& scratch = sets_.front();
   const double seconds = run_once(decision, scratch);
   for (int i = 0; i < problem_.op().parameter_count(); ++i) {
@@ -114,7 +114,7 @@ double Track::check(const Decision& decision) {
   return seconds;
 }
 
-void Track::add_sets(int wanted) {
+void Harness::add_sets(int wanted) {
   if (!context_.device.is_cuda()) return;
   const auto needs_another = [&] {
     const auto count = std::ssize(sets_);
@@ -128,7 +128,7 @@ void Track::add_sets(int wanted) {
   }
 }
 
-measure::Replay Track::replay(const std::shared_ptr<const Decision>& decision, int calls) {
+measure::Replay Harness::replay(const std::shared_ptr<const Decision>& decision, int calls) {
   add_sets(calls);
   const Context context = with_workspace_for(*decision);
   return {context, calls, [this, decision, context, kept = workspace_](int index) {

@@ -1,4 +1,4 @@
-#include "tune/kept.h"
+#include "tune/kernel_cache.h"
 
 #include <dlfcn.h>
 
@@ -14,7 +14,7 @@
 namespace opsmith::tune {
 namespace {
 
-jit::Path kept_folder() { return cache_folder() / "kept"; }
+jit::Path kernel_cache_folder() { return cache_folder() / "kept"; }
 
 /// The digest of the library that this code is in.
 const std::string& engine_digest() {
@@ -22,21 +22,21 @@ const std::string& engine_digest() {
   static std::atomic<const std::string*> digest = nullptr;
   if (!digest) {
     Dl_info library{};
-    dladdr(reinterpret_cast<const void*>(&kept_folder), &library);
+    dladdr(reinterpret_cast<const void*>(&kernel_cache_folder), &library);
     digest = new std::string(jit::digest_of(jit::contents_of(library.dli_fname).value_or(OPSMITH_VERSION)));
   }
   return *digest;
 }
 
-/// A kernel shares structures with the engine and a meaning with its operator, so it is kept for one build of
+/// A kernel shares structures with the engine and a meaning with its operator, so it is cached per build of
 /// each. The version, which may come from anyone's export, is hashed and never becomes part of a path.
-jit::BuildCache shelf_for(const Operator& op, const std::string& version) {
+jit::BuildCache cache_for(const Operator& op, const std::string& version) {
   const Text key(engine_digest(), "\n", Registry::global().origin(op).digest, "\n", version);
-  return {kept_folder(), "kernel", key.c_str()};
+  return {kernel_cache_folder(), "kernel", key.c_str()};
 }
 
 bool try_to_load(const Operator& op, const std::string& version) {
-  const auto binary = shelf_for(op, version).find();
+  const auto binary = cache_for(op, version).find();
   if (!binary) return false;
   try {
     jit::load_library(*binary, *binary, version.substr(version.find('-') + 1));
@@ -54,13 +54,13 @@ std::string version_of(const Kernel& kernel) {
   return std::to_string(kernel.info.version) + (code.empty() ? "" : "-" + code);
 }
 
-void keep(const Operator& op, const Kernel& kernel) {
-  jit::BuildCache shelf = shelf_for(op, version_of(kernel));
-  // Whoever else has the lock is keeping this very kernel.
-  if (!shelf.find() && shelf.try_lock()) shelf.publish(Registry::global().origin(kernel).binary, {});
+void cache_kernel(const Operator& op, const Kernel& kernel) {
+  jit::BuildCache cache = cache_for(op, version_of(kernel));
+  // Whoever else has the lock is caching the same kernel.
+  if (!cache.find() && cache.try_lock()) cache.publish(Registry::global().origin(kernel).binary, {});
 }
 
-void load_kept_winner(const Operator& op, const Entry& entry, const Selector& selector) {
+void load_cached_winner(const Operator& op, const Entry& entry, const Selector& selector) {
   const Registry& registry = Registry::global();
   // A library adds its kernels by the operator's name, which may by now mean a newer version.
   if (!std::ranges::count(registry.operators(), &op)) return;
