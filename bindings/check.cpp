@@ -1,8 +1,14 @@
-// The checker's work on the device. A pass takes a float64 tensor of zeros and a place in it, where its
-// figures go.
+// The harness's native parts: the timer, the error model and the checker's passes. A pass takes a float64
+// tensor of zeros, and the place in it where its figures go.
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
 #include "bindings.h"
 #include "check/delay.h"
+#include "check/error_model.h"
 #include "check/passes.h"
+#include "measure/timer.h"
 #include "operands.h"
 #include "opsmith/error.h"
 
@@ -98,9 +104,33 @@ void delay_stream_of(nb::handle array) {
   check::delay_stream(arrays.context());
 }
 
+Precision to_precision(std::string_view name) {
+  return name == "highest" ? Precision::highest : name == "fp16" ? Precision::fp16 : Precision::tf32;
+}
+
+void make_timer(measure::Timer* self, nb::handle device, uintptr_t stream, uint64_t seed) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give a stream as an integer
+  new (self) measure::Timer({.device = to_device(device), .stream = reinterpret_cast<Stream>(stream)}, seed);
+}
+
 }  // namespace
 
 void bind_check(nb::module_& module) {
+  nb::class_<measure::Timer>(module, "Timer")
+      .def("__init__", make_timer, "device"_a, "stream"_a = 0, "seed"_a = 0)
+      .def("interleave", &measure::Timer::interleave, nb::call_guard<nb::gil_scoped_release>())
+      .def("start", &measure::Timer::start)
+      .def("stop", &measure::Timer::stop);
+  nb::class_<check::Summation>(module, "Summation")
+      .def_ro("worst", &check::Summation::worst)
+      .def_ro("typical", &check::Summation::typical)
+      .def_ro("exact_up_to", &check::Summation::exact_up_to);
+  module.def("summation", [](nb::handle dtype, std::string_view precision, bool on_gpu, double terms) {
+    return check::summation(to_dtype(dtype, "dtype"), to_precision(precision), on_gpu, terms);
+  });
+  module.def("normwise_tolerance", [](double unit, std::string_view precision, double torch_error) {
+    return check::normwise_tolerance(unit, to_precision(precision), torch_error);
+  });
   module.def("measure_answer", measure_answer);
   module.def("measure_errors", measure_errors, "figures"_a, "place"_a, "answer"_a, "output"_a, "exact"_a,
              "details"_a.none());

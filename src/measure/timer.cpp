@@ -1,41 +1,13 @@
 #include "measure/timer.h"
 
 #include <algorithm>
-#include <chrono>
 #include <numeric>
+#include <utility>
 
 #include "core/messages.h"
-#include "cuda/event.h"
-#include "measure/memory.h"
+#include "cuda/device.h"
 
 namespace opsmith::measure {
-namespace {
-
-/// The time between two points of a stream.
-struct Interval {
-  Event start{cudaEventDefault};
-  Event end{cudaEventDefault};
-
-  double seconds() const {
-    float milliseconds = 0;
-    OPSMITH_CUDA(cudaEventSynchronize(end.get()));
-    OPSMITH_CUDA(cudaEventElapsedTime(&milliseconds, start.get(), end.get()));
-    return milliseconds * 1e-3;
-  }
-};
-
-double host_seconds(const std::function<void()>& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
-}
-
-}  // namespace
 
 Replay::Replay(const Context& context, int calls, std::function<void(int)> call)
     : calls_(calls), call_(std::move(call)) {
@@ -72,58 +44,60 @@ void Replay::launch(Stream stream) const {
   OPSMITH_CUDA(cudaGraphLaunch(graph_.get(), stream));
 }
 
-Timer::Timer(const Context& context) : context_(context) {
-  if (!context.device.is_cuda()) return;
-  ballast_ = Tensor::empty({DType::uint8, context.device, {2 * context.gpu().l2_bytes}}, context.stream);
-  set_bytes(ballast_, 0, context.stream);
+double Timer::Interval::seconds() const {
+  if (events.empty()) return host_seconds();
+  float milliseconds = 0;
+  OPSMITH_CUDA(cudaEventSynchronize(events[1].get()));
+  OPSMITH_CUDA(cudaEventElapsedTime(&milliseconds, events[0].get(), events[1].get()));
+  return milliseconds * 1e-3;
 }
 
-double Timer::once(const std::function<void()>& work) const {
-  if (!context_.device.is_cuda()) return host_seconds(work);
-  const Interval interval;
-  interval.start.record(context_.stream);
-  const double queueing = host_seconds(work);
-  interval.end.record(context_.stream);
-  return std::max(interval.seconds() - queueing, 0.0);
+void Timer::start() {
+  Interval& interval = intervals_.emplace_back(Interval{.item = item_});
+  if (context_.device.is_cuda()) {
+    const DeviceGuard guard(context_.device);
+    for (int i = 0; i < 2; ++i) interval.events.emplace_back(cudaEventDefault);
+    interval.events[0].record(context_.stream);
+  }
+  interval.began = Clock::now();
 }
 
-std::vector<double> Timer::time_in_turn(std::span<const Replay* const> replays) const {
-  std::vector<double> seconds;
-  if (!context_.device.is_cuda()) {
-    for (const Replay* replay : replays) {
-      check_interrupt();
-      seconds.push_back(once([&] { replay->launch(nullptr); }));
+void Timer::stop() {
+  expect(!intervals_.empty(), "the timer was stopped, but never started");
+  Interval& interval = intervals_.back();
+  interval.ended = Clock::now();
+  if (!context_.device.is_cuda()) return;
+  const DeviceGuard guard(context_.device);
+  interval.events[1].record(context_.stream);
+}
+
+std::vector<std::vector<double>> Timer::interleave(size_t count, int rounds,
+                                                   const std::function<void(size_t)>& sample) {
+  intervals_.clear();
+  std::vector<size_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  for (int round = 0; round < rounds; ++round) {
+    std::ranges::shuffle(order, shuffler_);
+    for (const size_t item : order) {
+      // The test may wait for Python's lock, during which a GPU's queue could run dry.
+      if (!context_.device.is_cuda() || item == order.front()) check_interrupt();
+      sample(item_ = item);
     }
-    return seconds;
   }
-  const std::vector<Interval> intervals(replays.size());
-  for (size_t i = 0; i < replays.size(); ++i) {
-    // This also keeps the GPU busy while the host queues the graph, so no wait for the host is timed.
-    read_through_cache(ballast_, context_.stream);
-    intervals[i].start.record(context_.stream);
-    replays[i]->launch(context_.stream);
-    intervals[i].end.record(context_.stream);
-  }
-  for (const Interval& interval : intervals) seconds.push_back(interval.seconds());
+  const DeviceGuard guard(context_.device);
+  std::vector<std::vector<double>> seconds(count);
+  for (const Interval& interval : std::exchange(intervals_, {}))
+    seconds[interval.item].push_back(interval.seconds());
   return seconds;
 }
 
-std::vector<double> Timer::medians(std::span<const Replay* const> replays, int rounds) {
-  std::vector<std::vector<double>> samples(replays.size());
-  std::vector<size_t> order(replays.size());
-  std::iota(order.begin(), order.end(), 0);
-  for (int round = 0; round < rounds; ++round) {
-    check_interrupt();
-    std::ranges::shuffle(order, shuffler_);
-    std::vector<const Replay*> shuffled;
-    shuffled.reserve(order.size());
-    for (const size_t index : order) shuffled.push_back(replays[index]);
-    const std::vector<double> seconds = time_in_turn(shuffled);
-    for (size_t i = 0; i < order.size(); ++i) samples[order[i]].push_back(seconds[i] / shuffled[i]->calls());
-  }
-  std::vector<double> result(samples.size());
-  std::ranges::transform(samples, result.begin(), median);
-  return result;
+double Timer::once(const std::function<void()>& work) {
+  intervals_.clear();
+  start();
+  work();
+  stop();
+  const Interval& interval = intervals_.back();
+  return std::max(interval.seconds() - (context_.device.is_cuda() ? interval.host_seconds() : 0), 0.0);
 }
 
 }  // namespace opsmith::measure

@@ -2,13 +2,13 @@
 
 #include <cuda_runtime_api.h>
 
+#include <chrono>
 #include <functional>
 #include <random>
-#include <span>
 #include <vector>
 
-#include "opsmith/tensor.h"
-#include "opsmith/vendor/handle.h"
+#include "cuda/event.h"
+#include "opsmith/context.h"
 
 namespace opsmith::measure {
 
@@ -30,24 +30,42 @@ class Replay {
   vendor::Handle<cudaGraphExec_t> graph_;
 };
 
-/// Times work on a stream that nothing else uses, or by the clock on the CPU.
+/// The one timer, which serves the autotuner, `bench` and the benchmark scripts. On a GPU it records events
+/// on the context's stream. On the CPU it reads the clock.
 class Timer {
  public:
-  explicit Timer(const Context& context);
+  Timer(const Context& context, uint64_t seed) : context_(context), shuffler_(seed) {}
+  Timer(const Timer&) = delete;
+  Timer& operator=(const Timer&) = delete;
+
+  /// Calls `sample(i)` for each of `count` items in each round, and returns the seconds of each item's
+  /// intervals. A GPU's clock depends on what it has just run, so every round has a new order. All rounds are
+  /// queued before any is waited for.
+  std::vector<std::vector<double>> interleave(size_t count, int rounds,
+                                              const std::function<void(size_t)>& sample);
+  /// `sample` calls these two around the work that counts.
+  void start();
+  void stop();
 
   /// Runs `work` and waits for it. On a GPU the time is a lower bound: a first call may spend long loading
   /// code, so the host's time is taken off.
-  double once(const std::function<void()>& work) const;
-  /// Each replay's median seconds a call. A GPU's clock depends on what it has just run, so the replays take
-  /// turns, in a new order each round. Each starts with a cold L2 cache.
-  std::vector<double> medians(std::span<const Replay* const> replays, int rounds);
+  double once(const std::function<void()>& work);
 
  private:
-  std::vector<double> time_in_turn(std::span<const Replay* const> replays) const;
+  using Clock = std::chrono::steady_clock;
+  struct Interval {
+    size_t item;
+    std::vector<Event> events;  ///< the start and the end, on a GPU
+    Clock::time_point began, ended;
+
+    double host_seconds() const { return std::chrono::duration<double>(ended - began).count(); }
+    double seconds() const;
+  };
 
   Context context_;
-  Tensor ballast_;
-  std::mt19937 shuffler_{std::random_device()()};
+  std::mt19937_64 shuffler_;
+  size_t item_ = 0;
+  std::vector<Interval> intervals_;
 };
 
 }  // namespace opsmith::measure

@@ -186,7 +186,7 @@ class Autotuner {
 
   void time_briefly(TimedCandidate& each, double first_run_seconds) {
     const measure::Replay* replay = &capture(each, brief_calls(first_run_seconds));
-    const auto sample = [&] { return harness_.timer().medians({&replay, 1}, 1).front(); };
+    const auto sample = [&] { return harness_.medians({&replay, 1}, 1).front(); };
     each.seconds = sample();
     // Other work on the machine only ever adds time, and one unlucky sample mustn't eliminate a candidate.
     const bool cheap =
@@ -263,7 +263,7 @@ class Autotuner {
     const auto rounds =
         static_cast<int>(std::clamp<double>(stage.seconds / round_seconds, fewest, stage.most_rounds));
     if (rounds == 0) return;
-    const std::vector<double> medians = harness_.timer().medians(replays, rounds);
+    const std::vector<double> medians = harness_.medians(replays, rounds);
     for (size_t i = 0; i < remaining.size(); ++i) remaining[i]->seconds = medians[i];
   }
 
@@ -274,7 +274,7 @@ class Autotuner {
     if (problem_.flops() < kHeavyFlops || problem_.flops() < kHeavyFlopsPerByte * problem_.bytes()) return;
     const auto count =
         static_cast<size_t>(std::ceil(kWarmUpSeconds / (leader.seconds * leader.replay->calls())));
-    harness_.timer().medians(std::vector(count, &*leader.replay), 1);
+    harness_.medians(std::vector(count, &*leader.replay), 1);
   }
 
   void run_final(std::vector<TimedCandidate*>& remaining) {

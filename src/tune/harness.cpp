@@ -1,7 +1,8 @@
 #include "tune/harness.h"
 
 #include <algorithm>
-#include <cmath>
+
+#include "check/error_model.h"
 
 namespace opsmith::tune {
 namespace {
@@ -11,65 +12,25 @@ using Kind = Parameter::Kind;
 /// A thin slice of a large tensor has few bytes to move, but takes the whole tensor's memory.
 constexpr int64_t kMostRotatingBytes = int64_t{1} << 30;
 
-double roundoff(DType dtype) {
-  switch (dtype) {
-    case DType::float64:
-    case DType::complex128:
-      return 0x1p-53;
-    case DType::float16:
-      return 0x1p-11;
-    case DType::bfloat16:
-      return 0x1p-8;
-    case DType::float8_e4m3fn:
-      return 0x1p-4;
-    case DType::float8_e5m2:
-      return 0x1p-3;
-    default:
-      return 0x1p-24;
-  }
-}
-
-/// How far two right answers may be apart, as a share of an element's size plus the output's typical size:
-/// a few roundings in the coarsest type that takes part, and the error of summing in another order.
-double allowed_error(const Problem& problem, const Layout& out) {
-  double coarsest = roundoff(out.dtype);
-  double summed_in = std::min(coarsest, 0x1p-24);
-  double terms = depth_of(problem);
-  for (int i = 0; i < problem.op().parameter_count(); ++i) {
-    if (!is_tensor(problem, i, Kind::input)) continue;
-    const Layout& in = problem.at(i).tensor;
-    // An operator needn't state its FLOPs, so any of its dimensions may be summed over.
-    terms = std::max(
-        terms, static_cast<double>(in.numel()) / static_cast<double>(std::max<int64_t>(out.numel(), 1)));
-    for (const int64_t size : in.shape) terms = std::max(terms, static_cast<double>(size));
-    if (!is_floating(in.dtype) && !is_complex(in.dtype)) continue;
-    // Nothing is rounded to fp8 on the way, but its tensor cores keep few bits of a sum.
-    coarsest = std::max(coarsest, is_fp8(in.dtype) ? 0x1p-7 : roundoff(in.dtype));
-    summed_in = std::max(summed_in, std::min(roundoff(in.dtype), 0x1p-24));
-    if (problem.precision() != Precision::highest && roundoff(in.dtype) == 0x1p-24) {
-      coarsest = std::max(coarsest, 0x1p-9);
-    }
-    if (problem.precision() == Precision::fp16 && in.dtype == DType::float16) {
-      coarsest = std::max(coarsest, 0x1p-13 * std::sqrt(depth_of(problem)));
-    }
-  }
-  return 4 * coarsest + summed_in * (256 + 32 * std::sqrt(terms));
-}
-
 }  // namespace
 
 Harness::Harness(const Context& context, const Decision& baseline, const Call* original)
     : context_(context),
       problem_(baseline.problem),
-      timer_(context),
+      timer_(context, std::random_device()()),
       pristine_(problem_, context.stream),
       reference_(problem_, context.stream) {
+  if (context.device.is_cuda()) {
+    flush_buffer_ =
+        Tensor::empty({DType::uint8, context.device, {2 * context.gpu().l2_bytes}}, context.stream);
+    measure::set_bytes(flush_buffer_, 0, context.stream);
+  }
   pristine_.generate_inputs(original);
   sets_.emplace_back(problem_, context.stream);
   baseline_seconds_ = run_once(baseline, reference_);
   for (int i = 0; i < problem_.op().parameter_count(); ++i) {
     if (!is_written(problem_, i)) continue;
-    const double share = allowed_error(problem_, reference_.tensor(i));
+    const double share = check::agreement_tolerance(problem_, reference_.tensor(i), depth_of(problem_));
     tolerances_[i] = {share, share * measure::root_mean_square(reference_.tensor(i), context.stream)};
   }
   sets_.front().reset_from(pristine_);
@@ -102,10 +63,10 @@ double Harness::check(const Decision& decision) {
     const char* name = problem_.op().parameter(i).name;
     const TensorView& tensor = scratch.tensor(i);
     if (is_written(problem_, i)) {
-      const int64_t wrong =
-          measure::count_mismatches(tensor, reference_.tensor(i), tolerances_[i], context_.stream);
+      const int64_t wrong = measure::count_mismatches(scratch.written(i), reference_.written(i),
+                                                      tolerances_[i], context_.stream);
       expect<Error>(wrong == 0, name, " differs from the baseline's in ", wrong, " of ",
-                    tensor.numel() * (is_complex(tensor.dtype) ? 2 : 1), " values");
+                    scratch.written(i).numel() * (is_complex(tensor.dtype) ? 2 : 1), " values");
     } else if (is_tensor(problem_, i, Kind::input) && !problem_.at(i).is_output_too) {
       expect<Error>(measure::same_bytes(tensor, pristine_.tensor(i), context_.stream),
                     "it changed its input ", name);
@@ -131,9 +92,30 @@ void Harness::add_sets(int wanted) {
 measure::Replay Harness::replay(const std::shared_ptr<const Decision>& decision, int calls) {
   add_sets(calls);
   const Context context = with_workspace_for(*decision);
-  return {context, calls, [this, decision, context, kept = workspace_](int index) {
+  return {context, calls, [this, decision, context, workspace = workspace_](int index) {
             decision->run_in_workspace(context, sets_[index % sets_.size()].call());
           }};
+}
+
+std::vector<double> Harness::medians(std::span<const measure::Replay* const> replays, int rounds) {
+  std::vector<std::vector<double>> samples(replays.size());
+  const auto sample = [&](size_t index) {
+    // The flush also keeps the GPU busy while the host queues the graph, so no wait for the host is timed.
+    if (context_.device.is_cuda()) measure::read_through_cache(flush_buffer_, context_.stream);
+    timer_.start();
+    replays[index]->launch(context_.stream);
+    timer_.stop();
+  };
+  for (int round = 0; round < rounds; ++round) {  // Only one round is queued, so that Ctrl-C acts soon.
+    const auto seconds = timer_.interleave(replays.size(), 1, sample);
+    for (size_t i = 0; i < replays.size(); ++i) samples[i].push_back(seconds[i][0] / replays[i]->calls());
+  }
+  std::vector<double> medians;
+  for (std::vector<double>& values : samples) {
+    std::ranges::sort(values);
+    medians.push_back((values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2);
+  }
+  return medians;
 }
 
 }  // namespace opsmith::tune

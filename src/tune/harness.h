@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <span>
 
 #include "measure/memory.h"
 #include "measure/timer.h"
@@ -23,7 +24,8 @@ class Harness {
   double check(const Decision& decision);
   /// That many calls of a plan, on tensors that rotate through more than twice the L2 cache.
   measure::Replay replay(const std::shared_ptr<const Decision>& decision, int calls);
-  measure::Timer& timer() { return timer_; }
+  /// Each replay's median seconds a call. Every sample starts with a cold L2 cache.
+  std::vector<double> medians(std::span<const measure::Replay* const> replays, int rounds);
 
  private:
   Context with_workspace_for(const Decision& decision);
@@ -33,6 +35,7 @@ class Harness {
   Context context_;
   const Problem& problem_;
   measure::Timer timer_;
+  Tensor flush_buffer_;
   ScratchCall pristine_;
   ScratchCall reference_;
   std::deque<ScratchCall> sets_;

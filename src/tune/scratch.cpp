@@ -84,6 +84,10 @@ ScratchCall::ScratchCall(const Problem& problem, Stream stream)
   }
 }
 
+TensorView ScratchCall::written(int index) const {
+  return problem_.op().parameter(index).is_mutated ? whole_span(tensor(index)) : tensor(index);
+}
+
 void ScratchCall::generate_inputs(const Call* original) const {
   for (int i = 0; i < problem_.op().parameter_count(); ++i) {
     if (!is_tensor(problem_, i, Kind::input)) continue;
