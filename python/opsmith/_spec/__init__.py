@@ -1,1 +1,1 @@
-"""What stands behind `opsmith.spec`: operands, finding a spec, and reading a case from text."""
+"""This package implements `opsmith.spec`: operands, cases, specs, and cases as text."""

@@ -1,19 +1,106 @@
-"""Finding an operator's spec, and calling the functions in it."""
+"""The Spec class, and the functions that find an operator's spec and call what it holds."""
 
+import dataclasses
 import functools
 import inspect
+import os
+import re
 import sys
 import traceback
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from opsmith._runtime.files import read_bytes
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import family_module, operator_of
 from opsmith._runtime.paths import spec_path
-from opsmith.spec import Spec
+from opsmith._spec.case import Case
+from opsmith._spec.operand import torch_dtype
+
+
+@dataclass(frozen=True)
+class ErrorScale:
+    """What each element's rounding errors are proportional to. Tensors broadcast to the result."""
+
+    #: The sum of the magnitudes of the terms that make up the element: |A|·|B| for a product.
+    summed: torch.Tensor
+    #: How many terms that is, at most.
+    terms: int
+    #: For a fused operator, the total magnitude of the values that unfused stages would store, and so round.
+    stages: torch.Tensor | float = 0.0
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A kernel for `opsmith tune --extended` to compile and autotune."""
+
+    #: "family" or "family.variant". The source gets it as the string KERNEL_NAME.
+    name: str
+    #: With `defines`, as `opsmith.load` takes them.
+    source: str | os.PathLike[str]
+    defines: Mapping[str, object] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)?", self.name, re.ASCII):
+            raise ValueError(f"name is {self.name!r}, but must be family or family.variant")
+
+
+@dataclass(frozen=True)
+class Spec:
+    #: The operator in PyTorch, with the same parameter names. It needn't take `precision` or outputs. To get
+    #: the true answer it is called with floating tensors as float64, and without options that are dtypes.
+    reference: Callable[..., Any]
+    cases: Sequence[Case]
+    dtypes: Sequence[object] = (torch.float32,)
+    _: KW_ONLY
+    #: Takes the result's gradient, and by name any arguments, outputs and `needs`, the names of the inputs
+    #: that want a gradient. It gives {input's name: gradient}.
+    backward: Callable[..., Mapping[str, torch.Tensor | None]] | None = None
+    #: Called as the float64 reference is. Without it, bounds come from PyTorch's own error at the dtype.
+    error_scale: Callable[..., ErrorScale | Sequence[ErrorScale]] | None = None
+    #: Called as the reference is. Where it gives False, the case counts as declined.
+    accepts: Callable[..., bool] | None = None
+    #: The arguments for which the operator is specified only on finite values.
+    finite: Collection[str] = ()
+    #: Called with a kernel's name and a Case. Where it gives True, that kernel gets only finite values.
+    needs_finite: Callable[[str, Case], bool] | None = None
+    #: The case that bare sizes on the command line stand for, as in `--shape 64x32x16`. It is also given,
+    #: by name, any sparse matrix that comes with them.
+    from_sizes: Callable[..., Case] | None = None
+    #: Baselines for `bench`, called as the reference is. One named "torch" is timed in the reference's place.
+    peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    #: What `bench` times by default.
+    benchmarks: Sequence[Case] = ()
+    #: Called as the reference is, on tensors whose values mean nothing: the variants worth trying on them.
+    extended: Callable[..., Iterable[Variant]] | None = None
+    #: The operator's kernels that wrap a vendor's library. `bench` times their first algorithms as peers.
+    vendor_kernels: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        if not callable(self.reference):
+            raise TypeError(f"reference is {self.reference!r}, but must be a function")
+        if self.backward is not None and not callable(self.backward):
+            raise TypeError(f"backward is {self.backward!r}, but must be a function")
+        if isinstance(self.dtypes, str | torch.dtype):
+            raise TypeError(f"dtypes is {self.dtypes!r}, but must be a list")
+        object.__setattr__(self, "dtypes", tuple(map(torch_dtype, self.dtypes)))
+        for name in ("cases", "benchmarks"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+            for case in getattr(self, name):
+                if not isinstance(case, Case):
+                    raise TypeError(f"{name} holds {case!r}, but must hold only Case objects")
+
+    @staticmethod
+    def like(operator: object, **changes: Any) -> "Spec":
+        """Another operator's spec with some fields changed, such as `dtypes` and `accepts` to claim less."""
+        changes.setdefault("extended", None)  # those kernels are the other operator's
+        changes.setdefault("backward", None)
+        return dataclasses.replace(spec_of(operator), **changes)
 
 
 def spec_of(operator: object, source: str = "") -> Spec:
@@ -48,12 +135,12 @@ def call_with(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any
 
 
 def arguments_for(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    unwanted = {"precision", "out"} - _parameter_names(function)
+    unwanted = {"precision", "out"} - parameter_names(function)
     return {name: value for name, value in arguments.items() if name not in unwanted}
 
 
 @functools.lru_cache(maxsize=256)
-def _parameter_names(function: Callable[..., Any]) -> frozenset[str]:
+def parameter_names(function: Callable[..., Any]) -> frozenset[str]:
     try:
         return frozenset(inspect.signature(function).parameters)
     except ValueError:  # PyTorch's builtins have no signature

@@ -2,14 +2,18 @@
 
 import math
 from dataclasses import dataclass, replace
-
-import torch
+from typing import TYPE_CHECKING
 
 from opsmith._runtime.frameworks import dtype_name
-from opsmith._runtime.random import Distribution, fill
+from opsmith._runtime.random import Distribution, fill, generate
+
+if TYPE_CHECKING:
+    import torch
 
 
-def torch_dtype(dtype: object) -> torch.dtype:
+def torch_dtype(dtype: object) -> "torch.dtype":
+    import torch
+
     found = getattr(torch, dtype_name(dtype), None)
     if not isinstance(found, torch.dtype):
         raise ValueError(f"dtype is {dtype!r}, but must be one such as float32, bfloat16 or int8")
@@ -21,12 +25,15 @@ class Operand:
     """Made by `tensor`. Each method gives a copy that has the same shape and differs in one respect."""
 
     shape: tuple[int, ...]
-    dtype: torch.dtype | None = None
+    dtype: "torch.dtype | str | None" = (
+        None  #: A workload file gives a name, since it is read without PyTorch.
+    )
     _order: str = ""
     _step: int = 0
     _multiple: int = 1
     _offset: int = 0
     _broadcast: tuple[int, ...] = ()
+    _strides: tuple[int, ...] | None = None
     _values: tuple[Distribution, tuple[tuple[str, float], ...]] | None = None
 
     def transposed(self) -> "Operand":
@@ -57,9 +64,19 @@ class Operand:
                 raise ValueError(f"can't broadcast dimension {dim} of shape {list(self.shape)}")
         return replace(self, _broadcast=tuple(sorted({dim % rank for dim in dims or (0,)})))
 
+    def strided(self, *strides: int) -> "Operand":
+        """It has exactly these strides, in elements."""
+        if len(strides) != len(self.shape):
+            raise ValueError(
+                f"strides are {list(strides)}, but shape {list(self.shape)} needs {len(self.shape)} of them"
+            )
+        return replace(self, _strides=strides or None)
+
     def filled(self, distribution: Distribution, **parameters: float) -> "Operand":
         """Its values always come from this distribution of `opsmith.fill`, as indices or variances must."""
-        fill(torch.empty(0), distribution, seed=0, **parameters)  # refuses bad parameters now
+        generate(
+            [0], "float32", distribution, seed=0, device="cpu", **parameters
+        )  # This refuses bad parameters now.
         return replace(self, _values=(distribution, tuple(parameters.items())))
 
     def __str__(self) -> str:
@@ -72,6 +89,7 @@ class Operand:
             f"padded={self._multiple}" if self._multiple > 1 else "",
             f"offset={self._offset}" if self._offset else "",
             "broadcast=" + "x".join(map(str, self._broadcast)) if self._broadcast else "",
+            "strided=" + "x".join(map(str, self._strides)) if self._strides else "",
         ]
         if self._values:
             parts += [self._values[0], *(f"{name}={value}" for name, value in self._values[1])]
@@ -79,6 +97,8 @@ class Operand:
 
 
 def strides_of(operand: Operand) -> tuple[int, ...]:
+    if operand._strides:
+        return operand._strides
     rank = len(operand.shape)
     inner_first = list(reversed(range(rank)))
     if operand._order == "transposed" and rank > 1:
@@ -98,28 +118,38 @@ def strides_of(operand: Operand) -> tuple[int, ...]:
 
 def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """How many elements of storage lie from the first element to the last."""
+    if min(strides, default=0) < 0:
+        raise ValueError(f"strides are {list(strides)}, but PyTorch can't make negative ones")
     return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
 
 
-def allocate(operand: Operand, dtype: torch.dtype, device: object) -> torch.Tensor:
+def allocate(operand: Operand, dtype: object, device: object) -> "torch.Tensor":
+    import torch
+
     strides = strides_of(operand)
     length = operand._offset + span_of(operand.shape, strides)
-    storage = torch.empty(length, dtype=operand.dtype or dtype, device=str(device))
+    storage = torch.empty(length, dtype=torch_dtype(operand.dtype or dtype), device=str(device))
     return storage.as_strided(operand.shape, strides, operand._offset)
 
 
-def distinct_elements(tensor: torch.Tensor) -> torch.Tensor:
+def is_inexact(tensor: "torch.Tensor") -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def distinct_elements(tensor: "torch.Tensor") -> "torch.Tensor":
     """The tensor without its repeats along dimensions of stride 0, so that it can be written."""
     shape = [size if step else min(size, 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
     return tensor.as_strided(shape, tensor.stride())
 
 
 def draw(
-    operand: Operand, tensor: torch.Tensor, seed: int, distribution: Distribution, **parameters: float
+    operand: Operand, tensor: "torch.Tensor", seed: int, distribution: Distribution, **parameters: float
 ) -> None:
     """Fills `tensor` from the operand's own distribution if it has one, else from the given one."""
     if operand._values:
         distribution, parameters = operand._values[0], dict(operand._values[1])
+    if operand._strides:  # Its elements may overlap, so all the memory between its ends is filled.
+        tensor = tensor.as_strided((span_of(operand.shape, operand._strides),), (1,))
     fill(distinct_elements(tensor), distribution, seed=seed % 2**64, **parameters)
 
 

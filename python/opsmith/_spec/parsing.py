@@ -11,10 +11,11 @@ import torch
 
 from opsmith._runtime.native import core
 from opsmith._runtime.random import Distribution
+from opsmith._spec.case import Built, Case, SameAs, sparse, tensor
+from opsmith._spec.discovery import Spec
 from opsmith._spec.operand import Operand, torch_dtype
-from opsmith.spec import Built, Case, SameAs, Spec, sparse, tensor
 
-_LAYOUTS = ("transposed", "channels_last", "sliced", "padded", "offset", "broadcast")
+_LAYOUTS = ("transposed", "channels_last", "sliced", "padded", "offset", "broadcast", "strided")
 _SHORT = {"t": "transposed", "T": "transposed", "cl": "channels_last"}
 
 
@@ -89,6 +90,8 @@ def _items(text: str) -> list[str]:
 
 def _value(name: str, text: str, kinds: dict[str, str]) -> object:
     kind = kinds[name]
+    if kind == "output" and text.lower() == "true":  # This asks for an output that is saved for backward.
+        return True
     if kind in ("input", "output"):
         return SameAs(text) if text in kinds else _operand(text)
     if kind == "prepared":
