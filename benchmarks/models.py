@@ -21,7 +21,7 @@ from whole_models import image_model, median_milliseconds, start
 
 import opsmith
 
-CONTENDERS = ("eager", "inductor", "opsmith")
+BACKENDS = ("eager", "inductor", "opsmith")
 
 
 class LlamaBlock(nn.Module):
@@ -90,7 +90,7 @@ class Row:
         return self.milliseconds[peer] / self.milliseconds["opsmith"]
 
     def __str__(self) -> str:
-        times = (f"{self.milliseconds[name]:.2f}" for name in CONTENDERS)
+        times = (f"{self.milliseconds[name]:.2f}" for name in BACKENDS)
         speeds = (f"{self.speed_over(peer):.3f}" for peer in ("inductor", "eager"))
         errors = (
             ", ".join(f"{error:.2f}" for error in self.errors[name]) for name in ("opsmith", "inductor")
@@ -132,7 +132,7 @@ def prepare(name: str, kind: str, device: str, options: argparse.Namespace) -> C
     del exact
     torch.backends.cudnn.benchmark = True
     steps: dict[str, Callable[[], Any]] = {
-        backend: step_of(model, backend, x, seed_grad) for backend in CONTENDERS
+        backend: step_of(model, backend, x, seed_grad) for backend in BACKENDS
     }
     with opsmith.tuning(options.tune):
         errors = {backend: errors_of(step(), truths) for backend, step in steps.items()}
@@ -148,7 +148,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--step", choices=["forward", "training"], action="append")
-    parser.add_argument("--tune", action="store_true", help="race our kernels first")
+    parser.add_argument("--tune", action="store_true", help="autotune our kernels first")
     options, device, machine = start(parser, MODELS)
 
     print(f"{machine}, PyTorch {torch.__version__}, {'tuned' if options.tune else 'stored winners only'}\n")

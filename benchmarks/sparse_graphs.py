@@ -1,24 +1,22 @@
 """Prints the tables of docs/sparse.md: each format against cuSPARSE on the graphs of workloads.toml.
 
-It takes seconds where `opsmith bench` takes minutes, since it races fewer contenders for fewer rounds, and
+It takes seconds where `opsmith bench` takes minutes, since it times fewer kernels for fewer rounds, and
 checks them only against each other. It needs a GPU, and OPSMITH_DATA for the real graphs.
 """
 
 import argparse
-import random
 import statistics
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import opsmith
-from opsmith._harness import workloads as _workloads
+from opsmith._harness import workload_file
 from opsmith._harness.bench.operands import Operands, unprepared
-from opsmith._harness.capture import capture
-from opsmith._runtime.native import core
+from opsmith._harness.bench.timers import timer_on, wall_seconds
+from opsmith._harness.subjects import KernelSubject
+from opsmith._harness.workload import Workload
+from opsmith._runtime.operators import operator_of
 from opsmith.sparse._generate import generate
 
 #: The first is the bar, and the best of its algorithms counts.
@@ -31,52 +29,39 @@ COLUMNS: dict[str, list[str | None]] = {
 LONG_CALL_FLOPS = 2e9
 
 
-def race(entry: _workloads.Entry, columns: list[str], tune: bool) -> list[float]:
-    """Each column's median time, in µs."""
-    operator, arguments = core.find_operator(entry.operator), entry.arguments("cuda")
-    answers = operator.candidates(**arguments, kernel="cuda.direct")
-    sets = Operands(arguments, torch.device("cuda"), answers["bytes"], cold=True).sets
-    calls, rounds = (1, 1) if answers["flops"] > LONG_CALL_FLOPS else (max(len(sets), 4), 7)
-    replays: dict[str | None, torch.cuda.CUDAGraph] = {}
-    pool, expected = torch.cuda.graph_pool_handle(), None
-    for kernel in (kernel for column in columns for kernel in COLUMNS[column]):
-        with opsmith.tuning(tune and kernel is None):
-            result = core.Function(operator)(**sets[0], kernel=kernel)
-        expected = result if expected is None else expected
-        if not (result - expected).norm() <= 1e-5 * expected.norm():
-            raise RuntimeError(f"{entry}: {kernel} disagrees with cuSPARSE")
-
-        def work(kernel: str | None = kernel) -> list[Any]:
-            return [core.Function(operator)(**sets[i % len(sets)], kernel=kernel) for i in range(calls)]
-
-        replays[kernel] = torch.cuda.CUDAGraph()
-        capture(replays[kernel], work, pool)
-    samples: dict[str | None, list[float]] = {kernel: [] for kernel in replays}
-    for _ in range(rounds):
-        for kernel in random.sample(list(replays), len(replays)):
-            samples[kernel].append(microseconds(replays[kernel].replay) / calls)
-    medians = {kernel: statistics.median(times) for kernel, times in samples.items()}
-    return [min(medians[kernel] for kernel in COLUMNS[column]) for column in columns]
+def microseconds(workload: Workload, columns: list[str], tune: bool) -> list[float]:
+    """Returns each column's median time."""
+    operator, arguments, gpu = (
+        operator_of(workload.operator),
+        workload.arguments("cuda"),
+        torch.device("cuda"),
+    )
+    work, replays, expected = operator.describe(**arguments), {}, None
+    with timer_on(gpu) as timer:
+        operands = Operands(arguments, gpu, work["bytes"], cold=True)
+        for kernel in (kernel for column in columns for kernel in COLUMNS[column]):
+            subject = KernelSubject(str(kernel), operator, kernel, tune=tune and kernel is None)
+            subject.plan(arguments)
+            replays[kernel], result = timer.prepare(subject.bind(arguments), operands, subject.scope)
+            expected = result.clone() if expected is None else expected
+            if not (result - expected).norm() <= 1e-5 * expected.norm():
+                raise RuntimeError(f"{workload.name}: {kernel} disagrees with cuSPARSE")
+        timer.measure(list(replays.values()), 1 if work["flops"] > LONG_CALL_FLOPS else 7)
+    torch.cuda.empty_cache()
+    return [min(replays[kernel].seconds for kernel in COLUMNS[column]) * 1e6 for column in columns]
 
 
-def microseconds(work: Callable[[], object]) -> float:
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(200_000)  # lets the host get ahead
-    start.record()
-    work()
-    stop.record()
-    stop.synchronize()
-    return start.elapsed_time(stop) * 1e3
-
-
-def print_group(name: str, entries: list[_workloads.Entry], without: list[str], tune: bool) -> None:
+def print_group(name: str, entries: list[Workload], without: list[str], tune: bool) -> None:
     columns = [column for column in COLUMNS if column not in without]
     print(f"\n| {name} | {columns[0]}, µs | {' | '.join(columns[1:])} |\n|---|{'---|' * len(columns)}")
     speedups = []
-    for entry in (entry for entry in entries if not entry.missing_files):
-        bar, *others = race(entry, columns, tune)
+    for entry in (entry for entry in entries if not workload_file.missing_files(entry)):
+        bar, *others = microseconds(entry, columns, tune)
         speedups.append([bar / other for other in others])
-        print(f"| {entry} | {bar:.1f} | {' | '.join(f'{each:.2f}×' for each in speedups[-1])} |", flush=True)
+        print(
+            f"| {entry.name} | {bar:.1f} | {' | '.join(f'{each:.2f}×' for each in speedups[-1])} |",
+            flush=True,
+        )
     means = (f"{statistics.geometric_mean(column):.2f}×" for column in zip(*speedups, strict=True))
     print(f"| geometric mean | | {' | '.join(means)} |")
 
@@ -87,11 +72,14 @@ def print_preparation(edges: int) -> None:
     x = torch.ones(matrix.shape[1], 32, device="cuda")
     out = opsmith.spmm(matrix, x)  # loads the kernels, whose memory is no part of the matrix's
     torch.cuda.synchronize()
-    free, start = torch.cuda.mem_get_info()[0], time.perf_counter()
-    fresh = unprepared({"A": matrix})["A"]
-    opsmith.spmm(fresh, x, out=out)
-    torch.cuda.synchronize()
-    seconds, extra = time.perf_counter() - start, free - torch.cuda.mem_get_info()[0]
+    free, fresh = torch.cuda.mem_get_info()[0], {}
+
+    def first_product() -> None:
+        fresh.update(unprepared({"A": matrix}))
+        opsmith.spmm(fresh["A"], x, out=out)
+
+    ((seconds,),) = wall_seconds([first_product], 1, "cuda")
+    extra = free - torch.cuda.mem_get_info()[0]
     print(f"{edges:,} edges: {seconds:.2f} s, and {extra / (8 * edges):.2f}× the CSR arrays in GPU memory")
 
 
@@ -102,14 +90,13 @@ def main() -> None:
     parser.add_argument("--without", action="append", default=[], help="leave this column out")
     parser.add_argument("--preparation", action="store_true", help="time preparing instead")
     options = parser.parse_args()
-    torch.cuda.set_stream(torch.cuda.Stream())
     if options.preparation:
         for edges in (10**7, 3 * 10**7, 10**8):
             print_preparation(edges)
         return
-    workloads = _workloads.select(_workloads.read(Path(__file__).with_name("workloads.toml")), options.groups)
-    for name, entries in workloads.items():
-        print_group(name, entries, options.without, options.tune)
+    workloads = workload_file.read(Path(__file__).with_name("workloads.toml"), options.groups)
+    for group in dict.fromkeys(each.group for each in workloads):
+        print_group(group, [each for each in workloads if each.group == group], options.without, options.tune)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,16 @@
 """What the benchmarks of whole models share."""
 
 import argparse
-import random
 import statistics
-import time
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from opsmith._harness.bench.timers import wall_seconds
 
 # Runs in float32 are the truth. Each case's process imports this.
 torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
@@ -45,17 +46,13 @@ def image_model(name: str, small: bool, **options: Any) -> tuple[nn.Module, Tens
 
 
 def median_milliseconds(steps: dict[str, Callable[[], object]], rounds: int, device: str) -> dict[str, float]:
-    """In shuffled turns, since the card's speed depends on what ran before."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    calls, times = 3, {name: list[float]() for name in steps}
+    calls = 3
+
+    def repeat(step: Callable[[], object]) -> None:
+        for _ in range(calls):
+            step()
+
     for step in steps.values():
         step()
-    for _ in range(rounds):
-        for name in random.sample(list(steps), len(steps)):
-            wait()
-            start = time.perf_counter()
-            for _ in range(calls):
-                steps[name]()
-            wait()
-            times[name].append((time.perf_counter() - start) / calls * 1e3)
-    return {name: statistics.median(each) for name, each in times.items()}
+    samples = wall_seconds([partial(repeat, step) for step in steps.values()], rounds, device)
+    return {name: statistics.median(each) / calls * 1e3 for name, each in zip(steps, samples, strict=True)}

@@ -22,8 +22,6 @@ from opsmith._runtime.native import core
 
 STAGES = ("check", "memcheck", "racecheck", "bench")
 SEEDS = 3
-#: They would take most of racecheck's time, and the passes of ours that they launch serve our kernels too.
-VENDORS = ("cublas", "cublaslt", "cudnn", "cudnn_frontend", "cusparse")
 #: The options of `opsmith bench` for a group, or for a family of groups.
 BENCH_OPTIONS = {
     "matmul": ["--kernel", "cute"],
@@ -34,7 +32,7 @@ BENCH_OPTIONS = {
 
 
 @dataclass(frozen=True)
-class Subject:
+class Item:
     """A kernel, named "operator kernel", or a benchmark group."""
 
     name: str
@@ -42,14 +40,16 @@ class Subject:
     stages: tuple[str, ...]
 
 
-def subjects(device: str) -> list[Subject]:
+def items(device: str) -> list[Item]:
     found = []
     for operator in core.operators():
         for kernel in (each for each in operator.kernels() if each.device == device):
-            stages = STAGES[: 1 if device == "cpu" else 2 if kernel.name in VENDORS else 3]
-            found.append(Subject(f"{operator.name} {kernel.name}", digests.of_kernel(kernel), stages))
+            # A vendor's kernels would take most of racecheck's time. Each is named after its library.
+            is_vendors = kernel.name.partition("_")[0] in core.Vendor.__members__
+            stages = STAGES[: 1 if device == "cpu" else 2 if is_vendors else 3]
+            found.append(Item(f"{operator.name} {kernel.name}", digests.of_kernel(kernel), stages))
     groups = digests.of_groups() if device == "cuda" else {}
-    return found + [Subject(name, digest, ("bench",)) for name, digest in groups.items()]
+    return found + [Item(name, digest, ("bench",)) for name, digest in groups.items()]
 
 
 class Sweep:
@@ -57,24 +57,22 @@ class Sweep:
         self._options = options
         self._record = Verified(options.results / "verified.jsonl")
 
-    def due(self, subject: Subject) -> list[str]:
+    def due(self, item: Item) -> list[str]:
         options = self._options
-        words = {*subject.name.split(), subject.name, subject.name.partition(".")[0]}
+        words = {*item.name.split(), item.name, item.name.partition(".")[0]}
         if options.only and words.isdisjoint(options.only):
             return []
-        wanted = [stage for stage in subject.stages if stage in options.stages]
-        return [
-            x for x in wanted if options.again or not self._record.has_passed(subject.name, subject.digest, x)
-        ]
+        wanted = [stage for stage in item.stages if stage in options.stages]
+        return [x for x in wanted if options.again or not self._record.has_passed(item.name, item.digest, x)]
 
-    def check(self, stage: str, due: list[Subject]) -> int:
+    def check(self, stage: str, due: list[Item]) -> int:
         """Kernels that share an operator share its inputs and references. It gives how many failed."""
         from opsmith._spec.discovery import spec_of
 
-        options, by_operator = self._options, defaultdict[str, dict[str, Subject]](dict)
-        for subject in due:
-            operator, kernel = subject.name.split()
-            by_operator[operator][kernel] = subject
+        options, by_operator = self._options, defaultdict[str, dict[str, Item]](dict)
+        for item in due:
+            operator, kernel = item.name.split()
+            by_operator[operator][kernel] = item
         device, seeds = (
             "cpu" if options.device == "cpu" else "cuda:0",
             options.seeds if stage == "check" else 1,
@@ -94,16 +92,16 @@ class Sweep:
                 if finished[-1].failed:
                     print(f"{task}:\n{finished[-1].message}", flush=True)
                 if len(finished) == len(spec_of(task.operator).dtypes):
-                    for kernel, subject in by_operator[task.operator].items():
+                    for kernel, item in by_operator[task.operator].items():
                         failed = any(kernel in outcome.failed for outcome in finished)
                         checked = any(kernel in outcome.checked for outcome in finished)
                         verdict = "FAILED" if failed else "passed" if checked else "declined every case"
-                        failures += self._note(subject, stage, verdict)
+                        failures += self._note(item, stage, verdict)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         return failures
 
-    def bench(self, group: Subject) -> int:
+    def bench(self, group: Item) -> int:
         record = self._options.results / "h100" / f"{group.name}.json"
         record.parent.mkdir(parents=True, exist_ok=True)
         options = BENCH_OPTIONS.get(group.name) or BENCH_OPTIONS.get(group.name.partition(".")[0], [])
@@ -111,10 +109,10 @@ class Sweep:
         done = subprocess.run([sys.executable, "-m", "opsmith", *command], check=False)
         return self._note(group, "bench", "FAILED" if done.returncode else "passed")
 
-    def _note(self, subject: Subject, stage: str, verdict: str) -> int:
+    def _note(self, item: Item, stage: str, verdict: str) -> int:
         device = "cpu" if self._options.device == "cpu" else core.gpus()[0]["name"]
-        self._record.set(subject.name, subject.digest, stage, device, passed=verdict == "passed")
-        print(f"{stage} {subject.name}: {verdict}", flush=True)
+        self._record.set(item.name, item.digest, stage, device, passed=verdict == "passed")
+        print(f"{stage} {item.name}: {verdict}", flush=True)
         return int(verdict == "FAILED")
 
 
@@ -144,15 +142,15 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     options = parse()
-    sweep, everything = Sweep(options), subjects(options.device)
+    sweep, everything = Sweep(options), items(options.device)
     if options.stale:
-        for subject in everything:
-            if stages := sweep.due(subject):
-                print(f"{subject.name}: {' '.join(stages)}")
+        for item in everything:
+            if stages := sweep.due(item):
+                print(f"{item.name}: {' '.join(stages)}")
         return 0
     began, ran, failed = time.monotonic(), 0, 0
     for stage in STAGES:  # in turn, since anything that runs beside racecheck takes several times longer
-        due = [subject for subject in everything if stage in sweep.due(subject)]
+        due = [item for item in everything if stage in sweep.due(item)]
         failed += sum(map(sweep.bench, due)) if stage == "bench" else sweep.check(stage, due)
         ran += len(due)
     print(f"{ran} ran and {failed} failed, in {time.monotonic() - began:.0f} s")

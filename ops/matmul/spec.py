@@ -33,6 +33,7 @@ matmul = Spec(
         Case(a=tensor(4, 10, 128, 32), b=tensor(32, 128)).only(*HALVES, device="cuda"),
     ],
     extended=variants.for_product,
+    vendor_kernels=["cublaslt"],
 )
 addmm = Spec(
     reference.add_product,
@@ -43,6 +44,7 @@ addmm = Spec(
     from_sizes=lambda m, k, n: plain(m, k, n, "nn", c=tensor(m, n)),
     benchmarks=timed(lambda m, k, n: plain(m, k, n, c=tensor(m, n))),
     extended=variants.for_product,
+    vendor_kernels=["cublaslt"],
 )
 linear = Spec(
     reference.layer,
@@ -53,6 +55,7 @@ linear = Spec(
     from_sizes=lambda m, k, n: dense(m, k, n),
     benchmarks=timed(lambda m, k, n: dense(m, k, n, bias=tensor(n), activation="gelu")),
     extended=variants.for_layer,
+    vendor_kernels=["cublaslt"],
 )
 gated_linear = Spec(
     reference.gated_layer,
@@ -75,4 +78,5 @@ scaled_matmul = Spec(
     peers={"torch": reference.fast_scaled_product},
     benchmarks=timed(scaled, torch.float8_e4m3fn),
     extended=variants.for_product,
+    vendor_kernels=["cublaslt"],
 )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opsmith._harness.workload import Workload
 from opsmith._jit.compiler import BuildError
 from opsmith._ops.pruned.weights import Form, Frozen, Live
 from opsmith._runtime.explain import _plan_lines, _to_plan
@@ -179,18 +180,18 @@ def specialize(form: Form, given: Given) -> bool:
         arguments |= {"kernel": None}
         _sparse._operator.describe(**arguments)  # to refuse bad arguments as the call would
         arguments |= {"W": form.as_sparse()}
-    job, device = autotune.Job(name, name, lambda _: arguments), str(form.device)
-    entrants = extended.enter([job], device, None, lambda _: None)
-    for error in entrants.errors.values():
+    workload, device = Workload.of_arguments(name, arguments), str(form.device)
+    variants = extended.load_variants([workload], device)
+    for error in variants.errors.values():
         raise BuildError(error)
-    entrants.keep(job, autotune.run(job, device, None, again=True).winner)
+    variants.cache_winner(workload, autotune.run(workload, device, again=True).winner)
     if isinstance(form, Live):  # whose calls reach the new kernel through a gather
         ((outer, outer_arguments),) = _steps(form, SPARSE, given)
-        autotune.run(autotune.Job(outer, outer, lambda _: outer_arguments), device, None, again=True)
+        autotune.run(Workload.of_arguments(outer, outer_arguments), device, again=True)
     form.choices.by_call.clear()
     with tuning():
         _choose(form, given)
-    return bool(entrants.kept)
+    return bool(variants.cached)
 
 
 def _routes(form: Form, given: Given) -> tuple[Route, ...]:

@@ -29,6 +29,7 @@ spmm = Spec(
     from_sizes=lambda width, *, A: cases.product(width, A=A),
     peers={"torch": reference.fast_product},
     benchmarks=timed(cases.product),
+    vendor_kernels=["cusparse"],
 )
 _spmm_transposed = Spec(
     reference.transposed_product,
@@ -47,4 +48,5 @@ sddmm = Spec(
     from_sizes=lambda width, *, A: cases.sampled(width, A=A),
     peers={"torch": reference.fast_sampled},
     benchmarks=timed(cases.sampled),
+    vendor_kernels=["cusparse"],
 )

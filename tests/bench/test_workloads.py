@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from opsmith._harness import workloads as _workloads
+from opsmith._harness import workload_file
 from opsmith._runtime.native import core
 
 PROJECT = Path(__file__).parents[2] / "benchmarks" / "workloads.toml"
@@ -22,11 +22,11 @@ options.activation = "relu"
 
 def read(tmp_path, text, encoding="utf-8"):
     (tmp_path / "w.toml").write_bytes(text.encode(encoding))
-    return _workloads.read(tmp_path / "w.toml")
+    return workload_file.read(tmp_path / "w.toml")
 
 
 def test_an_entry_gives_the_call_that_it_describes(tmp_path):
-    (entry,) = read(tmp_path, BY_HAND)["my.layers"]
+    (entry,) = read(tmp_path, BY_HAND)
     given = entry.arguments("cpu")
     assert (given["x"].stride(), given["x"].data_ptr() % 16, given["x"].dtype) == ((16, 2), 2, torch.float16)
     assert given["weight"].stride() == (1, 5)
@@ -36,17 +36,22 @@ def test_an_entry_gives_the_call_that_it_describes(tmp_path):
     assert not torch.equal(entry.arguments("cpu", seed=1)["x"], given["x"])
 
 
+def test_an_unnamed_entry_keeps_the_name_that_records_know_it_by(tmp_path):
+    (entry,) = read(tmp_path, BY_HAND.replace('name = "µ <b>"', ""))
+    assert entry.name == "linear x=3x8:16,2+1 weight=5x8T residual=3x5 out=residual activation=relu float16"
+
+
 def test_every_kind_of_option_is_read(tmp_path):
     options = "options = { alpha = { real = 1, imag = 2 }, top = inf, causal = false, stride = [2, 1] }"
     text = BY_HAND.replace('options.activation = "relu"', f"{options}\ndeterministic = true")
-    (entry,) = read(tmp_path, text)["my.layers"]
-    assert entry.options == {"alpha": 1 + 2j, "top": float("inf"), "causal": False, "stride": (2, 1)}
+    (entry,) = read(tmp_path, text)
+    assert list(entry.case.given.values())[-4:] == [1 + 2j, float("inf"), False, (2, 1)]
     assert entry.deterministic
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_files_saved_on_windows_load(tmp_path, encoding):
-    assert read(tmp_path, BY_HAND.replace("\n", "\r\n"), encoding) == read(tmp_path, BY_HAND)
+    assert repr(read(tmp_path, BY_HAND.replace("\n", "\r\n"), encoding)) == repr(read(tmp_path, BY_HAND))
 
 
 @pytest.mark.parametrize(
@@ -72,7 +77,7 @@ def test_mistakes_are_named(tmp_path, old, new, message):
 
 
 def test_groups_are_selected_by_name_prefix_or_glob():
-    workloads = _workloads.read(PROJECT)
-    assert list(_workloads.select(workloads, ["fused", "*.fp8"])) == ["matmul.fp8", "fused.epilogue"]
+    groups = {each.group for each in workload_file.read(PROJECT, ["fused", "*.fp8"])}
+    assert groups == {"matmul.fp8", "fused.epilogue"}
     with pytest.raises(ValueError, match="no group matches 'mat'"):
-        _workloads.select(workloads, ["mat"])
+        workload_file.read(PROJECT, ["mat"])

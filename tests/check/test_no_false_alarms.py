@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.nn import functional
 
-from opsmith._harness.check.arithmetic import summation
 from opsmith._runtime.native import core
 from opsmith._spec.discovery import spec_of
 from opsmith.spec import Case, Spec, tensor
@@ -38,12 +37,14 @@ def test_pytorch(name, seed, device):
 def test_bounds_leave_room_for_cublas(dtype, measured):
     """Its worst errors on an H100, over |A|·|B| and in units of 2**-24."""
     for terms, error in zip((64, 1024, 16_384, 131_072), measured, strict=True):
-        assert 2 * error < summation(dtype, "highest", True, terms).worst * 2**24 < 64 * error
+        assert 2 * error < core.summation(dtype, "highest", True, terms).worst * 2**24 < 64 * error
 
 
 def test_fp8_sums_must_be_promoted():
     promoted, unpromoted = 1.3e-4, 3.1e-3
-    assert 2 * promoted < summation(torch.float8_e4m3fn, "highest", True, 16_384).typical < unpromoted / 2
+    assert (
+        2 * promoted < core.summation(torch.float8_e4m3fn, "highest", True, 16_384).typical < unpromoted / 2
+    )
 
 
 @seeds

@@ -3,7 +3,7 @@ import codecs
 import pytest
 import torch
 
-from opsmith._harness.cases import chosen_cases
+from opsmith._harness.targets import workloads_of
 from opsmith._runtime.native import core
 from opsmith._spec.discovery import run_file, spec_of
 from opsmith._spec.parsing import parse_case
@@ -23,6 +23,7 @@ def parse(text, operator="matmul"):
         (tensor(3, 5).sliced(2), (13, 2), 0),
         (tensor(3, 5).transposed().padded(8).offset(1), (1, 8), 1),
         (tensor(2, 3, 5).broadcast(-2), (5, 0, 1), 0),
+        (tensor(3, 5).strided(2, 1), (2, 1), 0),
     ],
     ids=str,
 )
@@ -79,8 +80,8 @@ def test_bad_shapes(text, words):
 
 
 def test_commands_get_one_dtype_for_each_case():
-    cases = chosen_cases(core.find_operator("linear"), ["4x8x2"], ["float16", "float32"], "cpu")
-    assert [case.dtypes for case in cases] == [(torch.float16,), (torch.float32,)]
+    workloads = workloads_of("linear", "cpu", ["4x8x2"], ["float16", torch.float32])
+    assert [each.arguments("cpu")["x"].dtype for each in workloads] == [torch.float16, torch.float32]
 
 
 def test_bad_specs():

@@ -18,7 +18,7 @@ from manual_notes import NOTES, Notes
 from manual_reader import Reader
 
 from opsmith._cli import app
-from opsmith._harness import workloads
+from opsmith._harness import workload_file
 from opsmith._runtime.native import core
 
 EXAMPLES = {name: found for name, page in PAGES.items() if (found := examples_of(page))}
@@ -111,5 +111,5 @@ def test_no_note_has_outlived_its_example(name):
 def test_the_workload_example_can_be_read(tmp_path):
     (block,) = (content for _, language, content in blocks_of(PAGES["workload-files"]) if language == "toml")
     (tmp_path / "example.toml").write_text(block)
-    entries = workloads.read(tmp_path / "example.toml")["decoder"]
+    entries = workload_file.read(tmp_path / "example.toml", ["decoder"])
     assert [entry.operator for entry in entries] == re.findall(r'operator = "(\w+)"', block)

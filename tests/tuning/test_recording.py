@@ -7,14 +7,15 @@ import pytest
 import torch
 
 import opsmith
-from opsmith._harness import workloads
+import opsmith.spec
+from opsmith._harness import workload_file
 from opsmith._tools.tune import autotune
 
 STORED = "the stored winner"
 
 
 def recorded(path):
-    return workloads.read(path).get("recorded", [])
+    return workload_file.read(path)
 
 
 def awkward_calls(device):
@@ -47,8 +48,8 @@ def test_tuning_a_recording_serves_the_very_calls_that_made_it(device, tmp_path)
             function(*arguments, **options)
     entries = recorded(tmp_path / "calls.toml")
     assert len(entries) == len(calls)
-    assert (entries[4].options["beta"], entries[4].tensors["out"]) == (0.25, "c")
-    assert {autotune.run(job, device, None, False).status for job in autotune.jobs_for_entries(entries)} == {"tuned"}
+    assert (entries[4].case.given["beta"], entries[4].case.given["out"]) == (0.25, opsmith.spec.SameAs("c"))
+    assert {autotune.run(entry, device).status for entry in entries} == {"tuned"}
     for function, arguments, options in calls:
         assert opsmith.explain(function, *arguments, **options).plan.why == STORED
 
@@ -88,7 +89,7 @@ def test_processes_that_crash_share_a_file_named_by_the_environment(start_python
     path = tmp_path / "calls.toml"
     processes = [start_python(program, size, OPSMITH_RECORD=os.path.relpath(path)) for size in (4, 5, 6)]
     assert [process.wait() for process in processes] == [3] * 3
-    assert sorted(entry.tensors["a"].shape[0] for entry in recorded(path)) == [2, 3, 4, 5, 6]
+    assert sorted(entry.case.given["a"].shape[0] for entry in recorded(path)) == [2, 3, 4, 5, 6]
 
 
 def multiply(sizes):
@@ -113,7 +114,7 @@ def test_a_file_that_was_rewritten_is_read_again(tmp_path):
     (tmp_path / "a").write_bytes((tmp_path / "b").read_bytes())
     with opsmith.recording(tmp_path / "a"):
         multiply([1, 2])
-    assert [entry.tensors["a"].shape[0] for entry in recorded(tmp_path / "a")] == [3, 4, 5, 2]
+    assert [entry.case.given["a"].shape[0] for entry in recorded(tmp_path / "a")] == [3, 4, 5, 2]
 
 
 @pytest.mark.parametrize("per_block", [1, 4000])

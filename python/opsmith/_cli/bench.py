@@ -40,17 +40,17 @@ def bench(
     matrix: MatrixOption = None,
     dtype: DtypeOption = None,
     kernel: Annotated[
-        list[str] | None, typer.Option(help="Also race this kernel or family alone. May be repeated.")
+        list[str] | None, typer.Option(help="Also time this kernel or family alone. May be repeated.")
     ] = None,
-    against: Annotated[Path | None, typer.Option(help="Race an older version of the source instead.")] = None,
+    against: Annotated[Path | None, typer.Option(help="Time against an older version of the source.")] = None,
     device: DeviceOption = None,
     cold: Annotated[bool, typer.Option("--cold/--warm", help="Keep operands out of the L2 cache.")] = True,
     tune: Annotated[bool, typer.Option(help="Tune the problems that have no stored winner.")] = True,
     compile: CompileOption = None,
-    rounds: Annotated[int, typer.Option(min=3, help="How many samples each contender gets.")] = 15,
+    rounds: Annotated[int, typer.Option(min=3, help="How many samples each implementation gets.")] = 15,
     seed: SeedOption = None,
     details: Annotated[
-        bool | None, typer.Option(help="Show every contender. Default: unless a file gives the cases.")
+        bool | None, typer.Option(help="Show every implementation. Default: unless a file gives the cases.")
     ] = None,
     record: Annotated[Path | None, typer.Option(help="Write the results to this JSON file.")] = None,
     compare: Annotated[
@@ -77,10 +77,10 @@ def bench(
         request = Request(
             target,
             against=against,
-            kernels=kernel or (),
+            kernel=kernel or (),
             workloads=workloads,
             groups=group or (),
-            shapes=with_matrices(shape, matrix) or (),
+            shapes=with_matrices(shape, matrix),
             dtypes=dtype or (),
             device=device,
             cache="cold" if cold else "warm",

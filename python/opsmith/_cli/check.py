@@ -50,7 +50,7 @@ def check(
     ] = None,
     json: JsonOption = False,
 ) -> None:
-    """Prove kernels against PyTorch."""
+    """Test kernels against PyTorch."""
     request = Request(
         target,
         like,

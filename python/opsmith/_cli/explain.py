@@ -13,9 +13,11 @@ from opsmith._cli.options import (
     with_matrices,
 )
 from opsmith._harness import targets
-from opsmith._harness.cases import chosen_cases
+from opsmith._harness.subjects import KernelSubject
 from opsmith._runtime import explain as _explain
 from opsmith._runtime.machine import device_of
+from opsmith._runtime.operators import operator_of
+from opsmith._spec.operand import allocate
 
 
 def explain(
@@ -30,12 +32,13 @@ def explain(
     """Say what a call would run and why, and why each other kernel declines."""
     device = device_of(device)
     explanations = []
-    for operator in targets.resolve(target):
-        # As `check` and `bench` do, and unlike a call that follows PyTorch's settings.
-        precision = {p["name"]: "highest" for p in operator.parameters if p["kind"] == "precision"}
-        for case in chosen_cases(operator, with_matrices(shape, matrix), dtype, device):
-            arguments = precision | case._unfilled(case.dtypes[0], device)
-            explanations.append(_explain.explain(operator, **arguments, kernel=kernel))
+    for workload in targets.workloads_of(target, device, with_matrices(shape, matrix), dtype or ()):
+        operator, case = operator_of(workload.operator), workload.case
+        arguments = case._bind(
+            {name: allocate(x, workload.dtype, device) for name, x in case._operands().items()}
+        )
+        options = KernelSubject(operator.name, operator, kernel).options(arguments)
+        explanations.append(_explain.explain(operator, **arguments, **options))
     if json:
         print_json(explanations)
     else:

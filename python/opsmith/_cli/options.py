@@ -45,7 +45,7 @@ GroupOption = Annotated[
 ]
 CompileOption = Annotated[
     bool | None,
-    typer.Option("--compile/--no-compile", help="Race torch.compile on fused cases. Default: on a GPU."),
+    typer.Option("--compile/--no-compile", help="Time torch.compile on fused cases. Default: on a GPU."),
 ]
 SeedOption = Annotated[int | None, typer.Option("--seed", min=0, help="The seed of the generated data.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
@@ -56,10 +56,10 @@ console = Console(markup=False, highlight=False, emoji=False)
 
 def with_matrices(
     shapes: list[str] | None, matrices: list[str] | None, widths: Sequence[int] = (32, 64, 128, 256, 512)
-) -> list[str] | None:
-    """Each --shape, or else each of these widths, with each --matrix."""
+) -> list[str]:
+    """Pairs each --shape, or else each of these widths, with each --matrix."""
     if not matrices:
-        return shapes
+        return shapes or []
     return [f"matrix={as_shape_text(matrix)},{shape}" for matrix in matrices for shape in shapes or widths]
 
 

@@ -4,10 +4,12 @@ import json
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 
-from opsmith._harness.cases import chosen_cases
-from opsmith._harness.targets import resolve
+from opsmith._harness.subjects import KernelSubject
+from opsmith._harness.targets import workloads_of
 from opsmith._runtime.native import core
+from opsmith._runtime.operators import operator_of
 
 
 @dataclass(frozen=True)
@@ -24,15 +26,17 @@ class Call:
         return [sys.executable, "-P", "-c", program, json.dumps(asdict(self))]
 
     def prepare(self) -> Callable[[], object]:
-        operator = resolve(self.target)[0]
-        shapes, dtypes = ([each] if each else None for each in (self.shape, self.dtype))
-        if not (cases := chosen_cases(operator, shapes, dtypes, self.device)):
-            raise ValueError(f"{operator.name} has no case for {self.device}: give a --shape")
-        arguments = cases[0].arguments(cases[0].dtypes[0], self.device, self.seed)
+        shapes, dtypes = ([each] if each else [] for each in (self.shape, self.dtype))
+        if not (workloads := workloads_of(self.target, self.device, shapes, dtypes)):
+            raise ValueError(f"{self.target} has no case for {self.device}: give a --shape")
+        operator, arguments = (
+            operator_of(workloads[0].operator),
+            workloads[0].arguments(self.device, self.seed),
+        )
         # A path that adds a kernel to a built-in operator stands for that kernel.
-        added = [kernel.name for kernel in operator.kernels() if kernel.source and not operator.source]
-        kernel = self.kernel or next(iter(added), None)
-        return lambda: core.Function(operator)(**arguments, kernel=kernel)
+        added = (kernel.name for kernel in operator.kernels() if kernel.source and not operator.source)
+        subject = KernelSubject(operator.name, operator, self.kernel or next(added, None))
+        return partial(subject.bind(arguments), arguments)
 
 
 def main(request: str) -> None:

@@ -22,7 +22,7 @@ from opsmith._cli.options import (
     leave_stdout_to,
     print_json,
 )
-from opsmith._harness import workloads as _workloads
+from opsmith._harness import workload_file
 from opsmith._harness.bench import records, tables
 from opsmith._harness.check.isolate import check_isolated
 from opsmith._harness.check.render import print_result
@@ -62,7 +62,7 @@ def report(
         leave_stdout_to(output := page.output(html), context)
     device, speed = device_of(device), records.read(from_record) if from_record else None
     if workloads:  # a mistake in the file shouldn't wait for the check to end
-        _workloads.select(_workloads.read(workloads), group or ())
+        workload_file.read(workloads, group or ())
     with Console(stderr=True).status("Checking") as status:
         request = CheckRequest(target, None, device, dtype or None, seed or 0, kernel, shape or None)
         found = Report(target, check_isolated(request, _HANG_SECONDS, lambda _: None), speed)
@@ -83,7 +83,7 @@ def report(
         session = Session(
             Request(
                 target,
-                kernels=[kernel] if kernel else (),
+                kernel=[kernel] if kernel else (),
                 workloads=workloads,
                 groups=group or (),
                 shapes=() if workloads else shape or (),

@@ -1,7 +1,7 @@
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -21,15 +21,14 @@ from opsmith._cli.options import (
     with_matrices,
 )
 from opsmith._harness import targets
-from opsmith._harness import workloads as _workloads
-from opsmith._harness.cases import chosen_cases
+from opsmith._harness.workload import Workload
 from opsmith._jit.recipe import is_loadable
 from opsmith._runtime.native import core
 from opsmith._runtime.paths import cache_folder
 from opsmith._tools.tune import autotune, exports
-from opsmith._tools.tune.autotune import Job, Result
-from opsmith._tools.tune.distributed import Ranks, join_ranks
-from opsmith._tools.tune.extended import Entrants, enter
+from opsmith._tools.tune.autotune import Result
+from opsmith._tools.tune.distributed import join_ranks
+from opsmith._tools.tune.extended import LoadedVariants, load_variants
 
 
 def tune(
@@ -44,9 +43,9 @@ def tune(
     dtype: DtypeOption = None,
     kernel: KernelOption = None,
     device: DeviceOption = None,
-    again: Annotated[bool, typer.Option("--again", help="Race even what has a stored winner.")] = False,
+    again: Annotated[bool, typer.Option("--again", help="Tune even what has a stored winner.")] = False,
     extended: Annotated[
-        bool, typer.Option("--extended", help="Also compile and race further kernels.")
+        bool, typer.Option("--extended", help="Also compile and tune further kernels.")
     ] = False,
     merge: Annotated[
         list[Path] | None, typer.Option(help="First add an exported store to this one. May be repeated.")
@@ -56,7 +55,7 @@ def tune(
     ] = None,
     json: JsonOption = False,
 ) -> None:
-    """Race kernels and store the winners. Under torchrun, the ranks share the problems."""
+    """Autotune: time the kernels, and store the winners. Under torchrun, the ranks share the problems."""
     if not (target or workloads or merge or export):
         raise ValueError("there is nothing to tune: give an operator, a workload file, --merge or --export")
     if target and not workloads and _is_workload_file(Path(target)):
@@ -74,14 +73,22 @@ def tune(
             f"opsmith: warning: {message}", file=sys.stderr
         )
         device = ranks.device(device)
-        wanted = _jobs(
-            target, workloads, group or [], with_matrices(shape, matrix) or [], dtype or [], device
-        )
+        wanted = _workloads(target, device, with_matrices(shape, matrix), dtype or [], workloads, group or [])
         merged = [exports.merge(path) for path in merge or ()]
-        entrants = enter(wanted, device, kernel, say) if extended else Entrants()
-        results = ranks.gather(_run(ranks, wanted, device, kernel, again, entrants, say))
-        for job, result in zip(wanted, results, strict=True):  # other ranks may have other caches
-            entrants.keep(job, result.winner)
+        variants = load_variants(wanted, device, kernel, say) if extended else LoadedVariants()
+        results: list[Result] = []
+        try:
+            for number, workload in ranks.share(list(enumerate(wanted, 1))):
+                results.append(result := autotune.run(workload, device, kernel, again=again))
+                result.rank = ranks.rank
+                variants.cache_winner(workload, result.winner)
+                say(f"[{number}/{len(wanted)}] {result.name}: {_describe(result)}")
+        except KeyboardInterrupt:
+            say(f"interrupted after {len(results)} problem(s), whose winners are kept: run it again to go on")
+            raise
+        results = ranks.gather(results)
+        for workload, result in zip(wanted, results, strict=True):  # Other ranks may have other caches.
+            variants.cache_winner(workload, result.winner)
         ranks.merge_stores()
         exported = exports.write(output) if output and ranks.rank == 0 else None
     if ranks.rank > 0:
@@ -96,7 +103,7 @@ def tune(
         by = f" by {ranks.size} ranks" if ranks.size > 1 else ""
         say(f"{counts}, on {device}{by}; the store is in {cache_folder()}")
     if extended:
-        say(f"kept {', '.join(sorted(entrants.kept)) or 'no variant'}")
+        say(f"kept {', '.join(sorted(variants.cached)) or 'no variant'}")
     withheld = bool(export) and exported is None
     if withheld:
         say(f"the store in {cache_folder()} is empty, so {export} was left as it is")
@@ -105,11 +112,11 @@ def tune(
     if json:
         print_json(
             {"version": 1, "device": device, "results": results, "merged": merged, "exported": exported}
-            | {"kept": sorted(entrants.kept), "unbuilt": entrants.errors}
+            | {"kept": sorted(variants.cached), "unbuilt": variants.errors}
         )
     lost = withheld or (core.has_unsaved_results() and not export)
     raise typer.Exit(
-        _status(results) or int(lost or bool(entrants.errors) or any(file["unusable"] for file in merged))
+        _status(results) or int(lost or bool(variants.errors) or any(file["unusable"] for file in merged))
     )
 
 
@@ -118,58 +125,22 @@ def _is_workload_file(path: Path) -> bool:
     return path.suffix.lower() == ".toml" or (path.is_file() and not is_loadable(path))
 
 
-def _jobs(
+def _workloads(
     target: str | None,
-    file: Path | None,
-    groups: list[str],
+    device: str,
     shapes: list[str],
     dtypes: list[str],
-    device: str,
-) -> list[Job]:
-    if groups and not file:
-        raise ValueError("--group chooses among the groups of a workload file, but none was given")
-    if shapes and (file or not target):
-        raise ValueError("--shape needs an operator as the target, and no workload file")
-    operators = targets.resolve(target) if target else []
-    if not file:
-        return [
-            autotune.job_for_case(op, case)
-            for op in operators
-            for case in chosen_cases(op, shapes, dtypes, device)
-        ]
-    names = {operator.name for operator in operators}
-    dtypes = [core.Tensor.empty([0], name).dtype for name in dtypes]
-    entries = [
-        entry
-        for entries in _workloads.select(_workloads.read(file), groups).values()
-        for entry in entries
-        if (not names or entry.operator in names) and (not dtypes or entry.dtype in dtypes)
-    ]
-    if not entries:
-        raise ValueError(f"{file} has no problem{' that was asked for' if names or dtypes or groups else ''}")
-    return autotune.jobs_for_entries(entries)
-
-
-def _run(
-    ranks: Ranks,
-    wanted: Sequence[Job],
-    device: str,
-    kernel: str | None,
-    again: bool,
-    entrants: Entrants,
-    say: Callable[[str], None],
-) -> list[Result]:
-    results = []
-    try:
-        for number, job in ranks.share(list(enumerate(wanted, 1))):
-            results.append(result := autotune.run(job, device, kernel, again))
-            result.rank = ranks.rank
-            entrants.keep(job, result.winner)
-            say(f"[{number}/{len(wanted)}] {job.name}: {_describe(result)}")
-    except KeyboardInterrupt:
-        say(f"interrupted after {len(results)} problem(s), whose winners are kept: run it again to go on")
-        raise
-    return results
+    file: Path | None,
+    groups: list[str],
+) -> list[Workload]:
+    if not (target or file or shapes or groups):  # The command only merges or exports.
+        return []
+    found = targets.workloads_of(target, device, shapes, dtypes, file, groups)
+    if file and not found:
+        raise ValueError(
+            f"{file} has no problem{' that was asked for' if target or dtypes or groups else ''}"
+        )
+    return list({repr(each): each for each in found}.values()) if file else found
 
 
 def _describe(result: Result) -> str:

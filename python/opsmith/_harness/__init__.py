@@ -1,1 +1,12 @@
-"""Running operators on cases, to check and to time them."""
+"""The harness runs a Subject on a Case. `check`, `bench`, `tune` and `profile` are all built on it.
+
+| Module | What it holds |
+|---|---|
+| `targets` | The operators, kernels and workloads that a command line names |
+| `workload` | A Case, with its operator and dtype |
+| `declaration` | What an operator declares about its arguments |
+| `subjects` | What is run: a kernel, or any Python callable |
+| `reference` | The right answer, from the spec |
+
+The timer and the error model are the engine's: see src/measure/timer.h and src/check/error_model.h.
+"""

@@ -1,6 +1,7 @@
-"""Capturing a CUDA graph of anyone's code, so that PyTorch still works if that fails."""
+"""Captures a CUDA graph of anyone's code, and leaves PyTorch working if that fails."""
 
 import contextlib
+import functools
 import gc
 import warnings
 from collections.abc import Callable
@@ -13,8 +14,14 @@ from opsmith._torch import compat
 T = TypeVar("T")
 
 
+@functools.cache
+def side_stream(index: int) -> torch.cuda.Stream:
+    """The default stream can't be captured."""
+    return torch.cuda.Stream(index)
+
+
 def capture(graph: torch.cuda.CUDAGraph, work: Callable[[], T], pool: Any) -> T:
-    """On the current stream. `torch.cuda.graph` would also empty the allocator's cache, which is slow."""
+    """Captures the current stream. `torch.cuda.graph` would also empty the allocator's cache, slowly."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "The CUDA Graph is empty")

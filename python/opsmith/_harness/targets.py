@@ -1,12 +1,16 @@
-"""From what a user names to the operators that it stands for."""
+"""Finds the operators, kernels and workloads that a user names."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
+from opsmith._harness import workload_file
+from opsmith._harness.workload import Workload
 from opsmith._jit.load import load
+from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
-from opsmith._runtime.operators import Function, operator_of
+from opsmith._runtime.operators import Function, operator_of, selects
 
 
 def resolve(target: object) -> list[core.Operator]:
@@ -36,6 +40,65 @@ def kernels_of(target: object) -> list[tuple[core.Operator, core.Kernel]]:
     source = source_of(target)
     found = [(operator, kernel) for operator in resolve(target) for kernel in operator.kernels()]
     return [(operator, kernel) for operator, kernel in found if kernel.source == source or not source]
+
+
+def selected(kernels: Sequence[core.Kernel], selector: str | None) -> list[core.Kernel]:
+    """Keeps the kernels that a value of `kernel=` names. Raises ValueError if there are none."""
+    if not selector:
+        return list(kernels)
+    if found := [kernel for kernel in kernels if selects(selector, kernel.name)]:
+        return found
+    names = ", ".join(dict.fromkeys(kernel.name for kernel in kernels))
+    raise ValueError(
+        f"kernel is {selector.partition(':')[0]!r}, which is not one of {names}, nor their family"
+    )
+
+
+def workloads_of(
+    target: object,
+    device: str,
+    shapes: Sequence[str] = (),
+    dtypes: Sequence[object] = (),
+    file: str | os.PathLike[str] | None = None,
+    groups: Sequence[str] = (),
+) -> list[Workload]:
+    """Lists the calls that --shape, --dtype, --workloads and --group choose. A file needs no target."""
+    if not file and (groups or target is None):
+        raise ValueError("groups, and runs without a target, need a workload file")
+    if file and shapes:
+        raise ValueError("the cases come from the workload file, so shapes can't be given")
+    operators = [] if target is None else resolve(target)
+    if not file:
+        return [
+            each for op in operators for each in _from_spec(op, source_of(target), device, shapes, dtypes)
+        ]
+    names, dtypes = [op.name for op in operators], [core.Tensor.empty([0], each).dtype for each in dtypes]
+    return [
+        each
+        for each in workload_file.read(file, groups)
+        if (not names or each.operator in names) and (not dtypes or each.dtype in dtypes)
+    ]
+
+
+def _from_spec(
+    operator: core.Operator, source: str, device: str, shapes: Sequence[str], dtypes: Sequence[object]
+) -> list[Workload]:
+    """The default is the spec's benchmarks, or else its largest case, each at its first dtype."""
+    from opsmith._spec.discovery import spec_if_any, spec_of  # These import PyTorch.
+    from opsmith._spec.parsing import parse_case
+
+    spec = spec_if_any(operator, source) if shapes else spec_of(operator, source)
+    cases = [parse_case(text, operator, spec) for text in shapes]
+    if spec and not cases:
+        cases = [case for case in spec.benchmarks if device.startswith(case.device or "")]
+        here = [case for case in spec.cases if device.startswith(case.device or "")]
+        cases = cases or sorted(here, key=lambda case: case._elements())[-1:]
+    usual = spec.dtypes if spec else ("float32",)
+    return [
+        Workload(operator, case, dtype, f"{case} {dtype}", operator.name)
+        for case in cases
+        for dtype in map(dtype_name, dtypes or (case.dtypes or usual)[:1])
+    ]
 
 
 def _is_path(text: str) -> bool:

@@ -99,6 +99,8 @@ PRIVATE = {
     "torch._subclasses.fake_tensor": {"is_fake": "is_fake"},
     "torch.autograd.forward_ad": {"set_forward_grad_enabled": "_set_fwd_grad_enabled"},
     "torch.autograd.function": {"SingleLevelFunction": "_SingleLevelFunction"},
+    "torch.backends": {"allow_flag_changes": "__allow_nonbracketed_mutation"},
+    "torch.cuda": {"gpu_sleep": "_sleep"},
     "torch.utils._python_dispatch": {
         "dispatch_modes": "_get_current_dispatch_mode_stack",
         "DispatchMode": "TorchDispatchMode",

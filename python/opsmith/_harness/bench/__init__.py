@@ -1,4 +1,4 @@
-"""Timing operators against their peers. PyTorch is imported only once something is timed."""
+"""Times operators against their peers. PyTorch is imported only once something is timed."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -26,38 +26,22 @@ def bench(
     flops: float | None = None,
     bytes: float | None = None,
 ) -> Record:
-    """Races `target` against its peers, and checks what it timed. Print the result for the tables.
+    """Times `target` against its peers, and checks what it timed. Print the result for the tables.
 
     `target` is an operator, its name or its path, a workload file, or any callable. Its cases are the one
     call with these `arguments` (PyTorch tensors, which are only copied), or `shapes` as `--shape` takes them,
     or the `groups` of the `workloads` file, or else the benchmarks of its spec.
 
     `against` replaces the peers: callables by name, or the path of an older version of the target's source.
-    Each `kernel`, a name or a family, also enters alone. With `tune`, problems without a stored winner are
+    Each `kernel`, a name or a family, is also timed alone. With `tune`, problems without a stored winner are
     tuned. `compile` says whether `torch.compile` is a peer of fused cases; by default it is on a GPU.
     `flops` and `bytes` state the work of a plain callable.
     """
+    options = dict(locals())
+    options |= {name: _several(options[name]) for name in ("kernel", "groups", "shapes", "dtypes")}
     from opsmith._harness.bench.session import Request, Session
 
-    request = Request(
-        target,
-        arguments,
-        against=against,
-        kernels=_several(kernel),
-        workloads=workloads,
-        groups=_several(groups),
-        shapes=_several(shapes),
-        dtypes=_several(dtypes),
-        device=device,
-        cache=cache,
-        tune=tune,
-        compile=compile,
-        rounds=rounds,
-        seed=seed,
-        flops=flops,
-        bytes=bytes,
-    )
-    return Session(request).run()
+    return Session(Request(**options)).run()
 
 
 def _several(value: Any) -> list[Any]:

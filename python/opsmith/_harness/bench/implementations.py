@@ -1,192 +1,185 @@
-"""Who enters a race: for one of Opsmith's operators, or for any Python callable."""
+"""Chooses the implementations that are timed on a case: Opsmith's, and their baselines."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-import opsmith
 from opsmith._harness.bench.accuracy import Expected, results_in
-from opsmith._harness.bench.operands import Arguments, duplicate, tensors_in
-from opsmith._harness.bench.peers import Peers
-from opsmith._harness.bench.results import Role
+from opsmith._harness.bench.operands import duplicate, map_tensors, tensors_in
 from opsmith._harness.bench.roofline import Work
-from opsmith._harness.bench.runner import Contender, Contest, selector_of
-from opsmith._harness.bench.timers import Scope
-from opsmith._harness.bench.versions import Versions
-from opsmith._runtime.explain import Plan, _to_plan
-from opsmith._runtime.modes import _mode, tuning
+from opsmith._harness.bench.runner import Benchmark
+from opsmith._harness.bench.versions import Version
+from opsmith._harness.declaration import Declaration
+from opsmith._harness.reference import BadCase, Reference, torch_flags, torch_precision, widened
+from opsmith._harness.subjects import Convention, FunctionSubject, KernelSubject, Subject
+from opsmith._harness.workload import Workload
+from opsmith._runtime.modes import _mode
 from opsmith._runtime.native import core
-from opsmith._runtime.operators import has_kernel
-from opsmith.spec import Spec
+from opsmith._runtime.operators import has_kernel, operator_of
+from opsmith._spec.case import Arguments
+from opsmith._spec.discovery import spec_if_any
+from opsmith._torch import compat
 
-_VENDOR_KERNELS = ("cublaslt", "cusparse")
-_VENDOR_PEERS = 8
+Functions = Mapping[str, Callable[..., Any]]
 
-Rivals = Mapping[str, Callable[..., Any]]
-
-
-@dataclass(frozen=True)
-class Call:
-    """One case of an operator. Its tensors are made only when its turn comes."""
-
-    group: str
-    name: str
-    operator: core.Operator
-    arguments: Callable[[], Arguments]
-    spec: Spec | None
-    deterministic: bool = False
-    positional: bool = False  #: how rivals take the arguments
+_VENDOR_ALGORITHMS = 8
+_MOVES = {"clone", "copy_", "_to_copy", "_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty"}
 
 
 @dataclass(frozen=True)
-class Lineup:
-    kernels: Sequence[str] = ()  #: each also enters alone
-    tune: bool = True
-    compile: bool = True
-    rivals: Rivals = field(default_factory=dict)  #: in place of the usual peers
-    versions: Versions | None = None  #: its old version, in place of the usual peers
+class Implementations:
+    tune: bool
+    compile: bool
+    #: This is the target's path, if it has one.
+    source: str = ""
+    #: Each of these selectors is also timed alone.
+    kernels: Sequence[str] = ()
+    #: These replace the usual baselines.
+    baselines: Functions = field(default_factory=dict)
+    #: The baselines take the arguments in order, not by name.
+    positional: bool = False
+    #: An older version of the source replaces the usual baselines.
+    old_source: str = ""
 
-    def contest(self, call: Call) -> tuple[Contest, list[str]]:
-        """Also says what was left out."""
-        operator, arguments = call.operator, call.arguments()
-        contenders = [
-            _rival(name, "peer", rival, call.positional, arguments) for name, rival in self.rivals.items()
-        ]
+    def for_operator(self, workload: Workload, device: str, seed: int) -> Benchmark:
+        operator, arguments = operator_of(workload.operator), workload.arguments(device, seed)
+        declaration, omissions = Declaration.of(operator), []
+        peers = self._given(self.baselines, arguments)
         if any(parameter["kind"] == "precision" for parameter in operator.parameters):
             arguments["precision"] = arguments.get("precision") or "highest"
         try:
-            answers = operator.candidates(**arguments)
+            description = operator.describe(**arguments)
         except (ValueError, TypeError) as error:
-            raise type(error)(f"{error} (in the case {call.name})") from None
-        omissions = []
-        peers = Peers(call.spec, operator, arguments) if call.spec else None
-        if not peers:
+            raise type(error)(f"{error} (in the case {workload.name})") from None
+        if spec := spec_if_any(operator, self.source):
+            pytorch = _PyTorch(Reference(spec, declaration, workload.name), arguments)
+            expected = pytorch.expected
+            if not self.baselines and not self.old_source:
+                peers += pytorch.eager()
+                if not pytorch.fused:
+                    peers += _vendor_algorithms(operator, arguments)
+                elif self.compile:
+                    peers.append(pytorch.compiled())
+                else:
+                    omissions.append("torch.compile as a peer of fused cases")
+        else:
+            expected = Expected(declaration)
             omissions.append(f"PyTorch and the check of results, as {operator.name} has no spec")
-        elif not self.rivals and not self.versions:
-            contenders += peers.eager()
-            if not peers.fused:
-                contenders += _vendor_peers(operator, arguments)
-            elif self.compile:
-                contenders.append(peers.compiled())
-            else:
-                omissions.append("torch.compile as a peer of fused cases")
-        contenders += self._versions(operator, arguments) if self.versions else self._ours(operator)
-        expected = peers.expected if peers else Expected(None)
-        work = _work(arguments, operator, answers["flops"], answers["bytes"])
-        return Contest(call.group, call.name, arguments, contenders, expected, work), omissions
-
-    def _ours(self, operator: core.Operator) -> list[Contender]:
-        untuned = _dispatched("untuned", "candidate", operator, None, scope=partial(_mode, "untuned", True))
-        tuned = _dispatched("tuned" if self.tune else "stored", "candidate", operator, None, self.tune)
-        alone = [
-            _dispatched(selector, "candidate", operator, selector, self.tune)
-            for selector in self.kernels
-            if has_kernel(operator, selector)
+        ours: Sequence[Subject]
+        if self.old_source:
+            version = partial(Version, self.source, operator.name, next(iter(self.kernels), None), self.tune)
+            peers, ours = [version("old", self.old_source)], [version("new", self.source)]
+        else:
+            ours = self._ours(operator, device)
+        # The narrowest required input stands for the operands, rather than a bias, a scale or an index.
+        required = [
+            arguments[p["name"]].dtype for p in operator.parameters if p["kind"] == "input" and p["required"]
         ]
-        return [untuned, tuned, *alone]
+        dtype = min(required, key=lambda each: each.itemsize, default=torch.float32)
+        work = Work(
+            description["flops"],
+            description["bytes"],
+            dtype,
+            arguments.get("precision", "highest") != "highest",
+        )
+        return Benchmark(workload.group, workload.name, arguments, peers, ours, expected, work, omissions)
 
-    def _versions(self, operator: core.Operator, arguments: Arguments) -> list[Contender]:
-        assert self.versions
-        roles: dict[str, Role] = {"old": "peer", "new": "candidate"}
-        kernel = self.kernels[0] if self.kernels else None
+    def for_callable(self, function: Callable[..., Any], arguments: Arguments, work: Work) -> Benchmark:
+        """The first baseline's result counts as the right one."""
+        name = getattr(function, "__name__", type(function).__name__)
+        name += " (target)" * (name in self.baselines)
+        peers, ours = self._given(self.baselines, arguments), self._given({name: function}, arguments)
+        first = results_in(peers[0].bind(arguments)(duplicate(arguments))) if peers else []
+        expected = Expected(Declaration(), [x.clone() for x in first])  # The functions may share a buffer.
+        shapes = ", ".join("x".join(map(str, tensor.shape)) for tensor in tensors_in(arguments))
+        work = replace(work, dtype=next((tensor.dtype for tensor in tensors_in(arguments)), torch.int8))
+        omissions = [] if peers else ["the check of results, as there is no baseline to compare with"]
+        return Benchmark(name, f"{name}({shapes})", arguments, peers, ours, expected, work, omissions)
+
+    def _given(self, functions: Functions, arguments: Arguments) -> list[Subject]:
+        convention = Convention(list(arguments)) if self.positional else Convention((), list(arguments))
+        return [FunctionSubject(name, each, lambda _: convention) for name, each in functions.items()]
+
+    def _ours(self, operator: core.Operator, device: str) -> list[KernelSubject]:
+        alone = [selector for selector in self.kernels if has_kernel(operator, selector)]
+        if not self.kernels and self.source not in ("", operator.source):
+            # Dispatch might not pick the kernels that the target adds to another source's operator.
+            alone = [
+                k.name for k in operator.kernels() if k.source == self.source and device.startswith(k.device)
+            ]
+        tuned = KernelSubject("tuned" if self.tune else "stored", operator, tune=self.tune, public=True)
+        untuned = replace(tuned, name="untuned", tune=False, scope=partial(_mode, "untuned", True))
+        return [untuned, tuned, *(replace(tuned, name=each, selector=each) for each in alone)]
+
+
+def _vendor_algorithms(operator: core.Operator, arguments: Arguments) -> Iterator[Subject]:
+    """The data is finite, so algorithms that are right only for finite values count too."""
+    spec = spec_if_any(operator)
+    for name in (k.name for k in operator.kernels() if spec and k.name in spec.vendor_kernels):
+        answers = (operator.candidates(**arguments, kernel=each) for each in (f"{name}:finite=1", name))
+        selectors = [selector for answer in answers for selector, _ in answer["candidates"]]
+        for place, selector in enumerate(selectors[:_VENDOR_ALGORITHMS], 1):
+            yield KernelSubject(f"{name}#{place}", operator, selector, public=True)
+
+
+class _StageCounter(compat.DispatchMode):  # type: ignore[misc,name-defined]
+    stages = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # This spares the seconds that importing Dynamo takes.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.stages += not func.is_view and func.overloadpacket.__name__ not in _MOVES
+        return func(*args, **(kwargs or {}))
+
+
+class _PyTorch:
+    """Runs a spec's functions on one case, at the precision that the case asks of Opsmith."""
+
+    def __init__(self, reference: Reference, arguments: Arguments) -> None:
+        precision, declaration = arguments.get("precision", "highest"), reference.declaration
+        self._reference, self._functions = (
+            reference,
+            {"torch": reference.spec.reference, **reference.spec.peers},
+        )
+        self._scope = partial(torch_precision, precision, fastest=True)
+        wide = {n: x if n in declaration.outputs else map_tensors(widened, x) for n, x in arguments.items()}
+        with torch_flags((torch.backends.cudnn, "benchmark", False)):
+            exact = reference.results(wide, wide=True)
+            untouched = reference.untouched(wide, exact)
+        usual = None
+        with suppress(BadCase), self._scope(), _StageCounter() as counter:  # The peer's own timing says why.
+            usual = reference.results(arguments, function=self._functions["torch"])
+        self.expected = Expected(declaration, exact, usual, precision, untouched)
+        #: PyTorch needs several operations, which `torch.compile` might fuse unless they are sparse.
+        self.fused = counter.stages > 1 and not declaration.prepared
+
+    def eager(self) -> list[Subject]:
         return [
-            _version(self.versions, name, role, operator.name, kernel, self.tune, arguments)
-            for name, role in roles.items()
+            FunctionSubject(name, f, partial(self._convention, f), self._scope)
+            for name, f in self._functions.items()
         ]
 
-
-def callable_contest(
-    name: str,
-    function: Callable[..., Any],
-    rivals: Rivals,
-    arguments: Arguments,
-    positional: bool,
-    work: Work,
-) -> Contest:
-    """The first rival's result counts as the right one."""
-    peers = [_rival(rival, "peer", each, positional, arguments) for rival, each in rivals.items()]
-    first = results_in(peers[0].call(duplicate(arguments))) if peers else []
-    expected = Expected([tensor.clone() for tensor in first])  # the contenders may share an output buffer
-    contenders = [*peers, _rival(name, "candidate", function, positional, arguments)]
-    shapes = ", ".join("x".join(map(str, tensor.shape)) for tensor in tensors_in(arguments))
-    work = replace(work, dtype=next((tensor.dtype for tensor in tensors_in(arguments)), torch.int8))
-    return Contest(name, f"{name}({shapes})", arguments, contenders, expected, work)
-
-
-def _rival(
-    name: str, role: Role, function: Callable[..., Any], positional: bool, arguments: Arguments
-) -> Contender:
-    names = list(arguments)
-
-    def call(given: Arguments) -> Any:
-        if positional:
-            return function(*[given[key] for key in names])
-        return function(**{key: given[key] for key in names})
-
-    return Contender(name, role, call)
-
-
-def _vendor_peers(operator: core.Operator, arguments: Arguments) -> list[Contender]:
-    """The data is finite, so algorithms that are right only then enter too."""
-    peers = []
-    for name in (kernel.name for kernel in operator.kernels() if kernel.name in _VENDOR_KERNELS):
-        all_answers = (operator.candidates(**arguments, kernel=each) for each in (f"{name}:finite=1", name))
-        selectors = [selector for answers in all_answers for selector, _ in answers["candidates"]]
-        peers += [
-            _dispatched(f"{name}#{place}", "peer", operator, selector)
-            for place, selector in enumerate(selectors[:_VENDOR_PEERS], 1)
-        ]
-    return peers
-
-
-def _plan(operator: core.Operator, kernel: str | None, tune: bool, given: Arguments) -> Plan:
-    with tuning(tune):
-        operator.decide(**given, kernel=kernel)
-    return _to_plan(operator.decide(**given, kernel=kernel))
-
-
-def _dispatched(
-    name: str,
-    role: Role,
-    operator: core.Operator,
-    kernel: str | None,
-    tune: bool = False,
-    scope: Scope = nullcontext,
-) -> Contender:
-    # The public function, so that the host time is what a user's call takes.
-    function = operator if operator.source else getattr(opsmith, operator.name, operator)
-    plan = partial(_plan, operator, kernel, tune)
-    return Contender(name, role, lambda given: function(**given, kernel=kernel), scope, plan)
-
-
-def _version(
-    versions: Versions, name: str, role: Role, operator: str, kernel: str | None, tune: bool, first: Arguments
-) -> Contender:
-    """Only one version is registered at a time, and the store keeps one's winner: so each keeps its own."""
-    chosen: list[str] = []
-
-    def plan(given: Arguments) -> Plan:
-        found = _plan(core.find_operator(operator), kernel or versions.selector(operator), tune, given)
-        chosen[:] = [selector_of(found)]
-        return found
+    def compiled(self) -> Subject:
+        function = self._functions["torch"]
+        compiled = torch.compile(function, dynamic=False, fullgraph=True)
+        return FunctionSubject(
+            "torch.compile", compiled, partial(self._convention, function), self._compiling
+        )
 
     @contextmanager
-    def scope() -> Iterator[None]:
-        with versions.registered(name):
-            if chosen:  # registering forgets the plans, and planning must not be timed
-                core.find_operator(operator).decide(**first, kernel=chosen[0])
+    def _compiling(self) -> Iterator[None]:
+        # Each case is another specialisation of one function, and past the limit PyTorch stops compiling.
+        limits = {"recompile_limit": 2**20, "accumulated_recompile_limit": 2**20}
+        with self._scope(), compat.dynamo_config.patch(limits):
             yield
 
-    function = core.Function(core.find_operator(operator))
-    return Contender(name, role, lambda given: function(**given, kernel=chosen[0]), scope, plan)
-
-
-def _work(arguments: Arguments, operator: core.Operator, flops: float, traffic: float) -> Work:
-    """The narrowest required input stands for the operands: not an addend, a bias or a scale."""
-    required = [arguments[p["name"]] for p in operator.parameters if p["kind"] == "input" and p["required"]]
-    dtype = min((tensor.dtype for tensor in required), key=lambda each: each.itemsize, default=torch.float32)
-    return Work(flops, traffic, dtype, tf32=arguments.get("precision", "highest") != "highest")
+    def _convention(self, function: Callable[..., Any], arguments: Arguments) -> Convention:
+        inputs = self._reference.inputs_for(function, arguments)
+        constants = {name: value for name, value in inputs.items() if value is not arguments[name]}
+        return Convention((), [name for name in inputs if name not in constants], constants)

@@ -1,15 +1,14 @@
-"""Copies of a call's arguments at other addresses, so that no call finds its data in the cache."""
+"""Copies a call's arguments to other addresses, so that no call finds its data in the cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from opsmith._harness.bench.results import Cache
 from opsmith._runtime.native import core
+from opsmith._spec.case import Arguments
 from opsmith.sparse._matrix import Matrix, csr
-
-Arguments = dict[str, Any]
 
 _MOST_SETS = 256
 
@@ -22,6 +21,18 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     elif isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item)
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map_tensors(function, item) for item in value)
+    if isinstance(value, Matrix):  # The pattern stays, with the formats that were prepared from it.
+        return value.with_values(map_tensors(function, value.values))
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _is_plain(value: Any) -> bool:
@@ -38,24 +49,20 @@ def storages_of(value: Any) -> dict[int, torch.UntypedStorage]:
 
 
 def duplicate(arguments: Arguments) -> Arguments:
-    """The same values in new memory, with the same strides, offsets and sharing."""
+    """Puts the same values in new memory, with the same strides, offsets and sharing."""
     copies = {address: storage.clone() for address, storage in storages_of(arguments).items()}
 
-    def moved(value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(moved, value))
-        if isinstance(value, Matrix):  # the pattern stays, with what was prepared from it
-            return value.with_values(moved(value.values))
-        if not _is_plain(value):
-            return value
-        storage = copies[value.untyped_storage().data_ptr()]
-        return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        if not _is_plain(tensor):
+            return tensor
+        storage = copies[tensor.untyped_storage().data_ptr()]
+        return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    return {name: moved(value) for name, value in arguments.items()}
+    return {name: map_tensors(moved, value) for name, value in arguments.items()}
 
 
 def unprepared(arguments: Arguments) -> Arguments:
-    """Its sparse matrices, validated afresh and with no format."""
+    """Makes the sparse matrices anew, so that they have no prepared format."""
     return {
         name: csr(each.indptr, core.Tensor.from_dlpack(each.indices).to(each.device), each.values, each.shape)
         for name, each in arguments.items()
@@ -64,10 +71,17 @@ def unprepared(arguments: Arguments) -> Arguments:
 
 
 class Operands:
-    """The sets that timed calls rotate through. The caller's own tensors are never among them."""
+    """Timed calls rotate through these sets. The caller's own tensors are never among them."""
 
-    def __init__(self, arguments: Arguments, device: torch.device, touched_bytes: float, cold: bool) -> None:
-        self.original = arguments
+    def __init__(
+        self,
+        arguments: Arguments,
+        device: torch.device,
+        touched_bytes: float,
+        cold: bool,
+        mutated: Sequence[str] = (),
+    ) -> None:
+        self.original, self.mutated = arguments, mutated
         self.cache: Cache = "warm"
         count = 1
         if cold and (held := sum(storage.nbytes() for storage in storages_of(arguments).values())):

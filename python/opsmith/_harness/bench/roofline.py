@@ -1,14 +1,15 @@
-"""How fast a device can be: measured for the floor, and from its datasheet for what is impossible."""
+"""The roofline model: measured rates give a case's floor, and datasheets rule out impossible times."""
 
 import functools
-import random
 from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 
-from opsmith._harness.bench.operands import Arguments, Operands
-from opsmith._harness.bench.timers import Call, Refusal, timer_on
+from opsmith._harness.bench.operands import Operands
+from opsmith._harness.bench.timers import Refusal, timer_on
+from opsmith._harness.subjects import Call
+from opsmith._spec.case import Arguments
 
 #: Dense 16-bit FLOP/s and bytes/s, by a part of the card's name. The first match counts.
 _DATASHEETS = {
@@ -41,9 +42,9 @@ class Work:
 def _best_seconds(call: Call, arguments: Arguments, device: torch.device) -> float:
     with timer_on(device) as timer:
         call(arguments)
-        trial, _ = timer.prepare(call, Operands(arguments, device, 0, cold=False), nullcontext)
-        timer.interleave([trial], 5, random.Random(0))
-    return min(trial.samples)
+        replay, _ = timer.prepare(call, Operands(arguments, device, 0, cold=False), nullcontext)
+        timer.measure([replay], 5)
+    return min(replay.samples)
 
 
 @functools.cache

@@ -1,46 +1,41 @@
-"""A whole run: from a target to its cases, and through them to a record."""
+"""A session is a whole run: it goes from a target to its workloads, and through them to a record."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.utils.dlpack
 
-from opsmith._harness import targets
-from opsmith._harness import workloads as _workloads
+from opsmith._harness import targets, workload_file
 from opsmith._harness.bench import records, roofline, runner
-from opsmith._harness.bench.implementations import Call, Lineup, Rivals, callable_contest
+from opsmith._harness.bench.implementations import Functions, Implementations
 from opsmith._harness.bench.operands import tensors_in
-from opsmith._harness.bench.peers import at_precision
 from opsmith._harness.bench.results import Race, Record
-from opsmith._harness.bench.versions import Versions
-from opsmith._harness.cases import chosen_cases
-from opsmith._runtime.frameworks import dtype_name
+from opsmith._harness.reference import torch_precision
+from opsmith._harness.workload import Workload
 from opsmith._runtime.machine import device_of
 from opsmith._runtime.modes import deterministic, tuning
 from opsmith._runtime.native import core
-from opsmith._runtime.operators import has_kernel
-from opsmith._spec.discovery import spec_if_any
-from opsmith._spec.operand import torch_dtype
+from opsmith._runtime.operators import operator_of
 from opsmith.sparse._matrix import Matrix
 
 Given = Sequence[Any] | Mapping[str, Any]
-Pending = Callable[[], tuple[runner.Contest, list[str]]]
+#: It makes a case's tensors when the case's turn comes. The flag says whether plans must be deterministic.
+Pending = tuple[Callable[[], runner.Benchmark], bool]
 
 
 @dataclass(frozen=True)
 class Request:
-    """The parameters of `opsmith.bench`, which documents them."""
+    """`opsmith.bench` documents these parameters."""
 
     target: object
     arguments: Given | None = None
-    against: Rivals | str | os.PathLike[str] | None = None
-    kernels: Sequence[str] = ()
+    against: Functions | str | os.PathLike[str] | None = None
+    kernel: Sequence[str] = ()
     workloads: str | os.PathLike[str] | None = None
     groups: Sequence[str] = ()
     shapes: Sequence[str] = ()
@@ -69,15 +64,19 @@ class Session:
         self._device = _device_for(request)
         on_gpu = self._device.type == "cuda"
         self._cold = on_gpu and request.cache == "cold"
-        self._compile = on_gpu if request.compile is None else request.compile
+        compile = on_gpu if request.compile is None else request.compile
         self._skipped: list[str] = []
-        self.pending = self._callable() if _is_plain_callable(request.target) else self._operators()
+        positional = request.arguments is not None and not isinstance(request.arguments, Mapping)
+        chosen = Implementations(request.tune, compile, kernels=request.kernel, positional=positional)
+        self.pending = (
+            self._callable(chosen) if _is_plain_callable(request.target) else self._operators(chosen)
+        )
         settings: dict[str, str | int | bool] = {
             "cache": "cold" if self._cold else "warm",
             "rounds": request.rounds,
             "seed": request.seed,
             "tune": request.tune,
-            "compile": self._compile,
+            "compile": compile,
         }
         machine = records.describe_machine(self._device.index if on_gpu else None)
         self.record = Record(
@@ -92,121 +91,86 @@ class Session:
             finished(self.record.races[-1])
         return self.record
 
-    def _race(self, pending: tuple[Pending, bool]) -> Race:
-        make, needs_determinism = pending
-        request = self._request
+    def _race(self, pending: Pending) -> Race:
+        (make, needs_determinism), request = pending, self._request
         determinism = deterministic() if needs_determinism else nullcontext()
-        with torch.no_grad(), at_precision("highest"), tuning(False), determinism:
-            contest, omissions = make()
-            self._skipped += [omission for omission in omissions if omission not in self._skipped]
+        with torch.no_grad(), torch_precision("highest", fastest=True), tuning(False), determinism:
+            benchmark = make()
+            self._skip(*benchmark.omissions)
             return runner.run(
-                contest, self._device, cold=self._cold, rounds=request.rounds, seed=request.seed
+                benchmark, self._device, cold=self._cold, rounds=request.rounds, seed=request.seed
             )
 
-    def _callable(self) -> list[tuple[Pending, bool]]:
+    def _skip(self, *notes: str) -> None:
+        self._skipped += [note for note in notes if note not in self._skipped]
+
+    def _callable(self, chosen: Implementations) -> list[Pending]:
         request, function = self._request, self._request.target
         assert callable(function)
-        if request.kernels or request.workloads or request.groups or request.shapes or request.dtypes:
+        if request.kernel or request.workloads or request.groups or request.shapes or request.dtypes:
             raise ValueError("kernel, workloads, groups, shapes and dtypes need an operator as the target")
-        if not isinstance(rivals := request.against or {}, Mapping):
-            raise TypeError(f"against is {rivals!r}, but for a callable it must map names to callables")
-        name = getattr(function, "__name__", type(function).__name__)
-        name += " (target)" * (name in rivals)
+        if not isinstance(baselines := request.against or {}, Mapping):
+            raise TypeError(f"against is {baselines!r}, but for a callable it must map names to callables")
         given = () if request.arguments is None else request.arguments
-        positional = not isinstance(given, Mapping)
         arguments = _named(given, [str(index) for index in range(len(given))])
-        if not rivals:
-            self._skipped.append("the check of results, as there is no rival to compare with")
         work = roofline.Work(request.flops, request.bytes)
-        return [(lambda: (callable_contest(name, function, rivals, arguments, positional, work), []), False)]
+        return [
+            (partial(replace(chosen, baselines=baselines).for_callable, function, arguments, work), False)
+        ]
 
-    def _operators(self) -> list[tuple[Pending, bool]]:
+    def _operators(self, chosen: Implementations) -> list[Pending]:
         request = self._request
         if request.flops or request.bytes:
             raise ValueError("flops and bytes are for a plain callable: an operator states its own")
-        operators = None if request.target is None else targets.resolve(request.target)
-        source = targets.source_of(request.target)
-        lineup = Lineup(request.kernels, request.tune, self._compile)
+        chosen = replace(chosen, source=targets.source_of(request.target))
         if isinstance(request.against, Mapping):
-            lineup = replace(lineup, rivals=request.against)
+            chosen = replace(chosen, baselines=request.against)
         elif request.against is not None:
-            if not source:
+            if not chosen.source:
                 raise ValueError(f"against is the source {request.against}, so the target must be one too")
-            lineup = replace(lineup, versions=Versions(Path(request.against), Path(source)))
-        if request.workloads:
-            calls = self._from_file(request.workloads, operators, source)
-        elif operators is None or request.groups:
-            raise ValueError("groups, or a run without a target, need a workload file")
-        else:
-            calls = [call for operator in operators for call in self._of_operator(operator, source)]
-        if not calls:
+            chosen = replace(chosen, old_source=os.fspath(request.against))
+        if not (workloads := self._workloads()):
             raise ValueError("; skipped ".join(["no case is left to time", *self._skipped]))
-        _expect_kernels(request.kernels, [call.operator for call in calls])
+        kernels = [kernel for each in workloads for kernel in operator_of(each.operator).kernels()]
+        for selector in request.kernel:
+            targets.selected(kernels, selector)
         return [
-            (partial(self._for(call, lineup, source).contest, call), call.deterministic) for call in calls
+            (partial(chosen.for_operator, each, str(self._device), request.seed), each.deterministic)
+            for each in workloads
         ]
 
-    def _of_operator(self, operator: core.Operator, source: str) -> list[Call]:
-        request, device = self._request, str(self._device)
-        make = partial(Call, operator.name, operator=operator, spec=spec_if_any(operator, source))
-        if (given := request.arguments) is not None:
-            if request.shapes or request.dtypes:
-                raise ValueError("give either arguments, or shapes and dtypes")
-            arguments = _named(given, [p["name"] for p in operator.parameters if p["kind"] != "output"])
-            name = operator.candidates(**arguments)["problem"]
-            return [make(name=name, arguments=arguments.copy, positional=not isinstance(given, Mapping))]
-        dtypes = [dtype_name(dtype) for dtype in request.dtypes]
-        return [
-            make(
-                name=f"{case} {dtype_name(case.dtypes[0])}",
-                arguments=partial(case.arguments, case.dtypes[0], device, request.seed),
-            )
-            for case in chosen_cases(operator, request.shapes, dtypes, device, source)
-        ]
-
-    def _from_file(
-        self, path: str | os.PathLike[str], only: Sequence[core.Operator] | None, source: str
-    ) -> list[Call]:
+    def _workloads(self) -> list[Workload]:
         request = self._request
-        if request.shapes or request.arguments is not None:
-            raise ValueError("the cases come from the workload file, so shapes and arguments can't be given")
-        registered = {operator.name: operator for operator in core.operators()}
-        dtypes = {dtype_name(torch_dtype(dtype)) for dtype in request.dtypes}
-        calls = []
-        for group, entries in _workloads.select(_workloads.read(path), request.groups).items():
-            missing = [entry.operator for entry in entries if entry.operator not in registered]
-            if missing and only is None:
-                names = " or ".join(dict.fromkeys(missing))
-                self._skipped.append(f"{len(missing)} of {group}'s cases, as there is no operator {names}")
-            for entry in entries:
-                operator = registered.get(entry.operator)
-                wanted = only is None or any(each.name == entry.operator for each in only)
-                if not (operator and wanted and (not dtypes or entry.dtype in dtypes)):
-                    continue
-                if files := entry.missing_files:
-                    if (note := f"the cases on {files[0]}, which was not found") not in self._skipped:
-                        self._skipped.append(note)
-                    continue
-                arguments = partial(entry.arguments, str(self._device), request.seed)
-                spec = spec_if_any(operator, source)
-                calls.append(Call(group, str(entry), operator, arguments, spec, entry.deterministic))
-        return calls
-
-    def _for(self, call: Call, lineup: Lineup, source: str) -> Lineup:
-        """Kernels that the target adds to another's operator enter alone: dispatch might not pick them."""
-        if lineup.kernels or lineup.versions or not source or call.operator.source == source:
-            return lineup
-        added = (kernel for kernel in call.operator.kernels() if kernel.source == source)
-        return replace(
-            lineup, kernels=[kernel.name for kernel in added if kernel.device == self._device.type]
+        if (given := request.arguments) is not None:
+            if request.shapes or request.dtypes or request.workloads or request.groups:
+                raise ValueError("give either arguments, or shapes, dtypes and a workload file")
+            return [_workload_of(operator, given) for operator in targets.resolve(request.target)]
+        found = targets.workloads_of(
+            request.target,
+            str(self._device),
+            request.shapes,
+            request.dtypes,
+            request.workloads,
+            request.groups,
         )
+        loaded = {operator.name for operator in core.operators()}
+        unknown = [each for each in found if each.from_file and each.operator not in loaded]
+        for group in dict.fromkeys(each.group for each in unknown):
+            names = [str(each.operator) for each in unknown if each.group == group]
+            missing = " or ".join(dict.fromkeys(names))
+            self._skip(f"{len(names)} of {group}'s cases, as there is no operator {missing}")
+        workloads = []
+        for each in (each for each in found if each not in unknown):
+            if files := workload_file.missing_files(each):
+                self._skip(f"the cases on {files[0]}, which was not found")
+            else:
+                workloads.append(each)
+        return workloads
 
 
-def _expect_kernels(selectors: Iterable[str], operators: Sequence[core.Operator]) -> None:
-    names = sorted({kernel.name for operator in operators for kernel in operator.kernels()})
-    for selector in selectors:
-        if not any(has_kernel(operator, selector) for operator in operators):
-            raise ValueError(f"kernel is {selector!r}, which is not one of {', '.join(names)}, nor a family")
+def _workload_of(operator: core.Operator, given: Given) -> Workload:
+    arguments = _named(given, [p["name"] for p in operator.parameters if p["kind"] != "output"])
+    return Workload.of_arguments(operator, arguments, operator.describe(**arguments)["problem"])
 
 
 def _is_plain_callable(target: object) -> bool:

@@ -1,37 +1,36 @@
-"""Timing contenders against each other: short samples, interleaved in shuffled order."""
+"""Turns calls into short samples for the engine's timer, which interleaves them in shuffled order."""
 
 import math
-import random
 import statistics
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 
 from opsmith._harness.bench.launches import launches_in
-from opsmith._harness.bench.operands import Arguments, Operands, storages_of
-from opsmith._harness.capture import capture
+from opsmith._harness.bench.operands import Operands, bytes_of, storages_of
+from opsmith._harness.capture import capture, side_stream
+from opsmith._harness.subjects import Call, Scope
+from opsmith._runtime.native import core
+from opsmith._spec.case import Arguments
+from opsmith._torch import compat
 
-Call = Callable[[Arguments], Any]
-Scope = Callable[[], AbstractContextManager[object]]
-
-# Long enough to hide the few microseconds that a replay costs, and short against the card's clock changes.
+# A sample hides the few microseconds that a replay costs, but is short against the card's clock changes.
 _SAMPLE_SECONDS = 1e-3
 _MOST_CALLS = 128
 
 
 class Refusal(ValueError):
-    """A contender whose time would mean nothing."""
+    """An implementation's time would mean nothing."""
 
 
 @dataclass
-class Trial:
-    """One contender's sample, ready to be repeated."""
+class Replay:
+    """One implementation's sample, ready to be repeated."""
 
     run: Callable[[], Any]
     calls: int  #: in one run
@@ -60,75 +59,78 @@ def _rotation(call: Call, sets: Sequence[Arguments], calls: int) -> Any:
     return results[0]
 
 
-def _calls_for(seconds: float, sets: int) -> int:
-    calls = min(math.ceil(_SAMPLE_SECONDS / max(seconds, 1e-9)), _MOST_CALLS)
-    return sets * max(1, round(calls / sets))
-
-
 class HostTimer:
     """Times calls as they are made, by the wall clock."""
 
-    def prepare(self, call: Call, operands: Operands, scope: Scope) -> tuple[Trial, Any]:
-        """A warmed-up contender's trial, and its result on the first set, valid until the next `prepare`."""
-        (seconds,) = self._sample([Trial(partial(call, operands.sets[0]), 1)])
-        calls = _calls_for(seconds, len(operands.sets))
+    def __init__(self, timer: core.Timer) -> None:
+        self._timer = timer
+
+    def prepare(self, call: Call, operands: Operands, scope: Scope) -> tuple[Replay, Any]:
+        """Also returns the result of one call on the first set. It is valid until the next `prepare`."""
+        calls = self._calls_in_a_sample(partial(call, operands.sets[0]), len(operands.sets))
         operands.restore_first()
-        trial = Trial(partial(_rotation, call, operands.sets, calls), calls, scope=scope)
-        return trial, call(operands.sets[0])
+        replay = Replay(partial(_rotation, call, operands.sets, calls), calls, scope=scope)
+        return replay, call(operands.sets[0])
 
-    def interleave(self, trials: Sequence[Trial], rounds: int, shuffler: random.Random) -> None:
-        order = [trial for _ in range(rounds) for trial in shuffler.sample(trials, len(trials))]
-        for trial, seconds in zip(order, self._sample(order), strict=True):
-            trial.samples.append(seconds / trial.calls)
+    def measure(self, replays: Sequence[Replay], rounds: int) -> None:
+        """Replaces each replay's samples."""
 
-    def _sample(self, order: Sequence[Trial]) -> list[float]:
-        times = []
-        for trial in order:
-            with trial.scope():
-                start = time.perf_counter()
-                trial.run()
-                times.append(time.perf_counter() - start)
-        return times
+        def sample(index: int) -> None:
+            replay, timer = replays[index], self._timer
+            with replay.scope():
+                timer.start()
+                replay.run()
+                timer.stop()
+
+        for replay, seconds in zip(
+            replays, self._timer.interleave(len(replays), rounds, sample), strict=True
+        ):
+            replay.samples = [each / replay.calls for each in seconds]
+
+    def _calls_in_a_sample(self, once: Callable[[], Any], sets: int) -> int:
+        self.measure([probe := Replay(once, 1)], 1)
+        calls = min(math.ceil(_SAMPLE_SECONDS / max(probe.seconds, 1e-9)), _MOST_CALLS)
+        return sets * max(1, round(calls / sets))
 
 
 class GraphTimer(HostTimer):
-    """Times graph replays with events. All graphs share one pool, so contenders write the same addresses."""
+    """Times graph replays with events. All graphs share one pool, so they all write the same addresses."""
 
-    def __init__(self) -> None:
+    def __init__(self, timer: core.Timer) -> None:
+        super().__init__(timer)
         self._pool = torch.cuda.graph_pool_handle()
         # All are kept, failed ones too: destroying one frees the cuBLAS workspace that the others use.
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
-    def prepare(self, call: Call, operands: Operands, scope: Scope) -> tuple[Trial, Any]:
+    def prepare(self, call: Call, operands: Operands, scope: Scope) -> tuple[Replay, Any]:
         writes, eager = operands.writes(), call(operands.sets[0])
         try:
             single, result = self._capture(partial(call, operands.sets[0]))
         except RuntimeError as error:
             self._pool = torch.cuda.graph_pool_handle()
-            trial, result = super().prepare(call, operands, scope)
-            trial.note = f"timed with its host time, as it can't be captured: {str(error).splitlines()[0]}"
-            return trial, result
+            replay, result = super().prepare(call, operands, scope)
+            replay.note = f"timed with its host time, as it can't be captured: {str(error).splitlines()[0]}"
+            return replay, result
         if not (launched := launches_in(single)):
             raise Refusal("its graph is empty: it launches nothing on PyTorch's current stream")
-        in_place = operands.writes() > writes or bool(storages_of(eager).keys() & storages_of(result).keys())
+        reuses_memory = storages_of(eager).keys() & storages_of(result).keys()
+        in_place = bool(operands.mutated or operands.writes() > writes or reuses_memory)
         single.replay()
-        (seconds,) = self._sample([Trial(single.replay, 1)])
-        calls = _calls_for(seconds, len(operands.sets))
+        calls = self._calls_in_a_sample(single.replay, len(operands.sets))
         if not in_place:
-            del result  # so that the rotation's outputs begin where every contender's do
+            del result  # so that the rotation's outputs begin where all the others' do
         graph, last = self._capture(partial(_rotation, call, operands.sets, calls))
         graph.replay()
         if not in_place:
             result = last
             for storage in storages_of(result).values():
-                # NaN in every float type, where the right answer may be lying already.
-                torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).fill_(0xFF)
+                bytes_of(storage).fill_(0xFF)  # This is NaN. The right answer may be lying there already.
         operands.restore_first()
         (single if in_place else graph).replay()  # the rotation may update one set several times
-        return Trial(graph.replay, calls, launched), result
+        return Replay(graph.replay, calls, launched), result
 
     def release(self) -> None:
-        """Gives the pool back now, whoever still refers to a trial."""
+        """Gives the pool back now, whoever still refers to a replay."""
         for graph in self._graphs:
             graph.reset()
 
@@ -137,21 +139,14 @@ class GraphTimer(HostTimer):
         with _synchronising_raises():
             return graph, capture(graph, work, self._pool)
 
-    def _sample(self, order: Sequence[Trial]) -> list[float]:
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in order]
-        torch.cuda._sleep(200_000)  # lets the host get ahead, so that the first sample doesn't wait for it
-        for trial, (start, stop) in zip(order, events, strict=True):
-            with trial.scope():
-                start.record()
-                trial.run()
-                stop.record()
-        torch.cuda.current_stream().synchronize()
-        return [start.elapsed_time(stop) / 1e3 for start, stop in events]
+    def measure(self, replays: Sequence[Replay], rounds: int) -> None:
+        compat.gpu_sleep(200_000)  # The host gets ahead, so that the first sample doesn't wait for it.
+        super().measure(replays, rounds)
 
 
 @contextmanager
 def _synchronising_raises() -> Iterator[None]:
-    """It then does so before it can invalidate a capture."""
+    """A call that synchronises then raises before it can invalidate a capture."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode")
         mode = torch.cuda.get_sync_debug_mode()
@@ -162,20 +157,32 @@ def _synchronising_raises() -> Iterator[None]:
             torch.cuda.set_sync_debug_mode(mode)
 
 
-@cache
-def _side_stream(index: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(index)
-
-
 @contextmanager
-def timer_on(device: torch.device) -> Iterator[HostTimer]:
+def timer_on(device: torch.device, seed: int = 0) -> Iterator[HostTimer]:
     """On a GPU, the block runs on a stream that can be captured."""
     if device.type != "cuda":
-        yield HostTimer()
+        yield HostTimer(core.Timer("cpu", seed=seed % 2**64))
         return
     with torch.cuda.device(device):
         torch.cuda.synchronize()
-        with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
-            yield (timer := GraphTimer())
+        with torch.cuda.stream(stream := side_stream(index := torch.cuda.current_device())):
+            yield (timer := GraphTimer(core.Timer(f"cuda:{index}", stream.cuda_stream, seed % 2**64)))
         torch.cuda.synchronize()
         timer.release()
+
+
+def wall_seconds(steps: Sequence[Callable[[], object]], rounds: int, device: str) -> list[list[float]]:
+    """Times steps from an idle device until it is idle again, so that the host's work counts too."""
+    timer, wait = (
+        core.Timer("cpu"),
+        (lambda: None) if device == "cpu" else partial(torch.cuda.synchronize, device),
+    )
+
+    def sample(index: int) -> None:
+        wait()
+        timer.start()
+        steps[index]()
+        wait()
+        timer.stop()
+
+    return timer.interleave(len(steps), rounds, sample)

@@ -1,14 +1,11 @@
 """The checker. PyTorch is imported only when it runs."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from opsmith._harness.check.request import Collector, DeviceLost, Request
 from opsmith._harness.check.result import Result
 from opsmith._runtime.machine import device_of
-
-if TYPE_CHECKING:
-    from opsmith.spec import Case
+from opsmith._spec.case import Case
 
 
 def check(
@@ -19,10 +16,10 @@ def check(
     dtypes: Sequence[object] | None = None,
     seed: int | None = None,
     kernel: str | None = None,
-    cases: "Sequence[Case | str] | None" = None,
+    cases: Sequence[Case | str] | None = None,
     all_configs: bool = False,
 ) -> Result:
-    """Proves kernels against PyTorch in float64. The result has `.ok`, `.failures` and `.summaries`.
+    """Tests kernels against PyTorch in float64. The result has `.ok`, `.failures` and `.summaries`.
 
     `target` is an operator, its name, a loaded module or a path. With `like`, which is an operator or a
     Spec, it is any Python callable on PyTorch tensors. `cases` replaces the spec's, and takes text as

@@ -1,4 +1,4 @@
-"""Judging one run: its outputs' form, the memory around them, then their values."""
+"""Compares one run with what is expected: its outputs' form, the memory around them, then their values."""
 
 import cmath
 import functools
@@ -10,12 +10,12 @@ import numpy
 import torch
 
 from opsmith._harness.check.data import Data
-from opsmith._harness.check.expected import Expected, Overall, widened
-from opsmith._harness.check.fixture import Fixture, as_list
+from opsmith._harness.check.expected import Expected, Overall
+from opsmith._harness.check.fixture import Fixture
 from opsmith._harness.check.locate import HUGE
 from opsmith._harness.check.memory import Memory
 from opsmith._harness.check.result import Kind
-from opsmith._harness.check.subjects import Variant
+from opsmith._harness.reference import widened
 from opsmith._runtime.frameworks import dtype_name
 
 
@@ -30,18 +30,28 @@ class Finding:
 
 
 class Run:
-    """What one call left behind. Making it only queues work, and a GPU is waited for when it is judged."""
+    """What one call left behind. Making it only queues work, and a GPU is waited for when it is read."""
 
-    def __init__(self, fixture: Fixture, variant: Variant, data: Data, results: Any, memory: Memory) -> None:
-        self.data = data
-        self._expected = fixture.sample(data).expected
+    def __init__(
+        self, fixture: Fixture, data: Data, results: Any, memory: Memory, tensor_cores: bool
+    ) -> None:
+        self.data, sample, declaration = data, fixture.sample(data), fixture.declaration
+        self._expected, self._untouched = sample.expected, sample.untouched
         self._highest = fixture.precision == "highest"
-        self._split = variant.tensor_cores and fixture.dtype == torch.float32 and self._highest
-        returned = as_list(results)
-        self.malformed = _form(returned, self._expected) or _substitute(fixture, returned, data)
+        self._split = tensor_cores and fixture.dtype == torch.float32 and self._highest
+        mutated = declaration.mutated_in(fixture.arguments)
+        returned = declaration.results(results, fixture.arguments)
+        outputs = len(self._expected) - len(mutated)
+        #: Messages name a result unless it is the first output.
+        self._names = dict(enumerate(declaration.outputs_of(fixture.arguments)[1:], 1)) | dict(
+            enumerate(mutated, outputs)
+        )
+        self.malformed = _form(
+            returned[: len(returned) - len(mutated)], self._expected[:outputs]
+        ) or _substitute(fixture, returned, data)
         if self.malformed:
             returned = []
-        #: Copies, since the next run will use the same memory.
+        #: The outputs and the mutated inputs are copied, since the next run will use the same memory.
         self.outputs = [x.detach().clone(memory_format=torch.contiguous_format) for x in returned]
         self._errors = {i: self._expected[i].measure(x) for i, x in enumerate(self.outputs) if x.numel()}
         addresses = {output.data_ptr() for output in returned}
@@ -84,12 +94,17 @@ class Run:
                 return Finding("out-of-bounds-write", stray, self.data)
             if changes.own and not writable:
                 return Finding("input-changed", f"it changed its input {name}", self.data)
+        for untouched, after in zip(reversed(self._untouched), reversed(self.outputs), strict=False):
+            if complaint := untouched.complaint(after):
+                return Finding("input-changed", complaint, self.data)
         return None
 
     def _wrong_output(self) -> Finding | None:
         for index, errors in self._errors.items():
             if errors()[0] > 1:
-                return _wrong_values(self.outputs[index], self._expected[index], self.data, index)
+                return _wrong_values(
+                    self.outputs[index], self._expected[index], self.data, index, self._names.get(index)
+                )
             if not (measured := self._overall(index)):
                 continue
             rms, overall = measured
@@ -106,16 +121,10 @@ class Run:
         return (rms, overall) if overall and rms < HUGE * overall.of_torch else None
 
 
-def run_once(fixture: Fixture, variant: Variant, data: Data, memory: Memory) -> Run:
-    """On whatever the fixture has loaded."""
-    memory.in_use.clear()
-    return Run(fixture, variant, data, variant.call(fixture, memory), memory)
-
-
 def _substitute(fixture: Fixture, outputs: list[torch.Tensor], data: Data) -> Finding | None:
-    for name, output in zip(fixture.outputs, outputs, strict=False):
+    for name, output in zip(fixture.declaration.outputs_of(fixture.arguments), outputs, strict=False):
         given = fixture.arguments.get(name)
-        if given is not None and given.numel() and given.data_ptr() != output.data_ptr():
+        if isinstance(given, torch.Tensor) and given.numel() and given.data_ptr() != output.data_ptr():
             return Finding("unwritten-output", f"it returned a tensor other than {name}", data)
     return None
 
@@ -137,12 +146,15 @@ def _form(outputs: list[Any], expected: list[Expected]) -> Finding | None:
     return None
 
 
-def _wrong_values(got: torch.Tensor, expected: Expected, data: Data, output: int) -> Finding:
+def _wrong_values(
+    got: torch.Tensor, expected: Expected, data: Data, output: int, name: str | None
+) -> Finding:
     ratio, bounds = expected.details(got)
     index = tuple(int(place) for place in numpy.unravel_index(int(ratio.argmax()), ratio.shape))
     bound = 0.0 if bounds is None else bounds[index].item()
     value, truth = widened(got[index]).item(), widened(expected.wanted(index, bound)).item()
-    message = f"on {data} data, element {list(index)} is {value:.9g}, and should be {truth:.9g}"
+    element = f"element {list(index)} of {name}" if name else f"element {list(index)}"
+    message = f"on {data} data, {element} is {value:.9g}, and should be {truth:.9g}"
     kind: Kind = "wrong-values"
     if not (cmath.isfinite(value) and cmath.isfinite(truth)):
         kind = "special-values" if data == "special" else kind

@@ -4,25 +4,19 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
-from opsmith._harness.check.arithmetic import Summation, unit_roundoff
 from opsmith._harness.check.guarded import count_differences
 from opsmith._harness.check.statistics import Pending, Statistics
+from opsmith._harness.reference import unit_roundoff, widened
 from opsmith._runtime.native import core
 from opsmith.spec import ErrorScale
 
 _FEWEST_FOR_STATISTICS = 100
 _SPLIT_ROUNDINGS = 4  # what splitting float32 operands costs, even where the sum is short
 _READ_AS_THEY_ARE = (torch.float32, torch.bfloat16, torch.float16, torch.complex64)
-
-
-def widened(tensor: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
-    dtype = tensor.dtype
-    wide = torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
-    return tensor.to(wide, copy=copy)
 
 
 @dataclass(frozen=True)
@@ -35,30 +29,8 @@ class Overall:
     limit_if_split: float
 
 
-class Expected(Protocol):
-    """The outputs that its methods take are contiguous, and have its dtype and the truth's shape."""
-
-    dtype: torch.dtype
-    truth: torch.Tensor
-
-    @property
-    def telling(self) -> bool:
-        """Whether an output of zeros would fail."""
-
-    @property
-    def overall(self) -> Overall | None: ...
-
-    def measure(self, got: torch.Tensor) -> Pending:
-        """The largest error over its bound, and the sum of squared errors."""
-
-    def details(self, got: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Each element's error over its bound, and the bounds if there are any."""
-
-    def wanted(self, index: tuple[int, ...], bound: float) -> torch.Tensor: ...
-
-
 class Exactly:
-    """An output of integers, or of no elements."""
+    """An output of integers, or of no elements, must match exactly. The methods are those of WithinBounds."""
 
     overall = None
 
@@ -83,7 +55,7 @@ class Exactly:
 
 @dataclass(frozen=True)
 class Answer:
-    """As in src/check/passes.h, where the rule for each element is."""
+    """This mirrors the struct in src/check/passes.h, which has the rule for each element."""
 
     truth: torch.Tensor
     peer: torch.Tensor
@@ -118,7 +90,7 @@ class WithinBounds:
         truth: torch.Tensor,
         peer: torch.Tensor,
         scale: ErrorScale | None,
-        summing: Callable[[int], Summation],
+        summing: Callable[[int], core.Summation],
         *,
         terms: int,
         sensitivity: float,
@@ -153,6 +125,7 @@ class WithinBounds:
 
     @property
     def telling(self) -> bool:
+        """Whether an output of zeros would fail."""
         return self._figures.telling > 0
 
     @functools.cached_property
@@ -175,11 +148,13 @@ class WithinBounds:
         )
 
     def measure(self, got: torch.Tensor, details: torch.Tensor | None = None) -> Pending:
+        """Queues the largest error over its bound, and the sum of squared errors. `got` is contiguous."""
         return self._statistics.queue(
             core.measure_errors, 2, self._answer, _readable(got), self._exact, details
         )
 
     def details(self, got: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns each element's error over its bound, and the bounds."""
         both = torch.empty(2, *got.shape, dtype=torch.float64, device=got.device)
         self.measure(got, both)
         return both[0], both[1]
@@ -204,6 +179,9 @@ class WithinBounds:
     def _for_each_element(self, values: torch.Tensor | float) -> torch.Tensor:
         wide = torch.as_tensor(values, dtype=torch.float64, device=self.truth.device)
         return _plain(wide.expand(self.truth.shape))
+
+
+Expected = Exactly | WithinBounds
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

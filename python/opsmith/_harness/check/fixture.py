@@ -1,105 +1,125 @@
-"""One case at one dtype: its guarded buffers, and the data and answers that every kernel shares."""
+"""A fixture is one case at one dtype, with the guarded buffers, data and answers that kernels share."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from opsmith._harness.check.arithmetic import summation, unit_roundoff
 from opsmith._harness.check.data import ALL_DATA, Data, fill_input
-from opsmith._harness.check.expected import Exactly, Expected, WithinBounds, widened
+from opsmith._harness.check.expected import Exactly, Expected, WithinBounds
 from opsmith._harness.check.guarded import NAN_BYTE, PLAIN_BYTE, Guarded
-from opsmith._harness.check.memory import Memory
+from opsmith._harness.check.memory import Intercept, Memory
 from opsmith._harness.check.statistics import Statistics
+from opsmith._harness.declaration import Declaration
+from opsmith._harness.reference import BadCase, Reference, Untouched, noise_like, unit_roundoff, widened
+from opsmith._harness.subjects import FunctionSubject, KernelSubject, Subject, signature_of
 from opsmith._runtime.frameworks import dtype_name
-from opsmith._runtime.random import fill
-from opsmith._spec.discovery import call_with
-from opsmith._spec.operand import strides_of
-from opsmith.spec import Case, ErrorScale, SameAs, Spec
+from opsmith._runtime.native import core
+from opsmith._spec.operand import is_inexact, strides_of, torch_dtype
+from opsmith.sparse._matrix import Matrix
+from opsmith.spec import Case, SameAs, Spec
 
-_FEW_ELEMENTS = 1024  # PyTorch's worst error among fewer may be small by luck
+Tensors = dict[str, torch.Tensor]
 
-
-class BadCase(ValueError):
-    """The spec or the operator refuses a case, through no fault of a kernel."""
+_FEW_ELEMENTS = 1024  # Among fewer, PyTorch's worst error may be small by luck.
 
 
 @dataclass(frozen=True)
 class Sample:
-    storages: dict[str, torch.Tensor]
-    expected: list[Expected]
+    storages: Tensors
+    expected: list[Expected]  #: the outputs, and then the mutated inputs
+    untouched: list[Untouched]
 
     @property
     def telling(self) -> bool:
-        """Whether outputs of zeros would fail."""
-        return any(output.telling for output in self.expected)
-
-
-def as_list(results: Any) -> list[Any]:
-    return list(results) if isinstance(results, tuple | list) else [results]
+        """Whether a kernel would fail if it gave zeros and mutated nothing."""
+        outputs = self.expected[: len(self.expected) - len(self.untouched)]
+        return any(each.telling for each in outputs) or any(not each.mask.all() for each in self.untouched)
 
 
 class Fixture:
     def __init__(
         self,
         spec: Spec,
+        declaration: Declaration,
         case: Case,
         dtype: torch.dtype,
         device: str,
         seed: int,
-        outputs: Sequence[str],
         *,
         banded: bool = True,
     ) -> None:
-        self.spec, self.case, self.dtype, self.device, self.seed = spec, case, dtype, device, seed
-        self.outputs, self.banded = outputs, banded
-        self.on_gpu = device != "cpu"
+        self.spec, self.declaration, self.case = spec, declaration, case
+        self.dtype, self.device, self.seed, self.on_gpu = dtype, device, seed, device != "cpu"
         self.precision: str = case.given.get("precision", "highest")
+        self.reference = Reference(spec, declaration, f"{case} at {dtype_name(dtype)}")
         self._operands = case._operands()
         self.buffers = {
-            name: Guarded(x.shape, strides_of(x), x.dtype or dtype, device, offset=x._offset, banded=banded)
+            name: Guarded(
+                x.shape, strides_of(x), torch_dtype(x.dtype or dtype), device, offset=x._offset, banded=banded
+            )
             for name, x in self._operands.items()
         }
         self.arguments = case._bind({name: buffer.tensor for name, buffer in self.buffers.items()})
-        given = {name: case.given[name] for name in outputs if name in case.given}
-        #: The buffers that a kernel may write.
+        written = {name: case.given.get(name) for name in declaration.outputs + declaration.mutated}
+        #: These name the buffers that a kernel may write.
         self.written = {
-            value.argument if isinstance(value, SameAs) else name for name, value in given.items()
+            value.argument if isinstance(value, SameAs) else name for name, value in written.items()
         }
         self.memory, self.statistics = Memory(device, banded=banded), Statistics(device)
         self._samples: dict[Data, Sample] = {}
 
     def twin(self, case: Case | None = None) -> "Fixture":
-        """Other buffers, for the same case unless another is given."""
-        return Fixture(self.spec, case or self.case, self.dtype, self.device, self.seed, self.outputs)
+        """Makes other buffers, for the same case unless another is given."""
+        return Fixture(self.spec, self.declaration, case or self.case, self.dtype, self.device, self.seed)
 
-    def storages(self, data: Data) -> dict[str, torch.Tensor]:
-        made = {}
+    def call(self, subject: Subject, memory: Memory) -> Any:
+        """Runs a subject on whatever is loaded. What it allocates comes from `memory`."""
+        memory.in_use.clear()
+        if isinstance(subject, KernelSubject):
+            return subject.bind(self.arguments, memory.empty)(self.arguments)
+        assert isinstance(subject, FunctionSubject)
+        call = subject.bind(self.arguments)
+        for output in self.sample("normal").expected:
+            memory.spoil_next(output.truth.shape, output.dtype)
+        try:
+            with Intercept(memory):
+                result = call(self.arguments)
+            return result.values if isinstance(result, Matrix) else result
+        except NotImplementedError as error:
+            raise core.Unsupported(str(error) or "not implemented") from error
+        except TypeError as error:
+            # A builtin, or a wrapper that passes keywords on, shows only now which ones it takes.
+            signature, keywords = signature_of(subject.function), subject.convention(self.arguments).keywords
+            if unnamed := [name for name in keywords if not signature or name not in signature.parameters]:
+                raise core.Unsupported(f"it doesn't take one of {', '.join(unnamed)}") from error
+            raise
+
+    def storages(self, data: Data) -> Tensors:
+        made, seed = {}, self.seed * len(ALL_DATA) + ALL_DATA.index(data)
         for index, (name, buffer) in enumerate(self.buffers.items()):
-            if name in self.outputs:
+            if name in self.declaration.outputs:
                 made[name] = buffer.poisoned()
                 continue
-            has_nan = buffer.tensor.is_floating_point() or buffer.tensor.is_complex()
-            made[name] = buffer.blank(NAN_BYTE if has_nan and name not in self.written else PLAIN_BYTE)
-            seed = (self.seed * len(ALL_DATA) + ALL_DATA.index(data)) * 64 + index
+            made[name] = buffer.blank(
+                NAN_BYTE if is_inexact(buffer.tensor) and name not in self.written else PLAIN_BYTE
+            )
             finite = name.partition(".")[0] in self.spec.finite
-            fill_input(self._operands[name], buffer.view_of(made[name]), data, seed, finite=finite)
+            fill_input(
+                self._operands[name], buffer.view_of(made[name]), data, seed * 64 + index, finite=finite
+            )
+        self.declaration.draw_integers(self.case, self._views(made), seed)
         return made
 
     def load(self, storages: Mapping[str, torch.Tensor]) -> None:
         for name, buffer in self.buffers.items():
             buffer.load(storages[name])
 
-    def accepted_by(self, spec: Spec) -> bool:
-        return spec.accepts is None or bool(self._call("accepts", spec.accepts, self.arguments))
-
     def sample(self, data: Data) -> Sample:
         if data not in self._samples:
-            storages = self.storages(data)
-            expected = self._expected({n: b.view_of(storages[n]) for n, b in self.buffers.items()}, data)
-            self._samples[data] = Sample(storages, expected)
+            self._samples[data] = self._new_sample(data)
         return self._samples[data]
 
     def prepare(self, kinds: Sequence[Data]) -> None:
@@ -109,91 +129,92 @@ class Fixture:
                 self.sample(data)
             self.statistics.wait()
 
-    def _expected(self, tensors: dict[str, torch.Tensor], data: Data) -> list[Expected]:
-        # Copies, so that a reference that works in place or returns its input changes nothing.
+    def reference_results(self, tensors: Tensors, *, wide: bool = False) -> list[torch.Tensor]:
+        results = self.reference.results(self.case._bind(tensors), wide=wide)
+        for result in results:
+            if not isinstance(result, torch.Tensor):
+                raise BadCase(f"the spec's reference must return tensors, but gave {type(result).__name__}")
+        return results
+
+    def _views(self, storages: Tensors) -> Tensors:
+        return {name: buffer.view_of(storages[name]) for name, buffer in self.buffers.items()}
+
+    def _new_sample(self, data: Data) -> Sample:
+        tensors = self._views(storages := self.storages(data))
+        # The reference gets copies, since it may work in place or return its input.
         wide = {name: widened(tensor, copy=True) for name, tensor in tensors.items()}
-        peers = self._reference(self._inputs({name: tensor.clone() for name, tensor in tensors.items()}))
-        scales: list[ErrorScale | None] = [None] * len(peers)
-        if self.spec.error_scale and any(peer.is_floating_point() or peer.is_complex() for peer in peers):
-            scales = as_list(self._call("error_scale", self.spec.error_scale, self._inputs(wide, wide=True)))
-        truths = self._reference(self._inputs(wide, wide=True))
+        peers = self.reference_results({name: tensor.clone() for name, tensor in tensors.items()})
+        scales = []
+        if self.spec.error_scale and any(map(is_inexact, peers)):
+            scales = self.reference.error_scales(self.case._bind(wide))
+        if len(scales) > len(peers):
+            raise BadCase(
+                f"the spec's error_scale gives {len(scales)} scales, but its reference {len(peers)} results"
+            )
+        scales += [None] * (len(peers) - len(scales))
+        truths = self.reference_results(wide, wide=True)
         if data == "special" and self.on_gpu and not self.spec.error_scale:
             peers = self._with_second_opinion(peers, truths, tensors)
-        repeats = any(operand._broadcast for operand in self._operands.values())
-        return [
+        repeats = any(0 in (x._strides or ()) or x._broadcast for x in self._operands.values())
+        expected: list[Expected] = [
             WithinBounds(
                 self.statistics,
                 truth,
                 peer,
                 scale,
-                lambda terms: summation(self.dtype, self.precision, self.on_gpu, terms),
+                lambda terms: core.summation(self.dtype, self.precision, self.on_gpu, terms),
                 terms=self._likely_terms(truth),
                 sensitivity=0 if scale else self._sensitivity(tensors, index, truth),
                 whole_inputs=data == "integer",
                 zero_mean=data in ("normal", "small", "large") and not repeats,
             )
-            if truth.numel() and (peer.is_floating_point() or peer.is_complex())
+            if truth.numel() and is_inexact(peer)
             else Exactly(self.statistics, truth.to(peer.dtype))
             for index, (truth, peer, scale) in enumerate(zip(truths, peers, scales, strict=True))
         ]
+        untouched = (
+            self.reference.untouched(self.case._bind(wide), truths) if self.declaration.mutated else []
+        )
+        return Sample(storages, expected, untouched)
 
     def _with_second_opinion(
-        self, peers: list[torch.Tensor], truths: list[torch.Tensor], tensors: dict[str, torch.Tensor]
+        self, peers: list[torch.Tensor], truths: list[torch.Tensor], tensors: Tensors
     ) -> list[torch.Tensor]:
-        """Puts in the CPU's answer where it differs on NaN, so that those elements aren't judged.
+        """Puts in the CPU's answer where it differs on NaN, so that those elements aren't compared.
 
-        PyTorch isn't of one mind: given an infinity, its rms_norm gives NaN on a GPU and 0 on the CPU.
+        PyTorch is inconsistent: given an infinity, its rms_norm gives NaN on a GPU and 0 on the CPU.
         """
         on_host = {name: widened(tensor.cpu()) for name, tensor in tensors.items()}
         try:
-            others = [x.to(self.device) for x in self._reference(self._inputs(on_host, wide=True))]
-        except BadCase:  # a reference needn't run on the CPU
+            others = [x.to(self.device) for x in self.reference_results(on_host, wide=True)]
+        except BadCase:  # A reference needn't run on the CPU.
             return peers
         return [
             torch.where(other.isnan() != truth.isnan(), other, widened(peer)).to(peer.dtype)
             for peer, truth, other in zip(peers, truths, others, strict=True)
         ]
 
-    def _inputs(self, tensors: Mapping[str, torch.Tensor], *, wide: bool = False) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in self.case._bind(tensors).items()
-            if name not in self.outputs and not (wide and isinstance(value, torch.dtype))
-        }
-
-    def _reference(self, arguments: Mapping[str, Any]) -> list[torch.Tensor]:
-        results = as_list(self._call("reference", self.spec.reference, arguments))
-        if not all(isinstance(result, torch.Tensor) for result in results):
-            raise BadCase(f"the spec's reference must return tensors, but gave {type(results[0]).__name__}")
-        return results
-
-    def _call(self, role: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-        try:
-            return call_with(function, arguments)
-        except Exception as error:
-            problem = f"{self.case} at {dtype_name(self.dtype)}"
-            raise BadCase(f"the spec's {role} fails on {problem}: {type(error).__name__}: {error}") from error
-
     def _likely_terms(self, truth: torch.Tensor) -> int:
-        """The longest sum that an operator of these shapes is likely to make."""
+        """Guesses the longest sum that an operator of these shapes makes."""
         shapes = [operand.shape for operand in self._operands.values()]
         reduced = (math.prod(shape) // max(truth.numel(), 1) for shape in shapes)
         return max([1, *reduced, *(max(shape) for shape in shapes if len(shape) > 1)])
 
-    def _sensitivity(self, tensors: dict[str, torch.Tensor], index: int, truth: torch.Tensor) -> float:
-        """How far one more rounding of each input moves a small output."""
-        if not 0 < truth.numel() < _FEW_ELEMENTS or not (truth.is_floating_point() or truth.is_complex()):
+    def _sensitivity(self, tensors: Tensors, index: int, truth: torch.Tensor) -> float:
+        """Measures how far one more rounding of each input moves a small output."""
+        if not 0 < truth.numel() < _FEW_ELEMENTS or not is_inexact(truth):
             return 0
 
         def nudged(tensor: torch.Tensor, seed: int) -> torch.Tensor:
-            if not (tensor.is_floating_point() or tensor.is_complex()):
+            if not is_inexact(tensor):
                 return tensor.clone()
-            noise = fill(torch.empty(tensor.shape, dtype=torch.float64, device=self.device), seed=seed)
-            return widened(tensor) * (1 + noise * unit_roundoff(tensor.dtype) / 2)
+            wide = widened(tensor)
+            return wide * (1 + noise_like(wide.real, seed) * unit_roundoff(tensor.dtype) / 2)
 
         moves = []
         for trial in range(4):
             others = {name: nudged(x, trial * 64 + i) for i, (name, x) in enumerate(tensors.items())}
-            moved = self._reference(self._inputs(others, wide=True))[index]
-            moves.append((moved - truth).abs().nan_to_num(0, 0, 0).max())
+            moves.append(
+                (self.reference_results(others, wide=True)[index] - truth).abs().nan_to_num(0, 0, 0).max()
+            )
         return float(torch.stack(moves).max())

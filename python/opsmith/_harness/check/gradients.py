@@ -1,26 +1,24 @@
-"""A subject's gradients, against those that autograd derives from the spec's reference in float64."""
+"""Compares a subject's gradients with those that autograd derives from the spec's reference in float64."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opsmith._harness.check.arithmetic import summation, unit_roundoff
 from opsmith._harness.check.compare import Finding
-from opsmith._harness.check.expected import widened
-from opsmith._harness.check.fixture import Fixture, as_list
-from opsmith._harness.check.subjects import CallableSubject, KernelSubject, Subject
+from opsmith._harness.check.fixture import Fixture, Tensors
 from opsmith._harness.check.trial import Outcome, finding_for
+from opsmith._harness.reference import noise_like, unit_roundoff, widened
+from opsmith._harness.subjects import KernelSubject, Subject
 from opsmith._runtime.native import core
-from opsmith._runtime.random import fill
-from opsmith._spec import operand as _operand
+from opsmith._spec.operand import allocate, draw, is_inexact
 from opsmith._torch.autograd import NoGradient, backward_of
 from opsmith._torch.library import registered
 from opsmith.spec import Case
 
-Tensors = dict[str, Tensor]
+#: Each weight is the gradient of the output that has its index.
+Weights = dict[int, Tensor]
 
 _FEW_CASES = 16  # up to this many, each has its gradients checked
 _PERIOD = 8  # and of more, one in this many
@@ -42,19 +40,19 @@ class Gradients:
         }
         self._last: Fixture | None = None
 
-    def add_to(self, outcome: Outcome, subject: Subject, fixture: Fixture, config: str) -> Outcome:
-        given_outputs = any(name in fixture.case.given for name in fixture.outputs)
+    def add_to(self, outcome: Outcome, subject: Subject, fixture: Fixture) -> Outcome:
+        given_outputs = any(isinstance(fixture.arguments.get(x), Tensor) for x in fixture.declaration.outputs)
         if outcome.finding or fixture.case in self._skipped or fixture is self._last or given_outputs:
             return outcome
         self._last = fixture
         try:
             with torch.enable_grad():
-                comparison = _Comparison(subject, fixture, config)
+                comparison = _Comparison(subject, fixture)
                 # An input may lie within a rounding of a kink, such as ReLU's, but not in two draws running.
-                outcome.finding = comparison.run(draw=0) and comparison.run(draw=1)
+                outcome.finding = comparison.run(0) and comparison.run(1)
                 outcome.gradients_checked = comparison.compared
-        except core.Unsupported:
-            pass
+        except core.Unsupported:  # The backward may need outputs that only another kernel saves.
+            self._last = None
         except Exception as error:
             failure = finding_for(error, fixture.device)
             outcome.finding = Finding("wrong-gradient", f"computing gradients raised {failure.message}")
@@ -62,28 +60,29 @@ class Gradients:
 
 
 class _Comparison:
-    def __init__(self, subject: Subject, fixture: Fixture, config: str) -> None:
-        self._subject, self._fixture, self._config = subject, fixture, config
+    def __init__(self, subject: Subject, fixture: Fixture) -> None:
+        self._subject, self._fixture = subject, fixture
         self.compared = False
 
-    def run(self, draw: int) -> Finding | None:
-        fixture, seed = self._fixture, (self._fixture.seed * 2 + draw + 1) * 4096 % 2**63
+    def run(self, attempt: int) -> Finding | None:
+        fixture, seed = self._fixture, (self._fixture.seed * 2 + attempt + 1) * 4096 % 2**63
         tensors = {}
         for index, (name, operand) in enumerate(fixture.case._operands().items()):
-            tensors[name] = _operand.allocate(operand, fixture.dtype, fixture.device)
-            _operand.draw(operand, tensors[name], seed + index, "normal")
-        names = [name for name, x in tensors.items() if _is_inexact(x) and x.element_size() > 1]
-        outputs = self._recorded(_leaves(tensors, names)) if names else []
-        if not outputs:
+            tensors[name] = allocate(operand, fixture.dtype, fixture.device)
+            draw(operand, tensors[name], seed + index, "normal")
+        fixture.declaration.draw_integers(fixture.case, tensors, seed)
+        names = [name for name, x in tensors.items() if is_inexact(x) and x.element_size() > 1]
+        names = [name for name in names if name not in fixture.declaration.mutated]
+        outputs = self._differentiable_outputs(_leaves(tensors, names)) if names else {}
+        if not (weights := {index: noise_like(x, seed + 64 + index) for index, x in outputs.items()}):
             return None
-        weights = [_noise(output, seed + 64 + index) for index, output in enumerate(outputs)]
         ours = self._ours(tensors, names, weights)
         try:
-            yardsticks = self._yardsticks(tensors, list(ours), weights, seed)
+            expected = self._expected(tensors, list(ours), weights, seed)
         except (RuntimeError, ValueError):  # a reference needn't be differentiable
             return None
-        self.compared = bool(yardsticks)
-        for name, (truth, bound) in yardsticks.items():
+        self.compared = bool(expected)
+        for name, (truth, bound) in expected.items():
             ratio = ((widened(ours[name]) - truth).abs() / bound).nan_to_num(torch.inf)
             ratio = torch.where(bound.isfinite(), ratio, 0)
             if (ratio > 1).any():
@@ -96,28 +95,42 @@ class _Comparison:
         return None
 
     def _call(self, tensors: Tensors) -> list[Tensor]:
-        subject, fixture = self._subject, copy.copy(self._fixture)
-        fixture.arguments = fixture.case._bind(tensors)
-        if isinstance(subject, KernelSubject):
-            return as_list(
-                core.Function(subject.operator)(**subject._arguments(fixture), kernel=self._config)
-            )
-        assert isinstance(subject, CallableSubject)
-        args, kwargs = subject._arguments(fixture)
-        return as_list(subject.function(*args, **kwargs))
+        declaration = self._fixture.declaration
+        copies = {name: tensors[name].clone() for name in declaration.mutated_in(tensors)}
+        arguments = self._fixture.case._bind(tensors | copies)
+        return declaration.returned(self._subject.bind(arguments)(arguments), arguments)
 
-    def _recorded(self, leaves: Tensors) -> list[Tensor]:
-        """The subject's outputs, or none if it makes no claim to have gradients."""
+    def _differentiable_outputs(self, leaves: Tensors) -> dict[int, Tensor]:
+        """Returns them by index. There are none if the subject makes no claim to have gradients."""
+        declaration, names = (
+            self._fixture.declaration,
+            self._fixture.declaration.outputs_of(self._fixture.arguments),
+        )
+        without = {*declaration.without_gradient, *declaration.saved}
         if isinstance(self._subject, KernelSubject):
-            return self._call(leaves) if backward_of(registered(self._subject.operator)) else []
-        try:
+            entry = registered(self._subject.operator)
+            backward = backward_of(
+                entry.saving if entry.saving and set(names) & set(declaration.saved) else entry
+            )
+            if backward is None or not names:
+                return {}
+            # A saved output has a gradient only if the backward function takes it.
+            without -= {name for name in declaration.saved if f"grad_{name}" in backward.names}
             outputs = self._call(leaves)
-        except Exception:  # it has passed without gradients, so it is those that it refuses
-            return []
-        # Otherwise a gradient is PyTorch's own, of whatever part of the function happens to be PyTorch.
-        return outputs if any(map(_is_written_in_python, _nodes_behind(outputs))) else []
+        else:
+            try:
+                outputs = self._call(leaves)
+            except Exception:  # It has passed without gradients, so it is those that it refuses.
+                return {}
+            # Otherwise a gradient is PyTorch's own, of whatever part of the function happens to be PyTorch.
+            if not any(
+                isinstance(x, torch.autograd.function.BackwardCFunction) for x in _nodes_behind(outputs)
+            ):
+                return {}
+        skipped = [index for index, name in enumerate(names) if name in without]
+        return {index: output for index, output in enumerate(outputs) if index not in skipped}
 
-    def _ours(self, tensors: Tensors, names: list[str], weights: list[Tensor]) -> Tensors:
+    def _ours(self, tensors: Tensors, names: list[str], weights: Weights) -> Tensors:
         try:
             return _gradients(self._call, tensors, names, weights)
         except NoGradient as refusal:
@@ -126,33 +139,31 @@ class _Comparison:
                 raise
             return self._ours(tensors, others, weights)
 
-    def _yardsticks(
-        self, tensors: Tensors, names: list[str], weights: list[Tensor], seed: int
+    def _expected(
+        self, tensors: Tensors, names: list[str], weights: Weights, seed: int
     ) -> dict[str, tuple[Tensor, Tensor]]:
-        """Each true gradient, and how far off each of its elements may be."""
+        """Returns each true gradient, and how far off each of its elements may be."""
         fixture = self._fixture
 
         def exact(nudge: float, seed: int) -> Tensors:
             def nudged(x: Tensor, index: int) -> Tensor:
                 wide = widened(x)
-                return wide * (1 + nudge * _noise(wide, seed + index)) if _is_inexact(x) else x
+                return wide * (1 + nudge * noise_like(wide, seed + index)) if is_inexact(x) else x
 
             inputs = {name: nudged(x, index) for index, (name, x) in enumerate(tensors.items())}
             return _gradients(
-                lambda leaves: fixture._reference(fixture._inputs(leaves, wide=True)),
+                lambda leaves: fixture.reference_results(leaves, wide=True),
                 inputs,
                 names,
-                [nudged(weight, 64 + index) for index, weight in enumerate(weights)],
+                {index: nudged(weight, 64 + index) for index, weight in weights.items()},
             )
 
         truths, moved = exact(0, seed), [exact(_NUDGE, seed + 128 * trial) for trial in (1, 2, 3)]
-        peers = _gradients(
-            lambda leaves: fixture._reference(fixture._inputs(leaves)), tensors, names, weights
-        )
-        rounded = [x for x in (*(tensors[name] for name in names), *weights) if _is_inexact(x)]
+        peers = _gradients(fixture.reference_results, tensors, names, weights)
+        rounded = [x for x in (*(tensors[name] for name in names), *weights.values()) if is_inexact(x)]
         terms = max(x.numel() for x in rounded)
         relative = 4 * max(unit_roundoff(x.dtype) for x in rounded)
-        relative += summation(fixture.dtype, fixture.precision, fixture.on_gpu, terms).worst
+        relative += core.summation(fixture.dtype, fixture.precision, fixture.on_gpu, terms).worst
         found = {}
         for name, truth in truths.items():
             if not truth.numel():
@@ -168,26 +179,19 @@ class _Comparison:
 
 
 def _gradients(
-    function: Callable[[Tensors], list[Tensor]], tensors: Tensors, names: list[str], weights: list[Tensor]
+    function: Callable[[Tensors], list[Tensor]], tensors: Tensors, names: list[str], weights: Weights
 ) -> Tensors:
-    """Those of the weighted sum of the function's outputs."""
+    """Returns the gradients of the weighted sum of the function's outputs."""
     leaves = _leaves(tensors, names)
-    pairs = zip(function(leaves), weights, strict=True)
+    outputs = function(leaves)
+    pairs = ((outputs[index], weight) for index, weight in weights.items())
     parts = [(output * weight.conj()).sum().real for output, weight in pairs if output.requires_grad]
     wanted = [leaves[name] for name in names]
     return dict(zip(names, torch.autograd.grad(parts, wanted, materialize_grads=True), strict=True))
 
 
-def _leaves(tensors: Mapping[str, Tensor], names: list[str]) -> Tensors:
+def _leaves(tensors: Tensors, names: list[str]) -> Tensors:
     return {name: x.detach().requires_grad_(name in names) for name, x in tensors.items()}
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _noise(like: Tensor, seed: int) -> Tensor:
-    return fill(torch.empty(like.shape, dtype=like.dtype, device=like.device), seed=seed)
 
 
 def _largest(tensor: Tensor) -> float:
@@ -202,7 +206,3 @@ def _nodes_behind(outputs: list[Any]) -> Iterator[Any]:
             seen.add(node)
             yield node
             pending += [parent for parent, _ in node.next_functions]
-
-
-def _is_written_in_python(node: object) -> bool:
-    return isinstance(node, torch.autograd.function.BackwardCFunction)

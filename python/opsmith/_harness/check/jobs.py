@@ -1,10 +1,11 @@
-"""From a request to the operators, subjects, cases and dtypes that it covers."""
+"""Finds the operators, subjects, cases and dtypes that a request covers."""
 
 import inspect
 import os
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,11 +14,12 @@ import torch
 
 from opsmith._harness.check.request import Request
 from opsmith._harness.check.shrink import growing
-from opsmith._harness.check.subjects import CallableSubject, KernelSubject, Subject
-from opsmith._harness.targets import kernels_of, resolve
+from opsmith._harness.declaration import Declaration
+from opsmith._harness.subjects import FunctionSubject, KernelSubject, Subject, convention_like
+from opsmith._harness.targets import kernels_of, resolve, selected
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
-from opsmith._runtime.operators import operator_of, selects
+from opsmith._runtime.operators import operator_of
 from opsmith._spec.discovery import run_file, spec_of
 from opsmith._spec.operand import torch_dtype
 from opsmith._spec.parsing import parse_case
@@ -35,7 +37,7 @@ class Job:
     subjects: list[Subject]
     cases: list[Case]
     dtypes: list[torch.dtype]
-    outputs: list[str]
+    declaration: Declaration
     #: (configuration, dtype, case) -> a command that checks just that
     reproduce: Callable[[str, torch.dtype, Case], str]
 
@@ -53,13 +55,8 @@ def jobs_for(request: Request) -> list[Job]:
         names = dict.fromkeys(op.name for op, _ in kernels)
         if not (kernels := [(op, k) for op, k in kernels if op.name == request.operator]):
             raise ValueError(f"operator is {request.operator!r}, which is not one of {', '.join(names)}")
-    if request.kernel:
-        wanted, names = request.kernel.partition(":")[0], dict.fromkeys(k.name for _, k in kernels)
-        kernels = [(op, k) for op, k in kernels if selects(wanted, k.name)]
-        if not kernels:
-            raise ValueError(
-                f"kernel is {wanted!r}, which is not one of {', '.join(names)}, nor their family"
-            )
+    chosen = selected([kernel for _, kernel in kernels], request.kernel)
+    kernels = [(op, kernel) for op, kernel in kernels if kernel in chosen]
     groups: dict[tuple[str, str], list[core.Kernel]] = {}
     for op, kernel in kernels:
         if request.device.startswith(kernel.device):
@@ -79,10 +76,19 @@ def _kernel_job(request: Request, operator: core.Operator, kernels: list[core.Ke
     def reproduce(config: str, dtype: torch.dtype, case: Case) -> str:
         return _command(request, [source or operator.name, *which, "--kernel", config], dtype, case)
 
-    subjects: list[Subject] = [KernelSubject(kernel.name, spec, operator, settings) for kernel in kernels]
-    outputs = [parameter["name"] for parameter in operator.parameters if parameter["kind"] == "output"]
+    subjects: list[Subject] = [
+        KernelSubject(kernel.name, operator, kernel.name + settings) for kernel in kernels
+    ]
     dtypes = _dtypes(request, list(spec.dtypes))
-    return Job(operator.name, spec, subjects, _cases(request, operator, spec), dtypes, outputs, reproduce)
+    return Job(
+        operator.name,
+        spec,
+        subjects,
+        _cases(request, operator, spec),
+        dtypes,
+        Declaration.of(operator),
+        reproduce,
+    )
 
 
 def _callable_job(request: Request) -> Job:
@@ -110,14 +116,13 @@ def _callable_job(request: Request) -> Job:
         )
 
     borrowed = [dtype for dtype in spec.dtypes if dtype in _USUAL_DTYPES] if operator else []
-    outputs = [p["name"] for p in operator.parameters if p["kind"] == "output"] if operator else ["out"]
     return Job(
         operator.name if operator else "",
         spec,
-        [CallableSubject(name, spec, function)],
+        [FunctionSubject(name, function, partial(convention_like, spec.reference, function))],
         _cases(request, operator, spec),
         _dtypes(request, borrowed or list(spec.dtypes)),
-        outputs,
+        Declaration.of(operator),
         reproduce,
     )
 

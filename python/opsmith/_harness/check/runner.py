@@ -9,10 +9,9 @@ from dataclasses import replace
 import torch
 
 from opsmith._harness.check import sanitize
-from opsmith._harness.check.arithmetic import torch_precision
 from opsmith._harness.check.compare import Finding
 from opsmith._harness.check.data import ALL_DATA, Data, data_for
-from opsmith._harness.check.fixture import BadCase, Fixture
+from opsmith._harness.check.fixture import Fixture
 from opsmith._harness.check.gradients import Gradients
 from opsmith._harness.check.jobs import Job, jobs_for
 from opsmith._harness.check.locate import error_map, locate
@@ -20,8 +19,9 @@ from opsmith._harness.check.memory import Memory
 from opsmith._harness.check.request import Event, Finished, Paused, Request, Started
 from opsmith._harness.check.result import Failure, Summary
 from opsmith._harness.check.shrink import shrink
-from opsmith._harness.check.subjects import Subject, Variant
 from opsmith._harness.check.trial import Outcome, Trial, finding_for
+from opsmith._harness.reference import BadCase, torch_precision
+from opsmith._harness.subjects import KernelSubject, Subject
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
 from opsmith.spec import Case
@@ -61,6 +61,17 @@ def run(request: Request, emit: Callable[[Event], None]) -> None:
         raise refusal
 
 
+def _configurations(subject: Subject, fixture: Fixture) -> list[str]:
+    try:
+        return (
+            subject.configurations(fixture.arguments)
+            if isinstance(subject, KernelSubject)
+            else [subject.name]
+        )
+    except (ValueError, TypeError) as error:
+        raise BadCase(str(error)) from error
+
+
 class Runner:
     def __init__(self, request: Request, job: Job, emit: Callable[[Event], None]) -> None:
         self.job, self._request, self._emit = job, request, emit
@@ -84,9 +95,9 @@ class Runner:
             return summaries, failures
         kinds = ALL_DATA if len(job.cases) <= _FEW_CASES else data_for(index + request.seed)
         fixture = Fixture(
-            job.spec, case, dtype, request.device, request.seed, job.outputs, banded=not self._log
+            job.spec, job.declaration, case, dtype, request.device, request.seed, banded=not self._log
         )
-        with torch_precision(fixture.precision):
+        with torch_precision(fixture.precision), torch.no_grad():
             for subject in job.subjects:
                 if (job.operator, subject.name) in request.left_out:
                     continue
@@ -119,13 +130,13 @@ class Runner:
     def _outcomes(
         self, subject: Subject, fixture: Fixture, kinds: Sequence[Data], summary: Summary
     ) -> Iterator[tuple[str, Outcome]]:
-        self._require_claimed(subject, fixture)
-        if subject.spec.needs_finite and subject.spec.needs_finite(subject.name, fixture.case):
+        self._require_claimed(fixture)
+        if fixture.spec.needs_finite and fixture.spec.needs_finite(subject.name, fixture.case):
             kinds = [data for data in kinds if data != "special"]
         config, ran, decline = subject.name, 0, None
         try:
             self._start(subject, fixture, config, planning=True)
-            summary.configs_offered = subject.configs(fixture)
+            summary.configs_offered = _configurations(subject, fixture)
             for config, needed in self._in_turn(summary.configs_offered, fixture.dtype):
                 if ran and not needed:
                     break
@@ -152,10 +163,10 @@ class Runner:
         runs, is_new = self._runs[subject.name, dtype], self._uses[config, dtype] == 1
         return runs % _STREAM_PERIOD == 0 or (is_new and runs <= _EARLY_RUNS)
 
-    def _require_claimed(self, subject: Subject, fixture: Fixture) -> None:
-        if fixture.dtype not in subject.spec.dtypes:
+    def _require_claimed(self, fixture: Fixture) -> None:
+        if fixture.dtype not in fixture.spec.dtypes:
             raise core.Unsupported(f"its spec doesn't claim {dtype_name(fixture.dtype)}")
-        if not fixture.accepted_by(subject.spec):
+        if not fixture.reference.accepts(fixture.arguments):
             raise core.Unsupported("its spec doesn't accept the case")
 
     def _in_turn(self, offered: list[str], dtype: torch.dtype) -> list[tuple[str, bool]]:
@@ -171,19 +182,23 @@ class Runner:
         self, subject: Subject, fixture: Fixture, config: str, kinds: Sequence[Data], *, on_streams: bool
     ) -> Outcome:
         self._start(subject, fixture, config, planning=True)
-        variant = subject.variant(fixture, config)
+        if isinstance(subject, KernelSubject):
+            subject = replace(subject, selector=config)
+        plan = subject.plan(fixture.arguments)
+        if plan and plan.kernel not in (subject.name, None):
+            raise core.Unsupported(f"its name is a family's too, and selects {plan.kernel}")
         if self._log:
             self._start(subject, fixture, config)
-            return self._sanitized(fixture, variant, self._log)
+            return self._sanitized(fixture, subject, self._log)
         self._emit(Paused())
         fixture.prepare(kinds)
         self._start(subject, fixture, config)
-        outcome = Trial(fixture, variant).run(kinds, on_streams=on_streams)
-        return self._gradients.add_to(outcome, subject, fixture, config)
+        outcome = Trial(fixture, subject, plan).run(kinds, on_streams=on_streams)
+        return self._gradients.add_to(outcome, subject, fixture)
 
-    def _sanitized(self, fixture: Fixture, variant: Variant, log: sanitize.Log) -> Outcome:
+    def _sanitized(self, fixture: Fixture, subject: Subject, log: sanitize.Log) -> Outcome:
         fixture.load(fixture.storages("normal"))
-        variant.call(fixture, Memory(fixture.device, banded=False))
+        fixture.call(subject, Memory(fixture.device, banded=False))
         torch.cuda.synchronize()
         complaint = log.news()
         return Outcome(Finding("sanitizer", complaint) if complaint else None)
@@ -216,7 +231,7 @@ class Runner:
         def still_fails(case: Case) -> bool:
             try:
                 smaller = fixture.twin(case)
-                self._require_claimed(subject, smaller)
+                self._require_claimed(smaller)
                 again = self._try(subject, smaller, config, kinds, on_streams=on_streams).finding
             except (core.Unsupported, ValueError, TypeError):
                 return False

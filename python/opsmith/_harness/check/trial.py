@@ -1,22 +1,26 @@
-"""Putting one variant through one case, and finding out why it failed."""
+"""Puts one configuration of a subject through one case, and finds out why it failed."""
 
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
-from opsmith._harness.check import streams
-from opsmith._harness.check.compare import Finding, Run, run_once
+from opsmith._harness.capture import capture, side_stream
+from opsmith._harness.check.compare import Finding, Run
 from opsmith._harness.check.data import Data
-from opsmith._harness.check.fixture import BadCase, Fixture
+from opsmith._harness.check.fixture import Fixture
 from opsmith._harness.check.guarded import count_differences
 from opsmith._harness.check.memory import Memory
 from opsmith._harness.check.request import DeviceLost
-from opsmith._harness.check.subjects import Variant
+from opsmith._harness.check.result import Kind
+from opsmith._harness.reference import BadCase
+from opsmith._harness.subjects import Subject
+from opsmith._runtime.explain import Plan
 from opsmith._runtime.native import core
 
-_MARKER = 3.0  # exact in every dtype
+_MARKER = 3.0  # It is exact in every dtype.
 
 
 @dataclass
@@ -37,22 +41,27 @@ def finding_for(error: Exception, device: str) -> Finding:
         except RuntimeError as fault:
             raise DeviceLost(str(fault).splitlines()[0]) from error
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    ours = frame.filename.startswith(__file__.rpartition("/")[0])
+    ours = Path(frame.filename).is_relative_to(Path(__file__).parents[1])
     return Finding("error", message if ours else f"{message} (at {frame.filename}:{frame.lineno})")
 
 
+def _explained(finding: Finding, kind: Kind, cause: str) -> Finding:
+    return replace(finding, kind=kind, message=f"{cause}\n{finding.message}")
+
+
 class Trial:
-    def __init__(self, fixture: Fixture, variant: Variant) -> None:
-        self._fixture, self._variant = fixture, variant
+    def __init__(self, fixture: Fixture, subject: Subject, plan: Plan | None) -> None:
+        self._fixture, self._subject, self._plan = fixture, subject, plan
+        self._tensor_cores = bool(plan and plan.tensor_cores)
 
     def run(self, kinds: Sequence[Data], *, on_streams: bool) -> Outcome:
-        """Each kind of data in turn, in the same buffers."""
+        """Runs each kind of data in turn, in the same buffers."""
         outcome = Outcome()
         try:
             outcome.finding = self._values(kinds, outcome)
             has_output = outcome.run and outcome.run.elements
             if not outcome.finding and on_streams and self._fixture.on_gpu and has_output:
-                outcome.finding = streams.check(self._fixture, self._variant)
+                outcome.finding = self._on_a_side_stream()
         except (core.Unsupported, BadCase):
             raise
         except Exception as error:
@@ -60,9 +69,9 @@ class Trial:
         return outcome
 
     def _values(self, kinds: Sequence[Data], outcome: Outcome) -> Finding | None:
-        # Every run is queued before any is judged, so that a GPU is waited for once.
+        # Every run is queued before any is compared, so that a GPU is waited for once.
         first = outcome.run = self._once(kinds[0])
-        again = self._once(kinds[0]).outputs if self._variant.deterministic else []
+        again = self._once(kinds[0]).outputs if self._plan and self._plan.deterministic else []
         differences = [
             count_differences(self._fixture.statistics, old, new)
             for old, new in zip(first.outputs, again, strict=False)
@@ -80,50 +89,92 @@ class Trial:
                 )
         return None
 
-    def _once(self, data: Data, fixture: Fixture | None = None, *, clean_bands: bool = False) -> Run:
+    def _once(
+        self,
+        data: Data,
+        storages: dict[str, torch.Tensor] | None = None,
+        memory: Memory | None = None,
+        fixture: Fixture | None = None,
+    ) -> Run:
+        """`storages` replace some of the sample's."""
         fixture = fixture or self._fixture
-        storages = fixture.sample(data).storages
-        if clean_bands:
-            storages = {
-                name: buffer.with_zeros_around(storages[name]) for name, buffer in fixture.buffers.items()
-            }
-        fixture.load(storages)
-        return run_once(fixture, self._variant, data, fixture.memory)
+        memory = memory or fixture.memory
+        fixture.load(fixture.sample(data).storages | (storages or {}))
+        return Run(fixture, data, fixture.call(self._subject, memory), memory, self._tensor_cores)
 
     def _in_memory_holding(self, value: float, data: Data) -> Run:
         fixture = self._fixture
-        outputs = {
-            name: buffer.poisoned(value)
-            for name, buffer in fixture.buffers.items()
-            if name in fixture.outputs
-        }
-        fixture.load(fixture.sample(data).storages | outputs)
-        return run_once(fixture, self._variant, data, Memory(fixture.device, value=value))
+        given = fixture.buffers.keys() & fixture.declaration.outputs
+        outputs = {name: fixture.buffers[name].poisoned(value) for name in given}
+        return self._once(data, outputs, Memory(fixture.device, value=value))
 
     def _diagnose(self, finding: Finding) -> Finding:
         """Changes one circumstance at a time, to see which one the wrong values depend on."""
         assert finding.ratio is not None
-        data, wrong = finding.data, finding.ratio > 1
+        fixture, data, wrong = self._fixture, finding.data, finding.ratio > 1
 
-        def because(kind: str, cause: str) -> Finding:
-            return replace(finding, kind=kind, message=f"{cause}\n{finding.message}")  # type: ignore[arg-type]
+        def keeps(marker: float) -> bool:
+            outputs = self._in_memory_holding(marker, data).outputs
+            return bool(outputs and (outputs[finding.output].to(torch.complex128)[wrong] == marker).all())
 
         if any(not self._once(data).finding for _ in range(3)):
-            return because("nondeterministic", "it is right on some runs and wrong on others")
-        for marker in (_MARKER, _MARKER + 1):
-            outputs = self._in_memory_holding(marker, data).outputs
-            if not outputs or not (outputs[finding.output].to(torch.complex128)[wrong] == marker).all():
-                break
-        else:
-            return because("unwritten-output", "it leaves part of its output as it found it")
+            return _explained(finding, "nondeterministic", "it is right on some runs and wrong on others")
+        if keeps(_MARKER) and keeps(_MARKER + 1):
+            return _explained(finding, "unwritten-output", "it leaves part of its output as it found it")
         if not self._in_memory_holding(0, data).finding:
-            return because(
-                "uninitialized-read", "it is right only if its output and workspace start as zeros"
+            cause = "it is right only if its output and workspace start as zeros"
+            return _explained(finding, "uninitialized-read", cause)
+        storages = fixture.sample(data).storages
+        clean = {name: buffer.with_zeros_around(storages[name]) for name, buffer in fixture.buffers.items()}
+        if not self._once(data, clean).finding:
+            cause = "it is right only if the memory around its inputs holds zeros"
+            return _explained(finding, "out-of-bounds-read", cause)
+        if not self._once(data, fixture=fixture.twin()).finding:
+            return _explained(
+                finding, "stale-state", "it is right in new buffers, and wrong when their values change"
             )
-        if not self._once(data, clean_bands=True).finding:
-            return because(
-                "out-of-bounds-read", "it is right only if the memory around its inputs holds zeros"
-            )
-        if not self._once(data, self._fixture.twin()).finding:
-            return because("stale-state", "it is right in new buffers, and wrong when their values change")
         return finding
+
+    def _on_a_side_stream(self) -> Finding | None:
+        self._fixture.prepare(["normal", "integer"])  # They are made on the stream that will free them.
+        with torch.cuda.stream(side_stream(torch.cuda.current_device())):
+            torch.cuda.synchronize()
+            finding = self._behind_a_delay() or self._in_a_graph()
+            torch.cuda.synchronize()
+        return finding
+
+    def _behind_a_delay(self) -> Finding | None:
+        # This call leaves other values in the buffers, and does any slow setting up that a new stream needs.
+        fixture = self._fixture
+        fixture.load(fixture.sample("integer").storages)
+        fixture.call(self._subject, fixture.memory)
+        torch.cuda.synchronize()
+
+        core.delay_stream_of(torch.empty(1, device=fixture.device))
+        finding = self._once("normal").finding
+        cause = "on a side stream it doesn't wait for its inputs: some of its work goes to another stream"
+        return finding and _explained(finding, "wrong-stream", cause)
+
+    def _in_a_graph(self) -> Finding | None:
+        fixture, graph = self._fixture, torch.cuda.CUDAGraph()
+        try:
+            results = capture(
+                graph, lambda: fixture.call(self._subject, fixture.memory), torch.cuda.graph_pool_handle()
+            )
+        except RuntimeError as error:
+            if not self._plan:  # A Python callable is free to synchronise.
+                return None
+            cause = (
+                "it can't be captured in a CUDA graph: does it synchronise, allocate or use another stream?"
+            )
+            return Finding("graph-capture", f"{cause}\n{str(error).splitlines()[0]}")
+
+        def replay(data: Data) -> Run:
+            fixture.load(fixture.sample(data).storages)
+            graph.replay()
+            return Run(fixture, data, results, fixture.memory, self._tensor_cores)
+
+        first, second = replay("integer"), replay("normal")
+        finding = first.finding or second.finding
+        cause = "its captured graph is wrong when replayed with new inputs"
+        return finding and _explained(finding, "graph-capture", cause)

@@ -79,10 +79,7 @@ def _compiled_from(source: str, kernel_file: str) -> bool:
 
 
 def _from_kernels(name: str, kernels: list[core.Kernel], chosen: str | None) -> Target:
-    if chosen is not None:
-        offered = ", ".join(dict.fromkeys(kernel.name for kernel in kernels))
-        if not (kernels := [kernel for kernel in kernels if selects(chosen, kernel.name)]):
-            raise ValueError(f"kernel is {chosen!r}, but {name} has only {offered}")
+    kernels = targets.selected(kernels, chosen)
     files = {kernel.file for operator in core.operators() for kernel in operator.kernels()}
     code = []
     for library in dict.fromkeys(kernel.binary for kernel in kernels):

@@ -1,1 +1,1 @@
-"""What `opsmith tune` does. The races and the store are the engine's."""
+"""This package is `opsmith tune`. The autotuner and its store are the engine's, in src/tune/."""

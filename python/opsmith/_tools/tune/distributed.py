@@ -1,4 +1,4 @@
-"""The processes that `torchrun` started to tune together, or this one alone."""
+"""Shares tuning among the ranks that `torchrun` started. Without it, there is one rank."""
 
 import datetime
 import os

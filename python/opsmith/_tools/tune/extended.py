@@ -1,4 +1,4 @@
-"""`tune --extended`: builds and loads the variants that specs propose, and keeps those that win."""
+"""`tune --extended`: builds and loads the variants that specs propose, and caches those that win."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from opsmith._harness.workload import Workload
 from opsmith._jit.compiler import BuildError
 from opsmith._jit.load import binary_of
 from opsmith._runtime.native import core
-from opsmith._runtime.operators import selects
-from opsmith._tools.tune.autotune import Job
+from opsmith._runtime.operators import operator_of, selects
 
 if TYPE_CHECKING:
     from opsmith.spec import Variant
@@ -20,31 +20,34 @@ _COMPILER_BYTES = 4 << 30  # what nvcc takes for one CUTLASS kernel
 
 
 @dataclass
-class Entrants:
-    """The variants in this run's races."""
-
+class LoadedVariants:
     binaries: set[str] = field(default_factory=set)
     errors: dict[str, str] = field(default_factory=dict)  #: by name, for those that didn't build or load
-    kept: set[str] = field(default_factory=set)
+    cached: set[str] = field(default_factory=set)
 
-    def keep(self, job: Job, winner: str | None) -> None:
-        """Keeps a job's winner for later processes, if it is one of the variants."""
+    def cache_winner(self, workload: Workload, winner: str | None) -> None:
+        """Puts a winner in the kernel cache for later processes, if it is one of the variants."""
         if not (winner and self.binaries):
             return
-        operator = core.find_operator(job.operator)
+        operator = operator_of(workload.operator)
         for kernel in operator.kernels():
             if kernel.name == winner.partition(":")[0] and kernel.binary in self.binaries:
                 core.cache_kernel(operator, kernel)
-                self.kept.add(kernel.name)
+                self.cached.add(kernel.name)
 
 
-def enter(jobs: Sequence[Job], device: str, kernel: str | None, say: Callable[[str], None]) -> Entrants:
-    """Loads every job's variants before any race, so that each result has met them all."""
-    proposed = {repr(variant): variant for job in jobs for variant in _variants_for(job, device)}
+def load_variants(
+    workloads: Sequence[Workload],
+    device: str,
+    kernel: str | None = None,
+    say: Callable[[str], None] = lambda _: None,
+) -> LoadedVariants:
+    """Loads every workload's variants before any is tuned, so that each result has met them all."""
+    proposed = {repr(variant): variant for each in workloads for variant in _variants_for(each, device)}
     variants = [v for v in proposed.values() if not kernel or selects(kernel, v.name)]
     say(f"building {len(variants)} variant(s), or finding them in the cache")
 
-    entrants = Entrants()
+    loaded = LoadedVariants()
     pool = ThreadPoolExecutor(_compilers_at_once())
     try:
         builds = [pool.submit(_build, variant) for variant in variants]
@@ -52,24 +55,24 @@ def enter(jobs: Sequence[Job], device: str, kernel: str | None, say: Callable[[s
             try:
                 binary = build.result()
                 core.load_library(binary, str(binary))
-                entrants.binaries.add(str(binary))
+                loaded.binaries.add(str(binary))
             except (BuildError, ValueError) as error:
-                entrants.errors[variant.name] = str(error)
+                loaded.errors[variant.name] = str(error)
                 say(f"{variant.name} is left out: {error}")
     finally:
         pool.shutdown(cancel_futures=True)
-    return entrants
+    return loaded
 
 
-def _variants_for(job: Job, device: str) -> Iterable["Variant"]:
+def _variants_for(workload: Workload, device: str) -> Iterable["Variant"]:
     from opsmith._spec.discovery import call_with, spec_of
     from opsmith.spec import Variant
 
     try:
-        operator, arguments = core.find_operator(job.operator), job.arguments(device)
-        operator.candidates(**arguments)
+        operator, arguments = operator_of(workload.operator), workload.stand_ins(device)
+        operator.describe(**arguments)
     except (ValueError, TypeError, core.Unsupported, MemoryError):
-        return []  # the job's own result will say why
+        return []  # The workload's own result will say why.
     propose = spec_of(operator).extended
     if propose is None:
         return []
