@@ -72,3 +72,26 @@ def test_pytorchs_precision_is_read_each_time(monkeypatch):
     for setting, exact in (("ieee", True), ("tf32", False), ("ieee", True)):
         monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", setting)
         assert (opsmith.matmul(a, a, kernel="cublas")[0, 0].item() > 512) == exact
+
+
+def test_a_given_output_is_checked_for_overlap_at_each_call(device):
+    memory, b = integers(32, 8, device=device), integers(8, 8, device=device)
+    for start in (16, 8, 16):
+        expected, out = memory[:8] @ b, memory[start : start + 8]
+        version = out._version
+        assert opsmith.matmul(memory[:8], b, out=out) is out
+        assert torch.equal(out, expected)
+        assert out._version > version
+    with pytest.raises(ValueError, match="out overlaps a"):
+        opsmith.matmul(memory[:8], b, out=memory[4:12])
+
+
+def test_lists_and_dtypes_count_by_value(device):
+    x, weight, stride = integers(1, 2, 9, 9, device=device), integers(2, 2, 3, 3, device=device), [1, 1]
+    for step in (1, 2, 3, 1):
+        stride[1] = step
+        expected = torch.nn.functional.conv2d(x, weight, stride=stride)
+        assert torch.equal(opsmith.conv(x, weight, stride=stride), expected)
+    a = integers(8, 8, device=device, dtype=torch.float16)
+    for dtype in (torch.float16, torch.float32) * 2:
+        assert opsmith.matmul(a, a, out_dtype=dtype).dtype == dtype

@@ -17,6 +17,8 @@ from opsmith._runtime.native import core
 
 def test_a_call_with_no_gradient_runs_no_python_of_the_dispatchers():
     layer, x, files = torch.nn.Linear(4, 4), torch.ones(4, 4), set()
+    with torch.no_grad():
+        ops.linear(x, layer.weight)  # The first call with each type of tensor sets up its adapter.
     sys.setprofile(lambda frame, _event, _arg: files.add(frame.f_code.co_filename))
     try:
         ops.matmul(x, x)

@@ -148,6 +148,8 @@ class _Call:
 
     def gradients(self, ctx: Any, grads: tuple[Tensor, ...]) -> list[Tensor | None]:
         backward, name = self.backward, self.entry.name
+        if self.entry.saves and all(grad is None for grad in grads):
+            return [None] * len(self.inputs)
         needs = frozenset(itertools.compress(self.inputs, ctx.needs_input_grad[1:]))
         arguments = {key: value for key, value in self.options.items() if backward.takes_option(key)}
         arguments.update(zip(ctx.kept, ctx.saved_tensors, strict=True))

@@ -41,7 +41,7 @@ def _as_one_call(
     if rule := entry.rules.vmap:
         return rule(arguments, batched)
     declared = [name for name in entry.signature.batched if name in arguments]
-    if entry.signature.mutated or not set(batched) <= set(declared):
+    if arguments.keys() & entry.signature.mutated or not set(batched) <= set(declared):
         return None
     size = arguments[next(iter(batched))].shape[0]
     whole = {name: arguments[name] for name in declared}
