@@ -188,7 +188,7 @@ def test_repeated_calls_are_quick(device, route, prune, monkeypatch):
     with torch.no_grad():
         ops.sparse.linear(x, pruned, bias)
         with monkeypatch.context() as patch:
-            patch.delattr(routes, "run")
+            patch.delattr(routes, "_choose")
             result = ops.sparse.linear(2 * x, pruned, bias)
         torch.testing.assert_close(result, functional.linear(2 * x, weight * mask, bias))
     assert ops.sparse.linear(x, pruned, bias).requires_grad != pruned.is_frozen

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
@@ -191,4 +192,9 @@ def add_mask(module: Any, name: str, mask: Mask) -> None:
 def remove_masks(module: Any) -> None:
     for mask in vars(module).pop("_pruning_masks").values():
         mask.attach(None)
-    module.__class__ = next(kind for kind in type(module).__mro__ if not issubclass(kind, Masked))
+    current = type(module)
+    plain = next(kind for kind in current.__mro__ if not issubclass(kind, Masked))
+    if is_parametrized(module) and Masked not in current.__bases__:
+        # A parametrisation that came after the masks has a class of its own, which holds its properties.
+        plain = type(f"Parametrized{plain.__name__}", (plain,), dict(vars(current)))
+    module.__class__ = plain

@@ -158,7 +158,7 @@ def _dispatched(
     scope: Scope = nullcontext,
 ) -> Contender:
     # The public function, so that the host time is what a user's call takes.
-    function = operator if operator.source else getattr(opsmith, operator.name, operator)
+    function: Any = (not operator.source and getattr(opsmith, operator.name, None)) or core.Function(operator)
     plan = partial(_plan, operator, kernel, tune)
     return Contender(name, role, lambda given: function(**given, kernel=kernel), scope, plan)
 
