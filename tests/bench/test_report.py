@@ -34,7 +34,7 @@ def test_the_report_has_every_part_and_fetches_nothing(device, tmp_path):
     narrowing = ("--kernel", kernel, "--shape", "64x32x48", "--dtype", "float32")
     ran = report("matmul", "--device", device, *narrowing, "--html", path)
     assert ran.returncode == 0, ran.stdout + ran.stderr
-    assert all(words in ran.stdout for words in ("passed on", "best peer", "Machine code"))
+    assert all(words in ran.stdout for words in ("passed on", "best peer", "attention"))
     html = Page(path.read_text(encoding="utf-8"))
     assert {"table", "img", "svg", "circle"} <= set(html.tags) and not {"script", "link"} & set(html.tags)
     addresses = [value for name, value in html.attributes if name in ("src", "href")]
@@ -47,7 +47,7 @@ def test_a_wrong_operator_fails_both_the_check_and_the_race(negate, tmp_path):
     found = json.loads(ran.stdout)
     assert ran.returncode == 1 and not found["ok"] and not found["accuracy"]["ok"]
     assert [timing["status"] for timing in found["speed"]["races"][0]["timings"]] == ["ok", *["refused"] * 2]
-    assert "2 refused" in Page((tmp_path / "report.html").read_text(encoding="utf-8")).text
+    assert "2 timings refused" in Page((tmp_path / "report.html").read_text(encoding="utf-8")).text
 
 
 def test_a_kernel_that_crashes_is_not_timed(negate):

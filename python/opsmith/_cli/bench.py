@@ -20,7 +20,9 @@ from opsmith._cli.options import (
     print_json,
     with_matrices,
 )
-from opsmith._harness.bench import records, tables
+from opsmith._harness import tables
+from opsmith._harness.bench import records
+from opsmith._harness.bench.compare import change_rows
 from opsmith._harness.bench.compare import compare as compare_records
 from opsmith._harness.bench.recorder import Recorder
 from opsmith._harness.bench.results import Race
@@ -95,7 +97,7 @@ def bench(
         print(records.to_json(results), end="")
     else:
         from_file = bool(workloads or (target or "").endswith((".toml", ".json")))
-        tables.show(console, tables.parts(results, not from_file if details is None else details))
+        tables.show(console, results.render(not from_file if details is None else details))
     raise typer.Exit(0 if results.ok else 1)
 
 
@@ -104,7 +106,7 @@ def run_with_progress(session: "Session", recorder: Recorder | None = None) -> N
         if recorder:
             recorder.update(session.record)
         if len(session.pending) > 1:
-            ratios = (f"{each.name} {tables.speedup(race, each.name)}" for each in race.having("candidate"))
+            ratios = (f"{each.name} {race.speedup_text(each.name)}" for each in race.having("candidate"))
             count = f"[{len(session.record.races)}/{len(session.pending)}]"
             print(f"{count} {race.name}: {', '.join(ratios)}", file=sys.stderr, flush=True)
 
@@ -126,5 +128,5 @@ def _compare(old: Path, new: Path, json: bool) -> int:
         shown = [change for change in changes if change.verdict not in ("same", "added", "removed")]
         counts = Counter(change.verdict for change in changes)
         summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
-        tables.show(console, [tables.change_rows(shown).table(), summary] if shown else [summary])
+        tables.show(console, [summary, change_rows(shown)] if shown else [summary])
     return int(any(change.is_regression for change in changes))

@@ -19,8 +19,9 @@ from opsmith._cli.options import (
     with_matrices,
 )
 from opsmith._harness.check.isolate import Interrupted, check_isolated
-from opsmith._harness.check.render import print_result
+from opsmith._harness.check.render import render
 from opsmith._harness.check.request import Request, Started
+from opsmith._harness.tables import show
 from opsmith._runtime.machine import device_of
 
 
@@ -48,6 +49,9 @@ def check(
         int | None,
         typer.Option(min=1, help="Processes that share the dtypes. Default: one for 4 cores, up to 4."),
     ] = None,
+    details: Annotated[
+        bool, typer.Option("--details", help="Show each dtype, and why cases were declined.")
+    ] = False,
     json: JsonOption = False,
 ) -> None:
     """Test kernels against PyTorch."""
@@ -75,5 +79,5 @@ def check(
     if json:
         print_json(result)
     else:
-        print_result(console, result)
+        show(console, render(result, details))
     raise typer.Exit(exit_status)

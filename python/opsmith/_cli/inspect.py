@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from opsmith._cli.options import JsonOption, console, print_json
+from opsmith._harness.tables import show
 from opsmith._runtime.native import core
 from opsmith._tools import inspect as _inspect
 from opsmith._tools.inspect.diff import compare
@@ -68,8 +69,7 @@ def inspect(
     if json:
         print_json({"version": FORMAT_VERSION, **data})
     else:
-        for part in parts:
-            console.print(part, soft_wrap=True)
+        show(console, parts)
     if any(finding.kind in failing for finding in findings):
         raise typer.Exit(1)
 

@@ -9,10 +9,10 @@ import typer
 
 from opsmith._cli.options import JsonOption, SeedOption, console, print_json
 from opsmith._cli.profiled_call import Call
+from opsmith._harness.tables import Facts, show, text
 from opsmith._harness.targets import resolve
 from opsmith._jit.recipe import is_loadable
 from opsmith._runtime.native import core
-from opsmith._tools.inspect.render import Rows
 from opsmith._tools.profile import FORMAT_VERSION, CannotProfile, Launch, profile_command
 
 # A row is shown if the GPU reported all of its figures.
@@ -68,8 +68,7 @@ def profile(
     if json:
         print_json({"version": FORMAT_VERSION, "target": target, "launches": launches})
         return
-    console.print(launches[0].name, style="bold", soft_wrap=True)
-    console.print(Rows(_rows(launches)), soft_wrap=True)
+    show(console, [text(launches[0].name, "bold"), Facts(_rows(launches))])
 
 
 def _program(target: str) -> list[str] | None:

@@ -4,9 +4,7 @@ from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.text import Text
 
-from opsmith._cli.bench import run_with_progress
 from opsmith._cli.options import (
     CompileOption,
     DeviceOption,
@@ -23,13 +21,14 @@ from opsmith._cli.options import (
     print_json,
 )
 from opsmith._harness import workload_file
-from opsmith._harness.bench import records, tables
+from opsmith._harness.bench import records
 from opsmith._harness.check.isolate import check_isolated
-from opsmith._harness.check.render import print_result
 from opsmith._harness.check.request import Request as CheckRequest
+from opsmith._harness.tables import show, text
+from opsmith._harness.targets import source_of
 from opsmith._runtime.machine import device_of
 from opsmith._tools import inspect
-from opsmith._tools.report import FORMAT_VERSION, Report, code_rows, faults_in
+from opsmith._tools.report import FORMAT_VERSION, Report
 
 _HANG_SECONDS = 30
 #: The check runs in a process of its own, but timing runs in this one, which these would end.
@@ -53,6 +52,9 @@ def report(
     from_record: Annotated[
         Path | None, typer.Option(help="Take the times from this record of `bench`, and time nothing.")
     ] = None,
+    details: Annotated[
+        bool, typer.Option("--details", help="Also print every kernel, dtype, peer and finding.")
+    ] = False,
     json: JsonOption = False,
 ) -> None:
     """Check an operator, time it against its peers, and read its machine code."""
@@ -66,14 +68,13 @@ def report(
     with Console(stderr=True).status("Checking") as status:
         request = CheckRequest(target, None, device, dtype or None, seed or 0, kernel, shape or None)
         found = Report(target, check_isolated(request, _HANG_SECONDS, lambda _: None), speed)
-        status.update("Reading the machine code")
-        try:
-            found.code = inspect.inspect(target, kernel=kernel and kernel.partition(":")[0])
-        except FileNotFoundError as missing_tool:
-            found.omitted["code"] = f"The machine code wasn't read: {missing_tool}"
-    if not json:
-        console.rule(Text("Accuracy"))
-        print_result(console, found.accuracy)
+        found.built_in = not source_of(target)
+        if details or html or json or not found.built_in:
+            status.update("Reading the machine code")
+            try:
+                found.code = inspect.inspect(target, kernel=kernel and kernel.partition(":")[0])
+            except FileNotFoundError as missing_tool:
+                found.omitted["code"] = f"The machine code wasn't read: {missing_tool}"
     danger = next((failure for failure in found.accuracy.failures if failure.kind in _DANGEROUS), None)
     if not speed and danger:
         found.omitted["speed"] = f"Nothing was timed, since {danger.kernel} failed the check: {danger.kind}."
@@ -93,8 +94,8 @@ def report(
                 seed=seed or 0,
             )
         )
-        run_with_progress(session)
-        found.speed = session.record
+        with Console(stderr=True).status("Timing"):
+            found.speed = session.run()
 
     if html:
         output.write_text(page.render(found))
@@ -102,20 +103,7 @@ def report(
         times = found.speed and json_text.loads(records.to_json(found.speed))
         print_json({"version": FORMAT_VERSION, "ok": found.ok, **vars(found), "speed": times})
     else:
-        _print_speed_and_code(found, detailed=not workloads and not from_record)
+        hint = text("\n--details shows every kernel, dtype and peer, and the machine code.", "dim")
+        rest = found.details(every_implementation=not workloads and not from_record) if details else [hint]
+        show(console, [*found.summary(), *rest])
     raise typer.Exit(0 if found.ok else 1)
-
-
-def _print_speed_and_code(found: Report, detailed: bool) -> None:
-    console.rule(Text("Speed"))
-    tables.show(console, tables.parts(found.speed, detailed) if found.speed else [found.omitted["speed"]])
-
-    console.rule(Text("Machine code"))
-    if not (code := found.code):
-        console.print(found.omitted["code"])
-        return
-    tables.show(console, [*([code_rows(code).table()] if code.kernels else []), *code.notes])
-    for fault in faults_in(code):
-        tables.show(console, [f"\n{fault.title}", f"  {fault.example.summary}", f"  {fault.example.remedy}"])
-    if code.findings:
-        console.print("\n`opsmith inspect` shows the instructions behind each finding.")

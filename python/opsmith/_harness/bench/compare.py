@@ -1,9 +1,11 @@
-"""Telling a regression from noise, between two records."""
+"""Compares two records, and tells a regression from noise."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from opsmith._harness.bench.results import LEAST_NOISE, Race, Record, Timing
+from opsmith._harness.tables import Rows, figure, percent
 
 Verdict = Literal["slower", "faster", "same", "broken", "fixed", "added", "removed"]
 
@@ -37,14 +39,14 @@ def compare(old: Record, new: Record) -> list[Change]:
     changes = []
     for key in after | before:
         if key in before and key in after:
-            changes.append(_judge(*before[key], *after[key]))
+            changes.append(_change(*before[key], *after[key]))
         else:
             changes.append(Change(*key[:3], "added" if key in after else "removed"))
     return changes
 
 
 def _candidates(record: Record) -> dict[tuple[str, str, str, int], tuple[Race, Timing]]:
-    """By group, case and contender, and by a count that keeps cases of one name apart."""
+    """The key is the group, case and candidate, and a count that keeps cases of one name apart."""
     found: dict[tuple[str, str, str, int], tuple[Race, Timing]] = {}
     for race in record.races:
         for timing in race.having("candidate"):
@@ -55,7 +57,7 @@ def _candidates(record: Record) -> dict[tuple[str, str, str, int], tuple[Race, T
     return found
 
 
-def _judge(old_race: Race, old: Timing, new_race: Race, new: Timing) -> Change:
+def _change(old_race: Race, old: Timing, new_race: Race, new: Timing) -> Change:
     """A change counts if it exceeds the noise both as measured and once the machine's drift is taken out."""
     names = (new_race.group, new_race.name, new.name)
     verdict: Verdict
@@ -76,3 +78,24 @@ def _drift(old: Race, new: Race) -> float | None:
         if peer.seconds and (seconds := before.get(peer.name)):
             return peer.seconds / seconds
     return None
+
+
+def change_rows(changes: Sequence[Change]) -> Rows:
+    def change(ratio: float | None) -> str:
+        return f"{ratio - 1:+.1%}" if ratio else "–"
+
+    rows = [
+        [
+            each.group,
+            each.case,
+            each.contender,
+            figure(each.old_seconds, 1e-6),
+            figure(each.new_seconds, 1e-6),
+            change(each.old_seconds and each.new_seconds and each.new_seconds / each.old_seconds),
+            change(each.drift),
+            percent(each.noise),
+            each.verdict,
+        ]
+        for each in changes
+    ]
+    return Rows(["Group", "Case", "", ">Old µs", ">New µs", ">Change", ">Peer's", ">Noise", "Verdict"], rows)

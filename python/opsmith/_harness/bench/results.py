@@ -1,8 +1,13 @@
-"""What a benchmark finds. Only measurements are stored; ratios and means are derived from them."""
+"""What a benchmark finds, and how it is shown. Only measurements are stored, and ratios are derived."""
 
 import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
+
+from rich.console import RenderableType
+
+from opsmith._harness.tables import Rows, as_text, counted, figure, percent, text
 
 #: Peers set the bar; candidates are measured against it; the control repeats a candidate.
 Role = Literal["peer", "candidate", "control"]
@@ -11,11 +16,12 @@ Cache = Literal["cold", "partly cold", "warm"]
 
 #: A gap this small is a tie even if the control happened to agree better.
 LEAST_NOISE = 0.02
+_RATES = (">TFLOP/s", ">GB/s", ">Floor")
 
 
 @dataclass
 class Timing:
-    """One contender on one case."""
+    """One implementation on one case."""
 
     name: str
     role: Role
@@ -42,7 +48,7 @@ class Race:
     bytes: float | None = None
     peak_flops: float | None = None  #: the measured arithmetic rate that its floor uses
     floor_seconds: float | None = None
-    control: float | None = None  #: the relative gap between the same work entered twice
+    control: float | None = None  #: the relative gap between two timings of the same candidate
 
     def __getitem__(self, name: str) -> Timing:
         return {timing.name: timing for timing in self.timings}[name]
@@ -57,19 +63,74 @@ class Race:
 
     @property
     def leader(self) -> Timing | None:
-        """The candidate that stands for the case: tuned dispatch, if that entered."""
+        """The candidate that stands for the case: tuned dispatch, if that was timed."""
         candidates = self.having("candidate")
         dispatched = [each for each in candidates if each.name in ("tuned", "stored")]
         return next(iter(dispatched or candidates), None)
 
     def speedup(self, name: str) -> float | None:
-        """The best peer's time over this contender's."""
+        """The best peer's time over this implementation's."""
         peer, own = self.best_peer, next((each for each in self.timings if each.name == name), None)
         return peer.seconds / own.seconds if peer and peer.seconds and own and own.seconds else None
 
+    @property
+    def noise(self) -> float:
+        return max(self.control or 0, LEAST_NOISE)
+
     def is_tie(self, name: str) -> bool:
         speedup = self.speedup(name)
-        return speedup is not None and max(speedup, 1 / speedup) - 1 <= max(self.control or 0, LEAST_NOISE)
+        return speedup is not None and max(speedup, 1 / speedup) - 1 <= self.noise
+
+    def speedup_text(self, name: str) -> str:
+        timing = next((each for each in self.timings if each.name == name), None)
+        if timing and timing.status != "ok":
+            return timing.status
+        ratio = self.speedup(name)
+        return "–" if ratio is None else f"{'≈' * self.is_tie(name)}{ratio:.{2 if ratio >= 0.1 else 3}f}×"
+
+    def rates(self, timing: Timing) -> list[str]:
+        """Returns TFLOP/s, GB/s and the floor over the time."""
+        if not (seconds := timing.seconds):
+            return ["–"] * 3
+        floor = self.floor_seconds and self.floor_seconds / seconds
+        return [figure(self.flops, seconds * 1e12), figure(self.bytes, seconds * 1e9), percent(floor, 0)]
+
+    def title(self) -> str:
+        floor = f", floor {figure(self.floor_seconds, 1e-6)} µs" if self.floor_seconds else ""
+        return f"{self.name} ({self.cache} cache, control {percent(self.control)}{floor})"
+
+    def rows(self) -> Rows:
+        rows = [
+            [
+                timing.name,
+                figure(timing.seconds, 1e-6),
+                percent(timing.spread),
+                "best peer" if timing is self.best_peer else self.speedup_text(timing.name),
+                *self.rates(timing),
+                figure(timing.host_seconds, 1e-6),
+                _size(timing.workspace_bytes),
+                "–" if timing.error is None else f"{timing.error:.1e}",
+            ]
+            for timing in self.timings
+            if timing.role != "control"
+        ]
+        return Rows(["", ">µs", ">Spread", ">Speedup", *_RATES, ">Host µs", ">Workspace", ">Error"], rows)
+
+    def notes(self) -> list[str]:
+        """Says what each implementation ran, or why it didn't. Those that did the same share a line."""
+        said: dict[str, list[str]] = {}
+        for timing in self.timings:
+            launched = f"launched {' + '.join(timing.launched)}" if timing.launched else ""
+            words = "; ".join(filter(None, (timing.plan, launched, timing.note)))
+            if words and timing.role != "control":
+                said.setdefault(words, []).append(timing.name)
+        return [f"{', '.join(names)}: {words}" for words, names in said.items()]
+
+
+def _size(count: int | None) -> str:
+    if not count:
+        return "–" if count is None else "0"
+    return f"{count / 2**20:.1f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
 
 
 @dataclass(frozen=True)
@@ -118,10 +179,16 @@ class Record:
         return groups
 
     @property
+    def compared(self) -> list[tuple[float, Race]]:
+        """Lists the cases whose leader has a speedup, with that speedup. The worst comes first."""
+        found = [
+            (ratio, race) for race in self.races if race.leader and (ratio := race.speedup(race.leader.name))
+        ]
+        return sorted(found, key=lambda each: each[0])
+
+    @property
     def mean_speedup(self) -> float | None:
-        """Geometric, over each case's leader."""
-        ratios = [ratio for race in self.races if race.leader and (ratio := race.speedup(race.leader.name))]
-        return statistics.geometric_mean(ratios) if ratios else None
+        return statistics.geometric_mean(ratio for ratio, _ in self.compared) if self.compared else None
 
     def score(self, group: str, candidate: str) -> Score | None:
         speedups = [(ratio, race.name) for race in self.groups[group] if (ratio := race.speedup(candidate))]
@@ -129,7 +196,79 @@ class Record:
             return None
         return Score(statistics.geometric_mean(ratio for ratio, _ in speedups), *min(speedups), len(speedups))
 
-    def __repr__(self) -> str:
-        from opsmith._harness.bench import tables
+    def verdict(self) -> str:
+        if not self.ok:
+            return f"FAILED: {counted(len(self.refusals), 'timing')} refused"
+        if not (compared := self.compared):
+            return f"{counted(len(self.races), 'case')}, and none has times for both a candidate and a peer"
+        extremes = f"from {compared[0][0]:.2f}× to {compared[-1][0]:.2f}×"
+        over = f", as a geometric mean of {len(compared)} cases {extremes}" if len(compared) > 1 else ""
+        return f"{self.mean_speedup:.2f}× the best peer's speed{over}"
 
-        return tables.as_text(self)
+    def method(self) -> list[str]:
+        machine, settings = self.machine, self.settings
+        lines = [
+            f"{machine.get('device')}, PyTorch {machine.get('torch')}; medians of {settings.get('rounds')} "
+            f"interleaved rounds, {settings.get('cache')} cache.",
+            "Speedup is the best peer's time over ours; ≈ marks a tie.",
+        ]
+        if machine.get("device", "").endswith("CPU"):
+            lines.append(
+                "The cpu kernels ran. They are simple on purpose, and say nothing of speed on a GPU."
+            )
+        return lines
+
+    def remarks(self) -> list[str]:
+        """Lists whatever makes the figures less than complete, the gravest first."""
+        lost = [
+            f"No time for the peer {peer.name} on {race.name}: {peer.note}"
+            for race in self.races
+            for peer in race.having("peer")
+            if peer.status == "refused"
+        ]
+        return [
+            *(f"Refused {each}" for each in self.refusals),
+            *lost,
+            *(f"Skipped {x}." for x in self.skipped),
+        ]
+
+    def case_rows(self, races: Sequence[Race], *, brief: bool = False) -> Rows:
+        """A case's rates and kernel are its leader's."""
+        rows = []
+        for race in races:
+            peer, leader = race.best_peer or Timing("–", "peer"), race.leader or Timing("", "candidate")
+            times = [race.name, peer.name, figure(peer.seconds, 1e-6), figure(leader.seconds, 1e-6)]
+            speedups = map(race.speedup_text, [leader.name] if brief else self.candidates)
+            more = [] if brief else [*race.rates(leader), percent(race.control)]
+            rows.append([*times, *speedups, *more, leader.plan.partition(":")[0]])
+        middle = [">Speedup"] if brief else [*(f">{name}" for name in self.candidates), *_RATES, ">Control"]
+        return Rows(["Case", "Best peer", ">Its µs", ">Our µs", *middle, "Kernel"], rows)
+
+    def group_rows(self) -> Rows:
+        """Gives each candidate's geometric mean and worst speedup."""
+        rows = []
+        for group, races in self.groups.items():
+            cells = []
+            for score in (self.score(group, name) for name in self.candidates):
+                part = f" on {score.cases}" if score and score.cases < len(races) else ""
+                cells += [f"{score.mean:.3f}×{part}", f"{score.worst:.3f}×"] if score else ["–", "–"]
+            control = max((race.control for race in races if race.control is not None), default=None)
+            rows.append([group, str(len(races)), *cells, percent(control)])
+        headings = (heading for name in self.candidates for heading in (f">{name}", ">worst"))
+        return Rows(["Group", ">Cases", *headings, ">Control"], rows)
+
+    def render(self, details: bool) -> Iterator[RenderableType]:
+        yield text(self.verdict(), "bold" if self.ok else "bold red")
+        yield from (text(line, "dim") for line in self.method())
+        if len(self.races) > 1:
+            yield from ("", self.group_rows())
+        if remarks := self.remarks():
+            yield from ("", *remarks)
+        for group, races in self.groups.items():
+            if not details:
+                yield from (f"\n{group}", self.case_rows(races))
+            for race in races if details else ():
+                yield from (f"\n{race.title()}", race.rows(), *(f"  {note}" for note in race.notes()))
+
+    def __repr__(self) -> str:
+        return as_text(self.render(details=len(self.groups) == 1))

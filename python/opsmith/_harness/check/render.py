@@ -1,66 +1,83 @@
-"""A check's result, for a terminal."""
+"""Shows a check's result: the verdict, then the failures, then what each kernel was put through."""
 
-from rich.console import Console
-from rich.table import Column, Table
+from collections.abc import Iterator
+
+from rich.console import RenderableType
 
 from opsmith._harness.check.result import ErrorMap, Result, Summary
+from opsmith._harness.tables import Rows, text
 
-_SHADES = " ░▒▓"  # quarters of the bound
+_SHADES = " ░▒▓"  # Each stands for a quarter of the bound.
 _REASONS = 2
 
 
-def print_result(console: Console, result: Result) -> None:
+def render(result: Result, details: bool) -> Iterator[RenderableType]:
     ran = [summary for summary in result.summaries if summary.checked]
-    for operator in dict.fromkeys(summary.operator for summary in ran):
-        console.print(summary_table([summary for summary in ran if summary.operator == operator]))
-    for line in decline_lines(result.summaries):
-        console.print(line, style="dim")
-    if gradients := sum(summary.gradients_checked for summary in ran):
-        console.print(f"Gradients were checked on {gradients} of the cases.", style="dim")
-    if ran and result.device == "cpu":
-        console.print("These ran on the CPU: no GPU kernel was checked.", style="dim")
-    for failure in result.failures:
-        console.print(f"\n{failure}", soft_wrap=True)  # so that the command can be copied
+    yield text(result.verdict(), "bold green" if result.ok else "bold red")
+    yield from (f"\n{failure}" for failure in result.failures)
     for summary in [summary for summary in ran if summary.failed and summary.error_over_bound > 1][:1]:
-        console.print(f"\nErrors of {summary.kernel} on {summary.error_map_case} (X is past the bound):")
-        console.print("\n".join(map_lines(summary.error_map)))
-    console.print(f"\n{result.verdict()}", style="green" if result.ok else "bold red")
+        yield f"\nErrors of {summary.kernel} on {summary.error_map_case} (X is past the bound):"
+        yield from _map_lines(summary.error_map)
+    if ran:
+        yield from ("", summary_rows(result.summaries if details else by_kernel(result.summaries)))
+    notes = decline_lines(result.summaries, only_whole=not details)
+    if gradients := sum(summary.gradients_checked for summary in ran):
+        notes.append(f"Gradients were checked on {gradients} of the cases.")
+    if ran and result.device == "cpu":
+        notes.append("These ran on the CPU: no GPU kernel was checked.")
+    yield from (text(note, "dim") for note in notes)
 
 
-def summary_table(summaries: list[Summary]) -> Table:
-    names = Column(summaries[0].operator, overflow="fold"), Column("Dtype", no_wrap=True)
-    figures = ("Checked", "Failed", "Declined", "Configs", "Error/\nbound", "Error/\nPyTorch")
-    columns = (Column(name, justify="right", no_wrap=True) for name in figures)
-    table = Table(*names, *columns, box=None, padding=(0, 1, 0, 0))
-    for s in sorted(summaries, key=lambda s: s.kernel):
-        table.add_row(
-            s.kernel,
-            s.dtype,
-            *map(str, (s.checked, s.failed, s.declined)),
-            f"{len(s.configs_checked)}/{max(len(s.configs_offered), len(s.configs_checked))}",
-            f"{s.error_over_bound:.3g}",
-            "" if s.error_over_torch is None else f"{s.error_over_torch:.3g}",
-            style="red" if s.failed else None,
-        )
-    return table
-
-
-def decline_lines(summaries: list[Summary]) -> list[str]:
-    """For each kernel, how many cases it declined, the dtypes that it never ran, and the usual reasons."""
-    totals: dict[tuple[str, str], Summary] = {}
+def by_kernel(summaries: list[Summary]) -> list[Summary]:
+    """Adds up each kernel's dtypes. The `dtype` of a total names or counts those that were checked."""
+    alike: dict[tuple[str, str], list[Summary]] = {}
     for summary in summaries:
-        totals.setdefault((summary.operator, summary.kernel), Summary("", "", "")).add(summary)
+        alike.setdefault((summary.operator, summary.kernel), []).append(summary)
+    totals = []
+    for key, parts in alike.items():
+        dtypes = [part.dtype for part in parts if part.checked]
+        totals.append(Summary(*key, ", ".join(dtypes) if len(dtypes) < 3 else f"{len(dtypes)} dtypes"))
+        for part in parts:
+            totals[-1].add(part)
+    return totals
+
+
+def summary_rows(summaries: list[Summary]) -> Rows:
+    ran = sorted((each for each in summaries if each.checked), key=lambda each: (each.operator, each.kernel))
+    several = len({each.operator for each in ran}) > 1
+    rows = [
+        [
+            f"{each.operator} {each.kernel}" if several else each.kernel,
+            each.dtype,
+            *map(str, (each.checked, each.failed, each.declined)),
+            f"{len(each.configs_checked)}/{max(len(each.configs_offered), len(each.configs_checked))}",
+            f"{each.error_over_bound:.3g}",
+            "–" if each.error_over_torch is None else f"{each.error_over_torch:.3g}",
+        ]
+        for each in ran
+    ]
+    figures = (">Checked", ">Failed", ">Declined", ">Configs", ">Error/\nbound", ">Error/\nPyTorch")
+    return Rows(["Kernel", "Dtype", *figures], rows, [index for index, each in enumerate(ran) if each.failed])
+
+
+def decline_lines(summaries: list[Summary], *, only_whole: bool = False) -> list[str]:
+    """Says how many cases each kernel declined, and why. `only_whole` keeps those that declined them all."""
     lines = []
-    for key, total in totals.items():
-        if total.declined:
-            never = [s.dtype for s in summaries if (s.operator, s.kernel) == key and not s.checked]
+    for total in by_kernel(summaries):
+        if total.declined and not (only_whole and total.checked):
+            own = (
+                each for each in summaries if (each.operator, each.kernel) == (total.operator, total.kernel)
+            )
+            never = ", ".join(each.dtype for each in own if not each.checked)
             reasons = sorted(total.decline_reasons, key=lambda reason: -total.decline_reasons[reason])
-            whole = f", with all of {', '.join(never)}" if never else ""
-            lines.append(f"{key[1]} declined {total.declined}{whole}; e.g. {'; '.join(reasons[:_REASONS])}")
+            whole = f", with all of {never}" if never else ""
+            lines.append(
+                f"{total.kernel} declined {total.declined}{whole}; e.g. {'; '.join(reasons[:_REASONS])}"
+            )
     return lines
 
 
-def map_lines(error_map: ErrorMap) -> list[str]:
+def _map_lines(error_map: ErrorMap) -> list[str]:
     def shade(ratio: float) -> str:
         return "X" if ratio > 1 else _SHADES[min(int(ratio * len(_SHADES)), len(_SHADES) - 1)]
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from opsmith._harness.tables import counted
+
 Kind = Literal[
     "wrong-shape",
     "wrong-dtype",
@@ -111,13 +113,11 @@ class Result:
         return self.ok
 
     def __str__(self) -> str:
-        return "\n\n".join([*map(str, self.failures), self.verdict()])
+        return "\n\n".join([self.verdict(), *map(str, self.failures)])
 
     def verdict(self) -> str:
         checked = sum(summary.checked for summary in self.summaries)
         declined = sum(summary.declined for summary in self.summaries)
         failed = sum(summary.failed for summary in self.summaries)
-        counts = (
-            f"{checked} {'case' if checked == 1 else 'cases'} checked, {failed} failed, {declined} declined"
-        )
+        counts = f"{counted(checked, 'case')} checked, {failed} failed, {declined:,} declined"
         return f"{'passed' if self.ok else 'FAILED'} on {self.device} with seed {self.seed}: {counts}"

@@ -1,11 +1,11 @@
 """Inspections as text for a terminal."""
 
-import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
-from rich.console import Console, ConsoleOptions, RenderableType
+from rich.console import RenderableType
 from rich.text import Text
 
+from opsmith._harness.tables import Facts, counted, text
 from opsmith._tools.inspect.diff import KernelChange
 from opsmith._tools.inspect.results import Finding, Inspection, Instruction, KernelReport, Loop, Occupancy
 
@@ -15,69 +15,41 @@ _MOST_SOURCE_LINES = 4
 _LONGEST_NAME = 400
 
 
-class Rows:
-    """Labelled values. They are wrapped only in a terminal, so that a log can be searched."""
-
-    def __init__(self, rows: Iterable[tuple[str, str]], indent: int = 2) -> None:
-        self._rows = [(" " * indent + label, value) for label, value in rows]
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
-        margin = max((len(label) for label, _ in self._rows), default=0) + 2
-        width = max(options.max_width - margin, 20)
-        for label, value in self._rows:
-            lines = value.split("\n")
-            if console.is_terminal:
-                lines = [
-                    part for line in lines for part in textwrap.wrap(line, width, break_on_hyphens=False)
-                ]
-            for index, line in enumerate(lines):
-                yield Text.assemble((("" if index else label).ljust(margin), "dim"), _text(line))
-
-
 def render_inspection(inspection: Inspection) -> Iterator[RenderableType]:
-    for kernel in inspection.kernels:
-        yield _title(kernel.name, kernel.arch, *kernel.registered_as)
-        yield Rows(_facts(kernel))
+    """The verdict comes first, and then the kernels that have findings."""
+    findings = counted(len(inspection.findings), "finding") if inspection.findings else "no findings"
+    yield text(
+        f"{counted(len(inspection.kernels), 'kernel')}, {findings}",
+        "bold green" if inspection.ok else "bold red",
+    )
+    yield from inspection.notes
+    for kernel in sorted(inspection.kernels, key=lambda kernel: not kernel.findings):
+        yield from ("", _title(kernel.name, kernel.arch, *kernel.registered_as))
         for finding in kernel.findings:
             yield from _finding(finding)
-        yield Text()
-    yield from map(_text, inspection.notes)
-    findings = _counted(len(inspection.findings), "finding") if inspection.findings else "no findings"
-    yield Text(
-        f"{_counted(len(inspection.kernels), 'kernel')}, {findings}", "green" if inspection.ok else "red"
-    )
+        yield Facts(_facts(kernel))
 
 
 def render_changes(changes: list[KernelChange]) -> Iterator[RenderableType]:
-    for change in changes:
+    same = sum(change.status == "same" for change in changes)
+    introduced = sum(len(change.new_findings) for change in changes)
+    fixed = sum(len(change.fixed_findings) for change in changes)
+    verdict = f"{counted(introduced, 'new finding')}, {fixed} fixed; "
+    verdict += f"{same} of {counted(len(changes), 'kernel')} unchanged"
+    yield text(verdict, "bold red" if introduced else "bold green")
+    for change in sorted(changes, key=lambda change: not change.new_findings):
         if change.status == "same":
             continue
-        yield _title(change.name, change.arch, change.status)
+        yield from ("", _title(change.name, change.arch, change.status))
+        for finding in change.new_findings:
+            yield from _finding(finding, "new ")
         rows = [(name.replace("_", " "), _old_and_new(*values)) for name, values in change.figures.items()]
         if change.hot_loop_mix:
             mix = (f"{opcode} {_old_and_new(*counts)}" for opcode, counts in change.hot_loop_mix.items())
             rows.append(("hot loops", ", ".join(mix)))
         for label, findings in (("fixed", change.fixed_findings), ("remains", change.remaining_findings)):
             rows += [(label, f"{finding.kind}: {finding.summary}") for finding in findings]
-        yield Rows(rows)
-        for finding in change.new_findings:
-            yield from _finding(finding, "new ")
-        yield Text()
-    same = sum(change.status == "same" for change in changes)
-    introduced = sum(len(change.new_findings) for change in changes)
-    fixed = sum(len(change.fixed_findings) for change in changes)
-    summary = f"{same} of {_counted(len(changes), 'kernel')} unchanged; "
-    summary += f"{_counted(introduced, 'new finding')}, {fixed} fixed"
-    yield Text(summary, "red" if introduced else "green")
-
-
-def _text(words: str, style: str = "") -> Text:
-    """Names and paths come from the user's file, whose control characters mustn't reach the terminal."""
-    return Text("".join(c if c.isprintable() or c == "\n" else "?" for c in words), style)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+        yield Facts(rows)
 
 
 def _old_and_new(old: int | None, new: int | None) -> str:
@@ -87,7 +59,7 @@ def _old_and_new(old: int | None, new: int | None) -> str:
 def _title(name: str, *tags: str) -> Text:
     shown = name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..."
     tagged = ", ".join(filter(None, tags))
-    return _text(shown, "bold") + _text(f"  [{tagged}]" if tagged else "", "not bold")
+    return text(shown, "bold") + text(f"  [{tagged}]" if tagged else "", "not bold")
 
 
 def _facts(kernel: KernelReport) -> Iterator[tuple[str, str]]:
@@ -107,7 +79,7 @@ def _facts(kernel: KernelReport) -> Iterator[tuple[str, str]]:
 def _occupancy(occupancy: Occupancy) -> str:
     return (
         f"{occupancy.fraction:.0%} ({occupancy.warps_per_sm} of {occupancy.max_warps_per_sm} warps), "
-        f"limited by {' and '.join(occupancy.limited_by)}; {_counted(occupancy.blocks_per_sm, 'block')} of "
+        f"limited by {' and '.join(occupancy.limited_by)}; {counted(occupancy.blocks_per_sm, 'block')} of "
         f"{occupancy.threads_per_block} threads{' (assumed)' if occupancy.threads_assumed else ''}"
     )
 
@@ -116,7 +88,7 @@ def _loop(loop: Loop) -> str:
     place = f"{loop.offset:#06x}" + (
         f" ({loop.source.file.rpartition('/')[2]}:{loop.source.line})" if loop.source else ""
     )
-    heading = f"depth {loop.depth} at {place}, {_counted(loop.instructions, 'instruction')}"
+    heading = f"depth {loop.depth} at {place}, {counted(loop.instructions, 'instruction')}"
     return f"{heading}: {_mix(loop.mix)}" if loop.mix else heading
 
 
@@ -136,7 +108,7 @@ def _first(lines: list[str], most: int) -> str:
 
 def _finding(finding: Finding, prefix: str = "") -> Iterator[RenderableType]:
     heading = Text(f"{prefix}{finding.kind}", "bold red" if finding.certain else "bold yellow")
-    yield Text.assemble("\n  ", heading, _text(f": {finding.summary}"))
+    yield Text.assemble("  ", heading, text(f": {finding.summary}"))
     sources = list(dict.fromkeys(str(site.source) for site in finding.instructions if site.source))
     rows = [
         ("source", _first(sources, _MOST_SOURCE_LINES)),
@@ -144,4 +116,4 @@ def _finding(finding: Finding, prefix: str = "") -> Iterator[RenderableType]:
         ("cause", finding.cause),
         ("remedy", finding.remedy),
     ]
-    yield Rows((row for row in rows if row[1]), indent=4)
+    yield Facts((row for row in rows if row[1]), indent=4)

@@ -1,14 +1,21 @@
-"""All the evidence about an operator in one place: accuracy, speed and machine code."""
+"""A report holds an operator's accuracy, speed and machine code. It leads with the verdict."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from rich.console import RenderableType
+
 from opsmith._harness.bench.results import Record
-from opsmith._harness.bench.tables import Rows
+from opsmith._harness.check.render import render as render_check
 from opsmith._harness.check.result import Result
+from opsmith._harness.tables import Facts, Rows, counted, text
 from opsmith._tools.inspect.results import Finding, Inspection, KernelReport
 
 #: Of the JSON that `opsmith report` prints.
 FORMAT_VERSION = 1
+# With these limits, the summary fits on one screen.
+_MOST_CASES = 6
+_MOST_CONCERNS = 4
 
 
 @dataclass
@@ -19,11 +26,79 @@ class Report:
     code: Inspection | None = None
     #: Why "speed" or "code" is missing.
     omitted: dict[str, str] = field(default_factory=dict)
+    #: Findings in Opsmith's own kernels aren't the reader's to mend, so they appear only among the details.
+    built_in: bool = False
 
     @property
     def ok(self) -> bool:
         """Only wrong answers fail. Slow times and faults in the machine code are for the reader to weigh."""
         return self.accuracy.ok and (self.speed is None or self.speed.ok)
+
+    @property
+    def faults(self) -> list["Fault"]:
+        return faults_in(self.code) if self.code else []
+
+    def headlines(self) -> dict[str, str]:
+        lines = {"Accuracy": self.accuracy.verdict()}
+        lines["Speed"] = self.speed.verdict() if self.speed else self.omitted["speed"]
+        if self.code and self.code.kernels and not self.built_in:
+            functions = counted(len(self.code.kernels), "device function")
+            lines["Machine code"] = f"{counted(len(self.faults), 'finding')} in {functions}"
+        return lines
+
+    def concerns(self) -> list[str]:
+        """Lists what needs attention, the gravest first."""
+        found = [str(failure) for failure in self.accuracy.failures]
+        found += self.speed.remarks() if self.speed else []
+        if not self.built_in:
+            found += [f"{fault.title}\n  {fault.example.summary}" for fault in self.faults]
+            found += [self.omitted["code"]] if "code" in self.omitted else []
+        if self.speed and self.accuracy.device != "cpu":
+            slower = [(x, race) for x, race in self.speed.compared if x < 1 / (1 + race.noise)]
+            if slower:
+                cases, (ratio, race) = counted(len(slower), "case"), slower[0]
+                found.append(f"Slower than the best peer on {cases}, down to {ratio:.2f}× on {race.name}")
+        return found
+
+    def summary(self) -> Iterator[RenderableType]:
+        yield text(
+            f"{self.target}: {'passed' if self.ok else 'FAILED'}", "bold green" if self.ok else "bold red"
+        )
+        yield Facts(self.headlines().items(), indent=0)
+        if speed := self.speed:
+            races = speed.races
+            if len(races) > _MOST_CASES:
+                races = [race for _, race in speed.compared][:_MOST_CASES] or races[:_MOST_CASES]
+            yield from ("", speed.case_rows(races, brief=True))
+            shown = [f"These are the worst {len(races)} of {len(speed.races)} cases."] * (
+                races is not speed.races
+            )
+            yield from (text(line, "dim") for line in (*shown, *speed.method()))
+        concerns = self.concerns()
+        yield text("\nNeeds attention" if concerns else "\nNothing needs attention.", "bold")
+        # Only the first is shown whole, since a failure takes half a dozen lines.
+        for index, concern in enumerate(concerns[:_MOST_CONCERNS]):
+            yield "- " + (" ".join(map(str.strip, concern.splitlines()[:2])) if index else concern)
+        if len(concerns) > _MOST_CONCERNS:
+            yield f"- and {len(concerns) - _MOST_CONCERNS} more"
+
+    def details(self, every_implementation: bool) -> Iterator[RenderableType]:
+        if self.speed:
+            yield from ("", _heading("Speed"), *self.speed.render(every_implementation))
+        yield from ("", _heading("Accuracy"), *render_check(self.accuracy, details=True))
+        yield from ("", _heading("Machine code"))
+        if not (code := self.code):
+            yield self.omitted["code"]
+            return
+        yield from (*([code_rows(code)] if code.kernels else []), *code.notes)
+        for fault in self.faults:
+            yield f"\n{fault.title}\n  {fault.example.summary}\n  {fault.example.remedy}"
+        if code.findings:
+            yield "\n`opsmith inspect` shows the instructions behind each finding."
+
+
+def _heading(title: str) -> RenderableType:
+    return text(f"── {title} ".ljust(60, "─"), "bold")
 
 
 @dataclass(frozen=True)

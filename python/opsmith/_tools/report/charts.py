@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy
 
-from opsmith._harness.bench import tables
+from opsmith._harness import tables
 from opsmith._harness.bench.results import Record
 from opsmith._harness.check.result import ErrorMap
 
@@ -107,8 +107,8 @@ def roofline(record: Record) -> Roofline | None:
         if race.flops and race.bytes and race.peak_flops and ours and ours.seconds:
             rate = race.flops / ours.seconds / 1e12
             peer_rate = race.flops / peer.seconds / 1e12 if peer and peer.seconds else None
-            rival = f", {peer.name} {tables.figure(peer_rate)}" if peer else ""
-            title = f"{number}. {race.name}: {ours.name} {tables.figure(rate)} TFLOP/s{rival}"
+            other = f", {peer.name} {tables.figure(peer_rate)}" if peer else ""
+            title = f"{number}. {race.name}: {ours.name} {tables.figure(rate)} TFLOP/s{other}"
             points.append(Point(number, race.flops / race.bytes, rate, peer_rate, title))
             peaks.add(race.peak_flops / 1e12)
     if not points or not (bandwidth := record.bytes_per_second / 1e12):

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import jinja2
 
-from opsmith._harness.bench import tables
-from opsmith._harness.check.render import decline_lines
+from opsmith._harness import tables
+from opsmith._harness.check import render as check
 from opsmith._runtime.outputs import Output
-from opsmith._tools.report import Report, charts, code_rows, faults_in
+from opsmith._tools.report import Report, charts, code_rows
 
 
 def output(path: Path) -> Output:
@@ -28,13 +28,6 @@ def render(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    summaries = sorted(report.accuracy.summaries, key=lambda each: (each.operator, each.kernel))
     return environment.get_template("page.html").render(
-        report=report,
-        summaries=[summary for summary in summaries if summary.checked],
-        declines=decline_lines(summaries),
-        tables=tables,
-        charts=charts,
-        code_rows=code_rows,
-        faults=faults_in(report.code) if report.code else [],
+        report=report, check=check, tables=tables, charts=charts, code_rows=code_rows
     )
