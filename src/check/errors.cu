@@ -47,16 +47,20 @@ OPSMITH_HOST_DEVICE double rounded(double value, double unit) {
   return ldexp(rint(fraction / unit) * unit, exponent);
 }
 
+OPSMITH_HOST_DEVICE Number saturated(Number value, double limit) {
+  return limit > 0 && fabs(value.real) > limit ? Number{copysign(limit, value.real)} : value;
+}
+
 struct Element {
   Number truth, peer;
   double size, summed, stages, bound;
   bool can_be_exact;
 
   OPSMITH_HOST_DEVICE Element(const Answer& answer, int64_t index)
-      : truth(read(answer.truth, index)),
-        peer(read(answer.peer, index)),
+      : truth(saturated(read(answer.truth, index), answer.saturation)),
+        peer(saturated(read(answer.peer, index), answer.saturation)),
         size(finite_part(truth.size())),
-        summed(answer.summed[index]),
+        summed(answer.summed ? answer.summed[index] : 0),
         stages(answer.stages ? answer.stages[index] : 0),
         bound(answer.unit * (size + stages) + answer.per_summed * summed + answer.slack),
         can_be_exact(size <= answer.exact_size && summed <= answer.exact_summed &&
@@ -95,14 +99,14 @@ struct ErrorPass {
   int64_t count;
 
   OPSMITH_HOST_DEVICE void operator()(int64_t index, double (&figures)[kFigures]) const {
-    auto& [worst, error_2] = figures;
+    auto& [worst, error_2, wrong] = figures;
     Element e(answer, index);
     const double margin = finite_part(e.bound);
     const bool borderline = fabs(e.truth.size() - answer.largest) <= margin;
     if (e.size - margin > answer.largest && answer.truth.dtype == DType::float64) e.truth.real *= INFINITY;
     if (exact && e.can_be_exact) e.truth = e.peer, e.bound = 0;
 
-    const Number value = read(got, index);
+    const Number value = saturated(read(got, index), answer.saturation);
     const double error = value.same(e.truth) ? 0 : value.distance(e.truth);
     // Where PyTorch disagrees with itself on being finite, that depends on the order of operations.
     const bool excused = borderline || (!(e.truth.finite() && e.peer.finite()) && !e.peer.same(e.truth));
@@ -110,6 +114,7 @@ struct ErrorPass {
     if (isnan(ratio)) ratio = INFINITY;
     if (ratio > worst) worst = ratio;
     error_2 += square(error);
+    wrong += ratio > 1;
     if (details) details[index] = ratio, details[count + index] = e.bound;
   }
 };

@@ -11,7 +11,7 @@ namespace opsmith::check {
 struct Answer {
   TensorView truth;
   TensorView peer;       ///< PyTorch's result at the output's dtype
-  const double* summed;  ///< the magnitude of each element's terms
+  const double* summed;  ///< the magnitude of each element's terms, or null
   const double* stages;  ///< the magnitude of what unfused stages would round, or null
   double unit;           ///< the output's unit roundoff
   double per_summed;
@@ -19,6 +19,8 @@ struct Answer {
   double largest;  ///< the output's largest finite value
   /// From whole inputs, an element is exact if its magnitude, `summed` and `stages` are no more than these.
   double exact_size, exact_summed, exact_stages;
+  /// If set, larger real values count as this one. Of two right kernels, only one may overflow.
+  double saturation = 0;
 };
 
 /// Counts of elements, then sums of powers, in which whatever isn't finite counts as 0.
@@ -33,6 +35,7 @@ void measure_answer(const Context& context, const Answer& answer, AnswerFigures*
 struct ErrorFigures {
   double worst;    ///< the largest error over its bound
   double error_2;  ///< the sum of squared errors
+  double wrong;    ///< the elements that are past their bounds
 };
 /// With `exact`, the elements that can be exact must be. `details`, unless null, gets every element's error
 /// over its bound, followed by every element's bound.

@@ -10,18 +10,20 @@ void set_bytes(const TensorView& tensor, uint8_t byte, Stream stream);
 /// Reads a dense GPU tensor of zeros, which evicts the cache's contents and leaves nothing to write back.
 void read_through_cache(const TensorView& zeros, Stream stream);
 
-/// The root mean square of the finite elements. It waits for the stream.
-double root_mean_square(const TensorView& tensor, Stream stream);
+/// Views all the memory between a tensor's ends as one dimension of `dtype`.
+TensorView whole_span(const TensorView& tensor, DType dtype);
 
-/// An element may be `relative * |wanted| + absolute` away. Integers must be equal.
+// These take tensors of one layout, include the gaps between their elements, and wait for the stream.
+
+/// Returns the root mean square of the finite values.
+double root_mean_square(const Context& context, const TensorView& tensor);
+/// A value may be `relative * |wanted| + absolute` away. Integers must be equal, and NaN matches only NaN.
 struct Tolerance {
   double relative = 0;
   double absolute = 0;
 };
-/// How many elements differ between two tensors of one layout; each part of a complex number counts. NaN
-/// matches only NaN. It waits for the stream.
-int64_t count_mismatches(const TensorView& got, const TensorView& wanted, Tolerance tolerance, Stream stream);
-/// Whether two tensors of one layout hold the same bytes, gaps included. It waits for the stream.
-bool same_bytes(const TensorView& a, const TensorView& b, Stream stream);
+int64_t count_mismatches(const Context& context, const TensorView& got, const TensorView& wanted,
+                         Tolerance tolerance);
+bool same_bytes(const Context& context, const TensorView& a, const TensorView& b);
 
 }  // namespace opsmith::measure

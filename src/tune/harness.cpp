@@ -31,7 +31,7 @@ Harness::Harness(const Context& context, const Decision& baseline, const Call* o
   for (int i = 0; i < problem_.op().parameter_count(); ++i) {
     if (!is_written(problem_, i)) continue;
     const double share = check::agreement_tolerance(problem_, reference_.tensor(i), depth_of(problem_));
-    tolerances_[i] = {share, share * measure::root_mean_square(reference_.tensor(i), context.stream)};
+    tolerances_[i] = {share, share * measure::root_mean_square(context, reference_.tensor(i))};
   }
   sets_.front().reset_from(pristine_);
 }
@@ -63,13 +63,12 @@ double Harness::check(const Decision& decision) {
     const char* name = problem_.op().parameter(i).name;
     const TensorView& tensor = scratch.tensor(i);
     if (is_written(problem_, i)) {
-      const int64_t wrong = measure::count_mismatches(scratch.written(i), reference_.written(i),
-                                                      tolerances_[i], context_.stream);
+      const int64_t wrong = measure::count_mismatches(context_, tensor, reference_.tensor(i), tolerances_[i]);
       expect<Error>(wrong == 0, name, " differs from the baseline's in ", wrong, " of ",
-                    scratch.written(i).numel() * (is_complex(tensor.dtype) ? 2 : 1), " values");
+                    tensor.numel() * (is_complex(tensor.dtype) ? 2 : 1), " values");
     } else if (is_tensor(problem_, i, Kind::input) && !problem_.at(i).is_output_too) {
-      expect<Error>(measure::same_bytes(tensor, pristine_.tensor(i), context_.stream),
-                    "it changed its input ", name);
+      expect<Error>(measure::same_bytes(context_, tensor, pristine_.tensor(i)), "it changed its input ",
+                    name);
     }
   }
   return seconds;

@@ -13,13 +13,6 @@ namespace {
 
 using Kind = Parameter::Kind;
 
-/// All the memory between a tensor's ends, as one dimension. A broadcast tensor can't be filled as it is.
-TensorView whole_span(const TensorView& tensor) {
-  const Span span = span_of(tensor);
-  const Layout flat(tensor.dtype, tensor.device, {span.bytes() / size_of(tensor.dtype)});
-  return {flat, tensor.as<char>() + span.begin};
-}
-
 /// An integer input that declares nothing about its values is taken for one that holds indices.
 bool may_hold_indices(const Parameter& parameter, DType dtype) {
   if (parameter.range.kind != IndexRange::Kind::none) return true;
@@ -84,20 +77,15 @@ ScratchCall::ScratchCall(const Problem& problem, Stream stream)
   }
 }
 
-TensorView ScratchCall::written(int index) const {
-  return problem_.op().parameter(index).is_mutated ? whole_span(tensor(index)) : tensor(index);
-}
-
 void ScratchCall::generate_inputs(const Call* original) const {
   for (int i = 0; i < problem_.op().parameter_count(); ++i) {
     if (!is_tensor(problem_, i, Kind::input)) continue;
     const Parameter& parameter = problem_.op().parameter(i);
-    const TensorView span = whole_span(tensor(i));
+    const TensorView span = measure::whole_span(tensor(i), tensor(i).dtype);
     if (original && may_hold_indices(parameter, span.dtype)) {
       copy_span(original->at(i).tensor, tensor(i), stream_);
     } else if (parameter.packed_bits) {
-      const TensorView bytes({DType::uint8, span.device, {span.bytes()}}, span.data);
-      fill(bytes, Distribution::small_integers(0, 255), i, stream_);
+      fill(measure::whole_span(span, DType::uint8), Distribution::small_integers(0, 255), i, stream_);
     } else {
       fill(span, distribution_for(parameter, span.dtype, depth_of(problem_)), i, stream_);
       if (parameter.range.kind != IndexRange::Kind::none)

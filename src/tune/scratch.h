@@ -29,8 +29,6 @@ class ScratchCall {
 
   const Call& call() const { return call_; }
   const TensorView& tensor(int index) const { return call_.at(index).tensor; }
-  /// What is compared of a written argument. A mutated input's gaps count too, since they must not change.
-  TensorView written(int index) const;
   /// The memory that it holds.
   int64_t bytes() const { return bytes_; }
 

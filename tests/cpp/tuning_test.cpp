@@ -50,12 +50,12 @@ TEST_F(Tuning, LayoutsAloneCanBeRaced) {
   EXPECT_EQ(why(), "the stored winner");
 }
 
-TEST(Mismatches, NanMatchesOnlyNanAndGapsAreNotCompared) {
-  float wanted[] = {1, 0, NAN, 0, 100, 0, INFINITY, 0, 1, 0, NAN, 0, 1, 0, INFINITY};
-  float got[] = {1.05F, 9, NAN, 9, 109, 9, INFINITY, 9, NAN, 9, 1, 9, 1.2F, 9, -INFINITY};
+TEST(Mismatches, NanMatchesOnlyNanAndOverflowIsNoMismatch) {
+  float wanted[] = {1, NAN, 100, INFINITY, 1, NAN, 1, INFINITY};
+  float got[] = {1.05F, NAN, 109, 3.4e38F, NAN, 1, 1.2F, -INFINITY};
   const auto count = [&](int64_t elements) {
-    const Layout layout(DType::float32, Device::cpu(), {elements}, {2});
-    return measure::count_mismatches({layout, got}, {layout, wanted}, {.relative = 0.1}, nullptr);
+    const Layout layout(DType::float32, Device::cpu(), {elements});
+    return measure::count_mismatches({}, {layout, got}, {layout, wanted}, {.relative = 0.1});
   };
   EXPECT_EQ(count(4), 0);
   EXPECT_EQ(count(8), 4);

@@ -150,7 +150,7 @@ class WithinBounds:
     def measure(self, got: torch.Tensor, details: torch.Tensor | None = None) -> Pending:
         """Queues the largest error over its bound, and the sum of squared errors. `got` is contiguous."""
         return self._statistics.queue(
-            core.measure_errors, 2, self._answer, _readable(got), self._exact, details
+            core.measure_errors, 3, self._answer, _readable(got), self._exact, details
         )
 
     def details(self, got: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
