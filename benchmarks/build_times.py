@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import torch
 from torch.utils import cpp_extension
 
 import opsmith
+from opsmith._harness.bench.timers import wall_seconds
 from opsmith._jit import toolchain
 from opsmith._runtime.native import PACKAGE_FOLDER
 from opsmith._spec.discovery import spec_of
@@ -37,11 +37,7 @@ HAS_GPU = torch.cuda.is_available()
 
 
 def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    if HAS_GPU:
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return wall_seconds([work], 1, "cuda" if HAS_GPU else "cpu")[0][0]
 
 
 def time_template(template: str, scratch: Path) -> float:

@@ -6,22 +6,22 @@ It needs torchvision and transformers. `--small` shrinks everything, to try it w
 
 import argparse
 import copy
-import json
 import statistics
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from turns import measure_all
-from whole_models import image_model, median_milliseconds, start
+from whole_models import image_model, median_milliseconds, print_table, start
 
 import opsmith
 
 BACKENDS = ("eager", "inductor", "opsmith")
+HEADINGS = ["Model", "Step", "Eager, ms", "Inductor", "Opsmith", "Speed over Inductor", "over eager"]
+HEADINGS += ["Error over eager's", "Inductor's"]
 
 
 class LlamaBlock(nn.Module):
@@ -89,13 +89,13 @@ class Row:
     def speed_over(self, peer: str) -> float:
         return self.milliseconds[peer] / self.milliseconds["opsmith"]
 
-    def __str__(self) -> str:
+    def cells(self) -> list[str]:
         times = (f"{self.milliseconds[name]:.2f}" for name in BACKENDS)
         speeds = (f"{self.speed_over(peer):.3f}" for peer in ("inductor", "eager"))
         errors = (
             ", ".join(f"{error:.2f}" for error in self.errors[name]) for name in ("opsmith", "inductor")
         )
-        return "| " + " | ".join([self.model, self.step, *times, *speeds, *errors]) + " |"
+        return [self.model, self.step, *times, *speeds, *errors]
 
 
 def step_of(
@@ -152,18 +152,9 @@ def main() -> None:
     options, device, machine = start(parser, MODELS)
 
     print(f"{machine}, PyTorch {torch.__version__}, {'tuned' if options.tune else 'stored winners only'}\n")
-    print("| Model | Step | Eager, ms | Inductor | Opsmith | Speed over Inductor | over eager ", end="")
-    print("| Error over eager's | Inductor's |\n" + "|---" * 9 + "|")
-    rows: list[Row] = []
     kinds, names = options.step or ["forward", "training"], options.models or MODELS
-    for row in measure_all(
-        [partial(prepare, name, kind, device, options) for kind in kinds for name in names]
-    ):
-        rows.append(row)
-        print(row, flush=True)
-        if options.json:
-            record = {"version": 1, "machine": machine, "torch": torch.__version__, "tuned": options.tune}
-            options.json.write_text(json.dumps(record | {"rows": list(map(asdict, rows))}, indent=1))
+    cases = [partial(prepare, name, kind, device, options) for kind in kinds for name in names]
+    rows = print_table(HEADINGS, cases, options.json, machine=machine, tuned=options.tune)
     for step in dict.fromkeys(row.step for row in rows):
         speed = statistics.geometric_mean(row.speed_over("inductor") for row in rows if row.step == step)
         print(f"\n{step}: {speed:.3f}× plain torch.compile's speed, as a geometric mean", end="")

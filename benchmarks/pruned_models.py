@@ -7,17 +7,16 @@ It needs torchvision and transformers. `--small` shrinks everything, to try it w
 
 import argparse
 import copy
-import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from turns import aside, measure_all
-from whole_models import image_model, median_milliseconds, start
+from turns import aside
+from whole_models import image_model, median_milliseconds, print_table, start
 
 import opsmith
 from opsmith.sparse import Attribute
@@ -25,6 +24,8 @@ from opsmith.sparse import Attribute
 SPARSITY = 0.9
 BLOCK = 64
 WAYS = ("eager", "compiled")
+HEADINGS = ["Model", "Pruning", "Kept", "Dense, ms", "Compiled", "Pruned", "Compiled", "Speedup"]
+HEADINGS += ["Error over eager's"]
 
 
 class Encoder(nn.Module):
@@ -101,20 +102,13 @@ class Row:
     #: The larger error against the masked model in float32, over that of the masked model in bfloat16.
     error: float
 
-    def __str__(self) -> str:
+    def cells(self) -> list[str]:
         dense, pruned = (
             min(self.milliseconds[f"{kind} {way}"] for way in WAYS) for kind in ("dense", "pruned")
         )
         times = (f"{time:.2f}" for time in self.milliseconds.values())
-        cells = [
-            self.model,
-            self.pruning,
-            f"{self.kept:.1%}",
-            *times,
-            f"{dense / pruned:.2f}×",
-            f"{self.error:.2f}",
-        ]
-        return f"| {' | '.join(cells)} |"
+        speedup = f"{dense / pruned:.2f}×"
+        return [self.model, self.pruning, f"{self.kept:.1%}", *times, speedup, f"{self.error:.2f}"]
 
 
 def prune(model: nn.Module, pruning: str) -> dict[str, Attribute]:
@@ -176,18 +170,10 @@ def main() -> None:
     prunings = options.pruning or list(PRUNINGS)
     print(f"{machine}, PyTorch {torch.__version__}. The weights are random, and nothing is trained.\n")
     print(*(f"- {name}: {' '.join(str(PRUNINGS[name].__doc__).split())}" for name in prunings), sep="\n")
-    print("\n| Model | Pruning | Kept | Dense, ms | Compiled | Pruned | Compiled | Speedup ", end="")
-    print("| Error over eager's |\n" + "|---" * 9 + "|")
-    rows: list[Row] = []
+    print()
     names = options.models or MODELS
-    for row in measure_all(
-        [partial(prepare, name, kind, device, options) for name in names for kind in prunings]
-    ):
-        rows.append(row)
-        print(row, flush=True)
-        if options.json:
-            record = {"version": 1, "machine": machine, "torch": torch.__version__}
-            options.json.write_text(json.dumps(record | {"rows": list(map(asdict, rows))}, indent=1))
+    cases = [partial(prepare, name, kind, device, options) for name in names for kind in prunings]
+    print_table(HEADINGS, cases, options.json, machine=machine)
 
 
 if __name__ == "__main__":

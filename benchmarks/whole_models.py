@@ -1,14 +1,17 @@
 """What the benchmarks of whole models share."""
 
 import argparse
+import json
 import statistics
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from turns import Preparation, measure_all
 
 from opsmith._harness.bench.timers import wall_seconds
 
@@ -30,6 +33,21 @@ def start(parser: argparse.ArgumentParser, models: Collection[str]) -> tuple[arg
     if not options.small:
         parser.error("there is no GPU, so only --small can run")
     return options, "cpu", "the CPU kernels"
+
+
+def print_table(
+    headings: Sequence[str], cases: Sequence[Preparation[Any]], file: Path | None, **facts: Any
+) -> list[Any]:
+    """Prints each case's row as it is measured, and keeps the record in `file` up to date."""
+    print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
+    rows = []
+    for row in measure_all(cases):
+        rows.append(row)
+        print(f"| {' | '.join(row.cells())} |", flush=True)
+        if file:
+            record = {"version": 1, **facts, "torch": torch.__version__, "rows": list(map(asdict, rows))}
+            file.write_text(json.dumps(record, indent=1))
+    return rows
 
 
 def image_model(name: str, small: bool, **options: Any) -> tuple[nn.Module, Tensor]:

@@ -69,7 +69,7 @@ def test_a_wrong_kernel_of_a_loaded_operator_is_a_finding(tmp_path):
     [
         ([], "nothing to tune"),
         (["missing.toml"], "missing.toml"),
-        (["matmul", "--group=x"], "none was given"),
+        (["matmul", "--group=x"], "need a workload file"),
     ],
 )
 def test_wrong_use(arguments, cause):

@@ -5,30 +5,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opsmith._cli.options import (
-    CompileOption,
-    DeviceOption,
-    DtypeOption,
-    GroupOption,
-    JsonOption,
-    MatrixOption,
-    SeedOption,
-    ShapeOption,
-    WorkloadsOption,
-    console,
-    leave_stdout_to,
-    print_json,
-    with_matrices,
-)
+from opsmith._cli import options
+from opsmith._cli.options import console, leave_stdout_to, print_json, with_matrices
 from opsmith._harness import tables
 from opsmith._harness.bench import records
 from opsmith._harness.bench.compare import change_rows
 from opsmith._harness.bench.compare import compare as compare_records
-from opsmith._harness.bench.recorder import Recorder
+from opsmith._harness.bench.records import Recorder
 from opsmith._harness.bench.results import Race
 
 if TYPE_CHECKING:
     from opsmith._harness.bench.session import Session
+
+_WIDE_COLUMNS = 150  # A narrower terminal has no room for each case's rates.
 
 
 def bench(
@@ -36,21 +25,21 @@ def bench(
     target: Annotated[
         str | None, typer.Argument(help="An operator's name or path, a workload file, or a record to show.")
     ] = None,
-    workloads: WorkloadsOption = None,
-    group: GroupOption = None,
-    shape: ShapeOption = None,
-    matrix: MatrixOption = None,
-    dtype: DtypeOption = None,
+    workloads: options.Workloads = None,
+    group: options.Group = None,
+    shape: options.Shape = None,
+    matrix: options.Matrix = None,
+    dtype: options.Dtype = None,
     kernel: Annotated[
         list[str] | None, typer.Option(help="Also time this kernel or family alone. May be repeated.")
     ] = None,
     against: Annotated[Path | None, typer.Option(help="Time against an older version of the source.")] = None,
-    device: DeviceOption = None,
+    device: options.Device = None,
     cold: Annotated[bool, typer.Option("--cold/--warm", help="Keep operands out of the L2 cache.")] = True,
     tune: Annotated[bool, typer.Option(help="Tune the problems that have no stored winner.")] = True,
-    compile: CompileOption = None,
+    compile: options.Compile = None,
     rounds: Annotated[int, typer.Option(min=3, help="How many samples each implementation gets.")] = 15,
-    seed: SeedOption = None,
+    seed: options.Seed = None,
     details: Annotated[
         bool | None, typer.Option(help="Show every implementation. Default: unless a file gives the cases.")
     ] = None,
@@ -58,7 +47,7 @@ def bench(
     compare: Annotated[
         tuple[Path, Path] | None, typer.Option(metavar="OLD NEW", help="Compare two records instead.")
     ] = None,
-    json: JsonOption = False,
+    json: options.Json = False,
 ) -> None:
     """Time operators against PyTorch and the vendor's libraries."""
     if record and (compare or (target or "").endswith(".json")):
@@ -74,9 +63,9 @@ def bench(
     if target and target.endswith(".json"):
         results = records.read(Path(target))
     else:
-        from opsmith._harness.bench.session import Request, Session
+        from opsmith._harness.bench.session import Session
 
-        request = Request(
+        session = Session(
             target,
             against=against,
             kernel=kernel or (),
@@ -91,17 +80,18 @@ def bench(
             rounds=rounds,
             seed=seed or 0,
         )
-        run_with_progress(session := Session(request), recorder)
+        _run(session, recorder)
         results = session.record
     if json:
         print(records.to_json(results), end="")
     else:
         from_file = bool(workloads or (target or "").endswith((".toml", ".json")))
-        tables.show(console, results.render(not from_file if details is None else details))
+        narrow = console.is_terminal and console.width < _WIDE_COLUMNS
+        tables.show(console, results.render(not from_file if details is None else details, narrow))
     raise typer.Exit(0 if results.ok else 1)
 
 
-def run_with_progress(session: "Session", recorder: Recorder | None = None) -> None:
+def _run(session: "Session", recorder: Recorder | None) -> None:
     def finished(race: Race) -> None:
         if recorder:
             recorder.update(session.record)

@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from opsmith._cli.options import JsonOption, print_json
+from opsmith._cli import options
+from opsmith._cli.options import print_json
 from opsmith._jit.wheel import build_wheel
 
 
@@ -12,7 +13,7 @@ def build(
     name: Annotated[str | None, typer.Option(help="The package's name. Default: the path's.")] = None,
     version: Annotated[str, typer.Option(help="The package's version.")] = "0.1.0",
     out: Annotated[Path, typer.Option(help="The folder for the wheel.")] = Path("dist"),
-    json: JsonOption = False,
+    json: options.Json = False,
 ) -> None:
     """Make a wheel of your operators and their tuned winners, which runs with no compiler."""
     wheel = build_wheel(path, out, name, version)

@@ -5,19 +5,8 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from opsmith._cli.options import (
-    DeviceOption,
-    DtypeOption,
-    JsonOption,
-    KernelOption,
-    MatrixOption,
-    SeedOption,
-    ShapeOption,
-    Target,
-    console,
-    print_json,
-    with_matrices,
-)
+from opsmith._cli import options
+from opsmith._cli.options import console, print_json, with_matrices
 from opsmith._harness.check.isolate import Interrupted, check_isolated
 from opsmith._harness.check.render import render
 from opsmith._harness.check.request import Request, Started
@@ -26,13 +15,13 @@ from opsmith._runtime.machine import device_of
 
 
 def check(
-    target: Target,
-    device: DeviceOption = None,
-    kernel: KernelOption = None,
-    dtype: DtypeOption = None,
-    shape: ShapeOption = None,
-    matrix: MatrixOption = None,
-    seed: SeedOption = None,
+    target: options.Target,
+    device: options.Device = None,
+    kernel: options.Kernel = None,
+    dtype: options.Dtype = None,
+    shape: options.Shape = None,
+    matrix: options.Matrix = None,
+    seed: options.Seed = None,
     like: Annotated[
         str | None,
         typer.Option(help="Check TARGET, given as FILE.py:FUNCTION, as this operator or as FILE.py:SPEC."),
@@ -52,7 +41,7 @@ def check(
     details: Annotated[
         bool, typer.Option("--details", help="Show each dtype, and why cases were declined.")
     ] = False,
-    json: JsonOption = False,
+    json: options.Json = False,
 ) -> None:
     """Test kernels against PyTorch."""
     request = Request(

@@ -1,15 +1,16 @@
 from typing import Annotated
 
 import typer
-from rich.table import Column, Table
 
-from opsmith._cli.options import JsonOption, console, print_json
+from opsmith._cli import options
+from opsmith._cli.options import console, print_json
+from opsmith._harness.tables import Rows, show
 from opsmith._runtime import machine
 from opsmith._runtime.native import PACKAGE_FOLDER
 
 
 def doctor(
-    json: JsonOption = False,
+    json: options.Json = False,
     prefix: Annotated[
         bool, typer.Option("--prefix", help="Print only the folder for CMAKE_PREFIX_PATH.")
     ] = False,
@@ -22,12 +23,6 @@ def doctor(
     if json:
         print_json(components)
         return
-    table = Table("Component", "Found", Column("Detail", overflow="fold"), box=None)
-    for component in components:
-        table.add_row(
-            component.name,
-            component.version or "missing",
-            component.detail,
-            style=None if component.version else "yellow",
-        )
-    console.print(table)
+    rows = [(each.name, each.version or "missing", each.detail) for each in components]
+    missing = [index for index, each in enumerate(components) if not each.version]
+    show(console, [Rows(["Component", "Found", "Detail"], rows, missing)])

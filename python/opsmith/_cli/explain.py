@@ -1,17 +1,7 @@
 import typer
 
-from opsmith._cli.options import (
-    DeviceOption,
-    DtypeOption,
-    JsonOption,
-    KernelOption,
-    MatrixOption,
-    ShapeOption,
-    Target,
-    console,
-    print_json,
-    with_matrices,
-)
+from opsmith._cli import options
+from opsmith._cli.options import console, print_json, with_matrices
 from opsmith._harness import targets
 from opsmith._harness.subjects import KernelSubject
 from opsmith._runtime import explain as _explain
@@ -21,13 +11,13 @@ from opsmith._spec.operand import allocate
 
 
 def explain(
-    target: Target,
-    shape: ShapeOption = None,
-    matrix: MatrixOption = None,
-    dtype: DtypeOption = None,
-    device: DeviceOption = None,
-    kernel: KernelOption = None,
-    json: JsonOption = False,
+    target: options.Target,
+    shape: options.Shape = None,
+    matrix: options.Matrix = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    kernel: options.Kernel = None,
+    json: options.Json = False,
 ) -> None:
     """Say what a call would run and why, and why each other kernel declines."""
     device = device_of(device)

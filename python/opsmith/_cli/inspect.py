@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from opsmith._cli.options import JsonOption, console, print_json
+from opsmith._cli import options
+from opsmith._cli.options import console, print_json
 from opsmith._harness.tables import show
 from opsmith._runtime.native import core
 from opsmith._tools import inspect as _inspect
@@ -37,7 +38,7 @@ def inspect(
     dynamic_shared: Annotated[
         int | None, typer.Option(help="A block's dynamic shared memory, in bytes.")
     ] = None,
-    json: JsonOption = False,
+    json: options.Json = False,
 ) -> None:
     """Say what is wrong with a kernel's machine code, and on which source line. Needs no GPU."""
     failing = _failing_kinds(fail_on or ["any"])
@@ -74,9 +75,9 @@ def inspect(
         raise typer.Exit(1)
 
 
-def _failing_kinds(options: list[str]) -> set[str]:
+def _failing_kinds(given: list[str]) -> set[str]:
     known = core.finding_kinds()
-    kinds = {kind.strip() for option in options for kind in option.split(",")}
+    kinds = {kind.strip() for option in given for kind in option.split(",")}
     if unknown := kinds - {*known, "any", "none"}:
         raise ValueError(f"--fail-on is {min(unknown)!r}; expected any, none, {', '.join(known)}")
     return set(known) if "any" in kinds else kinds

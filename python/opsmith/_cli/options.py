@@ -15,12 +15,12 @@ from opsmith._runtime.outputs import Output
 from opsmith.sparse._described import as_shape_text
 
 Target = Annotated[str, typer.Argument(help="An operator's name, or the path of one.", show_default=False)]
-DeviceOption = Annotated[
+Device = Annotated[
     str | None, typer.Option("--device", help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
 ]
-KernelOption = Annotated[str | None, typer.Option("--kernel", help="Only this kernel or family.")]
-DtypeOption = Annotated[list[str] | None, typer.Option("--dtype", help="Only this dtype. May be repeated.")]
-ShapeOption = Annotated[
+Kernel = Annotated[str | None, typer.Option("--kernel", help="Only this kernel or family.")]
+Dtype = Annotated[list[str] | None, typer.Option("--dtype", help="Only this dtype. May be repeated.")]
+Shape = Annotated[
     list[str] | None,
     typer.Option(
         "--shape",
@@ -28,7 +28,7 @@ ShapeOption = Annotated[
         "(a=64x32:transposed,b=32x16,precision=tf32), or MxKxN for a product. May be repeated.",
     ),
 ]
-MatrixOption = Annotated[
+Matrix = Annotated[
     list[str] | None,
     typer.Option(
         "--matrix",
@@ -36,19 +36,19 @@ MatrixOption = Annotated[
         "gives the dense width. May be repeated.",
     ),
 ]
-WorkloadsOption = Annotated[
+Workloads = Annotated[
     Path | None, typer.Option("--workloads", help="Take the target's cases from this workload file.")
 ]
-GroupOption = Annotated[
+Group = Annotated[
     list[str] | None,
     typer.Option("--group", help="Only this group of the file: a name, prefix or glob. May be repeated."),
 ]
-CompileOption = Annotated[
+Compile = Annotated[
     bool | None,
     typer.Option("--compile/--no-compile", help="Time torch.compile on fused cases. Default: on a GPU."),
 ]
-SeedOption = Annotated[int | None, typer.Option("--seed", min=0, help="The seed of the generated data.")]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+Seed = Annotated[int | None, typer.Option("--seed", min=0, help="The seed of the generated data.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 
 # Markup is off so that names from users, and shapes such as [4,8], stay text.
 console = Console(markup=False, highlight=False, emoji=False)

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from opsmith._cli.options import JsonOption, SeedOption, console, print_json
+from opsmith._cli import options
+from opsmith._cli.options import console, print_json
 from opsmith._cli.profiled_call import Call
 from opsmith._harness.tables import Facts, show, text
 from opsmith._harness.targets import resolve
@@ -35,10 +36,7 @@ def profile(
     ],
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(
-            help="A script's or program's own arguments, after --.",
-            show_default=False,
-        ),
+        typer.Argument(help="A script's or program's own arguments, after --.", show_default=False),
     ] = None,
     kernel: Annotated[
         str | None, typer.Option(help="An operator's kernel or family; elsewhere, part of a function's name.")
@@ -48,8 +46,8 @@ def profile(
     ] = None,
     dtype: Annotated[str | None, typer.Option(help="The dtype of the call.")] = None,
     device: Annotated[str, typer.Option(help="cuda or cuda:N.")] = "cuda",
-    seed: SeedOption = None,
-    json: JsonOption = False,
+    seed: options.Seed = None,
+    json: options.Json = False,
 ) -> None:
     """Run Nsight Compute on one kernel, and print the few figures that say what bounds it."""
     if program := _program(target):

@@ -1,29 +1,16 @@
 import json as json_text
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 
-from opsmith._cli.options import (
-    CompileOption,
-    DeviceOption,
-    DtypeOption,
-    GroupOption,
-    JsonOption,
-    KernelOption,
-    SeedOption,
-    ShapeOption,
-    Target,
-    WorkloadsOption,
-    console,
-    leave_stdout_to,
-    print_json,
-)
+from opsmith._cli import options
+from opsmith._cli.options import console, leave_stdout_to, print_json
 from opsmith._harness import workload_file
-from opsmith._harness.bench import records
+from opsmith._harness.bench import bench, records
 from opsmith._harness.check.isolate import check_isolated
-from opsmith._harness.check.request import Request as CheckRequest
+from opsmith._harness.check.request import Request
 from opsmith._harness.tables import show, text
 from opsmith._harness.targets import source_of
 from opsmith._runtime.machine import device_of
@@ -37,25 +24,25 @@ _DANGEROUS = ("crash", "hang", "out-of-bounds-write")
 
 def report(
     context: typer.Context,
-    target: Target,
+    target: options.Target,
     html: Annotated[
         Path | None, typer.Option(help="Also write one self-contained page to this file.")
     ] = None,
-    device: DeviceOption = None,
-    kernel: KernelOption = None,
-    dtype: DtypeOption = None,
-    shape: ShapeOption = None,
-    seed: SeedOption = None,
-    workloads: WorkloadsOption = None,
-    group: GroupOption = None,
-    compile: CompileOption = None,
+    device: options.Device = None,
+    kernel: options.Kernel = None,
+    dtype: options.Dtype = None,
+    shape: options.Shape = None,
+    seed: options.Seed = None,
+    workloads: options.Workloads = None,
+    group: options.Group = None,
+    compile: options.Compile = None,
     from_record: Annotated[
         Path | None, typer.Option(help="Take the times from this record of `bench`, and time nothing.")
     ] = None,
     details: Annotated[
         bool, typer.Option("--details", help="Also print every kernel, dtype, peer and finding.")
     ] = False,
-    json: JsonOption = False,
+    json: options.Json = False,
 ) -> None:
     """Check an operator, time it against its peers, and read its machine code."""
     if html:
@@ -63,10 +50,10 @@ def report(
 
         leave_stdout_to(output := page.output(html), context)
     device, speed = device_of(device), records.read(from_record) if from_record else None
-    if workloads:  # a mistake in the file shouldn't wait for the check to end
+    if workloads:  # A mistake in the file shouldn't wait for the check to end.
         workload_file.read(workloads, group or ())
     with Console(stderr=True).status("Checking") as status:
-        request = CheckRequest(target, None, device, dtype or None, seed or 0, kernel, shape or None)
+        request = Request(target, None, device, dtype or None, seed or 0, kernel, shape or None)
         found = Report(target, check_isolated(request, _HANG_SECONDS, lambda _: None), speed)
         found.built_in = not source_of(target)
         if details or html or json or not found.built_in:
@@ -79,23 +66,18 @@ def report(
     if not speed and danger:
         found.omitted["speed"] = f"Nothing was timed, since {danger.kernel} failed the check: {danger.kind}."
     elif not speed:
-        from opsmith._harness.bench.session import Request, Session
-
-        session = Session(
-            Request(
+        cases: dict[str, Any] = {"workloads": workloads} if workloads else {"shapes": shape}
+        with Console(stderr=True).status("Timing"):
+            found.speed = bench(
                 target,
-                kernel=[kernel] if kernel else (),
-                workloads=workloads,
+                kernel=kernel or (),
                 groups=group or (),
-                shapes=() if workloads else shape or (),
                 dtypes=dtype or (),
                 device=device,
                 compile=compile,
                 seed=seed or 0,
+                **cases,
             )
-        )
-        with Console(stderr=True).status("Timing"):
-            found.speed = session.run()
 
     if html:
         output.write_text(page.render(found))

@@ -7,19 +7,8 @@ from typing import Annotated
 
 import typer
 
-from opsmith._cli.options import (
-    DeviceOption,
-    DtypeOption,
-    GroupOption,
-    JsonOption,
-    KernelOption,
-    MatrixOption,
-    ShapeOption,
-    WorkloadsOption,
-    leave_stdout_to,
-    print_json,
-    with_matrices,
-)
+from opsmith._cli import options
+from opsmith._cli.options import leave_stdout_to, print_json, with_matrices
 from opsmith._harness import targets
 from opsmith._harness.workload import Workload
 from opsmith._jit.recipe import is_loadable
@@ -36,13 +25,13 @@ def tune(
     target: Annotated[
         str | None, typer.Argument(help="An operator's name or path, or a workload file.", show_default=False)
     ] = None,
-    workloads: WorkloadsOption = None,
-    group: GroupOption = None,
-    shape: ShapeOption = None,
-    matrix: MatrixOption = None,
-    dtype: DtypeOption = None,
-    kernel: KernelOption = None,
-    device: DeviceOption = None,
+    workloads: options.Workloads = None,
+    group: options.Group = None,
+    shape: options.Shape = None,
+    matrix: options.Matrix = None,
+    dtype: options.Dtype = None,
+    kernel: options.Kernel = None,
+    device: options.Device = None,
     again: Annotated[bool, typer.Option("--again", help="Tune even what has a stored winner.")] = False,
     extended: Annotated[
         bool, typer.Option("--extended", help="Also compile and tune further kernels.")
@@ -53,7 +42,7 @@ def tune(
     export: Annotated[
         Path | None, typer.Option(help="Afterwards write the whole store to this file.")
     ] = None,
-    json: JsonOption = False,
+    json: options.Json = False,
 ) -> None:
     """Autotune: time the kernels, and store the winners. Under torchrun, the ranks share the problems."""
     if not (target or workloads or merge or export):

@@ -84,15 +84,7 @@ def profile_command(command: Sequence[str], *, function: str | None, from_start:
     if (ncu := find_tool("ncu")) is None:
         raise CannotProfile("can't profile: ncu was not found. Install Nsight Compute, or put it on the PATH")
     # The clocks stay as they are: locking them needs more rights, and affects everyone on the GPU.
-    options = [
-        "--clock-control",
-        "none",
-        "--csv",
-        "--print-units",
-        "base",
-        "--launch-count",
-        str(_MOST_LAUNCHES),
-    ]
+    options = f"--clock-control none --csv --print-units base --launch-count {_MOST_LAUNCHES}".split()
     options += ["--metrics", ",".join([*METRICS.values(), *STALLS.values()])]
     options += ["--profile-from-start", "on" if from_start else "off"]
     options += ["--kernel-name", f"regex:{re.escape(function)}"] if function else []

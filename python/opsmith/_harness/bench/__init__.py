@@ -39,9 +39,9 @@ def bench(
     """
     options = dict(locals())
     options |= {name: _several(options[name]) for name in ("kernel", "groups", "shapes", "dtypes")}
-    from opsmith._harness.bench.session import Request, Session
+    from opsmith._harness.bench.session import Session
 
-    return Session(Request(**options)).run()
+    return Session(**options).run()
 
 
 def _several(value: Any) -> list[Any]:

@@ -1,8 +1,9 @@
 """Chooses the implementations that are timed on a case: Opsmith's, and their baselines."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -35,20 +36,18 @@ class Implementations:
     tune: bool
     compile: bool
     #: This is the target's path, if it has one.
-    source: str = ""
+    source: str
     #: Each of these selectors is also timed alone.
-    kernels: Sequence[str] = ()
-    #: These replace the usual baselines.
-    baselines: Functions = field(default_factory=dict)
-    #: The baselines take the arguments in order, not by name.
-    positional: bool = False
-    #: An older version of the source replaces the usual baselines.
-    old_source: str = ""
+    kernels: Sequence[str]
+    #: These functions, or this older version of the source, replace the usual baselines.
+    against: Functions | str | os.PathLike[str]
+    #: The functions take the arguments in order, not by name.
+    positional: bool
 
     def for_operator(self, workload: Workload, device: str, seed: int) -> Benchmark:
         operator, arguments = operator_of(workload.operator), workload.arguments(device, seed)
         declaration, omissions = Declaration.of(operator), []
-        peers = self._given(self.baselines, arguments)
+        peers = self._given(self.against, arguments)
         if any(parameter["kind"] == "precision" for parameter in operator.parameters):
             arguments["precision"] = arguments.get("precision") or "highest"
         try:
@@ -58,7 +57,7 @@ class Implementations:
         if spec := spec_if_any(operator, self.source):
             pytorch = _PyTorch(Reference(spec, declaration, workload.name), arguments)
             expected = pytorch.expected
-            if not self.baselines and not self.old_source:
+            if not self.against:
                 peers += pytorch.eager()
                 if not pytorch.fused:
                     peers += _vendor_algorithms(operator, arguments)
@@ -70,29 +69,25 @@ class Implementations:
             expected = Expected(declaration)
             omissions.append(f"PyTorch and the check of results, as {operator.name} has no spec")
         ours: Sequence[Subject]
-        if self.old_source:
+        if not isinstance(self.against, Mapping):
             version = partial(Version, self.source, operator.name, next(iter(self.kernels), None), self.tune)
-            peers, ours = [version("old", self.old_source)], [version("new", self.source)]
+            peers, ours = [version("old", os.fspath(self.against))], [version("new", self.source)]
         else:
             ours = self._ours(operator, device)
         # The narrowest required input stands for the operands, rather than a bias, a scale or an index.
-        required = [
-            arguments[p["name"]].dtype for p in operator.parameters if p["kind"] == "input" and p["required"]
-        ]
-        dtype = min(required, key=lambda each: each.itemsize, default=torch.float32)
-        work = Work(
-            description["flops"],
-            description["bytes"],
-            dtype,
-            arguments.get("precision", "highest") != "highest",
-        )
+        required = [p["name"] for p in operator.parameters if p["kind"] == "input" and p["required"]]
+        dtypes = (arguments[name].dtype for name in required if name not in description["index_ranges"])
+        dtype = min(dtypes, key=lambda each: each.itemsize, default=torch.float32)
+        lowered = arguments.get("precision", "highest") != "highest"
+        work = Work(description["flops"], description["bytes"], dtype, tf32=lowered)
         return Benchmark(workload.group, workload.name, arguments, peers, ours, expected, work, omissions)
 
     def for_callable(self, function: Callable[..., Any], arguments: Arguments, work: Work) -> Benchmark:
         """The first baseline's result counts as the right one."""
         name = getattr(function, "__name__", type(function).__name__)
-        name += " (target)" * (name in self.baselines)
-        peers, ours = self._given(self.baselines, arguments), self._given({name: function}, arguments)
+        peers = self._given(self.against, arguments)
+        name += " (target)" * any(peer.name == name for peer in peers)
+        ours = self._given({name: function}, arguments)
         first = results_in(peers[0].bind(arguments)(duplicate(arguments))) if peers else []
         expected = Expected(Declaration(), [x.clone() for x in first])  # The functions may share a buffer.
         shapes = ", ".join("x".join(map(str, tensor.shape)) for tensor in tensors_in(arguments))
@@ -100,7 +95,9 @@ class Implementations:
         omissions = [] if peers else ["the check of results, as there is no baseline to compare with"]
         return Benchmark(name, f"{name}({shapes})", arguments, peers, ours, expected, work, omissions)
 
-    def _given(self, functions: Functions, arguments: Arguments) -> list[Subject]:
+    def _given(self, functions: object, arguments: Arguments) -> list[Subject]:
+        if not isinstance(functions, Mapping):
+            return []
         convention = Convention(list(arguments)) if self.positional else Convention((), list(arguments))
         return [FunctionSubject(name, each, lambda _: convention) for name, each in functions.items()]
 
@@ -143,10 +140,8 @@ class _PyTorch:
 
     def __init__(self, reference: Reference, arguments: Arguments) -> None:
         precision, declaration = arguments.get("precision", "highest"), reference.declaration
-        self._reference, self._functions = (
-            reference,
-            {"torch": reference.spec.reference, **reference.spec.peers},
-        )
+        self._reference = reference
+        self._functions = {"torch": reference.spec.reference, **reference.spec.peers}
         self._scope = partial(torch_precision, precision, fastest=True)
         wide = {n: x if n in declaration.outputs else map_tensors(widened, x) for n, x in arguments.items()}
         with torch_flags((torch.backends.cudnn, "benchmark", False)):
@@ -160,17 +155,12 @@ class _PyTorch:
         self.fused = counter.stages > 1 and not declaration.prepared
 
     def eager(self) -> list[Subject]:
-        return [
-            FunctionSubject(name, f, partial(self._convention, f), self._scope)
-            for name, f in self._functions.items()
-        ]
+        return [self._subject(name, function) for name, function in self._functions.items()]
 
     def compiled(self) -> Subject:
-        function = self._functions["torch"]
-        compiled = torch.compile(function, dynamic=False, fullgraph=True)
-        return FunctionSubject(
-            "torch.compile", compiled, partial(self._convention, function), self._compiling
-        )
+        eager = self._subject("torch.compile", self._functions["torch"])
+        compiled = torch.compile(eager.function, dynamic=False, fullgraph=True)
+        return replace(eager, function=compiled, scope=self._compiling)
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -179,7 +169,10 @@ class _PyTorch:
         with self._scope(), compat.dynamo_config.patch(limits):
             yield
 
-    def _convention(self, function: Callable[..., Any], arguments: Arguments) -> Convention:
-        inputs = self._reference.inputs_for(function, arguments)
-        constants = {name: value for name, value in inputs.items() if value is not arguments[name]}
-        return Convention((), [name for name in inputs if name not in constants], constants)
+    def _subject(self, name: str, function: Callable[..., Any]) -> FunctionSubject:
+        def convention(arguments: Arguments) -> Convention:
+            inputs = self._reference.inputs_for(function, arguments)
+            constants = {key: value for key, value in inputs.items() if value is not arguments[key]}
+            return Convention((), [key for key in inputs if key not in constants], constants)
+
+        return FunctionSubject(name, function, convention, self._scope)

@@ -232,16 +232,17 @@ class Record:
             *(f"Skipped {x}." for x in self.skipped),
         ]
 
-    def case_rows(self, races: Sequence[Race], *, brief: bool = False) -> Rows:
-        """A case's rates and kernel are its leader's."""
+    def case_rows(self, races: Sequence[Race], *, leader_only: bool = False, rates: bool = False) -> Rows:
+        """A case's time, rates and kernel are its leader's."""
         rows = []
         for race in races:
             peer, leader = race.best_peer or Timing("–", "peer"), race.leader or Timing("", "candidate")
             times = [race.name, peer.name, figure(peer.seconds, 1e-6), figure(leader.seconds, 1e-6)]
-            speedups = map(race.speedup_text, [leader.name] if brief else self.candidates)
-            more = [] if brief else [*race.rates(leader), percent(race.control)]
+            speedups = map(race.speedup_text, [leader.name] if leader_only else self.candidates)
+            more = [*race.rates(leader), percent(race.control)] if rates else []
             rows.append([*times, *speedups, *more, leader.plan.partition(":")[0]])
-        middle = [">Speedup"] if brief else [*(f">{name}" for name in self.candidates), *_RATES, ">Control"]
+        middle = [">Speedup"] if leader_only else [f">{name}" for name in self.candidates]
+        middle += [*_RATES, ">Control"] if rates else []
         return Rows(["Case", "Best peer", ">Its µs", ">Our µs", *middle, "Kernel"], rows)
 
     def group_rows(self) -> Rows:
@@ -257,7 +258,7 @@ class Record:
         headings = (heading for name in self.candidates for heading in (f">{name}", ">worst"))
         return Rows(["Group", ">Cases", *headings, ">Control"], rows)
 
-    def render(self, details: bool) -> Iterator[RenderableType]:
+    def render(self, details: bool, narrow: bool = False) -> Iterator[RenderableType]:
         yield text(self.verdict(), "bold" if self.ok else "bold red")
         yield from (text(line, "dim") for line in self.method())
         if len(self.races) > 1:
@@ -266,7 +267,7 @@ class Record:
             yield from ("", *remarks)
         for group, races in self.groups.items():
             if not details:
-                yield from (f"\n{group}", self.case_rows(races))
+                yield from (f"\n{group}", self.case_rows(races, rates=not narrow))
             for race in races if details else ():
                 yield from (f"\n{race.title()}", race.rows(), *(f"  {note}" for note in race.notes()))
 

@@ -45,7 +45,7 @@ class _Measurement:
     far_behind: bool = False
 
 
-def run(benchmark: Benchmark, device: torch.device, *, cold: bool, rounds: int, seed: int) -> Race:
+def run(benchmark: Benchmark, device: torch.device, cold: bool, rounds: int, seed: int) -> Race:
     arguments, expected = benchmark.arguments, benchmark.expected
     touched = benchmark.work.bytes or sum(t.numel() * t.itemsize for t in tensors_in(arguments))
     with timer_on(device, seed) as timer:

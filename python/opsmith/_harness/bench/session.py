@@ -3,8 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,16 +20,15 @@ from opsmith._runtime.machine import device_of
 from opsmith._runtime.modes import deterministic, tuning
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import operator_of
+from opsmith._spec.case import Case
 from opsmith.sparse._matrix import Matrix
 
 Given = Sequence[Any] | Mapping[str, Any]
-#: It makes a case's tensors when the case's turn comes. The flag says whether plans must be deterministic.
-Pending = tuple[Callable[[], runner.Benchmark], bool]
 
 
-@dataclass(frozen=True)
-class Request:
-    """`opsmith.bench` documents these parameters."""
+@dataclass
+class Session:
+    """`opsmith.bench` documents these parameters. Bad ones are refused on construction."""
 
     target: object
     arguments: Given | None = None
@@ -49,123 +47,92 @@ class Request:
     flops: float | None = None
     bytes: float | None = None
 
-
-class Session:
-    """Bad requests are refused on construction. `record` holds whatever has finished."""
-
-    def __init__(self, request: Request) -> None:
-        if request.cache not in ("cold", "warm"):
-            raise ValueError(f"cache is {request.cache!r}, but must be 'cold' or 'warm'")
-        if not isinstance(request.rounds, int) or request.rounds < 3:
-            raise ValueError(f"rounds is {request.rounds!r}, but must be an integer of at least 3")
-        if str(request.target).endswith(".toml") and not request.workloads:
-            request = replace(request, target=None, workloads=str(request.target))
-        self._request = request
-        self._device = _device_for(request)
+    def __post_init__(self) -> None:
+        if self.cache not in ("cold", "warm"):
+            raise ValueError(f"cache is {self.cache!r}, but must be 'cold' or 'warm'")
+        if not isinstance(self.rounds, int) or self.rounds < 3:
+            raise ValueError(f"rounds is {self.rounds!r}, but must be an integer of at least 3")
+        if str(self.target).endswith(".toml") and not self.workloads:
+            self.target, self.workloads = None, str(self.target)
+        self._device = _device_for(self.device, self.arguments)
         on_gpu = self._device.type == "cuda"
-        self._cold = on_gpu and request.cache == "cold"
-        compile = on_gpu if request.compile is None else request.compile
+        self.cache = self.cache if on_gpu else "warm"
+        self.compile = on_gpu if self.compile is None else self.compile
         self._skipped: list[str] = []
-        positional = request.arguments is not None and not isinstance(request.arguments, Mapping)
-        chosen = Implementations(request.tune, compile, kernels=request.kernel, positional=positional)
-        self.pending = (
-            self._callable(chosen) if _is_plain_callable(request.target) else self._operators(chosen)
-        )
-        settings: dict[str, str | int | bool] = {
-            "cache": "cold" if self._cold else "warm",
-            "rounds": request.rounds,
-            "seed": request.seed,
-            "tune": request.tune,
-            "compile": compile,
-        }
+        self._function = self.target if _is_plain_callable(self.target) else None
+        self.pending = self._for_callable() if self._function is not None else self._for_operators()
+        settings = {name: getattr(self, name) for name in ("cache", "rounds", "seed", "tune", "compile")}
         machine = records.describe_machine(self._device.index if on_gpu else None)
-        self.record = Record(
-            machine, settings, roofline.bytes_per_second(self._device), skipped=self._skipped
-        )
+        #: It holds whatever has finished.
+        self.record = Record(machine, settings, roofline.bytes_per_second(self._device), [], self._skipped)
 
     def run(self, finished: Callable[[Race], object] = lambda _: None) -> Record:
-        for pending in self.pending:
-            self.record.races.append(self._race(pending))
+        for workload in self.pending:
+            self.record.races.append(self._race(workload))
             if self._device.type == "cuda":
-                torch.cuda.empty_cache()  # nothing can be freed once a capture has begun
+                torch.cuda.empty_cache()  # Nothing can be freed once a capture has begun.
             finished(self.record.races[-1])
         return self.record
 
-    def _race(self, pending: Pending) -> Race:
-        (make, needs_determinism), request = pending, self._request
-        determinism = deterministic() if needs_determinism else nullcontext()
+    def _race(self, workload: Workload) -> Race:
+        positional = self.arguments is not None and not isinstance(self.arguments, Mapping)
+        source = targets.source_of(self.target)
+        chosen = Implementations(
+            self.tune, bool(self.compile), source, self.kernel, self.against or {}, positional
+        )
+        determinism = deterministic() if workload.deterministic else nullcontext()
         with torch.no_grad(), torch_precision("highest", fastest=True), tuning(False), determinism:
-            benchmark = make()
+            if callable(self._function):
+                work = roofline.Work(self.flops, self.bytes)
+                benchmark = chosen.for_callable(self._function, dict(workload.case.given), work)
+            else:
+                benchmark = chosen.for_operator(workload, str(self._device), self.seed)
             self._skip(*benchmark.omissions)
-            return runner.run(
-                benchmark, self._device, cold=self._cold, rounds=request.rounds, seed=request.seed
-            )
+            return runner.run(benchmark, self._device, self.cache == "cold", self.rounds, self.seed)
 
     def _skip(self, *notes: str) -> None:
         self._skipped += [note for note in notes if note not in self._skipped]
 
-    def _callable(self, chosen: Implementations) -> list[Pending]:
-        request, function = self._request, self._request.target
-        assert callable(function)
-        if request.kernel or request.workloads or request.groups or request.shapes or request.dtypes:
+    def _for_callable(self) -> list[Workload]:
+        if self.kernel or self.workloads or self.groups or self.shapes or self.dtypes:
             raise ValueError("kernel, workloads, groups, shapes and dtypes need an operator as the target")
-        if not isinstance(baselines := request.against or {}, Mapping):
-            raise TypeError(f"against is {baselines!r}, but for a callable it must map names to callables")
-        given = () if request.arguments is None else request.arguments
-        arguments = _named(given, [str(index) for index in range(len(given))])
-        work = roofline.Work(request.flops, request.bytes)
-        return [
-            (partial(replace(chosen, baselines=baselines).for_callable, function, arguments, work), False)
-        ]
+        if not isinstance(self.against or {}, Mapping):
+            raise TypeError(f"against is {self.against!r}, but for a callable it must map names to callables")
+        given = () if self.arguments is None else self.arguments
+        return [Workload("", Case._holding(_named(given, list(map(str, range(len(given)))))), "", "")]
 
-    def _operators(self, chosen: Implementations) -> list[Pending]:
-        request = self._request
-        if request.flops or request.bytes:
+    def _for_operators(self) -> list[Workload]:
+        if self.flops or self.bytes:
             raise ValueError("flops and bytes are for a plain callable: an operator states its own")
-        chosen = replace(chosen, source=targets.source_of(request.target))
-        if isinstance(request.against, Mapping):
-            chosen = replace(chosen, baselines=request.against)
-        elif request.against is not None:
-            if not chosen.source:
-                raise ValueError(f"against is the source {request.against}, so the target must be one too")
-            chosen = replace(chosen, old_source=os.fspath(request.against))
-        if not (workloads := self._workloads()):
+        if not isinstance(self.against or {}, Mapping) and not targets.source_of(self.target):
+            raise ValueError(f"against is the source {self.against}, so the target must be one too")
+        if self.arguments is None:
+            choice = self.shapes, self.dtypes, self.workloads, self.groups
+            workloads = self._runnable(targets.workloads_of(self.target, str(self._device), *choice))
+        elif self.shapes or self.dtypes or self.workloads or self.groups:
+            raise ValueError("give either arguments, or shapes, dtypes and a workload file")
+        else:
+            workloads = [_workload_of(operator, self.arguments) for operator in targets.resolve(self.target)]
+        if not workloads:
             raise ValueError("; skipped ".join(["no case is left to time", *self._skipped]))
-        kernels = [kernel for each in workloads for kernel in operator_of(each.operator).kernels()]
-        for selector in request.kernel:
-            targets.selected(kernels, selector)
-        return [
-            (partial(chosen.for_operator, each, str(self._device), request.seed), each.deterministic)
-            for each in workloads
-        ]
+        for selector in self.kernel:
+            targets.selected(
+                [k for each in workloads for k in operator_of(each.operator).kernels()], selector
+            )
+        return workloads
 
-    def _workloads(self) -> list[Workload]:
-        request = self._request
-        if (given := request.arguments) is not None:
-            if request.shapes or request.dtypes or request.workloads or request.groups:
-                raise ValueError("give either arguments, or shapes, dtypes and a workload file")
-            return [_workload_of(operator, given) for operator in targets.resolve(request.target)]
-        found = targets.workloads_of(
-            request.target,
-            str(self._device),
-            request.shapes,
-            request.dtypes,
-            request.workloads,
-            request.groups,
-        )
+    def _runnable(self, workloads: list[Workload]) -> list[Workload]:
+        """A file may name operators that aren't loaded, and matrices that aren't on this machine."""
         loaded = {operator.name for operator in core.operators()}
-        unknown = [each for each in found if each.from_file and each.operator not in loaded]
+        unknown = [each for each in workloads if each.from_file and each.operator not in loaded]
         for group in dict.fromkeys(each.group for each in unknown):
             names = [str(each.operator) for each in unknown if each.group == group]
             missing = " or ".join(dict.fromkeys(names))
             self._skip(f"{len(names)} of {group}'s cases, as there is no operator {missing}")
-        workloads = []
-        for each in (each for each in found if each not in unknown):
-            if files := workload_file.missing_files(each):
-                self._skip(f"the cases on {files[0]}, which was not found")
-            else:
-                workloads.append(each)
-        return workloads
+        known = [(each, workload_file.missing_files(each)) for each in workloads if each not in unknown]
+        for _, files in known:
+            self._skip(*(f"the cases on {file}, which was not found" for file in files[:1]))
+        return [each for each, files in known if not files]
 
 
 def _workload_of(operator: core.Operator, given: Given) -> Workload:
@@ -195,12 +162,12 @@ def _in_torch(value: Any) -> Any:
     return value
 
 
-def _device_for(request: Request) -> torch.device:
-    places = {str(tensor.device) for tensor in tensors_in(request.arguments)}
-    held = max(places, default=None)  # a GPU before the CPU, where a scalar may lie
-    device = torch.device(device_of(request.device or held))
+def _device_for(wanted: object, arguments: Given | None) -> torch.device:
+    places = {str(tensor.device) for tensor in tensors_in(arguments)}
+    held = max(places, default=None)  # A GPU sorts last. A scalar may lie on the CPU.
+    device = torch.device(device_of(wanted or held))
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.device(held or "cpu").index or torch.cuda.current_device())
     if held and held != str(device):
-        raise ValueError(f"device is {request.device}, but the arguments are on {held}")
+        raise ValueError(f"device is {wanted}, but the arguments are on {held}")
     return device

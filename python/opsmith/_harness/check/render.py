@@ -56,7 +56,7 @@ def summary_rows(summaries: list[Summary]) -> Rows:
         ]
         for each in ran
     ]
-    figures = (">Checked", ">Failed", ">Declined", ">Configs", ">Error/\nbound", ">Error/\nPyTorch")
+    figures = (">Checked", ">Failed", ">Declined", ">Configs", ">Error /\nbound", ">Error /\nPyTorch")
     return Rows(["Kernel", "Dtype", *figures], rows, [index for index, each in enumerate(ran) if each.failed])
 
 

@@ -62,12 +62,10 @@ def run(request: Request, emit: Callable[[Event], None]) -> None:
 
 
 def _configurations(subject: Subject, fixture: Fixture) -> list[str]:
+    if not isinstance(subject, KernelSubject):
+        return [subject.name]
     try:
-        return (
-            subject.configurations(fixture.arguments)
-            if isinstance(subject, KernelSubject)
-            else [subject.name]
-        )
+        return subject.configurations(fixture.arguments)
     except (ValueError, TypeError) as error:
         raise BadCase(str(error)) from error
 
@@ -87,11 +85,8 @@ class Runner:
         request, job, case = self._request, self.job, self.job.cases[index]
         summaries: list[Summary] = []
         failures: list[Failure] = []
-        if (
-            request.sanitizer
-            and not request.cases
-            and case._elements() > sanitize.TOOLS[request.sanitizer[0]]
-        ):
+        limit = sanitize.TOOLS[request.sanitizer[0]] if request.sanitizer and not request.cases else None
+        if limit and case._elements() > limit:
             return summaries, failures
         kinds = ALL_DATA if len(job.cases) <= _FEW_CASES else data_for(index + request.seed)
         fixture = Fixture(

@@ -69,7 +69,7 @@ class Report:
             races = speed.races
             if len(races) > _MOST_CASES:
                 races = [race for _, race in speed.compared][:_MOST_CASES] or races[:_MOST_CASES]
-            yield from ("", speed.case_rows(races, brief=True))
+            yield from ("", speed.case_rows(races, leader_only=True))
             shown = [f"These are the worst {len(races)} of {len(speed.races)} cases."] * (
                 races is not speed.races
             )
