@@ -149,7 +149,7 @@ def main() -> int:
                 print(f"{item.name}: {' '.join(stages)}")
         return 0
     began, ran, failed = time.monotonic(), 0, 0
-    for stage in STAGES:  # in turn, since anything that runs beside racecheck takes several times longer
+    for stage in STAGES:  # Stages never overlap, since racecheck slows all else several times over.
         due = [item for item in everything if stage in sweep.due(item)]
         failed += sum(map(sweep.bench, due)) if stage == "bench" else sweep.check(stage, due)
         ran += len(due)

@@ -1,4 +1,4 @@
-"""Checking one operator's kernels at one dtype, in a process of its own."""
+"""Checks one operator's kernels at one dtype, in a process of its own."""
 
 import multiprocessing
 from collections.abc import Iterator

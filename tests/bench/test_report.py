@@ -6,6 +6,7 @@ import zlib
 from html.parser import HTMLParser
 
 from opsmith._harness.check.result import Failure, Result, Summary
+from opsmith._harness.tables import as_text
 from opsmith._tools.inspect.results import Finding, Inspection, Instruction, KernelReport, SourceLine
 from opsmith._tools.report import Report, charts, page
 
@@ -39,6 +40,27 @@ def test_the_report_has_every_part_and_fetches_nothing(device, tmp_path):
     assert {"table", "img", "svg", "circle"} <= set(html.tags) and not {"script", "link"} & set(html.tags)
     addresses = [value for name, value in html.attributes if name in ("src", "href")]
     assert all(address.startswith(("#", "data:")) for address in addresses)
+
+
+def test_the_summary_is_one_screen_with_no_advice_about_our_kernels(made_up_record):
+    summaries = [Summary("matmul", f"kernel{index}", "float32", 50, telling=50) for index in range(43)]
+    finding = Finding("register-spill", True, "it spills", "", "", 1, True, None, ())
+    function = KernelReport("f", "f", "sm_90", ("mine",), 1, 1, False, 0, 0, 0, None, {}, (), (finding,), ())
+    speed = made_up_record(*[(1e-5, 2e-5)] * 40, (4e-5, 2e-5))
+    found = Report(
+        "matmul", Result(True, [], summaries, "cuda:0", 0), speed, Inspection("matmul", (function,))
+    )
+    assert "register-spill in mine" in as_text(found.summary())
+
+    found.built_in = True
+    lines = as_text(found.summary()).splitlines()
+    assert lines[0] == "matmul: passed" and len(lines) <= 22 and "spill" not in "".join(lines)
+    assert lines[-1] == "- Slower than the best peer on 1 case, down to 0.50× on case 40"
+    assert all(words in as_text(found.details(True)) for words in ("kernel42", "register-spill", "case 17"))
+    html = page.render(found)
+    assert (
+        html.index('id="speed"') < html.index('id="attention"') < html.index("kernel0") < html.index("spill")
+    )
 
 
 def test_a_wrong_operator_fails_both_the_check_and_the_race(negate, tmp_path):

@@ -30,7 +30,7 @@ app.command()(doctor.doctor)
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a locale without "µ" mustn't cost the results
+        sys.stdout.reconfigure(errors="backslashreplace")  # A locale without "µ" mustn't cost the results.
     try:
         app()
     except (ValueError, TypeError, OSError, ImportError, core.Unsupported) as error:

@@ -54,7 +54,7 @@ def tune(
 
     def say(line: str) -> None:
         stream = sys.stderr if json else sys.stdout
-        stream.write(f"{line}\n")  # in one piece, since ranks share the stream
+        stream.write(f"{line}\n")  # Ranks share the stream, so a line is written in one piece.
         stream.flush()
 
     with warnings.catch_warnings(), join_ranks() as ranks:

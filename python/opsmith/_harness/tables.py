@@ -1,4 +1,4 @@
-"""Tables and figures as text, for the terminal and the report's page alike."""
+"""Formats tables and figures, for the terminal and the report's page alike."""
 
 import io
 import math
@@ -60,7 +60,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def figure(value: float | None, unit: float = 1) -> str:
-    """Three digits or more, without an exponent."""
+    """Writes three digits or more, without an exponent."""
     if not value:
         return "–"
     value /= unit

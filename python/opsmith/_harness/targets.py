@@ -14,7 +14,7 @@ from opsmith._runtime.operators import Function, operator_of, selects
 
 
 def resolve(target: object) -> list[core.Operator]:
-    """The operators behind a name, a callable, a loaded module, or a path, which is loaded.
+    """Returns the operators behind a name, a callable, a loaded module, or a path, which is loaded.
 
     A path or module also gives the operators that it only adds kernels to. A string is an operator's name
     before it is a path.
@@ -29,14 +29,14 @@ def resolve(target: object) -> list[core.Operator]:
 
 
 def source_of(target: object) -> str:
-    """What the kernels of a path or a loaded module have as their `source`. Empty for any other target."""
+    """Returns the `source` of a path's or a loaded module's kernels, and "" for any other target."""
     if isinstance(target, os.PathLike) or (isinstance(target, str) and _is_path(target)):
         return str(Path(target).expanduser().resolve())
     return str(getattr(target, "_source", "")) if isinstance(target, ModuleType) else ""
 
 
 def kernels_of(target: object) -> list[tuple[core.Operator, core.Kernel]]:
-    """An operator's kernels, or just those that a path or a loaded module defines."""
+    """Returns an operator's kernels, or just those that a path or a loaded module defines."""
     source = source_of(target)
     found = [(operator, kernel) for operator in resolve(target) for kernel in operator.kernels()]
     return [(operator, kernel) for operator, kernel in found if kernel.source == source or not source]

@@ -63,7 +63,7 @@ class _Sparse(Built):
 
 
 def sparse(source: str | os.PathLike[str]) -> _Sparse:
-    """A sparse matrix with the pattern of a file, or of "generated:nodes=N:edges=E:max_degree=D"."""
+    """Returns a sparse matrix with the pattern of a file, or of "generated:nodes=N:edges=E:max_degree=D"."""
     return _Sparse(described(os.fspath(source)))
 
 
@@ -81,7 +81,7 @@ class Case:
                 raise ValueError(f"{name} is the same as {value.argument}, which isn't a tensor of this case")
 
     def only(self, *dtypes: object, device: str | None = None) -> "Case":
-        """The same case, for just these dtypes, or just on "cpu" or "cuda"."""
+        """Returns the same case, for just these dtypes, or just on "cpu" or "cuda"."""
         if device not in (None, "cpu", "cuda"):
             raise ValueError(f"device is {device!r}, but must be 'cpu' or 'cuda'")
         narrowed = copy.copy(self)
@@ -90,7 +90,7 @@ class Case:
         return narrowed
 
     def replace(self, **changes: Any) -> "Case":
-        """The same case with other arguments. None removes one."""
+        """Returns the same case with other arguments. None removes one."""
         return Case(**{**self.given, **changes}).only(*self.dtypes, device=self.device)
 
     def applies(self, dtype: object, device: object) -> bool:
@@ -102,7 +102,6 @@ class Case:
         return self._bind(self._tensors(dtype, device, seed))
 
     def __str__(self) -> str:
-        """As `--shape` takes it."""
         return ",".join(f"{name}={_option_text(value)}" for name, value in self.given.items())
 
     def __repr__(self) -> str:

@@ -97,14 +97,14 @@ class Spec:
 
     @staticmethod
     def like(operator: object, **changes: Any) -> "Spec":
-        """Another operator's spec with some fields changed, such as `dtypes` and `accepts` to claim less."""
-        changes.setdefault("extended", None)  # those kernels are the other operator's
+        """Returns another operator's spec with some fields changed, such as `dtypes` and `accepts` to claim less."""
+        changes.setdefault("extended", None)  # Those kernels are the other operator's.
         changes.setdefault("backward", None)
         return dataclasses.replace(spec_of(operator), **changes)
 
 
 def spec_of(operator: object, source: str = "") -> Spec:
-    """An operator's spec. Given the `source` of a loaded kernel, a spec that lies there comes first."""
+    """Returns an operator's spec. Given the `source` of a loaded kernel, a spec that lies there comes first."""
     op = operator_of(operator)
     if source and (path := spec_path(source)).is_file() and (spec := _find(path, op.name)):
         return spec
@@ -125,7 +125,7 @@ def spec_if_any(operator: core.Operator, source: str = "") -> Spec | None:
 
 
 def run_file(path: Path) -> types.ModuleType:
-    """A user's Python file as a module. It runs again only when its content has changed."""
+    """Runs a user's Python file as a module. It runs again only when its content has changed."""
     return _run(path.resolve(), read_bytes(path))
 
 
@@ -159,7 +159,7 @@ def _run(path: Path, content: bytes) -> types.ModuleType:
     # As a package, it can import its neighbours by `from .cases import ...`, whatever others are called.
     module.__package__, module.__path__ = module.__name__, [str(path.parent)]
     sys.modules[module.__name__] = module
-    sys.path.append(str(path.parent))  # and as a script can
+    sys.path.append(str(path.parent))  # It can also import them as a script does.
     try:
         exec(compile(content, path, "exec"), vars(module))
     except Exception as error:

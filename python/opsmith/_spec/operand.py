@@ -45,7 +45,7 @@ class Operand:
         return replace(self, _order="channels_last")
 
     def sliced(self, step: int = 1) -> "Operand":
-        """Every `step`th element of a tensor with longer rows, so that rows neither touch nor line up."""
+        """It takes every `step`th element of longer rows, so that rows neither touch nor line up."""
         return replace(self, _step=_at_least(1, "step", step))
 
     def padded(self, multiple: int = 16) -> "Operand":
@@ -80,7 +80,6 @@ class Operand:
         return replace(self, _values=(distribution, tuple(parameters.items())))
 
     def __str__(self) -> str:
-        """As `--shape` takes it."""
         parts = [
             "x".join(map(str, self.shape)) or "scalar",
             dtype_name(self.dtype) if self.dtype else "",
@@ -117,7 +116,7 @@ def strides_of(operand: Operand) -> tuple[int, ...]:
 
 
 def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """How many elements of storage lie from the first element to the last."""
+    """Counts the elements of storage from the first element to the last."""
     if min(strides, default=0) < 0:
         raise ValueError(f"strides are {list(strides)}, but PyTorch can't make negative ones")
     return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
@@ -137,7 +136,7 @@ def is_inexact(tensor: "torch.Tensor") -> bool:
 
 
 def distinct_elements(tensor: "torch.Tensor") -> "torch.Tensor":
-    """The tensor without its repeats along dimensions of stride 0, so that it can be written."""
+    """Returns the tensor without its repeats along dimensions of stride 0, so that it can be written."""
     shape = [size if step else min(size, 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
     return tensor.as_strided(shape, tensor.stride())
 

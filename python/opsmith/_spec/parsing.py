@@ -1,4 +1,4 @@
-"""Reading a Case from text: the inverse of `str(case)`."""
+"""Reads a Case from text, which is the inverse of `str(case)`."""
 
 import inspect
 import re
@@ -22,7 +22,7 @@ _SHORT = {"t": "transposed", "T": "transposed", "cl": "channels_last"}
 def parse_case(text: str, operator: core.Operator | None, spec: Spec | None = None) -> Case:
     """Reads `a=64x32:transposed,b=32x16,precision=tf32`. Unnamed shapes go to the inputs in order."""
     if known := [case for case in (spec.cases if spec else ()) if str(case) == text]:
-        return Case(**known[0].given)  # some have arguments that no text can describe
+        return Case(**known[0].given)  # Some have arguments that no text can describe.
     try:
         return _parse(text, operator, spec)
     except (ValueError, TypeError, OSError) as error:
@@ -36,7 +36,7 @@ def _parse(text: str, operator: core.Operator | None, spec: Spec | None) -> Case
     given: dict[str, Any] = {}
     prepared = [name for name, kind in kinds.items() if kind == "prepared"]
     for item in _items(text):
-        if item.startswith("matrix=") and "matrix" not in kinds:  # as --matrix gives it
+        if item.startswith("matrix=") and "matrix" not in kinds:  # --matrix gives this form.
             if not prepared:
                 raise ValueError("the operator takes no sparse matrix")
             item = item.replace("matrix", prepared[0], 1)
@@ -74,7 +74,7 @@ def _parse(text: str, operator: core.Operator | None, spec: Spec | None) -> Case
 
 
 def _kinds_in(spec: Spec | None) -> dict[str, str]:
-    """For a spec that has no operator, the parameters as its cases show them."""
+    """A spec that has no operator shows its parameters only through its cases."""
     kinds = {Operand: "input", SameAs: "output", Built: "prepared", torch.dtype: "dtype", bool: "flag"}
     given = (item for case in (spec.cases if spec else ()) for item in case.given.items())
     return {name: "choice" if isinstance(x, str) else kinds.get(type(x), "integers") for name, x in given}
@@ -83,7 +83,7 @@ def _kinds_in(spec: Spec | None) -> dict[str, str]:
 def _items(text: str) -> list[str]:
     text = re.sub(r"[\[(]([\d\s,]*)[\])]", lambda m: "x".join(re.findall(r"\d+", m[1])) or "scalar", text)
     text = text.replace("×", "x")
-    if not re.search(r"\dx\d|=", text):  # as in 4,128,32@32,128, where commas part the sizes
+    if not re.search(r"\dx\d|=", text):  # Commas part the sizes, as in 4,128,32@32,128.
         text = re.sub(r"(?<=\d),\s*(?=\d)", "x", text)
     return [item for item in re.split(r"[\s,;@]+", text) if item]
 
@@ -104,7 +104,7 @@ def _value(name: str, text: str, kinds: dict[str, str]) -> object:
         return text.lower() == "true"
     if kind == "integers" and "x" in text:
         return _integers(text)
-    return _number(text)  # the operator judges it, and words too
+    return _number(text)  # The operator validates it, even if it is a word.
 
 
 def _number(text: str) -> Any:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from opsmith._runtime.machine import find_tool
 
-#: Of the JSON that `opsmith profile` prints.
+#: This versions the JSON that `opsmith profile` prints.
 FORMAT_VERSION = 1
 
 _OF_PEAK = "avg.pct_of_peak_sustained_elapsed"
@@ -52,7 +52,7 @@ _UNITS = {
     "l2_percent": "L2 bandwidth",
     "l1_and_shared_percent": "L1 and shared-memory bandwidth",
 }
-_BUSY_PERCENT = 60  # below this on every unit, latency bounds the kernel
+_BUSY_PERCENT = 60  # Below this on every unit, latency bounds the kernel.
 _MOST_LAUNCHES = 16
 
 _REFUSALS = {
@@ -80,7 +80,7 @@ class Launch:
 
 
 def profile_command(command: Sequence[str], *, function: str | None, from_start: bool) -> list[Launch]:
-    """The first launches of `command` whose name contains `function`, longest first."""
+    """Returns the first launches of `command` whose name contains `function`, longest first."""
     if (ncu := find_tool("ncu")) is None:
         raise CannotProfile("can't profile: ncu was not found. Install Nsight Compute, or put it on the PATH")
     # The clocks stay as they are: locking them needs more rights, and affects everyone on the GPU.
@@ -88,7 +88,7 @@ def profile_command(command: Sequence[str], *, function: str | None, from_start:
     options += ["--metrics", ",".join([*METRICS.values(), *STALLS.values()])]
     options += ["--profile-from-start", "on" if from_start else "off"]
     options += ["--kernel-name", f"regex:{re.escape(function)}"] if function else []
-    environment = os.environ | {"LC_ALL": "C.UTF-8"}  # the locale decides how ncu writes numbers
+    environment = os.environ | {"LC_ALL": "C.UTF-8"}  # The locale decides how ncu writes numbers.
     done = subprocess.run(
         [ncu, *options, *command],
         env=environment,

@@ -1,4 +1,4 @@
-"""Asking the driver what is in a CUDA graph."""
+"""Asks the driver what is in a CUDA graph."""
 
 import ctypes
 import functools
@@ -14,7 +14,7 @@ _OTHER_NODES = {1: "memcpy", 2: "memset", 3: "host function", 4: "child graph"}
 
 
 class _KernelNode(ctypes.Structure):
-    """CUDA_KERNEL_NODE_PARAMS_v2"""
+    """This mirrors CUDA_KERNEL_NODE_PARAMS_v2."""
 
     _fields_ = (
         ("function", ctypes.c_void_p),
@@ -36,7 +36,6 @@ def _call(function: str, *arguments: Any) -> None:
 
 
 def launches_in(graph: torch.cuda.CUDAGraph) -> list[str]:
-    """The names of its kernels, copies and fills."""
     handle, count = ctypes.c_void_p(graph.raw_cuda_graph()), ctypes.c_size_t()
     _call("cuGraphGetNodes", handle, None, ctypes.byref(count))
     nodes = (ctypes.c_void_p * count.value)()
@@ -62,7 +61,7 @@ def _name_of(node: ctypes.c_void_p) -> str | None:
 
 
 def short_name(signature: str, width: int = 100) -> str:
-    """Without the return type, namespaces, casts and parameters."""
+    """Drops the return type, namespaces, casts and parameters."""
     name = re.sub(r"^void |(\w+::|\(anonymous namespace\)::)+", "", signature)
     name = re.sub(r"\([\w ]+\)(?=-?\d)", "", name)
     openings = (found.start() for found in re.finditer(r"\(", name))

@@ -37,7 +37,6 @@ def describe_machine(gpu_index: int | None) -> dict[str, str]:
 
 
 def _commit() -> str:
-    """Of the project in the working folder."""
     if given := os.environ.get("OPSMITH_COMMIT"):
         return given
     command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
@@ -48,7 +47,7 @@ def _commit() -> str:
 
 
 def to_json(record: Record) -> str:
-    """One race a line, so that records are small and can be searched and compared as text."""
+    """Each case takes one line, so that records can be searched and compared as text."""
 
     def dumps(value: object) -> str:
         return json.dumps(_trimmed(value), separators=(",", ":"), allow_nan=False)
@@ -84,7 +83,7 @@ def read(path: Path) -> Record:
 
 
 def _typed(value: Any, kind: Any, place: str) -> Any:
-    """JSON's value as the annotated type. Fields that a later Opsmith added are passed over."""
+    """Converts JSON's value to the annotated type. Fields that a later Opsmith added are ignored."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         known = {field.name: field.type for field in dataclasses.fields(kind) if field.name in value}

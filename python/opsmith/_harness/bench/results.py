@@ -21,8 +21,6 @@ _RATES = (">TFLOP/s", ">GB/s", ">Floor")
 
 @dataclass
 class Timing:
-    """One implementation on one case."""
-
     name: str
     role: Role
     status: Status = "ok"
@@ -38,8 +36,6 @@ class Timing:
 
 @dataclass
 class Race:
-    """One case."""
-
     group: str
     name: str
     timings: list[Timing]
@@ -63,13 +59,13 @@ class Race:
 
     @property
     def leader(self) -> Timing | None:
-        """The candidate that stands for the case: tuned dispatch, if that was timed."""
+        """This candidate stands for the case. It is tuned dispatch, if that was timed."""
         candidates = self.having("candidate")
         dispatched = [each for each in candidates if each.name in ("tuned", "stored")]
         return next(iter(dispatched or candidates), None)
 
     def speedup(self, name: str) -> float | None:
-        """The best peer's time over this implementation's."""
+        """Returns the best peer's time over this implementation's."""
         peer, own = self.best_peer, next((each for each in self.timings if each.name == name), None)
         return peer.seconds / own.seconds if peer and peer.seconds and own and own.seconds else None
 
@@ -135,8 +131,6 @@ def _size(count: int | None) -> str:
 
 @dataclass(frozen=True)
 class Score:
-    """One candidate's speedups over a group."""
-
     mean: float  #: geometric
     worst: float
     worst_case: str
@@ -159,7 +153,7 @@ class Record:
 
     @property
     def refusals(self) -> list[str]:
-        """The candidates that failed, gave a wrong result or took an impossible time."""
+        """Returns the candidates that failed, gave a wrong result or took an impossible time."""
         return [
             f"{race.name}: {timing.name}: {timing.note}"
             for race in self.races

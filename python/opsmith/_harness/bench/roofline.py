@@ -30,8 +30,6 @@ _BEYOND_BELIEF = 1.1
 
 @dataclass(frozen=True)
 class Work:
-    """What one call has to do, as far as is known."""
-
     flops: float | None = None
     bytes: float | None = None
     dtype: torch.dtype = torch.float32  #: of the operands
@@ -49,7 +47,7 @@ def _best_seconds(call: Call, arguments: Arguments, device: torch.device) -> flo
 
 @functools.cache
 def bytes_per_second(device: torch.device) -> float:
-    """The faster of reading and of copying a buffer much larger than the caches."""
+    """Returns the faster of reading and of copying a buffer much larger than the caches."""
     data = torch.ones(2**27 if device.type == "cuda" else 2**24, dtype=torch.float32, device=device)
     reading = _best_seconds(lambda given: given["data"].sum(), {"data": data}, device)
     copying = _best_seconds(lambda given: torch.neg(given["data"], out=data), {"data": data}, device)
@@ -65,7 +63,7 @@ def _launch_seconds(device: torch.device) -> float:
 
 @functools.cache
 def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """PyTorch's rate on a large product of zeros, which draw so little power that nothing throttles."""
+    """Returns pyTorch's rate on a large product of zeros, which draw so little power that nothing throttles."""
     size = 512 if device.type != "cuda" else 8192 if dtype.itemsize == 2 else 4096
     a = torch.zeros(size, size, dtype=dtype, device=device)
     return 2 * size**3 / _best_seconds(lambda given: given["a"] @ given["a"].T, {"a": a}, device)
@@ -77,7 +75,7 @@ def flops_per_second(device: torch.device, work: Work) -> float:
         return _product_rate(device, torch.float64)
     if device.type != "cuda" or not work.tensor_cores:
         return _product_rate(device, torch.float32)
-    # Against the 16-bit rate. Full float32 accuracy takes three 16-bit products.
+    # The share is of the 16-bit rate. Full float32 accuracy takes three 16-bit products.
     share = {1: 2, 2: 1}.get(work.dtype.itemsize, 1 / 2 if work.tf32 else 1 / 3)
     return share * _product_rate(device, torch.float16)
 

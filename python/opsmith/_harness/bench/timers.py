@@ -118,7 +118,7 @@ class GraphTimer(HostTimer):
         single.replay()
         calls = self._calls_in_a_sample(single.replay, len(operands.sets))
         if not in_place:
-            del result  # so that the rotation's outputs begin where all the others' do
+            del result  # The rotation's outputs then begin where all the others' do.
         graph, last = self._capture(partial(_rotation, call, operands.sets, calls))
         graph.replay()
         if not in_place:
@@ -126,7 +126,7 @@ class GraphTimer(HostTimer):
             for storage in storages_of(result).values():
                 bytes_of(storage).fill_(0xFF)  # This is NaN. The right answer may be lying there already.
         operands.restore_first()
-        (single if in_place else graph).replay()  # the rotation may update one set several times
+        (single if in_place else graph).replay()  # The rotation may update one set several times.
         return Replay(graph.replay, calls, launched), result
 
     def release(self) -> None:

@@ -30,7 +30,7 @@ class Finding:
 
 
 class Run:
-    """What one call left behind. Making it only queues work, and a GPU is waited for when it is read."""
+    """A Run holds what one call left behind. It only queues work, and waits for a GPU when it is read."""
 
     def __init__(
         self, fixture: Fixture, data: Data, results: Any, memory: Memory, tensor_cores: bool
@@ -80,11 +80,10 @@ class Run:
 
     @property
     def elements(self) -> int:
-        """Of the first output."""
+        """Counts those of the first output."""
         return self.outputs[0].numel() if self.outputs else 0
 
     def ratio(self) -> torch.Tensor:
-        """The first output's errors over their bounds."""
         return self._expected[0].details(self.outputs[0])[0]
 
     def _wrong_write(self) -> Finding | None:
@@ -115,7 +114,6 @@ class Run:
         return None
 
     def _overall(self, index: int) -> tuple[float, Overall] | None:
-        """An output's root-mean-square error and its limits, where it has some."""
         overall = self._expected[index].overall
         rms = math.sqrt(self._errors[index]()[1] / self.outputs[index].numel())
         return (rms, overall) if overall and rms < HUGE * overall.of_torch else None
@@ -167,7 +165,7 @@ def _wrong_values(
 
 
 def _slight_and_widespread(got: torch.Tensor, truth: torch.Tensor, ratio: torch.Tensor) -> bool:
-    """Such errors come from the arithmetic, where a slip of logic gives large ones."""
+    """Such errors come from the arithmetic. A slip of logic gives large ones."""
     error, size = (widened(got) - truth).abs().nan_to_num(), truth.abs().nan_to_num(0, 0, 0)
     widespread = (error > 0).sum() > 0.5 * error.numel() and (ratio > 0.25).sum() > 0.2 * error.numel()
     return bool(widespread and error.max() < size.max() / 32)

@@ -9,11 +9,11 @@ from opsmith._spec.operand import Operand, distinct_elements, draw
 
 Data = Literal["normal", "integer", "special", "positive", "small", "large"]
 ALL_DATA: tuple[Data, ...] = ("normal", "integer", "special", "positive", "small", "large")
-_FEWEST_FOR_SPECIAL = 8  # in a smaller operand, one NaN would hide every other result
+_FEWEST_FOR_SPECIAL = 8  # In a smaller operand, one NaN would hide every other result.
 
 
 def data_for(index: int) -> tuple[Data, ...]:
-    """A share of the kinds, for one of many cases. Any six cases in a row get all the pairings."""
+    """Chooses some kinds for one of many cases. Any six cases in a row get all the pairings."""
     return "normal", "integer", *ALL_DATA[2 : 2 + index % 2], ALL_DATA[3 + index % 3]
 
 
@@ -36,7 +36,7 @@ def fill_input(operand: Operand, tensor: torch.Tensor, data: Data, seed: int, *,
 
 
 def _deviation(data: Data, dtype: torch.dtype) -> float:
-    """As far from 1 as leaves room, in this dtype, for sums of products."""
+    """The deviation is as far from 1 as leaves room for sums of products in this dtype."""
     if data == "small":
         return 2.0**-2 if dtype.itemsize == 1 else 2.0**-5 if dtype == torch.float16 else 2.0**-14
     if data == "large":

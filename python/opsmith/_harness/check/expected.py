@@ -15,13 +15,13 @@ from opsmith._runtime.native import core
 from opsmith.spec import ErrorScale
 
 _FEWEST_FOR_STATISTICS = 100
-_SPLIT_ROUNDINGS = 4  # what splitting float32 operands costs, even where the sum is short
+_SPLIT_ROUNDINGS = 4  # Splitting float32 operands costs this many, even in a short sum.
 _READ_AS_THEY_ARE = (torch.float32, torch.bfloat16, torch.float16, torch.complex64)
 
 
 @dataclass(frozen=True)
 class Overall:
-    """Root-mean-square errors, which show a loss of precision that every single bound would allow."""
+    """Root-mean-square errors show a loss of precision that every single bound would allow."""
 
     of_torch: float
     limit: float
@@ -133,12 +133,12 @@ class WithinBounds:
         figures, unit = self._figures, self._answer.unit
         if figures.irregular or not self._zero_mean or not figures.size_4:
             return None
-        weighty = figures.size_2 / figures.size_4 * figures.size_2  # how many elements the mean rests on
+        weighty = figures.size_2 / figures.size_4 * figures.size_2  # The mean rests on this many elements.
         if not weighty >= _FEWEST_FOR_STATISTICS:
             return None
         squares = figures.size_2, figures.peer_error_2, figures.summed_2, figures.stages_2
         value, of_torch, of_summed, of_stages = (math.sqrt(each / self.truth.numel()) for each in squares)
-        of_torch = max(of_torch, 0.4 * unit * value)  # no less than rounding the result costs
+        of_torch = max(of_torch, 0.4 * unit * value)  # Rounding the result costs at least this.
         uncancelled = max(value, of_summed / math.sqrt(max(self._terms, 1)))
         common = 2 * of_torch + unit * of_stages / 2 + self._underflow
         return Overall(
@@ -193,7 +193,7 @@ def _readable(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _derived_scale(truth: torch.Tensor, peer: torch.Tensor, terms: int) -> tuple[ErrorScale, float]:
-    """A scale from the result's own size, and PyTorch's largest error."""
+    """Returns a scale from the result's own size, and PyTorch's largest error."""
     size, peer_error = (each.abs().nan_to_num(0, 0, 0) for each in (truth, widened(peer) - truth))
     nearby = 2 * (size + torch.linalg.vector_norm(size) / math.sqrt(size.numel()))
     return ErrorScale(nearby, terms, stages=nearby), float(peer_error.max())

@@ -20,11 +20,11 @@ from opsmith.spec import Case
 #: Each weight is the gradient of the output that has its index.
 Weights = dict[int, Tensor]
 
-_FEW_CASES = 16  # up to this many, each has its gradients checked
-_PERIOD = 8  # and of more, one in this many
+_FEW_CASES = 16  # Up to this many, each has its gradients checked.
+_PERIOD = 8  # Among more cases, one in this many has.
 _MOST_ELEMENTS = 100_000
 _HEADROOM = 16
-_NUDGE = 2.0**-30  # so small that it hardly ever crosses a kink
+_NUDGE = 2.0**-30  # It is so small that it hardly ever crosses a kink.
 
 
 class Gradients:
@@ -79,7 +79,7 @@ class _Comparison:
         ours = self._ours(tensors, names, weights)
         try:
             expected = self._expected(tensors, list(ours), weights, seed)
-        except (RuntimeError, ValueError):  # a reference needn't be differentiable
+        except (RuntimeError, ValueError):  # A reference needn't be differentiable.
             return None
         self.compared = bool(expected)
         for name, (truth, bound) in expected.items():
@@ -168,10 +168,10 @@ class _Comparison:
         for name, truth in truths.items():
             if not truth.numel():
                 continue
-            # How far the inputs move it stands for the size of its terms, however they cancel.
+            # Its sensitivity to the inputs gives the size of its terms, even where they cancel.
             size = max(_largest(other[name] - truth) for other in moved) / _NUDGE
             limits = torch.finfo(tensors[name].dtype)
-            if _HEADROOM * size < limits.max:  # else partial sums may overflow in some orders
+            if _HEADROOM * size < limits.max:  # Otherwise partial sums may overflow in some orders.
                 slack = 4 * _largest(widened(peers[name]) - truth) + limits.tiny
                 bound = relative * (truth.abs() + size) + slack
                 found[name] = truth, torch.where(peers[name].isfinite(), bound, torch.inf)

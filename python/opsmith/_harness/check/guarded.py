@@ -1,4 +1,4 @@
-"""Tensors between guard bands, so that stray reads show in the result and stray writes in the bands."""
+"""Tensors lie between guard bands, so that stray reads show in the result and stray writes in the bands."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,25 +7,17 @@ import torch
 
 from opsmith._harness.check.statistics import Statistics
 from opsmith._runtime.native import core
-from opsmith._spec.operand import distinct_elements, span_of
+from opsmith._spec.operand import distinct_elements, is_inexact, span_of
 
-_BAND = 4096  # bytes; a multiple of every alignment
+_BAND = 4096  # This many bytes are a multiple of every alignment.
 _WIDEST_BAND = 1 << 20
 _ROWS_IN_A_TILE = 256
-NAN_BYTE = 0xFF  # repeated, a NaN in every floating dtype
-PLAIN_BYTE = 0xA5  # repeated, a finite number, so that adding to it shows too
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory as integers, which compare as bits do."""
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor)
-    return tensor.view(_BITS[tensor.element_size()])
+NAN_BYTE = 0xFF  # Repeated, it is a NaN in every floating dtype.
+PLAIN_BYTE = 0xA5  # Repeated, it is a finite number, so that adding to it shows too.
 
 
 class Changes(NamedTuple):
-    """As ChangeFigures in src/check/passes.h."""
+    """This mirrors ChangeFigures in src/check/passes.h."""
 
     before: float
     past: float
@@ -34,7 +26,7 @@ class Changes(NamedTuple):
 
 
 def count_differences(statistics: Statistics, one: torch.Tensor, other: torch.Tensor) -> Callable[[], float]:
-    """How many elements of two contiguous tensors differ in their bits."""
+    """Counts the elements of two contiguous tensors whose bits differ."""
     if not one.numel():
         return lambda: 0
     storages = (each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in (one, other))
@@ -43,7 +35,7 @@ def count_differences(statistics: Statistics, one: torch.Tensor, other: torch.Te
 
 
 class Guarded:
-    """A tensor in a storage of its own, all of whose other bytes are watched, gaps between rows included."""
+    """The tensor has a storage of its own, whose other bytes are all watched, gaps between rows included."""
 
     def __init__(
         self,
@@ -71,24 +63,23 @@ class Guarded:
         return typed.as_strided(*self._geometry)
 
     def blank(self, byte: int) -> torch.Tensor:
-        """Another storage of this size."""
         return torch.full_like(self.storage, byte)
 
     def poisoned(self, value: float | None = None) -> torch.Tensor:
-        """A storage whose elements are `value`, or else NaN where the dtype has one."""
+        """Returns a storage whose elements are `value`, or else NaN where the dtype has one."""
         storage = self.blank(PLAIN_BYTE)
         elements = distinct_elements(self.view_of(storage))
         if value is not None:
             elements.fill_(value)
-        elif elements.is_floating_point() or elements.is_complex():
+        elif is_inexact(elements):
             elements.fill_(float("nan"))
-        elif self._dtype == torch.uint8:  # a workspace, which may hold any dtype
+        elif self._dtype == torch.uint8:  # This is a workspace, which may hold any dtype.
             elements.fill_(NAN_BYTE)
         return storage
 
     def with_zeros_around(self, storage: torch.Tensor) -> torch.Tensor:
         other = self.blank(0)
-        self._copy_elements(storage, other)
+        distinct_elements(self.view_of(other)).copy_(distinct_elements(self.view_of(storage)))
         return other
 
     def load(self, storage: torch.Tensor) -> None:
@@ -99,7 +90,7 @@ class Guarded:
         self.storage.copy_(self._pristine)
 
     def changes(self, statistics: Statistics, *, writable: bool) -> Callable[[], Changes]:
-        """How the storage now differs from what was loaded."""
+        """Measures how the storage now differs from what was loaded."""
         place = self._dtype.itemsize, *self._geometry
         pending = statistics.queue(core.measure_changes, 4, self.storage, self._pristine, *place, writable)
         return lambda: Changes(*pending())
@@ -112,6 +103,3 @@ class Guarded:
         if changes.past:
             return f"it wrote up to {changes.past:.0f} elements past the end of {name}"
         return None
-
-    def _copy_elements(self, source: torch.Tensor, target: torch.Tensor) -> None:
-        _bits(distinct_elements(self.view_of(target))).copy_(_bits(distinct_elements(self.view_of(source))))

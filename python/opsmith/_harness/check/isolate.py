@@ -1,4 +1,4 @@
-"""Checking in another process, so that a kernel that crashes or hangs is one more failure."""
+"""Checks in another process, so that a kernel that crashes or hangs is just one more failure."""
 
 import contextlib
 import os
@@ -20,10 +20,10 @@ from opsmith._harness.check.request import Collector, DeviceLost, Request, Start
 from opsmith._harness.check.result import Failure, Result
 from opsmith._runtime.native import core
 
-_PLANNING_ALLOWANCE = 10  # planning may compile
+_PLANNING_ALLOWANCE = 10  # Planning may compile.
 _SANITIZER_ALLOWANCE = 10
 _CORES_PER_PROCESS = 4
-_USUAL_PROCESSES = 4  # more would mostly wait for their turns on the GPU
+_USUAL_PROCESSES = 4  # More would mostly wait for the GPU.
 _ENDED = object()
 
 Progress = Callable[[Started], None]
@@ -35,8 +35,6 @@ class Interrupted(KeyboardInterrupt):
 
 
 class _Watch:
-    """What the supervisors of one check have in common."""
-
     def __init__(self, timeout: float, progress: Progress) -> None:
         self.timeout, self.progress = timeout, progress
         self._inboxes: list[queue.SimpleQueue[Any]] = []
@@ -61,7 +59,7 @@ def check_isolated(
     if sanitized:
         if request.device == "cpu":
             raise ValueError("--sanitize runs compute-sanitizer, which needs a GPU, but the device is cpu")
-        sanitize.launcher("memcheck", Path())  # fails now if the program is missing
+        sanitize.launcher("memcheck", Path())  # This fails now if the program is missing.
     count = _process_count(request, jobs)
     shares = [Collector(replace(request, share=(place, count))) for place in range(count)]
     further: list[Failure] = []
@@ -105,7 +103,7 @@ def _shrunk(failure: Failure, request: Request, watch: _Watch) -> Failure:
     if request.like is None:
         request = replace(request, operator=failure.operator, kernel=failure.kernel)
     collector = Collector(request)
-    with contextlib.suppress(ValueError):  # the operator takes none of the smaller cases
+    with contextlib.suppress(ValueError):  # The operator takes none of the smaller cases.
         if not _supervise(collector, watch) and (small := collector.failures[-1]).kind == failure.kind:
             return replace(failure, case=small.case, reproduce=small.reproduce)
     return failure
@@ -114,7 +112,6 @@ def _shrunk(failure: Failure, request: Request, watch: _Watch) -> Failure:
 def under_sanitizer(
     request: Request, tool: str, timeout: float, progress: Progress, options: Sequence[str] = ()
 ) -> Collector:
-    """`options` are further ones for compute-sanitizer."""
     collector, done = Collector(request), False
     built_in = request.like is None and request.target in [
         op.name for op in core.operators() if not op.source
@@ -153,7 +150,7 @@ def _supervise(collector: Collector, watch: _Watch, launcher: Sequence[str] = ()
             pickle.dump(collector.request, worker.stdin)
             worker.stdin.flush()
             done = _follow(worker, messages, collector, watch)
-            if launcher:  # its log is complete only once it has ended
+            if launcher:  # Its log is complete only once it has ended.
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     worker.wait(15)
             return done

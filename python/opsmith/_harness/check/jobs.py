@@ -30,7 +30,7 @@ _USUAL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 @dataclass(frozen=True)
 class Job:
-    """Subjects that share a spec, and so their data and references."""
+    """A job's subjects share a spec, and so their data and references."""
 
     operator: str
     spec: Spec
@@ -144,7 +144,7 @@ def _function_at(place: str) -> Any:
 
 
 def _place_of(function: Any) -> str:
-    """FILE.py:FUNCTION, if the command line could find the function there."""
+    """Returns FILE.py:FUNCTION, if the command line could find the function there."""
     if not inspect.isfunction(function) or function.__globals__.get(function.__name__) != function:
         return ""
     file = function.__code__.co_filename

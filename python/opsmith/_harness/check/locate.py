@@ -1,11 +1,11 @@
-"""Saying where the wrong elements lie."""
+"""Says where the wrong elements lie."""
 
 import torch
 from torch.nn import functional
 
 from opsmith._harness.check.result import ErrorMap
 
-HUGE = 1e9  # stands for an infinite ratio, which JSON can't hold
+HUGE = 1e9  # It stands for an infinite ratio, which JSON can't hold.
 _TILES = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _MAP_SIZE = (12, 32)
 
@@ -23,10 +23,10 @@ def locate(wrong: torch.Tensor) -> str:
 
 
 def error_map(ratio: torch.Tensor) -> ErrorMap:
-    """The worst ratio in each cell of a small grid over the last two dimensions."""
+    """Returns the worst ratio in each cell of a small grid over the last two dimensions."""
     plane = torch.atleast_2d(ratio).clamp(max=HUGE).float()
     plane = plane.reshape(-1, *plane.shape[-2:]).amax(0, keepdim=True)
-    for cells in reversed(_MAP_SIZE):  # one dimension at a time, which a GPU does far faster
+    for cells in reversed(_MAP_SIZE):  # A GPU pools far faster by one dimension at a time.
         plane = functional.adaptive_max_pool1d(plane, min(cells, plane.shape[-1])).mT
     return tuple(tuple(round(cell, 3) for cell in row) for row in plane[0].tolist())
 

@@ -1,4 +1,4 @@
-"""The outputs and workspace that a kernel asks for: poisoned, and between guard bands."""
+"""A kernel's outputs and workspace are poisoned, and lie between guard bands."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ _FACTORIES = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.n
 
 
 class Memory:
-    """Holds `value` when it is handed out, or else NaN."""
+    """Its tensors hold `value` when they are handed out, or else NaN."""
 
     def __init__(self, device: str, *, value: float | None = None, banded: bool = True) -> None:
         self._device, self._value, self._banded = device, value, banded
@@ -24,7 +24,7 @@ class Memory:
     def empty(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, _cuda: bool
     ) -> torch.Tensor:
-        """The engine's allocator. Each run gets the last run's memory, so a capture allocates nothing."""
+        """The engine allocates here. A run gets the last run's memory, so a capture allocates nothing."""
         key = len(self.in_use), shape, strides, dtype
         if key in self._kept:
             self._kept[key].reload()
@@ -34,7 +34,7 @@ class Memory:
         return self._kept[key].tensor
 
     def in_place_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Always new memory: a Python callable may keep what it allocates."""
+        """The memory is always new, since a Python callable may keep what it allocates."""
         if tensor.device.type != torch.device(self._device).type or tensor.layout != torch.strided:
             return tensor
         self.in_use.append(self._new(tuple(tensor.shape), tensor.stride(), tensor.dtype))

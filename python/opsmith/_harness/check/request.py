@@ -29,7 +29,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Placed:
-    """The device that the default has turned out to be."""
+    """The worker has found the default device."""
 
     device: str
 
@@ -77,7 +77,7 @@ class Collector:
 
     @classmethod
     def joined(cls, shares: Sequence["Collector"], further: Sequence[Failure]) -> "Collector":
-        """With the summaries in the order that one process would have given."""
+        """The summaries keep the order that one process would have given."""
         found = [(share.began[key], key, each) for share in shares for key, each in share.summaries.items()]
         summaries = {key: each for _, key, each in sorted(found, key=lambda entry: entry[0])}
         failures = [failure for share in shares for failure in share.failures]

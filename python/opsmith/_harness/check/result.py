@@ -58,8 +58,6 @@ class Failure:
 
 @dataclass
 class Summary:
-    """How one kernel did at one dtype."""
-
     operator: str
     kernel: str
     dtype: str

@@ -1,4 +1,4 @@
-"""The loop over dtypes, cases, kernels and their configurations."""
+"""Loops over dtypes, cases, kernels and their configurations."""
 
 import contextlib
 import random
@@ -26,12 +26,12 @@ from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
 from opsmith.spec import Case
 
-_FEW_CASES = 16  # up to this many, each gets every kind of data
+_FEW_CASES = 16  # Up to this many, each gets every kind of data.
 # Trying a run on streams doubles its cost, and a library may name new configurations for every case.
-_EARLY_RUNS = 32  # among a kernel's first runs at a dtype, every new configuration is tried so
-_STREAM_PERIOD = 7  # and so is one run in this many
+_EARLY_RUNS = 32  # In a kernel's first runs at a dtype, every new configuration is tried on streams.
+_STREAM_PERIOD = 7  # After those, one run in this many is.
 _NEW_CONFIGS_PER_CASE = 3
-_REPORTS = 3  # for one kernel and dtype; further failures are only counted
+_REPORTS = 3  # Further failures of one kernel at one dtype are only counted.
 
 
 def run(request: Request, emit: Callable[[Event], None]) -> None:
@@ -140,8 +140,8 @@ class Runner:
                     yield config, self._try(subject, fixture, config, kinds, on_streams=on_streams)
                     ran += 1
                     if not self._log and not fixture.sample("normal").telling:
-                        self._uses[config, fixture.dtype] -= 1  # an empty case mustn't use up its turn
-                except core.Unsupported as refusal:  # some decline only once they try to plan
+                        self._uses[config, fixture.dtype] -= 1  # An empty case mustn't use up its turn.
+                except core.Unsupported as refusal:  # Some decline only once they try to plan.
                     decline = decline or refusal
         except (core.Unsupported, BadCase):
             raise
@@ -165,7 +165,7 @@ class Runner:
             raise core.Unsupported("its spec doesn't accept the case")
 
     def _in_turn(self, offered: list[str], dtype: torch.dtype) -> list[tuple[str, bool]]:
-        """The untuned choice, then the least used; each with whether it must run even if another has."""
+        """Returns the untuned choice, then the least used; each with whether it must run even if another has."""
         first, *others = offered
         self._chances[dtype].shuffle(others)
         others.sort(key=lambda config: self._uses[config, dtype])

@@ -1,4 +1,4 @@
-"""Running under compute-sanitizer, and reading what it says."""
+"""Runs under compute-sanitizer, and reads what it says."""
 
 import re
 from pathlib import Path
@@ -24,7 +24,7 @@ def launcher(tool: str, log: Path, *, built_in: bool = False) -> list[str]:
     # Libraries probe the driver with calls that are meant to fail, so errors from calls aren't findings.
     options = ["--tool", tool, "--report-api-errors", "no", "--show-backtrace", "device"]
     if tool == "racecheck":
-        options += ["--print-limit", "0"]  # or cuBLAS's hazards could use it up
+        options += ["--print-limit", "0"]  # cuBLAS's hazards could use up any limit.
         options += _SKIP_INPUTS if built_in else []
     return [str(program), *options, "--log-file", str(log).replace("%", "%%")]
 
@@ -35,7 +35,7 @@ class Log:
         self._read = 0
 
     def news(self) -> str:
-        """The start of whatever complaints were added since the last call."""
+        """Returns the start of whatever complaints were added since the last call."""
         if not self._path.exists():
             return ""
         with self._path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Making a failing case small, with no knowledge of what its sizes mean."""
+"""Makes a failing case small, with no knowledge of what its sizes mean."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from opsmith.spec import Built, Case, Operand
 
 _SECONDS = 2.0
 _SIZES = sorted({2**power + extra for power in range(16) for extra in (0, 1)})
-_LARGEST_STEP = 4  # in an option, a number up to this is a stride or a padding, and not a size
+_LARGEST_STEP = 4  # In an option, a number up to this is a stride or a padding, and not a size.
 
 
 def shrink(case: Case, still_fails: Callable[[Case], bool]) -> Case:
@@ -31,7 +31,7 @@ def shrink(case: Case, still_fails: Callable[[Case], bool]) -> Case:
 
 
 def growing(case: Case) -> Iterator[Case]:
-    """Ever larger parts of a case. Where a failure ends the process, the first of these to fail is small."""
+    """Yields ever larger parts of a case, so that the first one to crash is small."""
     if any(isinstance(value, Built) for value in case.given.values()):
         return
     sizes = sorted({size for operand in case._operands().values() for size in operand.shape})

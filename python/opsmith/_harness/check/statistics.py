@@ -1,4 +1,4 @@
-"""Figures that passes leave on the device. Many are queued, and the first to be read fetches them all."""
+"""Passes leave their statistics on the device. Many are queued, and the first read fetches them all."""
 
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +38,6 @@ class Statistics:
         return lambda: page.read(start, start + count)
 
     def wait(self) -> None:
-        """For every pass so far, and so for all the work before them."""
+        """Waits for every pass so far, and so for all the work before them."""
         if self._page:
             self._page.read(0, self._page.used)

@@ -19,7 +19,7 @@ _FOR_THE_USER = (DeviceLost, core.Unsupported, ValueError, TypeError, OSError, I
 
 def main() -> None:
     channel = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what kernels print must not get among the events
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What kernels print must not get among the events.
     request = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

@@ -1,4 +1,4 @@
-"""From binaries to listings, with NVIDIA's tools."""
+"""Turns binaries into listings, with NVIDIA's tools."""
 
 import contextlib
 import hashlib
@@ -56,7 +56,7 @@ def is_cubin(head: bytes) -> bool:
 
 
 def fatbins(data: bytes | mmap.mmap) -> Iterator[bytes]:
-    """The fat binaries in a library, object file or program: one for each .cu file."""
+    """Returns the fat binaries in a library, object file or program: one for each .cu file."""
     start = data.find(FATBIN_MAGIC, 0)
     while 0 <= start <= len(data) - 16:
         end = start + 16 + int.from_bytes(data[start + 8 : start + 16], "little")
@@ -74,7 +74,7 @@ def fatbins_in(path: Path) -> list[bytes]:
 
 
 def source_of(fatbin: bytes) -> str:
-    """The path that nvcc was given, which it records under -lineinfo."""
+    """Returns the path that nvcc was given, which it records under -lineinfo."""
     found = re.search(rb"[^\0]+\.cu(?= ?\0)", fatbin[:4096])
     return os.fsdecode(found[0]) if found else ""
 
@@ -91,7 +91,7 @@ def local_capability() -> int | None:
 
 
 def cubins(fatbin: bytes, arch: str | None) -> list[bytes]:
-    """Its machine code for `arch` or "all"; by default for this machine's GPU, else for the newest."""
+    """Returns its machine code for `arch` or "all"; by default for this machine's GPU, else for the newest."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "code.fatbin").write_bytes(fatbin)
@@ -117,7 +117,7 @@ def disassemble(cubin: bytes) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         (Path(scratch) / "code.cubin").write_bytes(cubin)
         listing = run_tool("nvdisasm", "--print-line-info-inline", "code.cubin", cwd=Path(scratch)).stdout
-    with contextlib.suppress(OSError):  # a read-only or full cache only costs time
+    with contextlib.suppress(OSError):  # A read-only or full cache only costs time.
         _store(entry, zlib.compress(listing.encode(), 1))
     return listing
 

@@ -1,4 +1,4 @@
-"""What changed between two inspections."""
+"""Finds what changed between two inspections."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -26,7 +26,7 @@ def compare(old: Inspection, new: Inspection) -> list[KernelChange]:
 def _pairs(
     old: tuple[KernelReport, ...], new: tuple[KernelReport, ...]
 ) -> Iterator[tuple[KernelReport | None, KernelReport | None]]:
-    """By name and architecture, then by name without its parameters. Two lone kernels always pair."""
+    """Pairs by name and architecture, then by name without parameters. Two lone kernels always pair."""
     unpaired = dict(enumerate(old))
     partners: dict[int, KernelReport] = {}
     keys = [_full_name, _short_name] + ([lambda _: ""] if len(old) == len(new) == 1 else [])
@@ -41,7 +41,7 @@ def _pairs(
     yield from ((kernel, None) for kernel in unpaired.values())
 
 
-# Not the symbol: in an anonymous namespace it holds a hash of the file.
+# The symbol won't do, since in an anonymous namespace it holds a hash of the file.
 def _full_name(kernel: KernelReport) -> str:
     return f"{kernel.name} {kernel.arch}"
 

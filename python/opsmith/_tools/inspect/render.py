@@ -1,4 +1,4 @@
-"""Inspections as text for a terminal."""
+"""Shows inspections as text for a terminal."""
 
 from collections.abc import Iterator, Mapping
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-#: Of the JSON that `opsmith inspect` prints.
+#: This versions the JSON that `opsmith inspect` prints.
 FORMAT_VERSION = 1
 
 
@@ -67,8 +67,6 @@ class Occupancy:
 
 @dataclass(frozen=True)
 class KernelReport:
-    """One device function, for one architecture."""
-
     name: str  #: demangled
     symbol: str
     arch: str  #: empty if unknown
@@ -106,7 +104,7 @@ def _source_line(file: str, line: int) -> SourceLine:
 
 
 def kernel_report(fields: dict[str, Any], registered_as: tuple[str, ...], from_listing: bool) -> KernelReport:
-    """From the engine's dict. Line numbers mean nothing in a listing that the user never saw."""
+    """Converts the engine's dict. Line numbers mean nothing in a listing that the user never saw."""
 
     def with_source(each: dict[str, Any]) -> dict[str, Any]:
         return each | {"source": each["source"] and _source_line(*each["source"])}

@@ -1,4 +1,4 @@
-"""Finding the machine code behind whatever the user points at."""
+"""Finds the machine code behind whatever the user names."""
 
 import os
 import re
@@ -62,7 +62,7 @@ def resolve(target: object, kernel: str | None, arch: str | None) -> Target:
 
 
 def _registered(name: str) -> list[core.Kernel]:
-    """The kernels of the operator of that name; else those of that name or family, in any operator."""
+    """Returns the kernels of the operator that has this name, or else the kernels or family that have it."""
     operators = core.operators()
     for operator in operators:
         if operator.name == name:
@@ -124,7 +124,6 @@ def _from_path(path: Path, kernel: str | None, arch: str | None) -> Target:
 
 
 def read_listing(stream: BinaryIO, name: object) -> bytes:
-    """Or a cubin."""
     return _files.read_stream(stream, _LISTING_LIMIT, name, _TOO_LONG)
 
 

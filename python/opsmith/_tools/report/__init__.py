@@ -11,7 +11,7 @@ from opsmith._harness.check.result import Result
 from opsmith._harness.tables import Facts, Rows, counted, text
 from opsmith._tools.inspect.results import Finding, Inspection, KernelReport
 
-#: Of the JSON that `opsmith report` prints.
+#: This versions the JSON that `opsmith report` prints.
 FORMAT_VERSION = 1
 # With these limits, the summary fits on one screen.
 _MOST_CASES = 6
@@ -129,8 +129,6 @@ def faults_in(code: Inspection) -> list[Fault]:
 
 
 def code_rows(code: Inspection) -> Rows:
-    """A line for each kernel, over all its device functions."""
-
     def span(values: list[int]) -> str:
         return "–".join(f"{value:,}" for value in sorted({min(values), max(values)}))
 

@@ -18,7 +18,7 @@ PAST_BOUND = (217, 48, 37)
 
 
 def error_image(error_map: ErrorMap) -> str:
-    """A PNG with a pixel for each cell, as a data address."""
+    """Returns a PNG with a pixel for each cell, as a data address."""
     ratios = numpy.nan_to_num(numpy.array(error_map, dtype=float), nan=math.inf)
     powers = numpy.log10(ratios.clip(1e-9, 1))
     channels = [
@@ -39,20 +39,20 @@ def error_image(error_map: ErrorMap) -> str:
 
 
 def bar_reach(record: Record) -> float:
-    """The speedup, and the slowdown, that fill a bar's half."""
+    """Returns the speedup, and the slowdown, that fill a bar's half."""
     ratios = [ratio for race in record.races for name in record.candidates if (ratio := race.speedup(name))]
     return min(max([1.5, *(max(ratio, 1 / ratio) for ratio in ratios)]), 8)
 
 
 def bar(speedup: float, reach: float) -> tuple[float, float]:
-    """Its left edge and width in percent, on a logarithmic scale with 1× in the middle."""
+    """Returns its left edge and width in percent, on a logarithmic scale with 1× in the middle."""
     length = 50 * min(abs(math.log(speedup, reach)), 1)
     return round(50 if speedup >= 1 else 50 - length, 1), round(length, 1)
 
 
 @dataclass(frozen=True)
 class Axis:
-    """Logarithmic: the values from `low` to `high` lie from `start` to `end` in the picture."""
+    """The values from `low` to `high` lie from `start` to `end` in the picture, on a logarithmic scale."""
 
     low: float
     high: float
@@ -86,7 +86,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Roofline:
-    """In TFLOP/s against FLOPs a byte."""
+    """The chart plots TFLOP/s against FLOPs per byte."""
 
     x: Axis
     y: Axis
@@ -96,7 +96,7 @@ class Roofline:
 
     @property
     def slope_start(self) -> float:
-        """The intensity at which the memory roof enters the picture."""
+        """Returns the intensity at which the bandwidth limit enters the picture."""
         return max(self.x.low, self.y.low / self.bandwidth)
 
 

@@ -1,4 +1,4 @@
-"""A report as one HTML page, with no scripts and nothing to fetch."""
+"""Writes a report as one HTML page, with no scripts and nothing to fetch."""
 
 from pathlib import Path
 

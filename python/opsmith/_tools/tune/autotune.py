@@ -45,7 +45,7 @@ def _tune(name: str, operator: core.Operator, arguments: dict[str, Any], again: 
     result = Result(name, "failed", race_seconds=time.perf_counter() - start, trials=trials)
     if trials and trials[0]["outcome"] == "finalist":
         result.status, result.winner, result.seconds = "tuned", trials[0]["candidate"], trials[0]["seconds"]
-    elif operator.decide(**arguments)["kernel"] is None:  # or it raises, with each kernel's reason
+    elif operator.decide(**arguments)["kernel"] is None:  # If no kernel accepts, this raises the reasons.
         result.status = "empty"
     else:
         result.error = "no candidate passed its check"

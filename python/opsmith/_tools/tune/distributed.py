@@ -36,7 +36,7 @@ class Ranks:
         return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % usable}" if usable > 1 else device
 
     def gather(self, shares: Sequence[Item]) -> list[Item]:
-        """The inverse of `share`, on every rank."""
+        """Undoes `share`, on every rank."""
         parts = self._all_gather(list(shares))
         return [parts[index % self.size][index // self.size] for index in range(sum(map(len, parts)))]
 

@@ -1,4 +1,4 @@
-"""The tuning store as one file, with a line for each result."""
+"""Exports and merges the tuning store as one file, with a line for each result."""
 
 import json
 import os

@@ -16,7 +16,7 @@ from opsmith._runtime.operators import operator_of, selects
 if TYPE_CHECKING:
     from opsmith.spec import Variant
 
-_COMPILER_BYTES = 4 << 30  # what nvcc takes for one CUTLASS kernel
+_COMPILER_BYTES = 4 << 30  # nvcc takes this much for one CUTLASS kernel.
 
 
 @dataclass
