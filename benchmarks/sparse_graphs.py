@@ -1,4 +1,4 @@
-"""Prints the tables of docs/sparse.md: each format against cuSPARSE on the graphs of workloads.toml.
+"""Times each format against cuSPARSE on the graphs of workloads.toml, for docs/performance.md.
 
 It takes seconds where `opsmith bench` takes minutes, since it races fewer contenders for fewer rounds, and
 checks them only against each other. It needs a GPU, and OPSMITH_DATA for the real graphs.

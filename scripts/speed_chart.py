@@ -1,13 +1,9 @@
-"""Draws the README's chart, docs/speed.svg, from the records in benchmarks/results/."""
+"""Draws the README's chart. scripts/speed_page.py writes it to docs/speed.svg."""
 
-from pathlib import Path
 from xml.sax.saxutils import escape
 
-from opsmith._harness.bench import records
-from opsmith._harness.bench.results import Score
+from speed_records import Group
 
-ROOT = Path(__file__).parents[1]
-CHART = ROOT / "docs/speed.svg"
 #: A bar for each group of benchmarks/workloads.toml, under the name of its family.
 FAMILIES = {
     "Matrix products": {
@@ -34,17 +30,6 @@ text { font: 13px system-ui, sans-serif; fill: #1f2328 }
 """
 
 
-def tuned_scores() -> dict[str, Score]:
-    """By group, from the newest record that has it."""
-    found = map(records.read, (ROOT / "benchmarks/results").glob("h100*.json"))
-    return {
-        group: score
-        for record in sorted(found, key=lambda record: record.machine["date"])
-        for group in record.groups
-        if (score := record.score(group, "tuned"))
-    }
-
-
 def text(x: float, y: float, words: str, anchor: str = "start", bold: bool = False) -> str:
     weight = ' style="font-weight:600"' if bold else ""
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}"{weight}>{escape(words)}</text>'
@@ -54,7 +39,7 @@ def bar(kind: str, left: float, right: float, baseline: float) -> str:
     return f'<rect class="{kind}" x="{left:.1f}" y="{baseline - 12}" width="{right - left:.1f}" height="15"/>'
 
 
-def draw(scores: dict[str, Score]) -> str:
+def draw(scores: dict[str, Group]) -> str:
     largest = max(scores[group].mean for groups in FAMILIES.values() for group in groups)
     unit = (BARS_END - BARS_START) / largest
     parity = BARS_START + unit
@@ -79,7 +64,3 @@ def draw(scores: dict[str, Score]) -> str:
         "</svg>\n",
     ]
     return "\n".join(lines)
-
-
-if __name__ == "__main__":
-    CHART.write_text(draw(tuned_scores()), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Goes past each limit in docs/limits.md, and expects the refusal that its row promises."""
+"""Goes past each limit in docs/reference.md, and expects the refusal that its row promises."""
 
 import gzip
 import io
@@ -20,8 +20,9 @@ from opsmith._cli import app
 from opsmith._runtime.native import core
 
 MIB = 2**20
-PAGE = Path(__file__).parents[1] / "docs/limits.md"
-REFUSALS = dict(re.findall(r"^\| (.+?) \| .+ \| `(.+)` \|$", PAGE.read_text(), re.MULTILINE))
+PAGE = Path(__file__).parents[1] / "docs/reference.md"
+TABLE = PAGE.read_text().partition("\n## Limits\n")[2]
+REFUSALS = dict(re.findall(r"^\| (.+?) \| .+ \| `(.+)` \|$", TABLE, re.MULTILINE))
 
 OPERATOR = """
 #include <opsmith/kernel.h>

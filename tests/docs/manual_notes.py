@@ -7,7 +7,7 @@ import shlex
 import sys
 from dataclasses import dataclass, field
 
-from manual import ROOT
+from manual import PAGES, ROOT, blocks_of
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,12 @@ def shell(*commands):
 
 def copy(source, name):
     return f"import shutil; shutil.copy({str(ROOT / source)!r}, {name!r})\n"
+
+
+def save_block(page: str, name: str) -> str:
+    """The block whose first line is a comment with that file name."""
+    (source,) = (content for *_, content in blocks_of(PAGES[page]) if content.startswith(f"// {name}\n"))
+    return f"import pathlib; pathlib.Path({name!r}).write_text({source!r})\n"
 
 
 def record(call):
@@ -58,61 +64,40 @@ with gzip.open("cora.mtx.gz", "wb") as file:
 """
 WHOLE_WORKLOAD = {"workloads.toml": "it takes minutes on a GPU, where scripts/sweep.py runs that file"}
 
+RECORD = min(ROOT.glob("benchmarks/results/**/*matmul*.json"))
+
 NOTES = {
     "README": Notes(on_cpu=ON_CPU | SMALL | {"3072": "24"}),
     "benchmarking": Notes(
         before={
             "bench my_op/": NEW_OPERATOR,
             "--against": shell("mkdir old", "cp my_op/my_op.cu old", "mv my_op/* .", "mv spec.py my_op.py"),
-            "--compare": shell(*(f"cp benchmarks/results/h100-matmul.json {x}.json" for x in ("old", "new"))),
+            "bench old.json": copy(RECORD, "old.json") + copy(RECORD, "new.json"),
         },
         on_cpu=ON_CPU | SMALL | {"cute": "cpu", "my_op.cu": "my_op.cpp", "--html": "--shape 8x8x8 --html"},
         not_run=WHOLE_WORKLOAD,
+    ),
+    "building": Notes(
+        before={
+            "opsmith tune": shell("mv examples/rms_norm .") + record(CALL_RMS_NORM),
+            "import rms_norm": INSTALL_THE_WHEEL,
+        },
+        on_cpu=ON_CPU,
     ),
     "checking": Notes(
         before={
             "check my_op/": NEW_OPERATOR,
             "gemm.py": shell("echo 'def my_matmul(a, b): return a @ b' > gemm.py"),
         },
-        on_cpu=ON_CPU | {"bfloat16": "float32", "--like matmul": "--like matmul --shape 30x4x5"},
-        not_run={"check matmul": "tests/test_kernels.py makes that check, a kernel at a time"},
+        on_cpu=ON_CPU
+        | {"bfloat16": "float32", "--like matmul": "--like matmul --shape 30x4x5", "512x64x256": "51x6x25"},
+        not_run={"check conv": "tests/test_kernels.py makes that check, a kernel at a time"},
     ),
     "convolution": Notes(
         on_cpu={"64x64x56x56x128x3": "1x4x8x8x8x3"},
         needs_gpu={"cuda.depthwise": "it names a GPU kernel"},
     ),
-    "epilogues": Notes(needs_gpu={"fused_epilogue": "it has no cpu kernel"}, needs_hopper=True),
-    "extended": Notes(
-        not_run={"--extended": "it compiles for minutes; tests/tuning/test_extended.py covers the option"}
-    ),
-    "inspect": Notes(
-        not_run={"libfoo.so": "it would repeat the library that tests/inspect builds"},
-        finds_a_fault=("faulty_dead_store",),
-    ),
-    "loading": Notes(on_cpu=ON_CPU),
-    "models": Notes(
-        before={"my_gemm": copy("tests/models/own_kernels.cpp", "my_gemm.cpp")},
-        on_cpu={"my_gemm.cu": "my_gemm.cpp"},
-    ),
-    "performance": Notes(not_run=WHOLE_WORKLOAD),
-    "profile": Notes(not_run={"opsmith profile": "it needs the right to read a GPU's counters"}),
-    "shipping": Notes(
-        before={
-            "opsmith tune": shell("mv examples/rms_norm .") + record(CALL_RMS_NORM),
-            "import rms_norm": INSTALL_THE_WHEEL + "import torch; x, weight = torch.ones(2, 64)",
-        },
-    ),
-    "sparse": Notes(
-        before={"check spmm": SAVE_A_GRAPH},
-        needs_gpu={"--kernel cuda.hyb": "it names a GPU kernel"},
-        not_run=WHOLE_WORKLOAD,
-    ),
-    "specs": Notes(on_cpu={"512x64x256": "51x6x25"}),
-    "tuning": Notes(
-        before={"tune problems.toml": record(CALL_MATMUL), "--merge": EXPORT},
-        on_cpu=ON_CPU | SMALL,
-    ),
-    "tutorial": Notes(
+    "getting-started": Notes(
         before={
             "check add_relu": shell(
                 "sed -i.right 's/i >= count/i > count/; s/i < count/i <= count/' add_relu/add_relu.cu"
@@ -121,5 +106,28 @@ NOTES = {
         },
         on_cpu=ON_CPU | {"new add_relu": "new add_relu --template cpu", "add_relu.cu": "add_relu.cpp"},
         finds_a_fault=("check add_relu",),
+    ),
+    "inspect": Notes(
+        not_run={
+            "libfoo.so": "it would repeat the library that tests/inspect builds",
+            "opsmith profile": "it needs the right to read a GPU's counters",
+        },
+        finds_a_fault=("faulty_dead_store",),
+    ),
+    "matmul": Notes(needs_gpu={"fused_epilogue": "it has no cpu kernel"}, needs_hopper=True),
+    "models": Notes(
+        before={"my_gemm": copy("tests/models/own_kernels.cpp", "my_gemm.cpp")},
+        on_cpu={"my_gemm.cu": "my_gemm.cpp"},
+    ),
+    "operators": Notes(before={"kv_append.cpp": save_block("operators", "kv_append.cpp")}),
+    "performance": Notes(not_run=WHOLE_WORKLOAD),
+    "sparse": Notes(
+        before={"check spmm": SAVE_A_GRAPH},
+        needs_gpu={"--kernel cuda.hyb": "it names a GPU kernel"},
+    ),
+    "tuning": Notes(
+        before={"tune problems.toml": record(CALL_MATMUL), "--merge": EXPORT},
+        on_cpu=ON_CPU | SMALL,
+        not_run={"--extended": "it compiles for minutes, and the tuner's own tests cover the option"},
     ),
 }

@@ -1,7 +1,7 @@
 """Runs each page's Python blocks and `opsmith` commands in order, in a folder of its own.
 
-Every example runs unless manual_notes.py gives a reason. C++ blocks are excerpts, and aren't built. Other
-programs in a shell block, such as make and pip, aren't run.
+Every example runs unless manual_notes.py gives a reason. A C++ block is built only if a note saves it as a
+file. Other programs in a shell block, such as make and pip, aren't run.
 """
 
 import ast
@@ -61,7 +61,7 @@ def has_shown_lines(printed, shown):
 @pytest.mark.parametrize("name, device", list(runs()))
 def test_page(name, device, tmp_path):
     notes = notes_on(name)
-    if notes.needs_hopper and not any(gpu["hopper"] for gpu in core.gpus()):
+    if device == "cuda" and notes.needs_hopper and not any(gpu["hopper"] for gpu in core.gpus()):
         pytest.skip("no Hopper GPU")
     edits = notes.on_cpu if device == "cpu" else {}
     for folder in ("examples", "benchmarks", "tests/inspect/kernels"):
@@ -109,7 +109,7 @@ def test_no_note_has_outlived_its_example(name):
 
 
 def test_the_workload_example_can_be_read(tmp_path):
-    (block,) = (content for _, language, content in blocks_of(PAGES["workload-files"]) if language == "toml")
+    (block,) = (content for _, language, content in blocks_of(PAGES["formats"]) if language == "toml")
     (tmp_path / "example.toml").write_text(block)
     entries = workloads.read(tmp_path / "example.toml")["decoder"]
     assert [entry.operator for entry in entries] == re.findall(r'operator = "(\w+)"', block)

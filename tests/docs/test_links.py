@@ -26,5 +26,10 @@ def test_relative_links_and_anchors_resolve(name):
     assert [link for link in links_of(PAGES[name]) if not resolves(link, PAGES[name])] == []
 
 
+def test_the_changelogs_links_resolve():
+    page = ROOT / "CHANGELOG.md"
+    assert [link for link in links_of(page) if not resolves(link, page)] == []
+
+
 def test_the_readme_leads_to_every_page():
     assert {f"docs/{name}.md" for name in PAGES if name != "README"} <= set(links_of(PAGES["README"]))

@@ -1,4 +1,4 @@
-"""The file of an optimised model, which docs/saved-models.md describes."""
+"""The file of an optimised model, which docs/formats.md describes."""
 
 import io
 import json

@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 from typing import BinaryIO
 
-#: For sources, specs, workloads and records. docs/limits.md lists every reader's limit.
+#: For sources, specs, workloads and records. docs/reference.md lists every reader's limit.
 TEXT_LIMIT = 64 << 20
 _CHUNK_BYTES = 1 << 20
 

@@ -1,4 +1,4 @@
-"""Reading a workload file, which docs/workload-files.md describes."""
+"""Reading a workload file, which docs/formats.md describes."""
 
 import os
 import tomllib
