@@ -20,7 +20,13 @@ from opsmith._harness.bench.results import Race
 Groups = dict[str, Group]
 
 BLOCK = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-LIBRARIES = {"torch": "PyTorch", "runtime": "CUDA", "cublas": "cuBLAS", "cudnn": "cuDNN", "cusparse": "cuSPARSE"}
+LIBRARIES = {
+    "torch": "PyTorch",
+    "runtime": "CUDA",
+    "cublas": "cuBLAS",
+    "cudnn": "cuDNN",
+    "cusparse": "cuSPARSE",
+}
 MODELS = {
     "resnet50": "ResNet-50, 128 images",
     "convnext_t": "ConvNeXt-T, 128 images",
@@ -107,7 +113,9 @@ def case_table(cases: Iterable[Race]) -> str:
     for case in cases:
         if (ours := case.leader) and ours.seconds and (peer := case.best_peer) and peer.seconds:
             kernel, speedup = ours.plan.partition(":")[0], times(peer.seconds / ours.seconds)
-            rows.append([f"`{case.name}`", f"`{kernel}`", f"{ours.seconds * 1e6:.1f}", f"`{peer.name}`", speedup])
+            rows.append(
+                [f"`{case.name}`", f"`{kernel}`", f"{ours.seconds * 1e6:.1f}", f"`{peer.name}`", speedup]
+            )
     return table(["Case", "Kernel", "µs", "Best peer", "Speedup"], rows) if rows else "There are none."
 
 
@@ -140,7 +148,7 @@ def model_means(record: dict[str, Any]) -> str:
         )
         for step in ("forward", "training")
     )
-    return f"**{times(forward)}** as fast as under plain `torch.compile` forward, and **{times(training)}** in training"
+    return f"**{times(forward)}** as fast as on Inductor in inference, and **{times(training)}** in training"
 
 
 def model_table(record: dict[str, Any]) -> str:
@@ -187,7 +195,7 @@ def generate() -> dict[Path, str]:
         "hopper hidden": hidden_table(hidden),
         "models": model_table(models),
         "pruned models": pruned_model_table(pruned_models),
-        "headline": paragraph(f"On the compiler backend, whole models run {model_means(models)}."),
+        "headline": paragraph(f"On Opsmith's backend, whole models run {model_means(models)}."),
     }
     pages = {
         page: BLOCK.sub(lambda old: f"{old[1]}{blocks[old[2]]}\n{old[3]}", page.read_text(encoding="utf-8"))
