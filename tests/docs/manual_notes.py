@@ -21,6 +21,8 @@ class Notes:
     needs_hopper: bool = False
     #: With the reason. Their syntax and options are still checked.
     not_run: dict[str, str] = field(default_factory=dict)
+    #: Python that starts a program of its own.
+    in_new_process: tuple[str, ...] = ()
     #: Commands that must exit with 1.
     finds_a_fault: tuple[str, ...] = ()
 
@@ -80,8 +82,9 @@ NOTES = {
     "building": Notes(
         before={
             "opsmith tune": shell("mv examples/rms_norm .") + record(CALL_RMS_NORM),
-            "import rms_norm": INSTALL_THE_WHEEL,
+            "import rms_norm": INSTALL_THE_WHEEL + "import torch; x, weight = torch.ones(2, 64)",
         },
+        in_new_process=("import rms_norm",),
         on_cpu=ON_CPU,
     ),
     "checking": Notes(

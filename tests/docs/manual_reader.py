@@ -22,6 +22,9 @@ class Reader(contextlib.ExitStack):
     def __init__(self, folder, environment):
         super().__init__()
         self._place = folder, environment
+        self.restart_python()
+
+    def restart_python(self) -> None:
         self._python = self.enter_context(self._new_process())
 
     def python(self, code, file, line=1):

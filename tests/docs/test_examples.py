@@ -75,6 +75,8 @@ def test_page(name, device, tmp_path):
     with Reader(tmp_path, environment) as reader:
         for example in runnable(name, device):
             place = f"{PAGES[name].name}:{example.line}"
+            if about(example, notes.in_new_process):
+                reader.restart_python()
             for words in about(example, notes.before):
                 reader.python(edited(notes.before[words], edits), f"<before {place}>")
             if example.is_command:
@@ -102,7 +104,7 @@ def test_even_the_examples_that_do_not_run_here_are_well_formed(name):
 def test_no_note_has_outlived_its_example(name):
     notes = NOTES[name]
     texts = [example.text + example.shown for example in EXAMPLES[name]]
-    for words in (*notes.before, *notes.needs_gpu, *notes.not_run, *notes.finds_a_fault):
+    for words in (*notes.before, *notes.needs_gpu, *notes.not_run, *notes.in_new_process, *notes.finds_a_fault):
         assert any(words in text for text in texts), words
     for words in notes.on_cpu:
         assert any(words in text for text in (*texts, *notes.before.values())), words
