@@ -3,7 +3,7 @@
 #include <unordered_map>
 
 #include "cuda/device.h"
-#include "torch_storage.h"
+#include "torch_tensor.h"
 
 namespace opsmith::python {
 namespace {
@@ -41,7 +41,6 @@ Framework::Framework(nb::handle type) : type_(nb::borrow(type)), is_own_(type.is
   allows_tf32_ = adapter.attr("allows_tf32");
   if (resolve_.is_none()) return;
   exchange_ = exchange_api(type);
-  is_neg_ = type.attr("is_neg");
 }
 
 const Framework* Framework::find(nb::handle type) {
@@ -76,13 +75,11 @@ Imported Framework::view_torch(nb::handle array, bool will_write, Gradients grad
     return import_array(plain, producer_device(plain).is_cuda() ? nb::object(nb::int_(-1)) : nb::none());
   }
   // The exchange API ignores gradients and the lazy negative and conjugate bits.
-  static const nb::handle requires_grad = interned("requires_grad");
   static const nb::handle is_conj = interned("is_conj");
   const DLTensor tensor = exchange(array);
   expect_storage(array, tensor);
   Imported imported{view_of(tensor)};
-  if ((gradients == Gradients::refuse && is_true(array.attr(requires_grad))) ||
-      is_true(call_quickly(is_neg_, array)) ||
+  if ((gradients == Gradients::refuse && requires_grad(array)) || is_negated(array) ||
       (is_complex(imported.view.dtype) && is_true(array.attr(is_conj)()))) {
     imported.capsule = resolve_(array, will_write);
     imported.view = view_of(exchange(imported.capsule));
@@ -116,7 +113,7 @@ bool Framework::peek(nb::handle array, DLTensor& tensor) const {
     return false;
   }
   return tensor.data && tensor.strides && tensor.dtype.code != kDLComplex &&
-         bytes_past_storage(array, tensor) == 0 && !is_true(call_quickly(is_neg_, array));
+         bytes_past_storage(array, tensor) == 0 && !is_negated(array);
 }
 
 Stream Framework::stream(Device device) const {
@@ -154,7 +151,7 @@ nb::object Framework::create(const Order& order) const {
 
 nb::object Framework::make(const Order& order, void*& address) const {
   nb::object array = create(order);
-  address = exchange(array).data;
+  address = address_of(array);
   return array;
 }
 

@@ -67,7 +67,7 @@ class Framework {
   bool has_graph_pools_ = false;
   const DLPackExchangeAPI* exchange_ = nullptr;  ///< PyTorch's, which is far quicker than `__dlpack__`
   nb::object resolve_, current_stream_, empty_on_cpu_, empty_on_gpu_, dtype_, adopt_;
-  nb::object current_device_, empty_on_other_gpu_, is_neg_;
+  nb::object current_device_, empty_on_other_gpu_;
   nb::object mark_written_, deterministic_, allows_tf32_;
   mutable nb::object dtypes_[kDTypeCount];  ///< guarded by the GIL
 };

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include "quick_calls.h"
+#include "torch_tensor.h"
 
 namespace opsmith::python {
 namespace {
@@ -13,7 +14,7 @@ struct Torch {
   nb::object grad_enabled, autocast_enabled, mode_count;
   nb::object jit_tracing, function_mode_count, key_included, pre_dispatch;
   nb::object forward_ad;  ///< that module's dictionary
-  nb::object requires_grad, dual_level;
+  nb::object dual_level;
   bool reads_dispatch_keys;  ///< whether `dispatch_key_words` passed its self-test
 };
 
@@ -33,7 +34,6 @@ void attach_torch(const nb::callable& hook, nb::handle compat, bool reads_dispat
                     compat.attr("is_dispatch_key_included"),
                     compat.attr("DispatchKey").attr("PreDispatch"),
                     module.attr("autograd").attr("forward_ad").attr("__dict__"),
-                    module.attr("Tensor").attr("requires_grad"),
                     compat.attr("FORWARD_AD_LEVEL"),
                     reads_dispatch_keys};
 }
@@ -47,7 +47,7 @@ struct Seen {
     if (!value) return;
     if (const nb::handle type = value.type(); type.is(torch->tensor_type) || type.is(torch->parameter_type)) {
       tensor = true;
-      gradient = gradient || is_true(read_quickly(torch->requires_grad, value));
+      gradient = gradient || requires_grad(value);
     } else if (PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(torch->tensor_type.ptr()))) {
       subclass = true;
     }

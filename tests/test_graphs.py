@@ -47,6 +47,17 @@ def test_a_graph_keeps_a_matrix(kernel, transposed):
     assert torch.equal(y, (dense.T if transposed else dense) @ x)
 
 
+def test_a_graph_keeps_what_a_matrixs_own_methods_read():
+    A, dense = random_matrix()
+    expected = dense, A.indices
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = A.to_dense(), A.indices
+    del A
+    _others = reuse_freed_memory()
+    graph.replay()
+    assert all(map(torch.equal, results, expected))
+
+
 def test_a_graph_keeps_the_transpose_that_a_backward_pass_uses():
     (A, dense), x = random_matrix(), torch.ones(300, 32, device="cuda", requires_grad=True)
     _values = A.values

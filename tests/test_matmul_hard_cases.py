@@ -46,7 +46,7 @@ def accepting(operator, *args, most=MOST_CONFIGS, **kwargs):
 def assert_all_give(expected, operator, *args, tolerance=0.0, **kwargs):
     wrong = {}
     for kernel in accepting(operator, *args, **kwargs):
-        result = opsmith._core.Function(operator)(*args, **kwargs, kernel=kernel)
+        result = operator(*args, **kwargs, kernel=kernel)
         assert result.shape == expected.shape
         if not ((result - expected.to(result.dtype)).abs() <= tolerance).all():
             wrong[kernel] = result.flatten()[-1].item()

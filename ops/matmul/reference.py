@@ -78,7 +78,7 @@ def scaled_product(
     return result if wide == torch.float64 else result.to(out_dtype)
 
 
-def fast_product(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+def fast_product(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Any:
     """PyTorch's quickest way to the same result."""
     if a.is_cuda and a.dim() == b.dim() == 2:
         if a.dtype == torch.int8:
@@ -88,7 +88,7 @@ def fast_product(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> 
     return product(a, b, out_dtype)
 
 
-def fast_scaled_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, **options: Any) -> Tensor:
+def fast_scaled_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, **options: Any) -> Any:
     if a.is_cuda and a.dtype in FP8:
         return compat.scaled_mm(a, b, scale_a, scale_b, **{"out_dtype": torch.bfloat16, **options})
     return scaled_product(a, b, scale_a, scale_b, **options)

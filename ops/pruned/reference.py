@@ -81,7 +81,7 @@ def _for_dense_weight(function: Callable[..., Any]) -> Callable[..., Any]:
     return masked
 
 
-masked_layer, masked_layer_scale = map(_for_dense_weight, (layer, layer_scale))
+masked_layer, masked_layer_scale = _for_dense_weight(layer), _for_dense_weight(layer_scale)
 _mask_of = once_for_each_matrix(lambda W: _dense(W.with_values(torch.ones_like(W.values))))
 
 

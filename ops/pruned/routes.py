@@ -227,7 +227,7 @@ def _last_route(form: Form, given: Given) -> Route:
 
 
 def _choose(form: Form, given: Given) -> Route:
-    if torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_dynamo_compiling() or compat.is_jit_tracing():
         return _last_route(form, given)
     x, choices, routes = given["x"], form.choices, _routes(form, given)
     if len(routes) == 1:

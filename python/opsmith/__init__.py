@@ -15,12 +15,13 @@ from opsmith._ops.matmul.api import addmm, gated_linear, linear, matmul, scaled_
 from opsmith._ops.sparse.api import sddmm, spmm
 from opsmith._runtime.explain import explain
 from opsmith._runtime.modes import deterministic, recording, tuning
+from opsmith._runtime.native import VERSION as _VERSION
 from opsmith._runtime.native import core as _engine
 from opsmith._runtime.operators import kernels
 from opsmith._runtime.random import fill, generate
 from opsmith._tools.inspect import inspect
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 Tensor = _engine.Tensor
 Unsupported = _engine.Unsupported

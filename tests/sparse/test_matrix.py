@@ -178,7 +178,7 @@ def test_sddmm_shares_the_pattern_and_ignores_its_values(device):
     A, dense = random_matrix(12, 9, 0.3, device)
     x, y = torch.randn(12, 5, device=device), torch.randn(5, 9, device=device)
     result = ops.sddmm(A.with_values(torch.full_like(A.values, torch.nan)), x, y)
-    assert result.indices is A.indices
+    assert result._prepared.address == A._prepared.address
     torch.testing.assert_close(result.to_dense(), (x @ y) * (dense != 0))
 
 

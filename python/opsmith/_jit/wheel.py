@@ -16,9 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import opsmith
 from opsmith._jit.load import binary_of, exports_of
-from opsmith._runtime.native import core
+from opsmith._runtime.native import VERSION, core
 from opsmith._runtime.outputs import Output
 
 _WINNERS = "winners.jsonl"
@@ -64,7 +63,7 @@ def build_wheel(source: Path, folder: Path, name: str | None, version: str) -> W
     operators = core.load_library(binary, str(source.expanduser().resolve()))
     winners = _winners_of(binary.stem)
 
-    release = opsmith.__version__
+    release = VERSION
     metadata = {"Metadata-Version": "2.1", "Name": project, "Version": version}
     about = {
         "Wheel-Version": "1.0",

@@ -89,7 +89,7 @@ class Mask:
 
 
 def _is_transformed() -> bool:
-    return bool(compat.are_transforms_active() or torch.jit.is_tracing())
+    return bool(compat.are_transforms_active() or compat.is_jit_tracing())
 
 
 def _gradient_hook(pruned: Tensor) -> Callable[[Tensor | None], Tensor | None]:

@@ -42,6 +42,22 @@ def is_capturing(tensor: Any) -> bool:
     return bool(tensor.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing())
 
 
+def keep_for_capture(*tensors: Any) -> None:
+    """Has a CUDA graph that is being captured keep these PyTorch tensors, which its caller can't reach."""
+    if not sys.modules["torch"].compiler.is_dynamo_compiling() and not varies(*tensors):
+        for tensor in filter(is_capturing, tensors):
+            core.keep_for_capture(tensor.detach())
+
+
+def real_clone(tensor: Any) -> Any:
+    """A copy of a PyTorch tensor that no mode or transform sees."""
+    from opsmith._torch import compat
+
+    with compat.outside_dispatch_modes(), compat.outside_transforms(), lasting():
+        keep_for_capture(tensor)
+        return tensor.clone()
+
+
 def may_wait(tensor: Any) -> bool:
     """Whether the host may wait for a result that is computed from this PyTorch tensor."""
     from opsmith._runtime import tracing
@@ -140,6 +156,7 @@ def dense(shape: tuple[int, int], indptr: Any, indices: Any, values: Any) -> Any
     expect_entries(values, indices.shape[0])
     module, rows = importlib.import_module(framework), rows_of(indptr, indices.shape[0])
     if framework == "torch":
+        keep_for_capture(indptr, indices, values)
         return values.new_zeros(shape).index_put((rows, indices), values, accumulate=True)
     result = module.zeros_like(values, shape=shape)
     if framework == "jax.numpy":

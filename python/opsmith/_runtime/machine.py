@@ -8,6 +8,7 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from opsmith._runtime.native import core, nvidia_folders
 
@@ -69,7 +70,7 @@ def _banner(tool: Path) -> str:
 
 
 def gpus() -> list[Component]:
-    def describe(gpu: "core._Gpu") -> str:
+    def describe(gpu: dict[str, Any]) -> str:
         major, minor = divmod(gpu["capability"], 10)
         kernels = (
             "all kernels" if gpu["hopper"] else "portable kernels" if major >= 8 else "too old: needs 8.0"

@@ -29,7 +29,8 @@ from opsmith import _core as core  # noqa: E402
 for _folder in nvidia_folders("lib"):
     core.add_library_directory(os.fsencode(_folder))
 
+VERSION = "0.1.0"
 #: Holds lib/ and include/. In an editable install it is not where the Python sources are.
 PACKAGE_FOLDER = Path(core.__file__).parent
 
-__all__ = ["PACKAGE_FOLDER", "core", "nvidia_folders"]
+__all__ = ["PACKAGE_FOLDER", "VERSION", "core", "nvidia_folders"]

@@ -88,9 +88,7 @@ class Recorder:
             if name in tensors and tensors[name].requires_grad:
                 raise lost_gradient(entry, name, "the operator writes to it")
         if (backward := backward or backward_of(entry)) is None or not signature.outputs:
-            name = next((name for name, tensor in tensors.items() if tensor.requires_grad), None)
-            if name is None:
-                return self.run(entry, arguments)
+            name = next(name for name, tensor in tensors.items() if tensor.requires_grad)
             if not signature.outputs:
                 raise lost_gradient(entry, name, "the operator only writes to its inputs")
             raise ValueError(
@@ -187,7 +185,7 @@ class _Call:
         return as_result(results)
 
 
-class OpsmithOperator(compat.SingleLevelFunction):  # type: ignore[misc,name-defined]
+class OpsmithOperator(compat.SingleLevelFunction):  # type: ignore[misc]
     """Inside the dispatcher, `torch.func` has already picked one of its levels. So this records that level
     alone, as PyTorch's own operators do, and its call of the operator goes on to the levels below."""
 

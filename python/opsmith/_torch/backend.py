@@ -33,7 +33,7 @@ def compile_graph(
     return run
 
 
-class _Pass(compat.GraphPass):  # type: ignore[misc,name-defined]
+class _Pass(compat.GraphPass):  # type: ignore[misc]
     """One of ours, after the one that the user gave Inductor for the same place."""
 
     def __init__(self, earlier: Callable[[Any], Any] | None) -> None:

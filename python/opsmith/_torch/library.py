@@ -102,4 +102,4 @@ def _only_a_device_follows(keys: int) -> bool:
 def _flops(entry: TorchOperator, *packed: Any, out_val: Sequence[Any]) -> int:
     is_out = len(packed) > len(entry.signature.slots)
     arguments = out_overloads[entry.operator].unpack(packed)[0] if is_out else entry.signature.unpack(packed)
-    return round(shapes.describe(entry, arguments)["flops"])
+    return int(shapes.describe(entry, arguments)["flops"])

@@ -12,7 +12,7 @@ _KEY = "opsmith_modes"
 _DEFAULTS = (False, False)
 
 
-class InheritedMode(compat.DispatchMode):  # type: ignore[misc,name-defined]
+class InheritedMode(compat.DispatchMode):  # type: ignore[misc]
     """A dispatch mode that `attach` passes on."""
 
 

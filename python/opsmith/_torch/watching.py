@@ -16,7 +16,7 @@ _COMPOSITE = compat.DispatchKey.CompositeImplicitAutograd
 _CONTROL_FLOW = ("cond", "while_loop", "while_loop_stack_output", "map_impl", "scan", "invoke_subgraph")
 
 
-class ProductWatcher(compat.DispatchMode):  # type: ignore[misc,name-defined]
+class ProductWatcher(compat.DispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
     def __init__(self) -> None:

@@ -17,9 +17,9 @@ class _Copy:
     original: Any
     version: int | None
 
-    def matches(self, array: Any, *, wait: bool) -> bool:
-        """Comparing waits for a GPU. Without that, PyTorch's count of writes has to do."""
-        if self.version is not None and array.is_cuda and not (wait and arrays.may_wait(array)):
+    def matches(self, array: Any) -> bool:
+        """Comparing waits for a GPU. Where that isn't allowed, PyTorch's count of writes has to do."""
+        if self.version is not None and array.is_cuda and not arrays.may_wait(array):
             return bool(array._version == self.version)
         return arrays.equal(array, self.original)
 
@@ -36,8 +36,8 @@ def pattern_of(indptr: Any, indices: Any, rows: int, columns: int) -> core.Patte
         and second
         and (first.name, second.name) == ("indptr", "indices")
         and (first.pattern.address, first.pattern.shape) == (second.pattern.address, (rows, columns))
-        and first.matches(indptr, wait=True)
-        and second.matches(indices, wait=True)
+        and first.matches(indptr)
+        and second.matches(indices)
     ):
         return first.pattern
     return core.Pattern.from_csr(indptr, indices, rows, columns)
@@ -73,18 +73,20 @@ class Structure:
         """The same copy each time, until the caller changes it."""
         if not framework:
             return self._array(name).to(self.device)
-        array = self._copies.get((name, framework))
-        if array is not None and _copies[id(array)].matches(array, wait=False):
+        original, array = self.view(name, framework), self._copies.get((name, framework))
+        if framework == "torch" and original.is_cuda:  # Finding out whether it has changed would wait.
+            return self._lent(arrays.real_clone(original), name, original)
+        if array is not None and _copies[id(array)].matches(array):
             return array
-        original = self.view(name, framework)
-        if framework == "torch" and arrays.is_capturing(original):
-            return original.clone()  # It has no contents before the replay, so it can't be kept.
         array = arrays.adopt(self._array(name).to(self.device), framework)
         if framework == "numpy":
             array.flags.writeable = False  # SciPy would sort it in place, and the matrix's values with it.
+        self._copies[name, framework] = array
+        return self._lent(array, name, original)
+
+    def _lent(self, array: Any, name: str, original: Any) -> Any:
         _copies[id(array)] = _Copy(self.pattern, name, original, getattr(array, "_version", None))
         weakref.finalize(array, _copies.pop, id(array))
-        self._copies[name, framework] = array
         return array
 
     def make_torch_indices(self) -> tuple[Any, Any]:
@@ -112,6 +114,7 @@ class Structure:
         """From the order of what the pattern was made from, to its own."""
         if arrays.framework_of(values) == "torch":  # so that a trace sees it
             order = self.view("order", "torch")
+            arrays.keep_for_capture(values, order)
             return values.index_select(0, order)
         return core.gather(values, self._array("order"))
 

@@ -50,7 +50,7 @@ def at_precision(precision: str) -> AbstractContextManager[None]:
     )
 
 
-class _StageCounter(compat.DispatchMode):  # type: ignore[misc,name-defined]
+class _StageCounter(compat.DispatchMode):  # type: ignore[misc]
     stages = 0
 
     @classmethod
@@ -78,7 +78,7 @@ class Peers:
         with _set((torch.backends.cudnn, "benchmark", False)):
             exact = call_with(spec.reference, wide)
         try:
-            with self._scope(), _StageCounter() as counter:  # type: ignore[no-untyped-call]
+            with self._scope(), _StageCounter() as counter:
                 usual = call_with(self._functions["torch"], self._inputs)
         except (RuntimeError, TypeError):  # the race says why, where this peer's time would be
             usual = None

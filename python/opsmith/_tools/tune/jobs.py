@@ -33,7 +33,7 @@ class Result:
     seconds: float | None = None  #: of one call
     race_seconds: float | None = None
     error: str | None = None
-    trials: list["core._Trial"] = field(default_factory=list)
+    trials: list[dict[str, Any]] = field(default_factory=list)
 
 
 def jobs_for_entries(entries: Iterable[Entry]) -> list[Job]:
