@@ -104,7 +104,8 @@ def test_even_the_examples_that_do_not_run_here_are_well_formed(name):
 def test_no_note_has_outlived_its_example(name):
     notes = NOTES[name]
     texts = [example.text + example.shown for example in EXAMPLES[name]]
-    for words in (*notes.before, *notes.needs_gpu, *notes.not_run, *notes.in_new_process, *notes.finds_a_fault):
+    kinds = notes.before, notes.needs_gpu, notes.not_run, notes.in_new_process, notes.finds_a_fault
+    for words in (words for kind in kinds for words in kind):
         assert any(words in text for text in texts), words
     for words in notes.on_cpu:
         assert any(words in text for text in (*texts, *notes.before.values())), words
