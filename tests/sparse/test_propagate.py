@@ -1,4 +1,4 @@
-"""Sparsity attributes, and the spreading of pruning through models."""
+"""Sparsity attributes, and the propagation of pruning through models."""
 
 import copy
 import os

@@ -37,7 +37,7 @@ def deep_copy(value: Value, shared: Iterable[object] = ()) -> Value:
 
 
 @contextmanager
-def rehearsal(
+def dry_run(
     model: nn.Module, example_inputs: Any
 ) -> Iterator[tuple[nn.Module, tuple[Any, ...], dict[str, Any]]]:
     """A model with the same weights, and its arguments.

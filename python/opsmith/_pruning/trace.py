@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from opsmith._pruning.bytecode import is_pytorchs
-from opsmith._pruning.copies import rehearsal
+from opsmith._pruning.copies import dry_run
 from opsmith._pruning.escapes import Escapes
 from opsmith._torch import compat
 
@@ -27,7 +27,7 @@ class Trace:
 
 def trace(model: nn.Module, example_inputs: Any) -> Trace:
     """The graph's first inputs are `model.parameters()`."""
-    with rehearsal(model, example_inputs) as (model, args, kwargs):
+    with dry_run(model, example_inputs) as (model, args, kwargs):
         escapes, escaping = Escapes(model, _remove_hooks(model)), set()
         leaves, structure = compat.tree_flatten((args, kwargs))
         inputs = list(dict.fromkeys([*model.parameters(), *model.buffers(), *_tensors(leaves)]))

@@ -32,7 +32,7 @@ def optimize(
     expect_module("optimize", model)
     import torch
 
-    from opsmith._pruning.copies import rehearsal
+    from opsmith._pruning.copies import dry_run
     from opsmith._pruning.rebuild import build_in, plain_copy, with_zeros
     from opsmith._pruning.trace import TraceError
 
@@ -45,7 +45,7 @@ def optimize(
                 attributes, has_run = propagated(twin, example_inputs, attributes, probe), True
         build_in(twin, attributes, frozen)
         if tune or not has_run:  # which tells a model that can't be traced from an example that is wrong
-            with rehearsal(twin, example_inputs) as (run, args, kwargs), tuning() if tune else nullcontext():
+            with dry_run(twin, example_inputs) as (run, args, kwargs), tuning() if tune else nullcontext():
                 try:
                     run(*args, **kwargs)
                 except Exception as error:

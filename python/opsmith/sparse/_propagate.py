@@ -1,4 +1,4 @@
-"""Spreading pruning through a model."""
+"""Propagating pruning through a model."""
 
 import difflib
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ def propagate(
     `masks` goes from parameters' names to masks, which are True where a weight is kept, or to Attributes. The
     result has those names, in the same form, and any other parameter that gets pruned.
 
-    Nothing spreads through an operator that has no rule, unless `probe` has it tried on random inputs.
+    Nothing propagates through an operator that has no rule, unless `probe` has it tried on random inputs.
     """
     expect_module("propagate", model)
     from opsmith._pruning.rebuild import plain_copy
@@ -40,7 +40,7 @@ def propagated(
     import torch
 
     from opsmith._pruning.rebuild import names_by_parameter
-    from opsmith._pruning.spread import spread
+    from opsmith._pruning.propagation import propagate_masks
     from opsmith._pruning.trace import trace
 
     parameters = names_by_parameter(model)
@@ -51,7 +51,7 @@ def propagated(
         # The example must see the masked weights, since a layer may rescale its own, as `max_norm` does.
         if not mask.all():
             parameter.data.masked_fill_(~mask.to(parameter.device), 0)
-    found = spread(trace(model, example_inputs), kept, probe)
+    found = propagate_masks(trace(model, example_inputs), kept, probe)
     return {
         name: Attribute(attributes[name].bits * mask) if name in attributes else Attribute.from_mask(mask)
         for mask, names in zip(found, parameters.values(), strict=True)

@@ -20,7 +20,7 @@ from opsmith._pruning.rules import RULES, SELECTIONS, SPLITS
 from opsmith._pruning.trace import Trace
 
 
-def spread(trace: Trace, masks: list[Tensor], probe: bool) -> list[Tensor]:
+def propagate_masks(trace: Trace, masks: list[Tensor], probe: bool) -> list[Tensor]:
     """`masks` are those of the graph's first inputs."""
     parameters = trace.graph.find_nodes(op="placeholder")[: len(masks)]
     with torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
