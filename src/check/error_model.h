@@ -19,7 +19,7 @@ Summation summation(DType dtype, Precision precision, bool on_gpu, double terms)
 double normwise_tolerance(double unit, Precision precision, double torch_error);
 
 /// How far two kernels' results may be apart, as a share of an element's size plus the output's RMS. `depth`
-/// is the number of terms in an element, judged by the problem's FLOPs.
+/// is the number of terms in an element, estimated from the problem's FLOPs.
 double agreement_tolerance(const Problem& problem, const Layout& out, double depth);
 
 }  // namespace opsmith::check

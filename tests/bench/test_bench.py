@@ -134,7 +134,7 @@ def one_bad_element(x):
         (lambda x: x.no_such_method(), "AttributeError"),
     ],
 )
-def test_a_wrong_contender_gets_no_time(device, wrong, reason):
+def test_a_wrong_function_gets_no_time(device, wrong, reason):
     x = torch.rand(256, 256, device=device) + 1
     record = opsmith.bench(wrong, [x], against={"sum": lambda x: x + x}, rounds=3)
     (candidate,) = record.races[0].having("candidate")

@@ -1,4 +1,4 @@
-"""Reads a workload file, whose entries become Cases. It needs no PyTorch, and its operators needn't exist."""
+"""Reads a workload file, which docs/formats.md describes. Its entries become Cases, without PyTorch."""
 
 import fnmatch
 import functools

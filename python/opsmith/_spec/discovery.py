@@ -97,14 +97,14 @@ class Spec:
 
     @staticmethod
     def like(operator: object, **changes: Any) -> "Spec":
-        """Returns another operator's spec with some fields changed, such as `dtypes` and `accepts` to claim less."""
+        """Copies an operator's spec with some fields changed, such as `dtypes` to claim less."""
         changes.setdefault("extended", None)  # Those kernels are the other operator's.
         changes.setdefault("backward", None)
         return dataclasses.replace(spec_of(operator), **changes)
 
 
 def spec_of(operator: object, source: str = "") -> Spec:
-    """Returns an operator's spec. Given the `source` of a loaded kernel, a spec that lies there comes first."""
+    """Returns an operator's spec. One that lies at a loaded kernel's `source` comes first."""
     op = operator_of(operator)
     if source and (path := spec_path(source)).is_file() and (spec := _find(path, op.name)):
         return spec

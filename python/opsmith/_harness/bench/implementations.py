@@ -123,7 +123,7 @@ def _vendor_algorithms(operator: core.Operator, arguments: Arguments) -> Iterato
             yield KernelSubject(f"{name}#{place}", operator, selector, public=True)
 
 
-class _StageCounter(compat.DispatchMode):  # type: ignore[misc,name-defined]
+class _StageCounter(compat.DispatchMode):  # type: ignore[misc]
     stages = 0
 
     @classmethod

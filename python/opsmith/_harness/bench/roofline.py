@@ -63,7 +63,7 @@ def _launch_seconds(device: torch.device) -> float:
 
 @functools.cache
 def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Returns pyTorch's rate on a large product of zeros, which draw so little power that nothing throttles."""
+    """Returns PyTorch's rate on a large product of zeros, which draw too little power to throttle."""
     size = 512 if device.type != "cuda" else 8192 if dtype.itemsize == 2 else 4096
     a = torch.zeros(size, size, dtype=dtype, device=device)
     return 2 * size**3 / _best_seconds(lambda given: given["a"] @ given["a"].T, {"a": a}, device)

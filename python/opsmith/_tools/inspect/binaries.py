@@ -91,7 +91,7 @@ def local_capability() -> int | None:
 
 
 def cubins(fatbin: bytes, arch: str | None) -> list[bytes]:
-    """Returns its machine code for `arch` or "all"; by default for this machine's GPU, else for the newest."""
+    """Returns its machine code for `arch` or "all". The default is this machine's GPU, or the newest."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "code.fatbin").write_bytes(fatbin)
