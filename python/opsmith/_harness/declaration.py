@@ -84,7 +84,7 @@ class Declaration:
         for index, name in enumerate(free):
             tensor, own_seed = tensors[name], (seed * 64 + index) % 2**64
             if name in ranges:
-                core.fill_indices(tensor, *ranges[name], own_seed)
+                core.fill_indices(tensor, ranges[name][0], ranges[name][1], own_seed)
             elif name in self.packed and not isinstance(tensor, core.Tensor):  # The autotuner draws its own.
                 _fill_bits(distinct_elements(tensor), own_seed)
 

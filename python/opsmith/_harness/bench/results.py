@@ -263,7 +263,8 @@ class Record:
             if not details:
                 yield from (f"\n{group}", self.case_rows(races, rates=not narrow))
             for race in races if details else ():
-                yield from (f"\n{race.title()}", race.rows(), *(f"  {note}" for note in race.notes()))
+                yield from (f"\n{race.title()}", race.rows())
+                yield from (f"  {note}" for note in race.notes())
 
     def __repr__(self) -> str:
         return as_text(self.render(details=len(self.groups) == 1))

@@ -165,7 +165,7 @@ class Runner:
             raise core.Unsupported("its spec doesn't accept the case")
 
     def _in_turn(self, offered: list[str], dtype: torch.dtype) -> list[tuple[str, bool]]:
-        """The untuned choice comes first, then the least used. A flag says that it runs even if another has."""
+        """The untuned choice comes first, then the least used. A flagged one runs even if another has."""
         first, *others = offered
         self._chances[dtype].shuffle(others)
         others.sort(key=lambda config: self._uses[config, dtype])

@@ -90,7 +90,9 @@ class Report:
         if not (code := self.code):
             yield self.omitted["code"]
             return
-        yield from (*([code_rows(code)] if code.kernels else []), *code.notes)
+        if code.kernels:
+            yield code_rows(code)
+        yield from code.notes
         for fault in self.faults:
             yield f"\n{fault.title}\n  {fault.example.summary}\n  {fault.example.remedy}"
         if code.findings:
