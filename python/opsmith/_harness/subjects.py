@@ -68,7 +68,7 @@ class KernelSubject:
         options = self.options(arguments)
         if self.public and not self.operator.source:
             public = getattr(family_module(self.operator, "api"), self.operator.name, None)
-            if public and arguments.keys() <= inspect.signature(public).parameters.keys():
+            if inspect.isfunction(public) and arguments.keys() <= inspect.signature(public).parameters.keys():
                 function = public
         return lambda given: function(**given, **options)
 

@@ -173,10 +173,11 @@ def timer_on(device: torch.device, seed: int = 0) -> Iterator[HostTimer]:
 
 def wall_seconds(steps: Sequence[Callable[[], object]], rounds: int, device: str) -> list[list[float]]:
     """Times steps from an idle device until it is idle again, so that the host's work counts too."""
-    timer, wait = (
-        core.Timer("cpu"),
-        (lambda: None) if device == "cpu" else partial(torch.cuda.synchronize, device),
-    )
+    timer = core.Timer("cpu")
+
+    def wait() -> None:
+        if device != "cpu":
+            torch.cuda.synchronize(device)
 
     def sample(index: int) -> None:
         wait()
