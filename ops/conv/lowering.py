@@ -103,7 +103,9 @@ def _lower_gradients(named: Arguments, emit: Emitter, _epilogue: Epilogue) -> tu
 
 LOWERINGS = {
     aten.convolution: Lowering(
-        _lower, _objection, lambda _: Fusable(bias=True, activation=True, residual=True, image=True)
+        _lower,
+        _objection,
+        lambda _: Fusable(bias=True, scale=True, activation=True, residual=True, image=True),
     ),
     aten.convolution_backward: Lowering(_lower_gradients, _objection),
 }

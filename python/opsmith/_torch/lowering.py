@@ -49,12 +49,12 @@ class Fusable:
     """What the compiler may move into a call from the nodes that follow it."""
 
     bias: bool = False
+    scale: bool = False  #: a factor for each channel, with a shift before it and one after it
     activation: bool = False
     gate: bool = False  #: a product with a second such call on the same input
     residual: bool = False
     saves_sums: bool = False  #: the call can also give its activation's input, for a backward pass
-    #: The result has its channels in dimension 1 and a layout of its own, and takes a scale for each channel.
-    image: bool = False
+    image: bool = False  #: the result has its channels in dimension 1, and a layout of its own
 
 
 @dataclass(frozen=True)

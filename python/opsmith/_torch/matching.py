@@ -193,19 +193,18 @@ class _Matcher:
 
     def _step_by_channel(self) -> bool:
         root, trial = value(self._root), self._trial
-        if self._is_image:
-            found, wanted = self._binary(self._next_steps()), [root.shape[1]] + [1] * (root.dim() - 2)
-        elif not trial.by_channel:
-            found, wanted = self._binary([aten.add.Tensor]), [root.shape[-1]]
+        wanted = [root.shape[1]] + [1] * (root.dim() - 2) if self._is_image else [root.shape[-1]]
+        if self._fusable.scale:
+            found = self._binary(self._next_steps())
         else:
-            return False
+            found = None if trial.by_channel else self._binary([aten.add.Tensor])
         if found is None:
             return False
         nodes, operand = found
         shape = list(value(operand).shape)
         if not same(shape, [1] * (len(shape) - len(wanted)) + wanted):
             return False
-        if value(operand).dtype not in (self._exact_dtypes() if self._is_image else [root.dtype]):
+        if value(operand).dtype not in (self._exact_dtypes() if self._fusable.scale else [root.dtype]):
             return False
         if not self._extend(nodes):
             return False
