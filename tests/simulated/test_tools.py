@@ -60,3 +60,15 @@ def test_bench(gpus, current, device):
         cache="warm",
     )
     expect_only_the_second(gpus, current)
+
+
+@pytest.mark.parametrize(("current", "device"), CURRENT_AND_ASKED)
+def test_tune(gpus, current, device):
+    if current:
+        torch.cuda.set_device(current)
+    a = torch.empty(8, 24 + current, device=device)
+    with ops.tuning():
+        ops.matmul(a, a.T, kernel="cuda.simple")
+    assert ops.explain("matmul", a, a.T, kernel="cuda.simple").plan.why == "the stored winner"
+    assert any("reduce_kernel" in launch.name for launch in gpus.events("launch"))
+    expect_only_the_second(gpus, current)
