@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opsmith._runtime.imports import when_imported
 from opsmith._runtime.operators import Function
-from opsmith._runtime.tracing import as_traced
+from opsmith._runtime.tracing import as_traced, varies
 from opsmith._torch import compat
 from opsmith._torch.sparse import slots_of
 from opsmith.sparse._masks import matrix_of
@@ -132,6 +132,10 @@ class Live:
         return [self.mask.on(self.device).kept]
 
     def frozen(self) -> "Frozen":
+        if varies(self.weight):
+            raise ValueError(
+                "frozen: a trace would take this weight for a constant: call frozen() beforehand"
+            )
         with _lasting(self.device):
             narrow = self.mask.bits[self.mask.bits > 0] == 8
             return Frozen(self.as_sparse(), narrow if narrow.any() else None)

@@ -70,7 +70,7 @@ def _harmless() -> Iterator[None]:
 
 @_harmless()
 def _register_with_torch() -> None:
-    from opsmith._torch import compat, dispatch, library
+    from opsmith._torch import compat, dispatch, library, mutation
 
     dispatch.attach()
     for operator in core.operators():
@@ -78,6 +78,7 @@ def _register_with_torch() -> None:
     for_every_function(_harmless()(library.register_function))
     when_imported("torch.utils.flop_counter", _harmless()(library.count_flops))
     when_imported(compat.DYNAMO, _register_with_dynamo)
+    when_imported(compat.INDUCTOR_PASSES, _harmless()(mutation.lower_storage_offsets))
 
 
 @_harmless()

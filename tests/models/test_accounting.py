@@ -113,3 +113,9 @@ def test_the_report_follows_a_model_through_its_graph_breaks():
     eager = [(f"{i}.eager", backward) for i in range(3) for backward in (False, True)]
     assert [(left.module, left.backward) for left in report.left] == eager
     assert all("eagerly" in left.reason for left in report.left)
+
+
+def test_a_report_that_gives_up_leaves_later_ones_whole():
+    x = torch.randn(2, 4, 6)
+    ops.partition_report(torch.nn.LSTM(6, 4), x)
+    assert ops.partition_report(torch.nn.Linear(6, 2), x).taken

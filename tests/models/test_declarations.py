@@ -63,6 +63,24 @@ def test_an_operator_with_no_output_mutates_its_input(mine, backend):
         assert cache._version > version
 
 
+@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize(
+    "view", [lambda cache: cache[1], lambda cache: cache.flatten(0, 1)[6:]], ids=["row", "slice"]
+)
+def test_compiled_code_writes_a_view_where_it_lies(mine, view, start):
+    def step(cache, rows, values):
+        mine.put_rows(view(cache), rows, values)
+        mine.sum_exp(values, out=cache[0, :2, 0])
+
+    torch._dynamo.reset()
+    compiled, rows = torch.compile(step, fullgraph=True), torch.tensor([4, 1])
+    for width, place in ((3, start), (3, 2), (5, start)):  # The last call has symbolic sizes.
+        (expected, memory), values = torch.zeros(2, 4, 2, 6, width), torch.randn(2, width)
+        step(expected[place], rows, values)
+        compiled(memory[place], rows, values)
+        assert torch.equal(memory, expected)
+
+
 def test_a_mutated_input_may_not_overlap_another_or_lose_a_gradient(mine):
     memory, rows = torch.zeros(8, 3), torch.tensor([0, 1])
     mine.put_rows(memory[:4], rows, memory[4:6])

@@ -196,3 +196,38 @@ def test_torch_func():
         torch.testing.assert_close([each[i] for each in found], expected)
     twice = torch.func.jacrev(torch.func.grad(lambda x, A: ops.spmm(A, x).square().sum() / 2))(x[:, :1], A)
     torch.testing.assert_close(twice.view(4, 4), A.to_dense().T @ A.to_dense())
+
+
+def test_a_traced_size_may_be_a_real_number(powers):
+    traced = torch.jit.trace(lambda x: powers(x, x.shape[0])[0], torch.ones(2))
+    assert traced(torch.ones(3)).tolist() == [9, 9, 9]
+
+
+def test_a_trace_takes_no_pruned_weight_for_a_constant():
+    weight, x, mask = torch.randn(6, 4), torch.randn(3, 4), torch.rand(6, 4) < 0.5
+    W = ops.sparse.pruned(weight, mask)
+    graph = make_fx(lambda W, x: ops.sparse.linear(x, W))(W, x)
+    torch.testing.assert_close(graph(W.with_weight(2 * weight), x), 2 * ops.sparse.linear(x, W))
+    for other in (ops.sparse.pruned(weight, ~mask), W.frozen()):
+        with pytest.raises((ValueError, RuntimeError, TypeError)):
+            graph(other, x)
+    with pytest.raises(ValueError, match=r"call frozen\(\) beforehand"):
+        make_fx(lambda weight: ops.sparse.linear(x, W.with_weight(weight).frozen()))(weight)
+    with pytest.raises(ValueError, match=r"call pruned\(\) beforehand"):
+        make_fx(lambda mask: ops.sparse.linear(x, ops.sparse.pruned(weight, mask)))(mask)
+
+
+def test_a_trace_may_prune_its_input_by_a_constant_mask():
+    weight, x, mask = torch.randn(6, 4), torch.randn(3, 4), torch.rand(6, 4) < 0.5
+
+    class Layer(torch.nn.Module):
+        def forward(self, weight):
+            return ops.sparse.linear(x, ops.sparse.pruned(weight, mask))
+
+    program = torch.export.export(Layer(), (weight,)).module()
+    torch.testing.assert_close(program(2 * weight), x @ (2 * weight * mask).T)
+
+
+def test_a_trace_refuses_a_boolean_source():
+    with pytest.raises(ValueError, match="source is boolean"):
+        make_fx(lambda a: ops.spmm(ops.sparse.matrix((a > 0).to_sparse()), a))(torch.eye(3))

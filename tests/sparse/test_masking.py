@@ -357,3 +357,11 @@ def test_a_frozen_layer_skips_any_zeros():
     model = nn.Linear(8, 8)
     model.weight.detach()[4:] = 0
     assert ops.sparse.optimize(model, torch.ones(8), frozen=True, tune=False).pruned.nnz == 32
+
+
+def test_a_pointwise_convolution_runs_under_vmap():
+    model, x = nn.Conv2d(4, 8, 1), torch.randn(2, 3, 2, 2, 4).movedim(-1, 2)
+    prune.l1_unstructured(model, "weight", 0.6)
+    torch.testing.assert_close(
+        torch.vmap(ops.sparse.optimize(model, x[0], tune=False))(x), torch.vmap(model)(x)
+    )

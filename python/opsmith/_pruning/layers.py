@@ -59,7 +59,7 @@ class PrunedPointwise(PrunedLayer, nn.Conv2d):
     """A 1×1 convolution is a linear layer on each pixel, if its channels are adjacent."""
 
     def forward(self, input: Tensor) -> Tensor:
-        channels_last = input.dim() == 4 and input.is_contiguous(memory_format=torch.channels_last)
+        channels_last = input.dim() == 4 and input.permute(0, 2, 3, 1).is_contiguous()
         if not channels_last or self._is_parametrized():
             return functional.conv2d(input, self.weight, self.bias)
         pixels: Tensor = linear(input.permute(0, 2, 3, 1), self.pruned, self.bias)

@@ -97,7 +97,9 @@ def reconnect(overload: Any, slots: Mapping[str, str], arguments: Mapping[str, A
         if not varies(given):
             return recorded
         reader, result_type = _READERS[kind]
-        return before_call(reader, [compat.jit_value_of(given)], result_type)
+        tensor = compat.jit_value_of(given)
+        # Without a step between them, TorchScript would pass on the integer that the tensor was made from.
+        return before_call(reader, [before_call("aten::detach", [tensor], tensor.type())], result_type)
 
     for index, (slot, kind) in enumerate(slots.items()):
         given, kind = arguments.get(slot), kind.rstrip("?")

@@ -67,6 +67,7 @@ PRIVATE = {
         "InstructionTranslator": "symbolic_convert.InstructionTranslator",
         "OptimizedModule": "eval_frame.OptimizedModule",
         "variable_handlers": "variables.builder.VariableBuilder._id_dispatch",
+        "wrap_inline": "external_utils.wrap_inline",
         "WrapperVariable": "variables.functions.WrapperUserFunctionVariable",
     },
     "torch._functorch._aot_autograd.utils": {"make_boxed": "make_boxed_func"},
@@ -74,6 +75,7 @@ PRIVATE = {
     "torch._functorch.pyfunctorch": {"outside_transforms": "temporarily_clear_interpreter_stack"},
     "torch._functorch.utils": {"allow_single_level_function": "enable_single_level_autograd_function"},
     "torch._guards": {"detect_fake_mode": "detect_fake_mode"},
+    "torch._higher_order_ops.auto_functionalize": {"functional_base": "get_base"},
     "torch._inductor": {"inductor_config": "config"},
     "torch._inductor.compile_fx": {"compile_fx": "compile_fx", "subgraph_names": "_get_subgraph_names"},
     "torch._inductor.custom_graph_pass": {"GraphPass": "CustomGraphPass", "hash_files": "get_hash_for_files"},
@@ -97,6 +99,7 @@ PRIVATE = {
     },
     "torch._prims_common": {"physical_order": "compute_elementwise_output_logical_to_physical_perm"},
     "torch._subclasses.fake_tensor": {"is_fake": "is_fake"},
+    "torch._subclasses.functional_tensor": {"FunctionalTensor": "FunctionalTensor"},
     "torch.autograd.forward_ad": {"set_forward_grad_enabled": "_set_fwd_grad_enabled"},
     "torch.autograd.function": {"SingleLevelFunction": "_SingleLevelFunction"},
     "torch.utils._python_dispatch": {
@@ -119,7 +122,7 @@ if torch.version.cuda:
         "end_allocating_to_pool": "_cuda_endAllocateToPool",
     }
 
-#: The modules whose import tells that Dynamo, or Inductor's passes, are about to be used.
+#: The modules whose import tells that Dynamo, or Inductor with its passes, is about to be used.
 DYNAMO, INDUCTOR_PASSES = "torch._dynamo", "torch._inductor.fx_passes.post_grad"
 FORWARD_AD_LEVEL = sys.intern("_current_level")
 

@@ -1,6 +1,7 @@
 """The calls that the engine sends here, since they may need a gradient, a subclass, autocast or a tracer."""
 
 import contextlib
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from opsmith._runtime.native import core
 from opsmith._runtime.tracing import as_tensor, as_traced, holds_varying, is_plain, proxy_mode
 from opsmith._torch import autograd, compat
 from opsmith._torch.library import out_overloads, registered
+from opsmith._torch.mutation import write_safely
 from opsmith._torch.operator import TorchOperator, is_misaligned
 from opsmith._torch.shapes import describe
 from opsmith._torch.signature import Arguments, as_result
@@ -91,9 +93,10 @@ def _call(entry: TorchOperator, arguments: Arguments) -> Any:
         return entry.run(arguments | outputs) if any(map(is_misaligned, inputs.values())) else NotImplemented
     try:
         if outputs and not entry.saves and (into := out_overloads.get(entry.operator)):
-            return into(arguments, outputs)
+            return write_safely(into, arguments | outputs, [*outputs, *signature.mutated])
+        call = partial(write_safely, entry, written=signature.mutated) if signature.mutated else entry
         with contextlib.nullcontext() if all_torch and not outputs else compat.DisableAutocast():
-            return _copied(entry, entry(arguments), outputs) if outputs else entry(arguments)
+            return _copied(entry, call(arguments), outputs) if outputs else call(arguments)
     except RuntimeError as error:
         numbers = [name for name in signature.numbers if holds_varying(arguments.get(name))]
         if numbers and proxy_mode():  # Dynamo ends its graph at such an error.

@@ -4,7 +4,7 @@ A loaded operator may write only a part of an output, as one that appends to a K
 that the output is mutated, so a compiler keeps the rest of it, and Inductor needn't copy it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from opsmith._torch import compat
 from opsmith._torch.operator import TorchOperator
-from opsmith._torch.shapes import empty_outputs
-from opsmith._torch.signature import Arguments
+from opsmith._torch.shapes import empty_outputs, example
+from opsmith._torch.signature import Arguments, as_result
 
 _IS = "_is"
 
@@ -40,8 +40,8 @@ class OutOverload:
         torch.library.register_fake(self.overload, self._on_fake, lib=library)
         torch.library.register_vmap(self.overload, self._on_batches, lib=library)
 
-    def __call__(self, arguments: Arguments, outputs: Mapping[str, Tensor]) -> Any:
-        arguments = {**arguments, **outputs}
+    def __call__(self, arguments: Arguments) -> Any:
+        outputs = {name: arguments[name] for name in self._outputs if name in arguments}
         for name in self._in_place:
             same = (output for output, out in outputs.items() if _is_same(arguments.get(name), out))
             if output := next(same, None):
@@ -117,3 +117,36 @@ def _is_same(x: Tensor | None, out: Tensor) -> bool:
         and (x.dtype, x.storage_offset(), x.shape, x.stride())
         == (out.dtype, out.storage_offset(), out.shape, out.stride())
     )
+
+
+def write_safely(call: Callable[[Arguments], Any], arguments: Arguments, written: Iterable[str]) -> Any:
+    """Makes a call that writes these arguments, through a copy of any that a compiler would misplace.
+
+    PyTorch rebuilds a written view from its base, and counts that base's own offset twice.
+    """
+    views = [arguments[name] for name in written if name in arguments and _has_offset_base(arguments[name])]
+    copies = [(view, view.clone()) for view in views]
+
+    def swapped(x: Any, pairs: Iterable[Sequence[Tensor]]) -> Any:
+        return next((new for old, new in pairs if isinstance(x, Tensor) and _is_same(x, old)), x)
+
+    result = call({name: swapped(x, copies) for name, x in arguments.items()})
+    for view, copy in copies:
+        view.copy_(copy)
+    results = result if isinstance(result, tuple) else [] if result is None else [result]
+    return as_result(swapped(x, [pair[::-1] for pair in copies]) for x in results)
+
+
+def _has_offset_base(x: Tensor) -> bool:
+    base = compat.functional_base(x) if isinstance(x, compat.FunctionalTensor) else None
+    return base is not None and example(base.storage_offset()) != 0
+
+
+def lower_storage_offsets() -> None:
+    """Inductor has no rule for a view's symbolic offset, and would have the operator write at offset 0."""
+
+    def offset(_view: object) -> Any:
+        known = compat.inductor_state.graph.current_node.meta["val"]
+        return known.node.expr if isinstance(known, torch.SymInt) else known
+
+    compat.inductor_lowerings.setdefault(torch.ops.aten.sym_storage_offset.default, offset)

@@ -31,8 +31,9 @@ def report_on(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
     finally:
         for buffer, saved in buffers:
             buffer.data.copy_(saved)
-        # Dynamo compiles a function only a few times, and these times would count.
-        for code in recorder.compiled_code:
+        # Dynamo compiles a function only a few times, and these times would count. It also remembers giving
+        # up on the wrapper that all of PyTorch's own layers share.
+        for code in (*recorder.compiled_code, compat.wrap_inline(model).__code__):
             compat.reset_compiled_code(code)
     return recorder.report
 

@@ -197,6 +197,11 @@ def matrix(source: Any) -> Matrix:
 def _from_torch(source: Any) -> Matrix:
     layout, dtype = str(source.layout).removeprefix("torch.sparse_"), dtype_name(source.dtype)
     if dtype == "bool":
+        if arrays.varies(source):
+            raise ValueError(
+                "matrix: source is boolean, so a trace would freeze how many entries it has: "
+                "make it from a floating-point tensor"
+            )
         source = source.to_sparse_coo().coalesce()
         rows, columns = source.indices()[:, source.values()]
         return coo(rows, columns, rows.new_ones(rows.shape[0]).float(), source.shape)

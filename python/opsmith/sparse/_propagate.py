@@ -39,8 +39,8 @@ def propagated(
     """For a copy with no masks built in. A tied parameter may have another attribute under each name."""
     import torch
 
-    from opsmith._pruning.rebuild import names_by_parameter
     from opsmith._pruning.propagation import propagate_masks
+    from opsmith._pruning.rebuild import names_by_parameter
     from opsmith._pruning.trace import trace
 
     parameters = names_by_parameter(model)

@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
+from opsmith._runtime.arrays import framework_of, varies
 from opsmith._runtime.frameworks import dtype_name
+from opsmith._runtime.imports import when_imported
 from opsmith.sparse._attribute import as_attribute, as_tensor
 from opsmith.sparse._matrix import DTYPES, Matrix
 
@@ -105,6 +107,29 @@ class Pruned:
         return f"opsmith.sparse.Pruned({size}, {place}{', frozen' * self.is_frozen})"
 
 
+def _register_pytree() -> None:
+    """A tracer then sees the weight of an argument, and refuses another mask or another frozen weight."""
+    from opsmith._torch import compat
+
+    def flatten(W: Pruned) -> tuple[list[tuple[Any, Any]], Any]:
+        if W.is_frozen or framework_of(W._form.source) != "torch":
+            return [], W
+        return [(compat.GetAttrKey("weight"), W._form.source)], (type(W._form), W._form.mask)
+
+    def unflatten(leaves: Any, context: Any) -> Pruned:
+        return context if isinstance(context, Pruned) else Pruned(context[0](*leaves, context[1]))
+
+    compat.register_pytree_node(
+        Pruned,
+        lambda W: ([x for _, x in flatten(W)[0]], flatten(W)[1]),
+        unflatten,
+        flatten_with_keys_fn=flatten,
+    )
+
+
+when_imported("torch", _register_pytree)
+
+
 def _restored(weight: Any, bits: "torch.Tensor") -> Pruned:
     from opsmith._ops.pruned.weights import Live, Mask
 
@@ -130,9 +155,16 @@ def pruned(weight: Any, mask: Any) -> Pruned:
         raise ValueError(f"pruned: weight has shape {list(weight.shape)}, but must have two dimensions")
     if (dtype := dtype_name(weight.dtype)) not in DTYPES:
         raise TypeError(f"pruned: weight has dtype {dtype}, but must be one of {', '.join(DTYPES)}")
-    mask = as_attribute(mask, "pruned: mask")
-    if mask.shape != tuple(weight.shape):
+    if varies(mask):
         raise ValueError(
-            f"pruned: mask has shape {list(mask.shape)}, but weight has shape {list(weight.shape)}"
+            "pruned: a trace would freeze this mask: call pruned() beforehand, and with_weight() here"
         )
-    return _restored(weight, mask.bits)
+    from opsmith._torch import compat
+
+    with compat.outside_dispatch_modes():  # A trace would make fake tensors of the mask.
+        mask = as_attribute(mask, "pruned: mask")
+        if mask.shape != tuple(weight.shape):
+            raise ValueError(
+                f"pruned: mask has shape {list(mask.shape)}, but weight has shape {list(weight.shape)}"
+            )
+        return _restored(weight, mask.bits)
