@@ -52,20 +52,20 @@ struct GemmCall {
 
   /// Writes one output element, given its sum over a·b and, if gated, over a·up.
   template <class A>
-  OPSMITH_HOST_DEVICE void finish(BatchIndex batch, int64_t row, int64_t column, A sum,
-                                  A up_sum = A{}) const {
+  OPSMITH_HOST_DEVICE void finish(BatchIndex batch, int64_t row, int64_t column, A acc,
+                                  A up_acc = A{}) const {
     if constexpr (std::is_same_v<A, uint32_t>) {
       // A scaled int8 product is summed exactly, then finished as floats.
-      if (scale_a.data) return finish(batch, row, column, static_cast<float>(static_cast<int32_t>(sum)));
+      if (scale_a.data) return finish(batch, row, column, static_cast<float>(static_cast<int32_t>(acc)));
     }
-    A value = scale(alpha, sum);
+    A value = scale(alpha, acc);
     if constexpr (std::is_floating_point_v<A>) {
       if (scale_a.data) value *= scale_a.load<A>(batch, row, column) * scale_b.load<A>(batch, row, column);
     }
     if (addend.data) value = value + scale(beta, addend.load<A>(batch, row, column));
     if constexpr (std::is_floating_point_v<A>) {
       value = activate(activation, value);
-      if (gated) value *= up_sum;
+      if (gated) value *= up_acc;
     }
     if (residual.data) value = value + residual.load<A>(batch, row, column);
     store_as(out.data, out.dtype, out.offset(batch, row, column), value);

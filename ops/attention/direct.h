@@ -8,7 +8,7 @@
 namespace opsmith::sparse {
 
 /// A row's weights are positive and often repeat, so in float32 their sum's rounding errors wouldn't cancel.
-using Total = double;
+using RowSum = double;
 
 struct DirectSoftmax {
   explicit DirectSoftmax(const Call& call)
@@ -24,16 +24,16 @@ struct DirectSoftmax {
     const auto larger = [](A a, A b) { return a > b ? a : b; };
     const int64_t first = int64_t{indptr[row]} + lanes.index;
     const int64_t end = indptr[row + 1];
-    A peak = -INFINITY;
-    for (int64_t at = first; at < end; at += Lanes::kSize) peak = larger(value(at), peak);
-    peak = lanes.reduce(peak, larger);
-    if (peak == -INFINITY) peak = 0;  // a fully masked row then sums to 0, and not to NaN
+    A row_max = -INFINITY;
+    for (int64_t at = first; at < end; at += Lanes::kSize) row_max = larger(value(at), row_max);
+    row_max = lanes.reduce(row_max, larger);
+    if (row_max == -INFINITY) row_max = 0;  // a fully masked row then sums to 0, and not to NaN
 
-    Total share = 0;
-    for (int64_t at = first; at < end; at += Lanes::kSize) share += std::exp(value(at) - peak);
-    const auto total = static_cast<A>(lanes.sum(share));
+    RowSum partial_sum = 0;
+    for (int64_t at = first; at < end; at += Lanes::kSize) partial_sum += std::exp(value(at) - row_max);
+    const auto row_sum = static_cast<A>(lanes.sum(partial_sum));
     for (int64_t at = first; at < end; at += Lanes::kSize)
-      out.at<T>(at, 0) = static_cast<T>(total == 0 ? 0 : std::exp(value(at) - peak) / total);
+      out.at<T>(at, 0) = static_cast<T>(row_sum == 0 ? 0 : std::exp(value(at) - row_max) / row_sum);
   }
 
   Dense in;
@@ -69,8 +69,8 @@ struct Attention {
   Heads q, k, v, out;
   const int32_t* indptr;  ///< of the mask
   int64_t heads, all_heads, queries, keys;
-  int64_t depth;  ///< of q and k
-  int64_t width;  ///< of v and the output
+  int64_t head_dim;   ///< of q and k
+  int64_t value_dim;  ///< of v and the output
   double scale;
 };
 
@@ -89,26 +89,26 @@ struct DirectAttention : Attention {
     const int64_t head = row / queries;
     const int64_t query = row % queries;
     const Dense qs = matrix<T>(q, head), ks = matrix<T>(k, head), vs = matrix<T>(v, head);
-    for (int64_t left = 0; left < width; left += kFeaturesAtOnce) {
+    for (int64_t left = 0; left < value_dim; left += kFeaturesAtOnce) {
       const auto feature = [&](int i) { return left + i * Lanes::kSize + lanes.index; };
-      A sums[kHeld] = {};
-      A peak = -INFINITY;
-      Total total = 0;
+      A acc[kHeld] = {};
+      A row_max = -INFINITY;
+      RowSum row_sum = 0;
       for (int32_t at = indptr[query]; at < indptr[query + 1]; ++at) {
         A dot = 0;
-        for (int64_t i = lanes.index; i < depth; i += Lanes::kSize)
+        for (int64_t i = lanes.index; i < head_dim; i += Lanes::kSize)
           dot += static_cast<A>(qs.at<T>(query, i)) * static_cast<A>(ks.at<T>(indices[at], i));
         const A score = lanes.sum(dot) * static_cast<A>(scale);
-        const A decay = score > peak ? std::exp(peak - score) : 1;
-        peak = score > peak ? score : peak;
-        const A weight = score == -INFINITY ? 0 : std::exp(score - peak);  // NaN for a score of +inf
-        total = total * decay + weight;
-        for (int i = 0; i < kHeld && feature(i) < width; ++i)
-          sums[i] = sums[i] * decay + weight * static_cast<A>(vs.at<T>(indices[at], feature(i)));
+        const A rescale = score > row_max ? std::exp(row_max - score) : 1;
+        row_max = score > row_max ? score : row_max;
+        const A prob = score == -INFINITY ? 0 : std::exp(score - row_max);  // NaN for a score of +inf
+        row_sum = row_sum * rescale + prob;
+        for (int i = 0; i < kHeld && feature(i) < value_dim; ++i)
+          acc[i] = acc[i] * rescale + prob * static_cast<A>(vs.at<T>(indices[at], feature(i)));
       }
-      for (int i = 0; i < kHeld && feature(i) < width; ++i)
+      for (int i = 0; i < kHeld && feature(i) < value_dim; ++i)
         matrix<T>(out, head).template at<T>(query, feature(i)) =
-            static_cast<T>(sees_no_key(query) ? 0 : sums[i] / static_cast<A>(total));
+            static_cast<T>(sees_no_key(query) ? 0 : acc[i] / static_cast<A>(row_sum));
     }
   }
 

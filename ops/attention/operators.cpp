@@ -61,9 +61,9 @@ Attention::Attention(const Call& call)
       all_heads(call["q"].shape[0] * heads),
       queries(call["q"].shape[2]),
       keys(call["k"].shape[2]),
-      depth(call["q"].shape[3]),
-      width(call["v"].shape[3]),
+      head_dim(call["q"].shape[3]),
+      value_dim(call["v"].shape[3]),
       scale(call.has("scale") ? call.real("scale")
-                              : 1 / std::sqrt(static_cast<double>(std::max<int64_t>(depth, 1)))) {}
+                              : 1 / std::sqrt(static_cast<double>(std::max<int64_t>(head_dim, 1)))) {}
 
 }  // namespace opsmith::sparse

@@ -5,17 +5,17 @@
 
 namespace opsmith::sparse {
 
-inline constexpr int kKeys = 64;  ///< of a tile
-inline constexpr int kWidest = 128;
+inline constexpr int kBlockN = 64;  ///< of a tile
+inline constexpr int kMaxHeadDim = 128;
 
 /// Declines what tensor cores or tiles can't take.
 void require_tiled(const Problem& problem);
 
 /// The features that a tile is compiled for: 64 or 128.
-int dim_of(const Problem& problem);
+int head_dim_of(const Problem& problem);
 
 double tiled_seconds(const Problem& problem, const Context& context, int height, double flops_per_second);
 
-void explain_tiles(const Problem& problem, Planner& planner, Cut cut);
+void explain_tiles(const Problem& problem, Planner& planner, Tiling tiling);
 
 }  // namespace opsmith::sparse

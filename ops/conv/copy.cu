@@ -9,14 +9,14 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kUnroll = 4;
 constexpr int kTile = 64;
-constexpr int kLeastToTranspose = 16;  // a thinner matrix leaves most of a tile's threads idle
-constexpr int64_t kMostBlocks = 1 << 20;
+constexpr int kMinToTranspose = 16;  // a thinner matrix leaves most of a tile's threads idle
+constexpr int64_t kMaxBlocks = 1 << 20;
 
 template <class Word>
 __global__ void __launch_bounds__(kThreads) conv_copy(const __grid_constant__ Walk<2> walk, int64_t steps,
                                                       int element_bytes, const char* from, char* to) {
   constexpr int64_t kPerBlock = kThreads * kUnroll;
-  device::await_previous_kernel();
+  device::pdl_wait();
   for (int64_t first = blockIdx.x * kPerBlock + threadIdx.x; first < steps; first += gridDim.x * kPerBlock) {
     Word words[kUnroll];
     int64_t offsets[kUnroll][2];
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads)
   const int first_line = threadIdx.x / kTile;
   const int64_t across = ceil_div(t.columns, kTile);
   const int64_t down = ceil_div(t.rows, kTile);
-  device::await_previous_kernel();
+  device::pdl_wait();
   for (int64_t index = blockIdx.x; index < t.tiles; index += gridDim.x) {
     int64_t offsets[2];
     matrices.locate(index / (across * down), offsets);
@@ -87,11 +87,10 @@ Copy::Copy(const Layout& from, const Layout& to)
   width_ = std::min(from.alignment, to.alignment) / element_bytes_;
   while (width_ > 1 && !(walk_.has_runs(0, width_) && walk_.has_runs(1, width_))) width_ /= 2;
   walk_.widen(width_);
-  if (walk_.strides[0][0] != 1 || walk_.strides[0][1] == 1 || width_ > 1 ||
-      walk_.shape[0] < kLeastToTranspose)
+  if (walk_.strides[0][0] != 1 || walk_.strides[0][1] == 1 || width_ > 1 || walk_.shape[0] < kMinToTranspose)
     return;
   for (int i = 1; i < walk_.rank; ++i) {
-    if (walk_.strides[i][1] != 1 || walk_.shape[i] < kLeastToTranspose) continue;
+    if (walk_.strides[i][1] != 1 || walk_.shape[i] < kMinToTranspose) continue;
     columns_ = walk_.shape[0];
     column_stride_ = walk_.strides[0][1];
     rows_ = walk_.shape[i];
@@ -105,12 +104,12 @@ void Copy::run(const Context& context, const void* from, void* to) const {
   const int64_t steps = walk_.steps();
   visit_word(element_bytes_ * width_, [&]<class Word>(Word) {
     if (rows_ == 0) {
-      device::launch(context, {std::min(ceil_div(steps, kThreads * kUnroll), kMostBlocks), kThreads},
+      device::launch(context, {std::min(ceil_div(steps, kThreads * kUnroll), kMaxBlocks), kThreads},
                      conv_copy<Word>, walk_, steps, element_bytes_, static_cast<const char*>(from),
                      static_cast<char*>(to));
     } else if constexpr (sizeof(Word) <= 8) {
       const int64_t tiles = steps * ceil_div(rows_, kTile) * ceil_div(columns_, kTile);
-      device::launch(context, {std::min(tiles, kMostBlocks), kThreads}, conv_transpose<Word>, walk_,
+      device::launch(context, {std::min(tiles, kMaxBlocks), kThreads}, conv_transpose<Word>, walk_,
                      {rows_, row_stride_, columns_, column_stride_, tiles}, static_cast<const Word*>(from),
                      static_cast<Word*>(to));
     }

@@ -14,8 +14,8 @@
 namespace opsmith::conv::depthwise {
 
 inline constexpr int kThreads = 128;
-inline constexpr int kLeastTaps = 3;
-inline constexpr int kMostTaps = 7;
+inline constexpr int kMinTaps = 3;
+inline constexpr int kMaxTaps = 7;
 /// The columns that a thread takes: most networks' images are a multiple of this wide.
 inline constexpr int kStrip = 7;
 
@@ -40,9 +40,9 @@ void require_depthwise(const Convolution& conv);
 void offer_segments(const Problem& problem, Offers& offers, int64_t rows, int64_t strips, int64_t halo);
 
 /// Calls `function<T, taps, stride>()`.
-template <int kTaps = kLeastTaps, class Function>
+template <int kTaps = kMinTaps, class Function>
 void visit_variant(const Convolution& conv, Function&& function) {
-  if constexpr (kTaps < kMostTaps) {
+  if constexpr (kTaps < kMaxTaps) {
     if (conv.width.taps != kTaps) return visit_variant<kTaps + 1>(conv, function);
   }
   visit(conv.dtype, [&]<class T>(std::type_identity<T>) {

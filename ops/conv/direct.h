@@ -8,7 +8,7 @@
 namespace opsmith::conv {
 
 /// An element of an Operand. In a weight, `outer` is the output channel.
-struct Place {
+struct Coordinate {
   int64_t outer, channel, depth, height, width;
 };
 
@@ -40,13 +40,13 @@ class Direct : Geometry {
         activation_(conv.activation),
         result_dtype_(conv.result().dtype),
         elements_(conv.result().numel()),
-        shape_(place_of(conv.result().shape)),
-        order_(place_of(conv.result().packed(conv.result().format()).strides)) {}
+        shape_(coordinate_of(conv.result().shape)),
+        order_(coordinate_of(conv.result().packed(conv.result().format()).strides)) {}
 
   OPSMITH_HOST_DEVICE int64_t elements() const { return elements_; }
 
   /// The result's elements are numbered in the order of its format.
-  OPSMITH_HOST_DEVICE Place place(int64_t index) const {
+  OPSMITH_HOST_DEVICE Coordinate place(int64_t index) const {
     return {index / order_.outer, index / order_.channel % shape_.channel,
             index / order_.depth % shape_.depth, index / order_.height % shape_.height,
             index / order_.width % shape_.width};
@@ -54,14 +54,14 @@ class Direct : Geometry {
 
   /// One of `parts` shares of an element's sum. Only the weight gradient's sums are long enough to be shared.
   template <class T>
-  OPSMITH_HOST_DEVICE Total<T> sum(Place at, int part = 0, int parts = 1) const {
+  OPSMITH_HOST_DEVICE Total<T> sum(Coordinate at, int part = 0, int parts = 1) const {
     if (direction_ == Direction::grad_weight) return sum_over_pixels<T>(at, part, parts);
     return sum_over_taps<T>(at);
   }
 
   /// Applies the epilogue and writes the element.
   template <class T>
-  OPSMITH_HOST_DEVICE void finish(Place at, Total<T> total) const {
+  OPSMITH_HOST_DEVICE void finish(Coordinate at, Total<T> total) const {
     using A = Accumulator<T>;
     auto value = static_cast<A>(total);
     if (bias_.data) value += load_as<A>(bias_.data, result_dtype_, bias_.offset(at));
@@ -74,23 +74,23 @@ class Direct : Geometry {
   }
 
  private:
-  static Place place_of(const Dims& dims) { return {dims[0], dims[1], dims[2], dims[3], dims[4]}; }
+  static Coordinate coordinate_of(const Dims& dims) { return {dims[0], dims[1], dims[2], dims[3], dims[4]}; }
 
   struct View {
     View(const Operand& operand, const Call& call)
-        : data(operand.data(call)), strides(operand ? place_of(operand.strides) : Place{}) {}
+        : data(operand.data(call)), strides(operand ? coordinate_of(operand.strides) : Coordinate{}) {}
 
-    OPSMITH_HOST_DEVICE int64_t offset(Place at) const {
+    OPSMITH_HOST_DEVICE int64_t offset(Coordinate at) const {
       return at.outer * strides.outer + at.channel * strides.channel + at.depth * strides.depth +
              at.height * strides.height + at.width * strides.width;
     }
     template <class T>
-    OPSMITH_HOST_DEVICE const T* at(Place place) const {
+    OPSMITH_HOST_DEVICE const T* at(Coordinate place) const {
       return static_cast<const T*>(data) + offset(place);
     }
 
     void* data;
-    Place strides;
+    Coordinate strides;
   };
 
   template <class T>
@@ -117,7 +117,7 @@ class Direct : Geometry {
   }
 
   template <class T>
-  OPSMITH_HOST_DEVICE Total<T> sum_over_taps(Place at) const {
+  OPSMITH_HOST_DEVICE Total<T> sum_over_taps(Coordinate at) const {
     const bool forward = direction_ == Direction::forward;
     const auto source_of = [forward](const Axis& axis, int64_t position, int64_t tap) {
       return forward ? input_of(axis, position, tap) : output_of(axis, position, tap);
@@ -147,7 +147,7 @@ class Direct : Geometry {
   }
 
   template <class T>
-  OPSMITH_HOST_DEVICE Total<T> sum_over_pixels(Place at, int part, int parts) const {
+  OPSMITH_HOST_DEVICE Total<T> sum_over_pixels(Coordinate at, int part, int parts) const {
     constexpr int64_t kRun = 256;
     const int64_t channel = at.outer / (out_channels / groups) * (in_channels / groups) + at.channel;
     // The outputs from `first` to `last` of each row read the input, not its padding.
@@ -158,9 +158,9 @@ class Direct : Geometry {
     Total<T> total = 0;
     for (int64_t row = part; row < batch * depth.out * height.out; row += parts) {
       const int64_t plane = row / height.out;
-      const Place out{plane / depth.out, at.outer, plane % depth.out, row % height.out, 0};
-      const Place in{out.outer, channel, input_of(depth, out.depth, at.depth),
-                     input_of(height, out.height, at.height), shift};
+      const Coordinate out{plane / depth.out, at.outer, plane % depth.out, row % height.out, 0};
+      const Coordinate in{out.outer, channel, input_of(depth, out.depth, at.depth),
+                          input_of(height, out.height, at.height), shift};
       if (in.depth < 0 || in.height < 0) continue;
       const int64_t x_step = width.stride * x_.strides.width;
       for (int64_t q = first; q < last; q += kRun) {
@@ -176,7 +176,7 @@ class Direct : Geometry {
   Activation activation_;
   DType result_dtype_;
   int64_t elements_;
-  Place shape_, order_;
+  Coordinate shape_, order_;
 };
 
 }  // namespace opsmith::conv

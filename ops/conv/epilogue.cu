@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "opsmith/device/activation.cuh"
+#include "opsmith/device/fast_math.cuh"
 #include "opsmith/device/launch.h"
 #include "opsmith/device/vector.h"
 #include "opsmith/element.h"
@@ -10,7 +10,7 @@ namespace opsmith::conv {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int64_t kMostBlocks = 1 << 20;
+constexpr int64_t kMaxBlocks = 1 << 20;
 enum Tensor : uint8_t { kY, kSums, kByChannel, kResidual };
 
 /// The values are of one channel if `stride` is 0, and otherwise of consecutive ones.
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads)
   using A = Accumulator<T>;
   using Values = device::Vector<T, kWidth>;
   const int64_t channel_stride = walk.strides[0][kByChannel] / kWidth;
-  device::await_previous_kernel();
+  device::pdl_wait();
   for (int64_t step = int64_t{blockIdx.x} * kThreads + threadIdx.x; step < steps;
        step += int64_t{gridDim.x} * kThreads) {
     int64_t offsets[4];
@@ -90,7 +90,7 @@ void Epilogue::run(const Context& context, const Call& call, const void* sums) c
   visit(dtype_, [&]<class T>(std::type_identity<T>) {
     if constexpr (std::is_floating_point_v<T> || sizeof(T) == 2 || std::is_same_v<T, int32_t>) {
       const auto kernel = vectorized_ ? conv_epilogue<T, kMaxAlignment / sizeof(T)> : conv_epilogue<T, 1>;
-      device::launch(context, {std::min(ceil_div(steps, kThreads), kMostBlocks), kThreads}, kernel, walk_,
+      device::launch(context, {std::min(ceil_div(steps, kThreads), kMaxBlocks), kThreads}, kernel, walk_,
                      steps, activation_, static_cast<const T*>(sums), static_cast<const T*>(bias),
                      static_cast<const Accumulator<T>*>(affine), channels,
                      static_cast<const T*>(residual_.data(call)), call["out"].as<T>());

@@ -9,18 +9,18 @@ constexpr int kElements = 32;  // of the weight, for each block
 constexpr int kLanes = 16;     // threads that share an element
 
 __global__ void __launch_bounds__(kElements* kLanes)
-    conv_add_shares(const __grid_constant__ Walk<2> walk, int64_t elements, int parts, const float* shares,
-                    void* weight, DType dtype) {
+    conv_reduce_partials(const __grid_constant__ Walk<2> walk, int64_t elements, int parts,
+                         const float* partials, void* weight, DType dtype) {
   __shared__ float totals[kLanes][kElements];
   const int place = threadIdx.x % kElements;
   const int first_part = threadIdx.x / kElements;
   const int64_t element = int64_t{blockIdx.x} * kElements + place;
-  device::await_previous_kernel();
+  device::pdl_wait();
 
   float total = 0;
   if (element < elements) {
 #pragma unroll 8
-    for (int part = first_part; part < parts; part += kLanes) total += shares[part * elements + element];
+    for (int part = first_part; part < parts; part += kLanes) total += partials[part * elements + element];
   }
   totals[first_part][place] = total;
   __syncthreads();
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kElements* kLanes)
   store_as(weight, dtype, offsets[1], total);
 }
 
-Dims share_strides(const Dims& shape) {
+Dims partial_strides(const Dims& shape) {
   const int64_t tap = shape[0] * shape[1];
   return {1, shape[0], 0, tap * shape[4], tap};
 }
@@ -39,17 +39,17 @@ Dims share_strides(const Dims& shape) {
 }  // namespace
 
 PartialSums::PartialSums(const Layout& weight, int parts, Planner& planner)
-    : walk_(weight.shape, {share_strides(weight.shape), weight.strides}),
+    : walk_(weight.shape, {partial_strides(weight.shape), weight.strides}),
       dtype_(weight.dtype),
       parts_(parts),
-      shares_(planner.reserve(parts * weight.numel() * sizeof(float))) {
+      partials_(planner.reserve(parts * weight.numel() * sizeof(float))) {
   planner.note("a second pass adds up ", parts, " partial sums");
 }
 
 void PartialSums::run(const Context& context, void* weight) const {
   const int64_t elements = walk_.steps();
-  device::launch(context, {ceil_div(elements, kElements), kElements * kLanes}, conv_add_shares, walk_,
-                 elements, parts_, shares(context), weight, dtype_);
+  device::launch(context, {ceil_div(elements, kElements), kElements * kLanes}, conv_reduce_partials, walk_,
+                 elements, parts_, partials(context), weight, dtype_);
 }
 
 }  // namespace opsmith::conv

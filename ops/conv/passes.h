@@ -46,14 +46,14 @@ class PartialSums {
   PartialSums() = default;
   PartialSums(const Layout& weight, int parts, Planner& planner);
   /// Where the shares go, as [part][filter row][filter column][input channel][output channel].
-  float* shares(const Context& context) const { return context.scratch<float>(shares_); }
+  float* partials(const Context& context) const { return context.scratch<float>(partials_); }
   void run(const Context& context, void* weight) const;
 
  private:
   Walk<2> walk_;
   DType dtype_ = DType::float32;
   int parts_ = 0;
-  Scratch shares_;
+  Scratch partials_;
 };
 
 }  // namespace opsmith::conv

@@ -55,8 +55,8 @@ using device::pack;
 
 /// device::mma_sync, on fragments as vector loads give them.
 template <class T>
-__device__ void mma(float (&sums)[4], uint4 a, uint2 b) {
-  device::mma_sync<T>(sums, {a.x, a.y, a.z, a.w}, b.x, b.y);
+__device__ void mma(float (&acc)[4], uint4 a, uint2 b) {
+  device::mma_sync<T>(acc, {a.x, a.y, a.z, a.w}, b.x, b.y);
 }
 
 __device__ inline uint32_t shared_address(const void* pointer) {

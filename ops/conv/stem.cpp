@@ -9,8 +9,8 @@
 namespace opsmith::conv::stem {
 namespace {
 
-constexpr int kMostTaps = 16;
-constexpr int kMostFilters = 4096;
+constexpr int kMaxTaps = 16;
+constexpr int kMaxFilters = 4096;
 
 Side side_of(const Axis& axis) {
   return {static_cast<int>(axis.in), static_cast<int>(axis.out), static_cast<int>(axis.taps),
@@ -50,10 +50,10 @@ void require_stem(const Convolution& conv) {
   require(conv.groups == 1, "groups is ", conv.groups, ", not 1");
   require(conv.in_channels <= kChannels, "it takes up to ", kChannels, " input channels, not ",
           conv.in_channels);
-  require(conv.out_channels % 8 == 0 && conv.out_channels <= kMostFilters, conv.out_channels,
-          " output channels aren't a multiple of 8 up to ", kMostFilters);
-  require(std::max(conv.height.taps, conv.width.taps) <= kMostTaps, "the filter is ", conv.height.taps, "×",
-          conv.width.taps, ", and a side may be at most ", kMostTaps);
+  require(conv.out_channels % 8 == 0 && conv.out_channels <= kMaxFilters, conv.out_channels,
+          " output channels aren't a multiple of 8 up to ", kMaxFilters);
+  require(std::max(conv.height.taps, conv.width.taps) <= kMaxTaps, "the filter is ", conv.height.taps, "×",
+          conv.width.taps, ", and a side may be at most ", kMaxTaps);
   const int64_t pixels =
       conv.batch * std::max(conv.height.in * conv.width.in, conv.height.out * conv.width.out);
   require(pixels < INT32_MAX / 2, pixels, " pixels are too many for its 32-bit indices");
@@ -72,13 +72,13 @@ double estimate_seconds(const Problem& problem) {
 }
 
 int blocks_for(const void* kernel, int threads, int shared_bytes, const Context& context, int tiles,
-               int teams) {
+               int groups) {
   device::allow_full_shared_memory(context, kernel);
   int per_multiprocessor = 0;
   OPSMITH_CUDA(
       cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_multiprocessor, kernel, threads, shared_bytes));
   require(per_multiprocessor > 0, "no block with ", shared_bytes, " bytes of shared memory fits this GPU");
-  return std::clamp(per_multiprocessor * context.gpu().multiprocessors / teams, 1, tiles);
+  return std::clamp(per_multiprocessor * context.gpu().multiprocessors / groups, 1, tiles);
 }
 
 }  // namespace opsmith::conv::stem

@@ -49,9 +49,9 @@ void require_shared(const Problem& problem, int64_t bytes);
 double estimate_seconds(const Problem& problem);
 
 /// Lets a kernel use the GPU's whole shared memory, and returns how many persistent blocks should share the
-/// tiles when `teams` such sets of blocks run at once.
+/// tiles when `groups` such sets of blocks run at once.
 int blocks_for(const void* kernel, int threads, int shared_bytes, const Context& context, int tiles,
-               int teams);
+               int groups);
 
 #ifdef __CUDACC__
 /// A pixel's channels, or zeros if it isn't `inside`.

@@ -33,12 +33,12 @@ BlasForm::BlasForm(const Gemm& product, bool finishes)
     : given(product), gemm(finishes || prefers_rows(product.out) ? product.transposed() : product) {
   require(gemm.k > 0, "K is 0");
   require(gemm.batch.size() <= 1, "the batch dimensions ", gemm.batch, " don't merge into one");
-  if (finishes) finishing = Finishing(given, 1);
+  if (finishes) second_pass = SplitKPass(given, 1);
   a_packing = Packing(gemm.a, gemm.batch, rule_for(gemm.a.dtype, Packing::Need::rows));
   b_packing = Packing(gemm.b, gemm.batch, rule_for(gemm.b.dtype, Packing::Need::columns));
   a = stored(a_packing.matrix(), a_packing.by_rows());
   b = stored(b_packing.matrix(), b_packing.by_rows());
-  out = stored(finishes ? finishing.sums().transposed() : gemm.out, false);
+  out = stored(finishes ? second_pass.partials().transposed() : gemm.out, false);
   require(std::max({gemm.m, gemm.n, gemm.k, gemm.batches(), a.leading, b.leading, out.leading}) <= INT32_MAX,
           "a size or stride is over 2^31");
 }
@@ -70,24 +70,24 @@ void BlasForm::reserve(Planner& planner) {
   gemm.explain(planner);
   a_packing.reserve(planner);
   b_packing.reserve(planner);
-  finishing.reserve(planner);
+  second_pass.reserve(planner);
 }
 
 GemmCall BlasForm::before(const Context& context, const Call& call) const {
-  GemmCall bound = finishing ? finishing.without_epilogue(context, gemm.bind(call)) : gemm.bind(call);
+  GemmCall bound = second_pass ? second_pass.without_epilogue(context, gemm.bind(call)) : gemm.bind(call);
   a_packing.run(context, bound.a);
   b_packing.run(context, bound.b);
   return bound;
 }
 
 void BlasForm::after(const Context& context, const Call& call) const {
-  if (finishing) finishing.run(context, given, given.bind(call));
+  if (second_pass) second_pass.run(context, given, given.bind(call));
 }
 
 double BlasForm::estimated_seconds(const Problem& problem) const {
   return estimate::vendor(problem, gemm, std::min({a.alignment, b.alignment, out.alignment})) +
          estimate::copy(a_packing) + estimate::copy(b_packing) +
-         (finishing ? estimate::pass(finishing.traffic()) : 0);
+         (second_pass ? estimate::pass(second_pass.traffic()) : 0);
 }
 
 }  // namespace opsmith

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "opsmith/vendor/cublas.h"
-#include "passes/finish.h"
 #include "passes/pack.h"
+#include "passes/split_k.h"
 
 namespace opsmith {
 
@@ -53,7 +53,7 @@ struct BlasForm {
 
   Gemm given;
   Gemm gemm;  ///< whose output is column-major
-  Finishing finishing;
+  SplitKPass second_pass;
   Packing a_packing, b_packing;
   Operand a, b, out;
 };

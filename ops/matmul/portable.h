@@ -35,16 +35,16 @@ struct TileOrigin {
   int64_t column;
 
   __device__ TileOrigin(const GemmCall& call, uint32_t index, int tile_m, int tile_n) {
-    constexpr uint32_t kBand = 8;
+    constexpr uint32_t kRasterGroup = 8;
     const auto down = static_cast<uint32_t>(ceil_div(call.m, tile_m));
     const auto across = static_cast<uint32_t>(ceil_div(call.n, tile_n));
     const uint32_t in_matrix = index % (down * across);
-    const uint32_t first = in_matrix / across / kBand * kBand;
-    const uint32_t rows = min(down - first, kBand);
-    const uint32_t in_band = in_matrix - first * across;
+    const uint32_t first = in_matrix / across / kRasterGroup * kRasterGroup;
+    const uint32_t rows = min(down - first, kRasterGroup);
+    const uint32_t in_group = in_matrix - first * across;
     batch = call.batch(index / (down * across));
-    row = int64_t{first + in_band % rows} * tile_m;
-    column = int64_t{in_band / rows} * tile_n;
+    row = int64_t{first + in_group % rows} * tile_m;
+    column = int64_t{in_group / rows} * tile_n;
   }
 };
 #endif

@@ -6,16 +6,16 @@
 namespace opsmith::sparse {
 namespace {
 
-const TileCount& count_of(const Problem& problem, const Context& context, Cut cut) {
-  return TileCount::of(context, problem.prepared<Pattern>("W"), cut);
+const TileCount& count_of(const Problem& problem, const Context& context, Tiling tiling) {
+  return TileCount::of(context, problem.prepared<Pattern>("W"), tiling);
 }
 
-int64_t packed_bytes(const Problem& problem, Cut cut, const TileCount& count) {
-  return count.tiles * cut.area() * size_of(problem["x"].dtype);
+int64_t packed_bytes(const Problem& problem, Tiling tiling, const TileCount& count) {
+  return count.tiles * tiling.area() * size_of(problem["x"].dtype);
 }
 
-bool is_in_place(const Problem& problem, Cut cut, const TileCount& count, BlockPlan::Reads reads) {
-  const bool all_full = count.entries == (count.tiles - count.empty_bands) * cut.area();
+bool is_in_place(const Problem& problem, Tiling tiling, const TileCount& count, BlockPlan::Reads reads) {
+  const bool all_full = count.entries == (count.tiles - count.empty_row_blocks) * tiling.area();
   if (!all_full || count.entries == 0 || count.entries != problem.prepared<Pattern>("W").nnz()) return false;
   if (problem.has("weight")) return true;
   const Layout& values = problem["W_values"];
@@ -33,7 +33,9 @@ int64_t checked_dense_stride(const Problem& problem) {
   return weight.leading();
 }
 
-void remove_blocks(Entries& entries, const Config& settings) { remove_tiles(entries, Cut::from(settings)); }
+void remove_blocks(Entries& entries, const Config& settings) {
+  remove_tiles(entries, Tiling::from(settings));
+}
 
 }  // namespace
 
@@ -44,16 +46,16 @@ std::vector<BlockPlan::Choice> BlockPlan::choices(const Problem& problem, const 
   const bool dense = checked_dense_stride(problem) > 0;
   std::vector<Choice> found;
   for (const int least : {1, side * side / kBreakEven}) {
-    const Cut cut{side, side, least};
-    const TileCount& count = count_of(problem, context, cut);
+    const Tiling tiling{side, side, least};
+    const TileCount& count = count_of(problem, context, tiling);
     const int64_t left = pattern.nnz() - count.entries;
     if (least > 1 && (left == 0 || count.entries == 0)) continue;
-    const bool in_place = is_in_place(problem, cut, count, reads);
+    const bool in_place = is_in_place(problem, tiling, count, reads);
     if (dense && !in_place) continue;
     const double packing =
-        in_place ? 0 : estimate::pass(2.0 * static_cast<double>(packed_bytes(problem, cut, count)));
+        in_place ? 0 : estimate::pass(2.0 * static_cast<double>(packed_bytes(problem, tiling, count)));
     if (const auto rest = Remainder::seconds(problem, left))
-      found.push_back({cut, count.tiles, packing + *rest});
+      found.push_back({tiling, count.tiles, packing + *rest});
   }
   // A mask that is made of larger blocks is also made of the smallest.
   require(!dense || !found.empty() || side > 32, "the mask isn't made of whole blocks of 32x32");
@@ -61,27 +63,27 @@ std::vector<BlockPlan::Choice> BlockPlan::choices(const Problem& problem, const 
 }
 
 BlockPlan::BlockPlan(const Problem& problem, Planner& planner, Reads reads)
-    : cut_(Cut::from(planner.config())),
+    : tiling_(Tiling::from(planner.config())),
       remainder_(problem, planner,
-                 problem.prepared<Pattern>("W").nnz() - count_of(problem, planner.context(), cut_).entries,
-                 remove_blocks, cut_.config()),
+                 problem.prepared<Pattern>("W").nnz() - count_of(problem, planner.context(), tiling_).entries,
+                 remove_blocks, tiling_.config()),
       dense_stride_(checked_dense_stride(problem)) {
-  require(cut_.height == cut_.width && (cut_.width == 32 || cut_.width == 64), "it has no block of ",
-          cut_.height, "x", cut_.width);
-  const TileCount& count = count_of(problem, planner.context(), cut_);
-  in_place_ = is_in_place(problem, cut_, count, reads);
-  require(in_place_ || dense_stride_ == 0, "the mask isn't made of whole blocks of ", cut_.height, "x",
-          cut_.width);
+  require(tiling_.height == tiling_.width && (tiling_.width == 32 || tiling_.width == 64),
+          "it has no block of ", tiling_.height, "x", tiling_.width);
+  const TileCount& count = count_of(problem, planner.context(), tiling_);
+  in_place_ = is_in_place(problem, tiling_, count, reads);
+  require(in_place_ || dense_stride_ == 0, "the mask isn't made of whole blocks of ", tiling_.height, "x",
+          tiling_.width);
   needs_tiles_ = !in_place_ || reads == Reads::packed;
-  const int64_t bytes = in_place_ ? 0 : packed_bytes(problem, cut_, count);
+  const int64_t bytes = in_place_ ? 0 : packed_bytes(problem, tiling_, count);
   require_modest(problem, "the packed blocks", static_cast<double>(bytes));
   packed_ = planner.reserve(bytes);
-  planner.note(count.entries, " entries in ", count.tiles, " blocks of ", cut_.height, "x", cut_.width,
+  planner.note(count.entries, " entries in ", count.tiles, " blocks of ", tiling_.height, "x", tiling_.width,
                in_place_ ? ", read where they lie" : ", packed at each call");
 }
 
 const TilesView& BlockPlan::blocks(const Context& context, const Call& call) const {
-  return Tiles::of(context, call.prepared<Pattern>("W"), cut_).view;
+  return Tiles::of(context, call.prepared<Pattern>("W"), tiling_).view;
 }
 
 void BlockPlan::prepare(const Context& context, const Call& call) const {
@@ -95,7 +97,7 @@ GemmCall BlockPlan::start(const Context& context, const Call& call) const {
     bound.b = {call["weight"].data, bound.a.dtype, dense_stride_, 1};
     return bound;
   }
-  bound.b = {in_place_ ? call["W_values"].data : context.scratch(packed_), bound.a.dtype, cut_.width, 1};
+  bound.b = {in_place_ ? call["W_values"].data : context.scratch(packed_), bound.a.dtype, tiling_.width, 1};
   if (!in_place_) pack_tiles(context, call["W_values"], blocks(context, call), bound.b.data);
   return bound;
 }

@@ -17,7 +17,7 @@ class BlockPlan : public Plan {
   enum class Reads : uint8_t { packed, in_place };
 
   struct Choice {
-    Cut cut;
+    Tiling tiling;
     int64_t blocks;
     double other_seconds;  ///< for packing and the remainder
   };
@@ -30,7 +30,7 @@ class BlockPlan : public Plan {
   void prepare(const Context& context, const Call& call) const override;
 
  protected:
-  const Cut& cut() const { return cut_; }
+  const Tiling& tiling() const { return tiling_; }
   bool in_place() const { return in_place_; }
   /// The stride of the dense weight's rows, or 0 if the problem has only the kept values.
   int64_t dense_stride() const { return dense_stride_; }
@@ -42,7 +42,7 @@ class BlockPlan : public Plan {
   GemmCall start(const Context& context, const Call& call) const;
 
  private:
-  Cut cut_;
+  Tiling tiling_;
   Remainder remainder_;
   bool in_place_;
   bool needs_tiles_;

@@ -20,15 +20,15 @@ struct DirectLinear {
   template <class T>
   OPSMITH_HOST_DEVICE void compute(int64_t element) const {
     using A = Accumulator<T>;
-    const int64_t unit = element % call.n;
+    const int64_t feature = element % call.n;
     const int64_t row = element / call.n % call.m;
     const BatchIndex batch = call.batch(element / call.n / call.m);
     A sum = 0;
-    for (int32_t at = indptr[unit]; at < indptr[unit + 1]; ++at) {
-      const T value = is_dense ? values.at<T>(unit, indices[at]) : values.at<T>(at, 0);
+    for (int32_t at = indptr[feature]; at < indptr[feature + 1]; ++at) {
+      const T value = is_dense ? values.at<T>(feature, indices[at]) : values.at<T>(at, 0);
       sum += static_cast<A>(value) * static_cast<A>(*call.a.at<T>(batch, row, indices[at]));
     }
-    call.finish(batch, row, unit, sum);
+    call.finish(batch, row, feature, sum);
   }
 
   GemmCall call;
@@ -52,13 +52,13 @@ struct DirectQuantize {
   template <class T, class Lanes>
   OPSMITH_HOST_DEVICE void compute(int64_t row, Lanes lanes) const {
     const auto value = [&](int64_t column) { return static_cast<float>(x.at<T>(row, column)); };
-    float peak = 0;
+    float amax = 0;
     for (int64_t i = lanes.index; i < width; i += Lanes::kSize) {
       const float size = fabsf(value(i));
-      peak = fmaxf(peak, size < INFINITY ? size : INFINITY);  // fmaxf would pass over a NaN
+      amax = fmaxf(amax, size < INFINITY ? size : INFINITY);  // fmaxf would pass over a NaN
     }
-    peak = lanes.reduce(peak, [](float a, float b) { return fmaxf(a, b); });
-    const float scale = peak < INFINITY ? peak * (1.0F / 127) : NAN;
+    amax = lanes.reduce(amax, [](float a, float b) { return fmaxf(a, b); });
+    const float scale = amax < INFINITY ? amax * (1.0F / 127) : NAN;
     if (lanes.index == 0) scales.at<float>(row, 0) = scale;
     for (int64_t i = lanes.index; i < width; i += Lanes::kSize) {
       const float steps = scale > 0 ? rintf(value(i) / scale) : 0;

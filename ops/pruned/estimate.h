@@ -11,7 +11,7 @@ namespace opsmith::sparse::estimate {
 inline constexpr double kLaunchSeconds = 2e-6;
 inline constexpr double kBytesPerSecond = 2.6e12;
 inline constexpr double kL2BytesPerSecond = 6e12;
-inline constexpr double kCopyEngineBytesPerSecond = 8.5e12;
+inline constexpr double kTmaBytesPerSecond = 8.5e12;
 inline constexpr double kSharedBytesPerSecond = 20e12;
 inline constexpr double kSparseStageRate = 75e9;  ///< units times rows, through 64 columns of 2:4 on one SM
 
@@ -25,19 +25,19 @@ inline double busy(const Problem& problem, int64_t blocks) {
 /// Of a kernel that L2 bounds. It fetches so many bytes, and what comes from or goes to memory crosses L2
 /// twice.
 inline double through_l2(const Problem& problem, double fetched, int64_t blocks) {
-  const double on_chip =
-      (fetched + 1.5 * problem.bytes()) / kCopyEngineBytesPerSecond / busy(problem, blocks);
+  const double on_chip = (fetched + 1.5 * problem.bytes()) / kTmaBytesPerSecond / busy(problem, blocks);
   return kLaunchSeconds + std::max(on_chip, problem.bytes() / kBytesPerSecond);
 }
 
 /// Of a kernel whose blocks each take `rows` rows of x through one band, fetching x anew for every tile.
-inline double tiled(const Problem& problem, const Gemm& gemm, Cut cut, int64_t tiles, int rows,
+inline double tiled(const Problem& problem, const Gemm& gemm, Tiling tiling, int64_t tiles, int rows,
                     double flops_per_second) {
-  const int64_t slabs = ceil_div(gemm.m, rows);
-  const double columns = static_cast<double>(tiles) * cut.width;
-  const double fetching = 2 * columns * static_cast<double>(gemm.m + slabs * cut.height) / kL2BytesPerSecond;
-  const double math = 2 * columns * cut.height * static_cast<double>(slabs * rows) / flops_per_second;
-  const double on_chip = std::max(fetching, math) / busy(problem, slabs * ceil_div(gemm.n, cut.height));
+  const int64_t m_tiles = ceil_div(gemm.m, rows);
+  const double columns = static_cast<double>(tiles) * tiling.width;
+  const double fetching =
+      2 * columns * static_cast<double>(gemm.m + m_tiles * tiling.height) / kL2BytesPerSecond;
+  const double math = 2 * columns * tiling.height * static_cast<double>(m_tiles * rows) / flops_per_second;
+  const double on_chip = std::max(fetching, math) / busy(problem, m_tiles * ceil_div(gemm.n, tiling.height));
   return 2 * kLaunchSeconds + std::max(on_chip, problem.bytes() / kBytesPerSecond);
 }
 

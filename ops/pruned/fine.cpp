@@ -12,48 +12,51 @@ namespace {
 class Slices : public Prepared::Format {
  public:
   Slices(const Entries& entries, int height, Device device) {
-    const int64_t groups = ceil_div(entries.rows(), kGroupUnits);
+    const int64_t groups = ceil_div(entries.rows(), kGroupFeatures);
     Indices offsets{0}, positions;
-    std::vector<uint32_t> places;
+    std::vector<uint32_t> metadata;
     const auto add_steps = [&](int64_t steps) {
-      places.resize(places.size() + steps * height * 2);
-      positions.resize(places.size(), -1);
-      return std::ssize(places) / height / 2;
+      metadata.resize(metadata.size() + steps * height * 2);
+      positions.resize(metadata.size(), -1);
+      return std::ssize(metadata) / height / 2;
     };
-    for (int64_t top = 0; top < entries.rows(); top += kGroupUnits) {
-      const auto length = [&](int unit) {
-        return top + unit < entries.rows() ? entries.indptr[top + unit + 1] - entries.indptr[top + unit] : 0;
+    for (int64_t top = 0; top < entries.rows(); top += kGroupFeatures) {
+      const auto length = [&](int feature) {
+        return top + feature < entries.rows()
+                   ? entries.indptr[top + feature + 1] - entries.indptr[top + feature]
+                   : 0;
       };
-      std::array<int, kGroupUnits> group{};
+      std::array<int, kGroupFeatures> group{};
       std::iota(group.begin(), group.end(), 0);
       std::ranges::stable_sort(group, std::greater(), length);
       int64_t end = offsets.back();
-      for (int first = 0; first < kGroupUnits; first += height) {
+      for (int first = 0; first < kGroupFeatures; first += height) {
         const int64_t begin = end;
         end = add_steps(std::max<int64_t>(ceil_div(length(group[first]), 2), 1));
         for (int line = 0; line < height; ++line) {
-          const int unit = group[first + line];
-          for (int32_t i = 0; i < length(unit); ++i) {
+          const int feature = group[first + line];
+          for (int32_t i = 0; i < length(feature); ++i) {
             const int64_t slot = ((begin + i / 2) * height + line) * 2 + i % 2;
-            places[slot] = TermPair::kEntry |
-                           TermPair::byte_of(entries.indices[entries.indptr[top + unit] + i], 32 / height);
-            positions[slot] = entries.positions[entries.indptr[top + unit] + i];
+            metadata[slot] =
+                TermPair::kEntry |
+                TermPair::byte_of(entries.indices[entries.indptr[top + feature] + i], 32 / height);
+            positions[slot] = entries.positions[entries.indptr[top + feature] + i];
           }
-          places[((end - 1) * height + line) * 2] |= TermPair::kLast | unit << 24;
+          metadata[((end - 1) * height + line) * 2] |= TermPair::kLast | feature << 24;
         }
       }
       require(end < kLargestCount, "it has too many entries");
       offsets.push_back(static_cast<int32_t>(end));
     }
-    add_steps(kRingPairs / height);
+    add_steps(kPipelinePairs / height);
     std::vector<SlicesView::Group> sorted;
     for (const int32_t group : longest_first(offsets))
       sorted.push_back({group, offsets[group], offsets[group + 1] - offsets[group]});
     view = {.height = height,
             .groups = static_cast<int32_t>(groups),
-            .slots = std::ssize(places),
+            .slots = std::ssize(metadata),
             .longest_first = arrays_.hold(sorted, device),
-            .places = arrays_.hold(places, device),
+            .metadata = arrays_.hold(metadata, device),
             .positions = arrays_.hold(positions, device)};
     this->entries = std::ssize(entries.indices);
   }
@@ -82,13 +85,14 @@ void multiply_on_host(const GemmCall& call, const SlicesView& slices, const Term
       float sum = 0;
       for (int64_t step = first; step < first + steps; ++step) {
         const TermPair& pair = pairs[step * slices.height + line % slices.height];
-        for (const auto [place, value] : pair.terms) {
-          const int64_t column = (place & TermPair::kByteBits) / 16 / (32 / slices.height);
-          if (place & TermPair::kEntry) sum += value * call.a.load<float>({}, row, column);
+        for (const auto [metadata, value] : pair.terms) {
+          const int64_t column = (metadata & TermPair::kByteBits) / 16 / (32 / slices.height);
+          if (metadata & TermPair::kEntry) sum += value * call.a.load<float>({}, row, column);
         }
-        if (!(pair.terms[0].place & TermPair::kLast)) continue;
-        const int64_t unit = int64_t{group} * kGroupUnits + TermPair::unit_in(pair.terms[0].place);
-        if (unit < call.n) call.finish({}, row, unit, sum);
+        if (!(pair.terms[0].metadata & TermPair::kLast)) continue;
+        const int64_t feature =
+            int64_t{group} * kGroupFeatures + TermPair::feature_in(pair.terms[0].metadata);
+        if (feature < call.n) call.finish({}, row, feature, sum);
         sum = 0;
       }
     }
@@ -115,7 +119,7 @@ int FinePass::best_lanes(const Problem& problem, const Gemm& gemm, int64_t entri
 double FinePass::seconds(const Problem& problem, const Gemm& gemm, int64_t entries, int lanes) {
   if (!problem.device().is_cuda()) return Offers::kNoEstimate;
   const FineLaunch launch(problem.gpu(), gemm, lanes);
-  const double loads = static_cast<double>(entries) * static_cast<double>(launch.slabs);
+  const double loads = static_cast<double>(entries) * static_cast<double>(launch.m_tiles);
   // With under eight lanes to an entry, several columns meet in the banks.
   const double conflicts = lanes == 8 ? 1 : lanes == 4 ? 1.5 : 2.2;
   const double on_chip = std::max(loads * lanes * 16 * conflicts / estimate::kSharedBytesPerSecond,
@@ -123,7 +127,7 @@ double FinePass::seconds(const Problem& problem, const Gemm& gemm, int64_t entri
   const double moved =
       static_cast<double>(gemm.m * (gemm.k * size_of(gemm.a.dtype) + gemm.n * size_of(gemm.out.dtype)));
   return estimate::pass(20.0 * static_cast<double>(entries)) + estimate::pass(moved) +
-         on_chip / estimate::busy(problem, launch.slabs * launch.splits);
+         on_chip / estimate::busy(problem, launch.m_tiles * launch.splits);
 }
 
 FinePass::FinePass(const Problem& problem, Planner& planner, const Gemm& gemm, int lanes, Select select,

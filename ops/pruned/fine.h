@@ -8,9 +8,9 @@
 namespace opsmith::sparse {
 
 /// A warp finishes so many of the weight's rows at a time. They are sorted by length within such a group.
-inline constexpr int kGroupUnits = 32;
+inline constexpr int kGroupFeatures = 32;
 /// It loads up to so many pairs of terms ahead, so as many spare ones end the last group.
-inline constexpr int kRingPairs = 128;
+inline constexpr int kPipelinePairs = 128;
 
 /// Two entries of one row, which a thread loads at once.
 struct alignas(16) TermPair {
@@ -25,12 +25,12 @@ struct alignas(16) TermPair {
   static OPSMITH_HOST_DEVICE uint32_t byte_of(int32_t column, int lanes) {
     return 16 * (column * lanes + (column & (lanes - 1)));
   }
-  static OPSMITH_HOST_DEVICE int unit_in(uint32_t place) {
-    return static_cast<int>(place >> 24) % kGroupUnits;
+  static OPSMITH_HOST_DEVICE int feature_in(uint32_t metadata) {
+    return static_cast<int>(metadata >> 24) % kGroupFeatures;
   }
 
   struct {
-    uint32_t place;
+    uint32_t metadata;
     float value;
   } terms[2];
 };
@@ -47,7 +47,7 @@ struct SlicesView {
   int32_t groups;
   int64_t slots;  ///< terms, padding included
   const Group* longest_first;
-  const uint32_t* places;    ///< for each slot
+  const uint32_t* metadata;  ///< for each slot
   const int32_t* positions;  ///< in the values, or -1
 };
 

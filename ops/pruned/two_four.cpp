@@ -52,17 +52,17 @@ int64_t packed_bytes(const Problem& problem) {
   return pattern.rows() * pitch_of(pattern.columns()) * size_of(problem["x"].dtype);
 }
 
-class Places : public Prepared::Format {
+class Metadata : public Prepared::Format {
  public:
-  static const Places& of(const Context& context, const Call& call, bool in_place) {
+  static const Metadata& of(const Context& context, const Call& call, bool in_place) {
     const auto& pattern = call.prepared<Pattern>("W");
     return pattern.format(context, "2:4", {{"in_place", in_place}},
-                          [&] { return new Places(Entries(pattern), in_place, pattern.device()); });
+                          [&] { return new Metadata(Entries(pattern), in_place, pattern.device()); });
   }
 
-  Places(const Entries& entries, bool in_place, Device device)
-      : view{round_up(entries.rows(), PlacesView::kWholeRows) / PlacesView::kSide} {
-    const int64_t tiles_across = round_up(entries.columns, PlacesView::kWholeColumns) / PlacesView::kSide;
+  Metadata(const Entries& entries, bool in_place, Device device)
+      : view{round_up(entries.rows(), MetadataView::kWholeRows) / MetadataView::kSide} {
+    const int64_t tiles_across = round_up(entries.columns, MetadataView::kWholeColumns) / MetadataView::kSide;
     std::vector<uint32_t> words(view.first_word(0, tiles_across), kFirstTwo * 0x11111111);
     const int64_t pitch = pitch_of(entries.columns);
     Indices sources(entries.rows() * pitch, -1);
@@ -78,7 +78,7 @@ class Places : public Prepared::Format {
         int32_t* slots = &sources[row * pitch + column / 4 * 2];
         slots[column % 4 == 3] = entries.positions[at];
         if (!lone) slots[1] = entries.positions[at + 1];
-        const auto [word, shift] = view.spot(row, column);
+        const auto [word, shift] = view.bit_address(row, column);
         words[word] ^= (kFirstTwo ^ static_cast<uint32_t>(first | second << 2)) << shift;
       }
     }
@@ -86,7 +86,7 @@ class Places : public Prepared::Format {
     if (!in_place) positions = arrays_.hold(sources, device);
   }
 
-  PlacesView view;
+  MetadataView view;
   const int32_t* positions = nullptr;  ///< of each packed value among the weight's, or -1
 
  private:
@@ -117,20 +117,20 @@ TwoFourPlan::TwoFourPlan(const Problem& problem, Planner& planner)
 }
 
 void TwoFourPlan::prepare(const Context& context, const Call& call) const {
-  Places::of(context, call, in_place_);
+  Metadata::of(context, call, in_place_);
   remainder_.prepare(context, call);
 }
 
 void TwoFourPlan::run(const Context& context, const Call& call) const {
-  const Places& places = Places::of(context, call, in_place_);
+  const Metadata& metadata = Metadata::of(context, call, in_place_);
   const TensorView& values = call["W_values"];
   GemmCall bound = remainder_.run(context, call);
   bound.b = {in_place_ ? values.data : context.scratch(packed_), values.dtype, pitch_of(bound.k), 1};
   if (!in_place_) {
-    pack_columns(context, {values.data, values.dtype, 0, values.strides[0]}, 1, places.positions,
+    pack_columns(context, {values.data, values.dtype, 0, values.strides[0]}, 1, metadata.positions,
                  bound.n * bound.b.row_stride, bound.b.data);
   }
-  multiply(context, bound, places.view);
+  multiply(context, bound, metadata.view);
 }
 
 }  // namespace opsmith::sparse

@@ -6,7 +6,7 @@
 namespace opsmith::sparse {
 
 /// Which two of each four columns the values are for. They lie in square tiles, column after column.
-struct PlacesView {
+struct MetadataView {
   static constexpr int kSide = 64;
   static constexpr int kWordsInTile = kSide * kSide / 32;
   static constexpr int kTileBytes = kWordsInTile * 4;
@@ -14,17 +14,17 @@ struct PlacesView {
   static constexpr int kWholeRows = 512;
   static constexpr int kWholeColumns = 128;
 
-  OPSMITH_HOST_DEVICE int64_t first_word(int64_t band, int64_t across) const {
-    return (across * tiles_down + band) * kWordsInTile;
+  OPSMITH_HOST_DEVICE int64_t first_word(int64_t row_block, int64_t across) const {
+    return (across * tiles_down + row_block) * kWordsInTile;
   }
 
   /// Where the four bits for a column's four are. Within a tile it is the order in which the tensor cores
   /// take them: by 16 rows, then by lane.
-  struct Spot {
+  struct BitAddress {
     int64_t word;
     int shift;
   };
-  Spot spot(int64_t row, int64_t column) const {
+  BitAddress bit_address(int64_t row, int64_t column) const {
     const int64_t lane = row % 8 * 4 + column % kSide / 16;
     return {first_word(row / kSide, column / kSide) + row % kSide / 16 * 32 + lane,
             static_cast<int>(row % 16 / 8 * 16 + column % 16 / 4 * 4)};
@@ -50,7 +50,7 @@ class TwoFourPlan : public Plan {
 
  private:
   /// `call.b` has a row of values for each of the weight's, in whole, aligned 16-byte vectors.
-  virtual void multiply(const Context& context, const GemmCall& call, const PlacesView& places) const = 0;
+  virtual void multiply(const Context& context, const GemmCall& call, const MetadataView& metadata) const = 0;
 
   Remainder remainder_;
   bool in_place_;

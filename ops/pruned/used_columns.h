@@ -1,17 +1,17 @@
 // A weight as blocks, and what they leave. Of that, each band keeps only the columns in which it has entries.
 #pragma once
 
-#include "bundles.h"
+#include "row_groups.h"
 
 namespace opsmith::sparse {
 
 /// The steps that this makes: each bundle's blocks, and then its bands' gathered tiles.
-struct Gathering : Prepared::Format {
-  static const Gathering& of(const Context& context, const Pattern& pattern, Cut cut);
+struct GatherSchedule : Prepared::Format {
+  static const GatherSchedule& of(const Context& context, const Pattern& pattern, Tiling tiling);
 
   int64_t blocks = 0;  ///< the gathered tiles are numbered after them
   int64_t gathered = 0;
-  Bundling bundling;
+  RowGrouping grouping;
 };
 
 class UsedColumns : public Prepared::Format {
@@ -19,14 +19,14 @@ class UsedColumns : public Prepared::Format {
   static constexpr int kSide = 64;
   static constexpr int kSpareSteps = 7;  ///< at the end of `columns`, for a kernel that reads ahead
 
-  static const UsedColumns& of(const Context& context, const Pattern& pattern, Cut cut);
+  static const UsedColumns& of(const Context& context, const Pattern& pattern, Tiling tiling);
 
-  UsedColumns(const Entries& closed_up, const Indices& positions, const Indices& used,
-              const Gathering& gathering, const TileCount& blocks, const Pattern& pattern);
+  UsedColumns(const Entries& compacted, const Indices& positions, const Indices& used,
+              const GatherSchedule& gathering, const TileCount& blocks, const Pattern& pattern);
 
   Tiles gathered;
   const int32_t* positions;  ///< from the gathered tiles' own numbers of entries to places in the values
-  Bundles bundles;
+  RowGroups row_groups;
   const int32_t* columns;  ///< for each step, the columns to gather, with -1 for none
 
  private:

@@ -15,7 +15,7 @@ from opsmith.sparse._matrix import Matrix
 from opsmith.spec import Variant
 
 TEMPLATE = Path(__file__).with_name("extended") / "fixed_pattern.h"
-UNITS, RUN = 128, 32  # as the template has them
+FEATURES, RUN = 128, 32  # as the template has them
 MOST_ENTRIES = 2**15  # the time to compile grows much faster than their number
 MOST_SIDE = 2**14
 
@@ -27,28 +27,28 @@ def for_layer(x: Tensor, W: Matrix, **_others: Any) -> list[Variant]:
 
 
 def fixed_pattern(W: Matrix, device: str) -> Variant:
-    bands, fingerprint = -(-W.shape[0] // UNITS), W._prepared.fingerprint
-    text = "\n".join([TEMPLATE.read_text(encoding="utf-8"), *_sum_band(W, bands), ""])
+    blocks, fingerprint = -(-W.shape[0] // FEATURES), W._prepared.fingerprint
+    text = "\n".join([TEMPLATE.read_text(encoding="utf-8"), *_sum_row_block(W, blocks), ""])
     name = hashlib.sha256(text.encode()).hexdigest()[:32] + (".cu" if device == "cuda" else ".cpp")
     if not (source := cache_folder() / "generated" / name).exists():
         files.write_text(source, text)
-    defines = {"FINGERPRINT": f"{fingerprint}ull", "BANDS": bands}
+    defines = {"FINGERPRINT": f"{fingerprint}ull", "ROW_BLOCKS": blocks}
     return Variant(f"{device}.fixed_{fingerprint:016x}", source, defines)
 
 
-def _sum_band(W: Matrix, bands: int) -> Iterator[str]:
+def _sum_row_block(W: Matrix, blocks: int) -> Iterator[str]:
     rows, columns, indptr = rows_of(W).tolist(), W.indices.tolist(), W.indptr.tolist()
     yield "namespace { OPSMITH_HOST_DEVICE inline"
-    yield "void sum_band(int band, const float* x, const float* w, float (&s)[kUnits]) {"
-    for band in range(bands):
-        yield f"  if (band == {band}) {{ BAND("
-        entries = range(indptr[band * UNITS], indptr[min((band + 1) * UNITS, W.shape[0])])
+    yield "void sum_row_block(int block, const float* x, const float* w, float (&s)[kFeatures]) {"
+    for block in range(blocks):
+        yield f"  if (block == {block}) {{ ROW_BLOCK("
+        entries = range(indptr[block * FEATURES], indptr[min((block + 1) * FEATURES, W.shape[0])])
         loaded = None
         for slot, entry in enumerate(sorted(entries, key=columns.__getitem__), entries.start):
             if columns[entry] != loaded:
                 loaded = columns[entry]
                 yield f"    COLUMN({loaded * RUN * 4})"
             values = f"VALUES({slot // 4 * 16}) " if slot % 4 == 0 or slot == entries.start else ""
-            yield f"      {values}TERM({rows[entry] % UNITS}, {slot % 4})"
+            yield f"      {values}TERM({rows[entry] % FEATURES}, {slot % 4})"
         yield "  ) }"
     yield "}}"

@@ -41,19 +41,19 @@ struct Decomposition : Prepared::Format {
 struct Assembly : Prepared::Format {
   Assembly(const Pattern& pattern, const Decomposition& decomposition, const Schedule& schedule)
       : decomposition(decomposition) {
-    const std::vector<Task> dealt =
-        deal(pattern, decomposition.rest.partitions, schedule.rows_per_block, schedule.piece);
+    const std::vector<Task> task_list =
+        make_tasks(pattern, decomposition.rest.partitions, schedule.rows_per_block, schedule.piece);
     std::vector<Indices> results;
     for (const auto& part : decomposition.parts) results.push_back(part->rows);
-    results.push_back(result_rows(dealt));
+    results.push_back(result_rows(task_list));
 
     Indices next = reserve_partials(pattern, results);
     for (Indices& rows : results) {
       for (int32_t& row : rows) row = row < 0 ? kNowhere : next[row] < 0 ? row : ~next[row]++;
       destinations.push_back(upload(rows, pattern.device()));
     }
-    tasks = upload(dealt, pattern.device());
-    task_count = std::ssize(dealt);
+    tasks = upload(task_list, pattern.device());
+    task_count = std::ssize(task_list);
   }
 
   /// Returns each row's first partial result, or -1.
@@ -95,7 +95,7 @@ struct Assembly : Prepared::Format {
 
 template <class T>
 void run_tasks_on_host(const Product& product, const StoredEntries& entries, std::span<const Task> tasks) {
-  for (size_t i = 0; i < tasks.size(); i += tasks[i].sharers) {
+  for (size_t i = 0; i < tasks.size(); i += tasks[i].splits) {
     for (int64_t feature = 0; feature < product.width; ++feature) {
       auto total = product.identity<Accumulator<T>>();
       for (int32_t at = tasks[i].begin; at < tasks[i].end && entries.columns[at] >= 0; ++at) {

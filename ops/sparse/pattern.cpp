@@ -11,18 +11,18 @@ namespace opsmith::sparse {
 namespace {
 
 /// The live patterns, by the address of their `indptr`.
-struct Census {
+struct LivePatterns {
   std::mutex mutex;
   std::map<const void*, const Pattern*> patterns;
 };
-Census& census() {
-  static Census& instance = *new Census;
+LivePatterns& live() {
+  static LivePatterns& instance = *new LivePatterns;
   return instance;
 }
 
 // A child that is forked while another thread holds the lock would wait for ever.
-[[maybe_unused]] const int fork_handlers = pthread_atfork(
-    [] { census().mutex.lock(); }, [] { census().mutex.unlock(); }, [] { census().mutex.unlock(); });
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork([] { live().mutex.lock(); }, [] { live().mutex.unlock(); }, [] { live().mutex.unlock(); });
 
 bool same_array(const TensorView& given, const TensorView& own) {
   return given.device == own.device && given.dtype == own.dtype && given.shape == own.shape &&
@@ -31,9 +31,9 @@ bool same_array(const TensorView& given, const TensorView& own) {
 
 std::shared_ptr<const Pattern> owner_of(const TensorView& indptr, const TensorView& indices,
                                         int64_t columns) {
-  const std::lock_guard lock(census().mutex);
-  const auto found = census().patterns.find(indptr.data);
-  if (found == census().patterns.end()) return nullptr;
+  const std::lock_guard lock(live().mutex);
+  const auto found = live().patterns.find(indptr.data);
+  if (found == live().patterns.end()) return nullptr;
   const Pattern& pattern = *found->second;
   const bool same = same_array(indptr, pattern.indptr()) && same_array(indices, pattern.indices());
   return same && columns == pattern.columns() ? pattern.weak_from_this().lock() : nullptr;
@@ -137,13 +137,13 @@ Pattern::Pattern(Indices indptr, const Indices& indices, int64_t columns, Device
   canonical_ = canonical;
   for (int64_t row = 0; row < rows(); ++row)
     longest_row_ = std::max<int64_t>(longest_row_, host_indptr_[row + 1] - host_indptr_[row]);
-  const std::lock_guard lock(census().mutex);
-  census().patterns[indptr_.data] = this;
+  const std::lock_guard lock(live().mutex);
+  live().patterns[indptr_.data] = this;
 }
 
 Pattern::~Pattern() {
-  const std::lock_guard lock(census().mutex);
-  census().patterns.erase(indptr_.data);
+  const std::lock_guard lock(live().mutex);
+  live().patterns.erase(indptr_.data);
 }
 
 std::shared_ptr<const Pattern> Pattern::from_csr(const Context& context, const TensorView& indptr,

@@ -34,8 +34,8 @@ class Buckets {
         const int64_t width = width_for(counts_[cell]);
         const int64_t end = slots_ + round_up(counts_[cell], width);
         require(end <= kLargestCount, "with padding it would have over ", kLargestCount, " slots");
-        tallies_[width].entries += counts_[cell];
-        tallies_[width].slots += end - slots_;
+        statistics_[width].entries += counts_[cell];
+        statistics_[width].slots += end - slots_;
         starts_[cell] = static_cast<int32_t>(std::exchange(slots_, end));
         partitions[partition].push_back({row, starts_[cell], static_cast<int32_t>(end)});
       }
@@ -60,15 +60,15 @@ class Buckets {
     const Text name = storage_.ell ? Text("ELL of width ", storage_.widest)
                                    : Text("hyb with ", storage_.partitions, " column partition(s)");
     std::vector<Text> lines{describe_part(name, std::ssize(left_.indices), slots_)};
-    for (const auto& [width, tally] : tallies_) {
-      const Text bucket("  ", tally.slots / width, " rows of width ", width);
-      if (!storage_.ell) lines.push_back(describe_part(bucket, tally.entries, tally.slots));
+    for (const auto& [width, statistics] : statistics_) {
+      const Text bucket("  ", statistics.slots / width, " rows of width ", width);
+      if (!storage_.ell) lines.push_back(describe_part(bucket, statistics.entries, statistics.slots));
     }
     return lines;
   }
 
  private:
-  struct Tally {
+  struct Statistics {
     int64_t entries = 0;
     int64_t slots = 0;
   };
@@ -86,7 +86,7 @@ class Buckets {
   Indices counts_;
   Indices starts_;
   int64_t slots_ = 0;
-  std::map<int64_t, Tally> tallies_;
+  std::map<int64_t, Statistics> statistics_;
 };
 
 }  // namespace

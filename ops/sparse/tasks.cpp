@@ -45,14 +45,14 @@ Segments in_running_order(const Pattern& pattern, const Segments& segments, int 
 void add_tasks(const Segment& segment, int rows_per_block, int piece, std::vector<Task>& tasks) {
   const int64_t length = segment.end - segment.begin;
   const auto pieces = static_cast<uint64_t>(ceil_div(length, piece));
-  const auto sharers = static_cast<uint16_t>(std::min<uint64_t>(std::bit_ceil(pieces), rows_per_block));
+  const auto splits = static_cast<uint16_t>(std::min<uint64_t>(std::bit_ceil(pieces), rows_per_block));
   const int64_t cuts =
       std::max<int64_t>(ceil_div(length, int64_t{rows_per_block} * std::max(piece, kShortestCut)), 1);
-  tasks.resize(round_up(std::ssize(tasks), sharers));
+  tasks.resize(round_up(std::ssize(tasks), splits));
   for (int64_t cut = 0; cut < cuts; ++cut) {
     const auto begin = static_cast<int32_t>(segment.begin + length * cut / cuts);
     const auto end = static_cast<int32_t>(segment.begin + length * (cut + 1) / cuts);
-    tasks.insert(tasks.end(), sharers, {begin, end, segment.row, sharers});
+    tasks.insert(tasks.end(), splits, {begin, end, segment.row, splits});
   }
 }
 
@@ -64,8 +64,8 @@ Segments rows_of(const Indices& indptr) {
   return rows;
 }
 
-std::vector<Task> deal(const Pattern& pattern, const std::vector<Segments>& partitions, int rows_per_block,
-                       int piece) {
+std::vector<Task> make_tasks(const Pattern& pattern, const std::vector<Segments>& partitions,
+                             int rows_per_block, int piece) {
   std::vector<Task> tasks;
   for (const Segments& segments : partitions) {
     if (piece == 0) {
@@ -79,15 +79,15 @@ std::vector<Task> deal(const Pattern& pattern, const std::vector<Segments>& part
   require(std::ssize(tasks) <= kLargestCount, "it would need ", tasks.size(), " tasks");
   for (size_t first = 0; first < tasks.size(); first += rows_per_block) {
     const std::span block(&tasks[first], rows_per_block);
-    const uint16_t most = std::ranges::max(block, {}, &Task::sharers).sharers;
-    for (Task& task : block) task.most_sharers = most;
+    const uint16_t most = std::ranges::max(block, {}, &Task::splits).splits;
+    for (Task& task : block) task.max_splits = most;
   }
   return tasks;
 }
 
 Indices result_rows(const std::vector<Task>& tasks) {
   Indices rows(tasks.size(), -1);
-  for (size_t i = 0; i < tasks.size(); i += tasks[i].sharers) rows[i] = tasks[i].row;
+  for (size_t i = 0; i < tasks.size(); i += tasks[i].splits) rows[i] = tasks[i].row;
   return rows;
 }
 

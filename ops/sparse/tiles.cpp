@@ -7,34 +7,34 @@ namespace opsmith::sparse {
 namespace {
 
 /// Goes through the bands, and knows which tiles the cut takes of the present one.
-class BandWalk {
+class RowBlockIterator {
  public:
-  BandWalk(const Entries& entries, Cut cut)
-      : entries_(entries), cut_(cut), fills_(ceil_div(entries.columns, cut.width)) {}
+  RowBlockIterator(const Entries& entries, Tiling tiling)
+      : entries_(entries), tiling_(tiling), fills_(ceil_div(entries.columns, tiling.width)) {}
 
   bool next() {
     for (const int32_t across : touched_) fills_[across] = 0;
     touched_.clear();
     taken.clear();
     top = bottom;
-    bottom = std::min<int64_t>(top + cut_.height, entries_.rows());
+    bottom = std::min<int64_t>(top + tiling_.height, entries_.rows());
     for (int32_t at = entries_.indptr[top]; at < entries_.indptr[bottom]; ++at) {
-      const int32_t across = entries_.indices[at] / cut_.width;
+      const int32_t across = entries_.indices[at] / tiling_.width;
       if (fills_[across]++ == 0) touched_.push_back(across);
     }
-    if (cut_.least == 0) {
+    if (tiling_.least == 0) {
       taken.resize(fills_.size());
       std::iota(taken.begin(), taken.end(), 0);
     } else {
       std::ranges::copy_if(touched_, std::back_inserter(taken),
-                           [&](int32_t across) { return fills_[across] >= cut_.least; });
+                           [&](int32_t across) { return fills_[across] >= tiling_.least; });
       std::ranges::sort(taken);
     }
     return top < bottom;
   }
 
   int32_t fill(int32_t across) const { return fills_[across]; }
-  bool takes(int32_t column) const { return fills_[column / cut_.width] >= cut_.least; }
+  bool takes(int32_t column) const { return fills_[column / tiling_.width] >= tiling_.least; }
 
   int64_t top = 0;
   int64_t bottom = 0;
@@ -42,14 +42,14 @@ class BandWalk {
 
  private:
   const Entries& entries_;
-  Cut cut_;
+  Tiling tiling_;
   Indices fills_;
   Indices touched_;
 };
 
 }  // namespace
 
-Cut Cut::from(const Config& config) {
+Tiling Tiling::from(const Config& config) {
   const int64_t height = config["height"];
   const int64_t width = config["width"];
   const int64_t least = config["least"];
@@ -59,20 +59,20 @@ Cut Cut::from(const Config& config) {
   return {static_cast<int>(height), static_cast<int>(width), static_cast<int>(least)};
 }
 
-const TileCount& TileCount::of(const Context& context, const Pattern& pattern, Cut cut) {
-  return pattern.format(context, "tile count", cut.config(),
-                        [&] { return new TileCount(Entries(pattern), cut); });
+const TileCount& TileCount::of(const Context& context, const Pattern& pattern, Tiling tiling) {
+  return pattern.format(context, "tile count", tiling.config(),
+                        [&] { return new TileCount(Entries(pattern), tiling); });
 }
 
-TileCount::TileCount(const Entries& all, Cut cut) {
-  for (BandWalk band(all, cut); band.next();) {
-    for (const int32_t across : band.taken) {
-      lefts.push_back(across * cut.width);
-      entries += band.fill(across);
+TileCount::TileCount(const Entries& all, Tiling tiling) {
+  for (RowBlockIterator row_block(all, tiling); row_block.next();) {
+    for (const int32_t across : row_block.taken) {
+      column_offsets.push_back(across * tiling.width);
+      entries += row_block.fill(across);
     }
-    if (band.taken.empty()) lefts.push_back(-1);
-    empty_bands += band.taken.empty();
-    tiles = std::ssize(lefts);
+    if (row_block.taken.empty()) column_offsets.push_back(-1);
+    empty_row_blocks += row_block.taken.empty();
+    tiles = std::ssize(column_offsets);
     require(tiles < kLargestCount, "it has too many tiles");
     lengths.push_back(static_cast<int32_t>(tiles - offsets.back()));
     offsets.push_back(static_cast<int32_t>(tiles));
@@ -87,54 +87,55 @@ Indices longest_first(const Indices& offsets) {
   return order;
 }
 
-void remove_tiles(Entries& entries, Cut cut) {
+void remove_tiles(Entries& entries, Tiling tiling) {
   std::vector<bool> taken(entries.indices.size());
-  for (BandWalk band(entries, cut); band.next();) {
-    for (int32_t at = entries.indptr[band.top]; at < entries.indptr[band.bottom]; ++at)
-      taken[at] = band.takes(entries.indices[at]);
+  for (RowBlockIterator row_block(entries, tiling); row_block.next();) {
+    for (int32_t at = entries.indptr[row_block.top]; at < entries.indptr[row_block.bottom]; ++at)
+      taken[at] = row_block.takes(entries.indices[at]);
   }
   entries.remove(taken);
 }
 
-const Tiles& Tiles::of(const Context& context, const Pattern& pattern, Cut cut) {
-  return pattern.format(context, "tiles", cut.config(),
-                        [&] { return new Tiles(Entries(pattern), cut, pattern.device()); });
+const Tiles& Tiles::of(const Context& context, const Pattern& pattern, Tiling tiling) {
+  return pattern.format(context, "tiles", tiling.config(),
+                        [&] { return new Tiles(Entries(pattern), tiling, pattern.device()); });
 }
 
-Tiles::Tiles(const Entries& entries, Cut cut, Device device) {
-  Indices offsets{0}, tops, lefts, starts;
+Tiles::Tiles(const Entries& entries, Tiling tiling, Device device) {
+  Indices offsets{0}, row_offsets, column_offsets, starts;
   std::vector<uint64_t> masks;
-  Indices tile_at(ceil_div(entries.columns, cut.width));
-  for (BandWalk band(entries, cut); band.next();) {
-    require(std::ssize(lefts) + std::ssize(band.taken) < kLargestCount / cut.height, "it has too many tiles");
-    for (const int32_t across : band.taken) {
-      tile_at[across] = static_cast<int32_t>(lefts.size());
-      lefts.push_back(across * cut.width);
+  Indices tile_at(ceil_div(entries.columns, tiling.width));
+  for (RowBlockIterator row_block(entries, tiling); row_block.next();) {
+    require(std::ssize(column_offsets) + std::ssize(row_block.taken) < kLargestCount / tiling.height,
+            "it has too many tiles");
+    for (const int32_t across : row_block.taken) {
+      tile_at[across] = static_cast<int32_t>(column_offsets.size());
+      column_offsets.push_back(across * tiling.width);
     }
-    if (band.taken.empty()) lefts.push_back(0);
-    offsets.push_back(static_cast<int32_t>(lefts.size()));
-    tops.resize(lefts.size(), static_cast<int32_t>(band.top));
-    masks.resize(lefts.size() * cut.height);
+    if (row_block.taken.empty()) column_offsets.push_back(0);
+    offsets.push_back(static_cast<int32_t>(column_offsets.size()));
+    row_offsets.resize(column_offsets.size(), static_cast<int32_t>(row_block.top));
+    masks.resize(column_offsets.size() * tiling.height);
     starts.resize(masks.size());
-    for (int64_t row = band.top; row < band.bottom; ++row) {
+    for (int64_t row = row_block.top; row < row_block.bottom; ++row) {
       for (int32_t at = entries.indptr[row]; at < entries.indptr[row + 1]; ++at) {
         const int32_t column = entries.indices[at];
-        if (!band.takes(column)) continue;
-        const int64_t line = int64_t{tile_at[column / cut.width]} * cut.height + row - band.top;
+        if (!row_block.takes(column)) continue;
+        const int64_t line = int64_t{tile_at[column / tiling.width]} * tiling.height + row - row_block.top;
         if (masks[line] == 0) starts[line] = entries.positions[at];
-        masks[line] |= uint64_t{1} << column % cut.width;
+        masks[line] |= uint64_t{1} << column % tiling.width;
       }
     }
   }
 
-  const Indices bands = longest_first(offsets);
-  view = {.cut = cut,
-          .band_count = static_cast<int32_t>(bands.size()),
+  const Indices row_blocks = longest_first(offsets);
+  view = {.tiling = tiling,
+          .row_block_count = static_cast<int32_t>(row_blocks.size()),
           .count = offsets.back(),
           .offsets = arrays_.hold(offsets, device),
-          .longest_first = arrays_.hold(bands, device),
-          .tops = arrays_.hold(tops, device),
-          .lefts = arrays_.hold(lefts, device),
+          .longest_first = arrays_.hold(row_blocks, device),
+          .row_offsets = arrays_.hold(row_offsets, device),
+          .column_offsets = arrays_.hold(column_offsets, device),
           .masks = arrays_.hold(masks, device),
           .starts = arrays_.hold(starts, device)};
 }

@@ -76,7 +76,7 @@ def test_a_change_makes_stale_just_what_it_may_affect(changed_by):
     assert changed_by("ops/pruned/kernels/blocks.cu") == {"cute.blocks", *PRUNED_GROUPS}
     assert changed_by("ops/pruned/kernels/blocks.cu", "// A comment.\n") == set()
     bundled = {"cute.hopper_blocks", "cute.hopper_columns", *PRUNED_GROUPS}
-    assert changed_by("ops/pruned/bundle_gemm.cuh", "int more;\n") == bundled
+    assert changed_by("ops/pruned/row_group_gemm.cuh", "int more;\n") == bundled
     assert {"cute.blocks", "cuda.fine"} < changed_by("ops/pruned/cases.py", "more = 1\n")
     through_children = changed_by("ops/matmul/kernels/cute_hopper.cu")
     assert {"matmul.large", "conv.dense", "pruned.block"} < through_children

@@ -12,28 +12,28 @@ template <int kSlices_, int kColumns_>
 struct Accumulators {
   static constexpr int kSlices = kSlices_;
   static constexpr int kColumns = kColumns_;
-  static constexpr int kPieceColumns = store_columns(kColumns, 2);
-  static constexpr int kPiecesAcross = kColumns / kPieceColumns;
-  static constexpr int kPieces = kSlices * kPiecesAcross;
-  using Piece = float[kPieceColumns / 2];
+  static constexpr int kSubtileColumns = subtile_columns(kColumns, 2);
+  static constexpr int kSubtilesN = kColumns / kSubtileColumns;
+  static constexpr int kSubtiles = kSlices * kSubtilesN;
+  using Subtile = float[kSubtileColumns / 2];
 
   float values[kSlices][kColumns / 2];
 
   /// For an index that is known when compiling.
-  __device__ float* piece(int index) {
-    return values[index / kPiecesAcross] + index % kPiecesAcross * (kPieceColumns / 2);
+  __device__ float* subtile(int index) {
+    return values[index / kSubtilesN] + index % kSubtilesN * (kSubtileColumns / 2);
   }
 
   /// For any index. Registers can't be indexed at run time, so there is a branch for each piece.
   template <int kCandidate = 0>
-  __device__ void copy_piece(int index, Piece& to) {
-    if constexpr (kCandidate + 1 < kPieces) {
-      if (index != kCandidate) return copy_piece<kCandidate + 1>(index, to);
+  __device__ void copy_subtile(int index, Subtile& to) {
+    if constexpr (kCandidate + 1 < kSubtiles) {
+      if (index != kCandidate) return copy_subtile<kCandidate + 1>(index, to);
     }
     // As plain assignments, the branches would be merged into selects, or into an array in local memory.
 #pragma unroll
-    for (int i = 0; i < kPieceColumns / 2; ++i)
-      asm volatile("mov.f32 %0, %1;" : "=f"(to[i]) : "f"(piece(kCandidate)[i]));
+    for (int i = 0; i < kSubtileColumns / 2; ++i)
+      asm volatile("mov.f32 %0, %1;" : "=f"(to[i]) : "f"(subtile(kCandidate)[i]));
   }
 };
 

@@ -35,13 +35,13 @@ struct Lanes {
 inline constexpr int kEachThreads = 256;
 
 inline Grid grid_for_each(int64_t threads) {
-  constexpr int64_t kMostBlocks = 1 << 20;
-  return {std::min(ceil_div(threads, kEachThreads), kMostBlocks), kEachThreads};
+  constexpr int64_t kMaxBlocks = 1 << 20;
+  return {std::min(ceil_div(threads, kEachThreads), kMaxBlocks), kEachThreads};
 }
 
 template <class T, class Job>
 __global__ void __launch_bounds__(kEachThreads) each_element(const __grid_constant__ Job job) {
-  await_previous_kernel();
+  pdl_wait();
   for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < job.elements;
        i += int64_t{gridDim.x} * blockDim.x) {
     job.template compute<T>(i);
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kEachThreads) each_element(const __grid_consta
 template <class T, int kLanes, class Job>
 __global__ void __launch_bounds__(kEachThreads) each_row(const __grid_constant__ Job job) {
   constexpr int kRowsAtOnce = kEachThreads / kLanes;
-  await_previous_kernel();
+  pdl_wait();
   for (int64_t row = int64_t{blockIdx.x} * kRowsAtOnce + threadIdx.x / kLanes; row < job.rows;
        row += int64_t{gridDim.x} * kRowsAtOnce) {
     job.template compute<T>(row, Lanes<kLanes>{static_cast<int>(threadIdx.x % kLanes)});

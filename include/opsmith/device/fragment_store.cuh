@@ -26,30 +26,30 @@ class FragmentStore {
     store_as<uint32_t>(fragment, p_.tma_store);
   }
 
-  /// `elsewhere` is a matrix like the output, to which TMA stores in its place.
+  /// `other_map` is a matrix like the output, to which TMA stores in its place.
   template <class Bits, int kColumns>
   __device__ void store_as(const Fragment<kColumns>& fragment, bool by_tma,
-                           const TensorMap* elsewhere = nullptr) {
-    constexpr int kPiece = store_columns(kColumns, sizeof(Bits));
+                           const TensorMap* other_map = nullptr) {
+    constexpr int kSubtile = subtile_columns(kColumns, sizeof(Bits));
 #pragma unroll
-    for (int piece = 0; piece < kColumns; piece += kPiece) {
-      const int column = fragment.first_column + piece;
+    for (int subtile = 0; subtile < kColumns; subtile += kSubtile) {
+      const int column = fragment.first_column + subtile;
       wait_for_buffer();
-      stage<Bits, kPiece>(fragment.values + piece / 2, fragment.lane);
+      stage<Bits, kSubtile>(fragment.values + subtile / 2, fragment.lane);
       if (by_tma) {
         cute::tma_store_fence();
         __syncwarp();
         if (cute::elect_one_sync()) {
-          cute::SM90_TMA_STORE_4D::copy(elsewhere ? elsewhere : &p_.out, staging_ + buffer_, column,
+          cute::SM90_TMA_STORE_4D::copy(other_map ? other_map : &p_.out, staging_ + buffer_, column,
                                         fragment.first_row, static_cast<int>(fragment.batch.inner),
                                         static_cast<int>(fragment.batch.outer));
         }
         cute::tma_store_arrive();
       } else {
         __syncwarp();
-        copy_out<Bits, kPiece>(p_.call.out.at<Bits>(fragment.batch, fragment.first_row, column),
-                               min(kRows, fragment.rows - fragment.first_row),
-                               min(kPiece, fragment.columns - column), fragment.lane);
+        copy_out<Bits, kSubtile>(p_.call.out.at<Bits>(fragment.batch, fragment.first_row, column),
+                                 min(kRows, fragment.rows - fragment.first_row),
+                                 min(kSubtile, fragment.columns - column), fragment.lane);
       }
       advance();
     }
@@ -63,7 +63,7 @@ class FragmentStore {
 
   /// Starts copying a fragment's part of a 16-bit matrix into the next buffer, and moves on from it.
   template <int kColumns>
-  __device__ void fetch(const MatrixView& matrix, const Fragment<kColumns>& fragment) {
+  __device__ void load_source(const MatrixView& matrix, const Fragment<kColumns>& fragment) {
     constexpr int kAcross = kColumns / 8;  // chunks of 16 bytes
     const int column = fragment.lane % kAcross * 8;
 #pragma unroll
@@ -81,7 +81,7 @@ class FragmentStore {
 
   /// What was fetched into the buffer that the next store will use.
   template <int kPairs>
-  __device__ void read_fetched(uint32_t (&pairs)[kPairs]) const {
+  __device__ void read_source(uint32_t (&pairs)[kPairs]) const {
     cute::cp_async_wait<0>();
     __syncwarp();
 #pragma unroll
@@ -121,12 +121,12 @@ class FragmentStore {
     __syncwarp();
   }
 
-  template <class Bits, int kPiece>
+  template <class Bits, int kSubtile>
   __device__ void stage(const float* values, int lane) const {
-    constexpr int kRowBytes = kPiece * sizeof(Bits);
+    constexpr int kRowBytes = kSubtile * sizeof(Bits);
     if constexpr (sizeof(Bits) == 4) {
 #pragma unroll
-      for (int i = 0; i < kPiece / 2; i += 2) {
+      for (int i = 0; i < kSubtile / 2; i += 2) {
         *reinterpret_cast<float2*>(at<kRowBytes>(lane / 4 + i % 4 * 4, i / 4 * 32 + lane % 4 * 8)) = {
             values[i], values[i + 1]};
       }
@@ -137,7 +137,7 @@ class FragmentStore {
           return reinterpret_cast<const uint32_t&>(two);
         };
 #pragma unroll
-        for (int i = 0; i < kPiece / 2; i += 8) {
+        for (int i = 0; i < kSubtile / 2; i += 8) {
           cute::SM90_U32x4_STSM_N::copy(pair(i), pair(i + 2), pair(i + 4), pair(i + 6),
                                         matrix_row<kRowBytes>(i / 8));
         }
@@ -151,9 +151,9 @@ class FragmentStore {
   }
 
   /// For an output that TMA can't address. Lanes run along whichever dimension is closer in memory.
-  template <class Bits, int kPiece>
+  template <class Bits, int kSubtile>
   __device__ void copy_out(Bits* out, int rows, int columns, int lane) const {
-    constexpr int kRowBytes = kPiece * sizeof(Bits);
+    constexpr int kRowBytes = kSubtile * sizeof(Bits);
     const MatrixView& view = p_.call.out;
     const auto staged = [&](int row, int column) {
       return *reinterpret_cast<const Bits*>(at<kRowBytes>(row, column * sizeof(Bits)));
@@ -162,7 +162,7 @@ class FragmentStore {
 #pragma unroll 4
       for (int row = 0; row < rows; ++row, out += view.row_stride) {
 #pragma unroll
-        for (int first = 0; first < kPiece; first += 32) {
+        for (int first = 0; first < kSubtile; first += 32) {
           if (first + lane < columns) out[first + lane] = staged(row, first + lane);
         }
       }

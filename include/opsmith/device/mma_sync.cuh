@@ -10,26 +10,25 @@ namespace opsmith::device {
 /// pairs at (g, 2t), (g+8, 2t), (g, 2t+8), (g+8, 2t+8); b those at (2t, g), (2t+8, g); sums are (g, 2t), (g,
 /// 2t+1), (g+8, 2t), (g+8, 2t+1).
 template <class T>
-__device__ void mma_sync(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+__device__ void mma_sync(float (&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   using Atom = std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
                                   cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-  Atom::fma(sums[0], sums[1], sums[2], sums[3], a[0], a[1], a[2], a[3], b0, b1, sums[0], sums[1], sums[2],
-            sums[3]);
+  Atom::fma(acc[0], acc[1], acc[2], acc[3], a[0], a[1], a[2], a[3], b0, b1, acc[0], acc[1], acc[2], acc[3]);
 }
 
 /// The same where a is 16×32 with two entries in every four columns, and holds only those. b has the pairs at
-/// (2t + 8i, g). `places` has two bits for each entry's place among its four: of rows g and g+8 in its low
+/// (2t + 8i, g). `metadata` has two bits for each entry's place among its four: of rows g and g+8 in its low
 /// and high half, for 16 columns. Lanes with t = 2·kSelector give the first 16, and their neighbours the
 /// rest.
 template <class T, int kSelector>
-__device__ void mma_sync_two_four(float (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[4],
-                                  uint32_t places) {
+__device__ void mma_sp_sync(float (&acc)[4], const uint32_t (&a)[4], const uint32_t (&b)[4],
+                            uint32_t metadata) {
 #define OPSMITH_MMA_SP(type)                                                                              \
   asm volatile("mma.sp::ordered_metadata.sync.aligned.m16n8k32.row.col.f32." type "." type                \
                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;" \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                               \
+               : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                                   \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]),  \
-                 "r"(places), "n"(kSelector))
+                 "r"(metadata), "n"(kSelector))
   if constexpr (std::is_same_v<T, __half>) {
     OPSMITH_MMA_SP("f16");
   } else {

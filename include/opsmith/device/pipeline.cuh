@@ -6,7 +6,7 @@
 namespace opsmith::device {
 
 /// A place in the ring. The phase flips on each lap, which is how a barrier tells one use from the next.
-struct RingPosition {
+struct PipelineState {
   int stage = 0;
   uint32_t phase = 0;
 
@@ -17,9 +17,9 @@ struct RingPosition {
     }
   }
   __device__ void skip(int steps, int stages) {
-    const int laps = (stage + steps) / stages;
-    stage += steps - laps * stages;
-    phase ^= laps & 1;
+    const int wraps = (stage + steps) / stages;
+    stage += steps - wraps * stages;
+    phase ^= wraps & 1;
   }
 };
 
@@ -30,39 +30,41 @@ struct Pipeline {
   cutlass::arch::ClusterTransactionBarrier full[kMaxStages];
   cutlass::arch::ClusterBarrier empty[kMaxStages];
 
-  /// One thread calls this for each stage. The cluster must then synchronise. `releasers` counts warps or
-  /// threads, according to how stages are released.
-  __device__ void initialize(int stage, int releasers, int filling_threads = 1) {
-    full[stage].init(filling_threads);
-    empty[stage].init(releasers);
+  /// One thread calls this for each stage. The cluster must then synchronise. `consumer_arrivals` counts
+  /// warps or threads, according to how stages are released.
+  __device__ void initialize(int stage, int consumer_arrivals, int producer_arrivals = 1) {
+    full[stage].init(producer_arrivals);
+    empty[stage].init(consumer_arrivals);
     cutlass::arch::fence_barrier_init();
   }
 
-  __device__ void wait_until_empty(RingPosition at) { empty[at.stage].wait(at.phase ^ 1); }
+  __device__ void producer_acquire(PipelineState state) { empty[state.stage].wait(state.phase ^ 1); }
 
   /// One thread states the bytes that will fill a stage, whoever copies them.
-  __device__ void expect(RingPosition at, uint32_t bytes) { full[at.stage].arrive_and_expect_tx(bytes); }
+  __device__ void producer_expect_bytes(PipelineState state, uint32_t bytes) {
+    full[state.stage].arrive_and_expect_tx(bytes);
+  }
   /// On which the copies into a stage must complete.
-  __device__ uint64_t* arrival_barrier(RingPosition at) {
-    return reinterpret_cast<uint64_t*>(&full[at.stage]);
+  __device__ uint64_t* full_barrier(PipelineState state) {
+    return reinterpret_cast<uint64_t*>(&full[state.stage]);
   }
 
   /// Counts this thread as having filled the stage once its cp.async copies so far have landed.
-  __device__ void arrive_after_copies(RingPosition at) {
-    cutlass::arch::cpasync_barrier_arrive_noinc(arrival_barrier(at));
+  __device__ void producer_commit_cp_async(PipelineState state) {
+    cutlass::arch::cpasync_barrier_arrive_noinc(full_barrier(state));
   }
 
-  __device__ void wait_until_full(RingPosition at) { full[at.stage].wait(at.phase); }
+  __device__ void consumer_wait(PipelineState state) { full[state.stage].wait(state.phase); }
 
   /// A whole warp calls this, for a stage that only WGMMA read. Its first lanes each tell one block.
-  __device__ void release(int stage, int cluster) {
+  __device__ void consumer_release(int stage, int cluster_size) {
     const int lane = threadIdx.x % 32;
-    empty[stage].arrive(lane, lane < cluster);
+    empty[stage].arrive(lane, lane < cluster_size);
   }
   /// For a stage that threads read themselves. Racecheck takes an arrival to cover only that thread's reads,
   /// whatever barrier came before it, and a whole warp's arrivals are no slower than one.
-  __device__ void release_by_thread(int stage, bool paired = false) {
-    if (!paired) return empty[stage].arrive();
+  __device__ void consumer_release_thread(int stage, bool clustered = false) {
+    if (!clustered) return empty[stage].arrive();
     for (int block = 0; block < 2; ++block) empty[stage].arrive(block, true);
   }
 };

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "opsmith/device/activation.cuh"
+#include "opsmith/device/fast_math.cuh"
 #include "opsmith/device/vector.h"
 #include "opsmith/gemm.h"
 
@@ -33,7 +33,7 @@ __device__ void with_element(const MatrixView& matrix, BatchIndex batch, int64_t
 template <int kWidth>
 class RowStore {
  public:
-  using Sums = Vector<float, kWidth>;
+  using Acc = Vector<float, kWidth>;
 
   RowStore() = default;  // for any product
   explicit RowStore(const Gemm& gemm)
@@ -47,19 +47,19 @@ class RowStore {
 
   /// For the sums from (row, column) on. Those beyond the edge are left out.
   __device__ void operator()(const GemmCall& call, BatchIndex batch, int64_t row, int64_t column,
-                             const Sums& sums) const {
+                             const Acc& acc) const {
     if (row >= call.m || column >= call.n) return;
-    if (bare_) return store_vector(call.out, batch, row, column, sums);
-    finish(call, vectors_, batch, row, column, sums);
+    if (bare_) return store_vector(call.out, batch, row, column, acc);
+    finish(call, vectors_, batch, row, column, acc);
   }
 
   /// Only rounds them, for an output that takes `vectors`.
   static __device__ void store_vector(const MatrixView& out, BatchIndex batch, int64_t row, int64_t column,
-                                      const Sums& sums) {
+                                      const Acc& acc) {
     with_element(out, batch, row, column, [&]<class T>(T* first) {
       Vector<T, kWidth> rounded;
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) rounded.values[i] = static_cast<T>(sums.values[i]);
+      for (int i = 0; i < kWidth; ++i) rounded.values[i] = static_cast<T>(acc.values[i]);
       *reinterpret_cast<Vector<T, kWidth>*>(first) = rounded;
     });
   }
@@ -67,31 +67,31 @@ class RowStore {
  private:
   /// Kept out of line: it is long, and its callers are unrolled.
   static __device__ __noinline__ void finish(const GemmCall& call, bool vectors, BatchIndex batch,
-                                             int64_t row, int64_t column, Sums sums) {
+                                             int64_t row, int64_t column, Acc acc) {
     const int last = static_cast<int>(min(int64_t{kWidth}, call.n - column)) - 1;
     const auto add = [&](const MatrixView& operand, float factor) {
       if (!operand.data) return;
       with_element(operand, batch, row, column, [&](const auto* first) {
 #pragma unroll
         for (int i = 0; i < kWidth; ++i)
-          sums.values[i] += factor * static_cast<float>(first[min(i, last) * operand.column_stride]);
+          acc.values[i] += factor * static_cast<float>(first[min(i, last) * operand.column_stride]);
       });
     };
 #pragma unroll
-    for (float& sum : sums.values) sum *= static_cast<float>(call.alpha.real);
+    for (float& sum : acc.values) sum *= static_cast<float>(call.alpha.real);
     add(call.addend, static_cast<float>(call.beta.real));
     if (call.out.dtype != DType::float32) {
-      activate_registers<kWidth>(call.activation, sums.values);
+      activate_registers<kWidth>(call.activation, acc.values);
     } else if (call.activation != Activation::none) {
 #pragma unroll
-      for (float& sum : sums.values) sum = activate_exactly(call.activation, sum);
+      for (float& sum : acc.values) sum = activate_exactly(call.activation, sum);
     }
     add(call.residual, 1);
-    if (vectors) return store_vector(call.out, batch, row, column, sums);
+    if (vectors) return store_vector(call.out, batch, row, column, acc);
     with_element(call.out, batch, row, column, [&]<class T>(T* first) {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        if (i <= last) first[i * call.out.column_stride] = static_cast<T>(sums.values[i]);
+        if (i <= last) first[i * call.out.column_stride] = static_cast<T>(acc.values[i]);
       }
     });
   }

@@ -23,33 +23,33 @@ struct SharedTile {
     return reinterpret_cast<cute::uint128_t*>(data)[row * kChunks + permuted];
   }
 
-  /// The block's threads start to copy the matrix at `corner`, with zeros beyond its `rows` and `columns`.
+  /// The block's threads start to copy the matrix at `origin`, with zeros beyond its `rows` and `columns`.
   /// Its rows must be whole, aligned chunks.
   template <int kThreads>
-  __device__ void fetch(const uint16_t* corner, int64_t leading, int64_t rows, int64_t columns) const {
+  __device__ void load_async(const uint16_t* origin, int64_t leading, int64_t rows, int64_t columns) const {
     constexpr int kRowsAtOnce = kThreads / kChunks;
     static_assert(kRows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
     using Copy = cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>;
     const int first_row = threadIdx.x / kChunks;
     const int column = threadIdx.x % kChunks * 8;
     const int rows_here = column < columns ? static_cast<int>(rows < kRows ? rows : kRows) : 0;
-    const uint16_t* from = corner + first_row * leading + column;
+    const uint16_t* from = origin + first_row * leading + column;
 #pragma unroll
     for (int down = 0; down < kRows; down += kRowsAtOnce, from += kRowsAtOnce * leading) {
       const bool inside = first_row + down < rows_here;
-      Copy::copy(*reinterpret_cast<const cute::uint128_t*>(inside ? from : corner),
+      Copy::copy(*reinterpret_cast<const cute::uint128_t*>(inside ? from : origin),
                  (&chunk(first_row, column))[down * kChunks], inside);
     }
   }
 
   /// A warp reads an aligned 16 × 16 elements as `mma_sync`'s a. As its b, to[0] and to[2] are the first
   /// eight rows, and to[1] and to[3] the others.
-  __device__ void read(int row, int column, uint32_t (&to)[4]) const {
+  __device__ void ldmatrix(int row, int column, uint32_t (&to)[4]) const {
     cute::SM75_U32x4_LDSM_N::copy(lane_chunk(row, column), to[0], to[1], to[2], to[3]);
   }
 
   /// As b, where the sum runs down the rows: to[0] and to[1] are the first eight columns.
-  __device__ void read_transposed(int row, int column, uint32_t (&to)[4]) const {
+  __device__ void ldmatrix_trans(int row, int column, uint32_t (&to)[4]) const {
     cute::SM75_U16x8_LDSM_T::copy(lane_chunk(row, column), to[0], to[1], to[2], to[3]);
   }
 
@@ -65,7 +65,7 @@ struct SharedTile {
 /// Takes a block through `count` steps, fetching `kStages - 1` of them ahead. `fetch(step, stage)` starts a
 /// step's copies, and `use(step, stage)` reads them. On return, no thread reads the stages.
 template <int kStages, class Fetch, class Use>
-__device__ void run_stages(int count, const Fetch& fetch, const Use& use) {
+__device__ void multistage_mainloop(int count, const Fetch& fetch, const Use& use) {
   const auto start = [&](int step) {
     if (step < count) fetch(step, step % kStages);
     cute::cp_async_fence();

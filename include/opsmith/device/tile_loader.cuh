@@ -10,20 +10,20 @@ namespace opsmith::device {
 /// thread working through every piece takes longer than the tensor cores need for a narrow stage.
 class TileLoader {
  public:
-  __device__ TileLoader(const HopperParameters& p, int warp, int place_in_pair) : loads_b_(warp >= 2) {
+  __device__ TileLoader(const HopperParameters& p, int warp, int cta_rank) : loads_b_(warp >= 2) {
     const OperandLoad& load = loads_b_ ? p.b_load : p.a_load;
-    const int piece = load.shared ? warp % 2 * 2 + place_in_pair : warp % 2;
+    const int box = load.multicast ? warp % 2 * 2 + cta_rank : warp % 2;
     // A gated product takes its second piece from the second weight.
-    const bool up = loads_b_ && p.call.gated && piece > 0;
+    const bool up = loads_b_ && p.call.gated && box > 0;
     const BatchIndex& strides = (up ? p.call.up : loads_b_ ? p.call.b : p.call.a).batch_strides;
     map_ = up ? &p.up : loads_b_ ? &p.b : &p.a;
-    copies_ = (piece < load.pieces) + (!load.shared && piece + 2 < load.pieces);
-    row_in_tile_ = up ? 0 : piece * load.piece_rows;
-    offset_ = ((loads_b_ ? p.tile_m : 0) + piece * load.piece_rows) * kBlockBytes;
+    copies_ = (box < load.boxes) + (!load.multicast && box + 2 < load.boxes);
+    row_in_tile_ = up ? 0 : box * load.box_rows;
+    offset_ = ((loads_b_ ? p.tile_m : 0) + box * load.box_rows) * kSwizzleBytes;
     has_inner_ = strides.inner != 0;
     has_outer_ = strides.outer != 0;
     mn_major_ = load.mn_major;
-    shared_ = load.shared;
+    multicast_ = load.multicast;
   }
 
   __device__ bool loads_b() const { return loads_b_; }
@@ -40,14 +40,14 @@ class TileLoader {
     constexpr uint16_t kBothBlocks = 0b11;
     char* to = stage + offset_;
     if (idle()) return;
-    if (shared_) {
+    if (multicast_) {
       cute::SM90_TMA_LOAD_MULTICAST_4D::copy(map_, barrier, kBothBlocks, kHint, to, x(k), y(k), inner_,
                                              outer_);
       return;
     }
     cute::SM90_TMA_LOAD_4D::copy(map_, barrier, kHint, to, x(k), y(k), inner_, outer_);
     if (copies_ == 1) return;
-    cute::SM90_TMA_LOAD_4D::copy(map_, barrier, kHint, to + kNext * kBlockBytes, row_ + kNext, k, inner_,
+    cute::SM90_TMA_LOAD_4D::copy(map_, barrier, kHint, to + kNext * kSwizzleBytes, row_ + kNext, k, inner_,
                                  outer_);
   }
 
@@ -71,7 +71,7 @@ class TileLoader {
   int row_ = 0;
   int inner_ = 0;
   int outer_ = 0;
-  bool loads_b_, has_inner_, has_outer_, mn_major_, shared_;
+  bool loads_b_, has_inner_, has_outer_, mn_major_, multicast_;
 };
 
 }  // namespace opsmith::device

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "opsmith/device/divisor.h"
+#include "opsmith/device/fast_divmod.h"
 
 namespace opsmith::device {
 
 /// Two blocks of a cluster can take neighbouring tiles, and each load half of the operand that they share.
-enum class Pairing : uint8_t { none, along_m, along_n };
+enum class ClusterShape : uint8_t { m1n1, m2n1, m1n2 };
 
 /// One block's share of the work: a tile of the output, summed over one slice of K.
 struct Tile {
@@ -20,32 +20,33 @@ struct Tile {
 class TileScheduler {
  public:
   TileScheduler() = default;
-  /// Pairs count once. `band` rows of tiles are walked together, column by column.
-  TileScheduler(Pairing pairing, int64_t tiles_m, int64_t tiles_n, int64_t band, int splits, int64_t batches)
+  /// Pairs count once. `raster_group` rows of tiles are walked together, column by column.
+  TileScheduler(ClusterShape cluster_shape, int64_t tiles_m, int64_t tiles_n, int64_t raster_group,
+                int splits, int64_t batches)
       : tiles_m(static_cast<uint32_t>(tiles_m)),
         tiles_n(static_cast<uint32_t>(tiles_n)),
         count(static_cast<uint32_t>(tiles_m * tiles_n * splits * batches)),
-        pairing(pairing),
+        cluster_shape(cluster_shape),
         per_matrix_(tiles_m * tiles_n),
-        per_band_(band * tiles_n),
-        band_(band),
-        short_band_(tiles_m % band),
+        per_group_(raster_group * tiles_n),
+        group_rows_(raster_group),
+        last_group_rows_(tiles_m % raster_group),
         splits_(splits) {}
 
-  OPSMITH_HOST_DEVICE int cluster() const { return pairing == Pairing::none ? 1 : 2; }
+  OPSMITH_HOST_DEVICE int cluster_size() const { return cluster_shape == ClusterShape::m1n1 ? 1 : 2; }
 
-  OPSMITH_HOST_DEVICE Tile tile(uint32_t index, int place_in_pair) const {
-    uint32_t split = per_matrix_.take_from(index);
-    const uint32_t batch = splits_.take_from(split);
-    const uint32_t band = per_band_.take_from(index);
-    const uint32_t first_row = band * band_.value();
-    const Divisor rows = first_row + band_.value() > tiles_m ? short_band_ : band_;
-    const uint32_t column = rows.take_from(index);
-    const auto m = static_cast<int>(first_row + index);
-    // Every other band runs backwards, and so starts on the columns that are still in L2.
-    const auto n = static_cast<int>(band & 1 ? tiles_n - 1 - column : column);
-    return {.m = pairing == Pairing::along_m ? 2 * m + place_in_pair : m,
-            .n = pairing == Pairing::along_n ? 2 * n + place_in_pair : n,
+  OPSMITH_HOST_DEVICE Tile tile(uint32_t index, int cta_rank) const {
+    const auto [matrix, in_matrix] = per_matrix_.divmod(index);
+    const auto [batch, split] = splits_.divmod(matrix);
+    const auto [group, in_group] = per_group_.divmod(in_matrix);
+    const uint32_t first_row = group * group_rows_.value();
+    const FastDivmod rows = first_row + group_rows_.value() > tiles_m ? last_group_rows_ : group_rows_;
+    const auto [column, row] = rows.divmod(in_group);
+    const auto m = static_cast<int>(first_row + row);
+    // Every other raster group runs backwards, so that it starts on the columns that are still in L2.
+    const auto n = static_cast<int>(group & 1 ? tiles_n - 1 - column : column);
+    return {.m = cluster_shape == ClusterShape::m2n1 ? 2 * m + cta_rank : m,
+            .n = cluster_shape == ClusterShape::m1n2 ? 2 * n + cta_rank : n,
             .split = static_cast<int>(split),
             .batch = static_cast<int>(batch)};
   }
@@ -53,10 +54,10 @@ class TileScheduler {
   uint32_t tiles_m = 1;
   uint32_t tiles_n = 1;
   uint32_t count = 1;
-  Pairing pairing = Pairing::none;
+  ClusterShape cluster_shape = ClusterShape::m1n1;
 
  private:
-  Divisor per_matrix_, per_band_, band_, short_band_, splits_;
+  FastDivmod per_matrix_, per_group_, group_rows_, last_group_rows_, splits_;
 };
 
 }  // namespace opsmith::device

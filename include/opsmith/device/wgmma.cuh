@@ -13,9 +13,9 @@ using Major = cute::GMMA::Major;
 
 /// Where WGMMA finds an operand in a stage. A stage's row is 128 bytes whatever the dtype, so the layouts
 /// of a 16-bit type serve them all. For narrow sparse blocks, a K-major row may be 64.
-template <Major kMajor, int kRowBytes = kBlockBytes>
+template <Major kMajor, int kRowBytes = kSwizzleBytes>
 struct StageLayout {
-  static_assert(kRowBytes == kBlockBytes || (kRowBytes == 64 && kMajor == Major::K));
+  static_assert(kRowBytes == kSwizzleBytes || (kRowBytes == 64 && kMajor == Major::K));
   using Unit = cute::half_t;
   static constexpr int kSteps = kRowBytes / 32;  ///< instructions along K in a stage
   /// Of 64 rows, and so of each 64-wide piece of an MN-major tile.
@@ -40,62 +40,62 @@ struct StageLayout {
 
   /// What to add to a descriptor, whose address counts in 16 bytes.
   static __device__ constexpr uint32_t offset(int slice, int step) {
-    return (slice * kSliceBytes + step * (kMajor == Major::K ? 32 : 16 * kBlockBytes)) / 16;
+    return (slice * kSliceBytes + step * (kMajor == Major::K ? 32 : 16 * kSwizzleBytes)) / 16;
   }
 };
 
 /// A consumer's view of the ring.
-struct StageReader {
+struct PipelineConsumer {
   Pipeline<kMaxStages>& pipeline;
   const char* a;  ///< this warpgroup's rows in the first stage
   const char* b;
   int stage_bytes;
   int stages;
-  int cluster;
-  int k_blocks;
-  RingPosition position;
+  int cluster_size;
+  int k_tiles;
+  PipelineState state;
 
   /// Waits for the next stage and returns its number.
-  __device__ int acquire() {
-    const int stage = position.stage;
-    pipeline.wait_until_full(position);
-    position.advance(stages);
+  __device__ int wait() {
+    const int stage = state.stage;
+    pipeline.consumer_wait(state);
+    state.advance(stages);
     return stage;
   }
-  __device__ void release(int stage) { pipeline.release(stage, cluster); }
+  __device__ void release(int stage) { pipeline.consumer_release(stage, cluster_size); }
 };
 
 /// The WGMMA instruction for a 64 × kColumns slice.
-template <class A, class B, class Sum, int kColumns, Major kMajorA = Major::K, Major kMajorB = Major::K,
-          int kRowBytes = kBlockBytes>
+template <class A, class B, class Acc, int kColumns, Major kMajorA = Major::K, Major kMajorB = Major::K,
+          int kRowBytes = kSwizzleBytes>
 struct Wgmma {
   using LayoutA = StageLayout<kMajorA, kRowBytes>;
   using LayoutB = StageLayout<kMajorB, kRowBytes>;
   using Atom =
-      decltype(cute::GMMA::ss_op_selector<A, B, Sum, cute::Shape<cute::_64, cute::Int<kColumns>, cute::_128>,
+      decltype(cute::GMMA::ss_op_selector<A, B, Acc, cute::Shape<cute::_64, cute::Int<kColumns>, cute::_128>,
                                           kMajorA, kMajorB>());
   using Registers = typename Atom::CRegisters;
   static constexpr int kRegisters = std::extent_v<Registers>;
 
-  __device__ explicit Wgmma(const StageReader& reader)
-      : a_(LayoutA::descriptor(reader.a)),
-        b_(LayoutB::descriptor(reader.b)),
-        stage_step_(reader.stage_bytes / 16) {}
+  __device__ explicit Wgmma(const PipelineConsumer& consumer)
+      : a_(LayoutA::descriptor(consumer.a)),
+        b_(LayoutB::descriptor(consumer.b)),
+        stage_step_(consumer.stage_bytes / 16) {}
 
   /// Queues sums (+)= A·B over the K of one stage.
-  __device__ void multiply(Registers& sums, int slice, int a_stage, int b_stage, bool accumulate) const {
+  __device__ void gemm(Registers& acc, int slice, int a_stage, int b_stage, bool accumulate) const {
 #pragma unroll
     for (int step = 0; step < LayoutA::kSteps; ++step) {
       issue(moved(a_, a_stage * stage_step_ + LayoutA::offset(slice, step)),
-            moved(b_, b_stage * stage_step_ + LayoutB::offset(0, step)), sums,
+            moved(b_, b_stage * stage_step_ + LayoutB::offset(0, step)), acc,
             static_cast<cute::GMMA::ScaleOut>(accumulate || step > 0), cute::make_int_sequence<kRegisters>{});
     }
   }
 
   /// Keeps the compiler from moving ordinary uses of the registers across an asynchronous instruction.
-  static __device__ void fence(Registers& sums) {
+  static __device__ void fence(Registers& acc) {
 #pragma unroll
-    for (auto& sum : sums) cute::warpgroup_fence_operand(sum);
+    for (auto& sum : acc) cute::warpgroup_fence_operand(sum);
   }
 
  private:
@@ -103,9 +103,9 @@ struct Wgmma {
     return (descriptor & 0xffffffff00000000) | (static_cast<uint32_t>(descriptor) + units);
   }
   template <int... kIndex>
-  static __device__ void issue(uint64_t a, uint64_t b, Registers& sums, cute::GMMA::ScaleOut keep,
+  static __device__ void issue(uint64_t a, uint64_t b, Registers& acc, cute::GMMA::ScaleOut keep,
                                cute::int_sequence<kIndex...> /*indices*/) {
-    Atom::fma(a, b, sums[kIndex]..., keep);
+    Atom::fma(a, b, acc[kIndex]..., keep);
   }
 
   uint64_t a_;
@@ -116,65 +116,65 @@ struct Wgmma {
 /// Sums on the tensor cores, with one stage's instructions always in flight. `issued` is called once the
 /// last is queued.
 template <class Mma, int kSlices, class Issued>
-__device__ void multiply(StageReader& reader, typename Mma::Registers (&sums)[kSlices],
+__device__ void mainloop(PipelineConsumer& consumer, typename Mma::Registers (&acc)[kSlices],
                          const Issued& issued) {
-  const Mma mma(reader);
+  const Mma mma(consumer);
   int previous = 0;
-  int block = 0;
+  int k_tile = 0;
   // With a path around the loop, ptxas would see the sums defined in flight, and serialise the instructions.
 #pragma unroll 1
   do {
-    const int stage = reader.acquire();
+    const int stage = consumer.wait();
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) mma.multiply(sums[slice], slice, stage, stage, block > 0);
+    for (int slice = 0; slice < kSlices; ++slice) mma.gemm(acc[slice], slice, stage, stage, k_tile > 0);
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<1>();
-    if (block > 0) reader.release(previous);
+    if (k_tile > 0) consumer.release(previous);
     previous = stage;
-  } while (++block < reader.k_blocks);
+  } while (++k_tile < consumer.k_tiles);
   issued();
   cute::warpgroup_wait<0>();
-  reader.release(previous);
+  consumer.release(previous);
 #pragma unroll
-  for (auto& slice : sums) Mma::fence(slice);
+  for (auto& slice : acc) Mma::fence(slice);
 }
 
 /// Tensor cores truncate as they accumulate, fp8's to about 14 bits. So this sums only one stage there, and
 /// adds that to the total in ordinary float32 while the other warpgroup has the tensor cores. With `kSplit`,
 /// stages alternate between the operands' high and low parts; the product of the low parts is negligible.
 template <class Mma, bool kSplit, int kSlices, class Issued>
-__device__ void multiply_promoting(StageReader& reader, typename Mma::Registers (&totals)[kSlices],
+__device__ void promoting_mainloop(PipelineConsumer& consumer, typename Mma::Registers (&acc)[kSlices],
                                    const Issued& issued) {
-  const Mma mma(reader);
+  const Mma mma(consumer);
 #pragma unroll
-  for (auto& slice : totals) {
+  for (auto& slice : acc) {
 #pragma unroll
-    for (float& total : slice) total = 0;
+    for (float& value : slice) value = 0;
   }
-  typename Mma::Registers sums = {};
+  typename Mma::Registers partial = {};
 #pragma unroll 1
-  for (int block = 0; block < reader.k_blocks; block += kSplit ? 2 : 1) {
-    const int high = reader.acquire();
-    const int low = kSplit ? reader.acquire() : high;
+  for (int k_tile = 0; k_tile < consumer.k_tiles; k_tile += kSplit ? 2 : 1) {
+    const int high = consumer.wait();
+    const int low = kSplit ? consumer.wait() : high;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      Mma::fence(sums);
+      Mma::fence(partial);
       cute::warpgroup_arrive();
       if constexpr (kSplit) {
-        mma.multiply(sums, slice, low, high, false);
-        mma.multiply(sums, slice, high, low, true);
+        mma.gemm(partial, slice, low, high, false);
+        mma.gemm(partial, slice, high, low, true);
       }
-      mma.multiply(sums, slice, high, high, kSplit);
+      mma.gemm(partial, slice, high, high, kSplit);
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<0>();
-      Mma::fence(sums);
+      Mma::fence(partial);
       if (slice == kSlices - 1) {
-        reader.release(high);
-        if constexpr (kSplit) reader.release(low);
+        consumer.release(high);
+        if constexpr (kSplit) consumer.release(low);
       }
 #pragma unroll
-      for (int i = 0; i < Mma::kRegisters; ++i) totals[slice][i] += sums[i];
+      for (int i = 0; i < Mma::kRegisters; ++i) acc[slice][i] += partial[i];
     }
   }
   issued();

@@ -18,46 +18,46 @@ class Arrays {
   std::vector<Tensor> held_;
 };
 
-struct Cut {
+struct Tiling {
   int height = 64;
   int width = 64;  ///< at most 64
   int least = 1;   ///< a tile with fewer entries is left out
 
   /// Declines settings that are out of range.
-  static Cut from(const Config& config);
+  static Tiling from(const Config& config);
   Config config() const { return {{"height", height}, {"width", width}, {"least", least}}; }
   int64_t area() const { return int64_t{height} * width; }
 };
 
 /// What a cut takes of a pattern. It is far cheaper to find than the tiles are to hold.
 struct TileCount : Prepared::Format {
-  static const TileCount& of(const Context& context, const Pattern& pattern, Cut cut);
-  TileCount(const Entries& all, Cut cut);
+  static const TileCount& of(const Context& context, const Pattern& pattern, Tiling tiling);
+  TileCount(const Entries& all, Tiling tiling);
 
   int64_t tiles = 0;
   int64_t entries = 0;
-  int64_t empty_bands = 0;
-  Indices lengths;     ///< the tiles in each band, most first
-  Indices offsets{0};  ///< where each band's tiles begin
-  Indices lefts;       ///< each tile's first column, or -1 if it only stands in an empty band
+  int64_t empty_row_blocks = 0;
+  Indices lengths;         ///< the tiles in each band, most first
+  Indices offsets{0};      ///< where each band's tiles begin
+  Indices column_offsets;  ///< each tile's first column, or -1 if it only stands in an empty band
 };
 
 /// The numbers of the ranges that begin at these offsets.
 Indices longest_first(const Indices& offsets);
 
 /// Removes the entries that a cut's tiles hold.
-void remove_tiles(Entries& entries, Cut cut);
+void remove_tiles(Entries& entries, Tiling tiling);
 
 /// Tiles as host or device code reads them. A band is a row of tiles. One that would have none has an empty
 /// tile, so that no loop over a band is empty.
 struct TilesView {
-  Cut cut;
-  int32_t band_count;
+  Tiling tiling;
+  int32_t row_block_count;
   int32_t count;
-  const int32_t* offsets;        ///< where each band's tiles begin
-  const int32_t* longest_first;  ///< the bands, by their number of tiles
-  const int32_t* tops;           ///< each tile's first row
-  const int32_t* lefts;          ///< and first column
+  const int32_t* offsets;         ///< where each band's tiles begin
+  const int32_t* longest_first;   ///< the bands, by their number of tiles
+  const int32_t* row_offsets;     ///< each tile's first row
+  const int32_t* column_offsets;  ///< and first column
   /// For each line, which is a row of a tile: bit i is set if column `left + i` is an entry.
   const uint64_t* masks;
   /// For each line, the place of its first entry in the values. If the pattern is canonical, the others
@@ -78,8 +78,8 @@ struct TilesView {
 
 class Tiles : public Prepared::Format {
  public:
-  static const Tiles& of(const Context& context, const Pattern& pattern, Cut cut);
-  Tiles(const Entries& entries, Cut cut, Device device);
+  static const Tiles& of(const Context& context, const Pattern& pattern, Tiling tiling);
+  Tiles(const Entries& entries, Tiling tiling, Device device);
 
   TilesView view{};
 

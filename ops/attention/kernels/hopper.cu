@@ -5,40 +5,40 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "../running_rows.cuh"
+#include "../online_softmax.cuh"
 #include "../tiled.h"
-#include "opsmith/device/band_deal.h"
 #include "opsmith/device/launch.h"
+#include "opsmith/device/row_block_scheduler.h"
 #include "opsmith/device/wgmma.cuh"
 
 namespace opsmith::sparse {
 namespace {
 
 using device::Major;
-using Ring = device::Pipeline<device::kMaxStages>;
+using Pipeline = device::Pipeline<device::kMaxStages>;
 
-constexpr Cut kCut{128, kKeys};
-constexpr int kMaskBytes = kCut.height * sizeof(uint64_t);
+constexpr Tiling kTiling{128, kBlockN};
+constexpr int kMaskBytes = kTiling.height * sizeof(uint64_t);
 
-constexpr int kPieceBytes = 64 * 64 * 2;  // what one copy brings
+constexpr int kBoxBytes = 64 * 64 * 2;  // what one copy brings
 constexpr int kQueryStages = 2;
 
 /// Of shared memory. A stage of either ring has two operands of 64 rows: halves of the queries, or keys and
 /// values.
-template <int kDim>
+template <int kHeadDim>
 struct Memory {
-  static constexpr int kOperandBytes = kDim / 64 * kPieceBytes;
+  static constexpr int kOperandBytes = kHeadDim / 64 * kBoxBytes;
   static constexpr int kStageBytes = 2 * kOperandBytes + kMaskBytes;
-  static constexpr int kStages = kDim == 64 ? 10 : 4;
-  static constexpr int kTilesAt = device::kStagesOffset + kQueryStages * 2 * kOperandBytes;
+  static constexpr int kStages = kHeadDim == 64 ? 10 : 4;
+  static constexpr int kTilesAt = device::kHeaderBytes + kQueryStages * 2 * kOperandBytes;
   static constexpr int kBytes = kTilesAt + kStages * kStageBytes;
 
   char* shared;
 
-  __device__ Ring& query_ring() const { return reinterpret_cast<Ring*>(shared)[0]; }
-  __device__ Ring& tile_ring() const { return reinterpret_cast<Ring*>(shared)[1]; }
+  __device__ Pipeline& q_pipeline() const { return reinterpret_cast<Pipeline*>(shared)[0]; }
+  __device__ Pipeline& kv_pipeline() const { return reinterpret_cast<Pipeline*>(shared)[1]; }
   __device__ char* queries(int stage, int half = 0) const {
-    return shared + device::kStagesOffset + (2 * stage + half) * kOperandBytes;
+    return shared + device::kHeaderBytes + (2 * stage + half) * kOperandBytes;
   }
   __device__ char* keys(int stage) const { return shared + kTilesAt + stage * kStageBytes; }
   __device__ char* values(int stage) const { return keys(stage) + kOperandBytes; }
@@ -51,42 +51,43 @@ struct AttentionJob {
   device::TensorMap q, k, v;
   Attention call;
   TilesView tiles;
-  BandDeal deal;
+  RowBlockScheduler scheduler;
 };
 
-template <int kDim>
-__device__ void produce(const AttentionJob& job, Memory<kDim> memory) {
+template <int kHeadDim>
+__device__ void produce(const AttentionJob& job, Memory<kHeadDim> memory) {
   const auto heads = static_cast<int>(job.call.heads);
-  device::RingPosition queries, position;
-  job.deal.for_each(job.tiles, blockIdx.x, [&](const Band& band) {
+  device::PipelineState queries, state;
+  job.scheduler.for_each(job.tiles, blockIdx.x, [&](const RowBlock& row_block) {
     const auto copy = [&](const device::TensorMap& map, const Heads& x, int row, char* to,
-                          uint64_t* arrival) {
+                          uint64_t* barrier) {
       constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 #pragma unroll
-      for (int left = 0; left < kDim; left += 64, to += kPieceBytes) {
-        cute::SM90_TMA_LOAD_4D::copy(&map, arrival, kHint, to, left, row,
-                                     x.head_stride ? band.group % heads : 0,
-                                     x.batch_stride ? band.group / heads : 0);
+      for (int left = 0; left < kHeadDim; left += 64, to += kBoxBytes) {
+        cute::SM90_TMA_LOAD_4D::copy(&map, barrier, kHint, to, left, row,
+                                     x.head_stride ? row_block.batch % heads : 0,
+                                     x.batch_stride ? row_block.batch / heads : 0);
       }
     };
     if (threadIdx.x % 32 == 0) {
-      memory.query_ring().wait_until_empty(queries);
-      memory.query_ring().expect(queries, 2 * memory.kOperandBytes);
+      memory.q_pipeline().producer_acquire(queries);
+      memory.q_pipeline().producer_expect_bytes(queries, 2 * memory.kOperandBytes);
       for (int half = 0; half < 2; ++half) {
-        copy(job.q, job.call.q, band.index * kCut.height + 64 * half, memory.queries(queries.stage, half),
-             memory.query_ring().arrival_barrier(queries));
+        copy(job.q, job.call.q, row_block.index * kTiling.height + 64 * half,
+             memory.queries(queries.stage, half), memory.q_pipeline().full_barrier(queries));
       }
       queries.advance(kQueryStages);
 #pragma unroll 1
-      for (int tile = band.first; tile < band.first + band.count; ++tile, position.advance(memory.kStages)) {
-        const int first_key = job.tiles.lefts[tile];
-        uint64_t* arrival = memory.tile_ring().arrival_barrier(position);
-        memory.tile_ring().wait_until_empty(position);
-        memory.tile_ring().expect(position, memory.kStageBytes);
-        copy(job.k, job.call.k, first_key, memory.keys(position.stage), arrival);
-        copy(job.v, job.call.v, first_key, memory.values(position.stage), arrival);
-        cute::SM90_BULK_COPY_G2S::copy(job.tiles.masks + int64_t{tile} * kCut.height, arrival,
-                                       memory.masks(position.stage), kMaskBytes);
+      for (int tile = row_block.first; tile < row_block.first + row_block.count;
+           ++tile, state.advance(memory.kStages)) {
+        const int first_key = job.tiles.column_offsets[tile];
+        uint64_t* barrier = memory.kv_pipeline().full_barrier(state);
+        memory.kv_pipeline().producer_acquire(state);
+        memory.kv_pipeline().producer_expect_bytes(state, memory.kStageBytes);
+        copy(job.k, job.call.k, first_key, memory.keys(state.stage), barrier);
+        copy(job.v, job.call.v, first_key, memory.values(state.stage), barrier);
+        cute::SM90_BULK_COPY_G2S::copy(job.tiles.masks + int64_t{tile} * kTiling.height, barrier,
+                                       memory.masks(state.stage), kMaskBytes);
       }
     }
     __syncwarp();
@@ -96,47 +97,47 @@ __device__ void produce(const AttentionJob& job, Memory<kDim> memory) {
 /// A warpgroup's way through one band. It weighs a tile's scores while the tensor cores add in the values of
 /// the tile before. The queries stay in shared memory: in registers, ptxas 13.0 can overwrite them between
 /// tiles.
-template <class T, int kDim>
-class BandOfQueries {
+template <class T, int kHeadDim>
+class AttentionTile {
  public:
-  using Rows = RunningRows<T, kDim, 1, kKeys>;
+  using Softmax = OnlineSoftmax<T, kHeadDim, 1, kBlockN>;
 
-  __device__ BandOfQueries(Memory<kDim> memory, device::StageReader& reader, const char* queries,
+  __device__ AttentionTile(Memory<kHeadDim> memory, device::PipelineConsumer& consumer, const char* queries,
                            float scale_log2)
-      : memory_(memory), reader_(reader), queries_(queries), scale_log2_(scale_log2) {}
+      : memory_(memory), consumer_(consumer), queries_(queries), scale_log2_(scale_log2) {}
 
   __device__ void attend(int tiles) {
 #pragma unroll 1
     while (tiles > 0) {
       const bool seen = sees_next();
-      int stage = reader_.acquire();
+      int stage = consumer_.wait();
       --tiles;
       if (seen) {
         cute::warpgroup_arrive();
-        queue_scores(stage, cute::make_int_sequence<kKeys / 2>{});
-        weigh<0>(stage);
-        settle();
+        issue_qk(stage, cute::make_int_sequence<kBlockN / 2>{});
+        update<0>(stage);
+        rescale_and_convert();
 #pragma unroll 1
         for (; tiles > 0 && sees_next(); --tiles) {
           const int before = stage;
-          stage = reader_.acquire();
+          stage = consumer_.wait();
           cute::warpgroup_arrive();
-          queue_scores(stage, cute::make_int_sequence<kKeys / 2>{});
-          queue_values(before, cute::make_int_sequence<kDim / 2>{});
-          weigh<1>(stage);
-          settle();
-          reader_.pipeline.release_by_thread(before);
+          issue_qk(stage, cute::make_int_sequence<kBlockN / 2>{});
+          issue_pv(before, cute::make_int_sequence<kHeadDim / 2>{});
+          update<1>(stage);
+          rescale_and_convert();
+          consumer_.pipeline.consumer_release_thread(before);
         }
         cute::warpgroup_arrive();
-        queue_values(stage, cute::make_int_sequence<kDim / 2>{});
+        issue_pv(stage, cute::make_int_sequence<kHeadDim / 2>{});
         cute::warpgroup_wait<0>();
-        fence(rows.sums[0]);
+        fence(rows.acc_o[0]);
       }
-      reader_.pipeline.release_by_thread(stage);
+      consumer_.pipeline.consumer_release_thread(stage);
     }
   }
 
-  Rows rows;
+  Softmax rows;
 
  private:
   using Element = std::conditional_t<std::is_same_v<T, __half>, cute::half_t, cute::bfloat16_t>;
@@ -149,18 +150,18 @@ class BandOfQueries {
 
   /// Whether any of the warpgroup's queries has an entry in the next tile.
   __device__ bool sees_next() const {
-    reader_.pipeline.wait_until_full(reader_.position);
-    const uint64_t* own = memory_.masks(reader_.position.stage) + threadIdx.x / 128 * 64 + threadIdx.x % 32;
+    consumer_.pipeline.consumer_wait(consumer_.state);
+    const uint64_t* own = memory_.masks(consumer_.state.stage) + threadIdx.x / 128 * 64 + threadIdx.x % 32;
     return __any_sync(~0u, (own[0] | own[32]) != 0);
   }
 
   template <int... kIndex>
-  __device__ void queue_scores(int stage, cute::int_sequence<kIndex...> /*indices*/) {
+  __device__ void issue_qk(int stage, cute::int_sequence<kIndex...> /*indices*/) {
     using Layout = device::StageLayout<Major::K>;
-    using Atom = typename device::Wgmma<Element, Element, float, kKeys>::Atom;
+    using Atom = typename device::Wgmma<Element, Element, float, kBlockN>::Atom;
     const uint64_t queries = Layout::descriptor(queries_), keys = Layout::descriptor(memory_.keys(stage));
 #pragma unroll
-    for (int step = 0; step < kDim / 16; ++step) {
+    for (int step = 0; step < kHeadDim / 16; ++step) {
       const uint32_t offset = Layout::offset(step / 4, step % 4);
       Atom::fma(queries + offset, keys + offset, scores_[0][kIndex / 4][kIndex % 4]...,
                 static_cast<cute::GMMA::ScaleOut>(step > 0));
@@ -169,85 +170,86 @@ class BandOfQueries {
   }
 
   template <int... kIndex>
-  __device__ void queue_values(int stage, cute::int_sequence<kIndex...> /*indices*/) {
+  __device__ void issue_pv(int stage, cute::int_sequence<kIndex...> /*indices*/) {
     using namespace cute;
     using Layout = device::StageLayout<Major::MN>;
-    using Atom = decltype(GMMA::rs_op_selector<Element, Element, float, Shape<_64, Int<kDim>, _16>, Major::K,
-                                               Major::MN>());
+    using Atom = decltype(GMMA::rs_op_selector<Element, Element, float, Shape<_64, Int<kHeadDim>, _16>,
+                                               Major::K, Major::MN>());
     const uint64_t values = Layout::descriptor(memory_.values(stage));
 #pragma unroll
-    for (int step = 0; step < kKeys / 16; ++step) {
-      const auto& a = weights_[step];
+    for (int step = 0; step < kBlockN / 16; ++step) {
+      const auto& a = probs_[step];
       Atom::fma(a[0], a[1], a[2], a[3], values + Layout::offset(0, step),
-                rows.sums[0][kIndex / 4][kIndex % 4]...);
+                rows.acc_o[0][kIndex / 4][kIndex % 4]...);
     }
     warpgroup_commit_batch();
   }
 
   /// Once no more than `kPending` products are left.
   template <int kPending>
-  __device__ void weigh(int stage) {
+  __device__ void update(int stage) {
     const uint64_t* masks = memory_.masks(stage);
-    const bool has_gaps = __any_sync(~0u, ~masks[Rows::top(0) + threadIdx.x % 16] != 0);
+    const bool needs_mask = __any_sync(~0u, ~masks[Softmax::slice_row(0) + threadIdx.x % 16] != 0);
     cute::warpgroup_wait<kPending>();
     fence(scores_[0]);
-    if (has_gaps) Rows::hide(masks, 0, scores_);
-    rows.weigh(scores_, scale_log2_);
+    if (needs_mask) Softmax::apply_mask(masks, 0, scores_);
+    rows.update(scores_, scale_log2_);
     fence(scores_[0]);
   }
 
   /// What must wait until no product is running. Without the branch, ptxas would move the wait above the
   /// weighing.
-  __device__ void settle() {
-    if (__any_sync(~0u, rows.decays[0][0] != 1 || rows.decays[0][1] != 1)) {
+  __device__ void rescale_and_convert() {
+    if (__any_sync(~0u, rows.row_scale[0][0] != 1 || rows.row_scale[0][1] != 1)) {
       cute::warpgroup_wait<0>();
-      fence(rows.sums[0]);
+      fence(rows.acc_o[0]);
       rows.rescale();
     }
     cute::warpgroup_wait<0>();
-    fence(weights_);
+    fence(probs_);
 #pragma unroll
-    for (int step = 0; step < kKeys / 16; ++step) Rows::as_operand(scores_, 0, 16 * step, weights_[step]);
-    fence(rows.sums[0]);
-    fence(weights_);
+    for (int step = 0; step < kBlockN / 16; ++step)
+      Softmax::to_a_fragment(scores_, 0, 16 * step, probs_[step]);
+    fence(rows.acc_o[0]);
+    fence(probs_);
   }
 
-  Memory<kDim> memory_;
-  device::StageReader& reader_;
+  Memory<kHeadDim> memory_;
+  device::PipelineConsumer& consumer_;
   const char* queries_;
   float scale_log2_;
-  typename Rows::Scores scores_ = {};
-  uint32_t weights_[kKeys / 16][4] = {};
+  typename Softmax::Scores scores_ = {};
+  uint32_t probs_[kBlockN / 16][4] = {};
 };
 
-template <class T, int kDim>
-__device__ void consume(const AttentionJob& job, Memory<kDim> memory, int group) {
-  device::StageReader queries{.pipeline = memory.query_ring(), .stages = kQueryStages};
-  device::StageReader tiles{.pipeline = memory.tile_ring(), .stages = memory.kStages};
+template <class T, int kHeadDim>
+__device__ void consume(const AttentionJob& job, Memory<kHeadDim> memory, int group) {
+  device::PipelineConsumer queries{.pipeline = memory.q_pipeline(), .stages = kQueryStages};
+  device::PipelineConsumer tiles{.pipeline = memory.kv_pipeline(), .stages = memory.kStages};
   const auto scale_log2 = static_cast<float>(job.call.scale * M_LOG2E);
-  job.deal.for_each(job.tiles, blockIdx.x, [&](const Band& band) {
-    const Dense out = job.call.matrix<T>(job.call.out, band.group);
-    const int stage = queries.acquire();
-    BandOfQueries<T, kDim> own(memory, tiles, memory.queries(stage, group), scale_log2);
-    own.attend(band.count);
+  job.scheduler.for_each(job.tiles, blockIdx.x, [&](const RowBlock& row_block) {
+    const Dense out = job.call.matrix<T>(job.call.out, row_block.batch);
+    const int stage = queries.wait();
+    AttentionTile<T, kHeadDim> own(memory, tiles, memory.queries(stage, group), scale_log2);
+    own.attend(row_block.count);
     cutlass::arch::NamedBarrier::sync(128, group);  // the results go out through the queries' memory
-    own.rows.store(device::SharedTile<kCut.height, kDim>{memory.queries(stage)}, out,
-                   int64_t{band.index} * kCut.height, job.call);
+    own.rows.store(device::SharedTile<kTiling.height, kHeadDim>{memory.queries(stage)}, out,
+                   int64_t{row_block.index} * kTiling.height, job.call);
     cute::tma_store_fence();
-    queries.pipeline.release_by_thread(stage);
+    queries.pipeline.consumer_release_thread(stage);
   });
 }
 
-template <class T, int kDim>
+template <class T, int kHeadDim>
 __global__ __launch_bounds__(device::kHopperThreads,
                              1) void hopper_attend(const __grid_constant__ AttentionJob job) {
   extern __shared__ __align__(1024) char shared[];
-  const Memory<kDim> memory{shared};
+  const Memory<kHeadDim> memory{shared};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (threadIdx.x < kQueryStages) memory.query_ring().initialize(threadIdx.x, device::kConsumerThreads);
-  if (threadIdx.x < memory.kStages) memory.tile_ring().initialize(threadIdx.x, device::kConsumerThreads);
+  if (threadIdx.x < kQueryStages) memory.q_pipeline().initialize(threadIdx.x, device::kConsumerThreads);
+  if (threadIdx.x < memory.kStages) memory.kv_pipeline().initialize(threadIdx.x, device::kConsumerThreads);
   __syncthreads();
-  device::await_previous_kernel();
+  device::pdl_wait();
   if (warp >= device::kConsumerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp == device::kConsumerWarps) produce(job, memory);
@@ -273,26 +275,26 @@ class HopperAttention : public Plan {
       require(x.strides[0] >= 0 && x.strides[1] >= 0 && (x.shape[2] == 1 || x.strides[2] >= x.shape[3]), name,
               " is ", x, ", whose rows overlap or go backwards");
     }
-    offers.add({}, tiled_seconds(problem, offers.context(), kCut.height, 500e12));
+    offers.add({}, tiled_seconds(problem, offers.context(), kTiling.height, 500e12));
   }
 
   HopperAttention(const Problem& problem, Planner& planner)
-      : dim_(dim_of(problem)),
+      : dim_(head_dim_of(problem)),
         kernel_(problem["q"].dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()),
-        deal_(BandDeal::fairest(
-            TileCount::of(planner.context(), problem.prepared<Pattern>("mask"), kCut).lengths,
+        scheduler_(RowBlockScheduler::balanced(
+            TileCount::of(planner.context(), problem.prepared<Pattern>("mask"), kTiling).lengths,
             problem["q"].shape.drop_last(2).product(), problem.gpu().multiprocessors, 1.5)) {
-    explain_tiles(problem, planner, kCut);
+    explain_tiles(problem, planner, kTiling);
     device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel_));
   }
 
   void prepare(const Context& context, const Call& call) const override { tiles(context, call); }
 
   void run(const Context& context, const Call& call) const override {
-    const int shared_bytes = dim_ == 64 ? Memory<64>::kBytes : Memory<kWidest>::kBytes;
-    device::launch(context, {deal_.blocks, device::kHopperThreads, shared_bytes}, kernel_,
+    const int shared_bytes = dim_ == 64 ? Memory<64>::kBytes : Memory<kMaxHeadDim>::kBytes;
+    device::launch(context, {scheduler_.ctas, device::kHopperThreads, shared_bytes}, kernel_,
                    {map_of(call["q"]), map_of(call["k"]), map_of(call["v"]), Attention(call),
-                    tiles(context, call), deal_});
+                    tiles(context, call), scheduler_});
   }
 
  private:
@@ -300,16 +302,16 @@ class HopperAttention : public Plan {
 
   template <class T>
   Function pick() const {
-    return dim_ == 64 ? hopper_attend<T, 64> : hopper_attend<T, kWidest>;
+    return dim_ == 64 ? hopper_attend<T, 64> : hopper_attend<T, kMaxHeadDim>;
   }
 
   static const TilesView& tiles(const Context& context, const Call& call) {
-    return Tiles::of(context, call.prepared<Pattern>("mask"), kCut).view;
+    return Tiles::of(context, call.prepared<Pattern>("mask"), kTiling).view;
   }
 
   int dim_;
   Function kernel_;
-  BandDeal deal_;
+  RowBlockScheduler scheduler_;
 };
 
 const KernelOf<HopperAttention> kernel({.name = "cute.hopper", .operators = "sparse_attention"});

@@ -1,6 +1,6 @@
 // Attention in one kernel, over only the tiles of the mask that have entries. As in FlashAttention, a block
 // keeps a band of queries and streams keys and values past them, and the scores never leave its registers.
-#include "../running_rows.cuh"
+#include "../online_softmax.cuh"
 #include "../tiled.h"
 #include "opsmith/device/launch.h"
 
@@ -11,27 +11,27 @@ constexpr int kThreads = 128;
 constexpr int kStages = 2;
 
 /// The keys that are scored at once: half a tile's, where the sums leave no registers for more.
-constexpr int run_for(int dim, int slices) { return slices * dim > 128 ? kKeys / 2 : kKeys; }
+constexpr int step_n_for(int dim, int slices) { return slices * dim > 128 ? kBlockN / 2 : kBlockN; }
 
-template <class T, int kDim, int kSlices, int kRun = run_for(kDim, kSlices)>
-struct WarpRows : RunningRows<T, kDim, kSlices, kRun> {
-  using Base = RunningRows<T, kDim, kSlices, kRun>;
-  using Base::top, Base::sums;
+template <class T, int kHeadDim, int kSlices, int kStepN = step_n_for(kHeadDim, kSlices)>
+struct WarpAttention : OnlineSoftmax<T, kHeadDim, kSlices, kStepN> {
+  using Base = OnlineSoftmax<T, kHeadDim, kSlices, kStepN>;
+  using Base::slice_row, Base::acc_o;
   using typename Base::Scores;
   static constexpr int kHeight = 4 * 16 * kSlices;
-  using Queries = device::SharedTile<kHeight, kDim>;
-  using Keys = device::SharedTile<kKeys, kDim>;
+  using Queries = device::SharedTile<kHeight, kHeadDim>;
+  using Keys = device::SharedTile<kBlockN, kHeadDim>;
 
-  static __device__ void score(Queries queries, Keys keys, int first, Scores& scores) {
+  static __device__ void gemm_qk(Queries queries, Keys keys, int first, Scores& scores) {
 #pragma unroll
-    for (int column = 0; column < kDim; column += 16) {
+    for (int column = 0; column < kHeadDim; column += 16) {
       uint32_t a[kSlices][4];
 #pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) queries.read(top(slice), column, a[slice]);
+      for (int slice = 0; slice < kSlices; ++slice) queries.ldmatrix(slice_row(slice), column, a[slice]);
 #pragma unroll
-      for (int group = 0; group < kRun / 8; group += 2) {
+      for (int group = 0; group < kStepN / 8; group += 2) {
         uint32_t b[4];
-        keys.read(first + 8 * group, column, b);
+        keys.ldmatrix(first + 8 * group, column, b);
 #pragma unroll
         for (int slice = 0; slice < kSlices; ++slice) {
           device::mma_sync<T>(scores[slice][group], a[slice], b[0], b[2]);
@@ -41,20 +41,20 @@ struct WarpRows : RunningRows<T, kDim, kSlices, kRun> {
     }
   }
 
-  __device__ void add_values(const Scores& weights, Keys values, int first) {
+  __device__ void gemm_pv(const Scores& probs, Keys values, int first) {
 #pragma unroll
-    for (int key = 0; key < kRun; key += 16) {
+    for (int key = 0; key < kStepN; key += 16) {
       uint32_t a[kSlices][4];
 #pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) Base::as_operand(weights, slice, key, a[slice]);
+      for (int slice = 0; slice < kSlices; ++slice) Base::to_a_fragment(probs, slice, key, a[slice]);
 #pragma unroll
-      for (int group = 0; group < kDim / 8; group += 2) {
+      for (int group = 0; group < kHeadDim / 8; group += 2) {
         uint32_t b[4];
-        values.read_transposed(first + key, 8 * group, b);
+        values.ldmatrix_trans(first + key, 8 * group, b);
 #pragma unroll
         for (int slice = 0; slice < kSlices; ++slice) {
-          device::mma_sync<T>(sums[slice][group], a[slice], b[0], b[1]);
-          device::mma_sync<T>(sums[slice][group + 1], a[slice], b[2], b[3]);
+          device::mma_sync<T>(acc_o[slice][group], a[slice], b[0], b[1]);
+          device::mma_sync<T>(acc_o[slice][group + 1], a[slice], b[2], b[3]);
         }
       }
     }
@@ -62,56 +62,57 @@ struct WarpRows : RunningRows<T, kDim, kSlices, kRun> {
 
   /// Takes in one tile of keys and values, but for the runs of it that none of the warp's queries see.
   __device__ void attend(Queries queries, Keys keys, Keys values, const uint64_t* masks, float scale_log2) {
-    constexpr uint64_t kWholeRun = ~uint64_t{0} >> (kKeys - kRun);
-    const uint64_t one_row = masks[top(0) + threadIdx.x % (16 * kSlices)];
+    constexpr uint64_t kAllKeys = ~uint64_t{0} >> (kBlockN - kStepN);
+    const uint64_t one_row = masks[slice_row(0) + threadIdx.x % (16 * kSlices)];
 #pragma unroll 1
-    for (int first = 0; first < kKeys; first += kRun) {
-      const uint64_t seen = one_row >> first & kWholeRun;
+    for (int first = 0; first < kBlockN; first += kStepN) {
+      const uint64_t seen = one_row >> first & kAllKeys;
       if (!__any_sync(~0u, seen != 0)) continue;
       Scores scores = {};
-      score(queries, keys, first, scores);
-      if (__any_sync(~0u, seen != kWholeRun)) Base::hide(masks, first, scores);
-      Base::weigh(scores, scale_log2);
+      gemm_qk(queries, keys, first, scores);
+      if (__any_sync(~0u, seen != kAllKeys)) Base::apply_mask(masks, first, scores);
+      Base::update(scores, scale_log2);
       Base::rescale();
-      add_values(scores, values, first);
+      gemm_pv(scores, values, first);
     }
   }
 };
 
-template <class T, int kDim, int kSlices>
+template <class T, int kHeadDim, int kSlices>
 __global__ __launch_bounds__(kThreads, 2) void attend(const __grid_constant__ Attention call,
                                                       const __grid_constant__ TilesView tiles) {
-  using Rows = WarpRows<T, kDim, kSlices>;
+  using Softmax = WarpAttention<T, kHeadDim, kSlices>;
   extern __shared__ __align__(128) char shared[];
-  const typename Rows::Queries queries{shared};
+  const typename Softmax::Queries queries{shared};
   const auto operand = [&](int stage, int which) {
-    return typename Rows::Keys{shared + Rows::Queries::kBytes + (2 * stage + which) * Rows::Keys::kBytes};
+    return typename Softmax::Keys{shared + Softmax::Queries::kBytes +
+                                  (2 * stage + which) * Softmax::Keys::kBytes};
   };
   // A head's bands run together, so that L2 holds its keys and values.
-  const int64_t head = blockIdx.x / tiles.band_count;
+  const int64_t head = blockIdx.x / tiles.row_block_count;
   const Dense k = call.matrix<T>(call.k, head);
   const Dense v = call.matrix<T>(call.v, head);
   const auto copy = [](auto tile, const Dense& from, int64_t first, int64_t rows, int64_t columns) {
-    tile.template fetch<kThreads>(&from.at<uint16_t>(first, 0), from.row_stride, rows - first, columns);
+    tile.template load_async<kThreads>(&from.at<uint16_t>(first, 0), from.row_stride, rows - first, columns);
   };
   const auto scale_log2 = static_cast<float>(call.scale * M_LOG2E);
-  device::await_previous_kernel();
+  device::pdl_wait();
 
-  const int band = tiles.longest_first[blockIdx.x % tiles.band_count];
-  const int64_t first_row = int64_t{band} * Rows::kHeight;
-  const int first_tile = tiles.offsets[band];
-  copy(queries, call.matrix<T>(call.q, head), first_row, call.queries, call.depth);
-  Rows rows;
+  const int row_block = tiles.longest_first[blockIdx.x % tiles.row_block_count];
+  const int64_t first_row = int64_t{row_block} * Softmax::kHeight;
+  const int first_tile = tiles.offsets[row_block];
+  copy(queries, call.matrix<T>(call.q, head), first_row, call.queries, call.head_dim);
+  Softmax rows;
   const auto fetch = [&](int step, int stage) {
-    const int left = tiles.lefts[first_tile + step];
-    copy(operand(stage, 0), k, left, call.keys, call.depth);
-    copy(operand(stage, 1), v, left, call.keys, call.width);
+    const int first_column = tiles.column_offsets[first_tile + step];
+    copy(operand(stage, 0), k, first_column, call.keys, call.head_dim);
+    copy(operand(stage, 1), v, first_column, call.keys, call.value_dim);
   };
   const auto use = [&](int step, int stage) {
-    const uint64_t* masks = tiles.masks + int64_t{first_tile + step} * Rows::kHeight;
+    const uint64_t* masks = tiles.masks + int64_t{first_tile + step} * Softmax::kHeight;
     rows.attend(queries, operand(stage, 0), operand(stage, 1), masks, scale_log2);
   };
-  device::run_stages<kStages>(tiles.offsets[band + 1] - first_tile, fetch, use);
+  device::multistage_mainloop<kStages>(tiles.offsets[row_block + 1] - first_tile, fetch, use);
   rows.store(queries, call.matrix<T>(call.out, head), first_row, call);
 }
 
@@ -125,10 +126,10 @@ class AttentionByTiles : public Plan {
   }
 
   AttentionByTiles(const Problem& problem, Planner& planner)
-      : cut_{planner.config()["height"] == 128 ? 128 : 64, kKeys},
-        dim_(dim_of(problem)),
+      : tiling_{planner.config()["height"] == 128 ? 128 : 64, kBlockN},
+        dim_(head_dim_of(problem)),
         kernel_(problem["q"].dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {
-    explain_tiles(problem, planner, cut_);
+    explain_tiles(problem, planner, tiling_);
     device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel_));
   }
 
@@ -137,8 +138,8 @@ class AttentionByTiles : public Plan {
   void run(const Context& context, const Call& call) const override {
     const Attention attention(call);
     const TilesView& view = tiles(context, call);
-    const int shared_bytes = (cut_.height + kStages * 2 * kKeys) * dim_ * 2;
-    device::launch(context, {attention.all_heads * view.band_count, kThreads, shared_bytes}, kernel_,
+    const int shared_bytes = (tiling_.height + kStages * 2 * kBlockN) * dim_ * 2;
+    device::launch(context, {attention.all_heads * view.row_block_count, kThreads, shared_bytes}, kernel_,
                    attention, view);
   }
 
@@ -147,15 +148,15 @@ class AttentionByTiles : public Plan {
 
   template <class T>
   Function pick() const {
-    if (cut_.height == 128) return dim_ == 64 ? attend<T, 64, 2> : attend<T, kWidest, 2>;
-    return dim_ == 64 ? attend<T, 64, 1> : attend<T, kWidest, 1>;
+    if (tiling_.height == 128) return dim_ == 64 ? attend<T, 64, 2> : attend<T, kMaxHeadDim, 2>;
+    return dim_ == 64 ? attend<T, 64, 1> : attend<T, kMaxHeadDim, 1>;
   }
 
   const TilesView& tiles(const Context& context, const Call& call) const {
-    return Tiles::of(context, call.prepared<Pattern>("mask"), cut_).view;
+    return Tiles::of(context, call.prepared<Pattern>("mask"), tiling_).view;
   }
 
-  Cut cut_;
+  Tiling tiling_;
   int dim_;
   Function kernel_;
 };

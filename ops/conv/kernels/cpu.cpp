@@ -12,7 +12,7 @@ class CpuConv : public Plan {
     const Direct direct(conv_, call);
     visit_factor(conv_.dtype, [&]<class T>(std::type_identity<T>) {
       for (int64_t i = 0; i < direct.elements(); ++i) {
-        const Place place = direct.place(i);
+        const Coordinate place = direct.place(i);
         direct.finish<T>(place, direct.sum<T>(place));
       }
     });

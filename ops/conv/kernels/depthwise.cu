@@ -5,7 +5,7 @@
 namespace opsmith::conv::depthwise {
 namespace {
 
-constexpr int kMostLanes = 32;
+constexpr int kMaxLanes = 32;
 
 /// An upsampled strip holds both phases equally often.
 constexpr int strip_of(int up) { return up == 1 ? kStrip : 8; }
@@ -32,12 +32,12 @@ template <class T, int kTaps>
 __device__ void load_filter(const Filtering& f, int first_channel, float (&filter)[kTaps][kTaps]) {
   // Filters are stored channel after channel, so the block reads them together.
   constexpr int kSize = kTaps * kTaps;
-  __shared__ float staged[kMostLanes][kSize | 1];
+  __shared__ float staged[kMaxLanes][kSize | 1];
   const int count = min(f.lanes, f.channels - first_channel) * kSize;
   const T* first = static_cast<const T*>(f.filter) + int64_t{first_channel} * kSize;
   const int thread = threadIdx.x;
 #pragma unroll
-  for (int i = 0; i < kMostLanes * kSize; i += kThreads) {
+  for (int i = 0; i < kMaxLanes * kSize; i += kThreads) {
     const unsigned index = thread + i;
     if (index < count)
       staged[index / kSize][f.flipped ? kSize - 1 - index % kSize : index % kSize] = first[index];
@@ -48,7 +48,7 @@ __device__ void load_filter(const Filtering& f, int first_channel, float (&filte
     filter[tap / kTaps][tap % kTaps] = staged[threadIdx.x & (f.lanes - 1)][tap];
 }
 
-/// Each step reads `kDown` source rows and completes `kUp` target rows. Slot `a` of `sums` holds the
+/// Each step reads `kDown` source rows and completes `kUp` target rows. Slot `a` of `acc` holds the
 /// segment's row `kUp * step - a`, so each step's first FMA into a slot also moves the rows along.
 template <class T, int kTaps, int kDown, int kUp, bool kScaled = false>
 __global__ void __launch_bounds__(kThreads, blocks_for(kTaps* kTaps + slots_of(kTaps, kDown) * strip_of(kUp) +
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads, blocks_for(kTaps* kTaps + slots_of(k
   const int channel = first_channel + (threadIdx.x & (f.lanes - 1));
   const int64_t image = strip / f.strips;
   float filter[kTaps][kTaps];
-  device::await_previous_kernel();
+  device::pdl_wait();
   load_filter<T>(f, first_channel, filter);
   if (channel >= f.channels || image >= f.batch) return;
 
@@ -102,12 +102,12 @@ __global__ void __launch_bounds__(kThreads, blocks_for(kTaps* kTaps + slots_of(k
       rows[phase].fetch(advance(source, source_pitch), f.channels,
                         row + phase >= 0 && row + phase < source_bottom ? readable : 0);
   };
-  float sums[kSlots][kWide];
+  float acc[kSlots][kWide];
 #pragma unroll
-  for (int i = 0; i < kSlots * kWide; ++i) sums[i / kWide][i % kWide] = bias;
+  for (int i = 0; i < kSlots * kWide; ++i) acc[i / kWide][i % kWide] = bias;
   const auto move_into = [&](int slot) {
 #pragma unroll
-    for (int j = 0; j < kWide; ++j) sums[slot][j] = slot >= kUp ? sums[slot - kUp][j] : bias;
+    for (int j = 0; j < kWide; ++j) acc[slot][j] = slot >= kUp ? acc[slot - kUp][j] : bias;
   };
   const auto store_oldest = [&] {
 #pragma unroll
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kThreads, blocks_for(kTaps* kTaps + slots_of(k
       const uint32_t wanted = oldest >= max(top, 0) && oldest < bottom ? writable : 0;
 #pragma unroll
       for (int j = 0; j < kWide; ++j) {
-        const float value = kScaled ? fmaf(sums[slot][j], affine.scale, affine.shift) : sums[slot][j];
+        const float value = kScaled ? fmaf(acc[slot][j], affine.scale, affine.shift) : acc[slot][j];
         store_if(wanted & 1U << j, advance(pixel, f.channels), kUp == 1 ? at_least(value, f.least) : value);
       }
     }
@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kThreads, blocks_for(kTaps* kTaps + slots_of(k
 #pragma unroll
         for (int j = 0; j < kWide; ++j) {
           if (r < kTaps && (kDown * j + s) % kUp == 0)
-            sums[slot][j] = fmaf(filter[r][s], values[phase][(kDown * j + s) / kUp], sums[slot][j]);
+            acc[slot][j] = fmaf(filter[r][s], values[phase][(kDown * j + s) / kUp], acc[slot][j]);
         }
       }
     }

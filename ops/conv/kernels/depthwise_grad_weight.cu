@@ -8,7 +8,7 @@ namespace opsmith::conv::depthwise {
 namespace {
 
 /// Past this many blocks for each SM, a block takes several strips in turn, which bounds the partial sums.
-constexpr int kMostBlocksPerSm = 8;
+constexpr int kMaxBlocksPerSm = 8;
 
 constexpr int read_of(int taps, int stride) { return stride * (kStrip - 1) + taps; }
 constexpr int values_of(int taps, int stride) {
@@ -17,7 +17,7 @@ constexpr int values_of(int taps, int stride) {
 
 struct Correlation {
   const void *x, *dy;
-  float* shares;
+  float* partials;
   int height, width, out_height, out_width, top_padding, left_padding;
   int channels, lanes, channel_blocks, strips, all_strips, strip_step, segment_rows, segments;
 };
@@ -26,7 +26,7 @@ struct Correlation {
 /// ago.
 template <class T, int kTaps, int kStride>
 __device__ void add_strip(const Correlation& c, int channel, int strip, int segment,
-                          float (&sums)[kTaps][kTaps]) {
+                          float (&acc)[kTaps][kTaps]) {
   constexpr int kRead = read_of(kTaps, kStride);
   constexpr int kSlots = (kTaps + kStride - 1) / kStride;
 
@@ -69,7 +69,7 @@ __device__ void add_strip(const Correlation& c, int channel, int strip, int segm
     fetch(newest + 1);
     if (kStride * (newest + 1) <= c.top_padding) continue;
 
-    // What lies outside dy is skipped, not taken as 0: that would turn an infinite x into NaN.
+      // What lies outside dy is skipped, not taken as 0: that would turn an infinite x into NaN.
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       if (newest - slot < top || newest - slot >= bottom) continue;
@@ -81,7 +81,7 @@ __device__ void add_strip(const Correlation& c, int channel, int strip, int segm
           const int r = kStride * slot + phase;
           const int s = tap % kTaps;
           if (r < kTaps && j < columns)
-            sums[r][s] = fmaf(window[slot][j], values[phase][kStride * j + s], sums[r][s]);
+            acc[r][s] = fmaf(window[slot][j], values[phase][kStride * j + s], acc[r][s]);
         }
       }
     }
@@ -94,26 +94,26 @@ __global__ void __launch_bounds__(kThreads, blocks_for(values_of(kTaps, kStride)
   constexpr int kSize = kTaps * kTaps;
   __shared__ float staged[kSize][kThreads];
   const int lane = threadIdx.x % c.lanes;
-  const int team = threadIdx.x / c.lanes;
-  const int teams = kThreads / c.lanes;
+  const int group = threadIdx.x / c.lanes;
+  const int groups = kThreads / c.lanes;
   const int part = blockIdx.x / c.channel_blocks;
   const int channel = blockIdx.x % c.channel_blocks * c.lanes + lane;
 
-  device::await_previous_kernel();
-  float sums[kTaps][kTaps] = {};
-  for (int strip = part / c.segments * teams + team; channel < c.channels && strip < c.all_strips;
+  device::pdl_wait();
+  float acc[kTaps][kTaps] = {};
+  for (int strip = part / c.segments * groups + group; channel < c.channels && strip < c.all_strips;
        strip += c.strip_step)
-    add_strip<T, kTaps, kStride>(c, channel, strip, part % c.segments, sums);
+    add_strip<T, kTaps, kStride>(c, channel, strip, part % c.segments, acc);
 
 #pragma unroll
-  for (int tap = 0; tap < kSize; ++tap) staged[tap][threadIdx.x] = sums[tap / kTaps][tap % kTaps];
+  for (int tap = 0; tap < kSize; ++tap) staged[tap][threadIdx.x] = acc[tap / kTaps][tap % kTaps];
   __syncthreads();
 #pragma unroll 1
-  for (int tap = team; channel < c.channels && tap < kSize; tap += teams) {
+  for (int tap = group; channel < c.channels && tap < kSize; tap += groups) {
     float total = 0;
 #pragma unroll 4
     for (int thread = lane; thread < kThreads; thread += c.lanes) total += staged[tap][thread];
-    c.shares[(int64_t{part} * kSize + tap) * c.channels + channel] = total;
+    c.partials[(int64_t{part} * kSize + tap) * c.channels + channel] = total;
   }
 }
 
@@ -132,7 +132,7 @@ class DepthwiseGradWeight : public StagedPlan {
       : StagedPlan(problem, planner, kNeeds),
         tiling_(conv(), planner.config(), conv().height.out, strips_of(conv())),
         strip_blocks_(
-            std::min<int64_t>(tiling_.strip_blocks, ceil_div(kMostBlocksPerSm * problem.gpu().multiprocessors,
+            std::min<int64_t>(tiling_.strip_blocks, ceil_div(kMaxBlocksPerSm * problem.gpu().multiprocessors,
                                                              tiling_.channel_blocks * tiling_.segments))),
         sums_(conv().weight, strip_blocks_ * tiling_.segments, planner) {}
 
@@ -141,7 +141,7 @@ class DepthwiseGradWeight : public StagedPlan {
     const Convolution& c = conv();
     const Correlation correlation{.x = at.x,
                                   .dy = at.y,
-                                  .shares = sums_.shares(context),
+                                  .partials = sums_.partials(context),
                                   .height = static_cast<int>(c.height.in),
                                   .width = static_cast<int>(c.width.in),
                                   .out_height = static_cast<int>(c.height.out),

@@ -82,7 +82,7 @@ Operand permuted(Operand tensor, const Dims& order) {
 }
 
 /// x as [batch, channel, the three filter dimensions, the three output dimensions].
-Operand windows_of(const Convolution& conv) {
+Operand im2col_view(const Convolution& conv) {
   Operand windows = conv.x;
   int place = 2;
   for (const Axis& axis : {conv.depth, conv.height, conv.width}) {
@@ -109,7 +109,7 @@ struct Matrices {
 
  private:
   Matrices(const Convolution& conv, bool channels_last, bool batched)
-      : patches(permuted(windows_of(conv),
+      : patches(permuted(im2col_view(conv),
                          channels_last ? Dims{0, 5, 6, 7, 2, 3, 4, 1} : Dims{0, 5, 6, 7, 1, 2, 3, 4}),
                 4, batched),
         weight(channels_last ? permuted(conv.weight, {0, 2, 3, 4, 1}) : conv.weight, 1, false),
@@ -118,7 +118,7 @@ struct Matrices {
 
 /// Whether some of the input lies in no window, so that its gradient there is zero.
 bool leaves_gaps(const Convolution& conv) {
-  return conv.direction == Direction::grad_input && windows_of(conv).numel() < conv.x.numel();
+  return conv.direction == Direction::grad_input && im2col_view(conv).numel() < conv.x.numel();
 }
 
 class MatmulConv : public Plan {

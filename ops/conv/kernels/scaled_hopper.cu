@@ -47,9 +47,9 @@ Problem product_problem(const Convolution& conv) {
 
 /// The GEMM's estimates come from a finer model than those of the other convolution kernels, so its tilings
 /// keep their order and take an estimate that compares with theirs.
-class Repriced : public Offers {
+class FixedEstimate : public Offers {
  public:
-  Repriced(Offers& all, double seconds) : all_(all), seconds_(seconds) {}
+  FixedEstimate(Offers& all, double seconds) : all_(all), seconds_(seconds) {}
   const Context& context() const override { return all_.context(); }
   const Kernel& kernel() const override { return all_.kernel(); }
   bool exhaustive() const override { return all_.exhaustive(); }
@@ -78,8 +78,8 @@ class ScaledPointwise : public StagedPlan {
     }
     const double seconds =
         estimate_seconds(problem.flops(), matrix_flops_per_second(problem, conv.dtype), problem.bytes());
-    Repriced repriced(offers, seconds + kNeeds.extra_seconds(conv, problem));
-    ScaledGemm::offer(product_problem(conv), repriced, kKernels);
+    FixedEstimate fixed(offers, seconds + kNeeds.extra_seconds(conv, problem));
+    ScaledGemm::offer(product_problem(conv), fixed, kKernels);
   }
 
   ScaledPointwise(const Problem& problem, Planner& planner)

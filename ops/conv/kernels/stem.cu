@@ -19,8 +19,8 @@ struct Bias {
 };
 
 /// Where things lie in shared memory, in bytes.
-struct Arrangement {
-  Arrangement(const Stem& stem, int groups)
+struct SharedLayout {
+  SharedLayout(const Stem& stem, int groups)
       : steps((stem.rows.taps * stem.columns.taps + kTapsPerStep - 1) / kTapsPerStep),
         biases(steps * groups * kGroup * kTapsPerStep * sizeof(uint2)),
         scalings(biases + groups * kGroup * sizeof(float)),
@@ -54,21 +54,21 @@ __device__ void load_filters(const Stem& stem, int steps, int first_filter, uint
 
 /// Each of `scalings` is the scale and the shift of one of the lane's filters.
 template <int kProducts>
-__device__ void scale_sums(const float2* scalings, float (&sums)[kWarpRows * 2][kProducts][4]) {
+__device__ void scale_accumulators(const float2* scalings, float (&acc)[kWarpRows * 2][kProducts][4]) {
 #pragma unroll
   for (int filter = 0; filter < 2 * kProducts; ++filter) {
     const auto [scale, shift] = scalings[filter];
 #pragma unroll
     for (int i = 0; i < kWarpRows * 4; ++i) {
-      float& sum = sums[i / 2][filter / 2][filter % 2 * 2 + i % 2];
+      float& sum = acc[i / 2][filter / 2][filter % 2 * 2 + i % 2];
       sum = fmaf(sum, scale, shift);
     }
   }
 }
 
 template <class T, int kProducts>
-__device__ void store_sums(const Stem& stem, Tile tile, int first_row, int filter, float least,
-                           const float (&sums)[kWarpRows * 2][kProducts][4]) {
+__device__ void store_accumulators(const Stem& stem, Tile tile, int first_row, int filter, float least,
+                                   const float (&acc)[kWarpRows * 2][kProducts][4]) {
   struct alignas(4 * kProducts) Filters {
     uint32_t pairs[kProducts];
   };
@@ -85,7 +85,7 @@ __device__ void store_sums(const Stem& stem, Tile tile, int first_row, int filte
 #pragma unroll
     for (int m = 0; m < kProducts; ++m)
       packed.pairs[m] =
-          pack<T>(at_least(sums[i / 2][m][i % 2], least), at_least(sums[i / 2][m][2 + i % 2], least));
+          pack<T>(at_least(acc[i / 2][m][i % 2], least), at_least(acc[i / 2][m][2 + i % 2], least));
     if (top + row < stem.rows.out && left + column < stem.columns.out)
       *reinterpret_cast<Filters*>(out + (row * stem.columns.out + column) * stem.filters) = packed;
   }
@@ -93,18 +93,18 @@ __device__ void store_sums(const Stem& stem, Tile tile, int first_row, int filte
 
 template <class T, int kGroups>
 __global__ void __launch_bounds__(kThreads, kGroups == 2 ? 3 : 4)
-    stem_forward(const Stem stem, const Arrangement places, const Bias bias) {
+    stem_forward(const Stem stem, const SharedLayout layout, const Bias bias) {
   extern __shared__ uint4 shared[];
 
   char* const bytes = reinterpret_cast<char*>(shared);
-  auto* const biases = reinterpret_cast<float*>(bytes + places.biases);
-  auto* const scalings = reinterpret_cast<float2*>(bytes + places.scalings);
-  auto* const offsets = reinterpret_cast<int*>(bytes + places.offsets);
-  auto* const pixels = reinterpret_cast<uint2*>(bytes + places.pixels);
+  auto* const biases = reinterpret_cast<float*>(bytes + layout.biases);
+  auto* const scalings = reinterpret_cast<float2*>(bytes + layout.scalings);
+  auto* const offsets = reinterpret_cast<int*>(bytes + layout.offsets);
+  auto* const pixels = reinterpret_cast<uint2*>(bytes + layout.pixels);
   const int pitch = stem.columns.reach();
   const int first_filter = blockIdx.y * kGroups * kGroup;
 
-  load_filters<kGroups>(stem, places.steps, first_filter, shared);
+  load_filters<kGroups>(stem, layout.steps, first_filter, shared);
   if (const int filter = first_filter + threadIdx.x; threadIdx.x < kGroups * kGroup) {
     const bool present = bias.data && filter < stem.filters;
     biases[threadIdx.x] =
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kThreads, kGroups == 2 ? 3 : 4)
       scalings[threadIdx.x] = {affine.scale, affine.shift};
     }
   }
-  for (int tap = threadIdx.x; tap < places.steps * kTapsPerStep; tap += kThreads) {
+  for (int tap = threadIdx.x; tap < layout.steps * kTapsPerStep; tap += kThreads) {
     const int r = tap / stem.columns.taps;
     offsets[tap] = r < stem.rows.taps ? r * pitch + tap % stem.columns.taps : -1;
   }
@@ -134,21 +134,21 @@ __global__ void __launch_bounds__(kThreads, kGroups == 2 ? 3 : 4)
 
     constexpr int kProducts = kGroups * 2;
     const int lane_filter = lane / 4 * 2 * kProducts;
-    float sums[kWarpRows * 2][kProducts][4];  // for each half of a row
+    float acc[kWarpRows * 2][kProducts][4];  // for each half of a row
 #pragma unroll
     for (int m = 0; m < kProducts; ++m) {
       const float2 pair = *reinterpret_cast<const float2*>(biases + lane_filter + 2 * m);
 #pragma unroll
-      for (int i = 0; i < kWarpRows * 8; ++i) sums[i / 4][m][i % 4] = i % 4 < 2 ? pair.x : pair.y;
+      for (int i = 0; i < kWarpRows * 8; ++i) acc[i / 4][m][i % 4] = i % 4 < 2 ? pair.x : pair.y;
     }
     int next = offsets[lane % 4];
 #pragma unroll 1
-    for (int i = 0; i < places.steps; ++i) {
+    for (int i = 0; i < layout.steps; ++i) {
       // Past the last tap the pixels are 0 as well as the filters, since 0 times an infinite pixel is NaN.
       const uint2* const first = pixels + (next >= 0 ? corner + next : -1);
       const int down = next >= 0 ? row_step : 0;
       const int across = next >= 0 ? 8 * stem.columns.stride : 0;
-      next = offsets[min(i + 1, places.steps - 1) * kTapsPerStep + lane % 4];
+      next = offsets[min(i + 1, layout.steps - 1) * kTapsPerStep + lane % 4];
       uint4 a[kProducts];
 #pragma unroll
       for (int m = 0; m < kProducts; ++m) a[m] = shared[(i * kProducts + m) * 32 + lane];
@@ -156,11 +156,11 @@ __global__ void __launch_bounds__(kThreads, kGroups == 2 ? 3 : 4)
       for (int n = 0; n < kWarpRows * 2; ++n) {
         const uint2 b = first[n / 2 * down + n % 2 * across];
 #pragma unroll
-        for (int m = 0; m < kProducts; ++m) mma<T>(sums[n][m], a[m], b);
+        for (int m = 0; m < kProducts; ++m) mma<T>(acc[n][m], a[m], b);
       }
     }
-    if (bias.affine) scale_sums(scalings + lane_filter, sums);
-    store_sums<T>(stem, tile, first_row, first_filter + lane_filter, bias.least, sums);
+    if (bias.affine) scale_accumulators(scalings + lane_filter, acc);
+    store_accumulators<T>(stem, tile, first_row, first_filter + lane_filter, bias.least, acc);
   }
 }
 
@@ -172,17 +172,17 @@ class StemForward : public StagedPlan {
     const Convolution conv(problem);
     require_stem(conv);
     const Stem stem(conv, {});
-    require_shared(problem, Arrangement(stem, 1).bytes);
+    require_shared(problem, SharedLayout(stem, 1).bytes);
     // Wide blocks load the input less often, unless half of one would be idle or few would fit.
     const bool wide_is_better = ceil_div(stem.filters, kGroup) % 2 == 0 &&
-                                2 * Arrangement(stem, 2).bytes <= problem.gpu().shared_memory_per_block;
+                                2 * SharedLayout(stem, 2).bytes <= problem.gpu().shared_memory_per_block;
     if (wide_is_better) offers.add({{"filters", kFilters}}, estimate_seconds(problem));
     offers.add({{"filters", kGroup}}, estimate_seconds(problem));
   }
 
   StemForward(const Problem& problem, Planner& planner)
       : StagedPlan(problem, planner, needs_of(Convolution(problem))),
-        places_(Stem(conv(), {}), groups_of(planner.config())) {
+        layout_(Stem(conv(), {}), groups_of(planner.config())) {
     const Stem stem(conv(), {});
     const int groups = groups_of(planner.config());
     if (conv().dtype == DType::float16) {
@@ -192,7 +192,7 @@ class StemForward : public StagedPlan {
     }
 
     grid_.y = ceil_div(stem.filters, groups * kGroup);
-    grid_.x = blocks_for(reinterpret_cast<const void*>(kernel_), kThreads, places_.bytes, planner.context(),
+    grid_.x = blocks_for(reinterpret_cast<const void*>(kernel_), kThreads, layout_.bytes, planner.context(),
                          stem.tiles(), grid_.y);
     planner.uses_tensor_cores();
   }
@@ -201,13 +201,13 @@ class StemForward : public StagedPlan {
   void launch(const Context& context, const Addresses& at) const override {
     const Bias bias{at.bias, conv().bias ? conv().bias.strides[1] : 0, at.affine,
                     conv().activation == Activation::relu ? 0 : -INFINITY};
-    kernel_<<<grid_, kThreads, places_.bytes, context.stream>>>(Stem(conv(), at), places_, bias);
+    kernel_<<<grid_, kThreads, layout_.bytes, context.stream>>>(Stem(conv(), at), layout_, bias);
     OPSMITH_CUDA(cudaGetLastError());
   }
 
-  void (*kernel_)(Stem, Arrangement, Bias);
+  void (*kernel_)(Stem, SharedLayout, Bias);
   dim3 grid_;
-  Arrangement places_;
+  SharedLayout layout_;
 };
 
 const KernelOf<StemForward> kernel({.name = "cuda.stem", .operators = "conv _scaled_conv"});

@@ -8,19 +8,19 @@
 namespace opsmith::conv::stem {
 namespace {
 
-constexpr int kLeastWarps = 4;
+constexpr int kMinWarps = 4;
 constexpr int kSpan = 64;          // columns of dy for each warp
 constexpr int kPitch = kSpan + 8;  // which keeps the stores of terms free of bank conflicts
 constexpr int kDepth = 32;         // filters for each pair of MMAs: 16 bytes for each lane of a pixel
-constexpr int kMostBlocks = 3;     // of 16 (filter column, channel) terms
+constexpr int kMaxBlocks = 3;      // of 16 (filter column, channel) terms
 
 /// As many as have registers enough.
-constexpr int most_warps(int blocks) { return blocks < kMostBlocks ? 12 : 8; }
+constexpr int most_warps(int blocks) { return blocks < kMaxBlocks ? 12 : 8; }
 
 /// Shared memory holds the filters as [filter row][chunk of depth][block of terms][MMA][lane], then each
 /// warp's terms.
-struct Arrangement {
-  Arrangement(const Stem& stem, int warps)
+struct SharedLayout {
+  SharedLayout(const Stem& stem, int warps)
       : warps(warps),
         terms(stem.columns.taps * stem.channels),
         blocks(ceil_div(terms, 16)),
@@ -39,19 +39,19 @@ struct Arrangement {
 };
 
 template <int kBlocks>
-__device__ void load_filters(const Stem& stem, const Arrangement& places, uint4* fragments) {
+__device__ void load_filters(const Stem& stem, const SharedLayout& layout, uint4* fragments) {
   const Images& weight = stem.weight;
 #pragma unroll 2
-  for (int i = threadIdx.x; i < places.fragments; i += blockDim.x) {
+  for (int i = threadIdx.x; i < layout.fragments; i += blockDim.x) {
     const int term = i / 64 % kBlocks * 16 + i % 32 / 4;
-    const int r = i / (64 * kBlocks) / places.chunks;
-    const int filter = i / (64 * kBlocks) % places.chunks * kDepth + i % 4 * 8 + i / 32 % 2 * 4;
+    const int r = i / (64 * kBlocks) / layout.chunks;
+    const int filter = i / (64 * kBlocks) % layout.chunks * kDepth + i % 4 * 8 + i / 32 % 2 * 4;
     const auto four_filters = [&](int of) {
       const int s = of / stem.channels;
       const int offset =
           (of - s * stem.channels) * weight.channel_stride + r * weight.row_stride + s * weight.column_stride;
       return load_pixel(weight.data + filter * weight.outer_stride + offset, weight.outer_stride, kChannels,
-                        of < places.terms && filter < stem.filters);
+                        of < layout.terms && filter < stem.filters);
     };
     const uint2 near = four_filters(term);
     const uint2 far = four_filters(term + 8);
@@ -61,11 +61,11 @@ __device__ void load_filters(const Stem& stem, const Arrangement& places, uint4*
 
 /// Leaves `terms[filter column * channels + channel][column of dy - first]` for one row of dx.
 template <class T, int kBlocks>
-__device__ void make_terms(const Stem& stem, const Arrangement& places, const uint4* fragments, int64_t image,
-                           int row, int first, float* terms) {
+__device__ void make_terms(const Stem& stem, const SharedLayout& layout, const uint4* fragments,
+                           int64_t image, int row, int first, float* terms) {
   const int lane = threadIdx.x % 32;
   const int padded_row = row + stem.rows.padding;
-  float sums[kSpan / 8][kBlocks][4] = {};
+  float acc[kSpan / 8][kBlocks][4] = {};
   for (int r = padded_row % stem.rows.stride, dy_row = padded_row / stem.rows.stride;
        r < stem.rows.taps && dy_row >= 0; r += stem.rows.stride, --dy_row) {
     if (dy_row >= stem.rows.out) continue;
@@ -73,7 +73,7 @@ __device__ void make_terms(const Stem& stem, const Arrangement& places, const ui
     const uint16_t* dy =
         stem.y + ((image * stem.rows.out + dy_row) * stem.columns.out + column) * stem.filters + lane % 4 * 8;
 #pragma unroll 1
-    for (int chunk = 0; chunk < places.chunks; ++chunk) {
+    for (int chunk = 0; chunk < layout.chunks; ++chunk) {
       uint4 pixels[kSpan / 8];
       const uint16_t* from = dy + chunk * kDepth;
 #pragma unroll
@@ -85,21 +85,20 @@ __device__ void make_terms(const Stem& stem, const Arrangement& places, const ui
       }
 #pragma unroll
       for (int i = 0; i < kBlocks * 2; ++i) {
-        const uint4 a = fragments[((r * places.chunks + chunk) * kBlocks * 2 + i) * 32 + lane];
+        const uint4 a = fragments[((r * layout.chunks + chunk) * kBlocks * 2 + i) * 32 + lane];
 #pragma unroll
         for (int n = 0; n < kSpan / 8; ++n)
-          mma<T>(sums[n][i / 2], a,
-                 i % 2 ? uint2{pixels[n].z, pixels[n].w} : uint2{pixels[n].x, pixels[n].y});
+          mma<T>(acc[n][i / 2], a, i % 2 ? uint2{pixels[n].z, pixels[n].w} : uint2{pixels[n].x, pixels[n].y});
       }
     }
   }
 #pragma unroll
   for (int i = 0; i < kBlocks * 2; ++i) {
     const int term = i * 8 + lane / 4;
-    if (term >= places.terms) break;
+    if (term >= layout.terms) break;
 #pragma unroll
     for (int n = 0; n < kSpan / 8; ++n) {
-      const float* pair = &sums[n][i / 2][i % 2 * 2];
+      const float* pair = &acc[n][i / 2][i % 2 * 2];
       *reinterpret_cast<float2*>(terms + term * kPitch + n * 8 + lane % 4 * 2) = {pair[0], pair[1]};
     }
   }
@@ -107,33 +106,33 @@ __device__ void make_terms(const Stem& stem, const Arrangement& places, const ui
 
 template <class T, int kBlocks>
 __global__ void __launch_bounds__(32 * most_warps(kBlocks), 1)
-    stem_grad_input(const Stem stem, const Arrangement places) {
+    stem_grad_input(const Stem stem, const SharedLayout layout) {
   extern __shared__ uint4 shared[];
 
-  load_filters<kBlocks>(stem, places, shared);
+  load_filters<kBlocks>(stem, layout, shared);
   __syncthreads();
 
   const int warp = threadIdx.x / 32;
   const int stride = stem.columns.stride;
   const float per_stride = 1.0F / stride;
-  float* const terms = reinterpret_cast<float*>(shared + places.fragments) + warp * places.terms * kPitch;
-  for (int index = blockIdx.x; index < stem.batch * places.down * places.across; index += gridDim.x) {
-    const int span = index % places.across;
-    const int row = index / places.across % places.down * places.warps + warp;
-    const int64_t image = index / places.across / places.down;
+  float* const terms = reinterpret_cast<float*>(shared + layout.fragments) + warp * layout.terms * kPitch;
+  for (int index = blockIdx.x; index < stem.batch * layout.down * layout.across; index += gridDim.x) {
+    const int span = index % layout.across;
+    const int row = index / layout.across % layout.down * layout.warps + warp;
+    const int64_t image = index / layout.across / layout.down;
     if (row >= stem.rows.in) continue;
     __syncwarp();
-    make_terms<T, kBlocks>(stem, places, shared, image, row, span * (kSpan - places.halo) - places.halo,
+    make_terms<T, kBlocks>(stem, layout, shared, image, row, span * (kSpan - layout.halo) - layout.halo,
                            terms);
     __syncwarp();
 
     T* const dx = reinterpret_cast<T*>(stem.x.data) + image * stem.x.outer_stride + row * stem.x.row_stride;
-    for (int at = threadIdx.x % 32; at < places.width; at += 32) {
-      const int column = span * places.width + at - stem.columns.padding;
+    for (int at = threadIdx.x % 32; at < layout.width; at += 32) {
+      const int column = span * layout.width + at - stem.columns.padding;
       if (column < 0 || column >= stem.columns.in) continue;
       const int nearest = static_cast<int>((at + 0.5F) * per_stride);
       int s = at - nearest * stride;
-      const float* term = terms + s * stem.channels * kPitch + nearest + places.halo;
+      const float* term = terms + s * stem.channels * kPitch + nearest + layout.halo;
       float totals[kChannels] = {};
 #pragma unroll 1
       for (; s < stem.columns.taps; s += stride, term += stride * stem.channels * kPitch - 1) {
@@ -152,7 +151,7 @@ template <class T>
 auto instance_of(int blocks) {
   return blocks == 1   ? stem_grad_input<T, 1>
          : blocks == 2 ? stem_grad_input<T, 2>
-                       : stem_grad_input<T, kMostBlocks>;
+                       : stem_grad_input<T, kMaxBlocks>;
 }
 
 class StemGradInput : public StagedPlan {
@@ -161,41 +160,41 @@ class StemGradInput : public StagedPlan {
     const Convolution conv(problem);
     require_stem(conv);
     const Stem stem(conv, {});
-    const Arrangement places(stem, kLeastWarps);
-    require(places.blocks <= kMostBlocks, "a filter row of ", stem.columns.taps, " taps of ", stem.channels,
-            " channels has more than ", kMostBlocks * 16, " terms");
-    require_shared(problem, places.bytes);
+    const SharedLayout layout(stem, kMinWarps);
+    require(layout.blocks <= kMaxBlocks, "a filter row of ", stem.columns.taps, " taps of ", stem.channels,
+            " channels has more than ", kMaxBlocks * 16, " terms");
+    require_shared(problem, layout.bytes);
     // Large blocks share more of dy, but with few terms, small ones let an SM hold more warps.
-    const int most = most_warps(places.blocks);
-    const bool few_terms = places.blocks == 1;
-    for (const int warps : {few_terms ? kLeastWarps : most, few_terms ? most : kLeastWarps}) {
-      if (Arrangement(stem, warps).bytes <= problem.gpu().shared_memory_per_block)
+    const int most = most_warps(layout.blocks);
+    const bool few_terms = layout.blocks == 1;
+    for (const int warps : {few_terms ? kMinWarps : most, few_terms ? most : kMinWarps}) {
+      if (SharedLayout(stem, warps).bytes <= problem.gpu().shared_memory_per_block)
         offers.add({{"warps", warps}}, estimate_seconds(problem));
     }
   }
 
   StemGradInput(const Problem& problem, Planner& planner)
       : StagedPlan(problem, planner, needs_of(Convolution(problem))),
-        places_(Stem(conv(), {}), planner.config()["warps"]) {
+        layout_(Stem(conv(), {}), planner.config()["warps"]) {
     const Stem stem(conv(), {});
 
-    kernel_ = conv().dtype == DType::float16 ? instance_of<__half>(places_.blocks)
-                                             : instance_of<__nv_bfloat16>(places_.blocks);
+    kernel_ = conv().dtype == DType::float16 ? instance_of<__half>(layout_.blocks)
+                                             : instance_of<__nv_bfloat16>(layout_.blocks);
 
-    grid_ = blocks_for(reinterpret_cast<const void*>(kernel_), 32 * places_.warps, places_.bytes,
-                       planner.context(), stem.batch * places_.down * places_.across, 1);
+    grid_ = blocks_for(reinterpret_cast<const void*>(kernel_), 32 * layout_.warps, layout_.bytes,
+                       planner.context(), stem.batch * layout_.down * layout_.across, 1);
     planner.uses_tensor_cores();
   }
 
  private:
   void launch(const Context& context, const Addresses& at) const override {
-    kernel_<<<grid_, 32 * places_.warps, places_.bytes, context.stream>>>(Stem(conv(), at), places_);
+    kernel_<<<grid_, 32 * layout_.warps, layout_.bytes, context.stream>>>(Stem(conv(), at), layout_);
     OPSMITH_CUDA(cudaGetLastError());
   }
 
-  void (*kernel_)(Stem, Arrangement);
+  void (*kernel_)(Stem, SharedLayout);
   int grid_;
-  Arrangement places_;
+  SharedLayout layout_;
 };
 
 const KernelOf<StemGradInput> kernel({.name = "cuda.stem", .operators = "conv_grad_input"});

@@ -14,11 +14,11 @@ constexpr int kManyPairs = 7;
 
 /// Shared memory holds, in units of 16 bytes: a tile of dy, a unit of zeros, and x as pairs of neighbouring
 /// pixels. At an even stride only the pairs that start on even pixels are read; at an odd one, they overlap.
-struct Arrangement {
+struct SharedLayout {
   static constexpr int kZeros = kTile * kTile * kChunks;
   static constexpr int kPairs = kZeros + 1;
 
-  explicit Arrangement(const Stem& stem)
+  explicit SharedLayout(const Stem& stem)
       : spacing(stem.columns.stride % 2 == 0 ? 2 : 1),
         pitch((stem.columns.reach() + 2) / 2 * 2),
         row_pairs((stem.columns.taps + 1) / 2),
@@ -50,38 +50,38 @@ __device__ void start_loading_dy(const Stem& stem, Tile tile, int first_filter, 
 
 template <class T, int kWarpPairs>
 __global__ void __launch_bounds__(kThreads, 3)
-    stem_grad_weight(const Stem stem, const Arrangement places, float* shares) {
+    stem_grad_weight(const Stem stem, const SharedLayout layout, float* partials) {
   extern __shared__ uint4 shared[];
   const int lane = threadIdx.x % 32;
   const int first_filter = blockIdx.y * kFilters;
   const int first_pair = (blockIdx.z * kWarps + threadIdx.x / 32) * kWarpPairs;
-  if (threadIdx.x == 0) shared[Arrangement::kZeros] = {};
+  if (threadIdx.x == 0) shared[SharedLayout::kZeros] = {};
 
-  float sums[kFilters / 16][kWarpPairs][4] = {};
+  float acc[kFilters / 16][kWarpPairs][4] = {};
   for (int index = blockIdx.x; index < stem.tiles(); index += gridDim.x) {
     const Tile tile(stem, index);
     __syncthreads();
     start_loading_dy(stem, tile, first_filter, shared);
-    auto* const pixels = reinterpret_cast<uint2*>(shared + Arrangement::kPairs);
-    load_input<kThreads, 6>(stem, tile, places.pitch, [&](int at, uint2 pixel) {
-      pixels[places.spacing == 2 ? at : 2 * at] = pixel;
-      if (places.spacing == 1 && at > 0) pixels[2 * at - 1] = pixel;
+    auto* const pixels = reinterpret_cast<uint2*>(shared + SharedLayout::kPairs);
+    load_input<kThreads, 6>(stem, tile, layout.pitch, [&](int at, uint2 pixel) {
+      pixels[layout.spacing == 2 ? at : 2 * at] = pixel;
+      if (layout.spacing == 1 && at > 0) pixels[2 * at - 1] = pixel;
     });
 
     // Past the edge of dy, x reads as 0 too, since 0 times an infinite pixel is NaN.
     const int column = lane % kTile;
     const bool inside = tile.left + column < stem.columns.out;
-    const int unit = inside ? sizeof(uint4) / places.spacing : 0;
-    const uint32_t origin = shared_address(shared + (inside ? Arrangement::kPairs : Arrangement::kZeros));
+    const int unit = inside ? sizeof(uint4) / layout.spacing : 0;
+    const uint32_t origin = shared_address(shared + (inside ? SharedLayout::kPairs : SharedLayout::kZeros));
     uint32_t x_rows[kWarpPairs];
 #pragma unroll
     for (int i = 0; i < kWarpPairs; ++i) {
-      const int r = (first_pair + i) / places.row_pairs;
-      const int s = (first_pair + i) % places.row_pairs * 2;
+      const int r = (first_pair + i) / layout.row_pairs;
+      const int s = (first_pair + i) % layout.row_pairs * 2;
       x_rows[i] =
-          origin + (min(r, stem.rows.taps - 1) * places.pitch + s + column * stem.columns.stride) * unit;
+          origin + (min(r, stem.rows.taps - 1) * layout.pitch + s + column * stem.columns.stride) * unit;
     }
-    const int x_step = stem.rows.stride * places.pitch * unit;
+    const int x_step = stem.rows.stride * layout.pitch * unit;
     const int dy_pixel = lane / 16 * 8 + lane % 8;
     const uint32_t dy_row = shared_address(shared + dy_pixel * kChunks);
     const int dy_chunk = lane / 8 % 2 ^ lane % 8;
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads, 3)
     __syncthreads();
 
     const int rows =
-        first_pair < stem.rows.taps * places.row_pairs ? min(kTile, stem.rows.out - tile.top) : 0;
+        first_pair < stem.rows.taps * layout.row_pairs ? min(kTile, stem.rows.out - tile.top) : 0;
 #pragma unroll 1
     for (int row = 0; row < rows; ++row) {
       uint2 b[kWarpPairs];
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kThreads, 3)
         const uint4 a =
             load_four_transposed(dy_row + (row * kTile * kChunks + (dy_chunk ^ 2 * m)) * sizeof(uint4));
 #pragma unroll
-        for (int i = 0; i < kWarpPairs; ++i) mma<T>(sums[m][i], a, b[i]);
+        for (int i = 0; i < kWarpPairs; ++i) mma<T>(acc[m][i], a, b[i]);
       }
     }
   }
@@ -109,16 +109,16 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int filter = first_filter + lane / 4;
 #pragma unroll
   for (int i = 0; i < kWarpPairs; ++i) {
-    const int r = (first_pair + i) / places.row_pairs;
-    const int s = (first_pair + i) % places.row_pairs * 2 + lane % 4 / 2;
+    const int r = (first_pair + i) / layout.row_pairs;
+    const int s = (first_pair + i) % layout.row_pairs * 2 + lane % 4 / 2;
     if (r >= stem.rows.taps || s >= stem.columns.taps) continue;
     const int64_t tap = (int64_t{blockIdx.x} * stem.rows.taps + r) * stem.columns.taps + s;
-    float* const out = shares + (tap * stem.channels + channel) * stem.filters + filter;
+    float* const out = partials + (tap * stem.channels + channel) * stem.filters + filter;
 #pragma unroll
     for (int j = 0; j < kFilters / 4; ++j) {
       const int further = j / 2 * 8;
       if (channel + j % 2 < stem.channels && filter + further < stem.filters)
-        out[j % 2 * stem.filters + further] = sums[j / 4][i][j % 4];
+        out[j % 2 * stem.filters + further] = acc[j / 4][i][j % 4];
     }
   }
 }
@@ -128,15 +128,15 @@ class StemGradWeight : public StagedPlan {
   static void offer(const Problem& problem, Offers& offers) {
     const Convolution conv(problem);
     require_stem(conv);
-    require_shared(problem, Arrangement(Stem(conv, {})).bytes);
+    require_shared(problem, SharedLayout(Stem(conv, {})).bytes);
     offers.add({}, estimate_seconds(problem));
   }
 
   StemGradWeight(const Problem& problem, Planner& planner)
-      : StagedPlan(problem, planner, needs_of(Convolution(problem))), places_(Stem(conv(), {})) {
+      : StagedPlan(problem, planner, needs_of(Convolution(problem))), layout_(Stem(conv(), {})) {
     const Stem stem(conv(), {});
 
-    const int pairs = stem.rows.taps * places_.row_pairs;
+    const int pairs = stem.rows.taps * layout_.row_pairs;
     const bool few = pairs <= kWarps * kFewPairs;
     if (conv().dtype == DType::float16) {
       kernel_ = few ? stem_grad_weight<__half, kFewPairs> : stem_grad_weight<__half, kManyPairs>;
@@ -147,7 +147,7 @@ class StemGradWeight : public StagedPlan {
 
     grid_.y = ceil_div(stem.filters, kFilters);
     grid_.z = ceil_div(pairs, kWarps * kManyPairs);
-    grid_.x = blocks_for(reinterpret_cast<const void*>(kernel_), kThreads, places_.bytes, planner.context(),
+    grid_.x = blocks_for(reinterpret_cast<const void*>(kernel_), kThreads, layout_.bytes, planner.context(),
                          stem.tiles(), grid_.y * grid_.z);
     sums_ = PartialSums(conv().weight, grid_.x, planner);
     planner.uses_tensor_cores();
@@ -155,15 +155,15 @@ class StemGradWeight : public StagedPlan {
 
  private:
   void launch(const Context& context, const Addresses& at) const override {
-    kernel_<<<grid_, kThreads, places_.bytes, context.stream>>>(Stem(conv(), at), places_,
-                                                                sums_.shares(context));
+    kernel_<<<grid_, kThreads, layout_.bytes, context.stream>>>(Stem(conv(), at), layout_,
+                                                                sums_.partials(context));
     OPSMITH_CUDA(cudaGetLastError());
     sums_.run(context, at.weight);
   }
 
-  void (*kernel_)(Stem, Arrangement, float*);
+  void (*kernel_)(Stem, SharedLayout, float*);
   dim3 grid_;
-  Arrangement places_;
+  SharedLayout layout_;
   PartialSums sums_;
 };
 

@@ -7,7 +7,7 @@
 namespace opsmith::hopper {
 namespace {
 
-using device::Pairing;
+using device::ClusterShape;
 
 /// The clocks that one block spends on a stage.
 double clocks_per_stage(const Product& product, const Tiling& t, const Schedule& schedule) {
@@ -20,16 +20,16 @@ double clocks_per_stage(const Product& product, const Tiling& t, const Schedule&
   const auto a_rows = static_cast<double>(std::min<int64_t>(t.tile_m, product.gemm.m));
   const auto b_rows =
       static_cast<double>(std::min<int64_t>(t.tile_n, product.gemm.n * (product.gemm.up ? 2 : 1)));
-  const double own_rows =
-      a_rows / (t.pairing == Pairing::along_n ? 2 : 1) + b_rows / (t.pairing == Pairing::along_m ? 2 : 1);
-  const double through_l2 = own_rows * device::kBlockBytes * schedule.blocks / 6800;
+  const double own_rows = a_rows / (t.cluster_shape == ClusterShape::m1n2 ? 2 : 1) +
+                          b_rows / (t.cluster_shape == ClusterShape::m2n1 ? 2 : 1);
+  const double through_l2 = own_rows * device::kSwizzleBytes * schedule.blocks / 6800;
   // The copy engine is slower to fill a row beyond the edge with zeros than to load one.
   const double padding = 6.6 * (t.tile_m - a_rows + t.tile_n - b_rows);
   return estimate::overlapped({multiplying, through_l2, padding, 1600.0 / t.stages, 245});
 }
 
 /// The clocks that one warpgroup spends on the epilogue of its part of a tile.
-double epilogue_clocks(const Product& product, const Tiling& t, bool finishes, bool fetches) {
+double epilogue_clocks(const Product& product, const Tiling& t, bool finishes, bool stages_source) {
   const Gemm& gemm = product.gemm;
   const double values = t.tile_m * t.tile_n / (t.pingpong ? 128.0 : 256.0);
   if (finishes) return 490 + values * 41;
@@ -40,7 +40,7 @@ double epilogue_clocks(const Product& product, const Tiling& t, bool finishes, b
   }
   if (gemm.activation != Activation::none) per_value += gemm.up ? 7 : 14;
   if (gemm.addend || gemm.scale_a) per_value += 3.5;
-  if (gemm.residual) per_value += fetches ? 3.5 : 40;
+  if (gemm.residual) per_value += stages_source ? 3.5 : 40;
   return (gemm.bare() ? 490 : 790) + values * per_value;
 }
 
@@ -48,8 +48,10 @@ double starting_seconds(const Gpu& gpu, const Tiling& t, const Schedule& schedul
   const int shared_bytes = schedule.shared_bytes(t.stages, schedule.wanted_buffers());
   const bool starts_early =
       schedule.waves == 1 && t.tile_n <= 64 && shared_bytes <= half_of_shared_memory(gpu);
-  const double pairing = t.pairing == Pairing::none ? 0 : t.pairing == Pairing::along_n ? 0.2e-6 : 0.3e-6;
-  return (starts_early ? 0.85e-6 : 1.05e-6) + pairing;
+  const double cluster_launch = t.cluster_shape == ClusterShape::m1n1   ? 0
+                                : t.cluster_shape == ClusterShape::m1n2 ? 0.2e-6
+                                                                        : 0.3e-6;
+  return (starts_early ? 0.85e-6 : 1.05e-6) + cluster_launch;
 }
 
 }  // namespace
@@ -58,10 +60,10 @@ double estimated_seconds(const Problem& problem, const Product& product, const T
   const Schedule schedule(product, t, problem.gpu());
   const bool finishes = t.splits > 1 || !product.epilogue_fits;
   const auto waves = static_cast<double>(schedule.waves);
-  const double loop = schedule.k_blocks * clocks_per_stage(product, t, schedule);
-  const bool fetches =
-      schedule.buffers_within(problem.gpu().shared_memory_per_block, t.stages) == schedule.pieces;
-  const double epilogue = epilogue_clocks(product, t, finishes, fetches);
+  const double loop = schedule.k_tiles * clocks_per_stage(product, t, schedule);
+  const bool stages_source =
+      schedule.buffers_within(problem.gpu().shared_memory_per_block, t.stages) == schedule.subtiles;
+  const double epilogue = epilogue_clocks(product, t, finishes, stages_source);
   const double clocks =
       t.pingpong ? waves * std::max(loop + 15, (loop + epilogue) / 2) + epilogue : waves * (loop + epilogue);
   const double bandwidth =
@@ -70,7 +72,7 @@ double estimated_seconds(const Problem& problem, const Product& product, const T
   double seconds = starting_seconds(problem.gpu(), t, schedule) +
                    estimate::overlapped({clocks / estimate::kClockHertz, problem.bytes() / bandwidth});
   seconds += estimate::copy(product.a) + estimate::copy(product.b) + estimate::copy(product.up);
-  if (finishes) seconds += 1.3e-6 + estimate::pass(Finishing(product.gemm, t.splits).traffic() / 2);
+  if (finishes) seconds += 1.3e-6 + estimate::pass(SplitKPass(product.gemm, t.splits).traffic() / 2);
   return seconds;
 }
 

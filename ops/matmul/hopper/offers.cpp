@@ -9,15 +9,15 @@
 namespace opsmith::hopper {
 namespace {
 
-using device::Pairing;
+using device::ClusterShape;
 
-constexpr double kWorthRacing = 1.7;  // times the best estimate
-constexpr int kWorthReordering = 6;   // of the best tilings
+constexpr double kMaxSlowdown = 1.7;  // times the best estimate
+constexpr int kRasterCandidates = 6;  // of the best tilings
 constexpr int kFewRows = 64;
 
 /// Adds a tiling with each depth of the ring that has something to say for it.
-void add_depths(const Product& product, const device::HopperKernel& kernel, const Gpu& gpu, Tiling tiling,
-                std::vector<Tiling>& tilings) {
+void add_stage_counts(const Product& product, const device::HopperKernel& kernel, const Gpu& gpu,
+                      Tiling tiling, std::vector<Tiling>& tilings) {
   const Schedule schedule(product, tiling, gpu);
   const int wanted = schedule.wanted_buffers();
   const int deepest = schedule.stages_within(gpu.shared_memory_per_block, std::min(wanted, 2));
@@ -31,7 +31,7 @@ void add_depths(const Product& product, const device::HopperKernel& kernel, cons
   };
   // With every buffer, a warp needn't wait for its stores, which all blocks make at the same moment.
   add_shallower(schedule.stages_within(gpu.shared_memory_per_block, wanted));
-  if (device::fits_twice(kernel.rows, kernel.columns))
+  if (device::fits_two_ctas(kernel.rows, kernel.columns))
     add_shallower(schedule.stages_within(half_of_shared_memory(gpu), wanted));
 }
 
@@ -47,16 +47,16 @@ void enumerate(const Product& product, const device::HopperKernel& kernel, const
     if (alone.tile_count > INT32_MAX / 2) continue;
     // Splitting pays only where it fills idle SMs, and leaves each part several stages.
     const int64_t filling =
-        std::min(gpu.multiprocessors / std::max<int64_t>(alone.tile_count, 1), product.k_blocks() / 4);
-    for (const Pairing pairing : {Pairing::none, Pairing::along_m, Pairing::along_n}) {
-      if (pairing == Pairing::along_m && alone.scheduler.tiles_m < 2) continue;
-      if (pairing == Pairing::along_n && alone.scheduler.tiles_n < 2) continue;
-      tiling.pairing = pairing;
+        std::min(gpu.multiprocessors / std::max<int64_t>(alone.tile_count, 1), product.k_tiles() / 4);
+    for (const ClusterShape cluster_shape : {ClusterShape::m1n1, ClusterShape::m2n1, ClusterShape::m1n2}) {
+      if (cluster_shape == ClusterShape::m2n1 && alone.scheduler.tiles_m < 2) continue;
+      if (cluster_shape == ClusterShape::m1n2 && alone.scheduler.tiles_n < 2) continue;
+      tiling.cluster_shape = cluster_shape;
       tiling.splits = 1;
-      add_depths(product, kernel, gpu, tiling, tilings);
+      add_stage_counts(product, kernel, gpu, tiling, tilings);
       if (!may_split || filling < 2) continue;
-      tiling.splits = static_cast<int>(ceil_div(product.k_blocks(), ceil_div(product.k_blocks(), filling)));
-      add_depths(product, kernel, gpu, tiling, tilings);
+      tiling.splits = static_cast<int>(ceil_div(product.k_tiles(), ceil_div(product.k_tiles(), filling)));
+      add_stage_counts(product, kernel, gpu, tiling, tilings);
     }
   }
 }
@@ -68,9 +68,9 @@ namespace opsmith::device {
 
 void HopperPlan::offer(const Problem& problem, Offers& offers, HopperKernels kernels) {
   using namespace hopper;
-  std::vector<std::pair<double, Tiling>> priced;
+  std::vector<std::pair<double, Tiling>> estimated;
   const char* why_none = "there would be too many";
-  const auto price = [&](const Product& product) {
+  const auto estimate_all = [&](const Product& product) {
     std::vector<Tiling> tilings;
     for (const HopperKernel& kernel : kernels) {
       if (const char* reason = mismatch(product, kernel)) {
@@ -80,7 +80,7 @@ void HopperPlan::offer(const Problem& problem, Offers& offers, HopperKernels ker
       }
     }
     for (const Tiling& tiling : tilings)
-      priced.emplace_back(estimated_seconds(problem, product, tiling), tiling);
+      estimated.emplace_back(estimated_seconds(problem, product, tiling), tiling);
   };
 
   const Product product(problem, false);
@@ -91,25 +91,25 @@ void HopperPlan::offer(const Problem& problem, Offers& offers, HopperKernels ker
     require(product.epilogue_fits,
             "the addend or residual is neither a vector nor row-major with aligned pairs");
   }
-  price(product);
+  estimate_all(product);
   // A tile has at least 64 rows but may have 16 columns, and stores rows far faster than columns.
   if (!kernels.has_functor && !gemm.up && (gemm.m <= kFewRows || !gemm.out.row_major()))
-    price(Product(problem, true));
+    estimate_all(Product(problem, true));
 
-  require(!priced.empty(), "no compiled tile will do: ", why_none);
-  std::ranges::stable_sort(priced, {}, &std::pair<double, Tiling>::first);
-  for (const auto& [seconds, tiling] : priced) {
-    if (seconds > kWorthRacing * priced.front().first) break;
+  require(!estimated.empty(), "no compiled tile will do: ", why_none);
+  std::ranges::stable_sort(estimated, {}, &std::pair<double, Tiling>::first);
+  for (const auto& [seconds, tiling] : estimated) {
+    if (seconds > kMaxSlowdown * estimated.front().first) break;
     offers.add(tiling.config(), seconds);
     if (!offers.exhaustive()) return;
   }
   // Which order of tiles suits L2 depends on how its halves share the operands, which only a race can tell.
-  for (auto [seconds, tiling] : priced | std::views::take(kWorthReordering)) {
+  for (auto [seconds, tiling] : estimated | std::views::take(kRasterCandidates)) {
     if (tiling.swap) continue;
     const Schedule schedule(product, tiling, problem.gpu());
-    for (const int band : {1, 2, 4}) {
-      tiling.band = band;
-      if (schedule.waves > 1 && std::cmp_greater(schedule.scheduler.tiles_m, 2 * band))
+    for (const int raster_group : {1, 2, 4}) {
+      tiling.raster_group = raster_group;
+      if (schedule.waves > 1 && std::cmp_greater(schedule.scheduler.tiles_m, 2 * raster_group))
         offers.add(tiling.config(), seconds);
     }
   }

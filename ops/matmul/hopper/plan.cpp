@@ -27,9 +27,9 @@ const HopperKernel& kernel_for(const Product& product, const Tiling& tiling, Hop
 }
 
 /// `rows` is the tile's extent along M or N.
-OperandLoad plan_load(int rows, bool mn_major, bool shared, bool gated) {
-  const int pieces = mn_major ? rows / 64 : shared || gated ? 2 : 1;
-  return {.pieces = pieces, .piece_rows = rows / pieces, .mn_major = mn_major, .shared = shared};
+OperandLoad plan_load(int rows, bool mn_major, bool multicast, bool gated) {
+  const int boxes = mn_major ? rows / 64 : multicast || gated ? 2 : 1;
+  return {.boxes = boxes, .box_rows = rows / boxes, .mn_major = mn_major, .multicast = multicast};
 }
 
 }  // namespace
@@ -40,50 +40,50 @@ class HopperPlan::Steps {
       : product_(problem, tiling.swap), kernel_(kernel_for(product_, tiling, kernels)) {
     const Gemm& gemm = product_.gemm;
     const Schedule schedule(product_, tiling, problem.gpu());
-    if (tiling.splits > 1 || !product_.epilogue_fits) finishing_ = Finishing(gemm, tiling.splits);
+    if (tiling.splits > 1 || !product_.epilogue_fits) second_pass_ = SplitKPass(gemm, tiling.splits);
     fixed_.buffers = schedule.buffers_within(problem.gpu().shared_memory_per_block, tiling.stages);
     require(fixed_.buffers > 0, tiling.stages, " stages don't fit in shared memory");
     grid_ = {schedule.blocks, kHopperThreads, schedule.shared_bytes(tiling.stages, fixed_.buffers),
-             schedule.scheduler.cluster()};
+             schedule.scheduler.cluster_size()};
 
-    const Matrix& out = finishing_ ? finishing_.sums() : gemm.out;
-    const bool half_sums = product_.math == Math::f16 && gemm.precision == Precision::fp16 &&
-                           out.dtype == DType::float16 && kernel_.columns == kHalfSumColumns;
+    const Matrix& out = second_pass_ ? second_pass_.partials() : gemm.out;
+    const bool half_acc = product_.math == Math::f16 && gemm.precision == Precision::fp16 &&
+                          out.dtype == DType::float16 && kernel_.columns == kHalfAccumulatorColumns;
     fixed_.scheduler = schedule.scheduler;
     fixed_.a_load =
-        plan_load(tiling.tile_m, !product_.a.by_rows(), tiling.pairing == Pairing::along_n, false);
-    fixed_.b_load =
-        plan_load(tiling.tile_n, product_.b.by_rows(), tiling.pairing == Pairing::along_m, bool{gemm.up});
+        plan_load(tiling.tile_m, !product_.a.by_rows(), tiling.cluster_shape == ClusterShape::m1n2, false);
+    fixed_.b_load = plan_load(tiling.tile_n, product_.b.by_rows(), tiling.cluster_shape == ClusterShape::m2n1,
+                              bool{gemm.up});
     fixed_.tile_m = tiling.tile_m;
-    fixed_.k_blocks = schedule.k_blocks;
-    fixed_.k_step = kBlockBytes / size_of(gemm.a.dtype);
+    fixed_.k_tiles = schedule.k_tiles;
+    fixed_.tile_k = kSwizzleBytes / size_of(gemm.a.dtype);
     fixed_.stages = tiling.stages;
-    if (schedule.k_blocks <= kShortLoop)
+    if (schedule.k_tiles <= kShortLoop)
       fixed_.prefetched = static_cast<int>(ceil_div(kPrefetchedBytes, schedule.stage_bytes));
-    fixed_.math = half_sums ? Math::f16_half_sums : product_.math;
+    fixed_.math = half_acc ? Math::f16_acc_f16 : product_.math;
     fixed_.pingpong = tiling.pingpong;
-    fixed_.partial_sums = bool{finishing_};
-    fixed_.tma_store = finishing_ || (has_aligned_rows(out) && out.columns * size_of(out.dtype) % 16 == 0);
-    if (!finishing_ && fixed_.buffers == schedule.pieces) fixed_.fetched = product_.fetchable();
+    fixed_.partial_sums = bool{second_pass_};
+    fixed_.tma_store = second_pass_ || (has_aligned_rows(out) && out.columns * size_of(out.dtype) % 16 == 0);
+    if (!second_pass_ && fixed_.buffers == schedule.subtiles) fixed_.source_load = product_.source_load();
     fixed_.bare = fixed_.tma_store && is_half(out.dtype) && gemm.bare();
 
     const BatchIndex batches{gemm.batch.size() > 1 ? gemm.batch[0] : 1,
                              gemm.batch.size() > 0 ? gemm.batch[-1] : 1};
-    fixed_.inner_batches = Divisor(batches.inner);
+    fixed_.inner_batches = FastDivmod(batches.inner);
     a_map_ = operand_map(product_.a, fixed_.a_load, batches);
     b_map_ = operand_map(product_.b, fixed_.b_load, batches);
     up_map_ = operand_map(product_.up, fixed_.b_load, batches);
     out_map_ = {.rows = out.rows,
-                .columns = finishing_ ? out.row_stride : out.columns,
+                .columns = second_pass_ ? out.row_stride : out.columns,
                 .leading = out.leading(),
-                .batches = finishing_ ? BatchIndex{tiling.splits, gemm.batches()} : batches,
+                .batches = second_pass_ ? BatchIndex{tiling.splits, gemm.batches()} : batches,
                 .box_rows = 16,
-                .box_bytes = store_columns(kernel_.columns, size_of(out.dtype)) * size_of(out.dtype)};
+                .box_bytes = subtile_columns(kernel_.columns, size_of(out.dtype)) * size_of(out.dtype)};
 
     gemm.explain(planner);
     for (Packing* operand : {&product_.a, &product_.b, &product_.up}) operand->reserve(planner);
-    finishing_.reserve(planner);
-    if (half_sums) planner.note("accumulates in float16");
+    second_pass_.reserve(planner);
+    if (half_acc) planner.note("accumulates in float16");
     planner.uses_tensor_cores();
     allow_full_shared_memory(planner.context(), kernel_.function);
   }
@@ -91,7 +91,7 @@ class HopperPlan::Steps {
   void run(const Context& context, const Call& call, const void* functor) const {
     const GemmCall given = product_.gemm.bind(call);
     HopperParameters p = fixed_;
-    p.call = finishing_ ? finishing_.without_epilogue(context, given) : given;
+    p.call = second_pass_ ? second_pass_.without_epilogue(context, given) : given;
     p.alpha = static_cast<float>(p.call.alpha.real);
     p.beta = static_cast<float>(p.call.beta.real);
     product_.a.run_with(context, p.call.a, product_.b, p.call.b);
@@ -103,9 +103,9 @@ class HopperPlan::Steps {
 
     const void* arguments[] = {&p, functor};
     launch_untyped(context, grid_, kernel_.function, arguments);
-    if (finishing_) finishing_.run(context, product_.gemm, given);
+    if (second_pass_) second_pass_.run(context, product_.gemm, given);
     if (p.math == Math::split_tf32)
-      redo_in_float32(context, given, product_.a.misfits(), product_.b.misfits());
+      redo_in_float32(context, given, product_.a.unsplittable(), product_.b.unsplittable());
   }
 
  private:
@@ -115,14 +115,14 @@ class HopperPlan::Steps {
             .columns = x.columns,
             .leading = x.leading(),
             .batches = batches,
-            .box_rows = load.piece_rows,  // an MN-major piece is square: 64 rows of K
-            .box_bytes = kBlockBytes,
+            .box_rows = load.box_rows,  // an MN-major piece is square: 64 rows of K
+            .box_bytes = kSwizzleBytes,
             .round_to_tf32 = product_.math == Math::tf32};
   }
 
   Product product_;
   HopperKernel kernel_;
-  Finishing finishing_;
+  SplitKPass second_pass_;
   Grid grid_{};
   HopperParameters fixed_{};
   TensorMapShape a_map_{}, b_map_{}, up_map_{}, out_map_{};

@@ -5,8 +5,8 @@
 namespace opsmith::hopper {
 namespace {
 
+using device::ClusterShape;
 using device::Math;
-using device::Pairing;
 
 constexpr int64_t kLargestSize = int64_t{1} << 30;  // coordinates are 32 bits, and splitting doubles K
 
@@ -67,14 +67,14 @@ Product::Product(const Problem& problem, bool swap)
   up = Packing(gemm.up, gemm.batch, b_rule);
 }
 
-device::Fetched Product::fetchable() const {
+device::SourceLoad Product::source_load() const {
   const auto fits = [&](const Matrix& x) {
     return x && is_half(x.dtype) && !is_vector(x) && has_aligned_rows(x);
   };
-  if (!epilogue_fits || !is_half(gemm.out.dtype) || gemm.n % 8 != 0) return device::Fetched::none;
-  return fits(gemm.residual) ? device::Fetched::residual
-         : fits(gemm.addend) ? device::Fetched::addend
-                             : device::Fetched::none;
+  if (!epilogue_fits || !is_half(gemm.out.dtype) || gemm.n % 8 != 0) return device::SourceLoad::none;
+  return fits(gemm.residual) ? device::SourceLoad::residual
+         : fits(gemm.addend) ? device::SourceLoad::addend
+                             : device::SourceLoad::none;
 }
 
 Tiling Tiling::from(const Config& config) {
@@ -87,52 +87,55 @@ Tiling Tiling::from(const Config& config) {
   return {.tile_m = static_cast<int>(config["tile_m"]),
           .tile_n = static_cast<int>(config["tile_n"]),
           .pingpong = config["pingpong"] != 0,
-          .pairing = static_cast<Pairing>(pair),
+          .cluster_shape = static_cast<ClusterShape>(pair),
           .splits = static_cast<int>(splits),
           .stages = static_cast<int>(stages),
           .swap = config["swap"] != 0,
-          .band = config.has("band") ? static_cast<int>(std::clamp<int64_t>(config["band"], 0, 1024)) : 0};
+          .raster_group =
+              config.has("band") ? static_cast<int>(std::clamp<int64_t>(config["band"], 0, 1024)) : 0};
 }
 
 Config Tiling::config() const {
-  Config config{
-      {"tile_m", tile_m}, {"tile_n", tile_n}, {"pingpong", pingpong}, {"pair", static_cast<int>(pairing)},
-      {"splits", splits}, {"stages", stages}, {"swap", swap}};
-  if (band > 0) config.add("band", band);
+  Config config{{"tile_m", tile_m},     {"tile_n", tile_n},
+                {"pingpong", pingpong}, {"pair", static_cast<int>(cluster_shape)},
+                {"splits", splits},     {"stages", stages},
+                {"swap", swap}};
+  if (raster_group > 0) config.add("band", raster_group);
   return config;
 }
 
 Schedule::Schedule(const Product& product, const Tiling& tiling, const Gpu& gpu) {
   const Gemm& gemm = product.gemm;
-  const int rows = tiling.tile_m * (tiling.pairing == Pairing::along_m ? 2 : 1);
-  const int columns = tiling.tile_n * (tiling.pairing == Pairing::along_n ? 2 : 1);
+  const int rows = tiling.tile_m * (tiling.cluster_shape == ClusterShape::m2n1 ? 2 : 1);
+  const int columns = tiling.tile_n * (tiling.cluster_shape == ClusterShape::m1n2 ? 2 : 1);
   const int64_t tiles_m = ceil_div(gemm.m, rows);
   const int64_t tiles_n = ceil_div(gemm.n, gemm.up ? columns / 2 : columns);
   tile_count = tiles_m * tiles_n * tiling.splits * gemm.batches();
 
-  const int cluster = tiling.pairing == Pairing::none ? 1 : 2;
+  const int cluster = tiling.cluster_shape == ClusterShape::m1n1 ? 1 : 2;
   const int in_flight = gpu.multiprocessors / cluster;
   const auto square_side = static_cast<int64_t>(std::lround(std::sqrt(1.0 * in_flight * columns / rows)));
-  const int64_t bands = std::max<int64_t>(
+  const int64_t raster_groups = std::max<int64_t>(
       1, std::lround(static_cast<double>(tiles_m) / static_cast<double>(std::max<int64_t>(square_side, 1))));
-  const int64_t band = tiling.band > 0 ? tiling.band : std::max<int64_t>(ceil_div(tiles_m, bands), 1);
-  scheduler = {tiling.pairing, tiles_m, tiles_n, band, tiling.splits, gemm.batches()};
+  const int64_t raster_group =
+      tiling.raster_group > 0 ? tiling.raster_group : std::max<int64_t>(ceil_div(tiles_m, raster_groups), 1);
+  scheduler = {tiling.cluster_shape, tiles_m, tiles_n, raster_group, tiling.splits, gemm.batches()};
 
   // Blocks that would idle through the last wave aren't started, which leaves the others their power.
   waves = std::max<int64_t>(ceil_div(tile_count, in_flight), 1);
   blocks = static_cast<int>(ceil_div(tile_count, waves)) * cluster;
   const int stages_together = product.math == Math::split_tf32 ? 2 : 1;
-  k_blocks = static_cast<int>(round_up(ceil_div(product.k_blocks(), tiling.splits), stages_together));
-  stage_bytes = (tiling.tile_m + tiling.tile_n) * device::kBlockBytes;
+  k_tiles = static_cast<int>(round_up(ceil_div(product.k_tiles(), tiling.splits), stages_together));
+  stage_bytes = (tiling.tile_m + tiling.tile_n) * device::kSwizzleBytes;
 
   const int element = tiling.splits > 1 || !product.epilogue_fits ? 4 : size_of(gemm.out.dtype);
   const int slices = tiling.tile_m / (tiling.pingpong ? 64 : 128);
-  pieces =
-      std::max(slices * tiling.tile_n / device::store_columns(tiling.tile_n, element) / (gemm.up ? 2 : 1), 1);
+  subtiles = std::max(
+      slices * tiling.tile_n / device::subtile_columns(tiling.tile_n, element) / (gemm.up ? 2 : 1), 1);
 }
 
 int Schedule::stages_within(int bytes, int buffers) const {
-  const int64_t useful = std::clamp<int64_t>(k_blocks * waves, 2, device::kMaxStages);
+  const int64_t useful = std::clamp<int64_t>(k_tiles * waves, 2, device::kMaxStages);
   return static_cast<int>(std::min<int64_t>((bytes - shared_bytes(0, buffers)) / stage_bytes, useful));
 }
 
@@ -142,7 +145,7 @@ int Schedule::buffers_within(int bytes, int stages) const {
 }
 
 int Schedule::shared_bytes(int stages, int buffers) const {
-  return device::kStagesOffset + stages * stage_bytes +
+  return device::kHeaderBytes + stages * stage_bytes +
          buffers * device::kConsumerWarps * device::kBufferBytes;
 }
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "../passes/finish.h"
 #include "../passes/pack.h"
+#include "../passes/split_k.h"
 #include "opsmith/device/hopper_parameters.h"
 #include "opsmith/device/hopper_plan.h"
 
@@ -16,12 +16,12 @@ struct Product {
 
   bool promotes() const { return math == device::Math::split_tf32 || is_fp8(gemm.a.dtype); }
   /// Stages along the whole of K.
-  int64_t k_blocks() const {
-    return ceil_div(a.matrix().columns * size_of(gemm.a.dtype), device::kBlockBytes);
+  int64_t k_tiles() const {
+    return ceil_div(a.matrix().columns * size_of(gemm.a.dtype), device::kSwizzleBytes);
   }
 
   /// The matrix that the epilogue adds, if the buffers of a 16-bit result could take it in.
-  device::Fetched fetchable() const;
+  device::SourceLoad source_load() const;
 
   Gemm gemm;
   device::Math math;
@@ -34,11 +34,12 @@ struct Tiling {
   int tile_m;
   int tile_n;  ///< of the accumulators: a gated tile's output is half as wide
   bool pingpong;
-  device::Pairing pairing = device::Pairing::none;
+  device::ClusterShape cluster_shape = device::ClusterShape::m1n1;
   int splits = 1;
   int stages = 2;
   bool swap;
-  int band = 0;  ///< rows of tiles that are walked together, or 0 to keep the tiles in flight near a square
+  int raster_group =
+      0;  ///< rows of tiles that are walked together, or 0 to keep the tiles in flight near a square
 
   static Tiling from(const Config& config);
   Config config() const;
@@ -51,12 +52,12 @@ struct Schedule {
   device::TileScheduler scheduler;
   int64_t tile_count;  ///< the scheduler's count, before narrowing
   int blocks;
-  int k_blocks;  ///< for each tile
+  int k_tiles;  ///< for each tile
   int64_t waves;
   int stage_bytes;
-  int pieces;  ///< that a warp stores for each tile, a buffer each
+  int subtiles;  ///< that a warp stores for each tile, a buffer each
 
-  int wanted_buffers() const { return std::min(pieces, device::kMaxBuffers); }
+  int wanted_buffers() const { return std::min(subtiles, device::kMaxBuffers); }
   /// The stages that fit in this much shared memory beside so many buffers for each warp.
   int stages_within(int bytes, int buffers) const;
   /// The buffers that fit beside so many stages.

@@ -20,14 +20,14 @@ void widen(const MatrixView& from, BatchIndex batch, int64_t first_column, int64
 }
 
 template <class A>
-void row_times_panel(const A* row, const A* panel, int64_t depth, int64_t columns, A* sums) {
-  std::fill_n(sums, columns, A{});
+void row_times_panel(const A* row, const A* panel, int64_t depth, int64_t columns, A* acc) {
+  std::fill_n(acc, columns, A{});
   for (int64_t start = 0; start < depth; start += kRun) {
     A run[kColumns] = {};
     for (int64_t i = start; i < std::min(start + kRun, depth); ++i) {
       for (int64_t j = 0; j < columns; ++j) run[j] = run[j] + row[i] * panel[i * columns + j];
     }
-    for (int64_t j = 0; j < columns; ++j) sums[j] = sums[j] + run[j];
+    for (int64_t j = 0; j < columns; ++j) acc[j] = acc[j] + run[j];
   }
 }
 
@@ -62,12 +62,12 @@ class CpuGemm : public Plan {
       const int64_t columns = std::min(kColumns, g.n - first);
       widen(g.b, batch, first, g.k, columns, b);
       if (g.up.data) widen(g.up, batch, first, g.k, columns, up);
-      A sums[kColumns];
-      A up_sums[kColumns] = {};
+      A acc[kColumns];
+      A up_acc[kColumns] = {};
       for (int64_t row = 0; row < g.m; ++row) {
-        row_times_panel(a + row * g.k, b, g.k, columns, sums);
-        if (g.up.data) row_times_panel(a + row * g.k, up, g.k, columns, up_sums);
-        for (int64_t j = 0; j < columns; ++j) g.finish(batch, row, first + j, sums[j], up_sums[j]);
+        row_times_panel(a + row * g.k, b, g.k, columns, acc);
+        if (g.up.data) row_times_panel(a + row * g.k, up, g.k, columns, up_acc);
+        for (int64_t j = 0; j < columns; ++j) g.finish(batch, row, first + j, acc[j], up_acc[j]);
       }
     }
   }

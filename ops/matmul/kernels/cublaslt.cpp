@@ -21,8 +21,8 @@ bool is_single(const Matrix& x) {
 /// How cuBLASLt's D = activation(alpha · scales · A·B + beta · C + bias) covers a Gemm whose output is
 /// column-major.
 struct Fusion {
-  bool bias = false;                 ///< the addend is the bias
-  const Matrix Gemm::* c = nullptr;  ///< the addend or the residual
+  bool bias = false;                ///< the addend is the bias
+  const Matrix Gemm::*c = nullptr;  ///< the addend or the residual
   bool vector_scales = false;
 
   static std::optional<Fusion> of(const Gemm& g) {
@@ -57,7 +57,7 @@ struct Fusion {
 class LtProduct {
  public:
   explicit LtProduct(const Problem& problem) : form(form_of(Gemm(problem))) {
-    if (!form.finishing) fusion_ = *Fusion::of(form.gemm);
+    if (!form.second_pass) fusion_ = *Fusion::of(form.gemm);
     const BlasForm::Operand c = fusion_.c ? BlasForm::stored(form.gemm.*fusion_.c, false) : form.out;
     c_alignment_ = c.alignment;
     const BlasForm::Operand* operands[] = {&form.a, &form.b, &c, &form.out};
@@ -140,7 +140,7 @@ class LtProduct {
     vendor::LtOperation operation(form.compute_type(), form.scalar_dtype());
     operation.set(CUBLASLT_MATMUL_DESC_TRANSA, form.a.operation);
     operation.set(CUBLASLT_MATMUL_DESC_TRANSB, form.b.operation);
-    if (form.finishing) return operation;
+    if (form.second_pass) return operation;
     const Activation activation = form.gemm.activation;
     const uint32_t epilogue = (fusion_.bias ? CUBLASLT_EPILOGUE_BIAS : 0) |
                               (activation == Activation::gelu_tanh ? CUBLASLT_EPILOGUE_GELU : 0);

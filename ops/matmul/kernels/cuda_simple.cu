@@ -23,7 +23,7 @@ __device__ void load_tile(A (&tile)[kTile][kTile + 1], const MatrixView& x, Batc
 
 template <class A>
 __device__ void sum_tile(const GemmCall& call, const MatrixView& right, const TileOrigin& at,
-                         A (&sums)[kRowsPerThread]) {
+                         A (&acc)[kRowsPerThread]) {
   __shared__ A a[kTile][kTile + 1];
   __shared__ A b[kTile][kTile + 1];
   for (int64_t k = 0; k < call.k; k += kTile) {
@@ -41,25 +41,25 @@ __device__ void sum_tile(const GemmCall& call, const MatrixView& right, const Ti
       }
     }
 #pragma unroll
-    for (int r = 0; r < kRowsPerThread; ++r) sums[r] = sums[r] + run[r];
+    for (int r = 0; r < kRowsPerThread; ++r) acc[r] = acc[r] + run[r];
   }
 }
 
 template <class A>
 __global__ __launch_bounds__(kThreads) void simple_gemm(const __grid_constant__ GemmCall call) {
   const TileOrigin at(call, blockIdx.x, kTile, kTile);
-  A sums[kRowsPerThread] = {};
-  A up_sums[kRowsPerThread] = {};
-  device::await_previous_kernel();
-  sum_tile(call, call.b, at, sums);
+  A acc[kRowsPerThread] = {};
+  A up_acc[kRowsPerThread] = {};
+  device::pdl_wait();
+  sum_tile(call, call.b, at, acc);
   if constexpr (std::is_floating_point_v<A>) {
-    if (call.gated) sum_tile(call, call.up, at, up_sums);
+    if (call.gated) sum_tile(call, call.up, at, up_acc);
   }
   const int64_t column = at.column + threadIdx.x % kTile;
 #pragma unroll
   for (int r = 0; r < kRowsPerThread; ++r) {
     const int64_t row = at.row + threadIdx.x / kTile * kRowsPerThread + r;
-    if (row < call.m && column < call.n) call.finish(at.batch, row, column, sums[r], up_sums[r]);
+    if (row < call.m && column < call.n) call.finish(at.batch, row, column, acc[r], up_acc[r]);
   }
 }
 

@@ -32,10 +32,10 @@ __global__ __launch_bounds__(kThreads, 1) void tiny_gemm(const __grid_constant__
   const T* a[kRows];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) a[r] = call.a.at<T>(batch, min(first_row + r * down, call.m - 1));
-  device::await_previous_kernel();
+  device::pdl_wait();
   if (matrix >= call.batches) return;
 
-  device::Vector<float, kWidth> sums[kRows] = {};
+  device::Vector<float, kWidth> acc[kRows] = {};
 #pragma unroll 2
   for (int k = 0; k < call.k; k += kWidth) {
     Chunk a_rows[kRows];
@@ -53,12 +53,12 @@ __global__ __launch_bounds__(kThreads, 1) void tiny_gemm(const __grid_constant__
       for (int j = 0; j < kWidth; ++j) {
         const float right = device::widen(kBByRows ? b_block[i] : b_block[j], kBByRows ? j : i);
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) sums[r].values[j] += device::widen(a_rows[r], i) * right;
+        for (int r = 0; r < kRows; ++r) acc[r].values[j] += device::widen(a_rows[r], i) * right;
       }
     }
   }
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) store(call, batch, first_row + r * down, column, sums[r]);
+  for (int r = 0; r < kRows; ++r) store(call, batch, first_row + r * down, column, acc[r]);
 }
 
 class TinyGemm : public Plan {

@@ -17,22 +17,22 @@ namespace {
 using cute::Int;
 
 constexpr int kTile = 128;
-constexpr int kDepth = 32;
+constexpr int kTileK = 32;
 constexpr int kStages = 4;
 constexpr int kThreads = 256;  // 2 × 4 warps, each with 64 × 32 sums
-constexpr int kOperandBytes = kTile * kDepth * 2;
-constexpr int kSumsPitch = kTile + 8;
-constexpr int kSharedBytes = std::max(kStages * 2 * kOperandBytes, kTile * kSumsPitch * 4);
+constexpr int kOperandBytes = kTile * kTileK * 2;
+constexpr int kStagingPitch = kTile + 8;
+constexpr int kSharedBytes = std::max(kStages * 2 * kOperandBytes, kTile* kStagingPitch * 4);
 
 /// One operand's tile, with coordinates (M or N, K). The swizzle puts the eight rows that ldmatrix reads
 /// together in different banks.
 template <bool kAlongK>
 struct OperandTile {
   static __device__ int bytes(int mn, int k) {
-    using Shape = cute::Shape<Int<kTile>, Int<kDepth>>;
+    using Shape = cute::Shape<Int<kTile>, Int<kTileK>>;
     if constexpr (kAlongK) {
       return 2 * composition(cute::Swizzle<2, 3, 3>{},
-                             cute::Layout<Shape, cute::Stride<Int<kDepth>, cute::_1>>{})(mn, k);
+                             cute::Layout<Shape, cute::Stride<Int<kTileK>, cute::_1>>{})(mn, k);
     } else {
       return 2 * composition(cute::Swizzle<3, 3, 4>{},
                              cute::Layout<Shape, cute::Stride<cute::_1, Int<kTile>>>{})(mn, k);
@@ -43,12 +43,12 @@ struct OperandTile {
   int64_t leading;
   int extent;  ///< what is left of M or N
 
-  /// Starts the copy of kDepth values of K from `first_k`, with zeros beyond the edges.
+  /// Starts the copy of kTileK values of K from `first_k`, with zeros beyond the edges.
   __device__ void fetch(char* stage, int64_t first_k, int64_t depth) const {
-    constexpr int kChunksPerLine = (kAlongK ? kDepth : kTile) / 8;
-    const int k_left = static_cast<int>(min(depth - first_k, int64_t{kDepth}));
+    constexpr int kChunksPerLine = (kAlongK ? kTileK : kTile) / 8;
+    const int k_left = static_cast<int>(min(depth - first_k, int64_t{kTileK}));
 #pragma unroll
-    for (int first = 0; first < kTile * kDepth / 8; first += kThreads) {
+    for (int first = 0; first < kTile * kTileK / 8; first += kThreads) {
       const int line = (first + threadIdx.x) / kChunksPerLine;
       const int along = threadIdx.x % kChunksPerLine * 8;
       const int mn = kAlongK ? line : along;
@@ -86,7 +86,7 @@ __global__ __launch_bounds__(kThreads, 2) void ampere_gemm(const __grid_constant
   const int warp_row = threadIdx.x / 128 * 64;
   const int warp_column = threadIdx.x / 32 % 4 * 32;
   const auto stage_of = [&](int64_t k) {
-    return shared + static_cast<uint64_t>(k) / kDepth % kStages * 2 * kOperandBytes;
+    return shared + static_cast<uint64_t>(k) / kTileK % kStages * 2 * kOperandBytes;
   };
   const auto fetch = [&](int64_t k) {
     if (k < call.k) {
@@ -95,17 +95,17 @@ __global__ __launch_bounds__(kThreads, 2) void ampere_gemm(const __grid_constant
     }
     cute::cp_async_fence();
   };
-  device::await_previous_kernel();
+  device::pdl_wait();
 
-  float sums[4][4][4] = {};
-  for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage * kDepth);
+  float acc[4][4][4] = {};
+  for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage * kTileK);
 #pragma unroll 1
-  for (int64_t k = 0; k < call.k; k += kDepth) {
+  for (int64_t k = 0; k < call.k; k += kTileK) {
     cute::cp_async_wait<kStages - 2>();
     __syncthreads();
-    fetch(k + (kStages - 1) * kDepth);  // into the stage that every warp has just finished with
+    fetch(k + (kStages - 1) * kTileK);  // into the stage that every warp has just finished with
 #pragma unroll
-    for (int step = 0; step < kDepth; step += 16) {
+    for (int step = 0; step < kTileK; step += 16) {
       uint32_t right[2][4];
 #pragma unroll
       for (int j = 0; j < 2; ++j) b.read(stage_of(k) + kOperandBytes, warp_column + 16 * j, step, right[j]);
@@ -115,13 +115,13 @@ __global__ __launch_bounds__(kThreads, 2) void ampere_gemm(const __grid_constant
         a.read(stage_of(k), warp_row + 16 * i, step, left);
 #pragma unroll
         for (int j = 0; j < 4; ++j)
-          device::mma_sync<T>(sums[i][j], left, right[j / 2][j % 2], right[j / 2][j % 2 + 2]);
+          device::mma_sync<T>(acc[i][j], left, right[j / 2][j % 2], right[j / 2][j % 2 + 2]);
       }
     }
   }
 
   // The sums pass through shared memory, so that each thread finishes four neighbours in a row.
-  auto* staged = reinterpret_cast<float (*)[kSumsPitch]>(shared);
+  auto* staged = reinterpret_cast<float(*)[kStagingPitch]>(shared);
   __syncthreads();
 #pragma unroll
   for (int index = 0; index < 4 * 4 * 2; ++index) {
@@ -130,7 +130,7 @@ __global__ __launch_bounds__(kThreads, 2) void ampere_gemm(const __grid_constant
     const int half = index % 2;
     float* pair = &staged[warp_row + 16 * i + 8 * half + threadIdx.x % 32 / 4]
                          [warp_column + 8 * j + threadIdx.x % 4 * 2];
-    *reinterpret_cast<float2*>(pair) = {sums[i][j][2 * half], sums[i][j][2 * half + 1]};
+    *reinterpret_cast<float2*>(pair) = {acc[i][j][2 * half], acc[i][j][2 * half + 1]};
   }
   __syncthreads();
   const int column = threadIdx.x % 32 * 4;

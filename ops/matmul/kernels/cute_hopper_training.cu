@@ -6,9 +6,9 @@ namespace opsmith::device {
 namespace {
 
 const HopperKernel kShapes[] = {
-    hopper_kernel<HalfMath, 64, 256, KeptSums>(),
-    hopper_kernel<HalfMath, 128, 128, KeptSums>(),
-    hopper_kernel<HalfMath, 64, 128, KeptSums>(),
+    hopper_kernel<HalfMath, 64, 256, SavePreactivations>(),
+    hopper_kernel<HalfMath, 128, 128, SavePreactivations>(),
+    hopper_kernel<HalfMath, 64, 128, SavePreactivations>(),
 };
 const HopperKernels kKernels{kShapes, std::extent_v<decltype(kShapes)>, true};
 
@@ -27,7 +27,7 @@ class TrainingGemm : public HopperPlan {
 
   TrainingGemm(const Problem& problem, Planner& planner) : HopperPlan(problem, planner, kKernels) {
     const Gemm gemm(problem);
-    shape_ = {gemm.m, gemm.n, gemm.n, {1, 1}, 16, kBlockBytes};
+    shape_ = {gemm.m, gemm.n, gemm.n, {1, 1}, 16, kSwizzleBytes};
   }
 
   void run(const Context& context, const Call& call) const override {
@@ -36,7 +36,7 @@ class TrainingGemm : public HopperPlan {
                  ? make_tensor_map({call[name].data, call[name].dtype, shape_.leading, 1, {}}, shape_)
                  : TensorMap{};
     };
-    const KeptSums kept{map("sums"), map("up_sums")};
+    const SavePreactivations kept{map("sums"), map("up_sums")};
     run_with(context, call, &kept);
   }
 

@@ -92,19 +92,19 @@ __device__ void multiply_tile(const GemmCall& call, uint32_t index, const device
     a.prefetch(call.k);
     b.prefetch(call.k);
   }
-  device::await_previous_kernel();
+  device::pdl_wait();
 
-  float sums[4 * kQuads][kQuads][4] = {};
+  float acc[4 * kQuads][kQuads][4] = {};
   // The small tile has the registers to sum in runs, which makes it as accurate as a split-K kernel.
   constexpr int kRun = 64;
   float earlier[4][4] = {};
   a.load(call.k);
   b.load(call.k);
-  int turn = 0;
+  int buffer = 0;
 #pragma unroll 1
-  for (int64_t k_left = call.k; k_left > 0; k_left -= kDepth, turn ^= 1) {
-    a.store(stages[turn][0]);
-    b.store(stages[turn][1]);
+  for (int64_t k_left = call.k; k_left > 0; k_left -= kDepth, buffer ^= 1) {
+    a.store(stages[buffer][0]);
+    b.store(stages[buffer][1]);
     __syncthreads();
     a.load(k_left - kDepth);
     b.load(k_left - kDepth);
@@ -115,24 +115,24 @@ __device__ void multiply_tile(const GemmCall& call, uint32_t index, const device
       Quad right[kQuads];
 #pragma unroll
       for (int q = 0; q < kQuads; ++q) {
-        left[q] = reinterpret_cast<const Quad&>(stages[turn][0][typename Stream::Stage{}(row + 64 * q, k)]);
+        left[q] = reinterpret_cast<const Quad&>(stages[buffer][0][typename Stream::Stage{}(row + 64 * q, k)]);
         right[q] =
-            reinterpret_cast<const Quad&>(stages[turn][1][typename Stream::Stage{}(column + 64 * q, k)]);
+            reinterpret_cast<const Quad&>(stages[buffer][1][typename Stream::Stage{}(column + 64 * q, k)]);
       }
 #pragma unroll
       for (int i = 0; i < 4 * kQuads; ++i) {
 #pragma unroll
         for (int j = 0; j < 4 * kQuads; ++j) {
-          sums[i][j / 4][j % 4] =
-              fmaf(left[i / 4].values[i % 4], right[j / 4].values[j % 4], sums[i][j / 4][j % 4]);
+          acc[i][j / 4][j % 4] =
+              fmaf(left[i / 4].values[i % 4], right[j / 4].values[j % 4], acc[i][j / 4][j % 4]);
         }
       }
     }
     if (kQuads == 1 && (k_left - 1) % kRun < kDepth) {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        earlier[i / 4][i % 4] += sums[i / 4][0][i % 4];
-        sums[i / 4][0][i % 4] = k_left <= kDepth ? earlier[i / 4][i % 4] : 0;
+        earlier[i / 4][i % 4] += acc[i / 4][0][i % 4];
+        acc[i / 4][0][i % 4] = k_left <= kDepth ? earlier[i / 4][i % 4] : 0;
       }
     }
   }
@@ -140,7 +140,7 @@ __device__ void multiply_tile(const GemmCall& call, uint32_t index, const device
   for (int i = 0; i < 4 * kQuads; ++i) {
 #pragma unroll
     for (int q = 0; q < kQuads; ++q) {
-      const auto& [s0, s1, s2, s3] = sums[i][q];
+      const auto& [s0, s1, s2, s3] = acc[i][q];
       store(call, at.batch, at.row + row + i / 4 * 64 + i % 4, at.column + column + 64 * q, {s0, s1, s2, s3});
     }
   }
@@ -152,10 +152,11 @@ __global__ __launch_bounds__(kThreads, 2 / kQuads) void sgemm(const __grid_const
   multiply_tile<kQuads>(call, blockIdx.x, store);
 }
 
-__global__ __launch_bounds__(kThreads) void sgemm_if_misfit(const __grid_constant__ GemmCall call,
-                                                            uint32_t tiles, const int* a_flags, int a_count,
-                                                            const int* b_flags, int b_count) {
-  device::await_previous_kernel();
+__global__ __launch_bounds__(kThreads) void sgemm_if_unsplittable(const __grid_constant__ GemmCall call,
+                                                                  uint32_t tiles, const int* a_flags,
+                                                                  int a_count, const int* b_flags,
+                                                                  int b_count) {
+  device::pdl_wait();
   int any = 0;
   for (int i = threadIdx.x; i < a_count + b_count; i += kThreads)
     any |= i < a_count ? a_flags[i] : b_flags[i - a_count];
@@ -196,12 +197,14 @@ const KernelOf<Sgemm> kernel({.name = "cute.sgemm", .operators = kPlainGemms, .r
 
 }  // namespace
 
-void redo_in_float32(const Context& context, const GemmCall& call, Scratch a_misfits, Scratch b_misfits) {
+void redo_in_float32(const Context& context, const GemmCall& call, Scratch a_unsplittable,
+                     Scratch b_unsplittable) {
   const int64_t tiles = ceil_div(call.m, 64) * ceil_div(call.n, 64) * call.batches;
   const auto count = [](Scratch flags) { return static_cast<int>(flags.bytes / sizeof(int)); };
   device::launch(context, {std::min<int64_t>(tiles, 2 * context.gpu().multiprocessors), kThreads},
-                 sgemm_if_misfit, call, static_cast<uint32_t>(tiles), context.scratch<int>(a_misfits),
-                 count(a_misfits), context.scratch<int>(b_misfits), count(b_misfits));
+                 sgemm_if_unsplittable, call, static_cast<uint32_t>(tiles),
+                 context.scratch<int>(a_unsplittable), count(a_unsplittable),
+                 context.scratch<int>(b_unsplittable), count(b_unsplittable));
 }
 
 }  // namespace opsmith

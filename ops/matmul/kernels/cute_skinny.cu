@@ -11,8 +11,8 @@
 namespace opsmith {
 namespace {
 
-constexpr int kMostRows = 16;
-constexpr int kMostWarps = 16;
+constexpr int kMaxRows = 16;
+constexpr int kMaxWarps = 16;
 constexpr int kLoads = 4;   // in flight for each row
 constexpr int kLoadK = 32;  // what four lanes load together
 /// Asked of L2 while the kernel before is finishing.
@@ -30,9 +30,9 @@ __device__ uint4 load_once(const void* address) {
 /// A block makes kStrips strips of 16 output columns, for kGroups groups of 8 rows. A gated product has one
 /// strip from each weight.
 template <class T, int kStrips, int kGroups>
-__global__ __launch_bounds__(kMostWarps * 32) void skinny_gemm(const __grid_constant__ GemmCall call,
-                                                               uint32_t across, int prefetched) {
-  __shared__ float parts[kMostWarps][8 * kGroups][16 * kStrips + 4];
+__global__ __launch_bounds__(kMaxWarps * 32) void skinny_gemm(const __grid_constant__ GemmCall call,
+                                                              uint32_t across, int prefetched) {
+  __shared__ float parts[kMaxWarps][8 * kGroups][16 * kStrips + 4];
   const int warp = threadIdx.x / 32;
   const int warps = blockDim.x / 32;
   const int g = threadIdx.x % 32 / 4;
@@ -56,9 +56,9 @@ __global__ __launch_bounds__(kMostWarps * 32) void skinny_gemm(const __grid_cons
 #pragma unroll
     for (const T* weight : weights) device::prefetch_to_l2(weight + k);
   }
-  device::await_previous_kernel();
+  device::pdl_wait();
 
-  float sums[kStrips][kGroups][4] = {};
+  float acc[kStrips][kGroups][4] = {};
   for (int start = warp * kLoads * kLoadK; start < depth; start += warps * kLoads * kLoadK) {
     uint4 w[kLoads][2 * kStrips];
 #pragma unroll
@@ -79,8 +79,8 @@ __global__ __launch_bounds__(kMostWarps * 32) void skinny_gemm(const __grid_cons
         for (int strip = 0; strip < kStrips; ++strip) {
           const uint4 top = w[load][2 * strip];
           const uint4 bottom = w[load][2 * strip + 1];
-          device::mma_sync<T>(sums[strip][group], {top.x, bottom.x, top.y, bottom.y}, x.x, x.y);
-          device::mma_sync<T>(sums[strip][group], {top.z, bottom.z, top.w, bottom.w}, x.z, x.w);
+          device::mma_sync<T>(acc[strip][group], {top.x, bottom.x, top.y, bottom.y}, x.x, x.y);
+          device::mma_sync<T>(acc[strip][group], {top.z, bottom.z, top.w, bottom.w}, x.z, x.w);
         }
       }
     }
@@ -90,19 +90,19 @@ __global__ __launch_bounds__(kMostWarps * 32) void skinny_gemm(const __grid_cons
   for (int i = 0; i < kStrips * kGroups * 4; ++i) {
     const int strip = i / 4 / kGroups;
     const int group = i / 4 % kGroups;
-    parts[warp][8 * group + 2 * t + i % 2][16 * strip + g + i / 2 % 2 * 8] = sums[strip][group][i % 4];
+    parts[warp][8 * group + 2 * t + i % 2][16 * strip + g + i / 2 % 2 * 8] = acc[strip][group][i % 4];
   }
   __syncthreads();
   for (int i = threadIdx.x; i < call.m * width; i += blockDim.x) {
     const int row = i / width;
     const int column = i % width;
     float sum = 0;
-    float up_sum = 0;
+    float up_acc = 0;
     for (int part = 0; part < warps; ++part) {
       sum += parts[part][row][column];
-      if (kStrips > 1 && call.gated) up_sum += parts[part][row][column + 16];
+      if (kStrips > 1 && call.gated) up_acc += parts[part][row][column + 16];
     }
-    if (first_column + column < call.n) call.finish(batch, row, first_column + column, sum, up_sum);
+    if (first_column + column < call.n) call.finish(batch, row, first_column + column, sum, up_acc);
   }
 }
 
@@ -111,17 +111,17 @@ class SkinnyGemm : public Plan {
   static void offer(const Problem& problem, Offers& offers) {
     const Gemm gemm(problem);
     require(is_half(gemm.a.dtype), gemm.a.argument, " has dtype ", gemm.a.dtype, ", not float16 or bfloat16");
-    require(gemm.m <= kMostRows, "M is ", gemm.m, ", which is over ", kMostRows);
+    require(gemm.m <= kMaxRows, "M is ", gemm.m, ", which is over ", kMaxRows);
     require(gemm.k % 8 == 0 && gemm.k < (1 << 30), "K is ", gemm.k,
             ", but must be a multiple of 8 under 2^30");
     for (const Matrix& x : {gemm.a, gemm.b.transposed(), gemm.up.transposed()}) {
       require(!x || has_aligned_rows(x), x ? x.argument : "",
               " isn't contiguous along K and aligned to 16 bytes");
     }
-    require_one_grid(gemm, tile_count(gemm, kMostRows, 16));
+    require_one_grid(gemm, tile_count(gemm, kMaxRows, 16));
     for (int strips = gemm.up ? 2 : 1; strips <= 2; ++strips) {
-      for (const int warps : {8, 4, kMostWarps}) {
-        const double blocks = static_cast<double>(tile_count(gemm, kMostRows, gemm.up ? 16 : 16 * strips));
+      for (const int warps : {8, 4, kMaxWarps}) {
+        const double blocks = static_cast<double>(tile_count(gemm, kMaxRows, gemm.up ? 16 : 16 * strips));
         const double rounds = static_cast<double>(ceil_div(gemm.k, warps * kLoads * kLoadK));
         const double resident = problem.gpu().multiprocessors * 32.0 / strips;
         const double waiting = 1.4e-6 * (1 + rounds * std::ceil(blocks * warps / resident));
@@ -137,7 +137,7 @@ class SkinnyGemm : public Plan {
   SkinnyGemm(const Problem& problem, Planner& planner)
       : gemm_(problem),
         strips_(gemm_.up || planner.config()["strips"] == 2 ? 2 : 1),
-        warps_(static_cast<int>(std::clamp<int64_t>(planner.config()["warps"], 1, kMostWarps))),
+        warps_(static_cast<int>(std::clamp<int64_t>(planner.config()["warps"], 1, kMaxWarps))),
         prefetched_(static_cast<int>(
             std::min(gemm_.k, kPrefetchedElements / (gemm_.n * gemm_.batches() * (gemm_.up ? 2 : 1))))),
         kernel_(gemm_.a.dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {

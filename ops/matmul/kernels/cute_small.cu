@@ -4,7 +4,7 @@
 #include "../estimate.h"
 #include "../passes/pack.h"
 #include "../portable.h"
-#include "opsmith/device/divisor.h"
+#include "opsmith/device/fast_divmod.h"
 #include "opsmith/device/launch.h"
 #include "opsmith/device/mma_sync.cuh"
 #include "opsmith/device/row_store.cuh"
@@ -16,7 +16,7 @@ constexpr int kWarps = 4;
 constexpr int64_t kLongestK = 256;
 
 struct Tiles {
-  device::Divisor across, down, inner_batches;
+  device::FastDivmod across, down, inner_batches;
   uint32_t count;
 };
 
@@ -41,10 +41,9 @@ __global__ __launch_bounds__(kWarps * 32,
   const int g = threadIdx.x % 32 / 4;
   const int t = threadIdx.x % 4;
   const uint32_t index = blockIdx.x * kWarps + threadIdx.x / 32;
-  uint32_t tile_n = min(index, tiles.count - 1);
-  uint32_t tile_m = tiles.across.take_from(tile_n);
-  uint32_t inner = tiles.down.take_from(tile_m);
-  const uint32_t outer = tiles.inner_batches.take_from(inner);
+  const auto [tile_row, tile_n] = tiles.across.divmod(min(index, tiles.count - 1));
+  const auto [matrix, tile_m] = tiles.down.divmod(tile_row);
+  const auto [outer, inner] = tiles.inner_batches.divmod(matrix);
   const BatchIndex batch{outer, inner};
   const int64_t first_row = int64_t{tile_m} * kSize + g;
   const int64_t first_column = int64_t{tile_n} * kSize;
@@ -58,10 +57,10 @@ __global__ __launch_bounds__(kWarps * 32,
   for (int j = 0; j < kColumns; ++j)
     b[j] = call.b.at<T>(batch, 0, min(first_column + kColumns * g + j, call.n - (kBByRows ? kColumns : 1)));
   const int depth = static_cast<int>(call.k);
-  device::await_previous_kernel();
+  device::pdl_wait();
   if (index >= tiles.count) return;
 
-  float sums[kRows / 2][kColumns][4] = {};
+  float acc[kRows / 2][kColumns][4] = {};
 #pragma unroll 1
   for (int start = 0; start < depth; start += kSize) {
     const int k = start + kRun * t;
@@ -97,7 +96,7 @@ __global__ __launch_bounds__(kWarps * 32,
         const uint32_t* bottom = left[i + 1].values + at;
 #pragma unroll
         for (int j = 0; j < kColumns; ++j) {
-          device::mma_sync<T>(sums[i / 2][j], {top[0], bottom[0], top[1], bottom[1]}, right[j].values[at],
+          device::mma_sync<T>(acc[i / 2][j], {top[0], bottom[0], top[1], bottom[1]}, right[j].values[at],
                               right[j].values[at + 1]);
         }
       }
@@ -108,7 +107,7 @@ __global__ __launch_bounds__(kWarps * 32,
   for (int i = 0; i < kRows; ++i) {
     device::Vector<float, kRun> run;
 #pragma unroll
-    for (int c = 0; c < kRun; ++c) run.values[c] = sums[i / 2][c % kColumns][i % 2 * 2 + c / kColumns];
+    for (int c = 0; c < kRun; ++c) run.values[c] = acc[i / 2][c % kColumns][i % 2 * 2 + c / kColumns];
     store(call, batch, first_row + 8 * i, first_column + kRun * t, run);
   }
 }
@@ -135,9 +134,9 @@ class SmallGemm : public Plan {
       : gemm_(problem),
         size_(planner.config()["tile"] == 16 ? 16 : 32),
         b_by_rows_(has_aligned_rows(gemm_.b)) {
-    tiles_ = {.across = device::Divisor(ceil_div(gemm_.n, size_)),
-              .down = device::Divisor(ceil_div(gemm_.m, size_)),
-              .inner_batches = device::Divisor(gemm_.batch.size() > 0 ? gemm_.batch[-1] : 1),
+    tiles_ = {.across = device::FastDivmod(ceil_div(gemm_.n, size_)),
+              .down = device::FastDivmod(ceil_div(gemm_.m, size_)),
+              .inner_batches = device::FastDivmod(gemm_.batch.size() > 0 ? gemm_.batch[-1] : 1),
               .count = static_cast<uint32_t>(tile_count(gemm_, size_, size_))};
     gemm_.explain(planner);
     planner.uses_tensor_cores();

@@ -9,7 +9,7 @@ struct Packing::Job {
   MatrixView from, to;
   int64_t rows, columns;
   uint32_t tiles_across, tiles_down, inner_copies, tiles, blocks;
-  int* misfits;
+  int* unsplittable;
 };
 
 namespace {
@@ -17,7 +17,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kTile = 64;
 constexpr int kPerThread = kTile * kTile / kThreads;
-constexpr int kMostBlocks = 2048;
+constexpr int kMaxBlocks = 2048;
 constexpr int kSplitRun = 32;
 
 /// The blocks of one launch serve the first job and then the second.
@@ -44,13 +44,13 @@ __global__ __launch_bounds__(kThreads, sizeof(Bits) <= 4
   const bool second = blockIdx.x >= jobs.each[0].blocks;
   const Packing::Job& job = jobs.each[second];
   const uint32_t block = blockIdx.x - (second ? jobs.each[0].blocks : 0);
-  __shared__ Bits turned[kTile][kTile + 1];
+  __shared__ Bits staging[kTile][kTile + 1];
   const int fast = threadIdx.x % kTile;
   const int slow = threadIdx.x / kTile;
   constexpr int kStep = kThreads / kTile;
-  const bool turn = job.from.column_stride != 1 && job.from.row_stride == 1;
-  bool misfit = false;
-  device::await_previous_kernel();
+  const bool transposes = job.from.column_stride != 1 && job.from.row_stride == 1;
+  bool any_unsplittable = false;
+  device::pdl_wait();
 
   for (uint32_t tile = block; tile < job.tiles; tile += job.blocks) {
     const uint32_t copy = tile / job.tiles_across / job.tiles_down;
@@ -60,19 +60,20 @@ __global__ __launch_bounds__(kThreads, sizeof(Bits) <= 4
     const int rows = static_cast<int>(min(job.rows - row, int64_t{kTile}));
     const int columns = static_cast<int>(min(job.columns - column, int64_t{kTile}));
 
-    const Bits* from = job.from.at<Bits>(batch, row + (turn ? fast : slow), column + (turn ? slow : fast));
-    const int64_t from_step = kStep * (turn ? job.from.column_stride : job.from.row_stride);
-    const int slow_end = fast < (turn ? rows : columns) ? (turn ? columns : rows) : 0;
+    const Bits* from =
+        job.from.at<Bits>(batch, row + (transposes ? fast : slow), column + (transposes ? slow : fast));
+    const int64_t from_step = kStep * (transposes ? job.from.column_stride : job.from.row_stride);
+    const int slow_end = fast < (transposes ? rows : columns) ? (transposes ? columns : rows) : 0;
     Bits held[kPerThread];
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) held[i] = slow + i * kStep < slow_end ? from[i * from_step] : Bits{};
-    if (turn) {
+    if (transposes) {
       __syncthreads();
 #pragma unroll
-      for (int i = 0; i < kPerThread; ++i) turned[fast][slow + i * kStep] = held[i];
+      for (int i = 0; i < kPerThread; ++i) staging[fast][slow + i * kStep] = held[i];
       __syncthreads();
 #pragma unroll
-      for (int i = 0; i < kPerThread; ++i) held[i] = turned[slow + i * kStep][fast];
+      for (int i = 0; i < kPerThread; ++i) held[i] = staging[slow + i * kStep][fast];
     }
 
     // A split run is written whole, zeros included, since the GEMM reads it whole.
@@ -83,7 +84,7 @@ __global__ __launch_bounds__(kThreads, sizeof(Bits) <= 4
     for (int i = 0; i < kPerThread; ++i, to += kStep * job.to.row_stride) {
       if (slow + i * kStep >= row_end) break;
       if constexpr (kSplit) {
-        misfit |= !survives_splitting(held[i]);
+        any_unsplittable |= !survives_splitting(held[i]);
         to[0] = round_to_tf32(held[i]);
         to[kSplitRun] = round_to_tf32(held[i] - round_to_tf32(held[i]));
       } else {
@@ -92,8 +93,8 @@ __global__ __launch_bounds__(kThreads, sizeof(Bits) <= 4
     }
   }
   if constexpr (kSplit) {
-    const int any = __syncthreads_or(misfit);
-    if (threadIdx.x == 0) job.misfits[block] = any;
+    const int any = __syncthreads_or(any_unsplittable);
+    if (threadIdx.x == 0) job.unsplittable[block] = any;
   }
 }
 
@@ -148,7 +149,8 @@ void Packing::reserve(Planner& planner) {
   if (!copied_) return;
   copy_ = planner.reserve(copy_bytes());
   if (split_) {
-    misfits_ = planner.reserve(std::min<int64_t>(tile_count(source_, copies_), kMostBlocks) * sizeof(int));
+    unsplittable_ =
+        planner.reserve(std::min<int64_t>(tile_count(source_, copies_), kMaxBlocks) * sizeof(int));
     planner.note("copies ", source_.argument, ", split into high and low TF32 parts");
   } else {
     planner.note("copies ", source_.argument, " to align its ", by_rows_ ? "rows" : "columns",
@@ -175,8 +177,8 @@ Packing::Job Packing::job_for(const Context& context, MatrixView& view) const {
           .tiles_down = static_cast<uint32_t>(ceil_div(source_.rows, kTile)),
           .inner_copies = static_cast<uint32_t>(copies_.inner),
           .tiles = tiles,
-          .blocks = split_ ? std::min<uint32_t>(tiles, kMostBlocks) : tiles,
-          .misfits = context.scratch<int>(misfits_)};
+          .blocks = split_ ? std::min<uint32_t>(tiles, kMaxBlocks) : tiles,
+          .unsplittable = context.scratch<int>(unsplittable_)};
   if (!by_rows_) {
     std::swap(job.from.row_stride, job.from.column_stride);
     std::swap(job.to.row_stride, job.to.column_stride);

@@ -50,7 +50,7 @@ class Packing {
   void run_with(const Context& context, MatrixView& view, const Packing& other, MatrixView& other_view) const;
 
   /// After a split: one int for each block of the pass, nonzero if it met a value that splitting would spoil.
-  Scratch misfits() const { return misfits_; }
+  Scratch unsplittable() const { return unsplittable_; }
 
  private:
   int64_t copy_bytes() const;
@@ -62,7 +62,7 @@ class Packing {
   bool by_rows_ = true;
   bool copied_ = false;
   bool split_ = false;
-  Scratch copy_, misfits_;
+  Scratch copy_, unsplittable_;
 };
 
 }  // namespace opsmith

@@ -1,7 +1,7 @@
 // A kernel for one weight's pattern, which is written into its code: no index is read, and a column of x is
 // loaded once for all of a band's entries in it. A thread keeps one row's sums for a band in its registers.
 //
-// variants.py defines FINGERPRINT and BANDS, and puts the body of `sum_band` after this text.
+// variants.py defines FINGERPRINT and BANDS, and puts the body of `sum_row_block` after this text.
 // As a .cpp file it runs on the host.
 #include <opsmith/gemm.h>
 #include <opsmith/sparse/format.h>
@@ -21,9 +21,10 @@ using sparse::Pattern;
 constexpr int kRun = 32;
 
 /// The weight's rows in a band.
-constexpr int kUnits = 128;
+constexpr int kFeatures = 128;
 
-OPSMITH_HOST_DEVICE inline void sum_band(int band, const float* x, const float* w, float (&s)[kUnits]);
+OPSMITH_HOST_DEVICE inline void sum_row_block(int row_block, const float* x, const float* w,
+                                              float (&s)[kFeatures]);
 
 // The words that it is written in. COLUMN loads an element of x and VALUES four values, by their byte
 // offsets, and TERM adds one of those times the element to a sum. A GPU gets them as PTX, which compiles many
@@ -32,21 +33,21 @@ OPSMITH_HOST_DEVICE inline void sum_band(int band, const float* x, const float* 
 #define SUMS_4(i) "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define SUMS_64(i) SUMS_16(i), SUMS_16(i + 16), SUMS_16(i + 32), SUMS_16(i + 48)
-#define BAND(words) \
+#define ROW_BLOCK(words) \
   asm volatile("{.reg .f32 v, w<4>;" words "}" : SUMS_64(0), SUMS_64(64) : "l"(x), "l"(w) : "memory");
 #define COLUMN(offset) "ld.global.f32 v, [%128+" #offset "];"
 #define VALUES(offset) "ld.global.v4.f32 {w0, w1, w2, w3}, [%129+" #offset "];"
-#define TERM(unit, value) "fma.rn.f32 %" #unit ", w" #value ", v, %" #unit ";"
+#define TERM(feature, value) "fma.rn.f32 %" #feature ", w" #value ", v, %" #feature ";"
 #elif defined(__CUDACC__)
-#define BAND(words)
+#define ROW_BLOCK(words)
 #else
-#define BAND(words)      \
+#define ROW_BLOCK(words) \
   float v = 0;           \
   const float* four = w; \
   words
 #define COLUMN(offset) v = x[offset / 4];
 #define VALUES(offset) four = w + offset / 4;
-#define TERM(unit, value) s[unit] += four[value] * v;
+#define TERM(feature, value) s[feature] += four[value] * v;
 #endif
 
 struct Interleave {
@@ -85,18 +86,18 @@ struct Multiply {
 
   template <class>
   OPSMITH_HOST_DEVICE void compute(int64_t i) const {
-    const auto band = static_cast<int>(i / rows);
+    const auto row_block = static_cast<int>(i / rows);
     const int64_t row = i % rows;
     if (row >= call.m) return;
-    float sums[kUnits] = {};
-    sum_band(band, runs + row / kRun * kRun * call.k + row % kRun, ordered, sums);
+    float sums[kFeatures] = {};
+    sum_row_block(row_block, runs + row / kRun * kRun * call.k + row % kRun, ordered, sums);
 #ifdef __CUDA_ARCH__
 #pragma unroll
-    for (int i = 0; i < kUnits; i += 4)
-      store(call, {}, row, band * kUnits + i, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+    for (int i = 0; i < kFeatures; i += 4)
+      store(call, {}, row, row_block * kFeatures + i, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
 #else
-    for (int i = 0; i < kUnits && band * kUnits + i < call.n; ++i)
-      call.finish({}, row, band * kUnits + i, sums[i]);
+    for (int i = 0; i < kFeatures && row_block * kFeatures + i < call.n; ++i)
+      call.finish({}, row, row_block * kFeatures + i, sums[i]);
 #endif
   }
 };
@@ -105,10 +106,10 @@ struct Multiply {
 struct Order : Prepared::Format {
   explicit Order(const Pattern& pattern) {
     sparse::Entries entries(pattern);
-    for (int64_t top = 0; top < entries.rows(); top += kUnits) {
+    for (int64_t top = 0; top < entries.rows(); top += kFeatures) {
       const auto first = entries.positions.begin();
       std::stable_sort(first + entries.indptr[top],
-                       first + entries.indptr[std::min(top + kUnits, entries.rows())],
+                       first + entries.indptr[std::min(top + kFeatures, entries.rows())],
                        [&](int32_t a, int32_t b) { return entries.indices[a] < entries.indices[b]; });
     }
     positions = upload(entries.positions, pattern.device());
@@ -143,7 +144,8 @@ class FixedPattern : public Plan {
                               order(context, call).positions.as<int32_t>(),
                               context.scratch<float>(ordered_),
                               values.numel()});
-    Multiply job{bound, context.scratch<float>(runs_), context.scratch<float>(ordered_), rows, rows * BANDS};
+    Multiply job{bound, context.scratch<float>(runs_), context.scratch<float>(ordered_), rows,
+                 rows * ROW_BLOCKS};
 #ifdef __CUDACC__
     job.store = device::RowStore<4>(gemm_);
 #endif
@@ -168,7 +170,7 @@ class FixedPattern : public Plan {
 
   static const Order& order(const Context& context, const Call& call) {
     const auto& pattern = call.prepared<Pattern>("W");
-    return pattern.format(context, "fixed order", {{"units", kUnits}}, [&] { return new Order(pattern); });
+    return pattern.format(context, "fixed order", {{"units", kFeatures}}, [&] { return new Order(pattern); });
   }
 
   Gemm gemm_;

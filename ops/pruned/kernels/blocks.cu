@@ -1,8 +1,8 @@
 // Dense blocks on the tensor cores of Ampere and later: the portable GEMM's loop, over one band's blocks.
-#include "../band_sums.cuh"
 #include "../blocks.h"
 #include "../estimate.h"
 #include "../requirements.h"
+#include "../transposed_accumulators.cuh"
 #include "opsmith/device/launch.h"
 #include "opsmith/device/mma_sync.cuh"
 #include "opsmith/device/shared_tile.cuh"
@@ -18,56 +18,58 @@ constexpr int stage_bytes(int side) { return (side + rows_for(side)) * side * 2;
 
 /// With `kDense`, `call.b` is the dense weight. Otherwise it has the packed blocks.
 template <class T, int kSide, bool kDense>
-__global__ __launch_bounds__(kBandThreads, 2) void multiply_blocks(const __grid_constant__ GemmCall call,
-                                                                   const __grid_constant__ TilesView blocks,
-                                                                   const device::RowStore<4> store) {
+__global__ __launch_bounds__(kBlockThreads, 2) void multiply_blocks(const __grid_constant__ GemmCall call,
+                                                                    const __grid_constant__ TilesView blocks,
+                                                                    const device::RowStore<4> store) {
   constexpr int kRows = rows_for(kSide);
-  using Sums = BandSums<kSide, kRows, kSide / 32>;
+  using Acc = TransposedAccumulators<kSide, kRows, kSide / 32>;
   using Block = device::SharedTile<kSide, kSide>;
   using Inputs = device::SharedTile<kRows, kSide>;
-  static_assert(Sums::kStagingBytes <= kStages * stage_bytes(kSide));
+  static_assert(Acc::kStagingBytes <= kStages * stage_bytes(kSide));
   extern __shared__ __align__(128) char shared[];
   const auto block_in = [&](int stage) { return Block{shared + stage * stage_bytes(kSide)}; };
   const auto inputs_in = [&](int stage) { return Inputs{block_in(stage).data + Block::kBytes}; };
   // The bands of one slab of x run together, so that L2 holds it.
-  const int64_t top = int64_t{blockIdx.x / blocks.band_count} * kRows;
-  device::await_previous_kernel();
+  const int64_t first_row = int64_t{blockIdx.x / blocks.row_block_count} * kRows;
+  device::pdl_wait();
 
-  const int band = blocks.longest_first[blockIdx.x % blocks.band_count];
-  const int64_t first = blocks.offsets[band];
-  Sums sums;
+  const int row_block = blocks.longest_first[blockIdx.x % blocks.row_block_count];
+  const int64_t first = blocks.offsets[row_block];
+  Acc acc;
   const auto fetch = [&](int step, int stage) {
-    const int left = blocks.lefts[first + step];
+    const int first_column = blocks.column_offsets[first + step];
     if constexpr (kDense) {
       const bool empty = blocks.masks[first * kSide] == 0;  // a band with no block has an empty one
-      block_in(stage).template fetch<kBandThreads>(call.b.at<uint16_t>({}, int64_t{band} * kSide) + left,
-                                                   call.b.row_stride, empty ? 0 : kSide, kSide);
+      block_in(stage).template load_async<kBlockThreads>(
+          call.b.at<uint16_t>({}, int64_t{row_block} * kSide) + first_column, call.b.row_stride,
+          empty ? 0 : kSide, kSide);
     } else {
-      block_in(stage).template fetch<kBandThreads>(call.b.at<uint16_t>({}, (first + step) * kSide), kSide,
-                                                   kSide, kSide);
+      block_in(stage).template load_async<kBlockThreads>(call.b.at<uint16_t>({}, (first + step) * kSide),
+                                                         kSide, kSide, kSide);
     }
-    inputs_in(stage).template fetch<kBandThreads>(call.a.at<uint16_t>({}, top) + left, call.a.row_stride,
-                                                  call.m - top, call.k - left);
+    inputs_in(stage).template load_async<kBlockThreads>(call.a.at<uint16_t>({}, first_row) + first_column,
+                                                        call.a.row_stride, call.m - first_row,
+                                                        call.k - first_column);
   };
   const auto use = [&](int /*step*/, int stage) {
 #pragma unroll
     for (int column = 0; column < kSide; column += 16) {
-      uint32_t a[Sums::kSlices][4];
+      uint32_t a[Acc::kSlices][4];
 #pragma unroll
-      for (int slice = 0; slice < Sums::kSlices; ++slice)
-        block_in(stage).read(Sums::unit(slice), column, a[slice]);
+      for (int slice = 0; slice < Acc::kSlices; ++slice)
+        block_in(stage).ldmatrix(Acc::feature(slice), column, a[slice]);
 #pragma unroll
-      for (int group = 0; group < Sums::kGroups; group += 2) {
+      for (int group = 0; group < Acc::kGroups; group += 2) {
         uint32_t b[4];
-        inputs_in(stage).read(Sums::row(group), column, b);
+        inputs_in(stage).ldmatrix(Acc::row(group), column, b);
 #pragma unroll
-        for (int i = 0; i < 2 * Sums::kSlices; ++i)
-          device::mma_sync<T>(sums.values[i / 2][group + i % 2], a[i / 2], b[i % 2], b[i % 2 + 2]);
+        for (int i = 0; i < 2 * Acc::kSlices; ++i)
+          device::mma_sync<T>(acc.values[i / 2][group + i % 2], a[i / 2], b[i % 2], b[i % 2 + 2]);
       }
     }
   };
-  device::run_stages<kStages>(static_cast<int>(blocks.offsets[band + 1] - first), fetch, use);
-  sums.finish(shared, call, store, top, int64_t{band} * kSide);
+  device::multistage_mainloop<kStages>(static_cast<int>(blocks.offsets[row_block + 1] - first), fetch, use);
+  acc.finish(shared, call, store, first_row, int64_t{row_block} * kSide);
 }
 
 class Blocks : public BlockPlan {
@@ -76,9 +78,9 @@ class Blocks : public BlockPlan {
     const Gemm gemm(problem);
     require_chunks(gemm);
     for (const int side : {64, 32}) {
-      for (const auto& [cut, blocks, others] : choices(problem, offers.context(), side))
-        offers.add(cut.config(),
-                   others + estimate::tiled(problem, gemm, cut, blocks, rows_for(side), 280e12));
+      for (const auto& [tiling, blocks, others] : choices(problem, offers.context(), side))
+        offers.add(tiling.config(),
+                   others + estimate::tiled(problem, gemm, tiling, blocks, rows_for(side), 280e12));
     }
   }
 
@@ -90,10 +92,10 @@ class Blocks : public BlockPlan {
   }
 
   void run(const Context& context, const Call& call) const override {
-    const int side = cut().height;
+    const int side = tiling().height;
     const GemmCall bound = start(context, call);
     const TilesView& view = blocks(context, call);
-    const device::Grid grid{ceil_div(bound.m, rows_for(side)) * view.band_count, kBandThreads,
+    const device::Grid grid{ceil_div(bound.m, rows_for(side)) * view.row_block_count, kBlockThreads,
                             kStages * stage_bytes(side)};
     device::launch(context, grid, kernel_, bound, view, device::RowStore<4>(gemm()));
   }
@@ -104,8 +106,8 @@ class Blocks : public BlockPlan {
   template <class T>
   Function pick() const {
     if (dense_stride() > 0)
-      return cut().height == 32 ? multiply_blocks<T, 32, true> : multiply_blocks<T, 64, true>;
-    return cut().height == 32 ? multiply_blocks<T, 32, false> : multiply_blocks<T, 64, false>;
+      return tiling().height == 32 ? multiply_blocks<T, 32, true> : multiply_blocks<T, 64, true>;
+    return tiling().height == 32 ? multiply_blocks<T, 32, false> : multiply_blocks<T, 64, false>;
   }
 
   Function kernel_;

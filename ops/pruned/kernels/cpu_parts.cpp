@@ -11,7 +11,7 @@ namespace {
 template <class Sum>
 void finish_all(const GemmCall& call, const Sum& sum) {
   for (int64_t row = 0; row < call.m; ++row) {
-    for (int64_t unit = 0; unit < call.n; ++unit) call.finish({}, row, unit, sum(row, unit));
+    for (int64_t feature = 0; feature < call.n; ++feature) call.finish({}, row, feature, sum(row, feature));
   }
 }
 
@@ -26,24 +26,25 @@ class BlocksOnCpu : public BlockPlan {
   static void offer(const Problem& problem, Offers& offers) {
     require_one_matrix(Gemm(problem));
     for (const int side : {32, 64}) {
-      for (const Choice& choice : choices(problem, offers.context(), side)) offers.add(choice.cut.config());
+      for (const Choice& choice : choices(problem, offers.context(), side))
+        offers.add(choice.tiling.config());
     }
   }
 
   void run(const Context& context, const Call& given) const override {
     const GemmCall call = start(context, given);
     const TilesView& blocks = BlockPlan::blocks(context, given);
-    const int height = cut().height;
-    finish_all(call, [&](int64_t row, int64_t unit) {
-      const int32_t* offsets = blocks.offsets + unit / height;
+    const int height = tiling().height;
+    finish_all(call, [&](int64_t row, int64_t feature) {
+      const int32_t* offsets = blocks.offsets + feature / height;
       float sum = 0;
       for (int64_t block = offsets[0]; block < offsets[1]; ++block) {
-        const int64_t line = block * height + unit % height;
-        const int64_t left = blocks.lefts[block];
-        for (int i = 0; i < cut().width && blocks.masks[line] != 0; ++i) {
-          const float value =
-              dense_stride() > 0 ? call.b.load<float>({}, unit, left + i) : call.b.load<float>({}, line, i);
-          sum += value * input(call, row, left + i);
+        const int64_t line = block * height + feature % height;
+        const int64_t first_column = blocks.column_offsets[block];
+        for (int i = 0; i < tiling().width && blocks.masks[line] != 0; ++i) {
+          const float value = dense_stride() > 0 ? call.b.load<float>({}, feature, first_column + i)
+                                                 : call.b.load<float>({}, line, i);
+          sum += value * input(call, row, first_column + i);
         }
       }
       return sum;
@@ -61,14 +62,15 @@ class TwoFourOnCpu : public TwoFourPlan {
   }
 
  private:
-  void multiply(const Context& /*context*/, const GemmCall& call, const PlacesView& places) const override {
-    finish_all(call, [&](int64_t row, int64_t unit) {
+  void multiply(const Context& /*context*/, const GemmCall& call,
+                const MetadataView& metadata) const override {
+    finish_all(call, [&](int64_t row, int64_t feature) {
       float sum = 0;
       for (int64_t slot = 0; slot < call.b.row_stride; ++slot) {
         const int64_t first = slot / 2 * 4;
-        const auto [word, shift] = places.spot(unit, first);
-        const uint32_t place = places.words[word] >> (shift + slot % 2 * 2) & 3;
-        sum += call.b.load<float>({}, unit, slot) * input(call, row, first + place);
+        const auto [word, shift] = metadata.bit_address(feature, first);
+        const uint32_t place = metadata.words[word] >> (shift + slot % 2 * 2) & 3;
+        sum += call.b.load<float>({}, feature, slot) * input(call, row, first + place);
       }
       return sum;
     });

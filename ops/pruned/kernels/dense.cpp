@@ -7,15 +7,15 @@ namespace opsmith::sparse {
 namespace {
 
 /// Every tile of this cut is a piece of one row, so packed tiles are a row-major matrix.
-constexpr Cut kByRows{.height = 1, .width = 64, .least = 0};
+constexpr Tiling kByRows{.height = 1, .width = 64, .least = 0};
 
 /// The rows and columns that have entries.
-struct Living : Prepared::Format {
-  static const Living& of(const Context& context, const Pattern& pattern) {
-    return pattern.format(context, "living", {}, [&] { return new Living(pattern); });
+struct Nonempty : Prepared::Format {
+  static const Nonempty& of(const Context& context, const Pattern& pattern) {
+    return pattern.format(context, "nonempty", {}, [&] { return new Nonempty(pattern); });
   }
 
-  explicit Living(const Pattern& pattern) : columns(pattern.host_indices()) {
+  explicit Nonempty(const Pattern& pattern) : columns(pattern.host_indices()) {
     const Indices& indptr = pattern.host_indptr();
     for (int32_t row = 0; row < pattern.rows(); ++row) {
       if (indptr[row] < indptr[row + 1]) rows.push_back(row);
@@ -37,8 +37,9 @@ struct Sizes {
   Sizes(const Context& context, const Pattern& pattern, const Config& config)
       : drop_rows(config["drop_rows"] != 0),
         drop_columns(config["drop_columns"] != 0),
-        n(drop_rows ? round_up(std::ssize(Living::of(context, pattern).rows), 8) : pattern.rows()),
-        k(drop_columns ? round_up(std::ssize(Living::of(context, pattern).columns), 8) : pattern.columns()) {}
+        n(drop_rows ? round_up(std::ssize(Nonempty::of(context, pattern).rows), 8) : pattern.rows()),
+        k(drop_columns ? round_up(std::ssize(Nonempty::of(context, pattern).columns), 8)
+                       : pattern.columns()) {}
 
   int64_t pitch() const { return std::max<int64_t>(round_up(k, kByRows.width), kByRows.width); }
 
@@ -48,37 +49,39 @@ struct Sizes {
   int64_t k;
 };
 
-/// For each of `count` numbers, its place in `living`, or -1.
-Indices places_in(const Indices& living, int64_t count) {
-  Indices places(count, -1);
-  for (int32_t place = 0; place < std::ssize(living); ++place) places[living[place]] = place;
-  return places;
+/// For each of `count` numbers, its place in `nonempty`, or -1.
+Indices inverse_map(const Indices& nonempty, int64_t count) {
+  Indices new_indices(count, -1);
+  for (int32_t new_index = 0; new_index < std::ssize(nonempty); ++new_index)
+    new_indices[nonempty[new_index]] = new_index;
+  return new_indices;
 }
 
 class Compacted : public Prepared::Format {
  public:
-  Compacted(const Pattern& pattern, const Living& living, const Sizes& sizes)
-      : tiles(compact(Entries(pattern), living, sizes), kByRows, pattern.device()) {
-    if (sizes.drop_rows) row_places = arrays_.hold(places_in(living.rows, pattern.rows()), pattern.device());
+  Compacted(const Pattern& pattern, const Nonempty& nonempty, const Sizes& sizes)
+      : tiles(compact(Entries(pattern), nonempty, sizes), kByRows, pattern.device()) {
+    if (sizes.drop_rows)
+      new_rows = arrays_.hold(inverse_map(nonempty.rows, pattern.rows()), pattern.device());
     if (!sizes.drop_columns) return;
-    Indices padded = living.columns;
+    Indices padded = nonempty.columns;
     padded.resize(sizes.k, -1);
     columns = arrays_.hold(padded, pattern.device());
   }
 
   Tiles tiles;
-  const int32_t* row_places = nullptr;
+  const int32_t* new_rows = nullptr;
   const int32_t* columns = nullptr;
 
  private:
-  static Entries compact(Entries entries, const Living& living, const Sizes& sizes) {
+  static Entries compact(Entries entries, const Nonempty& nonempty, const Sizes& sizes) {
     if (sizes.drop_rows) {
       entries.indptr.erase(std::ranges::unique(entries.indptr).begin(), entries.indptr.end());
       entries.indptr.resize(sizes.n + 1, static_cast<int32_t>(entries.indices.size()));
     }
     if (sizes.drop_columns) {
-      const Indices places = places_in(living.columns, entries.columns);
-      for (int32_t& column : entries.indices) column = places[column];
+      const Indices new_indices = inverse_map(nonempty.columns, entries.columns);
+      for (int32_t& column : entries.indices) column = new_indices[column];
       entries.columns = sizes.k;
     }
     return entries;
@@ -144,7 +147,7 @@ class AsDense : public Plan {
     if (sizes_.drop_columns) pack_columns(context, bound.a, bound.m, format.columns, sizes_.k, x.data);
     with_arguments(call, x, weight, out, [&](ArgumentList arguments) { product_.run(context, arguments); });
     bound.b = {out.data, DType::float32, sizes_.n, 1};
-    if (sizes_.drop_rows) spread_columns(context, gemm_, bound, format.row_places);
+    if (sizes_.drop_rows) scatter_columns(context, gemm_, bound, format.new_rows);
   }
 
  private:
@@ -185,7 +188,7 @@ class AsDense : public Plan {
   const Compacted& compacted(const Context& context, const Call& call) const {
     const auto& pattern = call.prepared<Pattern>("W");
     return pattern.format(context, "dense", config_,
-                          [&] { return new Compacted(pattern, Living::of(context, pattern), sizes_); });
+                          [&] { return new Compacted(pattern, Nonempty::of(context, pattern), sizes_); });
   }
 
   Gemm gemm_;

@@ -10,8 +10,8 @@
 namespace opsmith::sparse {
 namespace {
 
-constexpr int kMostWarps = 24;
-constexpr int kFewestWarps = 4;
+constexpr int kMaxWarps = 24;
+constexpr int kMinWarps = 4;
 constexpr int kChunkPairs = 32;
 
 struct FineJob {
@@ -30,20 +30,20 @@ struct Staging {
   Four* data;
   int vectors;
 
-  __device__ Four& at(int unit, int vector) const {
-    return data[unit * vectors + ((vector ^ unit / 4) & (vectors - 1))];
+  __device__ Four& at(int feature, int vector) const {
+    return data[feature * vectors + ((vector ^ feature / 4) & (vectors - 1))];
   }
 
-  __device__ void write_out(const GemmCall& call, const FineJob& job, int64_t top, int64_t left) const {
-    const int unit = threadIdx.x % 8 * 4;
-    const ColumnStore store(call, job.store, left + unit);
+  __device__ void write_out(const GemmCall& call, const FineJob& job, int64_t first_row, int64_t left) const {
+    const int feature = threadIdx.x % 8 * 4;
+    const ColumnStore store(call, job.store, left + feature);
 #pragma unroll 1
     for (int vector = threadIdx.x % 32 / 8; vector < vectors; vector += 4) {
-      const Four square[] = {at(unit, vector), at(unit + 1, vector), at(unit + 2, vector),
-                             at(unit + 3, vector)};
+      const Four square[] = {at(feature, vector), at(feature + 1, vector), at(feature + 2, vector),
+                             at(feature + 3, vector)};
 #pragma unroll
       for (int row = 0; row < 4; ++row)
-        store(top + 4 * vector + row,
+        store(first_row + 4 * vector + row,
               {square[0].values[row], square[1].values[row], square[2].values[row], square[3].values[row]});
     }
   }
@@ -63,22 +63,22 @@ class TermStream {
     cute::cp_async_wait<kChunks - 2>();
     __syncwarp();
     request();
-    return ring_ + place_;
+    return ring_ + slot_;
   }
 
  private:
-  static constexpr int kChunks = kRingPairs / kChunkPairs;
+  static constexpr int kChunks = kPipelinePairs / kChunkPairs;
 
   __device__ void request() {
-    cute::SM80_CP_ASYNC_CACHEGLOBAL<TermPair>::copy(*from_, ring_[place_ + threadIdx.x % 32]);
+    cute::SM80_CP_ASYNC_CACHEGLOBAL<TermPair>::copy(*from_, ring_[slot_ + threadIdx.x % 32]);
     cute::cp_async_fence();
     from_ += kChunkPairs;
-    place_ = (place_ + kChunkPairs) % kRingPairs;
+    slot_ = (slot_ + kChunkPairs) % kPipelinePairs;
   }
 
   const TermPair* from_;
   TermPair* ring_;
-  unsigned place_ = 0;
+  unsigned slot_ = 0;
 };
 
 /// From shared memory, or else any bits. Written as an `if`, it would become a branch.
@@ -92,8 +92,8 @@ __device__ Sixteen load_if(uint32_t wanted, const Sixteen* from) {
 }
 
 template <class T>
-__global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __grid_constant__ GemmCall call,
-                                                                       const __grid_constant__ FineJob job) {
+__global__ __launch_bounds__(32 * kMaxWarps, 1) void multiply_entries(const __grid_constant__ GemmCall call,
+                                                                      const __grid_constant__ FineJob job) {
   constexpr int kHeld = 16 / sizeof(T);  // rows of x, by each thread
   using Column = device::Vector<T, kHeld>;
   extern __shared__ __align__(128) char shared[];
@@ -103,13 +103,13 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
   const int warps = blockDim.x / 32;
   const int vectors = lanes * kHeld / 4;
   auto* const stagings = reinterpret_cast<Staging::Four*>(shared) + k * lanes;
-  auto* const rings = reinterpret_cast<TermPair*>(stagings + warps * kGroupUnits * vectors);
-  auto* const taken = reinterpret_cast<int*>(rings + warps * kRingPairs);
+  auto* const rings = reinterpret_cast<TermPair*>(stagings + warps * kGroupFeatures * vectors);
+  auto* const taken = reinterpret_cast<int*>(rings + warps * kPipelinePairs);
   if (threadIdx.x == 0) *taken = warps;
-  const int64_t top = int64_t{blockIdx.x / job.splits} * lanes * kHeld;
+  const int64_t first_row = int64_t{blockIdx.x / job.splits} * lanes * kHeld;
 
-  const auto group_for = [&](int turn) {
-    const int rank = turn * job.splits + blockIdx.x % job.splits;
+  const auto group_for = [&](int round) {
+    const int rank = round * job.splits + blockIdx.x % job.splits;
     return rank < job.slices.groups ? job.slices.longest_first[rank] : SlicesView::Group{};
   };
   SlicesView::Group group = group_for(threadIdx.x / 32);
@@ -120,11 +120,11 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
     const int row_lines = (k + kLine - 1) / kLine;
 #pragma unroll 1
     for (int line = threadIdx.x; line < lanes * kHeld * row_lines; line += blockDim.x) {
-      const int64_t row = min(top + line / row_lines, call.m - 1);
+      const int64_t row = min(first_row + line / row_lines, call.m - 1);
       device::prefetch_to_l2(call.a.at<T>({}, row, line % row_lines * kLine));
     }
   }
-  device::await_previous_kernel();
+  device::pdl_wait();
 
   constexpr int kInFlight = 24 / kHeld;
 #pragma unroll 1
@@ -132,29 +132,29 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
     Column columns[kInFlight];
     uint32_t bytes[kInFlight];
 #pragma unroll
-    for (int turn = 0; turn < kInFlight; ++turn) {
-      const int next = first + turn * blockDim.x;
+    for (int round = 0; round < kInFlight; ++round) {
+      const int next = first + round * blockDim.x;
       const int i = next < k * lanes ? next : first;
       const int part = i / k;
       const int at = i - part * k;
 #pragma unroll
       for (int row = 0; row < kHeld; ++row)
-        columns[turn].values[row] = *call.a.at<T>({}, min(top + part * kHeld + row, call.m - 1), at);
-      bytes[turn] = TermPair::byte_of(at, lanes) ^ 16 * part;
+        columns[round].values[row] = *call.a.at<T>({}, min(first_row + part * kHeld + row, call.m - 1), at);
+      bytes[round] = TermPair::byte_of(at, lanes) ^ 16 * part;
     }
 #pragma unroll
-    for (int turn = 0; turn < kInFlight; ++turn) column_at(bytes[turn]) = columns[turn];
+    for (int round = 0; round < kInFlight; ++round) column_at(bytes[round]) = columns[round];
   }
   __syncthreads();
 
   const int own = threadIdx.x & (lanes - 1);
   const int height = job.slices.height;
-  const Staging staging{stagings + threadIdx.x / 32 * kGroupUnits * vectors, vectors};
-  TermPair* const ring = rings + threadIdx.x / 32 * kRingPairs;
+  const Staging staging{stagings + threadIdx.x / 32 * kGroupFeatures * vectors, vectors};
+  TermPair* const ring = rings + threadIdx.x / 32 * kPipelinePairs;
   const auto take = [&] { return __shfl_sync(~0u, threadIdx.x % 32 == 0 ? atomicAdd(taken, 1) : 0, 0); };
   while (group.steps > 0) {
     TermStream stream(job.pairs + int64_t{group.first} * height, ring);
-    float sums[kHeld] = {};
+    float acc[kHeld] = {};
 #pragma unroll 1
     for (int left = group.steps * height; left > 0; left -= kChunkPairs) {
       const TermPair* chunk = stream.next_chunk() + (threadIdx.x % 32 >> job.lane_bits);
@@ -165,31 +165,31 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
         Column columns[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          const uint32_t place = pair.terms[i].place;
+          const uint32_t metadata = pair.terms[i].metadata;
           columns[i] =
-              load_if(place & TermPair::kEntry, &column_at((place & TermPair::kByteBits) ^ 16 * own));
+              load_if(metadata & TermPair::kEntry, &column_at((metadata & TermPair::kByteBits) ^ 16 * own));
         }
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          if (!(pair.terms[i].place & TermPair::kEntry)) continue;
+          if (!(pair.terms[i].metadata & TermPair::kEntry)) continue;
 #pragma unroll
           for (int row = 0; row < kHeld; ++row)
-            sums[row] += pair.terms[i].value * device::widen(columns[i], row);
+            acc[row] += pair.terms[i].value * device::widen(columns[i], row);
         }
-        if (!(pair.terms[0].place & TermPair::kLast)) continue;
+        if (!(pair.terms[0].metadata & TermPair::kLast)) continue;
 #pragma unroll
         for (int row = 0; row < kHeld; row += 4) {
-          staging.at(TermPair::unit_in(pair.terms[0].place), (own * kHeld + row) / 4) = {
-              sums[row], sums[row + 1], sums[row + 2], sums[row + 3]};
-          sums[row] = sums[row + 1] = sums[row + 2] = sums[row + 3] = 0;
+          staging.at(TermPair::feature_in(pair.terms[0].metadata), (own * kHeld + row) / 4) = {
+              acc[row], acc[row + 1], acc[row + 2], acc[row + 3]};
+          acc[row] = acc[row + 1] = acc[row + 2] = acc[row + 3] = 0;
         }
       }
     }
     cute::cp_async_wait<0>();
     __syncwarp();
-    const int64_t left = int64_t{group.index} * kGroupUnits;
+    const int64_t left = int64_t{group.index} * kGroupFeatures;
     group = group_for(take());  // it arrives during the writes
-    staging.write_out(call, job, top, left);
+    staging.write_out(call, job, first_row, left);
     __syncwarp();
   }
 }
@@ -200,17 +200,17 @@ auto kernel_for(DType dtype) {
                                    : multiply_entries<__nv_bfloat16>;
 }
 
-int slab_rows(const Gemm& gemm, int lanes) { return lanes * 16 / size_of(gemm.a.dtype); }
+int m_tile_rows(const Gemm& gemm, int lanes) { return lanes * 16 / size_of(gemm.a.dtype); }
 
 int64_t shared_bytes(const Gemm& gemm, int lanes, int warps) {
-  return gemm.k * lanes * 16 + int64_t{warps} * (slab_rows(gemm, lanes) * kGroupUnits * 4 + kRingPairs * 16) +
-         16;
+  return gemm.k * lanes * 16 +
+         int64_t{warps} * (m_tile_rows(gemm, lanes) * kGroupFeatures * 4 + kPipelinePairs * 16) + 16;
 }
 
 }  // namespace
 
 bool FineLaunch::fits(const Gpu& gpu, const Gemm& gemm, int lanes) {
-  return shared_bytes(gemm, lanes, kFewestWarps) <= gpu.shared_memory_per_block;
+  return shared_bytes(gemm, lanes, kMinWarps) <= gpu.shared_memory_per_block;
 }
 
 void FineLaunch::allow(const Context& context, DType dtype) {
@@ -218,16 +218,18 @@ void FineLaunch::allow(const Context& context, DType dtype) {
 }
 
 FineLaunch::FineLaunch(const Gpu& gpu, const Gemm& gemm, int lanes)
-    : lanes(lanes), warps(kMostWarps), slabs(std::max<int64_t>(ceil_div(gemm.m, slab_rows(gemm, lanes)), 1)) {
-  while (warps > kFewestWarps && shared_bytes(gemm, lanes, warps) > gpu.shared_memory_per_block) warps -= 4;
-  const int64_t groups = std::max<int64_t>(ceil_div(gemm.n, kGroupUnits), 1);
-  splits = static_cast<int>(std::clamp<int64_t>(gpu.multiprocessors / slabs, 1, groups));
+    : lanes(lanes),
+      warps(kMaxWarps),
+      m_tiles(std::max<int64_t>(ceil_div(gemm.m, m_tile_rows(gemm, lanes)), 1)) {
+  while (warps > kMinWarps && shared_bytes(gemm, lanes, warps) > gpu.shared_memory_per_block) warps -= 4;
+  const int64_t groups = std::max<int64_t>(ceil_div(gemm.n, kGroupFeatures), 1);
+  splits = static_cast<int>(std::clamp<int64_t>(gpu.multiprocessors / m_tiles, 1, groups));
 }
 
 void FineLaunch::run(const Context& context, const Gemm& gemm, const GemmCall& call, const SlicesView& slices,
                      const TermPair* pairs) const {
   const FineJob job{slices, pairs, device::RowStore<4>(gemm), std::countr_zero<unsigned>(lanes), splits};
-  device::launch(context, {slabs * splits, 32 * warps, static_cast<int>(shared_bytes(gemm, lanes, warps))},
+  device::launch(context, {m_tiles * splits, 32 * warps, static_cast<int>(shared_bytes(gemm, lanes, warps))},
                  kernel_for(gemm.a.dtype), call, job);
 }
 

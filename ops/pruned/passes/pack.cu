@@ -19,8 +19,8 @@ struct TilesJob {
 
   template <class T>
   OPSMITH_HOST_DEVICE void compute(int64_t chunk) const {
-    const int64_t line = tiles.cut.width == 64 ? chunk / 8 : chunk / (tiles.cut.width / 8);
-    const int left = static_cast<int>(chunk * 8 - line * tiles.cut.width);
+    const int64_t line = tiles.tiling.width == 64 ? chunk / 8 : chunk / (tiles.tiling.width / 8);
+    const int left = static_cast<int>(chunk * 8 - line * tiles.tiling.width);
     const auto present = static_cast<uint8_t>(tiles.masks[line] >> left);
     int32_t position = tiles.position(line, left);
     Eight<T> eight{};
@@ -49,14 +49,14 @@ struct MaskedTilesJob {
 
   template <class T>
   OPSMITH_HOST_DEVICE void compute(int64_t chunk) const {
-    const int64_t line = tiles.cut.width == 64 ? chunk / 8 : chunk / (tiles.cut.width / 8);
-    const int left = static_cast<int>(chunk * 8 - line * tiles.cut.width);
+    const int64_t line = tiles.tiling.width == 64 ? chunk / 8 : chunk / (tiles.tiling.width / 8);
+    const int left = static_cast<int>(chunk * 8 - line * tiles.tiling.width);
     const auto present = static_cast<uint8_t>(tiles.masks[line] >> left);
     Eight<T> eight{};
     if (present) {
-      const auto tile = static_cast<int32_t>(line) / tiles.cut.height;
-      const T* first =
-          &weight.at<T>(tiles.tops[tile] + line - tile * tiles.cut.height, tiles.lefts[tile] + left);
+      const auto tile = static_cast<int32_t>(line) / tiles.tiling.height;
+      const T* first = &weight.at<T>(tiles.row_offsets[tile] + line - tile * tiles.tiling.height,
+                                     tiles.column_offsets[tile] + left);
       if (in_vectors) eight = *reinterpret_cast<const Eight<T>*>(first);
       for (int i = 0; i < 8; ++i) {
         if (!(present >> i & 1)) {
@@ -106,7 +106,7 @@ struct TermsJob {
   template <class>
   OPSMITH_HOST_DEVICE void compute(int64_t slot) const {
     const int32_t position = slices.positions[slot];
-    pairs[slot / 2].terms[slot % 2] = {slices.places[slot],
+    pairs[slot / 2].terms[slot % 2] = {slices.metadata[slot],
                                        position < 0 ? 0 : values.load<float>({}, position, 0)};
   }
 };
@@ -130,12 +130,12 @@ struct ColumnsJob {
 };
 
 /// A thread for four columns of some rows.
-struct SpreadJob {
+struct ScatterJob {
   static constexpr int kRows = 4;
 
   GemmCall call;
   device::RowStore<4> store;
-  const int32_t* places;
+  const int32_t* new_indices;
   int64_t elements;
 
   template <class>
@@ -143,20 +143,21 @@ struct SpreadJob {
     const int64_t across = ceil_div(call.n, 4);
     const int64_t top = i / across * kRows;
     const int64_t left = i % across * 4;
-    device::Vector<float, 4> sums[kRows];
+    device::Vector<float, 4> acc[kRows];
     for (int j = 0; j < 4; ++j) {
-      const int32_t place = places[std::min(left + j, call.n - 1)];
+      const int32_t new_index = new_indices[std::min(left + j, call.n - 1)];
       for (int row = 0; row < kRows; ++row)
-        sums[row].values[j] = place < 0 ? 0 : *call.b.at<float>({}, std::min(top + row, call.m - 1), place);
+        acc[row].values[j] =
+            new_index < 0 ? 0 : *call.b.at<float>({}, std::min(top + row, call.m - 1), new_index);
     }
 #ifdef __CUDA_ARCH__
     const ColumnStore columns(call, store, left);
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) columns(top + row, sums[row]);
+    for (int row = 0; row < kRows; ++row) columns(top + row, acc[row]);
 #else
     for (int row = 0; row < kRows && top + row < call.m; ++row) {
       for (int j = 0; j < 4 && left + j < call.n; ++j)
-        call.finish({}, top + row, left + j, sums[row].values[j]);
+        call.finish({}, top + row, left + j, acc[row].values[j]);
     }
 #endif
   }
@@ -177,7 +178,7 @@ struct BlocksAndGatheredJob {
 };
 
 TilesJob tiles_job(const TensorView& values, const TilesView& tiles, void* packed) {
-  return {{values.data, values.strides[0]}, tiles, packed, tiles.count * tiles.cut.area() / 8};
+  return {{values.data, values.strides[0]}, tiles, packed, tiles.count * tiles.tiling.area() / 8};
 }
 
 template <class Job>
@@ -195,8 +196,9 @@ void pack_masked_tiles(const Context& context, const TensorView& weight, const T
                        void* packed) {
   const bool in_vectors = is_half(weight.dtype) && weight.alignment >= 16 && weight.strides[1] == 1 &&
                           weight.strides[0] % 8 == 0 && weight.shape[1] % 8 == 0;
-  run_typed(context, weight.dtype,
-            MaskedTilesJob{Dense::of(weight), in_vectors, tiles, packed, tiles.count * tiles.cut.area() / 8});
+  run_typed(
+      context, weight.dtype,
+      MaskedTilesJob{Dense::of(weight), in_vectors, tiles, packed, tiles.count * tiles.tiling.area() / 8});
 }
 
 void gather_entries(const Context& context, const TensorView& weight, const Pattern& pattern, void* values) {
@@ -228,9 +230,10 @@ void pack_blocks_and_gathered(const Context& context, const TensorView& values, 
   device::for_each_element<__half>(context, job);  // only bits move
 }
 
-void spread_columns(const Context& context, const Gemm& gemm, const GemmCall& call, const int32_t* places) {
-  const int64_t threads = ceil_div(call.m, SpreadJob::kRows) * ceil_div(call.n, 4);
-  device::for_each_element<void>(context, SpreadJob{call, device::RowStore<4>(gemm), places, threads});
+void scatter_columns(const Context& context, const Gemm& gemm, const GemmCall& call,
+                     const int32_t* new_indices) {
+  const int64_t threads = ceil_div(call.m, ScatterJob::kRows) * ceil_div(call.n, 4);
+  device::for_each_element<void>(context, ScatterJob{call, device::RowStore<4>(gemm), new_indices, threads});
 }
 
 }  // namespace opsmith::sparse

@@ -24,9 +24,10 @@ void pack_terms(const Context& context, const TensorView& values, const SlicesVi
 void pack_columns(const Context& context, const MatrixView& from, int64_t rows, const int32_t* positions,
                   int64_t count, void* packed);
 
-/// Finishes a product from the sums of only some of its columns, which `call.b` holds. `places` gives each
-/// column's place among them, or -1 if its sums are 0.
-void spread_columns(const Context& context, const Gemm& gemm, const GemmCall& call, const int32_t* places);
+/// Finishes a product from the sums of only some of its columns, which `call.b` holds. `new_indices` gives
+/// each column's place among them, or -1 if its sums are 0.
+void scatter_columns(const Context& context, const Gemm& gemm, const GemmCall& call,
+                     const int32_t* new_indices);
 
 /// In one launch, packs 16-bit blocks and then gathered tiles, and zeroes the counters. The gathered tiles
 /// find their values through `positions`.
@@ -44,8 +45,8 @@ struct FineLaunch {
 
   int lanes;
   int warps;
-  int64_t slabs;  ///< of x's rows
-  int splits;     ///< the blocks that share a slab, taking its groups in turn
+  int64_t m_tiles;  ///< of x's rows
+  int splits;       ///< the blocks that share a slab, taking its groups in turn
 };
 
 }  // namespace opsmith::sparse

@@ -12,17 +12,17 @@ namespace {
 constexpr int kMmaRows = 16;
 constexpr int kFeatures = 64;
 constexpr int kWarps = 4;
-constexpr int kLongestStretch = 128;  // blocks
+constexpr int kMaxRange = 128;  // blocks
 constexpr int kHeights[] = {16, 32};
 
-struct Stretch {
+struct BlockRange {
   int32_t begin;
   int32_t end;
 };
 
 struct BlocksJob {
   Product product;
-  const Stretch* stretches;
+  const BlockRange* ranges;
   const int32_t* columns;
   const int32_t* starts;
   int64_t tiles;
@@ -40,7 +40,7 @@ template <class T, int kMmas>
 __global__ void __launch_bounds__(kWarps * 32) spmm_blocks(const __grid_constant__ BlocksJob job) {
   const Product& product = job.product;
   const int64_t warp = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
-  device::await_previous_kernel();
+  device::pdl_wait();
   if (warp >= job.warps) return;
   const int64_t index = warp / job.tiles;
   const int64_t left = warp % job.tiles * kFeatures;
@@ -49,10 +49,10 @@ __global__ void __launch_bounds__(kWarps * 32) spmm_blocks(const __grid_constant
   const int64_t loaded = left + 8 * quad < product.width ? left + 8 * quad : left;
 
   // MMA n covers the features 8·c + n, for its eight columns c.
-  float sums[kMmas][8][4] = {};
-  const Stretch stretch = job.stretches[index];
+  float acc[kMmas][8][4] = {};
+  const BlockRange range = job.ranges[index];
 #pragma unroll 2
-  for (int64_t block = stretch.begin; block < stretch.end; ++block) {
+  for (int64_t block = range.begin; block < range.end; ++block) {
     device::Vector<uint32_t, 4> x[4];
 #pragma unroll
     for (int k = 0; k < 4; ++k)
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kWarps * 32) spmm_blocks(const __grid_constant
 #pragma unroll
       for (int n = 0; n < 8; ++n) {
         const uint32_t halves = n % 2 ? 0x7632 : 0x5410;
-        device::mma_sync<T>(sums[mma][n], {upper.x, lower.x, upper.y, lower.y},
+        device::mma_sync<T>(acc[mma][n], {upper.x, lower.x, upper.y, lower.y},
                             __byte_perm(x[0].values[n / 2], x[1].values[n / 2], halves),
                             __byte_perm(x[2].values[n / 2], x[3].values[n / 2], halves));
       }
@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kWarps * 32) spmm_blocks(const __grid_constant
     if (feature >= product.width) continue;
     float totals[8];
 #pragma unroll
-    for (int n = 0; n < 8; ++n) totals[n] = sums[i / 4][n][i % 4];
+    for (int n = 0; n < 8; ++n) totals[n] = acc[i / 4][n][i % 4];
     product.store_vector<T>(product.destinations[index * kMmas * kMmaRows + i / 2 * 8 + quad], feature,
                             totals);
   }
@@ -102,20 +102,20 @@ class Blocks : public Part {
       : height_(height), columns_(upload(found.columns, device)), starts_(upload(found.starts, device)) {
     name = Text("BSR with ", found.columns.size(), " blocks of ", height, "x", kBlockWidth);
     entries = slots = found.entries();
-    std::vector<Stretch> stretches;
+    std::vector<BlockRange> ranges;
     for (int32_t down = 0; down + 1 < std::ssize(found.offsets); ++down) {
-      for (int32_t begin = found.offsets[down]; begin < found.offsets[down + 1]; begin += kLongestStretch) {
-        stretches.push_back({begin, std::min(begin + kLongestStretch, found.offsets[down + 1])});
+      for (int32_t begin = found.offsets[down]; begin < found.offsets[down + 1]; begin += kMaxRange) {
+        ranges.push_back({begin, std::min(begin + kMaxRange, found.offsets[down + 1])});
         for (int row = 0; row < height; ++row) rows.push_back(down * height + row);
       }
     }
-    stretches_ = upload(stretches, device);
+    ranges_ = upload(ranges, device);
   }
 
   void run(const Context& context, const Product& product) const override {
     const int64_t tiles = ceil_div(product.width, kFeatures);
     const BlocksJob job{
-        product, stretches_.as<Stretch>(),          columns_.as<int32_t>(), starts_.as<int32_t>(),
+        product, ranges_.as<BlockRange>(),          columns_.as<int32_t>(), starts_.as<int32_t>(),
         tiles,   std::ssize(rows) / height_ * tiles};
     const bool tall = height_ > kMmaRows;
     const auto kernel = product.dtype == DType::float16
@@ -128,12 +128,12 @@ class Blocks : public Part {
   int height_;
   Tensor columns_;
   Tensor starts_;
-  Tensor stretches_;
+  Tensor ranges_;
 };
 
 /// The entries in full blocks of each height.
-struct Census : Prepared::Format {
-  explicit Census(const Pattern& pattern) {
+struct BlockCounts : Prepared::Format {
+  explicit BlockCounts(const Pattern& pattern) {
     const Indices indices = pattern.host_indices();
     for (const int height : kHeights)
       entries.push_back(FullBlocks(pattern.host_indptr(), indices, height).entries());
@@ -152,12 +152,12 @@ class Bsr : public Composed {
     require(problem["A_values"].contiguous(), "the matrix's values aren't contiguous");
     const auto& pattern = problem.prepared<Pattern>("A");
     require(pattern.longest_row() >= kBlockWidth, "no row has ", kBlockWidth, " entries");
-    const Census& census =
-        pattern.format(offers.context(), "full blocks", {}, [&] { return new Census(pattern); });
-    require(census.entries[0] > 0, "the matrix has no full block of ", kHeights[0], "x", kBlockWidth);
+    const BlockCounts& counts =
+        pattern.format(offers.context(), "full blocks", {}, [&] { return new BlockCounts(pattern); });
+    require(counts.entries[0] > 0, "the matrix has no full block of ", kHeights[0], "x", kBlockWidth);
     for (size_t i = 0; i < std::size(kHeights); ++i) {
-      if (census.entries[i] > 0)
-        offers.add({{"height", kHeights[i]}}, seconds(problem, census.entries[i], kHeights[i]));
+      if (counts.entries[i] > 0)
+        offers.add({{"height", kHeights[i]}}, seconds(problem, counts.entries[i], kHeights[i]));
     }
   }
 

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "../passes/group.cuh"
-#include "opsmith/device/divisor.h"
+#include "opsmith/device/fast_divmod.h"
 
 namespace opsmith::sparse {
 namespace {
@@ -13,7 +13,7 @@ struct RowsJob {
   Product product;
   StoredEntries entries;
   const Task* tasks;
-  device::Divisor blocks_per_tile;
+  device::FastDivmod blocks_per_tile;
   int32_t row_bytes;  ///< between the rows of x
   uint32_t value_bytes;
   int lane_bits;
@@ -25,11 +25,11 @@ struct Entry {
   uint32_t position = 0;
 };
 
-__device__ Entry entry_at(const StoredEntries& entries, const Walk& walk, bool inside) {
+__device__ Entry entry_at(const StoredEntries& entries, const RowCursor& cursor, bool inside) {
   Entry entry;
   if (inside) {
-    entry.column = load_once(entries.columns + walk.at);
-    entry.position = entries.positions ? load_once(entries.positions + walk.at) : walk.at;
+    entry.column = load_once(entries.columns + cursor.at);
+    entry.position = entries.positions ? load_once(entries.positions + cursor.at) : cursor.at;
   }
   return entry;
 }
@@ -45,10 +45,10 @@ __device__ T value_of(const RowsJob& job, const Entry& entry) {
 
 /// A thread's running results. A minimum is kept as the maximum of the negated terms.
 template <class A, int kCount, bool kSums>
-struct Totals {
+struct RowAccumulators {
   A at[kCount];
 
-  __device__ Totals() {
+  __device__ RowAccumulators() {
     for (A& total : at) total = kSums ? 0 : -INFINITY;
   }
   __device__ void add(int i, A term) {
@@ -56,16 +56,16 @@ struct Totals {
   }
 
   /// Leaves the totals of all of a task's sharers with the first.
-  __device__ void share(const Task& task, int lanes) {
-    const int threads = task.sharers * lanes;
-    for (int offset = lanes; offset < min(task.most_sharers * lanes, 32); offset *= 2) {
+  __device__ void reduce_splits(const Task& task, int lanes) {
+    const int threads = task.splits * lanes;
+    for (int offset = lanes; offset < min(task.max_splits * lanes, 32); offset *= 2) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const A other = __shfl_xor_sync(kWarp, at[i], offset);
         if (offset < threads) add(i, other);
       }
     }
-    if (task.most_sharers * lanes <= 32) return;
+    if (task.max_splits * lanes <= 32) return;
 
     extern __shared__ uint4 memory[];
     A* own = reinterpret_cast<A*>(memory) + threadIdx.x / 32 * kCount * lanes + threadIdx.x % 32;
@@ -93,17 +93,17 @@ __global__ void __maxnreg__(kRegisters) spmm_rows(const __grid_constant__ RowsJo
   const int lanes = 1 << lane_bits;
   const int lane = threadIdx.x & (lanes - 1);
   const int group = threadIdx.x >> lane_bits;
-  uint32_t block = blockIdx.x;
-  const uint32_t tile = job.blocks_per_tile.take_from(block);
-  const uint32_t index = block * (blockDim.x >> lane_bits) + group;
+  const auto divided = job.blocks_per_tile.divmod(blockIdx.x);
+  const uint32_t tile = divided.quotient;
+  const uint32_t index = divided.remainder * (blockDim.x >> lane_bits) + group;
 
   // The format never changes, so it can be read while the previous kernel is finishing.
   const Task task = job.tasks[index];
   const Destination destination = product.destinations[index];
-  Walk walk(task, group, lane, job.chunk);
-  Entry entry = entry_at(job.entries, walk, walk.starts_inside);
-  Entry upcoming = entry_at(job.entries, walk, walk.advance());
-  device::await_previous_kernel();
+  RowCursor cursor(task, group, lane, job.chunk);
+  Entry entry = entry_at(job.entries, cursor, cursor.starts_inside);
+  Entry upcoming = entry_at(job.entries, cursor, cursor.advance());
+  device::pdl_wait();
   T value = value_of<T>(job, entry);
 
   const auto feature = [&](int pack) { return ((tile * kPacks + pack) * lanes + lane) * kPack; };
@@ -117,14 +117,14 @@ __global__ void __maxnreg__(kRegisters) spmm_rows(const __grid_constant__ RowsJo
   }
   const A sign = !kSums && product.reduce == Reduce::min ? -1 : 1;
 
-  Totals<A, kPacks * kPack, kSums> totals;
+  RowAccumulators<A, kPacks * kPack, kSums> acc;
   const auto filled = [&] { return __reduce_max_sync(kWarp, entry.column < 0 ? 0 : lane + 1); };
   for (int count = filled(); count > 0; count = filled()) {
     const int32_t own_column = entry.column;
     const T own_value = value;
     entry = upcoming;
     value = value_of<T>(job, entry);
-    upcoming = entry_at(job.entries, walk, walk.advance());
+    upcoming = entry_at(job.entries, cursor, cursor.advance());
 #pragma unroll(kLanes ? 8 : 1)
     for (int first = 0; first < lanes && (first == 0 || first < count); first += kUnroll) {
       int32_t columns[kUnroll];
@@ -142,20 +142,20 @@ __global__ void __maxnreg__(kRegisters) spmm_rows(const __grid_constant__ RowsJo
         if (columns[i] < 0) continue;  // it read row 0, which is quicker than not reading
 #pragma unroll
         for (int k = 0; k < kPacks * kPack; ++k)
-          totals.add(k, factor * static_cast<A>(packs[i][k / kPack].values[k % kPack]));
+          acc.add(k, factor * static_cast<A>(packs[i][k / kPack].values[k % kPack]));
       }
     }
   }
 
-  totals.share(task, lanes);
+  acc.reduce_splits(task, lanes);
   if (destination == kNowhere) return;
-  for (A& total : totals.at) total *= sign;
+  for (A& total : acc.at) total *= sign;
 #pragma unroll
   for (int pack = 0; pack < kPacks && feature(pack) < product.width; ++pack) {
     if constexpr (kPack > 1) {
-      product.store_vector<T>(destination, feature(pack), totals.at + pack * kPack);
+      product.store_vector<T>(destination, feature(pack), acc.at + pack * kPack);
     } else {
-      product.store<T>(destination, feature(pack), totals.at[pack]);
+      product.store<T>(destination, feature(pack), acc.at[pack]);
     }
   }
 }
@@ -168,7 +168,7 @@ void RowsLaunch::run(const Context& context, const Product& product, const Store
   const RowsJob job{.product = product,
                     .entries = entries,
                     .tasks = tasks,
-                    .blocks_per_tile = device::Divisor(count / schedule.rows_per_block),
+                    .blocks_per_tile = device::FastDivmod(count / schedule.rows_per_block),
                     .row_bytes = static_cast<int32_t>(product.x.row_stride * size_of(product.dtype)),
                     .value_bytes = static_cast<uint32_t>(product.value_stride * size_of(product.dtype)),
                     .lane_bits = std::countr_zero<unsigned>(lanes),

@@ -9,7 +9,7 @@ namespace opsmith::sparse {
 namespace {
 
 constexpr int kChunk = 8;
-constexpr int kMostThreads = 512;
+constexpr int kMaxThreads = 512;
 
 struct SddmmJob {
   const Task* tasks;
@@ -26,7 +26,7 @@ struct SddmmJob {
 
 /// The sum over the group of `dots[lane % kChunk]`.
 template <class A>
-__device__ A own_sum(A (&dots)[kChunk], int lane, int lanes) {
+__device__ A reduce_scatter(A (&dots)[kChunk], int lane, int lanes) {
 #pragma unroll
   for (int half = kChunk / 2; half > 0; half /= 2) {
 #pragma unroll
@@ -41,7 +41,7 @@ __device__ A own_sum(A (&dots)[kChunk], int lane, int lanes) {
 }
 
 template <class T, int kPack>
-__global__ void __launch_bounds__(kMostThreads, sizeof(T) == 4 ? 2 : 1)
+__global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 4 ? 2 : 1)
     sddmm_rows(const __grid_constant__ SddmmJob job) {
   using A = Accumulator<T>;
   using P = device::Vector<T, kPack>;
@@ -49,18 +49,18 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 4 ? 2 : 1)
   const int lane = threadIdx.x & (lanes - 1);
   const int group = threadIdx.x >> job.lane_bits;
   const Task task = job.tasks[blockIdx.x * (blockDim.x >> job.lane_bits) + group];
-  Walk walk(task, group, lane % kChunk, kChunk);
-  int32_t upcoming = walk.starts_inside ? load_once(job.columns + walk.at) : -1;
+  RowCursor cursor(task, group, lane % kChunk, kChunk);
+  int32_t upcoming = cursor.starts_inside ? load_once(job.columns + cursor.at) : -1;
   const int32_t row = max(task.row, 0);
-  device::await_previous_kernel();
+  device::pdl_wait();
 
   while (__any_sync(kWarp, upcoming >= 0)) {
     const bool writes = upcoming >= 0 && lane < kChunk;
-    const A earlier = writes && job.begin > 0 ? static_cast<A>(__ldcs(&job.out.at<T>(walk.at, 0))) : 0;
+    const A earlier = writes && job.begin > 0 ? static_cast<A>(__ldcs(&job.out.at<T>(cursor.at, 0))) : 0;
     int32_t columns[kChunk];
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) columns[i] = __shfl_sync(kWarp, max(upcoming, 0), i, kChunk);
-    upcoming = walk.advance() ? load_once(job.columns + walk.at) : -1;
+    upcoming = cursor.advance() ? load_once(job.columns + cursor.at) : -1;
 
     A dots[kChunk] = {};  // an absent entry reads column 0, and its sum is dropped
 #pragma unroll 1
@@ -74,16 +74,17 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 4 ? 2 : 1)
         dots[i / kPack] +=
             static_cast<A>(left.values[i % kPack]) * static_cast<A>(rights[i / kPack].values[i % kPack]);
     }
-    const A sum = own_sum(dots, lane, lanes);
-    if (writes) __stcs(&job.out.at<T>(walk.at - walk.step, 0), static_cast<T>(earlier + sum));
+    const A sum = reduce_scatter(dots, lane, lanes);
+    if (writes) __stcs(&job.out.at<T>(cursor.at - cursor.step, 0), static_cast<T>(earlier + sum));
   }
 }
 
 struct Tasks : Prepared::Format {
   Tasks(const Pattern& pattern, int rows_per_block, int piece) {
-    const std::vector<Task> dealt = deal(pattern, {rows_of(pattern.host_indptr())}, rows_per_block, piece);
-    tasks = upload(dealt, pattern.device());
-    blocks = std::ssize(dealt) / rows_per_block;
+    const std::vector<Task> task_list =
+        make_tasks(pattern, {rows_of(pattern.host_indptr())}, rows_per_block, piece);
+    tasks = upload(task_list, pattern.device());
+    blocks = std::ssize(task_list) / rows_per_block;
   }
 
   Tensor tasks;
@@ -97,7 +98,7 @@ class Sddmm : public Plan {
     const int row_bytes = static_cast<int>(std::clamp<int64_t>(x.shape[1] * size_of(x.dtype), 1, 1 << 30));
     const int best_panel = panel_for(problem);
     const bool long_rows = has_long_rows(problem);
-    const int best_threads = long_rows ? kMostThreads : 256;
+    const int best_threads = long_rows ? kMaxThreads : 256;
     const int best_piece = std::max(Schedule::suited_to(problem).piece / (long_rows ? 1 : 2), kChunk);
     const auto add = [&](int panel, int lanes, int threads, int piece) {
       const int covered = panel ? panel : row_bytes;
@@ -116,7 +117,7 @@ class Sddmm : public Plan {
           add(panel, lanes, best_threads, best_piece);
           continue;
         }
-        for (int threads = 128; threads <= kMostThreads; threads *= 2) {
+        for (int threads = 128; threads <= kMaxThreads; threads *= 2) {
           for (int piece = kChunk; piece <= 2048; piece *= 2) add(panel, lanes, threads, piece);
         }
       }
@@ -135,12 +136,12 @@ class Sddmm : public Plan {
   void prepare(const Context& context, const Call& call) const override { tasks(context, call); }
 
   void run(const Context& context, const Call& call) const override {
-    const Tasks& dealt = tasks(context, call);
+    const Tasks& task_list = tasks(context, call);
     const DType dtype = call["x"].dtype;
     const Dense x = x_.stage(context, Dense::of(call["x"]));
     const Dense y = y_.stage(context, Dense::of(call["y"]).transposed());
     const int64_t row_bytes = call["x"].shape[1] * size_of(dtype);
-    SddmmJob job{.tasks = dealt.tasks.as<Task>(),
+    SddmmJob job{.tasks = task_list.tasks.as<Task>(),
                  .columns = call.prepared<Pattern>("A").indices().as<int32_t>(),
                  .x = static_cast<const char*>(x.data),
                  .y = static_cast<const char*>(y.data),
@@ -153,7 +154,7 @@ class Sddmm : public Plan {
       do {
         job.begin = job.end;
         job.end = static_cast<uint32_t>(panel_ ? std::min(job.begin + panel_, row_bytes) : row_bytes);
-        device::launch(context, {dealt.blocks, rows_per_block_ * lanes_}, kernel, job);
+        device::launch(context, {task_list.blocks, rows_per_block_ * lanes_}, kernel, job);
       } while (job.end < row_bytes);
     });
   }
@@ -161,11 +162,11 @@ class Sddmm : public Plan {
  private:
   /// The bytes of each column of y that a pass takes, so that L2 holds what it gathers; 0 for all of them.
   static int panel_for(const Problem& problem) {
-    constexpr int kFewestUses = 16;  // of each column, to repay reading the indices and the output again
+    constexpr int kMinUses = 16;  // of each column, to repay reading the indices and the output again
     if (has_long_rows(problem)) return 128;  // and L1 holds some of it
     const auto& pattern = problem.prepared<Pattern>("A");
     const int64_t room = problem.gpu().l2_bytes * 2 / 3;
-    if (problem["y"].bytes() <= room || pattern.nnz() < kFewestUses * pattern.columns()) return 0;
+    if (problem["y"].bytes() <= room || pattern.nnz() < kMinUses * pattern.columns()) return 0;
     return static_cast<int>(
         std::bit_floor<uint64_t>(std::clamp<int64_t>(room / pattern.columns(), 256, 1024)));
   }

@@ -11,7 +11,7 @@ namespace opsmith::sparse {
 namespace {
 
 constexpr int kSide = 64;
-constexpr Cut kCut{kSide, kSide};
+constexpr Tiling kTiling{kSide, kSide};
 constexpr int kStages = 3;
 constexpr int kThreads = 128;  // 2 × 2 warps
 using Operand = device::SharedTile<kSide, kSide>;
@@ -30,17 +30,18 @@ __global__ __launch_bounds__(kThreads) void sddmm_tiles(const __grid_constant__ 
   };
   const int warp_row = threadIdx.x / 64 * 32;
   const int warp_column = threadIdx.x / 32 % 2 * 32;
-  device::await_previous_kernel();
+  device::pdl_wait();
 
-  const int64_t top = job.tiles.tops[blockIdx.x];
-  const int64_t left = job.tiles.lefts[blockIdx.x];
-  float sums[2][4][4] = {};
+  const int64_t first_row = job.tiles.row_offsets[blockIdx.x];
+  const int64_t first_column = job.tiles.column_offsets[blockIdx.x];
+  float acc[2][4][4] = {};
   const auto fetch = [&](int step, int stage) {
     const int64_t first = int64_t{step} * kSide;
-    operand(stage, 0).template fetch<kThreads>(&job.x.at<uint16_t>(top, first), job.x.row_stride,
-                                               job.rows - top, job.width - first);
-    operand(stage, 1).template fetch<kThreads>(&job.y.at<uint16_t>(left, first), job.y.row_stride,
-                                               job.columns - left, job.width - first);
+    operand(stage, 0).template load_async<kThreads>(&job.x.at<uint16_t>(first_row, first), job.x.row_stride,
+                                                    job.rows - first_row, job.width - first);
+    operand(stage, 1).template load_async<kThreads>(&job.y.at<uint16_t>(first_column, first),
+                                                    job.y.row_stride, job.columns - first_column,
+                                                    job.width - first);
   };
   const auto use = [&](int /*step*/, int stage) {
 #pragma unroll
@@ -48,15 +49,15 @@ __global__ __launch_bounds__(kThreads) void sddmm_tiles(const __grid_constant__ 
       uint32_t a[2][4], b[2][4];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        operand(stage, 0).read(warp_row + 16 * i, step, a[i]);
-        operand(stage, 1).read(warp_column + 16 * i, step, b[i]);
+        operand(stage, 0).ldmatrix(warp_row + 16 * i, step, a[i]);
+        operand(stage, 1).ldmatrix(warp_column + 16 * i, step, b[i]);
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i)
-        device::mma_sync<T>(sums[i / 4][i % 4], a[i / 4], b[i / 2 % 2][i % 2], b[i / 2 % 2][i % 2 + 2]);
+        device::mma_sync<T>(acc[i / 4][i % 4], a[i / 4], b[i / 2 % 2][i % 2], b[i / 2 % 2][i % 2 + 2]);
     }
   };
-  device::run_stages<kStages>(static_cast<int>(ceil_div(job.width, kSide)), fetch, use);
+  device::multistage_mainloop<kStages>(static_cast<int>(ceil_div(job.width, kSide)), fetch, use);
 
 #pragma unroll
   for (int eighth = 0; eighth < 4; ++eighth) {
@@ -65,7 +66,7 @@ __global__ __launch_bounds__(kThreads) void sddmm_tiles(const __grid_constant__ 
     for (int i = 0; i < 8; ++i) {
       const int column = warp_column + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
       if (job.tiles.has(line, column))
-        job.out.at<T>(job.tiles.position(line, column), 0) = sums[eighth / 2][i / 2][eighth % 2 * 2 + i % 2];
+        job.out.at<T>(job.tiles.position(line, column), 0) = acc[eighth / 2][i / 2][eighth % 2 * 2 + i % 2];
     }
   }
 }
@@ -81,7 +82,7 @@ class SddmmByTiles : public Plan {
     require_canonical(pattern);
     require(kSparsest * pattern.nnz() >= static_cast<double>(pattern.rows()) * pattern.columns(),
             "under one element in ", kSparsest, " is an entry");
-    const auto tiles = static_cast<double>(TileCount::of(offers.context(), pattern, kCut).tiles);
+    const auto tiles = static_cast<double>(TileCount::of(offers.context(), pattern, kTiling).tiles);
     // It gathers two operands' rows for a tile, where the other kernels gather one row for an entry.
     const double gathered = tiles * 2 * kSide * static_cast<double>(round_up(x.shape[1], kSide) + kSide) * 2;
     offers.add({}, 2 * kLaunchSeconds + gathered / (0.6 * kGatheredBytesPerSecond) +
@@ -92,8 +93,8 @@ class SddmmByTiles : public Plan {
       : x_(problem["x"], false, "x", planner), y_(problem["y"], true, "y", planner) {
     require(x_.vectors() && y_.vectors(),
             "the rows of x and columns of y aren't whole, aligned 16-byte vectors");
-    planner.note(TileCount::of(planner.context(), problem.prepared<Pattern>("A"), kCut).tiles, " tiles of ",
-                 kSide, "x", kSide);
+    planner.note(TileCount::of(planner.context(), problem.prepared<Pattern>("A"), kTiling).tiles,
+                 " tiles of ", kSide, "x", kSide);
     planner.uses_tensor_cores();
   }
 
@@ -114,7 +115,7 @@ class SddmmByTiles : public Plan {
 
  private:
   static const TilesView& tiles(const Context& context, const Call& call) {
-    return Tiles::of(context, call.prepared<Pattern>("A"), kCut).view;
+    return Tiles::of(context, call.prepared<Pattern>("A"), kTiling).view;
   }
 
   DenseRows x_;

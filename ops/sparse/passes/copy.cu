@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kTile* kTileRowsAtOnce)
   const int64_t top = blockIdx.x / across * kTile;
   const int64_t left = blockIdx.x % across * kTile;
   const int lane = threadIdx.x % kTile;
-  device::await_previous_kernel();
+  device::pdl_wait();
   for (int i = threadIdx.x / kTile; i < kTile; i += kTileRowsAtOnce) {
     if (top + lane < rows && left + i < width) tile[lane][i] = from.at<Bits>(top + lane, left + i);
   }

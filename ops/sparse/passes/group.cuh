@@ -48,17 +48,17 @@ __device__ T load_once(const T* address) {
 }
 
 /// A lane's places in its task's range. The sharers take turns, `chunk` entries at a time.
-struct Walk {
+struct RowCursor {
   uint32_t at;
   uint32_t step;
   uint32_t end;
   bool starts_inside;
 
-  __device__ Walk(const Task& task, int group, int lane, int chunk)
-      : step(task.sharers * chunk), end(lane < chunk ? task.end : 0) {
+  __device__ RowCursor(const Task& task, int group, int lane, int chunk)
+      : step(task.splits * chunk), end(lane < chunk ? task.end : 0) {
     constexpr int kWorthAligning = 128;  // aligned chunks touch half the sectors, but there may be one more
-    const bool aligned = task.end - task.begin >= kWorthAligning * task.sharers;
-    at = (aligned ? task.begin & -chunk : task.begin) + (group & (task.sharers - 1)) * chunk + lane;
+    const bool aligned = task.end - task.begin >= kWorthAligning * task.splits;
+    at = (aligned ? task.begin & -chunk : task.begin) + (group & (task.splits - 1)) * chunk + lane;
     starts_inside = at >= static_cast<uint32_t>(task.begin) && at < end;
   }
   /// Returns whether the next place is inside the range.

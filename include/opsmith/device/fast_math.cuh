@@ -5,7 +5,7 @@
 
 namespace opsmith::device {
 
-__device__ inline float quick_exp2(float x) {
+__device__ inline float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
@@ -14,7 +14,7 @@ __device__ inline float quick_exp2(float x) {
 /// 1 / (1 + 2^x)
 __device__ inline float falling_sigmoid(float x) {
   float y;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(1 + quick_exp2(x)));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(1 + fast_exp2(x)));
   return y;
 }
 
@@ -27,12 +27,12 @@ __device__ inline float normal_cdf(float x) {
   float exponent = kFit[0];
 #pragma unroll
   for (int i = 1; i < 9; ++i) exponent = fmaf(exponent, fabsf(x), kFit[i]);
-  const float tail = quick_exp2(exponent);
+  const float tail = fast_exp2(exponent);
   return x < 0 ? tail : 1 - tail;
 }
 
 template <Activation kActivation>
-__device__ float quick_activate(float x) {
+__device__ float fast_activate(float x) {
   constexpr float kLog2E = 1.44269504f;
   constexpr float kTanhScale = -2 * 0.797884561f * kLog2E;
   if constexpr (kActivation == Activation::relu) return x < 0 ? 0 : x;
@@ -54,7 +54,7 @@ __device__ void activate_registers(Activation activation, float* values) {
   const auto apply = [&]<Activation kActivation>() {
     if (activation != kActivation) return;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = quick_activate<kActivation>(values[i]);
+    for (int i = 0; i < kCount; ++i) values[i] = fast_activate<kActivation>(values[i]);
   };
   apply.template operator()<Activation::relu>();
   apply.template operator()<Activation::gelu>();

@@ -6,15 +6,15 @@ namespace opsmith {
 
 /// A last pass over a product whose sums another kernel left in the workspace: it adds up the slices of K in
 /// a fixed order, applies the whole epilogue, and writes the output in any layout.
-class Finishing {
+class SplitKPass {
  public:
-  Finishing() = default;
-  Finishing(const Gemm& gemm, int splits);
+  SplitKPass() = default;
+  SplitKPass(const Gemm& gemm, int splits);
 
   explicit operator bool() const { return splits_ > 0; }
   /// The sums: row-major with aligned rows, of the dtype that products accumulate in. The batch has two
   /// dimensions, the split and the flattened batch.
-  const Matrix& sums() const { return sums_; }
+  const Matrix& partials() const { return partials_; }
   /// The bytes that the sums add in going out and coming back.
   double traffic() const { return 2.0 * static_cast<double>(bytes()); }
 
@@ -24,9 +24,11 @@ class Finishing {
   void run(const Context& context, const Gemm& gemm, const GemmCall& call) const;
 
  private:
-  int64_t bytes() const { return splits_ ? splits_ * sums_.batch_strides[0] * size_of(sums_.dtype) : 0; }
+  int64_t bytes() const {
+    return splits_ ? splits_ * partials_.batch_strides[0] * size_of(partials_.dtype) : 0;
+  }
 
-  Matrix sums_;
+  Matrix partials_;
   int splits_ = 0;
   Scratch scratch_;
 };

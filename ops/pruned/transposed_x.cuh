@@ -14,46 +14,48 @@
 namespace opsmith::sparse {
 
 /// A ticket is for some adjacent columns of one slab.
-struct TurnedX {
+struct TransposedX {
   static constexpr int kSide = UsedColumns::kSide;
-  static constexpr int kColumnChunks = kSlabRows / 8;
-  static constexpr int kNoTicket = -1;
+  static constexpr int kColumnChunks = kTileM / 8;
+  static constexpr int kNoItem = -1;
 
   /// With about a ticket for each bundle, the turning keeps pace with the product.
-  static TurnedX planned(int64_t rows, int64_t columns, int64_t bundles) {
-    const int64_t width = round_up(ceil_div(columns, bundles), kSide);
-    return {.slabs = static_cast<int>(ceil_div(rows, kSlabRows)),
+  static TransposedX planned(int64_t rows, int64_t columns, int64_t row_groups) {
+    const int64_t width = round_up(ceil_div(columns, row_groups), kSide);
+    return {.m_tiles = static_cast<int>(ceil_div(rows, kTileM)),
             .columns = static_cast<int>(columns),
-            .ticket_columns = static_cast<int>(width),
-            .slab_tickets = static_cast<int>(ceil_div(columns, width))};
+            .item_columns = static_cast<int>(width),
+            .m_tile_items = static_cast<int>(ceil_div(columns, width))};
   }
 
-  int64_t bytes() const { return int64_t{slabs} * kSlabRows * columns * 2; }
+  int64_t bytes() const { return int64_t{m_tiles} * kTileM * columns * 2; }
 
-  __device__ int take_ticket() const {
-    const int ticket = atomicAdd(counts, 1);
-    return ticket < slabs * slab_tickets ? ticket : kNoTicket;
+  __device__ int claim_item() const {
+    const int item = atomicAdd(counts, 1);
+    return item < m_tiles * m_tile_items ? item : kNoItem;
   }
 
   /// It gives no ticket only once the slab can be read.
-  __device__ int take_ticket_or_await(int slab) const {
-    while (count(1 + slab).load(cuda::memory_order_acquire) < slab_tickets * device::kConsumerWarps) {
-      if (count(0).load(cuda::memory_order_relaxed) >= (slab + 1) * slab_tickets) continue;
-      if (const int ticket = take_ticket(); ticket != kNoTicket) return ticket;
+  __device__ int claim_item_or_wait(int m_tile) const {
+    while (count(1 + m_tile).load(cuda::memory_order_acquire) < m_tile_items * device::kConsumerWarps) {
+      if (count(0).load(cuda::memory_order_relaxed) >= (m_tile + 1) * m_tile_items) continue;
+      if (const int item = claim_item(); item != kNoItem) return item;
     }
-    return kNoTicket;
+    return kNoItem;
   }
 
   /// Each consumer warp turns 32 rows of a tile that is in shared memory.
-  __device__ void turn(char* stage, int slab, int left, int warp) const {
-    const device::SharedTile<kSlabRows, kSide> tile{stage};
+  __device__ void transpose(char* stage, int m_tile, int column_offset, int warp) const {
+    const device::SharedTile<kTileM, kSide> tile{stage};
     const int lane = threadIdx.x % 32;
     // A thread is to get eight adjacent rows. Its four pairs of them come rotated, so that banks don't meet.
     const int eighth = lane % 8 / 2;
     const int row = 32 * warp + 8 * eighth + (lane / 8 + eighth) % 4 * 2 + lane % 2;
-    auto* to = reinterpret_cast<uint4*>(slab_at(slab) + int64_t{left + lane / 4} * kColumnChunks) + 4 * warp;
+    auto* to =
+        reinterpret_cast<uint4*>(m_tile_at(m_tile) + int64_t{column_offset + lane / 4} * kColumnChunks) +
+        4 * warp;
 #pragma unroll 2
-    for (int column = 0; column < min(kSide, columns - left); column += 8) {
+    for (int column = 0; column < min(kSide, columns - column_offset); column += 8) {
       uint4 pairs;
       cute::SM75_U16x8_LDSM_T::copy(tile.chunk(row, column), pairs.x, pairs.y, pairs.z, pairs.w);
       if (lane & 1) pairs = {pairs.w, pairs.x, pairs.y, pairs.z};
@@ -64,13 +66,13 @@ struct TurnedX {
   }
 
   /// Each of those warps calls it after each tile.
-  __device__ void report_if_last(int slab, int left) const {
-    const bool ends_ticket = (left + kSide) % ticket_columns == 0 || left + kSide >= columns;
-    if (ends_ticket && threadIdx.x % 32 == 0) count(1 + slab).fetch_add(1, cuda::memory_order_release);
+  __device__ void report_if_last(int m_tile, int column_offset) const {
+    const bool ends_item = (column_offset + kSide) % item_columns == 0 || column_offset + kSide >= columns;
+    if (ends_item && threadIdx.x % 32 == 0) count(1 + m_tile).fetch_add(1, cuda::memory_order_release);
   }
 
-  __device__ cute::uint128_t* slab_at(int slab) const {
-    return data + int64_t{slab} * columns * kColumnChunks;
+  __device__ cute::uint128_t* m_tile_at(int m_tile) const {
+    return data + int64_t{m_tile} * columns * kColumnChunks;
   }
   __device__ cuda::atomic_ref<int, cuda::thread_scope_device> count(int index) const {
     return cuda::atomic_ref<int, cuda::thread_scope_device>(counts[index]);
@@ -80,10 +82,10 @@ struct TurnedX {
   /// From zero: the tickets taken, and then for each slab the warps that have finished one.
   int* counts = nullptr;
   const int32_t* wanted = nullptr;  ///< as `UsedColumns::columns`
-  int slabs = 0;
+  int m_tiles = 0;
   int columns = 0;
-  int ticket_columns = 0;
-  int slab_tickets = 0;
+  int item_columns = 0;
+  int m_tile_items = 0;
 };
 
 /// Copies the columns of a bundle's gathered steps into stages, MN-major. A warp takes 16 of each step's. Its
@@ -91,8 +93,8 @@ struct TurnedX {
 class ColumnGatherer {
  public:
   ColumnGatherer() = default;
-  __device__ ColumnGatherer(const TurnedX& x, int slab, int first_step)
-      : slab_(x.slab_at(slab) + threadIdx.x % 32),
+  __device__ ColumnGatherer(const TransposedX& x, int m_tile, int first_step)
+      : m_tile_(x.m_tile_at(m_tile) + threadIdx.x % 32),
         wanted_(x.wanted + int64_t{first_step + threadIdx.x % 32 / 4} * kSide + first_line() +
                 threadIdx.x % 4 * 4),
         held_(*reinterpret_cast<const Four*>(wanted_)),
@@ -109,14 +111,14 @@ class ColumnGatherer {
     for (int line = 0; line < 16; ++line) {
       const int column = __shfl_sync(~0u, held_.values[line % 4], 4 * used_ + line / 4);
       cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>::copy(
-          slab_[int64_t{max(column, 0)} * TurnedX::kColumnChunks], piece.chunk(line, lane % 8 * 8),
+          m_tile_[int64_t{max(column, 0)} * TransposedX::kColumnChunks], piece.chunk(line, lane % 8 * 8),
           column >= 0);
     }
     ++used_;
   }
 
  private:
-  static constexpr int kSide = TurnedX::kSide;
+  static constexpr int kSide = TransposedX::kSide;
   static constexpr int kStepsHeld = UsedColumns::kSpareSteps + 1;
   static_assert(kStepsHeld * 16 == 32 * 4);
   using Piece = device::SharedTile<kSide, 64>;
@@ -124,7 +126,7 @@ class ColumnGatherer {
 
   static __device__ int first_line() { return threadIdx.x / 32 * 16; }
 
-  const cute::uint128_t* slab_;
+  const cute::uint128_t* m_tile_;
   const int32_t* wanted_;
   Four held_;
   int used_;

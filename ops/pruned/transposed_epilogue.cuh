@@ -20,7 +20,7 @@
 
 namespace opsmith::sparse {
 
-struct TurnedOutput {
+struct TransposedOutput {
   static constexpr int kSharedBytes = 2 * 128 * 64 * 2;  ///< two buffers of 64 rows for every unit
 
   /// Declines what the copy engine couldn't read or write.
@@ -33,10 +33,10 @@ struct TurnedOutput {
             "the rows of the output aren't whole, aligned 16-byte vectors");
   }
 
-  static TurnedOutput of(const Gemm& gemm, const GemmCall& call, int units) {
+  static TransposedOutput of(const Gemm& gemm, const GemmCall& call, int features) {
     const MatrixView& addend = call.addend;
     const bool plain_bias = addend.data && addend.row_stride == 0 && addend.dtype != DType::float32;
-    return {device::make_tensor_map(call.out, {call.m, call.n, gemm.out.leading(), {1, 1}, 64, 2 * units}),
+    return {device::make_tensor_map(call.out, {call.m, call.n, gemm.out.leading(), {1, 1}, 64, 2 * features}),
             call, plain_bias,
             (plain_bias || !addend.data) && call.activation == Activation::none && !call.residual.data};
   }
@@ -47,43 +47,42 @@ struct TurnedOutput {
   bool simple;      ///< nothing else is done to the sums
 };
 
-/// The warps that hold `kUnits` adjacent units store together.
-template <class Sums, int kUnits>
-class TurnedEpilogue {
+/// The warps that hold `kFeatures` adjacent units store together.
+template <class Acc, int kFeatures>
+class TransposedEpilogue {
  public:
   /// `thread` counts through both consumer warpgroups.
-  __device__ TurnedEpilogue(const TurnedOutput& out, char* buffers, int thread)
+  __device__ TransposedEpilogue(const TransposedOutput& out, char* buffers, int thread)
       : out_(out), buffers_(buffers + thread / kThreads * 2 * Buffer::kBytes), barrier_(thread / kThreads) {}
 
   /// Call it before the product, so that the bias has arrived by its end.
-  __device__ void begin(int first_unit, int first_row) {
-    first_unit_ = first_unit;
+  __device__ void begin(int first_feature, int first_row) {
+    first_feature_ = first_feature;
     first_row_ = first_row;
     if (!out_.plain_bias) return;
 #pragma unroll
-    for (int i = 0; i < 2 * Sums::kSlices; ++i)
-      bias_[i] = *out_.call.addend.template at<uint16_t>({}, 0, unit(i / 2, i % 2));
+    for (int i = 0; i < 2 * Acc::kSlices; ++i)
+      bias_[i] = *out_.call.addend.template at<uint16_t>({}, 0, feature(i / 2, i % 2));
   }
 
-  __device__ void finish(Sums& sums) {
+  __device__ void finish(Acc& acc) {
     const GemmCall& call = out_.call;
     if (out_.simple)
-      return call.out.dtype == DType::bfloat16 ? finish_simply<__nv_bfloat16>(sums)
-                                               : finish_simply<__half>(sums);
+      return call.out.dtype == DType::bfloat16 ? finish_plain<__nv_bfloat16>(acc) : finish_plain<__half>(acc);
     prefetch(call.addend);
     prefetch(call.residual);
 #pragma unroll 1
-    for (int piece = 0; piece < Sums::kPieces; ++piece) {
-      const int slice = piece / Sums::kPiecesAcross;
-      const int top = first_row_ + piece % Sums::kPiecesAcross * 64;
-      if (top >= call.m || first_unit_ + 64 * slice >= call.n) continue;
-      typename Sums::Piece values;
-      sums.copy_piece(piece, values);
+    for (int subtile = 0; subtile < Acc::kSubtiles; ++subtile) {
+      const int slice = subtile / Acc::kSubtilesN;
+      const int top = first_row_ + subtile % Acc::kSubtilesN * 64;
+      if (top >= call.m || first_feature_ + 64 * slice >= call.n) continue;
+      typename Acc::Subtile values;
+      acc.copy_subtile(subtile, values);
       out_.plain_bias ? add_bias(slice, values) : add(call.addend, slice, top, values);
       device::activate_registers<kCount>(call.activation, values);
       add(call.residual, slice, top, values);
       call.out.dtype == DType::bfloat16 ? stage<__nv_bfloat16>(values) : stage<__half>(values);
-      send(first_unit_ + 64 * slice, top);
+      send(first_feature_ + 64 * slice, top);
     }
   }
 
@@ -91,33 +90,33 @@ class TurnedEpilogue {
   __device__ void drain() const { cute::tma_store_wait<0>(); }
 
  private:
-  static_assert(Sums::kPieceColumns == 64 && Sums::kSlices <= 2);
+  static_assert(Acc::kSubtileColumns == 64 && Acc::kSlices <= 2);
   static constexpr int kCount = 32;
-  static constexpr int kThreads = 2 * kUnits;
-  using Buffer = device::SharedTile<64, kUnits>;
+  static constexpr int kThreads = 2 * kFeatures;
+  using Buffer = device::SharedTile<64, kFeatures>;
 
   /// Unrolled and without branches, it takes a third of the instructions, and the tensor cores wait for it.
   template <class T>
-  __device__ void finish_simply(Sums& sums) {
+  __device__ void finish_plain(Acc& acc) {
 #pragma unroll
-    for (int piece = 0; piece < Sums::kPieces; ++piece) {
-      const int slice = piece / Sums::kPiecesAcross;
-      if (out_.plain_bias) add_bias(slice, sums.piece(piece));
-      stage<T>(sums.piece(piece));
-      send(first_unit_ + 64 * slice, first_row_ + piece % Sums::kPiecesAcross * 64);
+    for (int subtile = 0; subtile < Acc::kSubtiles; ++subtile) {
+      const int slice = subtile / Acc::kSubtilesN;
+      if (out_.plain_bias) add_bias(slice, acc.subtile(subtile));
+      stage<T>(acc.subtile(subtile));
+      send(first_feature_ + 64 * slice, first_row_ + subtile % Acc::kSubtilesN * 64);
     }
   }
 
   /// Values beyond the edges are never stored, so they are read from the nearest place that exists.
-  __device__ int unit(int slice, int half) const {
+  __device__ int feature(int slice, int half) const {
     const int place = 64 * slice + threadIdx.x % kThreads / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
-    return min(first_unit_ + place, static_cast<int>(out_.call.n) - 1);
+    return min(first_feature_ + place, static_cast<int>(out_.call.n) - 1);
   }
 
   __device__ void add_bias(int slice, float* values) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t bits = slice == 0 ? bias_[half] : bias_[2 * Sums::kSlices - 2 + half];
+      const uint32_t bits = slice == 0 ? bias_[half] : bias_[2 * Acc::kSlices - 2 + half];
       const float bias = device::widen_pair(bits, out_.call.addend.dtype).x;
 #pragma unroll
       for (int i = 0; i < kCount / 2; ++i) values[i / 2 * 4 + 2 * half + i % 2] += bias;
@@ -125,21 +124,21 @@ class TurnedEpilogue {
   }
 
   __device__ void prefetch(const MatrixView& operand) const {
-    if (!operand.data || operand.row_stride == 0 || first_unit_ >= out_.call.n) return;
-    const int end = min(first_row_ + Sums::kColumns, static_cast<int>(out_.call.m));
+    if (!operand.data || operand.row_stride == 0 || first_feature_ >= out_.call.n) return;
+    const int end = min(first_row_ + Acc::kColumns, static_cast<int>(out_.call.m));
 #pragma unroll 1
     for (int row = first_row_ + threadIdx.x % kThreads; row < end; row += kThreads)
-      device::with_element(operand, {}, row, first_unit_,
+      device::with_element(operand, {}, row, first_feature_,
                            [](const void* line) { device::prefetch_to_l2(line); });
     __syncwarp();
   }
 
   __device__ void add(const MatrixView& operand, int slice, int top, float* values) const {
     if (!operand.data) return;
-    const int64_t to_other_half = (unit(slice, 1) - unit(slice, 0)) * operand.column_stride;
+    const int64_t to_other_half = (feature(slice, 1) - feature(slice, 0)) * operand.column_stride;
     const int last_row = static_cast<int>(out_.call.m) - 1;
     const int row = min(top + static_cast<int>(threadIdx.x % 4 * 2), last_row);
-    device::with_element(operand, {}, row, unit(slice, 0), [&](const auto* column) {
+    device::with_element(operand, {}, row, feature(slice, 0), [&](const auto* column) {
 #pragma unroll
       for (int i = 0; i < kCount / 2; ++i) {
         if (i == kCount / 4) __syncwarp();  // with all the loads in flight at once, registers would spill
@@ -150,7 +149,7 @@ class TurnedEpilogue {
     });
   }
 
-  __device__ Buffer buffer() const { return {buffers_ + turn_ * Buffer::kBytes}; }
+  __device__ Buffer buffer() const { return {buffers_ + buffer_index_ * Buffer::kBytes}; }
 
   template <class T>
   __device__ void stage(const float* values) const {
@@ -174,16 +173,16 @@ class TurnedEpilogue {
       cute::tma_store_arrive();
     }
     __syncwarp();
-    turn_ ^= 1;
+    buffer_index_ ^= 1;
   }
 
-  const TurnedOutput& out_;
+  const TransposedOutput& out_;
   char* buffers_;
   int barrier_;
-  int turn_ = 0;
-  int first_unit_ = 0;
+  int buffer_index_ = 0;
+  int first_feature_ = 0;
   int first_row_ = 0;
-  uint32_t bias_[2 * Sums::kSlices] = {};
+  uint32_t bias_[2 * Acc::kSlices] = {};
 };
 
 }  // namespace opsmith::sparse

@@ -6,11 +6,11 @@
 
 namespace opsmith::sparse {
 
-inline constexpr int kBandThreads = 128;
+inline constexpr int kBlockThreads = 128;
 
 /// The block's four warps lie `kWarpsDown` deep along the band's height, and share the rows of x.
 template <int kHeight, int kRows, int kWarpsDown>
-struct BandSums {
+struct TransposedAccumulators {
   static constexpr int kSlices = kHeight / kWarpsDown / 16;   ///< a warp's, of 16 of the weight's rows
   static constexpr int kGroups = kRows * kWarpsDown / 4 / 8;  ///< and of 8 rows of x
   static constexpr int kPitch = kHeight + 4;
@@ -18,28 +18,28 @@ struct BandSums {
 
   float values[kSlices][kGroups][4] = {};
 
-  static __device__ int unit(int slice) { return (threadIdx.x / 32 % kWarpsDown * kSlices + slice) * 16; }
+  static __device__ int feature(int slice) { return (threadIdx.x / 32 % kWarpsDown * kSlices + slice) * 16; }
   static __device__ int row(int group) { return (threadIdx.x / 32 / kWarpsDown * kGroups + group) * 8; }
 
   /// By way of shared memory, where they are transposed.
-  __device__ void finish(char* shared, const GemmCall& call, const device::RowStore<4>& store, int64_t top,
-                         int64_t left) const {
-    auto* const staged = reinterpret_cast<float (*)[kPitch]>(shared);
+  __device__ void finish(char* shared, const GemmCall& call, const device::RowStore<4>& store,
+                         int64_t first_row, int64_t first_column) const {
+    auto* const staged = reinterpret_cast<float(*)[kPitch]>(shared);
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < kSlices * kGroups * 4; ++i) {
       const int slice = i / 4 / kGroups;
       const int group = i / 4 % kGroups;
-      staged[row(group) + lane % 4 * 2 + i % 2][unit(slice) + lane / 4 + i / 2 % 2 * 8] =
+      staged[row(group) + lane % 4 * 2 + i % 2][feature(slice) + lane / 4 + i / 2 % 2 * 8] =
           values[slice][group][i % 4];
     }
     __syncthreads();
     constexpr int kAcross = kHeight / 4;
     const int column = threadIdx.x % kAcross * 4;
-    const ColumnStore columns(call, store, left + column);
+    const ColumnStore columns(call, store, first_column + column);
 #pragma unroll 1
-    for (int down = threadIdx.x / kAcross; down < kRows; down += kBandThreads / kAcross)
-      columns(top + down, reinterpret_cast<const ColumnStore::Sums&>(staged[down][column]));
+    for (int down = threadIdx.x / kAcross; down < kRows; down += kBlockThreads / kAcross)
+      columns(first_row + down, reinterpret_cast<const ColumnStore::Acc&>(staged[down][column]));
   }
 };
 

@@ -8,50 +8,52 @@ namespace opsmith::device {
 /// columns. The lanes share the loads, and trade by shuffle. Nothing waits for a load until its value is
 /// used.
 template <int kColumns>
-class HeldVector {
+class BroadcastVector {
  public:
   /// The corner's rows, and the same rows of the next slice.
-  template <class Part>
-  __device__ void load_rows(const MatrixView& vector, const Part& corner) {
-    const int row = corner.first_row + corner.lane / 16 * 64 + corner.lane % 16;
-    const int64_t offset = vector.offset(corner.batch, min(row, corner.rows - 1));
+  template <class Frag>
+  __device__ void load_rows(const MatrixView& vector, const Frag& origin) {
+    const int row = origin.first_row + origin.lane / 16 * 64 + origin.lane % 16;
+    const int64_t offset = vector.offset(origin.batch, min(row, origin.rows - 1));
     bits_[0] = vector.dtype == DType::float32 ? static_cast<const uint32_t*>(vector.data)[offset]
                                               : static_cast<const uint16_t*>(vector.data)[offset];
   }
 
-  template <class Part>
-  __device__ void load_columns(const MatrixView& vector, const Part& corner) {
+  template <class Frag>
+  __device__ void load_columns(const MatrixView& vector, const Frag& origin) {
     const auto load = [&](const auto* elements) {
 #pragma unroll
       for (int i = 0; i < kWords; ++i)
-        bits_[i] = elements[min(corner.first_column + 32 * i + corner.lane, corner.columns - 1) *
+        bits_[i] = elements[min(origin.first_column + 32 * i + origin.lane, origin.columns - 1) *
                             vector.column_stride];
     };
-    if (vector.dtype == DType::float32) return load(vector.at<uint32_t>(corner.batch));
-    load(vector.at<uint16_t>(corner.batch));
+    if (vector.dtype == DType::float32) return load(vector.at<uint32_t>(origin.batch));
+    load(vector.at<uint16_t>(origin.batch));
   }
 
   /// Sets each of a part's values to `function(value, element)`.
-  template <class Part, class Function>
-  __device__ void combine_rows(DType dtype, int slice, const Part& part, const Function& function) const {
-    const int lane = slice * 16 + part.lane / 4;
-    const float held = word(0, dtype);
-    const float by_half[] = {__shfl_sync(~0u, held, lane), __shfl_sync(~0u, held, lane + 8)};
+  template <class Frag, class Function>
+  __device__ void combine_rows(DType dtype, int slice, const Frag& fragment, const Function& function) const {
+    const int lane = slice * 16 + fragment.lane / 4;
+    const float own = word(0, dtype);
+    const float by_half[] = {__shfl_sync(~0u, own, lane), __shfl_sync(~0u, own, lane + 8)};
 #pragma unroll
-    for (int i = 0; i < 4 * Part::kGroups; ++i) part.values[i] = function(part.values[i], by_half[i / 2 % 2]);
+    for (int i = 0; i < 4 * Frag::kGroups; ++i)
+      fragment.values[i] = function(fragment.values[i], by_half[i / 2 % 2]);
   }
 
   /// The same, for a part that starts `first` columns to the right of the corner.
-  template <class Part, class Function>
-  __device__ void combine_columns(DType dtype, int first, const Part& part, const Function& function) const {
-    const float held[] = {word(first / 32, dtype), word(first / 32 + 1, dtype)};
-    float* values = part.values;
+  template <class Frag, class Function>
+  __device__ void combine_columns(DType dtype, int first, const Frag& fragment,
+                                  const Function& function) const {
+    const float own[] = {word(first / 32, dtype), word(first / 32 + 1, dtype)};
+    float* values = fragment.values;
 #pragma unroll
-    for (int group = 0; group < Part::kGroups; ++group) {
+    for (int group = 0; group < Frag::kGroups; ++group) {
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
         const float element =
-            __shfl_sync(~0u, held[group / 4], first % 32 + group % 4 * 8 + part.lane % 4 * 2 + e);
+            __shfl_sync(~0u, own[group / 4], first % 32 + group % 4 * 8 + fragment.lane % 4 * 2 + e);
         values[4 * group + e] = function(values[4 * group + e], element);
         values[4 * group + 2 + e] = function(values[4 * group + 2 + e], element);
       }

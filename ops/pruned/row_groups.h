@@ -7,40 +7,40 @@
 
 namespace opsmith::sparse {
 
-inline constexpr int kBundleUnits = 128;
-inline constexpr int kQuarterUnits = kBundleUnits / 4;
-inline constexpr int kSlabRows = 256;  ///< of x, which a bundle's steps take at once
+inline constexpr int kRowGroupFeatures = 128;
+inline constexpr int kQuarterFeatures = kRowGroupFeatures / 4;
+inline constexpr int kTileM = 256;  ///< of x, which a bundle's steps take at once
 /// In place of a step's first column, if its columns aren't adjacent.
 inline constexpr int32_t kGathered = -1;
 
 /// Which bands go together, and the steps that result.
-struct Bundling : Prepared::Format {
-  static const Bundling& of(const Context& context, const Pattern& pattern, Cut cut);
+struct RowGrouping : Prepared::Format {
+  static const RowGrouping& of(const Context& context, const Pattern& pattern, Tiling tiling);
 
   struct Step {
-    int32_t left;
+    int32_t column_offset;
     int32_t tiles[4];  ///< of each of the bundle's bands, or -1
   };
 
-  Cut cut;
-  Indices bands;       ///< bundle after bundle, with -1 for none
+  Tiling tiling;
+  Indices row_blocks;  ///< bundle after bundle, with -1 for none
   Indices offsets{0};  ///< where each bundle's steps begin
   std::vector<Step> steps;
 
   /// With a further step for each of these tiles, whose numbers begin at `first`. A bundle's bands take
   /// turns.
-  Bundling followed_by(const TileCount& gathered, int32_t first) const;
+  RowGrouping followed_by(const TileCount& gathered, int32_t first) const;
   /// The steps in each bundle, most first.
   Indices lengths() const;
 };
 
-struct BundlesView {
+struct RowGroupsView {
   struct Quarter {
-    int32_t top;    ///< its first unit, which may be beyond the last
-    int32_t pitch;  ///< from one of its rows of values to the next
+    int32_t row_offset;  ///< its first unit, which may be beyond the last
+    int32_t pitch;       ///< from one of its rows of values to the next
   };
   struct Step {
-    int32_t left;
+    int32_t column_offset;
     int32_t halves;      ///< bit h is set if half h of the bundle has anything in it
     int32_t sources[4];  ///< each quarter's first value, counted in eights, or -1
   };
@@ -51,14 +51,14 @@ struct BundlesView {
   const Step* steps;
 };
 
-class Bundles : public Prepared::Format {
+class RowGroups : public Prepared::Format {
  public:
   /// `in_place` is for the pattern's own values, where every tile is full. Otherwise they are packed by
   /// tiles. With a `dense_stride`, they lie in a dense weight whose rows are that far apart.
-  Bundles(const Bundling& bundling, const TileCount& count, const Pattern& pattern, bool in_place,
-          int64_t dense_stride = 0);
+  RowGroups(const RowGrouping& grouping, const TileCount& count, const Pattern& pattern, bool in_place,
+            int64_t dense_stride = 0);
 
-  BundlesView view{};
+  RowGroupsView view{};
 
  private:
   Arrays arrays_;

@@ -5,22 +5,23 @@
 namespace opsmith::device {
 
 /// Divides numbers under 2^31 with a multiplication and a shift. A GPU has no instruction for dividing.
-class Divisor {
+class FastDivmod {
  public:
-  Divisor() = default;
-  explicit Divisor(int64_t value) : value_(static_cast<uint32_t>(value > 1 ? value : 1)) {
+  FastDivmod() = default;
+  explicit FastDivmod(int64_t value) : value_(static_cast<uint32_t>(value > 1 ? value : 1)) {
     while (uint64_t{1} << shift_ < value_) ++shift_;
     multiplier_ = static_cast<uint32_t>((((uint64_t{1} << shift_) - value_) << 32) / value_ + 1);
   }
 
   OPSMITH_HOST_DEVICE uint32_t value() const { return value_; }
 
-  /// Returns the quotient, and leaves the remainder in `number`.
-  OPSMITH_HOST_DEVICE uint32_t take_from(uint32_t& number) const {
+  struct Result {
+    uint32_t quotient, remainder;
+  };
+  OPSMITH_HOST_DEVICE Result divmod(uint32_t number) const {
     const uint32_t quotient =
         (static_cast<uint32_t>(uint64_t{number} * multiplier_ >> 32) + number) >> shift_;
-    number -= quotient * value_;
-    return quotient;
+    return {quotient, number - quotient * value_};
   }
 
  private:

@@ -1,0 +1,111 @@
+// The families of dtypes that the Hopper GEMM is compiled for. Each picks its loop at run time, once a tile.
+#pragma once
+
+#include "opsmith/device/wgmma.cuh"
+
+namespace opsmith::device {
+
+/// For sums that aren't kept as floats: `unpack(register, floats, index)` converts each when the loop ends.
+template <class Mma, class Acc, class Issued, class Unpack>
+__device__ void converting_mainloop(PipelineConsumer& consumer, Acc& acc, const Issued& issued,
+                                    const Unpack& unpack) {
+  typename Mma::Registers raw[Acc::kSlices] = {};  // left undefined, they would hold registers all the time
+  mainloop<Mma>(consumer, raw, issued);
+#pragma unroll
+  for (int slice = 0; slice < Acc::kSlices; ++slice) {
+#pragma unroll
+    for (int i = 0; i < Mma::kRegisters; ++i) unpack(raw[slice][i], acc.values[slice], i);
+  }
+}
+
+/// float16 and bfloat16, with either operand transposed.
+struct HalfMath {
+  static constexpr bool kScaled = false;
+
+  template <class Acc, class Issued>
+  static __device__ void run(const HopperParameters& p, PipelineConsumer& consumer, Acc& acc,
+                             const Issued& issued) {
+    if constexpr (Acc::kColumns % 64 == 0) {
+      if (p.b_load.mn_major) return with_b<Major::MN>(p, consumer, acc, issued);
+    }
+    with_b<Major::K>(p, consumer, acc, issued);
+  }
+
+ private:
+  template <Major kB, class Acc, class Issued>
+  static __device__ void with_b(const HopperParameters& p, PipelineConsumer& consumer, Acc& acc,
+                                const Issued& issued) {
+    if (p.a_load.mn_major) return with_both<Major::MN, kB>(p, consumer, acc, issued);
+    with_both<Major::K, kB>(p, consumer, acc, issued);
+  }
+
+  template <Major kA, Major kB, class Acc, class Issued>
+  static __device__ void with_both(const HopperParameters& p, PipelineConsumer& consumer, Acc& acc,
+                                   const Issued& issued) {
+    using cute::bfloat16_t;
+    using cute::half_t;
+    constexpr int kN = Acc::kColumns;
+    if constexpr (kN == kHalfAccumulatorColumns && Acc::kSlices == 1) {
+      if (p.math == Math::f16_acc_f16) {
+        return converting_mainloop<Wgmma<half_t, half_t, half_t, kN, kA, kB>>(
+            consumer, acc, issued, [](uint32_t pair, float* values, int i) {
+              const float2 both = __half22float2(reinterpret_cast<const __half2&>(pair));
+              values[2 * i] = both.x;
+              values[2 * i + 1] = both.y;
+            });
+      }
+    }
+    if (p.math == Math::bf16) {
+      mainloop<Wgmma<bfloat16_t, bfloat16_t, float, kN, kA, kB>>(consumer, acc.values, issued);
+    } else {
+      mainloop<Wgmma<half_t, half_t, float, kN, kA, kB>>(consumer, acc.values, issued);
+    }
+  }
+};
+
+/// int8 and fp8, which must be contiguous along K.
+struct ByteMath {
+  static constexpr bool kScaled = true;
+
+  template <class Acc, class Issued>
+  static __device__ void run(const HopperParameters& p, PipelineConsumer& consumer, Acc& acc,
+                             const Issued& issued) {
+    using E4 = cute::float_e4m3_t;
+    using E5 = cute::float_e5m2_t;
+    if constexpr (Acc::kColumns <= kWidestPromoted) {
+      if (p.math == Math::e4m3_e4m3) return fp8<E4, E4>(consumer, acc, issued);
+      if (p.math == Math::e4m3_e5m2) return fp8<E4, E5>(consumer, acc, issued);
+      if (p.math == Math::e5m2_e4m3) return fp8<E5, E4>(consumer, acc, issued);
+      if (p.math == Math::e5m2_e5m2) return fp8<E5, E5>(consumer, acc, issued);
+    }
+    // An int32 result travels to memory as the bits of floats.
+    const bool exact = p.call.out.dtype == DType::int32;
+    converting_mainloop<Wgmma<int8_t, int8_t, int32_t, Acc::kColumns>>(
+        consumer, acc, issued, [exact](uint32_t bits, float* values, int i) {
+          values[i] = exact ? __uint_as_float(bits) : static_cast<float>(static_cast<int32_t>(bits));
+        });
+  }
+
+ private:
+  template <class A, class B, class Acc, class Issued>
+  static __device__ void fp8(PipelineConsumer& consumer, Acc& acc, const Issued& issued) {
+    promoting_mainloop<Wgmma<A, B, float, Acc::kColumns>, false>(consumer, acc.values, issued);
+  }
+};
+
+/// float32, which must be contiguous along K: rounded to TF32, or split in two for full accuracy.
+struct FloatMath {
+  static constexpr bool kScaled = false;
+
+  template <class Acc, class Issued>
+  static __device__ void run(const HopperParameters& p, PipelineConsumer& consumer, Acc& acc,
+                             const Issued& issued) {
+    using Mma = Wgmma<cute::tfloat32_t, cute::tfloat32_t, float, Acc::kColumns>;
+    if constexpr (Acc::kColumns <= kWidestPromoted) {
+      if (p.math == Math::split_tf32) return promoting_mainloop<Mma, true>(consumer, acc.values, issued);
+    }
+    mainloop<Mma>(consumer, acc.values, issued);
+  }
+};
+
+}  // namespace opsmith::device

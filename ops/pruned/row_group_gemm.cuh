@@ -1,0 +1,252 @@
+// The Hopper GEMM's pipeline for a weight in bundles. A piece of the output is one bundle by a slab of 256
+// rows of x. A warpgroup takes each half of it, and skips the steps that have nothing there. A warp of the
+// producer copies each quarter's values. The copy engine brings adjacent columns of x, and with `kGathers`
+// the others come from a TransposedX.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "opsmith/device/launch.h"
+#include "opsmith/device/row_block_scheduler.h"
+#include "opsmith/device/wgmma.cuh"
+#include "row_groups.h"
+#include "transposed_epilogue.cuh"
+#include "transposed_x.cuh"
+
+namespace opsmith::sparse {
+
+inline constexpr int kProducerThreads = 128;
+inline constexpr auto kNoHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
+struct RowGroupJob {
+  TransposedOutput out;  ///< whose `call.b` has the weight's values
+  device::TensorMap x;
+  TransposedX transposed;
+  RowGroupsView row_groups;
+  RowBlockScheduler scheduler;
+  int stages;
+};
+
+/// Of a step `side` columns wide: the bundle's values, and then the slab's part of x.
+OPSMITH_HOST_DEVICE constexpr int row_group_stage_bytes(int side) {
+  return (kRowGroupFeatures + kTileM) * side * 2;
+}
+
+template <int kSide, bool kGathers>
+struct RowGroupGemm {
+  using Values = device::SharedTile<kRowGroupFeatures, kSide>;
+  static constexpr int kStageBytes = row_group_stage_bytes(kSide);
+  static constexpr int kProducerBarrier = 4;  // after the epilogue's
+  static constexpr int kNoMTile = -1;
+  static constexpr int kNoColumns = kGathered - 1;  // in the one step of a bundle that has none
+
+  /// What the consumers are to do with a stage. They look nothing up, since each look-up would stall them.
+  struct StageInfo {
+    /// Bits 0 and 1 of `work` say which halves of the bundle multiply.
+    enum Work : int { kFirst = 4, kLast = 8, kGatheredColumns = 16, kTranspose = 32, kStop = 64 };
+
+    int work;
+    int m_tile;
+    int column_offset;
+  };
+
+  using RowOffsets = device::Vector<int, 4>;
+
+  struct Header {
+    device::Pipeline<device::kMaxStages> pipeline;
+    StageInfo infos[device::kMaxStages];
+    RowOffsets row_offsets[device::kMaxStages];  ///< with a piece's first step, each quarter's first unit
+    int item;
+  };
+
+  const RowGroupJob& job;
+  Header& header;
+  char* stages;
+
+  __device__ char* columns_in(int stage) const { return stages + stage * kStageBytes + Values::kBytes; }
+
+  __device__ void fetch_values(char* stage, int source, int pitch) const {
+    constexpr int kRowsAtOnce = 32 / Values::kChunks;
+    const int row = threadIdx.x % 32 / Values::kChunks;
+    const int column = threadIdx.x % Values::kChunks * 8;
+    const auto* from =
+        job.out.call.b.at<cute::uint128_t>({}) + (source < 0 ? 0 : source + (row * pitch + column) / 8);
+#pragma unroll
+    for (int down = 0; down < kQuarterFeatures; down += kRowsAtOnce) {
+      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>::copy(
+          *from, Values{stage + threadIdx.x / 32 * Values::kBytes / 4}.chunk(row + down, column),
+          source >= 0);
+      from += source < 0 ? 0 : kRowsAtOnce * pitch / 8;
+    }
+  }
+
+  /// One thread labels an empty stage, and has the copy engine bring its columns if they are adjacent.
+  __device__ void open_stage(device::PipelineState state, StageInfo info) const {
+    header.infos[state.stage] = info;
+    header.pipeline.producer_expect_bytes(state, info.column_offset < 0 ? 0 : kStageBytes - Values::kBytes);
+    if (info.column_offset >= 0)
+      cute::SM90_TMA_LOAD_4D::copy(&job.x, header.pipeline.full_barrier(state), kNoHint,
+                                   columns_in(state.stage), info.column_offset, info.m_tile * kTileM, 0, 0);
+  }
+
+  /// Sends the consumers tiles to turn: a ticket's if this block owes one, and more until `needed` is ready.
+  __device__ void load_transposes(device::PipelineState& state, bool must_claim, int needed) const {
+    const TransposedX& x = job.transposed;
+#pragma unroll 1
+    for (;; must_claim = false) {
+      if (threadIdx.x == 0) {
+        const int claimed = must_claim ? x.claim_item() : TransposedX::kNoItem;
+        header.item =
+            claimed != TransposedX::kNoItem || needed == kNoMTile ? claimed : x.claim_item_or_wait(needed);
+      }
+      __syncwarp();
+      cutlass::arch::NamedBarrier::sync(kProducerThreads, kProducerBarrier);
+      const int item = header.item;
+      cutlass::arch::NamedBarrier::sync(kProducerThreads, kProducerBarrier);
+      if (item == TransposedX::kNoItem) return;
+      const int m_tile = item / x.m_tile_items;
+      int column_offset = item % x.m_tile_items * x.item_columns;
+#pragma unroll 1
+      for (const int end = min(column_offset + x.item_columns, x.columns); column_offset < end;
+           column_offset += kSide) {
+        header.pipeline.producer_acquire(state);
+        if (threadIdx.x == 0) open_stage(state, {StageInfo::kTranspose, m_tile, column_offset});
+        header.pipeline.producer_commit_cp_async(state);
+        state.advance(job.stages);
+      }
+    }
+  }
+
+  __device__ void produce() const {
+    const int quarter = threadIdx.x / 32;
+    device::PipelineState state;
+    bool idle = true;
+    device::pdl_wait();
+    job.scheduler.for_each(job.row_groups, blockIdx.x, [&](const RowBlock& row_group) {
+      const RowGroupsView::Quarter* quarters = job.row_groups.quarters + 4 * row_group.index;
+      const RowOffsets row_offsets{quarters[0].row_offset, quarters[1].row_offset, quarters[2].row_offset,
+                                   quarters[3].row_offset};
+      const int pitch = quarters[quarter].pitch;
+      int column_offsets = kNoColumns, halves = 0, sources = 0;  // a lane has each of 32 steps
+      ColumnGatherer gatherer{};
+      bool gathering = false;
+#pragma unroll 1
+      for (int i = 0; i < max(row_group.count, 1); ++i, state.advance(job.stages)) {
+        if (const int own = i + threadIdx.x % 32; i % 32 == 0 && own < row_group.count) {
+          const RowGroupsView::Step& step = job.row_groups.steps[row_group.first + own];
+          column_offsets = step.column_offset, halves = step.halves, sources = step.sources[quarter];
+        }
+        const int column_offset = __shfl_sync(~0u, column_offsets, i % 32);
+        if (kGathers && (idle || (column_offset == kGathered && !gathering))) {
+          gathering = column_offset == kGathered;
+          if (gathering) gatherer = ColumnGatherer(job.transposed, row_group.batch, row_group.first + i);
+          load_transposes(state, idle || row_group.index < job.transposed.m_tile_items,
+                          gathering ? row_group.batch : kNoMTile);
+          idle = false;
+        }
+        const int source = __shfl_sync(~0u, sources, i % 32);
+        const int work = __shfl_sync(~0u, halves, i % 32) | (i == 0) * StageInfo::kFirst |
+                         (i + 1 >= row_group.count) * StageInfo::kLast |
+                         gathering * StageInfo::kGatheredColumns;
+        header.pipeline.producer_acquire(state);
+        if (threadIdx.x == 0) {
+          if (i == 0) header.row_offsets[state.stage] = row_offsets;
+          open_stage(state, {work, row_group.batch, column_offset});
+        }
+        if (gathering) gatherer.fetch(columns_in(state.stage));
+        if (work >> quarter / 2 & 1) fetch_values(stages + state.stage * kStageBytes, source, pitch);
+        header.pipeline.producer_commit_cp_async(state);
+      }
+    });
+    header.pipeline.producer_acquire(state);
+    if (threadIdx.x == 0) open_stage(state, {StageInfo::kStop, kNoMTile, kNoColumns});
+    header.pipeline.producer_commit_cp_async(state);
+    cute::cp_async_wait<0>();
+  }
+
+  __device__ void transpose(int stage) const {
+    const StageInfo info = header.infos[stage];
+    job.transposed.transpose(columns_in(stage), info.m_tile, info.column_offset,
+                             (threadIdx.x - kProducerThreads) / 32);
+    header.pipeline.consumer_release_thread(stage);
+    job.transposed.report_if_last(info.m_tile, info.column_offset);
+  }
+
+  template <class T, device::Major kMajor>
+  static __device__ void multiply(const device::PipelineConsumer& consumer, int stage,
+                                  float (&acc)[kTileM / 2]) {
+    using Mma = device::Wgmma<T, T, float, kTileM, device::Major::K, kMajor, kSide * 2>;
+    cutlass::arch::fence_view_async_shared();  // WGMMA reads by another proxy than cp.async wrote
+    Mma::fence(acc);
+    cute::warpgroup_arrive();
+    Mma(consumer).gemm(acc, 0, stage, stage, true);
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
+    Mma::fence(acc);
+  }
+
+  __device__ void consume(int half) const {
+    using Acc = device::Accumulators<1, kTileM>;
+    device::PipelineConsumer consumer{.pipeline = header.pipeline,
+                                      .a = stages + half * Values::kBytes / 2,
+                                      .b = stages + Values::kBytes,
+                                      .stage_bytes = kStageBytes,
+                                      .stages = job.stages};
+    const int thread = threadIdx.x - kProducerThreads;
+    TransposedEpilogue<Acc, kSide> epilogue(job.out, stages + job.stages * kStageBytes, thread);
+    device::pdl_wait();
+#pragma unroll 1
+    for (;;) {
+      Acc acc{};
+      const auto multiply_as = [&]<class T>(T) {
+#pragma unroll 1
+        for (int work = 0; !(work & StageInfo::kLast);) {
+          const int stage = consumer.wait();
+          work = __shfl_sync(~0u, header.infos[stage].work, 0);
+          if (work & StageInfo::kStop) return false;
+          if (kGathers && (work & StageInfo::kTranspose)) {
+            transpose(stage);
+            continue;
+          }
+          if (work & StageInfo::kFirst)
+            epilogue.begin(header.row_offsets[stage].values[thread / (2 * kSide) * kSide / kQuarterFeatures],
+                           header.infos[stage].m_tile * kTileM);
+          const int own = work & (1 << half | StageInfo::kGatheredColumns);
+          if (own == 1 << half) multiply<T, device::Major::K>(consumer, stage, acc.values[0]);
+          if constexpr (kGathers) {
+            if (own > StageInfo::kGatheredColumns)
+              multiply<T, device::Major::MN>(consumer, stage, acc.values[0]);
+          }
+          header.pipeline.consumer_release_thread(stage);
+        }
+        return true;
+      };
+      const bool is_bfloat16 = job.out.call.a.dtype == DType::bfloat16;
+      if (!(is_bfloat16 ? multiply_as(cute::bfloat16_t{}) : multiply_as(cute::half_t{}))) break;
+      epilogue.finish(acc);
+    }
+    epilogue.drain();
+  }
+};
+
+template <int kSide, bool kGathers>
+__global__ __launch_bounds__(device::kHopperThreads,
+                             1) void hopper_row_groups(const __grid_constant__ RowGroupJob job) {
+  using Body = RowGroupGemm<kSide, kGathers>;
+  static_assert(sizeof(typename Body::Header) <= device::kHeaderBytes);
+  extern __shared__ __align__(1024) char shared[];
+  const Body body{job, *reinterpret_cast<typename Body::Header*>(shared), shared + device::kHeaderBytes};
+  const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  if (threadIdx.x < job.stages)
+    body.header.pipeline.initialize(threadIdx.x, device::kConsumerThreads, kProducerThreads + 1);
+  __syncthreads();
+  if (warpgroup == 0) {
+    cutlass::arch::warpgroup_reg_dealloc<72>();
+    body.produce();
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<216>();
+    body.consume(warpgroup - 1);
+  }
+}
+
+}  // namespace opsmith::sparse
