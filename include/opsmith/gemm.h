@@ -1,7 +1,9 @@
 // The one form to which every operator of the matmul family is lowered, so that a kernel serves them all.
 #pragma once
 
-#include "opsmith/gemm_call.h"
+#include "opsmith/activation.h"
+#include "opsmith/device/gemm_call.h"
+#include "opsmith/element.h"
 #include "opsmith/kernel.h"
 
 namespace opsmith {

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
 #include "passes.h"
 
 namespace opsmith::conv {

@@ -3,7 +3,7 @@
 // channels.
 #pragma once
 
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
 #include "opsmith/element.h"
 #include "staging.h"
 

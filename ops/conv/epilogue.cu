@@ -1,8 +1,7 @@
 #include <algorithm>
 
+#include "opsmith/cuda/launch.h"
 #include "opsmith/device/fast_math.cuh"
-#include "opsmith/device/launch.h"
-#include "opsmith/device/vector.h"
 #include "opsmith/element.h"
 #include "passes.h"
 

@@ -1,4 +1,4 @@
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
 #include "opsmith/element.h"
 #include "passes.h"
 

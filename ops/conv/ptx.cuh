@@ -82,13 +82,4 @@ __device__ inline uint2 load_two_transposed(uint32_t row) {
   return m;
 }
 
-/// Starts to copy 16 bytes to shared memory, or to zero them if `inside` is false.
-__device__ inline void copy_async(void* to, const void* from, bool inside) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(inside ? 16 : 0)
-               : "memory");
-}
-
-__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 }  // namespace opsmith::conv

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
 
 namespace opsmith::conv::stem {
 namespace {

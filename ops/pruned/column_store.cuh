@@ -1,6 +1,6 @@
 #pragma once
 
-#include "opsmith/device/row_store.cuh"
+#include "opsmith/cuda/row_store.cuh"
 
 namespace opsmith::sparse {
 

@@ -6,8 +6,7 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "opsmith/device/launch.h"
-#include "opsmith/device/row_block_scheduler.h"
+#include "opsmith/cuda/launch.h"
 #include "opsmith/device/wgmma.cuh"
 #include "row_groups.h"
 #include "transposed_epilogue.cuh"
@@ -16,14 +15,13 @@
 namespace opsmith::sparse {
 
 inline constexpr int kProducerThreads = 128;
-inline constexpr auto kNoHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
 struct RowGroupJob {
   TransposedOutput out;  ///< whose `call.b` has the weight's values
   device::TensorMap x;
   TransposedX transposed;
   RowGroupsView row_groups;
-  RowBlockScheduler scheduler;
+  device::RowBlockScheduler scheduler;
   int stages;
 };
 
@@ -53,7 +51,7 @@ struct RowGroupGemm {
   using RowOffsets = device::Vector<int, 4>;
 
   struct Header {
-    device::Pipeline<device::kMaxStages> pipeline;
+    device::Pipeline pipeline;
     StageInfo infos[device::kMaxStages];
     RowOffsets row_offsets[device::kMaxStages];  ///< with a piece's first step, each quarter's first unit
     int item;
@@ -73,9 +71,8 @@ struct RowGroupGemm {
         job.out.call.b.at<cute::uint128_t>({}) + (source < 0 ? 0 : source + (row * pitch + column) / 8);
 #pragma unroll
     for (int down = 0; down < kQuarterFeatures; down += kRowsAtOnce) {
-      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>::copy(
-          *from, Values{stage + threadIdx.x / 32 * Values::kBytes / 4}.chunk(row + down, column),
-          source >= 0);
+      device::cp_async_zfill(&Values{stage + threadIdx.x / 32 * Values::kBytes / 4}.chunk(row + down, column),
+                             from, source >= 0 ? 16 : 0);
       from += source < 0 ? 0 : kRowsAtOnce * pitch / 8;
     }
   }
@@ -85,8 +82,8 @@ struct RowGroupGemm {
     header.infos[state.stage] = info;
     header.pipeline.producer_expect_bytes(state, info.column_offset < 0 ? 0 : kStageBytes - Values::kBytes);
     if (info.column_offset >= 0)
-      cute::SM90_TMA_LOAD_4D::copy(&job.x, header.pipeline.full_barrier(state), kNoHint,
-                                   columns_in(state.stage), info.column_offset, info.m_tile * kTileM, 0, 0);
+      device::tma_load(job.x, header.pipeline.full_barrier(state), columns_in(state.stage),
+                       info.column_offset, info.m_tile * kTileM);
   }
 
   /// Sends the consumers tiles to turn: a ticket's if this block owes one, and more until `needed` is ready.
@@ -122,7 +119,7 @@ struct RowGroupGemm {
     device::PipelineState state;
     bool idle = true;
     device::pdl_wait();
-    job.scheduler.for_each(job.row_groups, blockIdx.x, [&](const RowBlock& row_group) {
+    job.scheduler.for_each(job.row_groups, blockIdx.x, [&](const device::RowBlock& row_group) {
       const RowGroupsView::Quarter* quarters = job.row_groups.quarters + 4 * row_group.index;
       const RowOffsets row_offsets{quarters[0].row_offset, quarters[1].row_offset, quarters[2].row_offset,
                                    quarters[3].row_offset};

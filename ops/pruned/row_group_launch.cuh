@@ -29,11 +29,11 @@ class RowGroupLaunch {
     const Gpu& gpu = planner.context().gpu();
     const int stage_bytes = row_group_stage_bytes(side_);
     fixed_.stages = std::min((gpu.shared_memory_per_block - kBesideStages) / stage_bytes, device::kMaxStages);
-    fixed_.scheduler = RowBlockScheduler::balanced(grouping.lengths(), ceil_div(gemm.m, kTileM),
-                                                   gpu.multiprocessors, 192.0 / side_);
+    fixed_.scheduler =
+        balance_row_blocks(grouping.lengths(), ceil_div(gemm.m, kTileM), gpu.multiprocessors, 192.0 / side_);
     grid_ = {fixed_.scheduler.ctas, device::kHopperThreads, kBesideStages + fixed_.stages * stage_bytes};
     planner.uses_tensor_cores();
-    device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel));
+    device::allow_full_shared_memory(planner.context(), kernel);
   }
 
   void operator()(const Context& context, const Gemm& gemm, const GemmCall& call,

@@ -4,17 +4,16 @@
 
 #include <cutlass/arch/barrier.h>
 
-#include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90.hpp>
-#include <cute/arch/copy_sm90_tma.hpp>
 
+#include "opsmith/cuda/launch.h"
+#include "opsmith/cuda/row_store.cuh"
+#include "opsmith/cuda/tensor_map.h"
 #include "opsmith/device/accumulators.cuh"
 #include "opsmith/device/fragment.cuh"
-#include "opsmith/device/launch.h"
 #include "opsmith/device/mma_sync.cuh"
-#include "opsmith/device/row_store.cuh"
 #include "opsmith/device/shared_tile.cuh"
-#include "opsmith/device/tensor_map.h"
+#include "opsmith/device/tma.cuh"
 #include "remainder.h"
 #include "requirements.h"
 

@@ -8,7 +8,6 @@
 
 #include "opsmith/device/hopper_parameters.h"
 #include "opsmith/device/shared_tile.cuh"
-#include "opsmith/device/vector.h"
 #include "used_columns.h"
 
 namespace opsmith::sparse {
@@ -110,9 +109,8 @@ class ColumnGatherer {
 #pragma unroll
     for (int line = 0; line < 16; ++line) {
       const int column = __shfl_sync(~0u, held_.values[line % 4], 4 * used_ + line / 4);
-      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>::copy(
-          m_tile_[int64_t{max(column, 0)} * TransposedX::kColumnChunks], piece.chunk(line, lane % 8 * 8),
-          column >= 0);
+      const auto* from = m_tile_ + int64_t{max(column, 0)} * TransposedX::kColumnChunks;
+      device::cp_async_zfill(&piece.chunk(line, lane % 8 * 8), from, column >= 0 ? 16 : 0);
     }
     ++used_;
   }

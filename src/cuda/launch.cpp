@@ -1,4 +1,4 @@
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
 
 #include <limits>
 #include <unordered_map>
@@ -29,21 +29,11 @@ const Function& function_of(const Context& context, const void* kernel) {
   return function;
 }
 
-}  // namespace
-
-void allow_full_shared_memory(const Context& context, const void* kernel) {
-  cudaFuncAttributes attributes{};
-  OPSMITH_CUDA(cudaFuncGetAttributes(&attributes, kernel));
-  const int bytes = context.gpu().shared_memory_per_block - static_cast<int>(attributes.sharedSizeBytes);
-  OPSMITH_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
-}
-
-void launch_untyped(const Context& context, const Grid& grid, const void* kernel, const void** arguments) {
+void launch_on_current_device(const Context& context, const Grid& grid, CompiledKernel kernel,
+                              const void** arguments) {
   expect<Error>(grid.blocks <= std::numeric_limits<int32_t>::max(), "a grid of ", grid.blocks,
                 " blocks is too large");
   static const auto launch_kernel = driver_function<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx");
-  const DeviceGuard guard(context.device);
-  const Function& function = function_of(context, kernel);
   CUlaunchAttribute attributes[2] = {};
   CUlaunchConfig config{.gridDimX = static_cast<unsigned>(grid.blocks),
                         .gridDimY = 1,
@@ -54,11 +44,10 @@ void launch_untyped(const Context& context, const Grid& grid, const void* kernel
                         .sharedMemBytes = static_cast<unsigned>(grid.shared_bytes),
                         .hStream = context.stream,
                         .attrs = attributes};
-  // Code compiled for less than sm_90 has no instruction to wait with, whichever GPU runs it.
-  if (function.ptx_version >= 90 && context.gpu().hopper) {
-    CUlaunchAttribute& early = attributes[config.numAttrs++];
-    early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    early.value.programmaticStreamSerializationAllowed = 1;
+  if (kernel.has_pdl_wait && context.gpu().hopper) {
+    CUlaunchAttribute& pdl = attributes[config.numAttrs++];
+    pdl.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    pdl.value.programmaticStreamSerializationAllowed = 1;
   }
   if (grid.cluster > 1) {
     CUlaunchAttribute& cluster = attributes[config.numAttrs++];
@@ -66,9 +55,34 @@ void launch_untyped(const Context& context, const Grid& grid, const void* kernel
     cluster.value.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   }
   // The driver numbers its errors as the runtime does.
-  check_cuda(launch_kernel(&config, reinterpret_cast<CUfunction>(function.handle),
+  check_cuda(launch_kernel(&config, reinterpret_cast<CUfunction>(const_cast<void*>(kernel.handle)),
                            const_cast<void**>(arguments), nullptr),
              "cuLaunchKernelEx");
+}
+
+}  // namespace
+
+void allow_full_shared_memory(const Context& context, const void* kernel) {
+  cudaFuncAttributes attributes{};
+  OPSMITH_CUDA(cudaFuncGetAttributes(&attributes, kernel));
+  const int bytes = context.gpu().shared_memory_per_block - static_cast<int>(attributes.sharedSizeBytes);
+  OPSMITH_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+}
+
+void allow_full_shared_memory(const Context& context, CompiledKernel kernel) {
+  allow_full_shared_memory(context, kernel.handle);  // the runtime takes a cudaKernel_t in a function's place
+}
+
+void launch_untyped(const Context& context, const Grid& grid, const void* kernel, const void** arguments) {
+  const DeviceGuard guard(context.device);
+  const Function& function = function_of(context, kernel);
+  // Code compiled for less than sm_90 has no instruction to wait with, whichever GPU runs it.
+  launch_on_current_device(context, grid, {function.handle, function.ptx_version >= 90}, arguments);
+}
+
+void launch_untyped(const Context& context, const Grid& grid, CompiledKernel kernel, const void** arguments) {
+  const DeviceGuard guard(context.device);
+  launch_on_current_device(context, grid, kernel, arguments);
 }
 
 }  // namespace opsmith::device

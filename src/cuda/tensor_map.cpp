@@ -1,4 +1,4 @@
-#include "opsmith/device/tensor_map.h"
+#include "opsmith/cuda/tensor_map.h"
 
 #include <array>
 #include <vector>

@@ -4,7 +4,7 @@
 #include "opsmith/device/broadcast_vector.cuh"
 #include "opsmith/device/fast_math.cuh"
 #include "opsmith/device/fragment_store.cuh"
-#include "opsmith/device/launch.h"
+#include "opsmith/device/pdl.cuh"
 
 namespace opsmith::device {
 

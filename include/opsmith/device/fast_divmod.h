@@ -1,6 +1,6 @@
 #pragma once
 
-#include "opsmith/view.h"
+#include "opsmith/device/types.h"
 
 namespace opsmith::device {
 
@@ -8,7 +8,8 @@ namespace opsmith::device {
 class FastDivmod {
  public:
   FastDivmod() = default;
-  explicit FastDivmod(int64_t value) : value_(static_cast<uint32_t>(value > 1 ? value : 1)) {
+  OPSMITH_HOST_DEVICE explicit FastDivmod(int64_t value)
+      : value_(static_cast<uint32_t>(value > 1 ? value : 1)) {
     while (uint64_t{1} << shift_ < value_) ++shift_;
     multiplier_ = static_cast<uint32_t>((((uint64_t{1} << shift_) - value_) << 32) / value_ + 1);
   }

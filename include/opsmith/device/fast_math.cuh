@@ -1,7 +1,7 @@
 // Activations in a dozen instructions or fewer, within about 2e-7·|x| of the exact ones.
 #pragma once
 
-#include "opsmith/activation.h"
+#include "opsmith/device/activation.h"
 
 namespace opsmith::device {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "opsmith/gemm_call.h"
+#include "opsmith/device/gemm_call.h"
 
 namespace opsmith::device {
 

@@ -2,15 +2,14 @@
 // memory. Each warp has its own, so warps never wait for one another.
 #pragma once
 
-#include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/copy_sm90.hpp>
-#include <cute/arch/copy_sm90_tma.hpp>
 #include <cute/swizzle.hpp>
 
+#include "opsmith/device/cp_async.cuh"
 #include "opsmith/device/fragment.cuh"
 #include "opsmith/device/hopper_parameters.h"
+#include "opsmith/device/tma.cuh"
 
 namespace opsmith::device {
 
@@ -72,9 +71,7 @@ class FragmentStore {
       if (fragment.first_row + row >= fragment.rows || fragment.first_column + column >= fragment.columns)
         break;
       const uint16_t* from = matrix.at<uint16_t>(fragment.batch, fragment.first_row + row);
-      cute::SM80_CP_ASYNC_CACHEGLOBAL<uint4>::copy(
-          *reinterpret_cast<const uint4*>(from + fragment.first_column + column),
-          *reinterpret_cast<uint4*>(at<2 * kColumns>(row, 2 * column)));
+      cp_async(at<2 * kColumns>(row, 2 * column), from + fragment.first_column + column);
     }
     advance();
   }

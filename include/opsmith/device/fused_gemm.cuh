@@ -1,7 +1,8 @@
 // Opsmith's Hopper GEMM with an epilogue of your own.
 #pragma once
 
-#include "opsmith/device/hopper_gemm.cuh"
+#include "opsmith/cuda/hopper_plan.h"
+#include "opsmith/cuda/launch.h"
 
 namespace opsmith {
 

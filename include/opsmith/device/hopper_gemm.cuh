@@ -4,12 +4,9 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include <cute/arch/cluster_sm90.hpp>
-
 #include "opsmith/device/epilogue.cuh"
-#include "opsmith/device/hopper_plan.h"
-#include "opsmith/device/launch.h"
 #include "opsmith/device/mainloop.cuh"
+#include "opsmith/device/pdl.cuh"
 #include "opsmith/device/tile_loader.cuh"
 
 namespace opsmith::device {
@@ -20,9 +17,7 @@ struct BlockState {
   const HopperParameters& p;
   char* shared;
 
-  __device__ Pipeline<kMaxStages>& pipeline() const {
-    return *reinterpret_cast<Pipeline<kMaxStages>*>(shared);
-  }
+  __device__ Pipeline& pipeline() const { return *reinterpret_cast<Pipeline*>(shared); }
   __device__ char* first_stage() const { return shared + kHeaderBytes; }
   __device__ int a_bytes() const { return p.tile_m * kSwizzleBytes; }
   __device__ int stage_bytes() const { return a_bytes() + kColumns * kSwizzleBytes; }
@@ -131,9 +126,9 @@ __global__ __launch_bounds__(kHopperThreads, fits_two_ctas(64 * kSlices, kColumn
   if (threadIdx.x < p.stages)
     block.pipeline().initialize(threadIdx.x, (p.pingpong ? 4 : 8) * block.cluster_size());
   if (threadIdx.x == 32) {
-    cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&p.a));
-    cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&p.b));
-    if (p.tma_store) cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&p.out));
+    prefetch_tensor_map(p.a);
+    prefetch_tensor_map(p.b);
+    if (p.tma_store) prefetch_tensor_map(p.out);
   }
   if (block.cluster_size() > 1) {
     cute::cluster_arrive_relaxed();  // the barriers have a fence of their own
@@ -151,12 +146,6 @@ __global__ __launch_bounds__(kHopperThreads, fits_two_ctas(64 * kSlices, kColumn
     if constexpr (kMoveRegisters) cutlass::arch::warpgroup_reg_alloc<kShared ? 104 : 232>();
     consume<Math, Accumulators<kSlices, kColumns>>(block, warp, functor);
   }
-}
-
-/// Compiles the kernel in which each consumer warpgroup sums kRows × kColumns.
-template <class Math, int kRows, int kColumns, class Functor = NoFunctor>
-HopperKernel hopper_kernel() {
-  return {kRows, kColumns, reinterpret_cast<const void*>(hopper_gemm<Math, kRows / 64, kColumns, Functor>)};
 }
 
 }  // namespace opsmith::device

@@ -2,9 +2,8 @@
 // everything here is chosen at run time, which keeps the kernels few and the build short.
 #pragma once
 
-#include "opsmith/device/tensor_map.h"
+#include "opsmith/device/gemm_call.h"
 #include "opsmith/device/tile_scheduler.h"
-#include "opsmith/gemm_call.h"
 
 namespace opsmith::device {
 

@@ -2,7 +2,7 @@
 
 #include <cute/arch/mma_sm80.hpp>
 
-#include "opsmith/element.h"
+#include "opsmith/device/element.h"
 
 namespace opsmith::device {
 

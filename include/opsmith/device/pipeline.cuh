@@ -3,6 +3,8 @@
 
 #include <cutlass/arch/barrier.h>
 
+#include "opsmith/device/hopper_parameters.h"
+
 namespace opsmith::device {
 
 /// A place in the ring. The phase flips on each lap, which is how a barrier tells one use from the next.
@@ -25,7 +27,6 @@ struct PipelineState {
 
 /// The ring's barriers, in shared memory. In a cluster a stage is refilled by every block's producer, so it
 /// is empty only once the consumers of every block have released it.
-template <int kMaxStages>
 struct Pipeline {
   cutlass::arch::ClusterTransactionBarrier full[kMaxStages];
   cutlass::arch::ClusterBarrier empty[kMaxStages];
@@ -67,6 +68,27 @@ struct Pipeline {
     if (!clustered) return empty[stage].arrive();
     for (int block = 0; block < 2; ++block) empty[stage].arrive(block, true);
   }
+};
+
+/// A consumer's view of the ring.
+struct PipelineConsumer {
+  Pipeline& pipeline;
+  const char* a;  ///< this warpgroup's rows in the first stage
+  const char* b;
+  int stage_bytes;
+  int stages;
+  int cluster_size;
+  int k_tiles;
+  PipelineState state;
+
+  /// Waits for the next stage and returns its number.
+  __device__ int wait() {
+    const int stage = state.stage;
+    pipeline.consumer_wait(state);
+    state.advance(stages);
+    return stage;
+  }
+  __device__ void release(int stage) { pipeline.consumer_release(stage, cluster_size); }
 };
 
 }  // namespace opsmith::device

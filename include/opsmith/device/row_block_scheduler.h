@@ -2,9 +2,9 @@
 // a slab of the dense operand, or a head.
 #pragma once
 
-#include "opsmith/sparse/tiles.h"
+#include "opsmith/device/types.h"
 
-namespace opsmith::sparse {
+namespace opsmith::device {
 
 /// One band of one group.
 struct RowBlock {
@@ -17,11 +17,6 @@ struct RowBlock {
 /// Groups go in order, so that L2 holds their data. Within one, bands go by length, starting `shift` further
 /// on than in the group before. Blocks take them back and forth.
 struct RowBlockScheduler {
-  /// The deal whose busiest block ends first. `lengths` are in tiles, most first. `overhead` is what a band
-  /// costs beside its tiles, in tiles.
-  static RowBlockScheduler balanced(const Indices& lengths, int64_t batches, int multiprocessors,
-                                    double overhead);
-
   OPSMITH_HOST_DEVICE uint32_t item(uint32_t cta, uint32_t round) const {
     return round * ctas + (round % 2 ? ctas - 1 - cta : cta);
   }
@@ -57,4 +52,4 @@ struct RowBlockScheduler {
   uint32_t shift;
 };
 
-}  // namespace opsmith::sparse
+}  // namespace opsmith::device

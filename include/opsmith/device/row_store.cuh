@@ -1,11 +1,8 @@
 // The epilogue of the portable kernels, whose threads each end up with a few neighbouring sums of one row.
 #pragma once
 
-#include <algorithm>
-
 #include "opsmith/device/fast_math.cuh"
-#include "opsmith/device/vector.h"
-#include "opsmith/gemm.h"
+#include "opsmith/device/gemm_call.h"
 
 namespace opsmith::device {
 
@@ -35,14 +32,11 @@ class RowStore {
  public:
   using Acc = Vector<float, kWidth>;
 
-  RowStore() = default;  // for any product
-  explicit RowStore(const Gemm& gemm)
-      : vectors_(gemm.out.row_major() && gemm.n % kWidth == 0 &&
-                 gemm.out.row_alignment() >= std::min(kWidth * size_of(gemm.out.dtype), kMaxAlignment)),
-        bare_(vectors_ && gemm.bare()) {}
+  RowStore() = default;  // handles any output layout
+  OPSMITH_HOST_DEVICE RowStore(bool vectors, bool bare) : vectors_(vectors), bare_(bare) {}
 
-  /// Whether the sums are only rounded and written as vectors.
-  bool bare() const { return bare_; }
+  /// Whether the accumulators are only rounded and written as vectors.
+  OPSMITH_HOST_DEVICE bool bare() const { return bare_; }
   __device__ bool vectors() const { return vectors_; }
 
   /// For the sums from (row, column) on. Those beyond the edge are left out.

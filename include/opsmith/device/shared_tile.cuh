@@ -2,9 +2,9 @@
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/copy_sm80.hpp>
 
-#include "opsmith/view.h"
+#include "opsmith/device/cp_async.cuh"
+#include "opsmith/device/types.h"
 
 namespace opsmith::device {
 
@@ -29,7 +29,7 @@ struct SharedTile {
   __device__ void load_async(const uint16_t* origin, int64_t leading, int64_t rows, int64_t columns) const {
     constexpr int kRowsAtOnce = kThreads / kChunks;
     static_assert(kRows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
-    using Copy = cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>;
+
     const int first_row = threadIdx.x / kChunks;
     const int column = threadIdx.x % kChunks * 8;
     const int rows_here = column < columns ? static_cast<int>(rows < kRows ? rows : kRows) : 0;
@@ -37,8 +37,7 @@ struct SharedTile {
 #pragma unroll
     for (int down = 0; down < kRows; down += kRowsAtOnce, from += kRowsAtOnce * leading) {
       const bool inside = first_row + down < rows_here;
-      Copy::copy(*reinterpret_cast<const cute::uint128_t*>(inside ? from : origin),
-                 (&chunk(first_row, column))[down * kChunks], inside);
+      cp_async_zfill(&chunk(first_row, column) + down * kChunks, inside ? from : origin, inside ? 16 : 0);
     }
   }
 

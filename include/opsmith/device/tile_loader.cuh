@@ -1,8 +1,7 @@
 #pragma once
 
-#include <cute/arch/copy_sm90_tma.hpp>
-
 #include "opsmith/device/hopper_parameters.h"
+#include "opsmith/device/tma.cuh"
 
 namespace opsmith::device {
 
@@ -36,19 +35,15 @@ class TileLoader {
   }
 
   __device__ void copy(int k, char* stage, uint64_t* barrier) const {
-    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    constexpr uint16_t kBothBlocks = 0b11;
     char* to = stage + offset_;
     if (idle()) return;
     if (multicast_) {
-      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(map_, barrier, kBothBlocks, kHint, to, x(k), y(k), inner_,
-                                             outer_);
+      tma_load_multicast(*map_, barrier, to, x(k), y(k), inner_, outer_);
       return;
     }
-    cute::SM90_TMA_LOAD_4D::copy(map_, barrier, kHint, to, x(k), y(k), inner_, outer_);
+    tma_load(*map_, barrier, to, x(k), y(k), inner_, outer_);
     if (copies_ == 1) return;
-    cute::SM90_TMA_LOAD_4D::copy(map_, barrier, kHint, to + kNext * kSwizzleBytes, row_ + kNext, k, inner_,
-                                 outer_);
+    tma_load(*map_, barrier, to + kNext * kSwizzleBytes, row_ + kNext, k, inner_, outer_);
   }
 
   /// Only as far as L2.

@@ -21,8 +21,8 @@ class TileScheduler {
  public:
   TileScheduler() = default;
   /// Pairs count once. `raster_group` rows of tiles are walked together, column by column.
-  TileScheduler(ClusterShape cluster_shape, int64_t tiles_m, int64_t tiles_n, int64_t raster_group,
-                int splits, int64_t batches)
+  OPSMITH_HOST_DEVICE TileScheduler(ClusterShape cluster_shape, int64_t tiles_m, int64_t tiles_n,
+                                    int64_t raster_group, int splits, int64_t batches)
       : tiles_m(static_cast<uint32_t>(tiles_m)),
         tiles_n(static_cast<uint32_t>(tiles_n)),
         count(static_cast<uint32_t>(tiles_m * tiles_n * splits * batches)),

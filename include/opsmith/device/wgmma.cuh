@@ -44,27 +44,6 @@ struct StageLayout {
   }
 };
 
-/// A consumer's view of the ring.
-struct PipelineConsumer {
-  Pipeline<kMaxStages>& pipeline;
-  const char* a;  ///< this warpgroup's rows in the first stage
-  const char* b;
-  int stage_bytes;
-  int stages;
-  int cluster_size;
-  int k_tiles;
-  PipelineState state;
-
-  /// Waits for the next stage and returns its number.
-  __device__ int wait() {
-    const int stage = state.stage;
-    pipeline.consumer_wait(state);
-    state.advance(stages);
-    return stage;
-  }
-  __device__ void release(int stage) { pipeline.consumer_release(stage, cluster_size); }
-};
-
 /// The WGMMA instruction for a 64 × kColumns slice.
 template <class A, class B, class Acc, int kColumns, Major kMajorA = Major::K, Major kMajorB = Major::K,
           int kRowBytes = kSwizzleBytes>
@@ -112,72 +91,5 @@ struct Wgmma {
   uint64_t b_;
   int stage_step_;
 };
-
-/// Sums on the tensor cores, with one stage's instructions always in flight. `issued` is called once the
-/// last is queued.
-template <class Mma, int kSlices, class Issued>
-__device__ void mainloop(PipelineConsumer& consumer, typename Mma::Registers (&acc)[kSlices],
-                         const Issued& issued) {
-  const Mma mma(consumer);
-  int previous = 0;
-  int k_tile = 0;
-  // With a path around the loop, ptxas would see the sums defined in flight, and serialise the instructions.
-#pragma unroll 1
-  do {
-    const int stage = consumer.wait();
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) mma.gemm(acc[slice], slice, stage, stage, k_tile > 0);
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<1>();
-    if (k_tile > 0) consumer.release(previous);
-    previous = stage;
-  } while (++k_tile < consumer.k_tiles);
-  issued();
-  cute::warpgroup_wait<0>();
-  consumer.release(previous);
-#pragma unroll
-  for (auto& slice : acc) Mma::fence(slice);
-}
-
-/// Tensor cores truncate as they accumulate, fp8's to about 14 bits. So this sums only one stage there, and
-/// adds that to the total in ordinary float32 while the other warpgroup has the tensor cores. With `kSplit`,
-/// stages alternate between the operands' high and low parts; the product of the low parts is negligible.
-template <class Mma, bool kSplit, int kSlices, class Issued>
-__device__ void promoting_mainloop(PipelineConsumer& consumer, typename Mma::Registers (&acc)[kSlices],
-                                   const Issued& issued) {
-  const Mma mma(consumer);
-#pragma unroll
-  for (auto& slice : acc) {
-#pragma unroll
-    for (float& value : slice) value = 0;
-  }
-  typename Mma::Registers partial = {};
-#pragma unroll 1
-  for (int k_tile = 0; k_tile < consumer.k_tiles; k_tile += kSplit ? 2 : 1) {
-    const int high = consumer.wait();
-    const int low = kSplit ? consumer.wait() : high;
-#pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      Mma::fence(partial);
-      cute::warpgroup_arrive();
-      if constexpr (kSplit) {
-        mma.gemm(partial, slice, low, high, false);
-        mma.gemm(partial, slice, high, low, true);
-      }
-      mma.gemm(partial, slice, high, high, kSplit);
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<0>();
-      Mma::fence(partial);
-      if (slice == kSlices - 1) {
-        consumer.release(high);
-        if constexpr (kSplit) consumer.release(low);
-      }
-#pragma unroll
-      for (int i = 0; i < Mma::kRegisters; ++i) acc[slice][i] += partial[i];
-    }
-  }
-  issued();
-}
 
 }  // namespace opsmith::device

@@ -1,6 +1,7 @@
 // A pattern cut into tiles for tensor cores, with a bit for each element that is an entry.
 #pragma once
 
+#include "opsmith/device/row_block_scheduler.h"
 #include "opsmith/element.h"
 #include "opsmith/sparse/format.h"
 
@@ -44,6 +45,11 @@ struct TileCount : Prepared::Format {
 
 /// The numbers of the ranges that begin at these offsets.
 Indices longest_first(const Indices& offsets);
+
+/// The schedule whose busiest CTA finishes first. `lengths` are the row blocks' tile counts, longest first.
+/// `overhead` is the fixed cost of a row block, in tiles.
+device::RowBlockScheduler balance_row_blocks(const Indices& lengths, int64_t batches, int multiprocessors,
+                                             double overhead);
 
 /// Removes the entries that a cut's tiles hold.
 void remove_tiles(Entries& entries, Tiling tiling);

@@ -1,6 +1,6 @@
 // The general GPU kernels: a group of lanes for each row. They take every call, and need no format.
 #include "../direct.h"
-#include "opsmith/device/each.cuh"
+#include "opsmith/cuda/for_each.h"
 
 namespace opsmith::sparse {
 namespace {

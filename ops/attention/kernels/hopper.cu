@@ -2,20 +2,18 @@
 // queries, and then each tile's keys, values and mask. Two warpgroups take 64 of the queries each.
 #include <cutlass/arch/reg_reconfig.h>
 
-#include <cute/arch/cluster_sm90.hpp>
-#include <cute/arch/copy_sm90_tma.hpp>
-
 #include "../online_softmax.cuh"
 #include "../tiled.h"
-#include "opsmith/device/launch.h"
-#include "opsmith/device/row_block_scheduler.h"
+#include "opsmith/cuda/launch.h"
+#include "opsmith/cuda/tensor_map.h"
+#include "opsmith/device/tma.cuh"
 #include "opsmith/device/wgmma.cuh"
 
 namespace opsmith::sparse {
 namespace {
 
 using device::Major;
-using Pipeline = device::Pipeline<device::kMaxStages>;
+using device::Pipeline;
 
 constexpr Tiling kTiling{128, kBlockN};
 constexpr int kMaskBytes = kTiling.height * sizeof(uint64_t);
@@ -51,22 +49,20 @@ struct AttentionJob {
   device::TensorMap q, k, v;
   Attention call;
   TilesView tiles;
-  RowBlockScheduler scheduler;
+  device::RowBlockScheduler scheduler;
 };
 
 template <int kHeadDim>
 __device__ void produce(const AttentionJob& job, Memory<kHeadDim> memory) {
   const auto heads = static_cast<int>(job.call.heads);
   device::PipelineState queries, state;
-  job.scheduler.for_each(job.tiles, blockIdx.x, [&](const RowBlock& row_block) {
+  job.scheduler.for_each(job.tiles, blockIdx.x, [&](const device::RowBlock& row_block) {
     const auto copy = [&](const device::TensorMap& map, const Heads& x, int row, char* to,
                           uint64_t* barrier) {
-      constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 #pragma unroll
       for (int left = 0; left < kHeadDim; left += 64, to += kBoxBytes) {
-        cute::SM90_TMA_LOAD_4D::copy(&map, barrier, kHint, to, left, row,
-                                     x.head_stride ? row_block.batch % heads : 0,
-                                     x.batch_stride ? row_block.batch / heads : 0);
+        device::tma_load(map, barrier, to, left, row, x.head_stride ? row_block.batch % heads : 0,
+                         x.batch_stride ? row_block.batch / heads : 0);
       }
     };
     if (threadIdx.x % 32 == 0) {
@@ -227,7 +223,7 @@ __device__ void consume(const AttentionJob& job, Memory<kHeadDim> memory, int gr
   device::PipelineConsumer queries{.pipeline = memory.q_pipeline(), .stages = kQueryStages};
   device::PipelineConsumer tiles{.pipeline = memory.kv_pipeline(), .stages = memory.kStages};
   const auto scale_log2 = static_cast<float>(job.call.scale * M_LOG2E);
-  job.scheduler.for_each(job.tiles, blockIdx.x, [&](const RowBlock& row_block) {
+  job.scheduler.for_each(job.tiles, blockIdx.x, [&](const device::RowBlock& row_block) {
     const Dense out = job.call.matrix<T>(job.call.out, row_block.batch);
     const int stage = queries.wait();
     AttentionTile<T, kHeadDim> own(memory, tiles, memory.queries(stage, group), scale_log2);
@@ -281,11 +277,11 @@ class HopperAttention : public Plan {
   HopperAttention(const Problem& problem, Planner& planner)
       : dim_(head_dim_of(problem)),
         kernel_(problem["q"].dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()),
-        scheduler_(RowBlockScheduler::balanced(
+        scheduler_(balance_row_blocks(
             TileCount::of(planner.context(), problem.prepared<Pattern>("mask"), kTiling).lengths,
             problem["q"].shape.drop_last(2).product(), problem.gpu().multiprocessors, 1.5)) {
     explain_tiles(problem, planner, kTiling);
-    device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel_));
+    device::allow_full_shared_memory(planner.context(), kernel_);
   }
 
   void prepare(const Context& context, const Call& call) const override { tiles(context, call); }
@@ -311,7 +307,7 @@ class HopperAttention : public Plan {
 
   int dim_;
   Function kernel_;
-  RowBlockScheduler scheduler_;
+  device::RowBlockScheduler scheduler_;
 };
 
 const KernelOf<HopperAttention> kernel({.name = "cute.hopper", .operators = "sparse_attention"});

@@ -2,7 +2,7 @@
 // keeps a band of queries and streams keys and values past them, and the scores never leave its registers.
 #include "../online_softmax.cuh"
 #include "../tiled.h"
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
 
 namespace opsmith::sparse {
 namespace {
@@ -130,7 +130,7 @@ class AttentionByTiles : public Plan {
         dim_(head_dim_of(problem)),
         kernel_(problem["q"].dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {
     explain_tiles(problem, planner, tiling_);
-    device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel_));
+    device::allow_full_shared_memory(planner.context(), kernel_);
   }
 
   void prepare(const Context& context, const Call& call) const override { tiles(context, call); }

@@ -1,6 +1,6 @@
 // A 1×1 convolution with an affine step, as the Hopper GEMM with that step in its epilogue.
 #include "../staging.h"
-#include "opsmith/device/hopper_gemm.cuh"
+#include "opsmith/cuda/hopper_plan.h"
 #include "opsmith/registry.h"
 
 namespace opsmith::conv {

@@ -2,6 +2,7 @@
 // 16 pixels of a row. Warps divide the taps between them, and persistent blocks the tiles.
 
 #include "../stem.h"
+#include "opsmith/device/cp_async.cuh"
 
 namespace opsmith::conv::stem {
 namespace {
@@ -43,8 +44,8 @@ __device__ void start_loading_dy(const Stem& stem, Tile tile, int first_filter, 
 #pragma unroll
   for (int row = 0; row < kTile; ++row, from += stem.columns.out * stem.filters) {
     const bool wanted = inside && tile.top + row < stem.rows.out;
-    copy_async(shared + (row * kTile + column) * kChunks + (chunk ^ column % 8), wanted ? from : stem.y,
-               wanted);
+    device::cp_async_zfill<false>(shared + (row * kTile + column) * kChunks + (chunk ^ column % 8),
+                                  wanted ? from : stem.y, wanted ? 16 : 0);
   }
 }
 
@@ -85,7 +86,7 @@ __global__ void __launch_bounds__(kThreads, 3)
     const int dy_pixel = lane / 16 * 8 + lane % 8;
     const uint32_t dy_row = shared_address(shared + dy_pixel * kChunks);
     const int dy_chunk = lane / 8 % 2 ^ lane % 8;
-    wait_for_copies();
+    cute::cp_async_wait<0>();
     __syncthreads();
 
     const int rows =

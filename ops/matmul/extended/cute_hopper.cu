@@ -2,8 +2,7 @@
 #if COLUMNS % 32 != 0 || COLUMNS == 160 || COLUMNS == 224
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // slow to parse, so only for the widths that need it
 #endif
-#include "opsmith/device/hopper_gemm.cuh"
-#include "opsmith/gemm.h"
+#include "opsmith/cuda/hopper_plan.h"
 
 namespace opsmith::device {
 namespace {

@@ -1,7 +1,8 @@
 #include <algorithm>
 
 #include "../passes/sgemm.h"
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
+#include "opsmith/cuda/tensor_map.h"
 #include "tiling.h"
 
 namespace opsmith::device {

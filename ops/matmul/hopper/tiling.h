@@ -4,8 +4,8 @@
 
 #include "../passes/pack.h"
 #include "../passes/split_k.h"
+#include "opsmith/cuda/hopper_plan.h"
 #include "opsmith/device/hopper_parameters.h"
-#include "opsmith/device/hopper_plan.h"
 
 namespace opsmith::hopper {
 

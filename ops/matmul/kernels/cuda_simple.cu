@@ -1,7 +1,7 @@
 // The baseline on a GPU: every dtype, layout and epilogue, written to be plainly right.
 #include "../estimate.h"
 #include "../portable.h"
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
 
 namespace opsmith {
 namespace {

@@ -3,8 +3,8 @@
 #include "../estimate.h"
 #include "../passes/pack.h"
 #include "../portable.h"
-#include "opsmith/device/launch.h"
-#include "opsmith/device/row_store.cuh"
+#include "opsmith/cuda/launch.h"
+#include "opsmith/cuda/row_store.cuh"
 
 namespace opsmith {
 namespace {
@@ -105,7 +105,7 @@ class TinyGemm : public Plan {
     device::launch(context, {ceil_div(tile_count(gemm_, rows_, width_), kThreads), kThreads},
                    has_aligned_rows(gemm_.b) ? by_rows : by_columns, gemm_.bind(call),
                    static_cast<uint32_t>(gemm_.n / width_), static_cast<uint32_t>(ceil_div(gemm_.m, rows_)),
-                   Store<T>(gemm_));
+                   device::row_store_for<16 / sizeof(T)>(gemm_));
   }
 
   Gemm gemm_;

@@ -1,15 +1,15 @@
 // The portable tensor-core GEMM, for Ampere and later: cp.async fills a ring of swizzled stages, ldmatrix
 // reads them whichever way they lie, and mma.sync multiplies.
 #include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/copy_sm80.hpp>
 #include <cute/swizzle_layout.hpp>
 
 #include "../estimate.h"
 #include "../passes/pack.h"
 #include "../portable.h"
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
+#include "opsmith/cuda/row_store.cuh"
+#include "opsmith/device/cp_async.cuh"
 #include "opsmith/device/mma_sync.cuh"
-#include "opsmith/device/row_store.cuh"
 
 namespace opsmith {
 namespace {
@@ -56,9 +56,7 @@ struct OperandTile {
       const int count =
           line < (kAlongK ? extent : k_left) ? max(0, min((kAlongK ? k_left : extent) - along, 8)) : 0;
       const uint16_t* from = origin + (kAlongK ? mn * leading + first_k + k : (first_k + k) * leading + mn);
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                       cute::cast_smem_ptr_to_uint(stage + bytes(mn, k))),
-                   "l"(count ? from : origin), "r"(2 * count));
+      device::cp_async_zfill<false>(stage + bytes(mn, k), count ? from : origin, 2 * count);
     }
   }
 
@@ -150,7 +148,7 @@ class AmpereGemm : public Plan {
     require(is_half(gemm.a.dtype), gemm.a.argument, " has dtype ", gemm.a.dtype, ", not float16 or bfloat16");
     require_one_grid(gemm, tile_count(gemm, kTile, kTile));
     double seconds = estimate::tiled(problem, gemm, kTile, kTile, 240e12) + estimate::kLaunchSeconds;
-    if (!device::RowStore<4>(gemm).bare())
+    if (!device::row_store_for<4>(gemm).bare())
       seconds += 2e-12 * static_cast<double>(gemm.m * gemm.n * gemm.batches());
     for (const Matrix& operand : {gemm.a, gemm.b})
       seconds += estimate::copy(Packing(operand, gemm.batch, kRule));
@@ -161,13 +159,13 @@ class AmpereGemm : public Plan {
       : gemm_(problem),
         a_(gemm_.a, gemm_.batch, kRule),
         b_(gemm_.b, gemm_.batch, kRule),
-        store_(gemm_),
+        store_(device::row_store_for<4>(gemm_)),
         kernel_(gemm_.a.dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {
     gemm_.explain(planner);
     a_.reserve(planner);
     b_.reserve(planner);
     planner.uses_tensor_cores();
-    device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel_));
+    device::allow_full_shared_memory(planner.context(), kernel_);
   }
 
   void run(const Context& context, const Call& call) const override {

@@ -1,6 +1,5 @@
 // The Hopper GEMM for float16 and bfloat16.
-#include "opsmith/device/hopper_gemm.cuh"
-#include "opsmith/gemm.h"
+#include "opsmith/cuda/hopper_plan.h"
 
 namespace opsmith::device {
 namespace {

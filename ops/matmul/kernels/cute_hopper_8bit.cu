@@ -1,6 +1,5 @@
 // The Hopper GEMM for int8 and fp8.
-#include "opsmith/device/hopper_gemm.cuh"
-#include "opsmith/gemm.h"
+#include "opsmith/cuda/hopper_plan.h"
 
 namespace opsmith::device {
 namespace {

@@ -1,7 +1,6 @@
 // The Hopper GEMM for float32: TF32 where that is allowed, and otherwise three TF32 products of split
 // operands.
-#include "opsmith/device/hopper_gemm.cuh"
-#include "opsmith/gemm.h"
+#include "opsmith/cuda/hopper_plan.h"
 
 namespace opsmith::device {
 namespace {

@@ -1,6 +1,6 @@
 // The Hopper GEMM for a layer in training, whose epilogue also saves the sums that it activates.
-#include "opsmith/device/hopper_gemm.cuh"
-#include "opsmith/gemm.h"
+#include "opsmith/cuda/hopper_plan.h"
+#include "opsmith/cuda/tensor_map.h"
 
 namespace opsmith::device {
 namespace {

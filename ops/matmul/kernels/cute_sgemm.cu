@@ -4,8 +4,8 @@
 #include "../estimate.h"
 #include "../passes/sgemm.h"
 #include "../portable.h"
-#include "opsmith/device/launch.h"
-#include "opsmith/device/row_store.cuh"
+#include "opsmith/cuda/launch.h"
+#include "opsmith/cuda/row_store.cuh"
 
 namespace opsmith {
 namespace {
@@ -178,7 +178,9 @@ class Sgemm : public Plan {
   }
 
   Sgemm(const Problem& problem, Planner& planner)
-      : gemm_(problem), tile_(planner.config()["tile"] == 64 ? 64 : 128), store_(gemm_) {
+      : gemm_(problem),
+        tile_(planner.config()["tile"] == 64 ? 64 : 128),
+        store_(device::row_store_for<4>(gemm_)) {
     gemm_.explain(planner);
   }
 

@@ -5,7 +5,7 @@
 #include "../estimate.h"
 #include "../passes/pack.h"
 #include "../portable.h"
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
 #include "opsmith/device/mma_sync.cuh"
 
 namespace opsmith {

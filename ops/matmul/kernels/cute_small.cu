@@ -4,10 +4,10 @@
 #include "../estimate.h"
 #include "../passes/pack.h"
 #include "../portable.h"
+#include "opsmith/cuda/launch.h"
+#include "opsmith/cuda/row_store.cuh"
 #include "opsmith/device/fast_divmod.h"
-#include "opsmith/device/launch.h"
 #include "opsmith/device/mma_sync.cuh"
-#include "opsmith/device/row_store.cuh"
 
 namespace opsmith {
 namespace {
@@ -155,7 +155,7 @@ class SmallGemm : public Plan {
     device::launch(context, {ceil_div(tiles_.count, kWarps), kWarps * 32},
                    gemm_.a.dtype == DType::float16 ? pick(std::type_identity<__half>{})
                                                    : pick(std::type_identity<__nv_bfloat16>{}),
-                   gemm_.bind(call), tiles_, device::RowStore<kSize / 4>(gemm_));
+                   gemm_.bind(call), tiles_, device::row_store_for<kSize / 4>(gemm_));
   }
 
   Gemm gemm_;

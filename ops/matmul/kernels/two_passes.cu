@@ -1,7 +1,6 @@
 // A layer that is gated or saves its sums, as plain layers and then an activation pass.
 #include "../estimate.h"
-#include "opsmith/device/each.cuh"
-#include "opsmith/device/vector.h"
+#include "opsmith/cuda/for_each.h"
 
 namespace opsmith {
 namespace {

@@ -1,5 +1,5 @@
-#include "opsmith/device/launch.h"
-#include "opsmith/device/row_store.cuh"
+#include "opsmith/cuda/launch.h"
+#include "opsmith/cuda/row_store.cuh"
 #include "split_k.h"
 
 namespace opsmith {
@@ -111,7 +111,7 @@ void SplitKPass::run(const Context& context, const Gemm& gemm, const GemmCall& c
   if (splits_ == 1 && (is_half(gemm.a.dtype) || gemm.a.dtype == DType::float32)) {
     const ThreadMap threads(call.m, ceil_div(call.n, kRun));
     return device::launch(context, threads.grid(call.batches), epilogue_vectors, call, partials,
-                          RunStore(gemm), threads);
+                          device::row_store_for<kRun>(gemm), threads);
   }
   const ThreadMap threads(call.m, call.n);
   visit(partials_.dtype, [&]<class T>(std::type_identity<T>) {

@@ -6,10 +6,10 @@
 #include <opsmith/gemm.h>
 #include <opsmith/sparse/format.h>
 
-#include <opsmith/device/each.cuh>
+#include <opsmith/cuda/for_each.h>
 
 #ifdef __CUDACC__
-#include <opsmith/device/row_store.cuh>
+#include <opsmith/cuda/row_store.cuh>
 #endif
 
 namespace {
@@ -147,7 +147,7 @@ class FixedPattern : public Plan {
     Multiply job{bound, context.scratch<float>(runs_), context.scratch<float>(ordered_), rows,
                  rows * ROW_BLOCKS};
 #ifdef __CUDACC__
-    job.store = device::RowStore<4>(gemm_);
+    job.store = device::row_store_for<4>(gemm_);
 #endif
     for_each(context, job);
   }

@@ -3,7 +3,7 @@
 #include "../estimate.h"
 #include "../requirements.h"
 #include "../transposed_accumulators.cuh"
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
 #include "opsmith/device/mma_sync.cuh"
 #include "opsmith/device/shared_tile.cuh"
 
@@ -88,7 +88,7 @@ class Blocks : public BlockPlan {
       : BlockPlan(problem, planner),
         kernel_(gemm().a.dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {
     planner.uses_tensor_cores();
-    device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel_));
+    device::allow_full_shared_memory(planner.context(), kernel_);
   }
 
   void run(const Context& context, const Call& call) const override {
@@ -97,7 +97,7 @@ class Blocks : public BlockPlan {
     const TilesView& view = blocks(context, call);
     const device::Grid grid{ceil_div(bound.m, rows_for(side)) * view.row_block_count, kBlockThreads,
                             kStages * stage_bytes(side)};
-    device::launch(context, grid, kernel_, bound, view, device::RowStore<4>(gemm()));
+    device::launch(context, grid, kernel_, bound, view, device::row_store_for<4>(gemm()));
   }
 
  private:

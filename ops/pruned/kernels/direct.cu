@@ -1,7 +1,7 @@
 // The definitions, on the host and on a GPU. They take every call, and the tuner checks the others against
 // them.
 #include "../direct.h"
-#include "opsmith/device/each.cuh"
+#include "opsmith/cuda/for_each.h"
 
 namespace opsmith::sparse {
 namespace {

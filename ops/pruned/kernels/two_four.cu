@@ -4,7 +4,7 @@
 #include "../requirements.h"
 #include "../transposed_accumulators.cuh"
 #include "../two_four.h"
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
 #include "opsmith/device/mma_sync.cuh"
 #include "opsmith/device/shared_tile.cuh"
 
@@ -47,8 +47,8 @@ __global__ __launch_bounds__(kBlockThreads, 2) void multiply_two_four(const __gr
                                                         call.k - first_column);
     if (threadIdx.x >= kMetadataBytes / 16) return;
     const uint32_t* words = metadata.words + metadata.first_word(row_block, 2 * step + threadIdx.x / 32);
-    cute::SM80_CP_ASYNC_CACHEGLOBAL<uint4>::copy(reinterpret_cast<const uint4*>(words)[threadIdx.x % 32],
-                                                 reinterpret_cast<uint4*>(metadata_in(stage))[threadIdx.x]);
+    device::cp_async(reinterpret_cast<uint4*>(metadata_in(stage)) + threadIdx.x,
+                     reinterpret_cast<const uint4*>(words) + threadIdx.x % 32);
   };
   const auto use = [&](int /*step*/, int stage) {
     const auto* own = reinterpret_cast<const uint32_t*>(metadata_in(stage)) + threadIdx.x % 32;
@@ -99,7 +99,7 @@ class TwoFour : public TwoFourPlan {
         rows_(planner.config()["rows"] == 16 ? 16 : 64),
         kernel_(gemm().a.dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {
     planner.uses_tensor_cores();
-    device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel_));
+    device::allow_full_shared_memory(planner.context(), kernel_);
   }
 
  private:
@@ -113,7 +113,7 @@ class TwoFour : public TwoFourPlan {
   void multiply(const Context& context, const GemmCall& call, const MetadataView& metadata) const override {
     const device::Grid grid{ceil_div(call.m, rows_) * ceil_div(call.n, kHeight), kBlockThreads,
                             stages_for(rows_) * stage_bytes(rows_)};
-    device::launch(context, grid, kernel_, call, metadata, device::RowStore<4>(gemm()));
+    device::launch(context, grid, kernel_, call, metadata, device::row_store_for<4>(gemm()));
   }
 
   int rows_;

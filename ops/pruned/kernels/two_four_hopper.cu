@@ -6,14 +6,14 @@
 #include "../estimate.h"
 #include "../transposed_epilogue.cuh"
 #include "../two_four.h"
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
 #include "opsmith/device/wgmma.cuh"
 
 namespace opsmith::sparse {
 namespace {
 
 using device::Major;
-using Pipeline = device::Pipeline<device::kMaxStages>;
+using device::Pipeline;
 
 constexpr int kDepth = MetadataView::kSide;  // the columns of a stage
 
@@ -48,7 +48,6 @@ __device__ void for_each_tile(const device::TileScheduler& scheduler, const Visi
 }
 
 __device__ void produce(const TwoFourJob& job, Shape shape, Pipeline& pipeline, char* stages) {
-  constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   const bool paired = job.scheduler.cluster_size() > 1;
   const int own_row = paired ? blockIdx.x % 2 * shape.rows / 2 : 0;
   device::PipelineState state;
@@ -62,13 +61,11 @@ __device__ void produce(const TwoFourJob& job, Shape shape, Pipeline& pipeline, 
       pipeline.producer_acquire(state);
       pipeline.producer_expect_bytes(state, shape.stage_bytes());
       if (paired) {
-        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&job.x, barrier, 0b11, kHint, stage + own_row * kDepth * 2,
-                                               step * kDepth, row, 0, 0);
+        device::tma_load_multicast(job.x, barrier, stage + own_row * kDepth * 2, step * kDepth, row);
       } else {
-        cute::SM90_TMA_LOAD_4D::copy(&job.x, barrier, kHint, stage, step * kDepth, row, 0, 0);
+        device::tma_load(job.x, barrier, stage, step * kDepth, row);
       }
-      cute::SM90_TMA_LOAD_4D::copy(&job.values, barrier, kHint, stage + shape.values_at(), step * kDepth / 2,
-                                   feature, 0, 0);
+      device::tma_load(job.values, barrier, stage + shape.values_at(), step * kDepth / 2, feature);
       cute::SM90_BULK_COPY_G2S::copy(
           job.metadata.words + job.metadata.first_word(feature / MetadataView::kSide, step), barrier,
           stage + shape.metadata_at(), shape.metadata_bytes());
@@ -232,7 +229,7 @@ class HopperTwoFour : public TwoFourPlan {
     grid_ = {ceil_div(fixed_.scheduler.count, waves) * cluster, device::kHopperThreads,
              kBesideStages + fixed_.stages * shape.stage_bytes(), cluster};
     planner.uses_tensor_cores();
-    device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(compiled_.kernel));
+    device::allow_full_shared_memory(planner.context(), compiled_.kernel);
   }
 
  private:

@@ -1,10 +1,10 @@
 // The GPU's side of a FinePass. Its warps never wait for one another: each takes the longest group of units
 // that is left, whose terms are one stream, and has its own place in shared memory to turn their sums.
 #include <bit>
-#include <cute/arch/copy_sm80.hpp>
 
 #include "../column_store.cuh"
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
+#include "opsmith/device/cp_async.cuh"
 #include "passes.h"
 
 namespace opsmith::sparse {
@@ -70,7 +70,7 @@ class TermStream {
   static constexpr int kChunks = kPipelinePairs / kChunkPairs;
 
   __device__ void request() {
-    cute::SM80_CP_ASYNC_CACHEGLOBAL<TermPair>::copy(*from_, ring_[slot_ + threadIdx.x % 32]);
+    device::cp_async(&ring_[slot_ + threadIdx.x % 32], from_);
     cute::cp_async_fence();
     from_ += kChunkPairs;
     slot_ = (slot_ + kChunkPairs) % kPipelinePairs;
@@ -214,7 +214,7 @@ bool FineLaunch::fits(const Gpu& gpu, const Gemm& gemm, int lanes) {
 }
 
 void FineLaunch::allow(const Context& context, DType dtype) {
-  device::allow_full_shared_memory(context, reinterpret_cast<const void*>(kernel_for(dtype)));
+  device::allow_full_shared_memory(context, kernel_for(dtype));
 }
 
 FineLaunch::FineLaunch(const Gpu& gpu, const Gemm& gemm, int lanes)
@@ -228,7 +228,7 @@ FineLaunch::FineLaunch(const Gpu& gpu, const Gemm& gemm, int lanes)
 
 void FineLaunch::run(const Context& context, const Gemm& gemm, const GemmCall& call, const SlicesView& slices,
                      const TermPair* pairs) const {
-  const FineJob job{slices, pairs, device::RowStore<4>(gemm), std::countr_zero<unsigned>(lanes), splits};
+  const FineJob job{slices, pairs, device::row_store_for<4>(gemm), std::countr_zero<unsigned>(lanes), splits};
   device::launch(context, {m_tiles * splits, 32 * warps, static_cast<int>(shared_bytes(gemm, lanes, warps))},
                  kernel_for(gemm.a.dtype), call, job);
 }

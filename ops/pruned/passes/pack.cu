@@ -1,6 +1,6 @@
 // Moving values into the order in which a kernel reads them. It happens at every run, since they may change.
 #include "../column_store.cuh"
-#include "opsmith/device/each.cuh"
+#include "opsmith/cuda/for_each.h"
 #include "passes.h"
 
 namespace opsmith::sparse {
@@ -233,7 +233,8 @@ void pack_blocks_and_gathered(const Context& context, const TensorView& values, 
 void scatter_columns(const Context& context, const Gemm& gemm, const GemmCall& call,
                      const int32_t* new_indices) {
   const int64_t threads = ceil_div(call.m, ScatterJob::kRows) * ceil_div(call.n, 4);
-  device::for_each_element<void>(context, ScatterJob{call, device::RowStore<4>(gemm), new_indices, threads});
+  device::for_each_element<void>(context,
+                                 ScatterJob{call, device::row_store_for<4>(gemm), new_indices, threads});
 }
 
 }  // namespace opsmith::sparse

@@ -1,7 +1,7 @@
 // The general GPU kernels: they take every call, need no format, and the tuner checks the others against
 // them.
 #include "../direct.h"
-#include "opsmith/device/each.cuh"
+#include "opsmith/cuda/for_each.h"
 
 namespace opsmith::sparse {
 namespace {

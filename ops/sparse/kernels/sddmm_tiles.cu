@@ -2,7 +2,7 @@
 // computed whole, and only its entries are stored.
 #include "../estimate.h"
 #include "../passes/passes.h"
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
 #include "opsmith/device/mma_sync.cuh"
 #include "opsmith/device/shared_tile.cuh"
 #include "opsmith/sparse/tiles.h"

@@ -1,4 +1,4 @@
-#include "opsmith/device/each.cuh"
+#include "opsmith/cuda/for_each.h"
 #include "passes.h"
 
 namespace opsmith::sparse {

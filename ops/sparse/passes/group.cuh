@@ -1,8 +1,7 @@
 // What the kernels in which a group of lanes walks along a sparse row have in common.
 #pragma once
 
-#include "opsmith/device/launch.h"
-#include "opsmith/device/vector.h"
+#include "opsmith/cuda/launch.h"
 #include "passes.h"
 
 namespace opsmith::sparse {

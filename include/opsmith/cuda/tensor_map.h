@@ -1,13 +1,8 @@
 #pragma once
 
-#include "opsmith/gemm_call.h"
+#include "opsmith/device/gemm_call.h"
 
 namespace opsmith::device {
-
-/// A CUtensorMap, which describes a tensor to Hopper's copy engine (TMA).
-struct alignas(64) TensorMap {
-  unsigned char bytes[128];
-};
 
 /// A batch of row-major matrices, and the box of one that a single copy moves.
 struct TensorMapShape {

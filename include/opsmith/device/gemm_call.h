@@ -1,8 +1,8 @@
 // One run of a Gemm: its sizes, addresses and scalars, as a plain value that a device kernel can take.
 #pragma once
 
-#include "opsmith/activation.h"
-#include "opsmith/element.h"
+#include "opsmith/device/activation.h"
+#include "opsmith/device/element.h"
 
 namespace opsmith {
 
@@ -32,6 +32,13 @@ struct MatrixView {
     return load_as<A>(data, dtype, offset(batch, row, column));
   }
 };
+
+namespace device {
+/// A CUtensorMap, which describes a tensor to Hopper's copy engine (TMA).
+struct alignas(64) TensorMap {
+  unsigned char bytes[128];
+};
+}  // namespace device
 
 struct GemmCall {
   int64_t m = 0;

@@ -1,8 +1,10 @@
 #pragma once
 
-#include <initializer_list>
+#include "opsmith/gemm.h"
 
-#include "opsmith/kernel.h"
+#ifdef __CUDACC__
+#include "opsmith/device/hopper_gemm.cuh"
+#endif
 
 namespace opsmith::device {
 
@@ -12,6 +14,14 @@ struct HopperKernel {
   int columns;
   const void* function;
 };
+
+#ifdef __CUDACC__
+/// Compiles the kernel in which each consumer warpgroup sums kRows × kColumns.
+template <class Math, int kRows, int kColumns, class Functor = NoFunctor>
+HopperKernel hopper_kernel() {
+  return {kRows, kColumns, reinterpret_cast<const void*>(hopper_gemm<Math, kRows / 64, kColumns, Functor>)};
+}
+#endif
 
 struct HopperKernels {
   const HopperKernel* first;
