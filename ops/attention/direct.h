@@ -7,7 +7,7 @@
 
 namespace opsmith::sparse {
 
-/// A row's weights are positive and often repeat, so in float32 their sum's rounding errors wouldn't cancel.
+/// Probabilities are positive and often equal, so rounding errors in a float32 row sum wouldn't cancel.
 using RowSum = double;
 
 struct DirectSoftmax {
@@ -56,14 +56,14 @@ struct Heads {
 struct Attention {
   explicit Attention(const Call& call);
 
-  /// Heads are numbered through the whole batch.
+  /// One head's matrix. Heads are numbered through the whole batch.
   template <class T>
   OPSMITH_HOST_DEVICE Dense matrix(const Heads& x, int64_t head) const {
     return {static_cast<T*>(x.data) + head / heads * x.batch_stride + head % heads * x.head_stride,
             x.row_stride, x.column_stride};
   }
 
-  /// Such a query gives zeros. One whose scores are all -inf gives NaN, as a dense softmax does.
+  /// A query with no keys gives zeros. One whose scores are all -inf gives NaN, as a dense softmax does.
   OPSMITH_HOST_DEVICE bool sees_no_key(int64_t query) const { return indptr[query] == indptr[query + 1]; }
 
   Heads q, k, v, out;
@@ -80,7 +80,7 @@ struct DirectAttention : Attention {
         indices(call.prepared<Pattern>("mask").indices().as<int32_t>()),
         rows(all_heads * queries) {}
 
-  /// The sums so far are rescaled whenever a score beats their peak, so that no score need be kept.
+  /// Uses an online softmax: the accumulators are rescaled whenever the row max grows.
   template <class T, class Lanes>
   OPSMITH_HOST_DEVICE void compute(int64_t row, Lanes lanes) const {
     using A = Accumulator<T>;

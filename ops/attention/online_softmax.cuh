@@ -1,4 +1,4 @@
-// The softmax of FlashAttention, which takes keys a few at a time and keeps its sums under the peak so far.
+// FlashAttention's online softmax, with its output accumulators.
 #pragma once
 
 #include "direct.h"
@@ -14,19 +14,18 @@ __device__ float quad_allreduce(float value, const Combine& combine) {
   return combine(value, __shfl_xor_sync(~0u, value, 2));
 }
 
-/// A warp's `kSlices` slices of 16 queries, which meet `kStepN` keys at once. A thread has two rows of each,
-/// and two columns in every eight: element e of a group is in row `quad + 8·(e / 2)` and column `2·(lane % 4)
-/// + e % 2`.
+/// The state of a warp's `kSlices` slices of 16 queries, which see `kStepN` keys per step. Element e of a
+/// thread's group of 8 columns is in row `lane / 4 + 8·(e / 2)` and column `2·(lane % 4) + e % 2`.
 template <class T, int kHeadDim, int kSlices, int kStepN>
 struct OnlineSoftmax {
   using Scores = float[kSlices][kStepN / 8][4];
-  /// Weights and their total are raised by this power of two, or float16 would have few bits for small ones.
+  /// Probabilities and row sums are scaled by 2^kMaxOffset, so that small ones keep their bits in float16.
   static constexpr float kMaxOffset = std::is_same_v<T, __half> ? 15 : 0;
 
   float acc_o[kSlices][kHeadDim / 8][4] = {};
   float row_max[kSlices][2];
-  float row_scale[kSlices][2];     ///< from the peaks before to these
-  float row_sum[kSlices][2] = {};  ///< of this thread's columns alone
+  float row_scale[kSlices][2];     ///< the rescale factor from the previous row max to this one
+  float row_sum[kSlices][2] = {};  ///< over this thread's columns only
 
   __device__ OnlineSoftmax() {
 #pragma unroll
@@ -49,7 +48,7 @@ struct OnlineSoftmax {
     }
   }
 
-  /// Turns scores into weights under each row's new peak. The sums must then be rescaled.
+  /// Updates the row max and row sum, and turns scores into probabilities. `rescale` must follow.
   __device__ void update(Scores& scores, float scale_log2) {
 #pragma unroll
     for (int i = 0; i < 2 * kSlices; ++i) {
@@ -59,7 +58,7 @@ struct OnlineSoftmax {
 #pragma unroll
       for (int j = 0; j < kStepN / 4; ++j) new_max = fmaxf(new_max, scores[slice][j / 2][2 * half + j % 2]);
       new_max = quad_allreduce(new_max, [](float a, float b) { return fmaxf(a, b); });
-      const float base = new_max == -INFINITY ? 0 : new_max;  // of a row that has met no key yet
+      const float base = new_max == -INFINITY ? 0 : new_max;  // -inf means that the row has seen no key yet
       row_scale[slice][half] = device::fast_exp2((row_max[slice][half] - base) * scale_log2);
       row_max[slice][half] = new_max;
       row_sum[slice][half] *= row_scale[slice][half];
@@ -80,7 +79,7 @@ struct OnlineSoftmax {
     }
   }
 
-  /// Two groups of weights lie in a thread just as one MMA's first operand must.
+  /// Packs 16 columns of probabilities. Their accumulator layout already matches an MMA's A operand.
   static __device__ void to_a_fragment(const Scores& probs, int slice, int key, uint32_t (&a)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -89,7 +88,8 @@ struct OnlineSoftmax {
     }
   }
 
-  /// By way of the warp's own rows of a shared tile, so that memory gets whole chunks.
+  /// Normalises O and stores it. It is staged in the warp's rows of a shared tile, so that stores are 16
+  /// bytes.
   template <class Staging>
   __device__ void store(Staging staging, const Dense& out, int64_t first_row, const Attention& call) const {
     const int lane = threadIdx.x % 32;

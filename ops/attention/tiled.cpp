@@ -15,7 +15,7 @@ void require_tiled(const Problem& problem) {
                 (x.shape[3] | x.strides[0] | x.strides[1] | x.strides[2]) % 8 == 0,
             name, " is ", x, ", whose rows aren't whole, aligned 16-byte vectors");
   }
-  // A score's peak is taken before it is scaled.
+  // The row max is taken before scaling, so the scale must be positive.
   require(!problem.has("scale") || (problem.real("scale") > 1e-30 && problem.real("scale") < 1e30),
           "scale isn't a positive float32");
   require_canonical(problem.prepared<Pattern>("mask"));

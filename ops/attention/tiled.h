@@ -1,17 +1,17 @@
-// What the kernels that take attention by tiles agree on.
+// Host code shared by the tiled attention kernels.
 #pragma once
 
 #include "opsmith/sparse/tiles.h"
 
 namespace opsmith::sparse {
 
-inline constexpr int kBlockN = 64;  ///< of a tile
+inline constexpr int kBlockN = 64;  ///< keys in a tile
 inline constexpr int kMaxHeadDim = 128;
 
 /// Declines what tensor cores or tiles can't take.
 void require_tiled(const Problem& problem);
 
-/// The features that a tile is compiled for: 64 or 128.
+/// The head dimension that the kernel is compiled for: 64 or 128.
 int head_dim_of(const Problem& problem);
 
 double tiled_seconds(const Problem& problem, const Context& context, int height, double flops_per_second);

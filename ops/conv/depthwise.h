@@ -24,7 +24,7 @@ inline constexpr Needs kNeeds{.x = Format::channels_last,
                               .y = Format::channels_last,
                               .fuses = Needs::Fuses::bias_and_relu};
 
-/// How a block's threads divide into channels and strips, and an image's rows into segments.
+/// How a block's threads are divided among channels and strips, and an image's rows into segments.
 struct Tiling {
   Tiling(const Convolution& conv, const Config& config, int64_t rows, int64_t strips);
 
@@ -36,7 +36,7 @@ struct Tiling {
 };
 
 void require_depthwise(const Convolution& conv);
-/// Offers ways to cut `rows` for strips that cost `halo` more rows each.
+/// Offers ways to split `rows` into segments, each of which reads `halo` extra rows.
 void offer_segments(const Problem& problem, Offers& offers, int64_t rows, int64_t strips, int64_t halo);
 
 /// Calls `function<T, taps, stride>()`.

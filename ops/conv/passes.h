@@ -40,12 +40,12 @@ class Epilogue {
   bool vectorized_ = false;
 };
 
-/// Adds up the float32 shares of a 2-D weight gradient in a fixed order, so that the result is deterministic.
+/// Reduces the float32 partial sums of a 2-D weight gradient in a fixed order, which is deterministic.
 class PartialSums {
  public:
   PartialSums() = default;
   PartialSums(const Layout& weight, int parts, Planner& planner);
-  /// Where the shares go, as [part][filter row][filter column][input channel][output channel].
+  /// The partial sums, as [part][filter row][filter column][input channel][output channel].
   float* partials(const Context& context) const { return context.scratch<float>(partials_); }
   void run(const Context& context, void* weight) const;
 

@@ -5,8 +5,8 @@
 
 namespace opsmith::conv {
 
-/// Returns `pointer` and moves it on. Written in C++, each of a row of such addresses is rebuilt from the
-/// kernel's arguments, at twice the instructions.
+/// Returns `pointer` and advances it. Written in C++, each address would be recomputed from the kernel's
+/// arguments, at twice the instructions.
 template <class T>
 __device__ T* advance(T*& pointer, int elements) {
   T* const before = pointer;

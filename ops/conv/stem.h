@@ -1,5 +1,5 @@
-// What the kernels for stems share: half-precision convolutions of images with up to four channels. General
-// kernels pad those channels to 8 or more; these fill the tensor cores' depth with a filter's taps instead.
+// Code shared by the kernels for stems: half-precision convolutions of images with up to four channels.
+// General kernels pad those channels to 8 or more. These fill the MMA's K with a filter's taps instead.
 #pragma once
 
 #include "opsmith/element.h"
@@ -48,8 +48,8 @@ void require_stem(const Convolution& conv);
 void require_shared(const Problem& problem, int64_t bytes);
 double estimate_seconds(const Problem& problem);
 
-/// Lets a kernel use the GPU's whole shared memory, and returns how many persistent blocks should share the
-/// tiles when `groups` such sets of blocks run at once.
+/// Allows a kernel full shared memory. It returns how many persistent blocks should share the tiles when
+/// `groups` such sets of blocks run at once.
 int blocks_for(const void* kernel, int threads, int shared_bytes, const Context& context, int tiles,
                int groups);
 

@@ -29,7 +29,7 @@ struct BlasForm {
     DType dtype;
   };
 
-  /// With `finishes`, BLAS makes only the sums, and a second pass does the rest.
+  /// With `finishes`, BLAS computes only the product, and a second pass applies the epilogue.
   BlasForm(const Gemm& product, bool finishes);
 
   /// Whether BLAS can write this matrix, one way round or the other.

@@ -13,7 +13,7 @@ inline constexpr double kBytesPerSecond = 2.8e12;
 inline constexpr double kLaunchSeconds = 2e-6;
 inline constexpr double kClockHertz = 1.75e9;
 
-/// The time of things that run side by side: a little over the slowest, and more so as they come close.
+/// The time of overlapped activities: a smooth maximum, which exceeds the slowest more as they come close.
 inline double overlapped(std::initializer_list<double> times) {
   double sum = 0;
   for (const double time : times) sum += time * time * time * time;

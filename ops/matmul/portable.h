@@ -6,7 +6,7 @@
 
 namespace opsmith {
 
-/// They number their blocks in 32 bits, and take the batch from a single GemmCall.
+/// The portable kernels number their blocks in 32 bits, and take the batch from a single GemmCall.
 inline void require_one_grid(const Gemm& gemm, int64_t blocks) {
   require(gemm.batch.size() <= 2, "the batch dimensions ", gemm.batch, " don't merge into two");
   require(blocks <= INT32_MAX, "it would need ", blocks, " blocks");
@@ -28,7 +28,7 @@ inline int64_t tile_count(const Gemm& gemm, int tile_m, int tile_n) {
 }
 
 #ifdef __CUDACC__
-/// The tile with a given number. Eight rows of tiles are walked together, so that their operands stay in L2.
+/// The position of a numbered tile. Tiles are rasterised in groups of eight rows, for locality in L2.
 struct TileOrigin {
   BatchIndex batch;
   int64_t row;

@@ -22,7 +22,7 @@ bool is_in_place(const Problem& problem, Tiling tiling, const TileCount& count, 
   return reads == BlockPlan::Reads::in_place && values.contiguous() && values.alignment == 16;
 }
 
-/// 0 if the problem has no dense weight. Kernels address one by 16-byte vectors, counted in 32 bits.
+/// The dense weight's row stride, or 0 if there is none. Kernels index it by 16-byte vectors, in 32 bits.
 int64_t checked_dense_stride(const Problem& problem) {
   if (!problem.has("weight")) return 0;
   const opsmith::Matrix weight = Gemm(problem).b.transposed();

@@ -6,14 +6,14 @@
 
 namespace opsmith::sparse {
 
-/// All of such a plan but the kernel that multiplies the blocks.
+/// The part of a block-sparse plan that doesn't depend on its kernel.
 class BlockPlan : public Plan {
  public:
   /// A block costs about as much as a sixteenth of its elements do as single entries.
   static constexpr int kBreakEven = 16;
 
-  /// Whether the kernel can also read the kept values where they lie, which will do if every block is full.
-  /// Every kernel reads a dense weight where it lies, and declines one whose blocks aren't all full.
+  /// Whether the kernel can also read the kept values in place, which needs every block to be full. Every
+  /// kernel reads a dense weight in place, and declines one with partly filled blocks.
   enum class Reads : uint8_t { packed, in_place };
 
   struct Choice {
@@ -21,7 +21,7 @@ class BlockPlan : public Plan {
     int64_t blocks;
     double other_seconds;  ///< for packing and the remainder
   };
-  /// Of blocks of 32 or 64: all that have entries, and only the fuller ones.
+  /// The tilings for a block size of 32 or 64: every nonempty block, or only those above break-even.
   static std::vector<Choice> choices(const Problem& problem, const Context& context, int side,
                                      Reads reads = Reads::packed);
 
@@ -37,8 +37,8 @@ class BlockPlan : public Plan {
   const Gemm& gemm() const { return remainder_.after(); }
   const TilesView& blocks(const Context& context, const Call& call) const;
 
-  /// Queues the other steps. The result's `b` is the dense weight if there is one. Otherwise it has the
-  /// blocks' rows one after another, or in place, the bands'.
+  /// Queues the remainder and the packing. The result's `b` is the dense weight if there is one. Otherwise it
+  /// is the packed blocks, or the values in place.
   GemmCall start(const Context& context, const Call& call) const;
 
  private:

@@ -4,8 +4,7 @@
 
 namespace opsmith::sparse {
 
-/// Finishes the same four columns of many rows. A bias is loaded once, where RowStore would wait for it in
-/// each.
+/// Applies the epilogue to the same four columns of many rows. Unlike RowStore, it loads the bias only once.
 class ColumnStore {
  public:
   using Acc = device::RowStore<4>::Acc;

@@ -39,8 +39,8 @@ struct DirectLinear {
   int64_t elements;
 };
 
-/// Each row becomes whole numbers from -127 to 127, times a scale of its own. A row that holds a NaN or an
-/// infinity gets the scale NaN, which then reaches every result that the row has a part in.
+/// Quantises each row to integers from -127 to 127, with its own scale. A row with a NaN or an infinity gets
+/// a NaN scale, which propagates to every result that uses the row.
 struct DirectQuantize {
   explicit DirectQuantize(const Call& call)
       : x(Dense::of(call["x"])),

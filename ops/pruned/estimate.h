@@ -13,7 +13,8 @@ inline constexpr double kBytesPerSecond = 2.6e12;
 inline constexpr double kL2BytesPerSecond = 6e12;
 inline constexpr double kTmaBytesPerSecond = 8.5e12;
 inline constexpr double kSharedBytesPerSecond = 20e12;
-inline constexpr double kSparseStageRate = 75e9;  ///< units times rows, through 64 columns of 2:4 on one SM
+inline constexpr double kSparseStageRate =
+    75e9;  ///< features × rows per second, for 64 columns of 2:4 on one SM
 
 inline double pass(double bytes) { return kLaunchSeconds + bytes / kBytesPerSecond; }
 
@@ -22,14 +23,13 @@ inline double busy(const Problem& problem, int64_t blocks) {
   return std::clamp(static_cast<double>(blocks) / problem.gpu().multiprocessors, 0.01, 1.0);
 }
 
-/// Of a kernel that L2 bounds. It fetches so many bytes, and what comes from or goes to memory crosses L2
-/// twice.
+/// The time of a kernel that L2 bounds, and that loads `fetched` bytes. Traffic to memory crosses L2 twice.
 inline double through_l2(const Problem& problem, double fetched, int64_t blocks) {
   const double on_chip = (fetched + 1.5 * problem.bytes()) / kTmaBytesPerSecond / busy(problem, blocks);
   return kLaunchSeconds + std::max(on_chip, problem.bytes() / kBytesPerSecond);
 }
 
-/// Of a kernel whose blocks each take `rows` rows of x through one band, fetching x anew for every tile.
+/// The time of a kernel whose blocks each multiply `rows` rows of x by one row block, reloading x per tile.
 inline double tiled(const Problem& problem, const Gemm& gemm, Tiling tiling, int64_t tiles, int rows,
                     double flops_per_second) {
   const int64_t m_tiles = ceil_div(gemm.m, rows);

@@ -77,7 +77,7 @@ const Slices& slices_of(const Context& context, const Pattern& pattern, FinePass
   });
 }
 
-/// What the GPU does, in the same order.
+/// The GPU kernel's computation, in the same order.
 void multiply_on_host(const GemmCall& call, const SlicesView& slices, const TermPair* pairs) {
   for (int64_t row = 0; row < call.m; ++row) {
     for (int64_t line = 0; line < int64_t{slices.groups} * slices.height; ++line) {
@@ -120,7 +120,7 @@ double FinePass::seconds(const Problem& problem, const Gemm& gemm, int64_t entri
   if (!problem.device().is_cuda()) return Offers::kNoEstimate;
   const FineLaunch launch(problem.gpu(), gemm, lanes);
   const double loads = static_cast<double>(entries) * static_cast<double>(launch.m_tiles);
-  // With under eight lanes to an entry, several columns meet in the banks.
+  // With fewer than eight lanes per entry, different columns conflict in the banks.
   const double conflicts = lanes == 8 ? 1 : lanes == 4 ? 1.5 : 2.2;
   const double on_chip = std::max(loads * lanes * 16 * conflicts / estimate::kSharedBytesPerSecond,
                                   loads * 8 / estimate::kL2BytesPerSecond);

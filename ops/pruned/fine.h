@@ -1,5 +1,5 @@
-// Single entries, without tensor cores. A block keeps some whole rows of x in shared memory, transposed, so
-// that one load gives an entry's column for several of them.
+// Unstructured sparsity, without tensor cores. A block keeps an M tile of x transposed in shared memory, so
+// that one load gives an entry's column for several rows.
 #pragma once
 
 #include "opsmith/gemm.h"
@@ -7,21 +7,20 @@
 
 namespace opsmith::sparse {
 
-/// A warp finishes so many of the weight's rows at a time. They are sorted by length within such a group.
+/// A warp computes a group of this many output features at a time. A group's rows are sorted by length.
 inline constexpr int kGroupFeatures = 32;
-/// It loads up to so many pairs of terms ahead, so as many spare ones end the last group.
+/// A warp prefetches up to this many pairs, so the last group is followed by as much padding.
 inline constexpr int kPipelinePairs = 128;
 
 /// Two entries of one row, which a thread loads at once.
 struct alignas(16) TermPair {
-  /// A place says at which byte of a block's x its column is. In a row's last pair, the first also has kLast
-  /// and the row's unit in the group.
+  /// The low bits of `metadata` are the byte offset of the entry's column in shared memory. In a row's last
+  /// pair, the first term also has kLast, and the row's feature within its group.
   static constexpr uint32_t kByteBits = (1 << 24) - 1;
   static constexpr uint32_t kLast = 1 << 30;
-  /// Padding lacks it, and so costs none of shared memory's bandwidth.
+  /// Padding lacks this bit, and so uses no shared-memory bandwidth.
   static constexpr uint32_t kEntry = 1U << 31;
-  /// Of the column's first lane. The others' are this XOR 16 times their numbers, which spreads a lane over
-  /// the banks.
+  /// The byte offset for a column's first lane. Lane i XORs it with 16·i, which avoids bank conflicts.
   static OPSMITH_HOST_DEVICE uint32_t byte_of(int32_t column, int lanes) {
     return 16 * (column * lanes + (column & (lanes - 1)));
   }
@@ -54,11 +53,11 @@ struct SlicesView {
 /// The step of a plan that multiplies by some of the weight's entries, and finishes the product.
 class FinePass {
  public:
-  /// Leaves the entries that the pass is for. It is given the settings that the pass was made with.
+  /// Removes the entries that this pass doesn't handle. It receives the pass's `settings`.
   using Select = void (*)(Entries& entries, const Config& settings);
 
-  /// The threads that share an entry, each with 16 bytes of its column: 1, 2, 4 or 8, as far as shared memory
-  /// holds their rows. Empty if it holds none.
+  /// The possible numbers of threads per entry, each with 16 bytes of its column: those of 1, 2, 4 and 8
+  /// whose M tile fits in shared memory.
   static std::vector<int> lane_counts(const Problem& problem, const Gemm& gemm);
   /// The lane count that should be quickest, or 0 if there is none.
   static int best_lanes(const Problem& problem, const Gemm& gemm, int64_t entries);

@@ -1,5 +1,5 @@
-// The entries that a plan's main part leaves. They are summed first, with the bias, and the main part adds
-// those sums to its own.
+// The entries that a plan's main kernel doesn't cover. They are multiplied first, with the bias, and the main
+// kernel takes that result as its addend.
 #pragma once
 
 #include <optional>
@@ -10,13 +10,13 @@ namespace opsmith::sparse {
 
 class Remainder {
  public:
-  /// What so many entries add to a plan's time. Empty if no pass can take them.
+  /// The time that this many entries add to a plan. It is empty if no pass can take them.
   static std::optional<double> seconds(const Problem& problem, int64_t entries);
 
   Remainder(const Problem& problem, Planner& planner, int64_t entries, FinePass::Select select,
             const Config& settings);
 
-  /// What the main part has to do.
+  /// The product that is left for the main kernel.
   const Gemm& after() const { return after_; }
 
   void prepare(const Context& context, const Call& call) const;

@@ -1,7 +1,7 @@
-// The Hopper GEMM's pipeline for a weight in bundles. A piece of the output is one bundle by a slab of 256
-// rows of x. A warpgroup takes each half of it, and skips the steps that have nothing there. A warp of the
-// producer copies each quarter's values. The copy engine brings adjacent columns of x, and with `kGathers`
-// the others come from a TransposedX.
+// Block-sparse GEMM on Hopper. An output tile is one row group of the weight by one M tile of x. Each
+// consumer warpgroup takes half of the row group, and skips the steps in which its half is empty. Each
+// producer warp loads a quarter of the weight's values by cp.async. TMA loads adjacent columns of x, and with
+// `kGathers` scattered columns are gathered from a TransposedX.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -25,7 +25,7 @@ struct RowGroupJob {
   int stages;
 };
 
-/// Of a step `side` columns wide: the bundle's values, and then the slab's part of x.
+/// The size of a stage `side` columns wide: the row group's values, and then the M tile of x.
 OPSMITH_HOST_DEVICE constexpr int row_group_stage_bytes(int side) {
   return (kRowGroupFeatures + kTileM) * side * 2;
 }
@@ -36,11 +36,11 @@ struct RowGroupGemm {
   static constexpr int kStageBytes = row_group_stage_bytes(kSide);
   static constexpr int kProducerBarrier = 4;  // after the epilogue's
   static constexpr int kNoMTile = -1;
-  static constexpr int kNoColumns = kGathered - 1;  // in the one step of a bundle that has none
+  static constexpr int kNoColumns = kGathered - 1;  // marks the single step of an empty row group
 
-  /// What the consumers are to do with a stage. They look nothing up, since each look-up would stall them.
+  /// The producer's description of a stage. It spares the consumers look-ups in global memory, which stall.
   struct StageInfo {
-    /// Bits 0 and 1 of `work` say which halves of the bundle multiply.
+    /// Bits 0 and 1 of `work` say which halves of the row group multiply.
     enum Work : int { kFirst = 4, kLast = 8, kGatheredColumns = 16, kTranspose = 32, kStop = 64 };
 
     int work;
@@ -53,7 +53,7 @@ struct RowGroupGemm {
   struct Header {
     device::Pipeline pipeline;
     StageInfo infos[device::kMaxStages];
-    RowOffsets row_offsets[device::kMaxStages];  ///< with a piece's first step, each quarter's first unit
+    RowOffsets row_offsets[device::kMaxStages];  ///< each quarter's first feature, in a tile's first stage
     int item;
   };
 
@@ -77,7 +77,7 @@ struct RowGroupGemm {
     }
   }
 
-  /// One thread labels an empty stage, and has the copy engine bring its columns if they are adjacent.
+  /// One thread describes an empty stage, and loads its columns of x by TMA if they are adjacent.
   __device__ void open_stage(device::PipelineState state, StageInfo info) const {
     header.infos[state.stage] = info;
     header.pipeline.producer_expect_bytes(state, info.column_offset < 0 ? 0 : kStageBytes - Values::kBytes);
@@ -86,7 +86,8 @@ struct RowGroupGemm {
                        info.column_offset, info.m_tile * kTileM);
   }
 
-  /// Sends the consumers tiles to turn: a ticket's if this block owes one, and more until `needed` is ready.
+  /// Loads tiles of x for the consumers to transpose, because gathers read x by columns. It takes one work
+  /// item if `must_claim`, and then more until M tile `needed` is fully transposed.
   __device__ void load_transposes(device::PipelineState& state, bool must_claim, int needed) const {
     const TransposedX& x = job.transposed;
 #pragma unroll 1
@@ -124,7 +125,7 @@ struct RowGroupGemm {
       const RowOffsets row_offsets{quarters[0].row_offset, quarters[1].row_offset, quarters[2].row_offset,
                                    quarters[3].row_offset};
       const int pitch = quarters[quarter].pitch;
-      int column_offsets = kNoColumns, halves = 0, sources = 0;  // a lane has each of 32 steps
+      int column_offsets = kNoColumns, halves = 0, sources = 0;  // each lane holds one of the next 32 steps
       ColumnGatherer gatherer{};
       bool gathering = false;
 #pragma unroll 1
@@ -173,7 +174,8 @@ struct RowGroupGemm {
   static __device__ void multiply(const device::PipelineConsumer& consumer, int stage,
                                   float (&acc)[kTileM / 2]) {
     using Mma = device::Wgmma<T, T, float, kTileM, device::Major::K, kMajor, kSide * 2>;
-    cutlass::arch::fence_view_async_shared();  // WGMMA reads by another proxy than cp.async wrote
+    cutlass::arch::fence_view_async_shared();  // cp.async wrote by the generic proxy, and WGMMA reads by the
+                                               // async one
     Mma::fence(acc);
     cute::warpgroup_arrive();
     Mma(consumer).gemm(acc, 0, stage, stage, true);

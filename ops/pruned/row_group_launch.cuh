@@ -15,7 +15,7 @@ class RowGroupLaunch {
     const Tiling tiling = grouping.tiling;
     double rows = 0;
     for (const RowGrouping::Step& step : grouping.steps) {
-      // L2 gives less for gathered columns, and for rows of half a line.
+      // L2's bandwidth is lower for gathered columns, and for rows of half a cache line.
       rows += kTileM * (step.column_offset == kGathered ? 1.3 : tiling.width < 64 ? 1.2 : 1);
       for (const int32_t tile : step.tiles) rows += tile < 0 ? 0 : tiling.height;
     }

@@ -6,9 +6,9 @@
 namespace opsmith::sparse {
 namespace {
 
-constexpr int kNeighbours = 128;  // among which a group looks for its partner
+constexpr int kNeighbours = 128;  // how many groups are searched for a partner
 
-/// Some bands, and the places of all their tiles.
+/// Some row blocks, and the union of their tiles' column offsets.
 struct Group {
   Indices row_blocks;
   Indices column_offsets;
@@ -32,7 +32,7 @@ Group joined(Group first, const Group& second) {
   return {std::move(first.row_blocks), std::move(column_offsets)};
 }
 
-/// Greedily, by the places that they share. An odd one out is joined to no bands.
+/// Pairs groups greedily by the number of columns that they share. An odd one out gets an empty partner.
 void pair_up(std::span<const Group> groups, std::vector<Group>& pairs) {
   struct Match {
     int64_t shared;

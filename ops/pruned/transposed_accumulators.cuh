@@ -1,5 +1,5 @@
-// The sums of a block that multiplies some rows of x by one band of the weight, with mma.sync. The weight is
-// the instruction's first operand, since only that one can be sparse, so the sums are the output's transpose.
+// The mma.sync accumulators for one M tile of x times one row block of the weight. Only the A operand can be
+// sparse, so the weight is A, and the accumulators hold the output's transpose.
 #pragma once
 
 #include "column_store.cuh"
@@ -8,11 +8,11 @@ namespace opsmith::sparse {
 
 inline constexpr int kBlockThreads = 128;
 
-/// The block's four warps lie `kWarpsDown` deep along the band's height, and share the rows of x.
+/// The four warps are arranged `kWarpsDown` along the output features, and the rest along the rows of x.
 template <int kHeight, int kRows, int kWarpsDown>
 struct TransposedAccumulators {
-  static constexpr int kSlices = kHeight / kWarpsDown / 16;   ///< a warp's, of 16 of the weight's rows
-  static constexpr int kGroups = kRows * kWarpsDown / 4 / 8;  ///< and of 8 rows of x
+  static constexpr int kSlices = kHeight / kWarpsDown / 16;   ///< a warp's slices of 16 features
+  static constexpr int kGroups = kRows * kWarpsDown / 4 / 8;  ///< its groups of 8 rows of x
   static constexpr int kPitch = kHeight + 4;
   static constexpr int kStagingBytes = kRows * kPitch * 4;
 
@@ -21,7 +21,7 @@ struct TransposedAccumulators {
   static __device__ int feature(int slice) { return (threadIdx.x / 32 % kWarpsDown * kSlices + slice) * 16; }
   static __device__ int row(int group) { return (threadIdx.x / 32 / kWarpsDown * kGroups + group) * 8; }
 
-  /// By way of shared memory, where they are transposed.
+  /// Transposes the accumulators in shared memory, applies the epilogue and stores them.
   __device__ void finish(char* shared, const GemmCall& call, const device::RowStore<4>& store,
                          int64_t first_row, int64_t first_column) const {
     auto* const staged = reinterpret_cast<float(*)[kPitch]>(shared);

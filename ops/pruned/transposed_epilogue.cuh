@@ -1,5 +1,5 @@
-// The epilogue of the Hopper kernels whose first operand is the weight, so that their sums are the output's
-// transpose. They are turned in shared memory, 64 rows at a time, for the copy engine.
+// The epilogue of the Hopper kernels whose A operand is the weight, so that their accumulators hold the
+// output's transpose. It transposes them with stmatrix, 64 rows at a time, and stores them by TMA.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -20,9 +20,9 @@
 namespace opsmith::sparse {
 
 struct TransposedOutput {
-  static constexpr int kSharedBytes = 2 * 128 * 64 * 2;  ///< two buffers of 64 rows for every unit
+  static constexpr int kSharedBytes = 2 * 128 * 64 * 2;  ///< two buffers of 64 rows for every feature
 
-  /// Declines what the copy engine couldn't read or write.
+  /// Declines what TMA couldn't read or write.
   static void require_suited(const Problem& problem, const Gemm& gemm) {
     require(problem.gpu().hopper, "it needs a Hopper GPU, and this is ", problem.gpu().name);
     require_chunks(gemm);
@@ -42,11 +42,11 @@ struct TransposedOutput {
 
   device::TensorMap map;
   GemmCall call;
-  bool plain_bias;  ///< one 16-bit value for each unit
-  bool simple;      ///< nothing else is done to the sums
+  bool plain_bias;  ///< one 16-bit value for each feature
+  bool simple;      ///< the epilogue has nothing but that bias
 };
 
-/// The warps that hold `kFeatures` adjacent units store together.
+/// The warps that hold `kFeatures` adjacent features store together.
 template <class Acc, int kFeatures>
 class TransposedEpilogue {
  public:
@@ -54,7 +54,7 @@ class TransposedEpilogue {
   __device__ TransposedEpilogue(const TransposedOutput& out, char* buffers, int thread)
       : out_(out), buffers_(buffers + thread / kThreads * 2 * Buffer::kBytes), barrier_(thread / kThreads) {}
 
-  /// Call it before the product, so that the bias has arrived by its end.
+  /// Starts loading the bias. Call it before the mainloop, which hides the latency.
   __device__ void begin(int first_feature, int first_row) {
     first_feature_ = first_feature;
     first_row_ = first_row;
@@ -85,7 +85,7 @@ class TransposedEpilogue {
     }
   }
 
-  /// Until no copy reads the buffers.
+  /// Waits until no store is reading the buffers.
   __device__ void drain() const { cute::tma_store_wait<0>(); }
 
  private:
@@ -94,7 +94,7 @@ class TransposedEpilogue {
   static constexpr int kThreads = 2 * kFeatures;
   using Buffer = device::SharedTile<64, kFeatures>;
 
-  /// Unrolled and without branches, it takes a third of the instructions, and the tensor cores wait for it.
+  /// The fast path, which is unrolled and has a third of the instructions. The tensor cores idle meanwhile.
   template <class T>
   __device__ void finish_plain(Acc& acc) {
 #pragma unroll
@@ -106,7 +106,7 @@ class TransposedEpilogue {
     }
   }
 
-  /// Values beyond the edges are never stored, so they are read from the nearest place that exists.
+  /// Out-of-bounds values are never stored, so their feature is clamped.
   __device__ int feature(int slice, int half) const {
     const int place = 64 * slice + threadIdx.x % kThreads / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
     return min(first_feature_ + place, static_cast<int>(out_.call.n) - 1);
@@ -162,7 +162,7 @@ class TransposedEpilogue {
                                     first[2 * i * Buffer::kChunks]);
   }
 
-  /// The one barrier says both that this buffer is full and that the other is free.
+  /// Stores the buffer by TMA. One barrier signals both that it is full and that the other buffer is free.
   __device__ void send(int left, int top) {
     cute::tma_store_fence();
     drain();

@@ -1,7 +1,6 @@
-// A copy of x in which each slab of 256 rows lies by columns, so that any column is a run of memory to
-// gather. The kernel that reads it also makes it, between its other steps. The work goes by ticket, and a
-// block that needs a slab takes whichever of its tickets are left, so none ever waits for a block that hasn't
-// started.
+// A copy of x in which each M tile is column-major, so that any column is contiguous and cheap to gather. The
+// GEMM kernel makes the copy itself, from a queue of work items. A CTA that needs an M tile claims its
+// remaining items, so it never waits for a CTA that hasn't started.
 #pragma once
 
 #include <cuda/atomic>
@@ -12,13 +11,13 @@
 
 namespace opsmith::sparse {
 
-/// A ticket is for some adjacent columns of one slab.
+/// A work item is a range of columns of one M tile.
 struct TransposedX {
   static constexpr int kSide = UsedColumns::kSide;
   static constexpr int kColumnChunks = kTileM / 8;
   static constexpr int kNoItem = -1;
 
-  /// With about a ticket for each bundle, the turning keeps pace with the product.
+  /// With about one item per row group, the transpose keeps pace with the product.
   static TransposedX planned(int64_t rows, int64_t columns, int64_t row_groups) {
     const int64_t width = round_up(ceil_div(columns, row_groups), kSide);
     return {.m_tiles = static_cast<int>(ceil_div(rows, kTileM)),
@@ -34,7 +33,7 @@ struct TransposedX {
     return item < m_tiles * m_tile_items ? item : kNoItem;
   }
 
-  /// It gives no ticket only once the slab can be read.
+  /// Returns an item to transpose, or kNoItem once the M tile is ready to read.
   __device__ int claim_item_or_wait(int m_tile) const {
     while (count(1 + m_tile).load(cuda::memory_order_acquire) < m_tile_items * device::kConsumerWarps) {
       if (count(0).load(cuda::memory_order_relaxed) >= (m_tile + 1) * m_tile_items) continue;
@@ -43,11 +42,11 @@ struct TransposedX {
     return kNoItem;
   }
 
-  /// Each consumer warp turns 32 rows of a tile that is in shared memory.
+  /// Each consumer warp transposes 32 rows of a stage, and writes them to the copy.
   __device__ void transpose(char* stage, int m_tile, int column_offset, int warp) const {
     const device::SharedTile<kTileM, kSide> tile{stage};
     const int lane = threadIdx.x % 32;
-    // A thread is to get eight adjacent rows. Its four pairs of them come rotated, so that banks don't meet.
+    // Each thread gets eight adjacent rows. Its four pairs of them are rotated to avoid bank conflicts.
     const int eighth = lane % 8 / 2;
     const int row = 32 * warp + 8 * eighth + (lane / 8 + eighth) % 4 * 2 + lane % 2;
     auto* to =
@@ -64,7 +63,7 @@ struct TransposedX {
     __syncwarp();
   }
 
-  /// Each of those warps calls it after each tile.
+  /// Each consumer warp calls this after `transpose`, to publish an item that it has finished.
   __device__ void report_if_last(int m_tile, int column_offset) const {
     const bool ends_item = (column_offset + kSide) % item_columns == 0 || column_offset + kSide >= columns;
     if (ends_item && threadIdx.x % 32 == 0) count(1 + m_tile).fetch_add(1, cuda::memory_order_release);
@@ -78,7 +77,7 @@ struct TransposedX {
   }
 
   cute::uint128_t* data = nullptr;
-  /// From zero: the tickets taken, and then for each slab the warps that have finished one.
+  /// Counters that start at zero: the items claimed, and then each M tile's finished items times warps.
   int* counts = nullptr;
   const int32_t* wanted = nullptr;  ///< as `UsedColumns::columns`
   int m_tiles = 0;
@@ -87,8 +86,8 @@ struct TransposedX {
   int m_tile_items = 0;
 };
 
-/// Copies the columns of a bundle's gathered steps into stages, MN-major. A warp takes 16 of each step's. Its
-/// lanes hold their numbers for several steps, since each load of those waits behind the copies.
+/// Gathers columns into pipeline stages, MN-major. A warp copies 16 of each step's columns. It loads the
+/// indices for several steps at once, because each such load queues behind the copies.
 class ColumnGatherer {
  public:
   ColumnGatherer() = default;

@@ -6,7 +6,7 @@
 namespace opsmith::sparse {
 namespace {
 
-constexpr uint32_t kFirstTwo = 0b0100;  // the places 0 and 1
+constexpr uint32_t kFirstTwo = 0b0100;  // metadata that selects columns 0 and 1
 
 /// The values in a packed row.
 int64_t pitch_of(int64_t columns) { return round_up(columns, 16) / 2; }
@@ -71,7 +71,7 @@ class Metadata : public Prepared::Format {
       for (int32_t at = entries.indptr[row], next = at; at < end; at = next) {
         const int32_t column = entries.indices[at];
         while (next < end && entries.indices[next] / 4 == column / 4) ++next;
-        // The two places must increase, so a lone entry in the last one takes the second slot.
+        // The two indices must increase, so a lone entry in the last column takes the second slot.
         const bool lone = next == at + 1;
         const int first = std::min(column % 4, 2);
         const int second = lone ? 3 : entries.indices[at + 1] % 4;

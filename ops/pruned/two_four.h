@@ -5,12 +5,12 @@
 
 namespace opsmith::sparse {
 
-/// Which two of each four columns the values are for. They lie in square tiles, column after column.
+/// The 2:4 metadata, which says which two of each four columns hold values. Its tiles are column-major.
 struct MetadataView {
   static constexpr int kSide = 64;
   static constexpr int kWordsInTile = kSide * kSide / 32;
   static constexpr int kTileBytes = kWordsInTile * 4;
-  /// The tiles cover multiples of these, so that kernels needn't mind the edges.
+  /// The metadata is padded to multiples of these, so that kernels need no bounds checks.
   static constexpr int kWholeRows = 512;
   static constexpr int kWholeColumns = 128;
 
@@ -18,8 +18,8 @@ struct MetadataView {
     return (across * tiles_down + row_block) * kWordsInTile;
   }
 
-  /// Where the four bits for a column's four are. Within a tile it is the order in which the tensor cores
-  /// take them: by 16 rows, then by lane.
+  /// The location of the four bits for a group of four columns. Within a tile they are in the tensor cores'
+  /// order: by 16 rows, then by lane.
   struct BitAddress {
     int64_t word;
     int shift;
@@ -34,7 +34,7 @@ struct MetadataView {
   const uint32_t* words;
 };
 
-/// All of such a plan but the kernel that multiplies the 2:4 part.
+/// The part of a 2:4 plan that doesn't depend on its kernel.
 class TwoFourPlan : public Plan {
  public:
   /// What packing and the remainder add to the kernel's own time. It declines a weight that doesn't suit.

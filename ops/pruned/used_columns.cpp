@@ -10,8 +10,8 @@ namespace {
 
 constexpr Tiling kAnyEntry{UsedColumns::kSide, UsedColumns::kSide};
 
-/// Removes the blocks, and numbers each band's remaining columns afresh. It gives their old numbers, with
-/// each band's padded to whole tiles.
+/// Removes the blocks, and renumbers each row block's remaining columns from 0. It returns their original
+/// indices, padded to whole tiles for each row block.
 Indices compact_columns(Entries& entries, Tiling blocks) {
   remove_tiles(entries, blocks);
   Indices used;

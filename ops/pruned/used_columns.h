@@ -1,11 +1,11 @@
-// A weight as blocks, and what they leave. Of that, each band keeps only the columns in which it has entries.
+// A weight as dense blocks plus gathered tiles. Those hold the other entries, with empty columns removed.
 #pragma once
 
 #include "row_groups.h"
 
 namespace opsmith::sparse {
 
-/// The steps that this makes: each bundle's blocks, and then its bands' gathered tiles.
+/// The kernel's steps: each row group's blocks, and then its gathered tiles.
 struct GatherSchedule : Prepared::Format {
   static const GatherSchedule& of(const Context& context, const Pattern& pattern, Tiling tiling);
 
@@ -25,7 +25,7 @@ class UsedColumns : public Prepared::Format {
               const GatherSchedule& gathering, const TileCount& blocks, const Pattern& pattern);
 
   Tiles gathered;
-  const int32_t* positions;  ///< from the gathered tiles' own numbers of entries to places in the values
+  const int32_t* positions;  ///< maps the gathered tiles' positions to indices in the values
   RowGroups row_groups;
   const int32_t* columns;  ///< for each step, the columns to gather, with -1 for none
 

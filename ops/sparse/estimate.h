@@ -1,4 +1,4 @@
-// Rough times of the sparse products, fitted on an H100. They choose what runs untuned and what is raced.
+// Rough times of the sparse products, fitted on an H100. They choose the default and the tuning candidates.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@ inline constexpr double kLaunchSeconds = 2.5e-6;
 inline constexpr double kGatheredBytesPerSecond = 8e12;
 inline constexpr double kBytesPerSecond = 2.5e12;
 
-/// Of a kernel that gathers a dense row from L2 for each entry.
+/// The time of a kernel that gathers a dense row from L2 for each entry.
 inline double gather_seconds(const Problem& problem) {
   const Layout& x = problem["x"];
   const int64_t row_bytes = round_up(x.shape[1] * size_of(x.dtype), 32);
@@ -30,7 +30,7 @@ inline bool has_variants(const Problem& problem, int lanes) {
 /// Whether rows have hundreds of entries, and there are enough of them to fill the GPU many times.
 bool has_long_rows(const Problem& problem);
 
-/// How many doublings part two settings.
+/// The distance between two settings, in doublings.
 inline double steps_between(double a, double b) { return std::abs(std::log2(a / b)); }
 
 /// A configuration is taken to lose this much for each step from the one that should suit best.

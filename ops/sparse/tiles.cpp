@@ -6,7 +6,7 @@
 namespace opsmith::sparse {
 namespace {
 
-/// Goes through the bands, and knows which tiles the cut takes of the present one.
+/// Iterates over the row blocks, and finds which tiles the tiling selects in each.
 class RowBlockIterator {
  public:
   RowBlockIterator(const Entries& entries, Tiling tiling)
@@ -38,7 +38,7 @@ class RowBlockIterator {
 
   int64_t top = 0;
   int64_t bottom = 0;
-  Indices taken;  ///< the tiles' places across the band, in order
+  Indices taken;  ///< the selected tiles' column indices, in order
 
  private:
   const Entries& entries_;

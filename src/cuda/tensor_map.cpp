@@ -19,7 +19,7 @@ TensorMap encoded(const MatrixView& matrix, const TensorMapShape& shape) {
   const CUtensorMapSwizzle swizzle = shape.box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : shape.box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                              : CU_TENSOR_MAP_SWIZZLE_32B;
-  // With narrow boxes, the wider promotion has L2 look up more lines than it can.
+  // With narrow boxes, 256-byte promotion would exceed L2's rate of look-ups.
   const CUtensorMapL2promotion promotion =
       shape.box_bytes == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const auto [outer, inner] = matrix.batch_strides;
@@ -41,7 +41,7 @@ TensorMap encoded(const MatrixView& matrix, const TensorMapShape& shape) {
   return map;
 }
 
-/// All that `encoded` reads.
+/// Everything that `encoded` depends on.
 using Key = std::array<int64_t, 12>;
 
 Key key_of(const MatrixView& matrix, const TensorMapShape& shape) {
@@ -61,12 +61,12 @@ Key key_of(const MatrixView& matrix, const TensorMapShape& shape) {
 
 }  // namespace
 
-// Weights stay where they are and allocators reuse addresses, so most maps have been made before.
+// Maps are cached per thread. Weights don't move and allocators reuse addresses, so most calls hit.
 TensorMap make_tensor_map(const MatrixView& matrix, const TensorMapShape& shape) {
   constexpr int kSlotBits = 9;
   struct Entry {
     TensorMap map;
-    Key key;  ///< of zeros while it is unused, which no map's is
+    Key key;  ///< all zeros in an unused entry, which no real key is
   };
   thread_local std::vector<Entry> recent(1 << kSlotBits);
   const Key key = key_of(matrix, shape);

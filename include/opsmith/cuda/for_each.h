@@ -1,4 +1,4 @@
-// Jobs whose one body serves the host and the GPU. A .cpp file that includes this gets only the host's side.
+// Runs one job body on either the host or a GPU. A .cpp file gets only the host's loops.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +13,7 @@ struct Lanes {
   static constexpr int kSize = kSize_;
   int index = 0;
 
-  /// Every lane gets the combination of all their values, with the same bits if `combine` commutes.
+  /// All-reduces over the lanes. They get identical bits if `combine` commutes.
   template <class A, class Combine>
   OPSMITH_HOST_DEVICE A reduce(A value, const Combine& combine) const {
 #ifdef __CUDA_ARCH__
@@ -76,7 +76,7 @@ void for_each_element_on_host(const Job& job) {
 }
 
 #ifdef __CUDACC__
-/// Runs `job.compute<T>(i)` for each of `job.elements`, on the context's device, be it the host.
+/// Runs `job.compute<T>(i)` for each of `job.elements`, on the context's GPU or on the host.
 template <class T, class Job>
 void for_each_element(const Context& context, const Job& job) {
   if (!context.device.is_cuda()) return for_each_element_on_host<T>(job);

@@ -8,7 +8,7 @@
 
 namespace opsmith::device {
 
-/// A compiled instance of the Hopper GEMM, by the shape that one consumer warpgroup sums.
+/// One instantiation of the Hopper GEMM, with the shape of a consumer warpgroup's accumulators.
 struct HopperKernel {
   int rows;
   int columns;
@@ -16,7 +16,7 @@ struct HopperKernel {
 };
 
 #ifdef __CUDACC__
-/// Compiles the kernel in which each consumer warpgroup sums kRows × kColumns.
+/// Instantiates the kernel in which each consumer warpgroup accumulates kRows × kColumns.
 template <class Math, int kRows, int kColumns, class Functor = NoFunctor>
 HopperKernel hopper_kernel() {
   return {kRows, kColumns, reinterpret_cast<const void*>(hopper_gemm<Math, kRows / 64, kColumns, Functor>)};
@@ -26,14 +26,14 @@ HopperKernel hopper_kernel() {
 struct HopperKernels {
   const HopperKernel* first;
   int count;
-  bool has_functor = false;  ///< then sums must meet it whole and in place: no splitting, no swapping
+  bool has_functor = false;  ///< a functor rules out split-K and swapped operands
 
   const HopperKernel* begin() const { return first; }
   const HopperKernel* end() const { return first + count; }
 };
 
-/// The host's side of the Hopper GEMM, for any problem that lowers to a Gemm. It packs operands that the copy
-/// engine can't read, and adds a finishing pass when K is split or the epilogue doesn't fit the kernel's.
+/// The host's side of the Hopper GEMM, for any problem that lowers to a Gemm. It packs operands that TMA
+/// can't read, and adds a second pass for split-K or for an epilogue that the kernel can't fuse.
 class HopperPlan : public Plan {
  public:
   /// Offers the promising tilings, with estimates from a model of the GPU.

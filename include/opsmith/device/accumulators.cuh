@@ -4,10 +4,9 @@
 
 namespace opsmith::device {
 
-/// A warpgroup's part of a tile: `kSlices` slices of 64 rows, `kColumns` wide. In slice s, a thread's
-/// values[s][4j + 2h + e] is row 16·warp + lane/4 + 8h and column 8j + 2·(lane%4) + e.
-///
-/// The epilogue takes it in pieces, numbered along each slice in turn.
+/// A warpgroup's WGMMA accumulators: `kSlices` slices of 64 rows by `kColumns`. A thread's values[s][4j + 2h
+/// + e] is row 16·warp + lane/4 + 8h and column 8j + 2·(lane%4) + e of slice s. The epilogue handles them in
+/// subtiles, which are numbered slice by slice.
 template <int kSlices_, int kColumns_>
 struct Accumulators {
   static constexpr int kSlices = kSlices_;
@@ -19,18 +18,18 @@ struct Accumulators {
 
   float values[kSlices][kColumns / 2];
 
-  /// For an index that is known when compiling.
+  /// The index must be known at compile time.
   __device__ float* subtile(int index) {
     return values[index / kSubtilesN] + index % kSubtilesN * (kSubtileColumns / 2);
   }
 
-  /// For any index. Registers can't be indexed at run time, so there is a branch for each piece.
+  /// Copies a subtile chosen at run time. Registers can't be indexed, so each subtile has a branch.
   template <int kCandidate = 0>
   __device__ void copy_subtile(int index, Subtile& to) {
     if constexpr (kCandidate + 1 < kSubtiles) {
       if (index != kCandidate) return copy_subtile<kCandidate + 1>(index, to);
     }
-    // As plain assignments, the branches would be merged into selects, or into an array in local memory.
+    // The compiler would turn plain assignments into selects, or into an array in local memory.
 #pragma unroll
     for (int i = 0; i < kSubtileColumns / 2; ++i)
       asm volatile("mov.f32 %0, %1;" : "=f"(to[i]) : "f"(subtile(kCandidate)[i]));

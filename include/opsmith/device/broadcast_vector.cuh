@@ -4,13 +4,12 @@
 
 namespace opsmith::device {
 
-/// A bias or scale, with one element for each row or column, as far as one warp needs it for `kColumns`
-/// columns. The lanes share the loads, and trade by shuffle. Nothing waits for a load until its value is
-/// used.
+/// The part of a per-row or per-column bias or scale that one warp needs for `kColumns` columns. The lanes
+/// share the loads and exchange values by shuffle. Nothing waits for a load until its value is used.
 template <int kColumns>
 class BroadcastVector {
  public:
-  /// The corner's rows, and the same rows of the next slice.
+  /// Loads the elements for the origin's 16 rows, and for the same rows of the next slice.
   template <class Frag>
   __device__ void load_rows(const MatrixView& vector, const Frag& origin) {
     const int row = origin.first_row + origin.lane / 16 * 64 + origin.lane % 16;
@@ -31,7 +30,7 @@ class BroadcastVector {
     load(vector.at<uint16_t>(origin.batch));
   }
 
-  /// Sets each of a part's values to `function(value, element)`.
+  /// Sets each of a fragment's values to `function(value, element)`.
   template <class Frag, class Function>
   __device__ void combine_rows(DType dtype, int slice, const Frag& fragment, const Function& function) const {
     const int lane = slice * 16 + fragment.lane / 4;
@@ -42,7 +41,7 @@ class BroadcastVector {
       fragment.values[i] = function(fragment.values[i], by_half[i / 2 % 2]);
   }
 
-  /// The same, for a part that starts `first` columns to the right of the corner.
+  /// Does the same for a fragment that starts `first` columns after the origin.
   template <class Frag, class Function>
   __device__ void combine_columns(DType dtype, int first, const Frag& fragment,
                                   const Function& function) const {

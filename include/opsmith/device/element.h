@@ -25,7 +25,7 @@ struct Complex {
 template <class T>
 inline constexpr bool kIsComplex = std::is_same_v<T, Complex<float>> || std::is_same_v<T, Complex<double>>;
 
-/// The type in which sums of T are kept. Integers are unsigned there, so that overflow wraps as in PyTorch.
+/// The type in which T accumulates. Integers are unsigned, so that overflow wraps as in PyTorch.
 template <class T>
 using Accumulator =
     std::conditional_t<std::is_integral_v<T>, std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>,

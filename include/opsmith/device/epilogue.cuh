@@ -1,4 +1,4 @@
-// What happens to a tile's sums between the registers and memory.
+// The Hopper GEMM's epilogue.
 #pragma once
 
 #include "opsmith/device/broadcast_vector.cuh"
@@ -11,24 +11,23 @@ namespace opsmith::device {
 /// The functor of a GEMM that has none of its own. See opsmith/device/fused_gemm.cuh.
 struct NoFunctor {};
 
-/// In a functor's place, this has the inputs of the activation and the gate stored too, in 16 bits.
+/// Passed as the functor, this also stores the activation's input and the up projection, in 16 bits.
 struct SavePreactivations {
   TensorMap preactivation, up;
 };
 
 /// Applies a GemmCall's scales, addend, activation, gate and residual, and then the functor, to one warp's
-/// part of a tile. Make it before the product: it starts the loads, which afterwards would each wait a
-/// microsecond behind the copy engine's traffic. A `kScaled` one has scales, and otherwise at most a vector
-/// to add.
+/// part of a tile. Construct it before the mainloop: that starts its loads, which would later each wait a
+/// microsecond behind TMA traffic. With `kScaled` it applies scales, and at most a bias besides.
 template <class Acc, bool kScaled, class Functor>
 class TileEpilogue {
  public:
   using Frag = Fragment<Acc::kSubtileColumns>;
 
-  /// `origin` is the place of the first piece.
+  /// `origin` is the position of the first subtile.
   __device__ TileEpilogue(const HopperParameters& p, FragmentStore& store, const Frag& origin)
       : p_(p), store_(store), origin_(origin) {
-    if (p.bare || kScaled) return;  // the loops for 8-bit operands have no registers to spare
+    if (p.bare || kScaled) return;  // the 8-bit mainloops have no registers to spare
     const GemmCall& call = p.call;
 #pragma unroll 1
     for (int which = 0; which < 2; ++which) {
@@ -69,12 +68,12 @@ class TileEpilogue {
   static_assert(Acc::kSlices <= 2, "a warp's lanes take one row each");
   static constexpr bool kSaves = std::is_same_v<Functor, SavePreactivations>;
   static constexpr int kCount = Acc::kSubtileColumns / 2;
-  /// A gated tile has the second weight's sums to the right of this piece.
+  /// In a gated tile, the up projection's accumulators start at this subtile.
   static constexpr int kHalfway = Acc::kSubtilesN / 2;
 
   static __device__ bool is_vector(const MatrixView& x) { return x.row_stride == 0 || x.column_stride == 0; }
   __device__ bool is_gated() const { return !kScaled && Acc::kColumns % 128 == 0 && p_.call.gated; }
-  /// A fetch puts each piece in the buffer that its store will use, so a piece can have only one store.
+  /// A staged source uses the buffer of its subtile's store, so that subtile can be stored only once.
   __device__ bool is_staged(bool residual) const {
     return !kSaves && p_.source_load == (residual ? SourceLoad::residual : SourceLoad::addend);
   }
@@ -169,7 +168,7 @@ class TileEpilogue {
     if constexpr (!std::is_same_v<Functor, NoFunctor> && !kSaves) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        // Values beyond the edge are never stored, so the functor sees them at a position that exists.
+        // Out-of-bounds values are never stored, so the functor gets a clamped position for them.
         fragment.values[i] = functor(fragment.values[i], min(fragment.row(i / 2 % 2), fragment.rows - 1),
                                      min(fragment.column(i / 4) + i % 2, fragment.columns - 1));
       }

@@ -4,7 +4,7 @@
 
 namespace opsmith::device {
 
-/// Divides numbers under 2^31 with a multiplication and a shift. A GPU has no instruction for dividing.
+/// Divides numbers under 2^31 by multiplying and shifting, because GPUs have no divide instruction.
 class FastDivmod {
  public:
   FastDivmod() = default;

@@ -1,4 +1,4 @@
-// Activations in a dozen instructions or fewer, within about 2e-7·|x| of the exact ones.
+// Fast activations, of a dozen instructions or fewer. They are within about 2e-7·|x| of the exact ones.
 #pragma once
 
 #include "opsmith/device/activation.h"
@@ -18,8 +18,8 @@ __device__ inline float falling_sigmoid(float x) {
   return y;
 }
 
-/// The standard normal distribution function. The polynomial is a minimax fit to the log2 of its tail, and
-/// falls monotonically for ever, so it needs no clamp.
+/// The standard normal CDF. The polynomial is a minimax fit to the log2 of its tail. It decreases
+/// monotonically, so its input needs no clamp.
 __device__ inline float normal_cdf(float x) {
   constexpr float kFit[] = {-2.80633162e-6f, 3.90791283e-5f, -1.8496663e-4f,
                             -1.39389987e-4f, 7.06603192e-3f, -5.24975993e-2f,
@@ -44,8 +44,8 @@ __device__ float fast_activate(float x) {
   if constexpr (kActivation == Activation::sigmoid) return falling_sigmoid(x * -kLog2E);
 }
 
-/// Far to the left, PyTorch's GELUs cancel to zero: from -5.5 in float32 and from -7.2 in float64. Ours go on
-/// shrinking, which matters only when a gate meets an infinity. This makes them underflow in between.
+/// PyTorch's GELUs reach exactly zero below -5.5 in float32 and -7.2 in float64, but ours stay nonzero. That
+/// matters when a gate multiplies an infinity, so this makes ours underflow below -6.5.
 __device__ inline float cut_off_gelu(float x) { return x < -6.5f ? x - 100 : x; }
 
 /// Activates `kCount` values, with one branch for them all.

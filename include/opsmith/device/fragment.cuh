@@ -4,13 +4,13 @@
 
 namespace opsmith::device {
 
-/// Two 16-bit floats, from one word.
+/// Unpacks two 16-bit floats.
 __device__ inline float2 widen_pair(uint32_t pair, DType dtype) {
   if (dtype == DType::bfloat16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
   return __half22float2(reinterpret_cast<const __half2&>(pair));
 }
 
-/// The 16 rows that one warp holds of a piece of a tile, laid out as in Accumulators.
+/// One warp's 16 rows of an epilogue subtile, laid out as in Accumulators.
 template <int kColumns>
 struct Fragment {
   static constexpr int kGroups = kColumns / 8;
@@ -32,7 +32,7 @@ struct Fragment {
     return {other_values, batch, first_row + down, first_column + right, rows, columns, lane};
   }
 
-  /// Adds `factor` times pairs of 16-bit floats that are in the order of the values.
+  /// Adds `factor` times packed 16-bit floats, which are in the same order as `values`.
   __device__ void add(const uint32_t (&pairs)[kPairs], DType dtype, float factor) const {
     const auto add_as = [&](DType known) {
 #pragma unroll
@@ -47,7 +47,7 @@ struct Fragment {
     for (int i = 0; i < kPairs; ++i) pairs[i] = load_pair<uint16_t, uint32_t>(matrix, i);
   }
 
-  /// Adds `factor` times such a matrix of float32.
+  /// Adds `factor` times a float32 matrix with that layout.
   __device__ void add_floats(const MatrixView& matrix, float factor) const {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {

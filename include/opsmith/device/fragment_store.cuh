@@ -1,5 +1,5 @@
-// Moves a warp's results from registers to global memory, by way of a ring of swizzled buffers in shared
-// memory. Each warp has its own, so warps never wait for one another.
+// Stores a warp's results through swizzled buffers in shared memory, which it uses round-robin. Each warp has
+// its own buffers, so warps never wait for one another.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -25,7 +25,7 @@ class FragmentStore {
     store_as<uint32_t>(fragment, p_.tma_store);
   }
 
-  /// `other_map` is a matrix like the output, to which TMA stores in its place.
+  /// TMA stores to `other_map` instead of the output, if it is given.
   template <class Bits, int kColumns>
   __device__ void store_as(const Fragment<kColumns>& fragment, bool by_tma,
                            const TensorMap* other_map = nullptr) {
@@ -54,13 +54,13 @@ class FragmentStore {
     }
   }
 
-  /// Until no copy reads the buffers.
+  /// Waits until no store is reading the buffers.
   __device__ void drain() const {
     cute::tma_store_wait<0>();
     __syncwarp();
   }
 
-  /// Starts copying a fragment's part of a 16-bit matrix into the next buffer, and moves on from it.
+  /// Starts copying a fragment's part of a 16-bit addend or residual into the next buffer.
   template <int kColumns>
   __device__ void load_source(const MatrixView& matrix, const Fragment<kColumns>& fragment) {
     constexpr int kAcross = kColumns / 8;  // chunks of 16 bytes
@@ -76,7 +76,7 @@ class FragmentStore {
     advance();
   }
 
-  /// What was fetched into the buffer that the next store will use.
+  /// Reads what `load_source` put in the buffer that the next store will use.
   template <int kPairs>
   __device__ void read_source(uint32_t (&pairs)[kPairs]) const {
     cute::cp_async_wait<0>();
@@ -91,7 +91,7 @@ class FragmentStore {
  private:
   static constexpr int kRows = 16;
 
-  /// Byte `byte` of a row, in the swizzle that TMA expects of rows this wide.
+  /// The address of a byte, in the swizzle that TMA expects of rows this wide.
   template <int kRowBytes>
   __device__ char* at(int row, int byte) const {
     constexpr int kBits = kRowBytes == 128 ? 3 : kRowBytes == 64 ? 2 : 1;
@@ -109,7 +109,7 @@ class FragmentStore {
     buffer_ = buffer_ + kBufferBytes == p_.buffers * kBufferBytes ? 0 : buffer_ + kBufferBytes;
   }
 
-  /// Until the copy that last read the next buffer is done. The instruction's count must be a constant.
+  /// Waits until the next buffer is free. The wait instruction's count must be a constant.
   __device__ void wait_for_buffer() const {
     cute::tma_store_wait<kMaxBuffers - 1>();
     if (p_.buffers == 3) cute::tma_store_wait<2>();
@@ -147,7 +147,7 @@ class FragmentStore {
     }
   }
 
-  /// For an output that TMA can't address. Lanes run along whichever dimension is closer in memory.
+  /// Stores to an output that TMA can't address. Lanes run along the dimension with the smaller stride.
   template <class Bits, int kSubtile>
   __device__ void copy_out(Bits* out, int rows, int columns, int lane) const {
     constexpr int kRowBytes = kSubtile * sizeof(Bits);

@@ -6,7 +6,7 @@
 
 namespace opsmith {
 
-/// A matrix's place in a batch of two dimensions.
+/// A matrix's index in a two-dimensional batch.
 struct BatchIndex {
   int64_t outer = 0;
   int64_t inner = 0;
@@ -34,7 +34,7 @@ struct MatrixView {
 };
 
 namespace device {
-/// A CUtensorMap, which describes a tensor to Hopper's copy engine (TMA).
+/// A CUtensorMap, which describes a tensor to TMA. opsmith/cuda/tensor_map.h makes them.
 struct alignas(64) TensorMap {
   unsigned char bytes[128];
 };
@@ -57,7 +57,7 @@ struct GemmCall {
     return {index / inner_batches, index % inner_batches};
   }
 
-  /// Writes one output element, given its sum over a·b and, if gated, over a·up.
+  /// Applies the epilogue to one element and stores it. `acc` is from a·b, and `up_acc` from a·up.
   template <class A>
   OPSMITH_HOST_DEVICE void finish(BatchIndex batch, int64_t row, int64_t column, A acc,
                                   A up_acc = A{}) const {

@@ -1,4 +1,4 @@
-// The Hopper GEMM. Blocks are persistent, and their warps are specialised: one warpgroup asks the copy engine
+// The Hopper GEMM. Blocks are persistent, and their warps are specialised: one warpgroup asks TMA
 // for operand tiles, stage after stage, and two more multiply them and store the results.
 #pragma once
 
@@ -50,7 +50,8 @@ __device__ void produce(const BlockState<kColumns>& block, int warp) {
     loader.begin_tile(block.batch(tile), loader.loads_b() ? tile.n * block.tile_n() : tile.m * p.tile_m);
     const int first_k = tile.split * p.k_tiles * p.tile_k;
     if (index == block.first_tile()) {
-      // Memory would idle while the kernel before ends. Blocks that share an operand ask for different parts.
+      // Memory would idle while the previous kernel ends. Blocks that share an operand ask for different
+      // parts.
       const auto sharers = static_cast<int>(loader.loads_b() ? p.scheduler.tiles_m : p.scheduler.tiles_n);
       int k_tile = loader.loads_b() ? tile.m : tile.n;
 #pragma unroll 1

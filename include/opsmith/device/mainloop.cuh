@@ -1,19 +1,20 @@
-// The families of dtypes that the Hopper GEMM is compiled for. Each picks its loop at run time, once a tile.
+// The Hopper GEMM's mainloops, and the families of dtypes that it is compiled for. A family picks its
+// mainloop at run time, once per tile.
 #pragma once
 
 #include "opsmith/device/wgmma.cuh"
 
 namespace opsmith::device {
 
-/// Sums on the tensor cores, with one stage's instructions always in flight. `issued` is called once the
-/// last is queued.
+/// Accumulates on the tensor cores, always with one stage's WGMMAs in flight. It calls `issued` after issuing
+/// the last of them.
 template <class Mma, int kSlices, class Issued>
 __device__ void mainloop(PipelineConsumer& consumer, typename Mma::Registers (&acc)[kSlices],
                          const Issued& issued) {
   const Mma mma(consumer);
   int previous = 0;
   int k_tile = 0;
-  // With a path around the loop, ptxas would see the sums defined in flight, and serialise the instructions.
+  // If the loop could be skipped, ptxas would serialise the WGMMAs.
 #pragma unroll 1
   do {
     const int stage = consumer.wait();
@@ -32,9 +33,9 @@ __device__ void mainloop(PipelineConsumer& consumer, typename Mma::Registers (&a
   for (auto& slice : acc) Mma::fence(slice);
 }
 
-/// Tensor cores truncate as they accumulate, fp8's to about 14 bits. So this sums only one stage there, and
-/// adds that to the total in ordinary float32 while the other warpgroup has the tensor cores. With `kSplit`,
-/// stages alternate between the operands' high and low parts; the product of the low parts is negligible.
+/// Tensor cores truncate as they accumulate, fp8's to about 14 bits. This mainloop accumulates only one stage
+/// on them, and promotes that partial result to float32 while the other warpgroup has the tensor cores. With
+/// `kSplit` (3xTF32), stages alternate between high and low parts, and low × low is dropped.
 template <class Mma, bool kSplit, int kSlices, class Issued>
 __device__ void promoting_mainloop(PipelineConsumer& consumer, typename Mma::Registers (&acc)[kSlices],
                                    const Issued& issued) {
@@ -72,11 +73,11 @@ __device__ void promoting_mainloop(PipelineConsumer& consumer, typename Mma::Reg
   issued();
 }
 
-/// For sums that aren't kept as floats: `unpack(register, floats, index)` converts each when the loop ends.
+/// A mainloop with int32 or float16 accumulators. `unpack(register, floats, index)` converts them at its end.
 template <class Mma, class Acc, class Issued, class Unpack>
 __device__ void converting_mainloop(PipelineConsumer& consumer, Acc& acc, const Issued& issued,
                                     const Unpack& unpack) {
-  typename Mma::Registers raw[Acc::kSlices] = {};  // left undefined, they would hold registers all the time
+  typename Mma::Registers raw[Acc::kSlices] = {};  // uninitialised, they would stay live throughout
   mainloop<Mma>(consumer, raw, issued);
 #pragma unroll
   for (int slice = 0; slice < Acc::kSlices; ++slice) {
@@ -145,7 +146,7 @@ struct ByteMath {
       if (p.math == Math::e5m2_e4m3) return fp8<E5, E4>(consumer, acc, issued);
       if (p.math == Math::e5m2_e5m2) return fp8<E5, E5>(consumer, acc, issued);
     }
-    // An int32 result travels to memory as the bits of floats.
+    // An int32 result passes through the epilogue as the bits of a float.
     const bool exact = p.call.out.dtype == DType::int32;
     converting_mainloop<Wgmma<int8_t, int8_t, int32_t, Acc::kColumns>>(
         consumer, acc, issued, [exact](uint32_t bits, float* values, int i) {
@@ -160,7 +161,7 @@ struct ByteMath {
   }
 };
 
-/// float32, which must be contiguous along K: rounded to TF32, or split in two for full accuracy.
+/// float32, which must be contiguous along K: as TF32, or as 3xTF32 for full accuracy.
 struct FloatMath {
   static constexpr bool kScaled = false;
 

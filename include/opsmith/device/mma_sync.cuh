@@ -6,9 +6,9 @@
 
 namespace opsmith::device {
 
-/// sums += a·b for one warp, where a is 16×16 and b is 16×8. With g = lane/4 and t = lane%4, a holds the
-/// pairs at (g, 2t), (g+8, 2t), (g, 2t+8), (g+8, 2t+8); b those at (2t, g), (2t+8, g); sums are (g, 2t), (g,
-/// 2t+1), (g+8, 2t), (g+8, 2t+1).
+/// Computes acc += a·b in one warp, for a 16×16 a and a 16×8 b. With g = lane/4 and t = lane%4, a holds the
+/// pairs at (g, 2t), (g+8, 2t), (g, 2t+8) and (g+8, 2t+8), and b those at (2t, g) and (2t+8, g). acc holds
+/// (g, 2t), (g, 2t+1), (g+8, 2t) and (g+8, 2t+1).
 template <class T>
 __device__ void mma_sync(float (&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   using Atom = std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
@@ -16,10 +16,9 @@ __device__ void mma_sync(float (&acc)[4], const uint32_t (&a)[4], uint32_t b0, u
   Atom::fma(acc[0], acc[1], acc[2], acc[3], a[0], a[1], a[2], a[3], b0, b1, acc[0], acc[1], acc[2], acc[3]);
 }
 
-/// The same where a is 16×32 with two entries in every four columns, and holds only those. b has the pairs at
-/// (2t + 8i, g). `metadata` has two bits for each entry's place among its four: of rows g and g+8 in its low
-/// and high half, for 16 columns. Lanes with t = 2·kSelector give the first 16, and their neighbours the
-/// rest.
+/// The 2:4 sparse MMA: a holds the nonzeros of a 16×32 matrix, and b the pairs at (2t + 8i, g). `metadata`
+/// has a 2-bit index for each nonzero in 16 columns, with row g in its low half and row g+8 in its high half.
+/// Lanes with t = 2·kSelector supply the first 16 columns, and their neighbours the rest.
 template <class T, int kSelector>
 __device__ void mma_sp_sync(float (&acc)[4], const uint32_t (&a)[4], const uint32_t (&b)[4],
                             uint32_t metadata) {

@@ -3,7 +3,7 @@
 
 namespace opsmith::device {
 
-/// Waits until earlier kernels' writes are visible, then lets the next kernel begin its own set-up.
+/// Waits until earlier kernels' writes are visible, then lets the next kernel start its prologue.
 __device__ inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -11,7 +11,7 @@ __device__ inline void pdl_wait() {
 #endif
 }
 
-/// May come before `pdl_wait`: every write passes through L2, so what it brings is never stale.
+/// This is safe before `pdl_wait`: every write passes through L2, so a prefetched line is never stale.
 __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

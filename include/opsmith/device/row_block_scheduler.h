@@ -1,32 +1,33 @@
-// How persistent blocks share out the bands of a sparse matrix, each of which is needed once for every group:
-// a slab of the dense operand, or a head.
+// Assigns the row blocks of a sparse matrix to persistent CTAs. Each row block is processed once per batch,
+// which is an M tile of the dense operand, or an attention head.
 #pragma once
 
 #include "opsmith/device/types.h"
 
 namespace opsmith::device {
 
-/// One band of one group.
+/// One work item.
 struct RowBlock {
   int batch;
   int index;
-  int first;  ///< of its tiles
+  int first;  ///< the index of its first tile
   int count;
 };
 
-/// Groups go in order, so that L2 holds their data. Within one, bands go by length, starting `shift` further
-/// on than in the group before. Blocks take them back and forth.
+/// Batches run in order, so that their data stays in L2. Within a batch, row blocks run longest first,
+/// rotated by `shift` from the previous batch. CTAs take items in a snake order, which balances their loads.
 struct RowBlockScheduler {
   OPSMITH_HOST_DEVICE uint32_t item(uint32_t cta, uint32_t round) const {
     return round * ctas + (round % 2 ? ctas - 1 - cta : cta);
   }
-  /// An item's place among the bands, by length.
+  /// The position of an item's row block in the order by length.
   OPSMITH_HOST_DEVICE uint32_t rank(uint32_t item) const {
     return (item + item / row_blocks % row_blocks * shift) % row_blocks;
   }
 
 #ifdef __CUDACC__
-  /// A whole warp calls `visit(row_block)` for each of a block's. Its lanes look up 32 of them at once.
+  /// Calls `visit(row_block)` for each of a CTA's items. A whole warp must call it, because the lanes look up
+  /// 32 items at once.
   template <class View, class Visit>
   __device__ void for_each(const View& view, uint32_t cta, const Visit& visit) const {
     const int rounds = items / ctas + (item(cta, items / ctas) < items);

@@ -1,4 +1,4 @@
-// The epilogue of the portable kernels, whose threads each end up with a few neighbouring sums of one row.
+// The epilogue of the portable kernels, whose threads each hold a few adjacent accumulators of one row.
 #pragma once
 
 #include "opsmith/device/fast_math.cuh"
@@ -26,7 +26,7 @@ __device__ void with_element(const MatrixView& matrix, BatchIndex batch, int64_t
   function(matrix.at<__half>(batch, row, column));
 }
 
-/// Finishes `kWidth` sums at a time. It is made while planning, and passed to the kernel.
+/// Applies the epilogue to `kWidth` accumulators, and stores them. `row_store_for` makes one on the host.
 template <int kWidth>
 class RowStore {
  public:
@@ -39,7 +39,7 @@ class RowStore {
   OPSMITH_HOST_DEVICE bool bare() const { return bare_; }
   __device__ bool vectors() const { return vectors_; }
 
-  /// For the sums from (row, column) on. Those beyond the edge are left out.
+  /// Stores the elements from (row, column) on, skipping any that are out of bounds.
   __device__ void operator()(const GemmCall& call, BatchIndex batch, int64_t row, int64_t column,
                              const Acc& acc) const {
     if (row >= call.m || column >= call.n) return;
@@ -47,7 +47,7 @@ class RowStore {
     finish(call, vectors_, batch, row, column, acc);
   }
 
-  /// Only rounds them, for an output that takes `vectors`.
+  /// Rounds and stores without an epilogue. It requires `vectors()`.
   static __device__ void store_vector(const MatrixView& out, BatchIndex batch, int64_t row, int64_t column,
                                       const Acc& acc) {
     with_element(out, batch, row, column, [&]<class T>(T* first) {
@@ -59,7 +59,7 @@ class RowStore {
   }
 
  private:
-  /// Kept out of line: it is long, and its callers are unrolled.
+  /// This isn't inlined, because it is long and its callers are unrolled.
   static __device__ __noinline__ void finish(const GemmCall& call, bool vectors, BatchIndex batch,
                                              int64_t row, int64_t column, Acc acc) {
     const int last = static_cast<int>(min(int64_t{kWidth}, call.n - column)) - 1;

@@ -8,8 +8,7 @@
 
 namespace opsmith::device {
 
-/// A row's chunks of 16 bytes are permuted, so that the eight rows that ldmatrix reads together lie in
-/// different banks.
+/// A row's 16-byte chunks are XOR-swizzled, so that ldmatrix has no bank conflicts.
 template <int kRows, int kColumns>
 struct SharedTile {
   static_assert(kColumns == 32 || kColumns % 64 == 0);
@@ -23,8 +22,8 @@ struct SharedTile {
     return reinterpret_cast<cute::uint128_t*>(data)[row * kChunks + permuted];
   }
 
-  /// The block's threads start to copy the matrix at `origin`, with zeros beyond its `rows` and `columns`.
-  /// Its rows must be whole, aligned chunks.
+  /// All the block's threads start copying the matrix at `origin`, with zeros beyond its `rows` and
+  /// `columns`. Its rows must be whole, aligned chunks.
   template <int kThreads>
   __device__ void load_async(const uint16_t* origin, int64_t leading, int64_t rows, int64_t columns) const {
     constexpr int kRowsAtOnce = kThreads / kChunks;
@@ -41,28 +40,28 @@ struct SharedTile {
     }
   }
 
-  /// A warp reads an aligned 16 × 16 elements as `mma_sync`'s a. As its b, to[0] and to[2] are the first
-  /// eight rows, and to[1] and to[3] the others.
+  /// Loads an aligned 16×16 block as `mma_sync`'s a. Used as b, to[0] and to[2] are the first eight rows, and
+  /// to[1] and to[3] the others.
   __device__ void ldmatrix(int row, int column, uint32_t (&to)[4]) const {
     cute::SM75_U32x4_LDSM_N::copy(lane_chunk(row, column), to[0], to[1], to[2], to[3]);
   }
 
-  /// As b, where the sum runs down the rows: to[0] and to[1] are the first eight columns.
+  /// Loads a block whose rows run along K as b. to[0] and to[1] are the first eight columns.
   __device__ void ldmatrix_trans(int row, int column, uint32_t (&to)[4]) const {
     cute::SM75_U16x8_LDSM_T::copy(lane_chunk(row, column), to[0], to[1], to[2], to[3]);
   }
 
  private:
-  /// The permutation repeats every 8 rows and 64 columns. Added on, those become constants in the
-  /// instruction, where they would each take a register.
+  /// The swizzle repeats every 8 rows and 64 columns. Adding those multiples afterwards makes them immediate
+  /// offsets, which saves a register each.
   __device__ const cute::uint128_t& lane_chunk(int row, int column) const {
     return (
         &chunk(threadIdx.x % 16, column % 64 + threadIdx.x % 32 / 16 * 8))[row * kChunks + column / 64 * 8];
   }
 };
 
-/// Takes a block through `count` steps, fetching `kStages - 1` of them ahead. `fetch(step, stage)` starts a
-/// step's copies, and `use(step, stage)` reads them. On return, no thread reads the stages.
+/// A cp.async mainloop of `count` steps that loads `kStages - 1` steps ahead. `fetch(step, stage)` starts a
+/// step's copies, and `use(step, stage)` reads them. On return, no thread is reading the stages.
 template <int kStages, class Fetch, class Use>
 __device__ void multistage_mainloop(int count, const Fetch& fetch, const Use& use) {
   const auto start = [&](int step) {

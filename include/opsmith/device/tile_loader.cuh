@@ -5,14 +5,14 @@
 
 namespace opsmith::device {
 
-/// One producer warp's share of the copies that fill a stage. Two warps serve each operand, because one
-/// thread working through every piece takes longer than the tensor cores need for a narrow stage.
+/// One producer warp's share of a stage's TMA loads. Two warps serve each operand, because one thread issuing
+/// every box would be slower than the tensor cores on a narrow tile.
 class TileLoader {
  public:
   __device__ TileLoader(const HopperParameters& p, int warp, int cta_rank) : loads_b_(warp >= 2) {
     const OperandLoad& load = loads_b_ ? p.b_load : p.a_load;
     const int box = load.multicast ? warp % 2 * 2 + cta_rank : warp % 2;
-    // A gated product takes its second piece from the second weight.
+    // A gated product takes its second box from the up weight.
     const bool up = loads_b_ && p.call.gated && box > 0;
     const BatchIndex& strides = (up ? p.call.up : loads_b_ ? p.call.b : p.call.a).batch_strides;
     map_ = up ? &p.up : loads_b_ ? &p.b : &p.a;
@@ -46,14 +46,14 @@ class TileLoader {
     tma_load(*map_, barrier, to + kNext * kSwizzleBytes, row_ + kNext, k, inner_, outer_);
   }
 
-  /// Only as far as L2.
+  /// Prefetches this warp's boxes to L2.
   __device__ void prefetch(int k) const {
     for (int i = 0; i < copies_; ++i)
       cute::SM90_TMA_LOAD_4D::PREFETCH::copy(map_, x(k) + i * kNext, y(k), inner_, outer_);
   }
 
  private:
-  /// The rows from a warp's first piece to its second. Only an MN-major tile, cut every 64, has so many.
+  /// The rows between a warp's two boxes. Only an MN-major tile, whose boxes are 64 wide, needs two.
   static constexpr int kNext = 2 * 64;
 
   __device__ int x(int k) const { return mn_major_ ? row_ : k; }

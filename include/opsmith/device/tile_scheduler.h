@@ -4,10 +4,10 @@
 
 namespace opsmith::device {
 
-/// Two blocks of a cluster can take neighbouring tiles, and each load half of the operand that they share.
+/// CTAs in a cluster along M and N. Two take adjacent tiles, and multicast the operand that they share.
 enum class ClusterShape : uint8_t { m1n1, m2n1, m1n2 };
 
-/// One block's share of the work: a tile of the output, summed over one slice of K.
+/// One work item: a tile of the output, accumulated over one split of K.
 struct Tile {
   int m;  ///< in tiles
   int n;
@@ -15,12 +15,12 @@ struct Tile {
   int batch;
 };
 
-/// Numbers the tiles so that those in flight together form a near square, whose operands stay in L2.
-/// A pair of tiles has one number. Persistent blocks take every so many, so the order is fixed.
+/// A static persistent scheduler. It rasterises the tiles in groups of rows, so that those in flight form a
+/// near square whose operands stay in L2. The tiles of a cluster share one index.
 class TileScheduler {
  public:
   TileScheduler() = default;
-  /// Pairs count once. `raster_group` rows of tiles are walked together, column by column.
+  /// The tile counts are in clusters. `raster_group` rows of tiles are visited together, column by column.
   OPSMITH_HOST_DEVICE TileScheduler(ClusterShape cluster_shape, int64_t tiles_m, int64_t tiles_n,
                                     int64_t raster_group, int splits, int64_t batches)
       : tiles_m(static_cast<uint32_t>(tiles_m)),

@@ -1,4 +1,4 @@
-// The loops in which a warpgroup multiplies its way along K.
+// Hopper's warpgroup matrix instruction (WGMMA), and the shared-memory layouts of its operands.
 #pragma once
 
 #include <cute/atom/mma_atom.hpp>
@@ -11,14 +11,14 @@ namespace opsmith::device {
 
 using Major = cute::GMMA::Major;
 
-/// Where WGMMA finds an operand in a stage. A stage's row is 128 bytes whatever the dtype, so the layouts
-/// of a 16-bit type serve them all. For narrow sparse blocks, a K-major row may be 64.
+/// An operand's layout in a pipeline stage. A row is 128 bytes whatever the dtype, so the layouts of a 16-bit
+/// type serve them all. For narrow sparse blocks, a K-major row may be 64 bytes.
 template <Major kMajor, int kRowBytes = kSwizzleBytes>
 struct StageLayout {
   static_assert(kRowBytes == kSwizzleBytes || (kRowBytes == 64 && kMajor == Major::K));
   using Unit = cute::half_t;
   static constexpr int kSteps = kRowBytes / 32;  ///< instructions along K in a stage
-  /// Of 64 rows, and so of each 64-wide piece of an MN-major tile.
+  /// The size of 64 rows, which is also one 64-wide box of an MN-major tile.
   static constexpr int kSliceBytes = 64 * kRowBytes;
 
   static __device__ constexpr auto layout() {
@@ -38,7 +38,7 @@ struct StageLayout {
     return GMMA::make_gmma_desc<kMajor>(local_tile(stage, Shape<_256, _16>{}, make_coord(_0{}, _0{})));
   }
 
-  /// What to add to a descriptor, whose address counts in 16 bytes.
+  /// The increment of a descriptor, whose address is in units of 16 bytes.
   static __device__ constexpr uint32_t offset(int slice, int step) {
     return (slice * kSliceBytes + step * (kMajor == Major::K ? 32 : 16 * kSwizzleBytes)) / 16;
   }
@@ -61,7 +61,7 @@ struct Wgmma {
         b_(LayoutB::descriptor(consumer.b)),
         stage_step_(consumer.stage_bytes / 16) {}
 
-  /// Queues sums (+)= A·B over the K of one stage.
+  /// Issues acc (+)= A·B over the K of one stage.
   __device__ void gemm(Registers& acc, int slice, int a_stage, int b_stage, bool accumulate) const {
 #pragma unroll
     for (int step = 0; step < LayoutA::kSteps; ++step) {

@@ -26,7 +26,7 @@ struct Dense {
   }
 };
 
-/// Where a part's result goes: a row of the output, or the complement of a row of partial results.
+/// Where a part's result goes: output row r, or row ~r of the partial results if it is negative.
 using Destination = int32_t;
 inline constexpr Destination kNowhere = INT32_MIN;
 
@@ -49,7 +49,7 @@ struct Product {
   OPSMITH_HOST_DEVICE T value(int64_t position) const {
     return static_cast<const T*>(values)[position * value_stride];
   }
-  /// What the entry with this place in the values, and in this column, gives to one feature.
+  /// The product of one entry with one feature of x. `position` is the entry's index in the values.
   template <class T>
   OPSMITH_HOST_DEVICE Accumulator<T> term(int64_t position, int64_t column, int64_t feature) const {
     return static_cast<Accumulator<T>>(value<T>(position)) *
@@ -57,7 +57,7 @@ struct Product {
   }
 
   OPSMITH_HOST_DEVICE bool sums() const { return reduce <= Reduce::mean; }
-  /// The total of no terms.
+  /// The identity of the reduction.
   template <class A>
   OPSMITH_HOST_DEVICE A identity() const {
     return sums() ? 0 : reduce == Reduce::max ? -INFINITY : INFINITY;
@@ -68,7 +68,7 @@ struct Product {
     if (sums()) return total + term;
     return (reduce == Reduce::max ? term > total : term < total) || term != term ? term : total;
   }
-  /// From the total of all of a row's terms to its element of the output.
+  /// Turns a row's reduced value into its output: it divides a mean, and gives 0 for an empty row.
   template <class A>
   OPSMITH_HOST_DEVICE A finish(int32_t row, A total) const {
     if (reduce == Reduce::sum) return total;

@@ -1,4 +1,4 @@
-// A pattern cut into tiles for tensor cores, with a bit for each element that is an entry.
+// A block-sparse view of a pattern: tiles for the tensor cores, with a bit mask of each tile's entries.
 #pragma once
 
 #include "opsmith/device/row_block_scheduler.h"
@@ -30,7 +30,7 @@ struct Tiling {
   int64_t area() const { return int64_t{height} * width; }
 };
 
-/// What a cut takes of a pattern. It is far cheaper to find than the tiles are to hold.
+/// The tiles that a tiling selects from a pattern. Counting them is far cheaper than building `Tiles`.
 struct TileCount : Prepared::Format {
   static const TileCount& of(const Context& context, const Pattern& pattern, Tiling tiling);
   TileCount(const Entries& all, Tiling tiling);
@@ -38,12 +38,12 @@ struct TileCount : Prepared::Format {
   int64_t tiles = 0;
   int64_t entries = 0;
   int64_t empty_row_blocks = 0;
-  Indices lengths;         ///< the tiles in each band, most first
-  Indices offsets{0};      ///< where each band's tiles begin
-  Indices column_offsets;  ///< each tile's first column, or -1 if it only stands in an empty band
+  Indices lengths;         ///< the tile count of each row block, longest first
+  Indices offsets{0};      ///< where each row block's tiles begin
+  Indices column_offsets;  ///< each tile's first column, or -1 for an empty row block's placeholder
 };
 
-/// The numbers of the ranges that begin at these offsets.
+/// The indices of the ranges that these offsets delimit, longest first.
 Indices longest_first(const Indices& offsets);
 
 /// The schedule whose busiest CTA finishes first. `lengths` are the row blocks' tile counts, longest first.
@@ -51,27 +51,26 @@ Indices longest_first(const Indices& offsets);
 device::RowBlockScheduler balance_row_blocks(const Indices& lengths, int64_t batches, int multiprocessors,
                                              double overhead);
 
-/// Removes the entries that a cut's tiles hold.
+/// Removes the entries that lie in a tiling's tiles.
 void remove_tiles(Entries& entries, Tiling tiling);
 
-/// Tiles as host or device code reads them. A band is a row of tiles. One that would have none has an empty
-/// tile, so that no loop over a band is empty.
+/// The tiles in BSR form, for host or device code. A row block is one row of tiles. An empty row block gets
+/// one empty tile, so that mainloops always run at least once.
 struct TilesView {
   Tiling tiling;
   int32_t row_block_count;
   int32_t count;
-  const int32_t* offsets;         ///< where each band's tiles begin
-  const int32_t* longest_first;   ///< the bands, by their number of tiles
+  const int32_t* offsets;         ///< where each row block's tiles begin
+  const int32_t* longest_first;   ///< the row blocks, sorted by their number of tiles
   const int32_t* row_offsets;     ///< each tile's first row
-  const int32_t* column_offsets;  ///< and first column
-  /// For each line, which is a row of a tile: bit i is set if column `left + i` is an entry.
+  const int32_t* column_offsets;  ///< each tile's first column
+  /// A line is one row of one tile. Bit i of its mask is set if the tile's column i is an entry.
   const uint64_t* masks;
-  /// For each line, the place of its first entry in the values. If the pattern is canonical, the others
-  /// follow.
+  /// The index in the values of each line's first entry. In a canonical pattern the others follow it.
   const int32_t* starts;
 
   OPSMITH_HOST_DEVICE bool has(int64_t line, int column) const { return masks[line] >> column & 1; }
-  /// The place in the values of the line's first entry at or after this column.
+  /// The index in the values of the line's first entry at or after this column.
   OPSMITH_HOST_DEVICE int32_t position(int64_t line, int column) const {
     const uint64_t before = masks[line] & ((uint64_t{1} << column) - 1);
 #ifdef __CUDA_ARCH__
@@ -93,7 +92,7 @@ class Tiles : public Prepared::Format {
   Arrays arrays_;
 };
 
-/// Declines a pattern whose tiles couldn't say where its values are.
+/// Declines a pattern with unsorted or repeated columns, whose values the masks couldn't locate.
 void require_canonical(const Pattern& pattern);
 
 /// Declines a plan that would copy more than its operands justify.

@@ -1,5 +1,5 @@
-// Attention by tiles on Hopper. Blocks are persistent. One warp has the copy engine bring each band's
-// queries, and then each tile's keys, values and mask. Two warpgroups take 64 of the queries each.
+// Block-sparse FlashAttention on Hopper. One producer warp loads each row block's Q by TMA, and then each
+// tile's K, V and mask. Two consumer warpgroups take 64 queries each.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "../online_softmax.cuh"
@@ -18,11 +18,10 @@ using device::Pipeline;
 constexpr Tiling kTiling{128, kBlockN};
 constexpr int kMaskBytes = kTiling.height * sizeof(uint64_t);
 
-constexpr int kBoxBytes = 64 * 64 * 2;  // what one copy brings
+constexpr int kBoxBytes = 64 * 64 * 2;  // one TMA box
 constexpr int kQueryStages = 2;
 
-/// Of shared memory. A stage of either ring has two operands of 64 rows: halves of the queries, or keys and
-/// values.
+/// The layout of shared memory. A Q stage has two halves of 64 rows, and a KV stage has K, V and the mask.
 template <int kHeadDim>
 struct Memory {
   static constexpr int kOperandBytes = kHeadDim / 64 * kBoxBytes;
@@ -90,9 +89,8 @@ __device__ void produce(const AttentionJob& job, Memory<kHeadDim> memory) {
   });
 }
 
-/// A warpgroup's way through one band. It weighs a tile's scores while the tensor cores add in the values of
-/// the tile before. The queries stay in shared memory: in registers, ptxas 13.0 can overwrite them between
-/// tiles.
+/// One warpgroup's attention over one row block. It computes a tile's softmax while the tensor cores run the
+/// previous tile's P·V. Q stays in shared memory, because ptxas 13.0 can overwrite it in registers.
 template <class T, int kHeadDim>
 class AttentionTile {
  public:
@@ -181,7 +179,8 @@ class AttentionTile {
     warpgroup_commit_batch();
   }
 
-  /// Once no more than `kPending` products are left.
+  /// Waits until at most `kPending` WGMMA groups are in flight, then masks the scores and takes their
+  /// softmax.
   template <int kPending>
   __device__ void update(int stage) {
     const uint64_t* masks = memory_.masks(stage);
@@ -193,8 +192,8 @@ class AttentionTile {
     fence(scores_[0]);
   }
 
-  /// What must wait until no product is running. Without the branch, ptxas would move the wait above the
-  /// weighing.
+  /// Rescales O and converts P to 16 bits, which must wait until no WGMMA is in flight. Without the branch,
+  /// ptxas would hoist the wait above the softmax.
   __device__ void rescale_and_convert() {
     if (__any_sync(~0u, rows.row_scale[0][0] != 1 || rows.row_scale[0][1] != 1)) {
       cute::warpgroup_wait<0>();
@@ -228,7 +227,7 @@ __device__ void consume(const AttentionJob& job, Memory<kHeadDim> memory, int gr
     const int stage = queries.wait();
     AttentionTile<T, kHeadDim> own(memory, tiles, memory.queries(stage, group), scale_log2);
     own.attend(row_block.count);
-    cutlass::arch::NamedBarrier::sync(128, group);  // the results go out through the queries' memory
+    cutlass::arch::NamedBarrier::sync(128, group);  // O is staged in Q's memory
     own.rows.store(device::SharedTile<kTiling.height, kHeadDim>{memory.queries(stage)}, out,
                    int64_t{row_block.index} * kTiling.height, job.call);
     cute::tma_store_fence();

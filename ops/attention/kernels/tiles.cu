@@ -1,5 +1,5 @@
-// Attention in one kernel, over only the tiles of the mask that have entries. As in FlashAttention, a block
-// keeps a band of queries and streams keys and values past them, and the scores never leave its registers.
+// Block-sparse FlashAttention for Ampere and later. A block holds one row block of Q, and streams past it the
+// K and V tiles in which the mask has entries.
 #include "../online_softmax.cuh"
 #include "../tiled.h"
 #include "opsmith/cuda/launch.h"
@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kStages = 2;
 
-/// The keys that are scored at once: half a tile's, where the sums leave no registers for more.
+/// The keys in one softmax step. It is half a tile if the accumulators leave no registers for more.
 constexpr int step_n_for(int dim, int slices) { return slices * dim > 128 ? kBlockN / 2 : kBlockN; }
 
 template <class T, int kHeadDim, int kSlices, int kStepN = step_n_for(kHeadDim, kSlices)>
@@ -60,7 +60,7 @@ struct WarpAttention : OnlineSoftmax<T, kHeadDim, kSlices, kStepN> {
     }
   }
 
-  /// Takes in one tile of keys and values, but for the runs of it that none of the warp's queries see.
+  /// Processes one KV tile, skipping the steps that are fully masked for this warp.
   __device__ void attend(Queries queries, Keys keys, Keys values, const uint64_t* masks, float scale_log2) {
     constexpr uint64_t kAllKeys = ~uint64_t{0} >> (kBlockN - kStepN);
     const uint64_t one_row = masks[slice_row(0) + threadIdx.x % (16 * kSlices)];
@@ -88,7 +88,7 @@ __global__ __launch_bounds__(kThreads, 2) void attend(const __grid_constant__ At
     return typename Softmax::Keys{shared + Softmax::Queries::kBytes +
                                   (2 * stage + which) * Softmax::Keys::kBytes};
   };
-  // A head's bands run together, so that L2 holds its keys and values.
+  // A head's row blocks run together, so that L2 holds its keys and values.
   const int64_t head = blockIdx.x / tiles.row_block_count;
   const Dense k = call.matrix<T>(call.k, head);
   const Dense v = call.matrix<T>(call.v, head);

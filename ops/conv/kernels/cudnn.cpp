@@ -12,7 +12,7 @@ namespace {
 
 using vendor::CudnnGraph;
 
-/// Fused engines are mostly compiled when their plan is built, so only the likeliest are worth racing.
+/// Most fused engines compile when their plan is built, so only the first few are autotuned.
 constexpr int kFusedEngines = 3;
 
 /// cuDNN's good engines need every tensor packed in one format, and its fused ones channels-last.
@@ -22,7 +22,7 @@ Needs needs_of(const Convolution& conv, bool fused) {
 }
 
 /// cuDNN has few 1-D engines, so those calls keep a height of 1.
-Dims used_axes(const Convolution& conv, int64_t Axis::* field) {
+Dims used_axes(const Convolution& conv, int64_t Axis::*field) {
   if (conv.axes == 3) return {conv.depth.*field, conv.height.*field, conv.width.*field};
   return {conv.height.*field, conv.width.*field};
 }
@@ -41,7 +41,7 @@ cudnnPointwiseMode_t mode_of(Activation activation) {
   return kModes[static_cast<int>(activation)];
 }
 
-/// cuDNN's padding must be even, so it is shown an x that includes the odd zeros of "same".
+/// cuDNN's padding must be symmetric, so asymmetric padding copies x into a larger, zeroed tensor.
 Operand evenly_padded(const Convolution& conv, Format format) {
   Operand x = conv.x;
   int dimension = 2;

@@ -81,7 +81,7 @@ Operand permuted(Operand tensor, const Dims& order) {
   return tensor;
 }
 
-/// x as [batch, channel, the three filter dimensions, the three output dimensions].
+/// The im2col view of x: [batch, channel, the three filter dimensions, the three output dimensions].
 Operand im2col_view(const Convolution& conv) {
   Operand windows = conv.x;
   int place = 2;

@@ -1,6 +1,6 @@
-// A stem's forward pass. Each MMA takes 16 filters, 8 pixels of a row, and a depth of four taps of four
-// channels. Blocks are persistent and keep their filters in shared memory; several on an SM overlap each
-// other's loads.
+// A stem's forward pass, as an implicit GEMM. Each MMA takes 16 filters, 8 pixels of a row, and four taps of
+// four channels. Blocks are persistent and keep their filters in shared memory. Several share an SM, which
+// hides their loads.
 #include "../stem.h"
 
 namespace opsmith::conv::stem {

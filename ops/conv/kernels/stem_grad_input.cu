@@ -14,7 +14,7 @@ constexpr int kPitch = kSpan + 8;  // which keeps the stores of terms free of ba
 constexpr int kDepth = 32;         // filters for each pair of MMAs: 16 bytes for each lane of a pixel
 constexpr int kMaxBlocks = 3;      // of 16 (filter column, channel) terms
 
-/// As many as have registers enough.
+/// The most warps that the registers allow.
 constexpr int most_warps(int blocks) { return blocks < kMaxBlocks ? 12 : 8; }
 
 /// Shared memory holds the filters as [filter row][chunk of depth][block of terms][MMA][lane], then each

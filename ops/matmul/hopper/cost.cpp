@@ -12,7 +12,7 @@ using device::ClusterShape;
 /// The clocks that one block spends on a stage.
 double clocks_per_stage(const Product& product, const Tiling& t, const Schedule& schedule) {
   const double products = product.math == device::Math::split_tf32 ? 1.5 : 1;
-  // Promotion overlaps only with the other warpgroup's multiplying.
+  // Promotion overlaps only with the other warpgroup's WGMMAs.
   const double stalled = product.promotes() ? (t.pingpong ? 1.8 : 1.2) : 1;
   const double between_slices = t.tile_n > 2 * t.tile_m ? 110 : 40;
   const double multiplying = products * stalled * t.tile_m / 64 * (2 * t.tile_n + between_slices);
@@ -23,7 +23,7 @@ double clocks_per_stage(const Product& product, const Tiling& t, const Schedule&
   const double own_rows = a_rows / (t.cluster_shape == ClusterShape::m1n2 ? 2 : 1) +
                           b_rows / (t.cluster_shape == ClusterShape::m2n1 ? 2 : 1);
   const double through_l2 = own_rows * device::kSwizzleBytes * schedule.blocks / 6800;
-  // The copy engine is slower to fill a row beyond the edge with zeros than to load one.
+  // TMA is slower to fill a row beyond the edge with zeros than to load one.
   const double padding = 6.6 * (t.tile_m - a_rows + t.tile_n - b_rows);
   return estimate::overlapped({multiplying, through_l2, padding, 1600.0 / t.stages, 245});
 }

@@ -11,11 +11,11 @@ namespace {
 
 using device::ClusterShape;
 
-constexpr double kMaxSlowdown = 1.7;  // times the best estimate
-constexpr int kRasterCandidates = 6;  // of the best tilings
+constexpr double kMaxSlowdown = 1.7;  // tilings estimated slower than this times the best aren't offered
+constexpr int kRasterCandidates = 6;  // how many of the best tilings also try other raster groups
 constexpr int kFewRows = 64;
 
-/// Adds a tiling with each depth of the ring that has something to say for it.
+/// Adds a tiling once for each stage count that may be the best.
 void add_stage_counts(const Product& product, const device::HopperKernel& kernel, const Gpu& gpu,
                       Tiling tiling, std::vector<Tiling>& tilings) {
   const Schedule schedule(product, tiling, gpu);
@@ -29,7 +29,7 @@ void add_stage_counts(const Product& product, const device::HopperKernel& kernel
   const auto add_shallower = [&](int stages) {
     if (stages >= 3 && stages < tiling.stages) add(stages);
   };
-  // With every buffer, a warp needn't wait for its stores, which all blocks make at the same moment.
+  // Fewer stages leave room for more epilogue buffers, which avoids a stall when all CTAs store at once.
   add_shallower(schedule.stages_within(gpu.shared_memory_per_block, wanted));
   if (device::fits_two_ctas(kernel.rows, kernel.columns))
     add_shallower(schedule.stages_within(half_of_shared_memory(gpu), wanted));
@@ -45,7 +45,7 @@ void enumerate(const Product& product, const device::HopperKernel& kernel, const
                   .swap = product.gemm.swapped};
     const Schedule alone(product, tiling, gpu);
     if (alone.tile_count > INT32_MAX / 2) continue;
-    // Splitting pays only where it fills idle SMs, and leaves each part several stages.
+    // Split-K pays only if it fills idle SMs and leaves each split several K tiles.
     const int64_t filling =
         std::min(gpu.multiprocessors / std::max<int64_t>(alone.tile_count, 1), product.k_tiles() / 4);
     for (const ClusterShape cluster_shape : {ClusterShape::m1n1, ClusterShape::m2n1, ClusterShape::m1n2}) {
@@ -103,7 +103,7 @@ void HopperPlan::offer(const Problem& problem, Offers& offers, HopperKernels ker
     offers.add(tiling.config(), seconds);
     if (!offers.exhaustive()) return;
   }
-  // Which order of tiles suits L2 depends on how its halves share the operands, which only a race can tell.
+  // The best raster group depends on how L2's partitions share the operands, so autotuning decides.
   for (auto [seconds, tiling] : estimated | std::views::take(kRasterCandidates)) {
     if (tiling.swap) continue;
     const Schedule schedule(product, tiling, problem.gpu());

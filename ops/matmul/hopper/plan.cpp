@@ -12,9 +12,9 @@ using hopper::Product;
 using hopper::Schedule;
 using hopper::Tiling;
 
-/// For each block: about what memory can deliver between one kernel and the next.
+/// Each CTA prefetches about what memory can deliver in the gap between two kernels.
 constexpr int kPrefetchedBytes = 48 << 10;
-/// In stages. A longer loop measured slower for prefetching, by up to a microsecond.
+/// Mainloops with more K tiles than this don't prefetch, which measured up to a microsecond slower.
 constexpr int kShortLoop = 16;
 
 const HopperKernel& kernel_for(const Product& product, const Tiling& tiling, HopperKernels kernels) {
@@ -116,7 +116,7 @@ class HopperPlan::Steps {
             .columns = x.columns,
             .leading = x.leading(),
             .batches = batches,
-            .box_rows = load.box_rows,  // an MN-major piece is square: 64 rows of K
+            .box_rows = load.box_rows,  // an MN-major box is square: 64 rows of K
             .box_bytes = kSwizzleBytes,
             .round_to_tf32 = product_.math == Math::tf32};
   }

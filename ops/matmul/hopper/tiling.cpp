@@ -121,7 +121,7 @@ Schedule::Schedule(const Product& product, const Tiling& tiling, const Gpu& gpu)
       tiling.raster_group > 0 ? tiling.raster_group : std::max<int64_t>(ceil_div(tiles_m, raster_groups), 1);
   scheduler = {tiling.cluster_shape, tiles_m, tiles_n, raster_group, tiling.splits, gemm.batches()};
 
-  // Blocks that would idle through the last wave aren't started, which leaves the others their power.
+  // CTAs that would idle through the last wave aren't launched, which leaves more power for the others.
   waves = std::max<int64_t>(ceil_div(tile_count, in_flight), 1);
   blocks = static_cast<int>(ceil_div(tile_count, waves)) * cluster;
   const int stages_together = product.math == Math::split_tf32 ? 2 : 1;

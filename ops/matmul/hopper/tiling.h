@@ -9,18 +9,18 @@
 
 namespace opsmith::hopper {
 
-/// A problem as the Hopper GEMM meets it, whatever the tile: which way round, in what arithmetic, and with
-/// which operands copied. The constructor declines what the kernel can't do.
+/// What the Hopper GEMM decides before it picks a tile: operand order, arithmetic and packing. The
+/// constructor declines what the kernel can't do.
 struct Product {
   Product(const Problem& problem, bool swap);
 
   bool promotes() const { return math == device::Math::split_tf32 || is_fp8(gemm.a.dtype); }
-  /// Stages along the whole of K.
+  /// The number of K tiles, before any split.
   int64_t k_tiles() const {
     return ceil_div(a.matrix().columns * size_of(gemm.a.dtype), device::kSwizzleBytes);
   }
 
-  /// The matrix that the epilogue adds, if the buffers of a 16-bit result could take it in.
+  /// The addend or residual, if it can be staged in the buffers of a 16-bit result.
   device::SourceLoad source_load() const;
 
   Gemm gemm;
@@ -38,14 +38,13 @@ struct Tiling {
   int splits = 1;
   int stages = 2;
   bool swap;
-  int raster_group =
-      0;  ///< rows of tiles that are walked together, or 0 to keep the tiles in flight near a square
+  int raster_group = 0;  ///< rows of tiles; 0 keeps the tiles in flight near a square
 
   static Tiling from(const Config& config);
   Config config() const;
 };
 
-/// What follows from a tiling of a product.
+/// The grid and the shared-memory sizes for one tiling of a product.
 struct Schedule {
   Schedule(const Product& product, const Tiling& tiling, const Gpu& gpu);
 

@@ -1,5 +1,4 @@
-// The portable tensor-core GEMM, for Ampere and later: cp.async fills a ring of swizzled stages, ldmatrix
-// reads them whichever way they lie, and mma.sync multiplies.
+// The tensor-core GEMM for Ampere and later: a multistage cp.async pipeline, ldmatrix and mma.sync.
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/swizzle_layout.hpp>
 
@@ -19,7 +18,7 @@ using cute::Int;
 constexpr int kTile = 128;
 constexpr int kTileK = 32;
 constexpr int kStages = 4;
-constexpr int kThreads = 256;  // 2 × 4 warps, each with 64 × 32 sums
+constexpr int kThreads = 256;  // 2 × 4 warps, each with 64 × 32 accumulators
 constexpr int kOperandBytes = kTile * kTileK * 2;
 constexpr int kStagingPitch = kTile + 8;
 constexpr int kSharedBytes = std::max(kStages * 2 * kOperandBytes, kTile* kStagingPitch * 4);
@@ -118,7 +117,7 @@ __global__ __launch_bounds__(kThreads, 2) void ampere_gemm(const __grid_constant
     }
   }
 
-  // The sums pass through shared memory, so that each thread finishes four neighbours in a row.
+  // The accumulators go through shared memory, so that each thread stores four adjacent elements of a row.
   auto* staged = reinterpret_cast<float(*)[kStagingPitch]>(shared);
   __syncthreads();
 #pragma unroll

@@ -1,5 +1,4 @@
-// The Hopper GEMM for float32: TF32 where that is allowed, and otherwise three TF32 products of split
-// operands.
+// The Hopper GEMM for float32: TF32 where that is allowed, and otherwise 3xTF32.
 #include "opsmith/cuda/hopper_plan.h"
 
 namespace opsmith::device {

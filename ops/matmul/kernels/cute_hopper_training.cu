@@ -1,4 +1,4 @@
-// The Hopper GEMM for a layer in training, whose epilogue also saves the sums that it activates.
+// The Hopper GEMM for a layer in training, whose epilogue also saves the pre-activations.
 #include "opsmith/cuda/hopper_plan.h"
 #include "opsmith/cuda/tensor_map.h"
 

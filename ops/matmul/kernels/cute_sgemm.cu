@@ -14,8 +14,8 @@ constexpr int kThreads = 256;
 constexpr int kPassDepth = 8;  // of the 32 rows or columns that the threads load at once
 using Quad = device::Vector<float, 4>;
 
-/// Brings one operand's tiles to shared memory through registers, so that a load overlaps the products of the
-/// tile before. They lie there K by K, whatever their layout was.
+/// Double-buffers one operand's tiles through registers, so that a load overlaps the previous tile's FMAs. In
+/// shared memory a tile is MN-major, whatever its layout was.
 template <int kTile>
 class OperandStream {
  public:
@@ -72,7 +72,7 @@ class OperandStream {
   float held_[kHeld];
 };
 
-/// A thread has kQuads × kQuads blocks of 4 × 4 sums, 64 apart.
+/// A thread has kQuads × kQuads blocks of 4 × 4 accumulators, 64 apart.
 template <int kQuads>
 __device__ void multiply_tile(const GemmCall& call, uint32_t index, const device::RowStore<4> store) {
   constexpr int kTile = 64 * kQuads;
@@ -95,7 +95,7 @@ __device__ void multiply_tile(const GemmCall& call, uint32_t index, const device
   device::pdl_wait();
 
   float acc[4 * kQuads][kQuads][4] = {};
-  // The small tile has the registers to sum in runs, which makes it as accurate as a split-K kernel.
+  // The small tile has the registers for two-level summation, which makes it as accurate as split-K.
   constexpr int kRun = 64;
   float earlier[4][4] = {};
   a.load(call.k);

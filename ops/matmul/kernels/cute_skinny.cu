@@ -1,7 +1,6 @@
-// Up to 16 rows times a large weight, as in decoding, where all that counts is streaming the weight.
-// It goes from global memory straight into tensor-core registers, in the place of the left operand. A sum
-// doesn't care about the order of its terms, so a thread's 16 contiguous bytes can stand for any 8 values of
-// K, as long as the other operand is read the same way. A block's warps share out K.
+// Up to 16 rows times a large weight, as in decoding, which is bound by streaming the weight. The weight goes
+// from global memory straight into the MMA's A registers. The order of K doesn't matter if both operands use
+// the same one, so each thread loads 16 contiguous bytes. A block's warps split K.
 #include "../estimate.h"
 #include "../passes/pack.h"
 #include "../portable.h"
@@ -15,7 +14,7 @@ constexpr int kMaxRows = 16;
 constexpr int kMaxWarps = 16;
 constexpr int kLoads = 4;   // in flight for each row
 constexpr int kLoadK = 32;  // what four lanes load together
-/// Asked of L2 while the kernel before is finishing.
+/// This much of the weight is prefetched to L2 before `pdl_wait`.
 constexpr int64_t kPrefetchedElements = 4 << 20;
 
 /// The weight is read once, so it shouldn't push the activations out of L1.

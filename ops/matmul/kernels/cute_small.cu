@@ -1,6 +1,6 @@
 // Half-precision products with a short K, such as large batches of small matrices, which are bound by memory.
-// Each warp makes one square tile, straight from global memory into tensor-core registers. Neither a sum's
-// terms nor a tile's columns need come in order, so each thread takes those that lie together in memory.
+// Each warp computes one square tile, loading straight from global memory into MMA registers. K and the
+// tile's columns are permuted, so that each thread's loads and stores are contiguous.
 #include "../estimate.h"
 #include "../passes/pack.h"
 #include "../portable.h"
@@ -48,7 +48,7 @@ __global__ __launch_bounds__(kWarps * 32,
   const int64_t first_row = int64_t{tile_m} * kSize + g;
   const int64_t first_column = int64_t{tile_n} * kSize;
 
-  // Beyond an edge, a thread reads the last that there is.
+  // Out-of-bounds rows and columns are clamped.
   const T* a[kRows];
   const T* b[kColumns];
 #pragma unroll

@@ -125,7 +125,7 @@ Packing::Packing(const Matrix& operand, const Dims& batch, Rule rule) : matrix_(
   if (split_) copy.columns = 2 * round_up(copy.columns, kSplitRun);
   copy.alignment = kMaxAlignment;
   copy.column_stride = 1;
-  // Long rows start on a cache line, which is how the copy engine reads them.
+  // Long rows start on a cache line, which is how TMA reads them.
   copy.row_stride = round_up(copy.columns, (copy.columns * size >= 512 ? 128 : 16) / size);
   int64_t stride = copy.rows * copy.row_stride;
   for (int i = batch.size() - 1; i >= 0; --i) {

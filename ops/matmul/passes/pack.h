@@ -24,8 +24,8 @@ class Packing {
   struct Rule {
     Need need = Need::either;
     int alignment = kMaxAlignment;
-    /// Splits float32 for the tensor cores. Each 32 values of a row (or column) become 32 TF32 high parts
-    /// and 32 low parts, so the copy is twice as long.
+    /// Splits float32 for 3xTF32. Each 32 values of a row (or column) become 32 high parts and 32 low parts,
+    /// so the copy is twice as long.
     bool split = false;
     /// For a kernel that reads `alignment` bytes at a time even at a row's end, where the tensor may end too.
     bool whole_chunks = false;
@@ -49,7 +49,7 @@ class Packing {
   /// The same for two operands, in one launch. Their elements are of one size, and both are split or neither.
   void run_with(const Context& context, MatrixView& view, const Packing& other, MatrixView& other_view) const;
 
-  /// After a split: one int for each block of the pass, nonzero if it met a value that splitting would spoil.
+  /// After a split, each block of the pass has an int here. It is nonzero if 3xTF32 can't represent a value.
   Scratch unsplittable() const { return unsplittable_; }
 
  private:

@@ -4,8 +4,7 @@
 
 namespace opsmith {
 
-/// Runs a float32 product on the FFMA kernel if any int of `unsplittable` is nonzero, and otherwise does
-/// nothing. It backs the tensor-core kernel for operands that can't be split.
+/// The fallback of 3xTF32. It reruns the product on the FFMA kernel if any of the flags is nonzero.
 void redo_in_float32(const Context& context, const GemmCall& call, Scratch a_unsplittable,
                      Scratch b_unsplittable);
 

@@ -6,7 +6,7 @@ namespace opsmith {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kRun = 4;  // the sums' rows are padded to this
+constexpr int kRun = 4;  // the partials' rows are padded to this
 using RunStore = device::RowStore<kRun>;
 
 /// Gives each thread one item of a batch of matrices. A block takes 2^`width_bits` items of each of its rows.
@@ -36,7 +36,7 @@ class ThreadMap {
   uint32_t across_, down_;
 };
 
-/// A thread for each element, since a product that is split has few.
+/// Each thread reduces one element, since a product that uses split-K has few.
 template <class A>
 __global__ __launch_bounds__(kThreads) void split_k_reduce(const __grid_constant__ GemmCall call,
                                                            const MatrixView partials, int splits,

@@ -4,22 +4,22 @@
 
 namespace opsmith {
 
-/// A last pass over a product whose sums another kernel left in the workspace: it adds up the slices of K in
-/// a fixed order, applies the whole epilogue, and writes the output in any layout.
+/// The second pass of split-K. It reduces the partial results in a fixed order, applies the GEMM's epilogue,
+/// and writes the output in any layout. With one split, it serves kernels that can't fuse the epilogue.
 class SplitKPass {
  public:
   SplitKPass() = default;
   SplitKPass(const Gemm& gemm, int splits);
 
   explicit operator bool() const { return splits_ > 0; }
-  /// The sums: row-major with aligned rows, of the dtype that products accumulate in. The batch has two
-  /// dimensions, the split and the flattened batch.
+  /// The partial results: row-major with aligned rows, in the accumulator's dtype. Their batch dimensions are
+  /// the split and the flattened batch.
   const Matrix& partials() const { return partials_; }
-  /// The bytes that the sums add in going out and coming back.
+  /// The bytes moved to write the partial results and read them back.
   double traffic() const { return 2.0 * static_cast<double>(bytes()); }
 
   void reserve(Planner& planner);
-  /// The call as the first kernel must see it: with no epilogue, and with the sums as its output.
+  /// The call for the first kernel, which has no epilogue and writes the partial results.
   GemmCall without_epilogue(const Context& context, const GemmCall& call) const;
   void run(const Context& context, const Gemm& gemm, const GemmCall& call) const;
 

@@ -1,8 +1,8 @@
-// A kernel for one weight's pattern, which is written into its code: no index is read, and a column of x is
-// loaded once for all of a band's entries in it. A thread keeps one row's sums for a band in its registers.
+// A kernel with one weight's pattern compiled into it. It reads no indices, and loads each column of x once
+// per row block. A thread keeps one row's accumulators for a row block in registers.
 //
-// variants.py defines FINGERPRINT and BANDS, and puts the body of `sum_row_block` after this text.
-// As a .cpp file it runs on the host.
+// variants.py defines FINGERPRINT and ROW_BLOCKS, and appends the body of `sum_row_block`. As a .cpp file it
+// runs on the host.
 #include <opsmith/gemm.h>
 #include <opsmith/sparse/format.h>
 
@@ -20,15 +20,14 @@ using sparse::Pattern;
 /// Rows of x are interleaved in runs of this many, so that a warp reads a column at once.
 constexpr int kRun = 32;
 
-/// The weight's rows in a band.
+/// The weight's rows in a row block.
 constexpr int kFeatures = 128;
 
 OPSMITH_HOST_DEVICE inline void sum_row_block(int row_block, const float* x, const float* w,
                                               float (&s)[kFeatures]);
 
-// The words that it is written in. COLUMN loads an element of x and VALUES four values, by their byte
-// offsets, and TERM adds one of those times the element to a sum. A GPU gets them as PTX, which compiles many
-// times faster than C++ does.
+// The macros that the body is written in. COLUMN loads an element of x and VALUES four values, by byte
+// offset, and TERM accumulates one product. On a GPU they expand to PTX, which compiles far faster than C++.
 #ifdef __CUDA_ARCH__
 #define SUMS_4(i) "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
@@ -78,7 +77,7 @@ struct Multiply {
   GemmCall call;
   const float* runs;
   const float* ordered;
-  int64_t rows;  ///< padded, so that a block's threads all have one band
+  int64_t rows;  ///< padded, so that a block's threads all have one row block
   int64_t elements;
 #ifdef __CUDACC__
   device::RowStore<4> store;
@@ -102,7 +101,7 @@ struct Multiply {
   }
 };
 
-/// The values in the order in which the code uses them: by band, then by column.
+/// The values in the order in which the code uses them: by row block, then by column.
 struct Order : Prepared::Format {
   explicit Order(const Pattern& pattern) {
     sparse::Entries entries(pattern);

@@ -1,4 +1,4 @@
-// Dense blocks on the tensor cores of Ampere and later: the portable GEMM's loop, over one band's blocks.
+// Block-sparse GEMM for Ampere and later: a cp.async mainloop over the blocks of one row block.
 #include "../blocks.h"
 #include "../estimate.h"
 #include "../requirements.h"
@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kStages = 4;
 
-/// A thread block multiplies so many rows of x that each warp has 32 × 64 sums.
+/// The M tile is sized so that each warp has 32 × 64 accumulators.
 constexpr int rows_for(int side) { return 8192 / side; }
 constexpr int stage_bytes(int side) { return (side + rows_for(side)) * side * 2; }
 
@@ -29,7 +29,7 @@ __global__ __launch_bounds__(kBlockThreads, 2) void multiply_blocks(const __grid
   extern __shared__ __align__(128) char shared[];
   const auto block_in = [&](int stage) { return Block{shared + stage * stage_bytes(kSide)}; };
   const auto inputs_in = [&](int stage) { return Inputs{block_in(stage).data + Block::kBytes}; };
-  // The bands of one slab of x run together, so that L2 holds it.
+  // The row blocks of one M tile of x run together, so that L2 holds it.
   const int64_t first_row = int64_t{blockIdx.x / blocks.row_block_count} * kRows;
   device::pdl_wait();
 
@@ -39,7 +39,7 @@ __global__ __launch_bounds__(kBlockThreads, 2) void multiply_blocks(const __grid
   const auto fetch = [&](int step, int stage) {
     const int first_column = blocks.column_offsets[first + step];
     if constexpr (kDense) {
-      const bool empty = blocks.masks[first * kSide] == 0;  // a band with no block has an empty one
+      const bool empty = blocks.masks[first * kSide] == 0;  // a row block with no block has an empty one
       block_in(stage).template load_async<kBlockThreads>(
           call.b.at<uint16_t>({}, int64_t{row_block} * kSide) + first_column, call.b.row_stride,
           empty ? 0 : kSide, kSide);

@@ -1,4 +1,4 @@
-// Dense blocks on Hopper. The copy engine brings each step's columns of x.
+// Block-sparse GEMM on Hopper, without gathered columns.
 #include "../blocks.h"
 #include "../row_group_launch.cuh"
 

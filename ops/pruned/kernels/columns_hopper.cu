@@ -1,5 +1,5 @@
-// Blocks and scattered entries together on the tensor cores. After its blocks, each band of 64 units is a
-// dense product over just the columns that its other entries use, wherever they lie.
+// Blocks and scattered entries together on Hopper's tensor cores. After its blocks, each row block of 64
+// features runs a dense product over just the columns that its other entries use, gathered from x.
 #include "../blocks.h"
 #include "../passes/passes.h"
 #include "../row_group_launch.cuh"

@@ -1,12 +1,11 @@
-// The weight with its zeros written out, on whichever kernel `linear` has for that. Rows and columns that
-// have no entry may be dropped first.
+// Expands the weight to a dense one, and runs `linear` on it. Empty rows and columns may be dropped first.
 #include "../estimate.h"
 #include "../passes/passes.h"
 
 namespace opsmith::sparse {
 namespace {
 
-/// Every tile of this cut is a piece of one row, so packed tiles are a row-major matrix.
+/// Each tile is part of one row, so the packed tiles form a row-major matrix.
 constexpr Tiling kByRows{.height = 1, .width = 64, .least = 0};
 
 /// The rows and columns that have entries.
@@ -49,7 +48,7 @@ struct Sizes {
   int64_t k;
 };
 
-/// For each of `count` numbers, its place in `nonempty`, or -1.
+/// The index in `nonempty` of each number below `count`, or -1.
 Indices inverse_map(const Indices& nonempty, int64_t count) {
   Indices new_indices(count, -1);
   for (int32_t new_index = 0; new_index < std::ssize(nonempty); ++new_index)
@@ -169,7 +168,7 @@ class AsDense : public Plan {
                             : 0);
   }
 
-  /// The arguments of `linear`, to plan it or to run it. Without its dead rows, it can't finish the output.
+  /// Passes `use` the arguments of `linear`. If rows are dropped, the scatter applies the epilogue instead.
   template <class Given, class Use>
   void with_arguments(const Given& given, const Value& x, const Value& weight, const Value& out,
                       const Use& use) const {

@@ -1,4 +1,4 @@
-// Every entry by itself, for a weight whose entries don't gather into blocks.
+// The kernel for unstructured sparsity, in which a FinePass handles every entry.
 #include "../fine.h"
 
 #include "../requirements.h"

@@ -1,6 +1,5 @@
-// 2:4 on Hopper's sparse WGMMA, in the dense GEMM's pipeline and with its order of tiles. Only the first
-// operand can be sparse, so that is the weight. The two blocks of a pair take different units, and share the
-// loads of x.
+// 2:4 on Hopper's sparse WGMMA. Only the A operand can be sparse, so the weight is A. The two CTAs of a
+// cluster take different output features, and multicast x.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "../estimate.h"
@@ -21,12 +20,12 @@ struct TwoFourJob {
   TransposedOutput out;
   device::TensorMap values, x;
   MetadataView metadata;
-  device::TileScheduler scheduler;  ///< its m counts units, and its n rows of x
+  device::TileScheduler scheduler;  ///< its m counts features, and its n rows of x
   int stages;
   int k_tiles;
 };
 
-/// A stage has x, then the values, then their places.
+/// A tile's shape. A stage holds x, then the weight's values, then their metadata.
 struct Shape {
   int features;
   int rows;
@@ -76,7 +75,7 @@ __device__ void produce(const TwoFourJob& job, Shape shape, Pipeline& pipeline, 
   for (int i = 0; paired && i < job.stages; ++i, state.advance(job.stages)) pipeline.producer_acquire(state);
 }
 
-/// Queues sums (+)= values · x over one half of a stage's columns.
+/// Issues acc (+)= values · x over one half of a stage's columns.
 template <class T, int kRows, int kHalf, int... kIndex>
 __device__ void multiply_half(uint64_t values, uint64_t x, uint32_t metadata, float* acc, bool accumulate,
                               cute::int_sequence<kIndex...> /*indices*/) {
@@ -89,8 +88,8 @@ __device__ void multiply_half(uint64_t values, uint64_t x, uint32_t metadata, fl
             static_cast<GMMA::ScaleOut>(accumulate));
 }
 
-/// The places are in registers, which mustn't change under an instruction. So each stage is waited for, while
-/// the other warpgroup has the tensor cores.
+/// The metadata is in registers, which mustn't change under a WGMMA in flight. So the warpgroup waits for
+/// each stage's WGMMAs, while the other warpgroup keeps the tensor cores busy.
 template <class T, class Acc>
 __device__ void multiply(device::PipelineConsumer& consumer, const char* metadata, Acc& acc) {
   using Values = device::StageLayout<Major::K, kDepth>;
@@ -199,7 +198,7 @@ class HopperTwoFour : public TwoFourPlan {
     for (const auto& [shape, kernel] : kCompiled) {
       const int64_t tiles = ceil_div(gemm.n, shape.features) * ceil_div(gemm.m, shape.rows);
       const int64_t stages = ceil_div(tiles, problem.gpu().multiprocessors) * (ceil_div(gemm.k, kDepth) + 2);
-      // Shared memory bounds it: the tensor cores read the rows once for every 64 units.
+      // Shared memory bounds it: the tensor cores read the rows once for every 64 features.
       const double on_chip =
           static_cast<double>(stages) * shape.features * (shape.rows + 32) / estimate::kSparseStageRate;
       const double seconds =

@@ -1,5 +1,5 @@
-// The GPU's side of a FinePass. Its warps never wait for one another: each takes the longest group of units
-// that is left, whose terms are one stream, and has its own place in shared memory to turn their sums.
+// The kernel of a FinePass. Warps work independently: each takes the longest remaining group of features,
+// streams its terms, and transposes the results in its own part of shared memory.
 #include <bit>
 
 #include "../column_store.cuh"
@@ -22,8 +22,8 @@ struct FineJob {
   int splits;
 };
 
-/// A group's sums for a slab, as `vectors` runs of four rows for each unit. They are permuted, so that
-/// neither writing by units nor reading by rows meets in the banks.
+/// A group's results for an M tile, as `vectors` runs of four rows for each feature. They are swizzled, so
+/// that neither writing by features nor reading by rows has bank conflicts.
 struct Staging {
   using Four = device::Vector<float, 4>;
 
@@ -49,8 +49,8 @@ struct Staging {
   }
 };
 
-/// A warp's terms, which come through a ring in shared memory. Held in registers, they would be waited for
-/// wherever the compiler chose to move them.
+/// Streams a warp's terms through a ring buffer in shared memory. Prefetched into registers, they would stall
+/// the warp wherever the compiler chose to move them.
 class TermStream {
  public:
   __device__ TermStream(const TermPair* pairs, TermPair* ring)
@@ -58,7 +58,7 @@ class TermStream {
     for (int i = 1; i < kChunks; ++i) request();
   }
 
-  /// The one before is then given up.
+  /// Waits for the next chunk, and reuses the previous chunk's buffer.
   __device__ const TermPair* next_chunk() {
     cute::cp_async_wait<kChunks - 2>();
     __syncwarp();
@@ -81,7 +81,7 @@ class TermStream {
   unsigned slot_ = 0;
 };
 
-/// From shared memory, or else any bits. Written as an `if`, it would become a branch.
+/// A predicated load from shared memory, which gives undefined bits if it isn't wanted. An `if` would branch.
 template <class Sixteen>
 __device__ Sixteen load_if(uint32_t wanted, const Sixteen* from) {
   uint4 bits;
@@ -114,7 +114,7 @@ __global__ __launch_bounds__(32 * kMaxWarps, 1) void multiply_entries(const __gr
   };
   SlicesView::Group group = group_for(threadIdx.x / 32);
 
-  // While the kernel before packs the terms, L2 fetches the slab of x.
+  // While the previous kernel packs the terms, L2 fetches the M tile of x.
   if (call.a.column_stride == 1) {
     constexpr int kLine = 128 / sizeof(T);
     const int row_lines = (k + kLine - 1) / kLine;

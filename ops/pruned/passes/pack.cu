@@ -1,4 +1,4 @@
-// Moving values into the order in which a kernel reads them. It happens at every run, since they may change.
+// Packs values into the order in which a kernel reads them. It runs at every call, since they may change.
 #include "../column_store.cuh"
 #include "opsmith/cuda/for_each.h"
 #include "passes.h"
@@ -15,7 +15,7 @@ struct TilesJob {
   TilesView tiles;
   void* packed;
   int64_t elements;
-  const int32_t* positions = nullptr;  ///< if the tiles' own aren't places in the values
+  const int32_t* positions = nullptr;  ///< if set, maps the tiles' positions to indices in the values
 
   template <class T>
   OPSMITH_HOST_DEVICE void compute(int64_t chunk) const {

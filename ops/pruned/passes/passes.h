@@ -1,4 +1,4 @@
-// The work that the plans of a pruned product are made of. All but FineLaunch also runs on the host.
+// The passes that plans for pruned weights are built from. All but FineLaunch also run on the host.
 #pragma once
 
 #include <span>
@@ -11,7 +11,7 @@ namespace opsmith::sparse {
 /// Lays the values out tile after tile, each by rows, with zeros where there is no entry.
 void pack_tiles(const Context& context, const TensorView& values, const TilesView& tiles, void* packed);
 
-/// The same from a dense weight, whose other elements may hold anything.
+/// Does the same from a dense weight, ignoring its pruned elements.
 void pack_masked_tiles(const Context& context, const TensorView& weight, const TilesView& tiles,
                        void* packed);
 
@@ -24,8 +24,8 @@ void pack_terms(const Context& context, const TensorView& values, const SlicesVi
 void pack_columns(const Context& context, const MatrixView& from, int64_t rows, const int32_t* positions,
                   int64_t count, void* packed);
 
-/// Finishes a product from the sums of only some of its columns, which `call.b` holds. `new_indices` gives
-/// each column's place among them, or -1 if its sums are 0.
+/// Scatters the compacted columns in `call.b` to the output, and applies the epilogue. `new_indices` gives
+/// each output column's index in `call.b`, or -1 if its product is 0.
 void scatter_columns(const Context& context, const Gemm& gemm, const GemmCall& call,
                      const int32_t* new_indices);
 
@@ -46,7 +46,7 @@ struct FineLaunch {
   int lanes;
   int warps;
   int64_t m_tiles;  ///< of x's rows
-  int splits;       ///< the blocks that share a slab, taking its groups in turn
+  int splits;       ///< the blocks that share an M tile, taking its groups in turn
 };
 
 }  // namespace opsmith::sparse

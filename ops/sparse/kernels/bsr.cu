@@ -1,6 +1,6 @@
-// Full blocks on tensor cores, composed with CSR for the other entries. A warp takes a stretch of one row of
-// blocks and 64 features, straight from global memory: an MMA doesn't mind which of its k and n is which, so
-// they are numbered to make each lane's loads and stores adjacent.
+// Full blocks on tensor cores, composed with CSR for the other entries. A warp takes a range of one row block
+// and 64 features, straight from global memory. K and N are permuted, so that each lane's loads and stores
+// are contiguous.
 #include "../blocks.h"
 #include "../estimate.h"
 #include "../passes/group.cuh"

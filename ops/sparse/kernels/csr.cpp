@@ -1,4 +1,4 @@
-// CSR as it stands, with its rows dealt evenly to groups of threads. It copies nothing of the matrix.
+// Plain CSR, with its rows balanced across groups of threads. It copies nothing of the matrix.
 #include "../estimate.h"
 
 namespace opsmith::sparse {

@@ -43,7 +43,7 @@ __device__ T value_of(const RowsJob& job, const Entry& entry) {
   return value;
 }
 
-/// A thread's running results. A minimum is kept as the maximum of the negated terms.
+/// A thread's accumulators. A minimum is kept as the maximum of the negated terms.
 template <class A, int kCount, bool kSums>
 struct RowAccumulators {
   A at[kCount];
@@ -55,7 +55,7 @@ struct RowAccumulators {
     at[i] = kSums ? at[i] + term : term > at[i] || term != term ? term : at[i];
   }
 
-  /// Leaves the totals of all of a task's sharers with the first.
+  /// Reduces across the groups that split a task. The first group gets the result.
   __device__ void reduce_splits(const Task& task, int lanes) {
     const int threads = task.splits * lanes;
     for (int offset = lanes; offset < min(task.max_splits * lanes, 32); offset *= 2) {

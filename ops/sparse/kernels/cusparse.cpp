@@ -38,7 +38,7 @@ struct CooRows : Prepared::Format {
   Tensor rows;
 };
 
-/// Preprocessing binds a descriptor to a buffer, which calls may also write. So they take turns with both.
+/// Preprocessing binds a descriptor to a buffer that calls may also write, so calls are serialised.
 struct Preprocessed : Prepared::Format {
   explicit Preprocessed(SparseDescriptor made) : matrix(std::move(made)) {
     cudaEvent_t event = nullptr;

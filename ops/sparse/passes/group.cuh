@@ -46,7 +46,7 @@ __device__ T load_once(const T* address) {
   return value;
 }
 
-/// A lane's places in its task's range. The sharers take turns, `chunk` entries at a time.
+/// A lane's position in its task's range. The groups that split a task alternate, `chunk` entries at a time.
 struct RowCursor {
   uint32_t at;
   uint32_t step;

@@ -1,4 +1,4 @@
-// The GPU work that the plans of sparse products are made of.
+// The passes that plans for sparse products are built from.
 #pragma once
 
 #include "../tasks.h"
