@@ -35,7 +35,7 @@ def allowed():
         yield from ((f"src/{name}", list(below)) for name in layer)
         below += [f"src/{name}" for name in layer]
     yield from (("include", []), ("bindings", below), ("examples", []), ("python", []))
-    yield from ((f"ops/{spec.parent.name}", []) for spec in sorted(ROOT.glob("ops/*/spec.py")))
+    yield from ((f"ops/{spec.parent.name}", ["ops/common"]) for spec in sorted(ROOT.glob("ops/*/spec.py")))
 
 
 def test_every_folder_has_a_layer():
@@ -59,6 +59,6 @@ def test_the_host_api_is_light():
     heavy = [
         f"{file.name} includes {name}"
         for file, name, _ in includes_in("include")
-        if file.parent.name == "opsmith" and (HEAVY.match(name) or re.match("opsmith/(vendor|device)/", name))
+        if file.parent.name == "opsmith" and (HEAVY.match(name) or re.match(r"opsmith/(vendor/|cuda/|.*cuh)", name))
     ]
     assert not heavy
