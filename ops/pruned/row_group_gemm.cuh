@@ -4,9 +4,8 @@
 // `kGathers` scattered columns are gathered from a TransposedX.
 #pragma once
 
-#include <cutlass/arch/reg_reconfig.h>
-
 #include "opsmith/cuda/launch.h"
+#include "opsmith/device/warp_specialized.cuh"
 #include "opsmith/device/wgmma.cuh"
 #include "row_groups.h"
 #include "transposed_epilogue.cuh"
@@ -33,6 +32,13 @@ OPSMITH_HOST_DEVICE constexpr int row_group_stage_bytes(int side) {
 template <int kSide, bool kGathers>
 struct RowGroupGemm {
   using Values = device::SharedTile<kRowGroupFeatures, kSide>;
+  using Acc = device::Accumulators<1, kTileM>;
+  static constexpr device::Roles kRoles{.producer_registers = 72,
+                                        .consumer_registers = 216,
+                                        .loader_warps = 4,
+                                        .producer_first = true,
+                                        .loader_calls_pdl_wait = true,
+                                        .work_in_pipeline = true};
   static constexpr int kStageBytes = row_group_stage_bytes(kSide);
   static constexpr int kProducerBarrier = 4;  // after the epilogue's
   static constexpr int kNoMTile = -1;
@@ -56,11 +62,21 @@ struct RowGroupGemm {
     RowOffsets row_offsets[device::kMaxStages];  ///< each quarter's first feature, in a tile's first stage
     int item;
   };
+  static_assert(sizeof(Header) <= device::kHeaderBytes);
 
   const RowGroupJob& job;
   Header& header;
   char* stages;
 
+  __device__ int cluster_size() const { return 1; }
+  __device__ device::CtaRowBlocks<RowGroupsView> scheduler(int /*consumer*/) const {
+    return {job.scheduler, job.row_groups};
+  }
+  __device__ void initialize() const {
+    header.pipeline.initialize(job.stages, device::kConsumerThreads, kProducerThreads + 1);
+  }
+
+  static __device__ int consumer_thread() { return threadIdx.x - kProducerThreads; }
   __device__ char* columns_in(int stage) const { return stages + stage * kStageBytes + Values::kBytes; }
 
   __device__ void fetch_values(char* stage, int source, int pitch) const {
@@ -115,12 +131,16 @@ struct RowGroupGemm {
     }
   }
 
-  __device__ void produce() const {
-    const int quarter = threadIdx.x / 32;
+  struct Loader {
+    const RowGroupGemm& gemm;
+    const RowGroupJob& job = gemm.job;
+    int quarter = threadIdx.x / 32;
     device::PipelineState state;
-    bool idle = true;
-    device::pdl_wait();
-    job.scheduler.for_each(job.row_groups, blockIdx.x, [&](const device::RowBlock& row_group) {
+    bool starting = true;
+
+    __device__ Loader(const RowGroupGemm& gemm, int /*warp*/) : gemm(gemm) { device::pdl_wait(); }
+
+    __device__ void load(const device::RowBlock& row_group) {
       const RowGroupsView::Quarter* quarters = job.row_groups.quarters + 4 * row_group.index;
       const RowOffsets row_offsets{quarters[0].row_offset, quarters[1].row_offset, quarters[2].row_offset,
                                    quarters[3].row_offset};
@@ -135,32 +155,36 @@ struct RowGroupGemm {
           column_offsets = step.column_offset, halves = step.halves, sources = step.sources[quarter];
         }
         const int column_offset = __shfl_sync(~0u, column_offsets, i % 32);
-        if (kGathers && (idle || (column_offset == kGathered && !gathering))) {
+        if (kGathers && (starting || (column_offset == kGathered && !gathering))) {
           gathering = column_offset == kGathered;
           if (gathering) gatherer = ColumnGatherer(job.transposed, row_group.batch, row_group.first + i);
-          load_transposes(state, idle || row_group.index < job.transposed.m_tile_items,
-                          gathering ? row_group.batch : kNoMTile);
-          idle = false;
+          gemm.load_transposes(state, starting || row_group.index < job.transposed.m_tile_items,
+                               gathering ? row_group.batch : kNoMTile);
+          starting = false;
         }
         const int source = __shfl_sync(~0u, sources, i % 32);
         const int work = __shfl_sync(~0u, halves, i % 32) | (i == 0) * StageInfo::kFirst |
                          (i + 1 >= row_group.count) * StageInfo::kLast |
                          gathering * StageInfo::kGatheredColumns;
-        header.pipeline.producer_acquire(state);
+        gemm.header.pipeline.producer_acquire(state);
         if (threadIdx.x == 0) {
-          if (i == 0) header.row_offsets[state.stage] = row_offsets;
-          open_stage(state, {work, row_group.batch, column_offset});
+          if (i == 0) gemm.header.row_offsets[state.stage] = row_offsets;
+          gemm.open_stage(state, {work, row_group.batch, column_offset});
         }
-        if (gathering) gatherer.fetch(columns_in(state.stage));
-        if (work >> quarter / 2 & 1) fetch_values(stages + state.stage * kStageBytes, source, pitch);
-        header.pipeline.producer_commit_cp_async(state);
+        if (gathering) gatherer.fetch(gemm.columns_in(state.stage));
+        if (work >> quarter / 2 & 1)
+          gemm.fetch_values(gemm.stages + state.stage * kStageBytes, source, pitch);
+        gemm.header.pipeline.producer_commit_cp_async(state);
       }
-    });
-    header.pipeline.producer_acquire(state);
-    if (threadIdx.x == 0) open_stage(state, {StageInfo::kStop, kNoMTile, kNoColumns});
-    header.pipeline.producer_commit_cp_async(state);
-    cute::cp_async_wait<0>();
-  }
+    }
+
+    __device__ void drain() {
+      gemm.header.pipeline.producer_acquire(state);
+      if (threadIdx.x == 0) gemm.open_stage(state, {StageInfo::kStop, kNoMTile, kNoColumns});
+      gemm.header.pipeline.producer_commit_cp_async(state);
+      cute::cp_async_wait<0>();
+    }
+  };
 
   __device__ void transpose(int stage) const {
     const StageInfo info = header.infos[stage];
@@ -174,8 +198,7 @@ struct RowGroupGemm {
   static __device__ void multiply(const device::PipelineConsumer& consumer, int stage,
                                   float (&acc)[kTileM / 2]) {
     using Mma = device::Wgmma<T, T, float, kTileM, device::Major::K, kMajor, kSide * 2>;
-    cutlass::arch::fence_view_async_shared();  // cp.async wrote by the generic proxy, and WGMMA reads by the
-                                               // async one
+    cutlass::arch::fence_view_async_shared();  // cp.async and WGMMA use different proxies
     Mma::fence(acc);
     cute::warpgroup_arrive();
     Mma(consumer).gemm(acc, 0, stage, stage, true);
@@ -184,32 +207,35 @@ struct RowGroupGemm {
     Mma::fence(acc);
   }
 
-  __device__ void consume(int half) const {
-    using Acc = device::Accumulators<1, kTileM>;
-    device::PipelineConsumer consumer{.pipeline = header.pipeline,
-                                      .a = stages + half * Values::kBytes / 2,
-                                      .b = stages + Values::kBytes,
-                                      .stage_bytes = kStageBytes,
-                                      .stages = job.stages};
-    const int thread = threadIdx.x - kProducerThreads;
-    TransposedEpilogue<Acc, kSide> epilogue(job.out, stages + job.stages * kStageBytes, thread);
-    device::pdl_wait();
-#pragma unroll 1
-    for (;;) {
-      Acc acc{};
-      const auto multiply_as = [&]<class T>(T) {
+  struct Epilogue : TransposedEpilogue<Acc, kSide> {
+    __device__ Epilogue(const RowGroupGemm& gemm, int /*warp*/)
+        : Epilogue::TransposedEpilogue(gemm.job.out, gemm.stages + gemm.job.stages * kStageBytes,
+                                       consumer_thread()) {}
+  };
+
+  struct Mainloop {
+    const RowGroupGemm& gemm;
+    int warp;
+    int half = warp / 4;
+    device::PipelineConsumer consumer{gemm.header.pipeline, gemm.stages + half* Values::kBytes / 2,
+                                      gemm.stages + Values::kBytes, kStageBytes, gemm.job.stages};
+
+    __device__ bool run(Epilogue& epilogue, Acc& acc) {
+      Header& header = gemm.header;
+      const auto run_as = [&]<class T>(T) {
 #pragma unroll 1
         for (int work = 0; !(work & StageInfo::kLast);) {
           const int stage = consumer.wait();
           work = __shfl_sync(~0u, header.infos[stage].work, 0);
           if (work & StageInfo::kStop) return false;
           if (kGathers && (work & StageInfo::kTranspose)) {
-            transpose(stage);
+            gemm.transpose(stage);
             continue;
           }
-          if (work & StageInfo::kFirst)
-            epilogue.begin(header.row_offsets[stage].values[thread / (2 * kSide) * kSide / kQuarterFeatures],
-                           header.infos[stage].m_tile * kTileM);
+          if (work & StageInfo::kFirst) {
+            const int quarter = consumer_thread() / (2 * kSide) * kSide / kQuarterFeatures;
+            epilogue.begin_at(header.row_offsets[stage].values[quarter], header.infos[stage].m_tile * kTileM);
+          }
           const int own = work & (1 << half | StageInfo::kGatheredColumns);
           if (own == 1 << half) multiply<T, device::Major::K>(consumer, stage, acc.values[0]);
           if constexpr (kGathers) {
@@ -220,32 +246,19 @@ struct RowGroupGemm {
         }
         return true;
       };
-      const bool is_bfloat16 = job.out.call.a.dtype == DType::bfloat16;
-      if (!(is_bfloat16 ? multiply_as(cute::bfloat16_t{}) : multiply_as(cute::half_t{}))) break;
-      epilogue.finish(acc);
+      return gemm.job.out.call.a.dtype == DType::bfloat16 ? run_as(cute::bfloat16_t{})
+                                                          : run_as(cute::half_t{});
     }
-    epilogue.drain();
-  }
+  };
 };
 
 template <int kSide, bool kGathers>
 __global__ __launch_bounds__(device::kHopperThreads,
                              1) void hopper_row_groups(const __grid_constant__ RowGroupJob job) {
-  using Body = RowGroupGemm<kSide, kGathers>;
-  static_assert(sizeof(typename Body::Header) <= device::kHeaderBytes);
+  using Kernel = RowGroupGemm<kSide, kGathers>;
   extern __shared__ __align__(1024) char shared[];
-  const Body body{job, *reinterpret_cast<typename Body::Header*>(shared), shared + device::kHeaderBytes};
-  const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
-  if (threadIdx.x < job.stages)
-    body.header.pipeline.initialize(threadIdx.x, device::kConsumerThreads, kProducerThreads + 1);
-  __syncthreads();
-  if (warpgroup == 0) {
-    cutlass::arch::warpgroup_reg_dealloc<72>();
-    body.produce();
-  } else {
-    cutlass::arch::warpgroup_reg_alloc<216>();
-    body.consume(warpgroup - 1);
-  }
+  device::run_warp_specialized(
+      Kernel{job, *reinterpret_cast<typename Kernel::Header*>(shared), shared + device::kHeaderBytes});
 }
 
 }  // namespace opsmith::sparse

@@ -55,7 +55,7 @@ class TransposedEpilogue {
       : out_(out), buffers_(buffers + thread / kThreads * 2 * Buffer::kBytes), barrier_(thread / kThreads) {}
 
   /// Starts loading the bias. Call it before the mainloop, which hides the latency.
-  __device__ void begin(int first_feature, int first_row) {
+  __device__ void begin_at(int first_feature, int first_row) {
     first_feature_ = first_feature;
     first_row_ = first_row;
     if (!out_.plain_bias) return;

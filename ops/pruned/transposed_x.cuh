@@ -65,8 +65,9 @@ struct TransposedX {
 
   /// Each consumer warp calls this after `transpose`, to publish an item that it has finished.
   __device__ void report_if_last(int m_tile, int column_offset) const {
-    const bool ends_item = (column_offset + kSide) % item_columns == 0 || column_offset + kSide >= columns;
-    if (ends_item && threadIdx.x % 32 == 0) count(1 + m_tile).fetch_add(1, cuda::memory_order_release);
+    const int end = column_offset + kSide;
+    const bool ends_item = (end % item_columns == 0) | (end >= columns);  // `||` would branch
+    if (ends_item & (threadIdx.x % 32 == 0)) count(1 + m_tile).fetch_add(1, cuda::memory_order_release);
   }
 
   __device__ cute::uint128_t* m_tile_at(int m_tile) const {

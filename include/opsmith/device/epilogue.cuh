@@ -25,8 +25,9 @@ class TileEpilogue {
   using Frag = Fragment<Acc::kSubtileColumns>;
 
   /// `origin` is the position of the first subtile.
-  __device__ TileEpilogue(const HopperParameters& p, FragmentStore& store, const Frag& origin)
-      : p_(p), store_(store), origin_(origin) {
+  __device__ TileEpilogue(const HopperParameters& p, const Functor& functor, FragmentStore& store,
+                          const Frag& origin)
+      : p_(p), functor_(functor), store_(store), origin_(origin) {
     if (p.bare || kScaled) return;  // the 8-bit mainloops have no registers to spare
     const GemmCall& call = p.call;
 #pragma unroll 1
@@ -40,7 +41,7 @@ class TileEpilogue {
                                    : bias_.load_columns(call.addend, origin);
   }
 
-  __device__ void finish(Acc& acc, const Functor& functor) {
+  __device__ void finish(Acc& acc) {
     if (std::is_same_v<Functor, NoFunctor> && p_.bare) {
 #pragma unroll
       for (int subtile = 0; subtile < Acc::kSubtiles; ++subtile)
@@ -56,10 +57,10 @@ class TileEpilogue {
       acc.copy_subtile(subtile, values);
       scale(fragment);
       if (p_.call.addend.data) add(false, subtile, fragment);
-      if constexpr (kSaves) store_.store_as<uint16_t>(fragment, true, &functor.preactivation);
-      activate(acc, subtile, values, functor);
+      if constexpr (kSaves) store_.store_as<uint16_t>(fragment, true, &functor_.preactivation);
+      activate(acc, subtile, values);
       if (!kScaled && p_.call.residual.data) add(true, subtile, fragment);
-      apply(functor, fragment);
+      apply_functor(fragment);
       store_.store(fragment);
     }
   }
@@ -148,7 +149,7 @@ class TileEpilogue {
     }
   }
 
-  __device__ void activate(Acc& acc, int subtile, float* values, const Functor& functor) const {
+  __device__ void activate(Acc& acc, int subtile, float* values) const {
     if (kScaled || p_.call.activation == Activation::none) return;
     if (is_gated() &&
         (p_.call.activation == Activation::gelu || p_.call.activation == Activation::gelu_tanh)) {
@@ -159,23 +160,24 @@ class TileEpilogue {
     if (!is_gated()) return;
     typename Acc::Subtile up;
     acc.copy_subtile(subtile + kHalfway, up);
-    if constexpr (kSaves) store_.store_as<uint16_t>(part(subtile, up), true, &functor.up);
+    if constexpr (kSaves) store_.store_as<uint16_t>(part(subtile, up), true, &functor_.up);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] *= up[i];
   }
 
-  static __device__ void apply(const Functor& functor, const Frag& fragment) {
+  __device__ void apply_functor(const Frag& fragment) const {
     if constexpr (!std::is_same_v<Functor, NoFunctor> && !kSaves) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         // Out-of-bounds values are never stored, so the functor gets a clamped position for them.
-        fragment.values[i] = functor(fragment.values[i], min(fragment.row(i / 2 % 2), fragment.rows - 1),
-                                     min(fragment.column(i / 4) + i % 2, fragment.columns - 1));
+        fragment.values[i] = functor_(fragment.values[i], min(fragment.row(i / 2 % 2), fragment.rows - 1),
+                                      min(fragment.column(i / 4) + i % 2, fragment.columns - 1));
       }
     }
   }
 
   const HopperParameters& p_;
+  const Functor& functor_;
   FragmentStore& store_;
   Frag origin_;
   BroadcastVector<Acc::kColumns> bias_;

@@ -31,11 +31,12 @@ struct Pipeline {
   cutlass::arch::ClusterTransactionBarrier full[kMaxStages];
   cutlass::arch::ClusterBarrier empty[kMaxStages];
 
-  /// One thread calls this for each stage, and the cluster must then synchronise. `consumer_arrivals` counts
-  /// warps for `consumer_release`, or threads for `consumer_release_thread`.
-  __device__ void initialize(int stage, int consumer_arrivals, int producer_arrivals = 1) {
-    full[stage].init(producer_arrivals);
-    empty[stage].init(consumer_arrivals);
+  /// Every thread calls this, and the cluster must then synchronise. `consumer_arrivals` counts warps for
+  /// `consumer_release`, or threads for `consumer_release_thread`.
+  __device__ void initialize(int stages, int consumer_arrivals, int producer_arrivals = 1) {
+    if (threadIdx.x >= stages) return;
+    full[threadIdx.x].init(producer_arrivals);
+    empty[threadIdx.x].init(consumer_arrivals);
     cutlass::arch::fence_barrier_init();
   }
 
@@ -53,6 +54,13 @@ struct Pipeline {
   /// Arrives for this thread once its cp.async copies so far have landed.
   __device__ void producer_commit_cp_async(PipelineState state) {
     cutlass::arch::cpasync_barrier_arrive_noinc(full_barrier(state));
+  }
+
+  /// Waits until every stage is released. In a cluster, a CTA mustn't exit while others may signal its
+  /// barriers.
+  __device__ void producer_tail(PipelineState state, int stages) {
+#pragma unroll 1
+    for (int i = 0; i < stages; ++i, state.advance(stages)) producer_acquire(state);
   }
 
   __device__ void consumer_wait(PipelineState state) { full[state.stage].wait(state.phase); }

@@ -25,19 +25,32 @@ struct RowBlockScheduler {
     return (item + item / row_blocks % row_blocks * shift) % row_blocks;
   }
 
+  uint32_t items;
+  uint32_t row_blocks;
+  uint32_t ctas;
+  uint32_t shift;
+};
+
 #ifdef __CUDACC__
-  /// Calls `visit(row_block)` for each of a CTA's items. A whole warp must call it, because the lanes look up
-  /// 32 items at once.
-  template <class View, class Visit>
-  __device__ void for_each(const View& view, uint32_t cta, const Visit& visit) const {
-    const int rounds = items / ctas + (item(cta, items / ctas) < items);
+/// This CTA's row blocks, from a format's `view.offsets` and `view.longest_first`.
+template <class View>
+struct CtaRowBlocks {
+  const RowBlockScheduler& scheduler;
+  const View& view;
+
+  /// A whole warp must call this, because its lanes look up 32 items at once.
+  template <class Visit>
+  __device__ void for_each(const Visit& visit) const {
+    const uint32_t whole_rounds = scheduler.items / scheduler.ctas;
+    const int rounds = whole_rounds + (scheduler.item(blockIdx.x, whole_rounds) < scheduler.items);
     RowBlock own{};
 #pragma unroll 1
     for (int round = 0; round < rounds; ++round) {
       if (round % 32 == 0) {
-        const uint32_t ahead = item(cta, min(round + static_cast<int>(threadIdx.x % 32), rounds - 1));
-        own.batch = ahead / row_blocks;
-        own.index = view.longest_first[rank(ahead)];
+        const uint32_t ahead =
+            scheduler.item(blockIdx.x, min(round + static_cast<int>(threadIdx.x % 32), rounds - 1));
+        own.batch = ahead / scheduler.row_blocks;
+        own.index = view.longest_first[scheduler.rank(ahead)];
         own.first = view.offsets[own.index];
         own.count = view.offsets[own.index + 1] - own.first;
       }
@@ -45,12 +58,7 @@ struct RowBlockScheduler {
       visit(RowBlock{from_lane(own.batch), from_lane(own.index), from_lane(own.first), from_lane(own.count)});
     }
   }
-#endif
-
-  uint32_t items;
-  uint32_t row_blocks;
-  uint32_t ctas;
-  uint32_t shift;
 };
+#endif
 
 }  // namespace opsmith::device

@@ -60,4 +60,28 @@ class TileScheduler {
   FastDivmod per_matrix_, per_group_, group_rows_, last_group_rows_, splits_;
 };
 
+#ifdef __CUDACC__
+/// This CTA's tiles. With `pingpong`, they are every other one of them, starting from number `consumer`.
+struct CtaTiles {
+  const TileScheduler& scheduler;
+  bool pingpong = false;
+  int consumer = 0;
+
+  struct Work : Tile {
+    bool is_first, has_next;  ///< among all the CTA's tiles
+  };
+
+  template <class Visit>
+  __device__ void for_each(const Visit& visit) const {
+    const int shift = scheduler.cluster_size() - 1;
+    const uint32_t clusters = gridDim.x >> shift;
+#pragma unroll 1
+    for (uint32_t index = (blockIdx.x >> shift) + (pingpong ? consumer * clusters : 0);
+         index < scheduler.count; index += clusters * (pingpong ? 2 : 1))
+      visit(Work{scheduler.tile(index, blockIdx.x & shift), index == blockIdx.x >> shift,
+                 index + clusters < scheduler.count});
+  }
+};
+#endif
+
 }  // namespace opsmith::device

@@ -1,12 +1,10 @@
 // Block-sparse FlashAttention on Hopper. One producer warp loads each row block's Q by TMA, and then each
 // tile's K, V and mask. Two consumer warpgroups take 64 queries each.
-#include <cutlass/arch/reg_reconfig.h>
-
 #include "../online_softmax.cuh"
 #include "../tiled.h"
 #include "opsmith/cuda/launch.h"
 #include "opsmith/cuda/tensor_map.h"
-#include "opsmith/device/tma.cuh"
+#include "opsmith/device/warp_specialized.cuh"
 #include "opsmith/device/wgmma.cuh"
 
 namespace opsmith::sparse {
@@ -51,44 +49,6 @@ struct AttentionJob {
   device::RowBlockScheduler scheduler;
 };
 
-template <int kHeadDim>
-__device__ void produce(const AttentionJob& job, Memory<kHeadDim> memory) {
-  const auto heads = static_cast<int>(job.call.heads);
-  device::PipelineState queries, state;
-  job.scheduler.for_each(job.tiles, blockIdx.x, [&](const device::RowBlock& row_block) {
-    const auto copy = [&](const device::TensorMap& map, const Heads& x, int row, char* to,
-                          uint64_t* barrier) {
-#pragma unroll
-      for (int left = 0; left < kHeadDim; left += 64, to += kBoxBytes) {
-        device::tma_load(map, barrier, to, left, row, x.head_stride ? row_block.batch % heads : 0,
-                         x.batch_stride ? row_block.batch / heads : 0);
-      }
-    };
-    if (threadIdx.x % 32 == 0) {
-      memory.q_pipeline().producer_acquire(queries);
-      memory.q_pipeline().producer_expect_bytes(queries, 2 * memory.kOperandBytes);
-      for (int half = 0; half < 2; ++half) {
-        copy(job.q, job.call.q, row_block.index * kTiling.height + 64 * half,
-             memory.queries(queries.stage, half), memory.q_pipeline().full_barrier(queries));
-      }
-      queries.advance(kQueryStages);
-#pragma unroll 1
-      for (int tile = row_block.first; tile < row_block.first + row_block.count;
-           ++tile, state.advance(memory.kStages)) {
-        const int first_key = job.tiles.column_offsets[tile];
-        uint64_t* barrier = memory.kv_pipeline().full_barrier(state);
-        memory.kv_pipeline().producer_acquire(state);
-        memory.kv_pipeline().producer_expect_bytes(state, memory.kStageBytes);
-        copy(job.k, job.call.k, first_key, memory.keys(state.stage), barrier);
-        copy(job.v, job.call.v, first_key, memory.values(state.stage), barrier);
-        cute::SM90_BULK_COPY_G2S::copy(job.tiles.masks + int64_t{tile} * kTiling.height, barrier,
-                                       memory.masks(state.stage), kMaskBytes);
-      }
-    }
-    __syncwarp();
-  });
-}
-
 /// One warpgroup's attention over one row block. It computes a tile's softmax while the tensor cores run the
 /// previous tile's P·V. Q stays in shared memory, because ptxas 13.0 can overwrite it in registers.
 template <class T, int kHeadDim>
@@ -97,8 +57,8 @@ class AttentionTile {
   using Softmax = OnlineSoftmax<T, kHeadDim, 1, kBlockN>;
 
   __device__ AttentionTile(Memory<kHeadDim> memory, device::PipelineConsumer& consumer, const char* queries,
-                           float scale_log2)
-      : memory_(memory), consumer_(consumer), queries_(queries), scale_log2_(scale_log2) {}
+                           float scale_log2, Softmax& softmax)
+      : memory_(memory), consumer_(consumer), queries_(queries), scale_log2_(scale_log2), softmax_(softmax) {}
 
   __device__ void attend(int tiles) {
 #pragma unroll 1
@@ -125,13 +85,11 @@ class AttentionTile {
         cute::warpgroup_arrive();
         issue_pv(stage, cute::make_int_sequence<kHeadDim / 2>{});
         cute::warpgroup_wait<0>();
-        fence(rows.acc_o[0]);
+        fence(softmax_.acc_o[0]);
       }
       consumer_.pipeline.consumer_release_thread(stage);
     }
   }
-
-  Softmax rows;
 
  private:
   using Element = std::conditional_t<std::is_same_v<T, __half>, cute::half_t, cute::bfloat16_t>;
@@ -174,7 +132,7 @@ class AttentionTile {
     for (int step = 0; step < kBlockN / 16; ++step) {
       const auto& a = probs_[step];
       Atom::fma(a[0], a[1], a[2], a[3], values + Layout::offset(0, step),
-                rows.acc_o[0][kIndex / 4][kIndex % 4]...);
+                softmax_.acc_o[0][kIndex / 4][kIndex % 4]...);
     }
     warpgroup_commit_batch();
   }
@@ -188,24 +146,24 @@ class AttentionTile {
     cute::warpgroup_wait<kPending>();
     fence(scores_[0]);
     if (needs_mask) Softmax::apply_mask(masks, 0, scores_);
-    rows.update(scores_, scale_log2_);
+    softmax_.update(scores_, scale_log2_);
     fence(scores_[0]);
   }
 
   /// Rescales O and converts P to 16 bits, which must wait until no WGMMA is in flight. Without the branch,
   /// ptxas would hoist the wait above the softmax.
   __device__ void rescale_and_convert() {
-    if (__any_sync(~0u, rows.row_scale[0][0] != 1 || rows.row_scale[0][1] != 1)) {
+    if (__any_sync(~0u, softmax_.row_scale[0][0] != 1 || softmax_.row_scale[0][1] != 1)) {
       cute::warpgroup_wait<0>();
-      fence(rows.acc_o[0]);
-      rows.rescale();
+      fence(softmax_.acc_o[0]);
+      softmax_.rescale();
     }
     cute::warpgroup_wait<0>();
     fence(probs_);
 #pragma unroll
     for (int step = 0; step < kBlockN / 16; ++step)
       Softmax::to_a_fragment(scores_, 0, 16 * step, probs_[step]);
-    fence(rows.acc_o[0]);
+    fence(softmax_.acc_o[0]);
     fence(probs_);
   }
 
@@ -213,45 +171,113 @@ class AttentionTile {
   device::PipelineConsumer& consumer_;
   const char* queries_;
   float scale_log2_;
+  Softmax& softmax_;
   typename Softmax::Scores scores_ = {};
   uint32_t probs_[kBlockN / 16][4] = {};
 };
 
 template <class T, int kHeadDim>
-__device__ void consume(const AttentionJob& job, Memory<kHeadDim> memory, int group) {
-  device::PipelineConsumer queries{.pipeline = memory.q_pipeline(), .stages = kQueryStages};
-  device::PipelineConsumer tiles{.pipeline = memory.kv_pipeline(), .stages = memory.kStages};
-  const auto scale_log2 = static_cast<float>(job.call.scale * M_LOG2E);
-  job.scheduler.for_each(job.tiles, blockIdx.x, [&](const device::RowBlock& row_block) {
-    const Dense out = job.call.matrix<T>(job.call.out, row_block.batch);
-    const int stage = queries.wait();
-    AttentionTile<T, kHeadDim> own(memory, tiles, memory.queries(stage, group), scale_log2);
-    own.attend(row_block.count);
-    cutlass::arch::NamedBarrier::sync(128, group);  // O is staged in Q's memory
-    own.rows.store(device::SharedTile<kTiling.height, kHeadDim>{memory.queries(stage)}, out,
-                   int64_t{row_block.index} * kTiling.height, job.call);
-    cute::tma_store_fence();
-    queries.pipeline.consumer_release_thread(stage);
-  });
-}
+struct AttentionForward : Memory<kHeadDim> {
+  using Shared = Memory<kHeadDim>;
+  static constexpr device::Roles kRoles{};
+  struct Acc : OnlineSoftmax<T, kHeadDim, 1, kBlockN> {
+    int q_stage;  ///< O is staged in Q's memory, so the epilogue releases it
+  };
+
+  const AttentionJob& job;
+
+  __device__ int cluster_size() const { return 1; }
+  __device__ device::CtaRowBlocks<TilesView> scheduler(int /*consumer*/) const {
+    return {job.scheduler, job.tiles};
+  }
+  __device__ void initialize() const {
+    Shared::q_pipeline().initialize(kQueryStages, device::kConsumerThreads);
+    Shared::kv_pipeline().initialize(Shared::kStages, device::kConsumerThreads);
+  }
+
+  struct Loader {
+    const AttentionForward& kernel;
+    int warp;
+    const AttentionJob& job = kernel.job;
+    int heads = static_cast<int>(job.call.heads);
+    device::PipelineState q_state, kv_state;
+
+    __device__ void load(const device::RowBlock& block) {
+      const auto load_rows = [&](const device::TensorMap& map, const Heads& x, int row, char* to,
+                                 uint64_t* barrier) {
+#pragma unroll
+        for (int column = 0; column < kHeadDim; column += 64, to += kBoxBytes) {
+          device::tma_load(map, barrier, to, column, row, x.head_stride ? block.batch % heads : 0,
+                           x.batch_stride ? block.batch / heads : 0);
+        }
+      };
+      if (threadIdx.x % 32 == 0) {
+        kernel.q_pipeline().producer_acquire(q_state);
+        kernel.q_pipeline().producer_expect_bytes(q_state, 2 * Shared::kOperandBytes);
+        for (int half = 0; half < 2; ++half) {
+          load_rows(job.q, job.call.q, block.index * kTiling.height + 64 * half,
+                    kernel.queries(q_state.stage, half), kernel.q_pipeline().full_barrier(q_state));
+        }
+        q_state.advance(kQueryStages);
+#pragma unroll 1
+        for (int tile = block.first; tile < block.first + block.count;
+             ++tile, kv_state.advance(Shared::kStages)) {
+          const int first_key = job.tiles.column_offsets[tile];
+          uint64_t* barrier = kernel.kv_pipeline().full_barrier(kv_state);
+          kernel.kv_pipeline().producer_acquire(kv_state);
+          kernel.kv_pipeline().producer_expect_bytes(kv_state, Shared::kStageBytes);
+          load_rows(job.k, job.call.k, first_key, kernel.keys(kv_state.stage), barrier);
+          load_rows(job.v, job.call.v, first_key, kernel.values(kv_state.stage), barrier);
+          cute::SM90_BULK_COPY_G2S::copy(job.tiles.masks + int64_t{tile} * kTiling.height, barrier,
+                                         kernel.masks(kv_state.stage), kMaskBytes);
+        }
+      }
+      __syncwarp();
+    }
+    __device__ void drain() const {}
+  };
+
+  struct Mainloop {
+    const AttentionForward& kernel;
+    int warp;
+    device::PipelineConsumer q{.pipeline = kernel.q_pipeline(), .stages = kQueryStages};
+    device::PipelineConsumer kv{.pipeline = kernel.kv_pipeline(), .stages = Shared::kStages};
+    float scale_log2 = static_cast<float>(kernel.job.call.scale * M_LOG2E);
+
+    __device__ void run(const device::RowBlock& block, Acc& acc) {
+      acc.q_stage = q.wait();
+      AttentionTile<T, kHeadDim>(kernel, kv, kernel.queries(acc.q_stage, warp / 4), scale_log2, acc)
+          .attend(block.count);
+    }
+  };
+
+  struct Epilogue {
+    const AttentionForward& kernel;
+    int warp;
+    Dense out;
+    int row_block;
+
+    __device__ Epilogue& begin(const device::RowBlock& block) {
+      out = kernel.job.call.template matrix<T>(kernel.job.call.out, block.batch);
+      row_block = block.index;
+      return *this;
+    }
+    __device__ void finish(const Acc& acc) const {
+      cutlass::arch::NamedBarrier::sync(128, warp / 4);  // the whole warpgroup has finished reading Q
+      acc.store(device::SharedTile<kTiling.height, kHeadDim>{kernel.queries(acc.q_stage)}, out,
+                int64_t{row_block} * kTiling.height, kernel.job.call);
+      cute::tma_store_fence();
+      kernel.q_pipeline().consumer_release_thread(acc.q_stage);
+    }
+    __device__ void drain() const {}
+  };
+};
 
 template <class T, int kHeadDim>
 __global__ __launch_bounds__(device::kHopperThreads,
                              1) void hopper_attend(const __grid_constant__ AttentionJob job) {
   extern __shared__ __align__(1024) char shared[];
-  const Memory<kHeadDim> memory{shared};
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (threadIdx.x < kQueryStages) memory.q_pipeline().initialize(threadIdx.x, device::kConsumerThreads);
-  if (threadIdx.x < memory.kStages) memory.kv_pipeline().initialize(threadIdx.x, device::kConsumerThreads);
-  __syncthreads();
-  device::pdl_wait();
-  if (warp >= device::kConsumerWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == device::kConsumerWarps) produce(job, memory);
-  } else {
-    cutlass::arch::warpgroup_reg_alloc<232>();
-    consume<T>(job, memory, warp / 4);
-  }
+  device::run_warp_specialized(AttentionForward<T, kHeadDim>{{shared}, job});
 }
 
 device::TensorMap map_of(const TensorView& x) {

@@ -1,11 +1,10 @@
 // 2:4 on Hopper's sparse WGMMA. Only the A operand can be sparse, so the weight is A. The two CTAs of a
 // cluster take different output features, and multicast x.
-#include <cutlass/arch/reg_reconfig.h>
-
 #include "../estimate.h"
 #include "../transposed_epilogue.cuh"
 #include "../two_four.h"
 #include "opsmith/cuda/launch.h"
+#include "opsmith/device/warp_specialized.cuh"
 #include "opsmith/device/wgmma.cuh"
 
 namespace opsmith::sparse {
@@ -14,7 +13,7 @@ namespace {
 using device::Major;
 using device::Pipeline;
 
-constexpr int kDepth = MetadataView::kSide;  // the columns of a stage
+constexpr int kTileK = MetadataView::kSide;  // the columns of a stage
 
 struct TwoFourJob {
   TransposedOutput out;
@@ -30,50 +29,13 @@ struct Shape {
   int features;
   int rows;
 
-  OPSMITH_HOST_DEVICE constexpr int values_at() const { return rows * kDepth * 2; }
-  OPSMITH_HOST_DEVICE constexpr int metadata_at() const { return values_at() + features * kDepth; }
+  OPSMITH_HOST_DEVICE constexpr int values_at() const { return rows * kTileK * 2; }
+  OPSMITH_HOST_DEVICE constexpr int metadata_at() const { return values_at() + features * kTileK; }
   OPSMITH_HOST_DEVICE constexpr int metadata_bytes() const {
     return features / MetadataView::kSide * MetadataView::kTileBytes;
   }
   OPSMITH_HOST_DEVICE constexpr int stage_bytes() const { return metadata_at() + metadata_bytes(); }
 };
-
-template <class Visit>
-__device__ void for_each_tile(const device::TileScheduler& scheduler, const Visit& visit) {
-  const int paired = scheduler.cluster_size() - 1;
-#pragma unroll 1
-  for (uint32_t index = blockIdx.x >> paired; index < scheduler.count; index += gridDim.x >> paired)
-    visit(scheduler.tile(index, blockIdx.x & paired));
-}
-
-__device__ void produce(const TwoFourJob& job, Shape shape, Pipeline& pipeline, char* stages) {
-  const bool paired = job.scheduler.cluster_size() > 1;
-  const int own_row = paired ? blockIdx.x % 2 * shape.rows / 2 : 0;
-  device::PipelineState state;
-  for_each_tile(job.scheduler, [&](const device::Tile& tile) {
-    const int feature = tile.m * shape.features;
-    const int row = tile.n * shape.rows + own_row;
-#pragma unroll 1
-    for (int step = 0; step < job.k_tiles; ++step, state.advance(job.stages)) {
-      char* stage = stages + state.stage * shape.stage_bytes();
-      uint64_t* barrier = pipeline.full_barrier(state);
-      pipeline.producer_acquire(state);
-      pipeline.producer_expect_bytes(state, shape.stage_bytes());
-      if (paired) {
-        device::tma_load_multicast(job.x, barrier, stage + own_row * kDepth * 2, step * kDepth, row);
-      } else {
-        device::tma_load(job.x, barrier, stage, step * kDepth, row);
-      }
-      device::tma_load(job.values, barrier, stage + shape.values_at(), step * kDepth / 2, feature);
-      cute::SM90_BULK_COPY_G2S::copy(
-          job.metadata.words + job.metadata.first_word(feature / MetadataView::kSide, step), barrier,
-          stage + shape.metadata_at(), shape.metadata_bytes());
-    }
-  });
-  // The other block's consumers signal our barriers, which must exist until they have.
-#pragma unroll 1
-  for (int i = 0; paired && i < job.stages; ++i, state.advance(job.stages)) pipeline.producer_acquire(state);
-}
 
 /// Issues acc (+)= values · x over one half of a stage's columns.
 template <class T, int kRows, int kHalf, int... kIndex>
@@ -91,13 +53,13 @@ __device__ void multiply_half(uint64_t values, uint64_t x, uint32_t metadata, fl
 /// The metadata is in registers, which mustn't change under a WGMMA in flight. So the warpgroup waits for
 /// each stage's WGMMAs, while the other warpgroup keeps the tensor cores busy.
 template <class T, class Acc>
-__device__ void multiply(device::PipelineConsumer& consumer, const char* metadata, Acc& acc) {
-  using Values = device::StageLayout<Major::K, kDepth>;
+__device__ void sparse_mainloop(device::PipelineConsumer& consumer, const char* metadata, Acc& acc) {
+  using Values = device::StageLayout<Major::K, kTileK>;
   constexpr int kRows = Acc::kColumns;
   constexpr cute::make_int_sequence<kRows / 2> kEach;
   const uint64_t first_values = Values::descriptor(consumer.a);
   const uint64_t first_x = device::StageLayout<Major::K>::descriptor(consumer.b);
-  int block = 0;
+  int k_tile = 0;
 #pragma unroll 1
   do {
     const int stage = consumer.wait();
@@ -113,65 +75,105 @@ __device__ void multiply(device::PipelineConsumer& consumer, const char* metadat
 #pragma unroll
     for (int slice = 0; slice < Acc::kSlices; ++slice) {
       const uint64_t values = first_values + (step + Values::offset(slice, 0));
-      multiply_half<T, kRows, 0>(values, first_x + step, words[slice], acc.values[slice], block > 0, kEach);
+      multiply_half<T, kRows, 0>(values, first_x + step, words[slice], acc.values[slice], k_tile > 0, kEach);
       multiply_half<T, kRows, 1>(values, first_x + step, words[slice], acc.values[slice], true, kEach);
     }
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<0>();
     consumer.pipeline.consumer_release_thread(stage, consumer.cluster_size > 1);
-  } while (++block < consumer.k_tiles);
+  } while (++k_tile < consumer.k_tiles);
 #pragma unroll
   for (int i = 0; i < Acc::kSlices * kRows / 2; ++i)
     cute::warpgroup_fence_operand(acc.values[i / (kRows / 2)][i % (kRows / 2)]);
 }
 
-template <class Acc>
-__device__ void consume(const TwoFourJob& job, Shape shape, Pipeline& pipeline, char* stages, int group) {
-  const int own_feature = group * shape.features / 2;
-  device::PipelineConsumer consumer{.pipeline = pipeline,
-                                    .a = stages + shape.values_at() + own_feature * kDepth,
-                                    .b = stages,
-                                    .stage_bytes = shape.stage_bytes(),
-                                    .stages = job.stages,
-                                    .cluster_size = job.scheduler.cluster_size(),
-                                    .k_tiles = job.k_tiles};
-  const char* metadata = stages + shape.metadata_at() + group * shape.metadata_bytes() / 2;
-  TransposedEpilogue<Acc, 64> epilogue(job.out, stages + job.stages * shape.stage_bytes(), threadIdx.x);
-  for_each_tile(job.scheduler, [&](const device::Tile& tile) {
-    epilogue.begin(tile.m * shape.features + own_feature, tile.n * shape.rows);
-    Acc acc;
-    job.out.call.a.dtype == DType::bfloat16 ? multiply<cute::bfloat16_t>(consumer, metadata, acc)
-                                            : multiply<cute::half_t>(consumer, metadata, acc);
-    epilogue.finish(acc);
-  });
-  epilogue.drain();
-}
+template <int kFeatures, int kRows>
+struct TwoFourGemm {
+  static_assert(MetadataView::kWholeRows % (2 * kFeatures) == 0);
+  using Acc = device::Accumulators<kFeatures / 128, kRows>;
+  static constexpr device::Roles kRoles{.elect_one = true};
+
+  const TwoFourJob& job;
+  Pipeline& pipeline;
+  char* stages;
+
+  static __device__ constexpr Shape shape() { return {kFeatures, kRows}; }
+  __device__ int cluster_size() const { return job.scheduler.cluster_size(); }
+  __device__ device::CtaTiles scheduler(int /*consumer*/) const { return {job.scheduler}; }
+  __device__ void initialize() const {
+    pipeline.initialize(job.stages, device::kConsumerThreads * cluster_size());
+  }
+
+  struct Loader {
+    const TwoFourGemm& gemm;
+    int warp;
+    const TwoFourJob& job = gemm.job;
+    bool multicast = gemm.cluster_size() > 1;
+    int own_row = multicast ? blockIdx.x % 2 * kRows / 2 : 0;
+    device::PipelineState state;
+
+    __device__ void load(const device::Tile& tile) {
+      const int feature = tile.m * kFeatures;
+      const int row = tile.n * kRows + own_row;
+#pragma unroll 1
+      for (int k_tile = 0; k_tile < job.k_tiles; ++k_tile, state.advance(job.stages)) {
+        char* stage = gemm.stages + state.stage * shape().stage_bytes();
+        uint64_t* barrier = gemm.pipeline.full_barrier(state);
+        gemm.pipeline.producer_acquire(state);
+        gemm.pipeline.producer_expect_bytes(state, shape().stage_bytes());
+        if (multicast) {
+          device::tma_load_multicast(job.x, barrier, stage + own_row * kTileK * 2, k_tile * kTileK, row);
+        } else {
+          device::tma_load(job.x, barrier, stage, k_tile * kTileK, row);
+        }
+        device::tma_load(job.values, barrier, stage + shape().values_at(), k_tile * kTileK / 2, feature);
+        cute::SM90_BULK_COPY_G2S::copy(
+            job.metadata.words + job.metadata.first_word(feature / MetadataView::kSide, k_tile), barrier,
+            stage + shape().metadata_at(), shape().metadata_bytes());
+      }
+    }
+    __device__ void drain() {
+      if (multicast) gemm.pipeline.producer_tail(state, job.stages);
+    }
+  };
+
+  struct Mainloop {
+    const TwoFourGemm& gemm;
+    int warp;
+    device::PipelineConsumer consumer{
+        gemm.pipeline,   gemm.stages + shape().values_at() + warp / 4 * kFeatures / 2 * kTileK,
+        gemm.stages,     shape().stage_bytes(),
+        gemm.job.stages, gemm.cluster_size(),
+        gemm.job.k_tiles};
+    const char* metadata = gemm.stages + shape().metadata_at() + warp / 4 * shape().metadata_bytes() / 2;
+
+    __device__ void run(const device::Tile& /*tile*/, Acc& acc) {
+      gemm.job.out.call.a.dtype == DType::bfloat16
+          ? sparse_mainloop<cute::bfloat16_t>(consumer, metadata, acc)
+          : sparse_mainloop<cute::half_t>(consumer, metadata, acc);
+    }
+  };
+
+  struct Epilogue : TransposedEpilogue<Acc, 64> {
+    int own_feature;
+
+    __device__ Epilogue(const TwoFourGemm& gemm, int warp)
+        : Epilogue::TransposedEpilogue(gemm.job.out, gemm.stages + gemm.job.stages * shape().stage_bytes(),
+                                       threadIdx.x),
+          own_feature(warp / 4 * kFeatures / 2) {}
+    __device__ Epilogue& begin(const device::Tile& tile) {
+      this->begin_at(tile.m * kFeatures + own_feature, tile.n * kRows);
+      return *this;
+    }
+  };
+};
 
 template <int kFeatures, int kRows>
 __global__ __launch_bounds__(device::kHopperThreads,
                              1) void hopper_two_four(const __grid_constant__ TwoFourJob job) {
-  static_assert(MetadataView::kWholeRows % (2 * kFeatures) == 0);
-  constexpr Shape kShape{kFeatures, kRows};
   extern __shared__ __align__(1024) char shared[];
-  Pipeline& pipeline = *reinterpret_cast<Pipeline*>(shared);
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (threadIdx.x < job.stages)
-    pipeline.initialize(threadIdx.x, device::kConsumerThreads * job.scheduler.cluster_size());
-  if (job.scheduler.cluster_size() > 1) {
-    cute::cluster_arrive_relaxed();
-    cute::cluster_wait();
-  }
-  __syncthreads();
-  device::pdl_wait();
-  if (warp >= device::kConsumerWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == device::kConsumerWarps && cute::elect_one_sync())
-      produce(job, kShape, pipeline, shared + device::kHeaderBytes);
-  } else {
-    cutlass::arch::warpgroup_reg_alloc<232>();
-    consume<device::Accumulators<kFeatures / 128, kRows>>(job, kShape, pipeline,
-                                                          shared + device::kHeaderBytes, warp / 4);
-  }
+  device::run_warp_specialized(TwoFourGemm<kFeatures, kRows>{job, *reinterpret_cast<Pipeline*>(shared),
+                                                             shared + device::kHeaderBytes});
 }
 
 struct Compiled {
@@ -197,7 +199,7 @@ class HopperTwoFour : public TwoFourPlan {
     const double others = other_seconds(problem, offers.context());
     for (const auto& [shape, kernel] : kCompiled) {
       const int64_t tiles = ceil_div(gemm.n, shape.features) * ceil_div(gemm.m, shape.rows);
-      const int64_t stages = ceil_div(tiles, problem.gpu().multiprocessors) * (ceil_div(gemm.k, kDepth) + 2);
+      const int64_t stages = ceil_div(tiles, problem.gpu().multiprocessors) * (ceil_div(gemm.k, kTileK) + 2);
       // Shared memory bounds it: the tensor cores read the rows once for every 64 features.
       const double on_chip =
           static_cast<double>(stages) * shape.features * (shape.rows + 32) / estimate::kSparseStageRate;
@@ -223,7 +225,7 @@ class HopperTwoFour : public TwoFourPlan {
                         1};
     fixed_.stages = std::min((problem.gpu().shared_memory_per_block - kBesideStages) / shape.stage_bytes(),
                              device::kMaxStages);
-    fixed_.k_tiles = static_cast<int>(ceil_div(gemm().k, kDepth));
+    fixed_.k_tiles = static_cast<int>(ceil_div(gemm().k, kTileK));
     const int64_t waves = ceil_div(fixed_.scheduler.count, problem.gpu().multiprocessors / cluster);
     grid_ = {ceil_div(fixed_.scheduler.count, waves) * cluster, device::kHopperThreads,
              kBesideStages + fixed_.stages * shape.stage_bytes(), cluster};
@@ -237,9 +239,9 @@ class HopperTwoFour : public TwoFourPlan {
     const int64_t pitch = call.b.row_stride;
     TwoFourJob job = fixed_;
     job.out = TransposedOutput::of(gemm(), call, 64);
-    job.values = device::make_tensor_map(call.b, {call.n, pitch, pitch, {1, 1}, features, kDepth});
+    job.values = device::make_tensor_map(call.b, {call.n, pitch, pitch, {1, 1}, features, kTileK});
     job.x = device::make_tensor_map(
-        call.a, {call.m, call.k, gemm().a.leading(), {1, 1}, rows / grid_.cluster, kDepth * 2});
+        call.a, {call.m, call.k, gemm().a.leading(), {1, 1}, rows / grid_.cluster, kTileK * 2});
     job.metadata = metadata;
     device::launch(context, grid_, compiled_.kernel, job);
   }
