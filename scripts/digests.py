@@ -65,13 +65,15 @@ def _source(path: Path) -> str:
 
 
 def _with_headers(files: Iterable[Path]) -> set[Path]:
-    """The files, and the headers under ops/ that they include, directly or not."""
+    """The files, and the headers under ops/ that they include, with the code behind those of ops/common."""
     found, pending = set(), list(files)
     while pending:
         if (path := pending.pop()) not in found and path.is_file():
             found.add(path)
             names = _INCLUDE.findall(path.read_text(encoding="utf-8"))
             pending += [(path.parent / name).resolve() for name in names]
+            if path.parent == ROOT / "ops/common":
+                pending.append(path.with_suffix(".cu"))
     return found
 
 

@@ -34,7 +34,7 @@ def allowed():
     for layer in LAYERS:
         yield from ((f"src/{name}", list(below)) for name in layer)
         below += [f"src/{name}" for name in layer]
-    yield from (("include", []), ("bindings", below), ("examples", []), ("python", []))
+    yield from (("include", []), ("ops/common", []), ("bindings", below), ("examples", []), ("python", []))
     yield from ((f"ops/{spec.parent.name}", ["ops/common"]) for spec in sorted(ROOT.glob("ops/*/spec.py")))
 
 

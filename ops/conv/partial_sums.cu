@@ -9,7 +9,7 @@ constexpr int kElements = 32;  // of the weight, for each block
 constexpr int kLanes = 16;     // threads that share an element
 
 __global__ void __launch_bounds__(kElements* kLanes)
-    conv_reduce_partials(const __grid_constant__ Walk<2> walk, int64_t elements, int parts,
+    conv_reduce_partials(const __grid_constant__ StridedIndexer<2> indexer, int64_t elements, int parts,
                          const float* partials, void* weight, DType dtype) {
   __shared__ float totals[kLanes][kElements];
   const int place = threadIdx.x % kElements;
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kElements* kLanes)
   if (first_part > 0 || element >= elements) return;
   for (int lane = 1; lane < kLanes; ++lane) total += totals[lane][place];
   int64_t offsets[2];
-  walk.locate(element, offsets);
+  indexer.locate(element, offsets);
   store_as(weight, dtype, offsets[1], total);
 }
 
@@ -39,7 +39,7 @@ Dims partial_strides(const Dims& shape) {
 }  // namespace
 
 PartialSums::PartialSums(const Layout& weight, int parts, Planner& planner)
-    : walk_(weight.shape, {partial_strides(weight.shape), weight.strides}),
+    : indexer_(weight.shape, {partial_strides(weight.shape), weight.strides}),
       dtype_(weight.dtype),
       parts_(parts),
       partials_(planner.reserve(parts * weight.numel() * sizeof(float))) {
@@ -47,8 +47,8 @@ PartialSums::PartialSums(const Layout& weight, int parts, Planner& planner)
 }
 
 void PartialSums::run(const Context& context, void* weight) const {
-  const int64_t elements = walk_.steps();
-  device::launch(context, {ceil_div(elements, kElements), kElements * kLanes}, conv_reduce_partials, walk_,
+  const int64_t elements = indexer_.steps();
+  device::launch(context, {ceil_div(elements, kElements), kElements * kLanes}, conv_reduce_partials, indexer_,
                  elements, parts_, partials(context), weight, dtype_);
 }
 

@@ -17,7 +17,7 @@ Staged::Staged(const Operand& given, const Layout& copy, bool is_result, Planner
     : argument_(given.argument),
       is_result_(is_result),
       scratch_(planner.reserve(copy.bytes())),
-      copy_(is_result ? Copy(copy, given) : Copy(given, copy)) {
+      copy_(is_result ? StridedCopy(copy, given) : StridedCopy(given, copy)) {
   planner.note(argument_,
                is_result ? " is written to the workspace first" : " is copied into another layout");
 }

@@ -22,7 +22,7 @@ class Staged {
   const char* argument_ = nullptr;
   bool is_result_ = false;
   Scratch scratch_;
-  Copy copy_;
+  StridedCopy copy_;
 };
 
 /// What a kernel asks of a call.

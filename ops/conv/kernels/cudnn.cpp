@@ -22,7 +22,7 @@ Needs needs_of(const Convolution& conv, bool fused) {
 }
 
 /// cuDNN has few 1-D engines, so those calls keep a height of 1.
-Dims used_axes(const Convolution& conv, int64_t Axis::*field) {
+Dims used_axes(const Convolution& conv, int64_t Axis::* field) {
   if (conv.axes == 3) return {conv.depth.*field, conv.height.*field, conv.width.*field};
   return {conv.height.*field, conv.width.*field};
 }
@@ -152,7 +152,8 @@ class CudnnConv : public StagedPlan {
     if (padded.shape == conv().x.shape) return;
     padded_ = planner.reserve(padded.bytes());
     padded.shape = conv().x.shape;
-    copy_ = conv().direction == Direction::grad_input ? Copy(padded, conv().x) : Copy(conv().x, padded);
+    copy_ = conv().direction == Direction::grad_input ? StridedCopy(padded, conv().x)
+                                                      : StridedCopy(conv().x, padded);
     planner.note("uneven padding takes one more copy");
   }
 
@@ -176,7 +177,7 @@ class CudnnConv : public StagedPlan {
 
   vendor::CudnnPlan plan_;
   Scratch padded_;
-  Copy copy_;  ///< between x and its place in `padded_`
+  StridedCopy copy_;  ///< between x and its place in `padded_`
 };
 
 const KernelOf<CudnnConv> kernel({.name = "cudnn", .operators = kAllDirections, .rank = 10});

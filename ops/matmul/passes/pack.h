@@ -4,6 +4,8 @@
 
 namespace opsmith {
 
+struct TileCopy;
+
 /// Whether a matrix is better read by rows than by columns. A vector can be read either way.
 inline bool prefers_rows(const Matrix& x) {
   return x.row_major() && (!x.column_major() || x.row_alignment() >= x.transposed().row_alignment());
@@ -31,8 +33,6 @@ class Packing {
     bool whole_chunks = false;
   };
 
-  struct Job;
-
   Packing() = default;
   Packing(const Matrix& operand, const Dims& batch, Rule rule);
 
@@ -54,7 +54,7 @@ class Packing {
 
  private:
   int64_t copy_bytes() const;
-  Job job_for(const Context& context, MatrixView& view) const;
+  TileCopy copy_for(const Context& context, MatrixView& view) const;
 
   Matrix matrix_;
   Matrix source_;  ///< transposed if need be, so that its rows are what is packed

@@ -1,6 +1,7 @@
 // The passes that plans for sparse products are built from.
 #pragma once
 
+#include "../../common/copy.h"
 #include "../tasks.h"
 
 namespace opsmith::sparse {
@@ -18,11 +19,10 @@ class DenseRows {
   Dense stage(const Context& context, const Dense& rows) const;
 
  private:
-  int64_t rows_ = 0;
   int64_t width_ = 0;
-  DType dtype_ = DType::float32;
   bool vectors_ = false;
-  Scratch copy_;
+  StridedCopy copy_;
+  Scratch memory_;
 };
 
 /// Whether the matrix's rows are whole numbers of aligned 16-byte vectors.

@@ -2,20 +2,20 @@
 
 #include "opsmith/view.h"
 
-namespace opsmith::conv {
+namespace opsmith {
 
 /// Visits the elements of several tensors of one shape, in the memory order of the first.
 template <int kTensors>
-struct Walk {
+struct StridedIndexer {
   static constexpr int kMaxDimensions = 8;
 
   int rank = 0;
   int64_t shape[kMaxDimensions] = {};  ///< innermost first
   int64_t strides[kMaxDimensions][kTensors] = {};
 
-  Walk() = default;
+  StridedIndexer() = default;
   /// Merges the dimensions that every tensor allows. A tensor without strides counts as broadcast.
-  Walk(const Dims& sizes, const Dims (&given)[kTensors]) {
+  StridedIndexer(const Dims& sizes, const Dims (&given)[kTensors]) {
     const auto stride = [&](int tensor, int i) { return given[tensor].size() ? given[tensor][i] : 0; };
     const auto distance = [&](int i) { return given[0][i] < 0 ? -given[0][i] : given[0][i]; };
     for (Dims left = sizes;;) {
@@ -52,6 +52,15 @@ struct Walk {
     for (int64_t& stride : strides[0]) stride *= width;
   }
 
+  /// Stops iterating over a dimension.
+  void erase(int dimension) {
+    for (int i = dimension + 1; i < rank; ++i) {
+      shape[i - 1] = shape[i];
+      for (int t = 0; t < kTensors; ++t) strides[i - 1][t] = strides[i][t];
+    }
+    --rank;
+  }
+
   /// Each tensor's offset at a step.
   OPSMITH_HOST_DEVICE void locate(int64_t step, int64_t (&offsets)[kTensors]) const {
     for (int64_t& offset : offsets) offset = 0;
@@ -63,4 +72,4 @@ struct Walk {
   }
 };
 
-}  // namespace opsmith::conv
+}  // namespace opsmith
