@@ -1,6 +1,7 @@
 // The one form to which the family's operators are lowered, so that a kernel can serve them all.
 #pragma once
 
+#include "../common/epilogue.h"
 #include "opsmith/activation.h"
 #include "opsmith/kernel.h"
 
@@ -45,19 +46,6 @@ struct Operand : Layout {
   /// Whether its strides are those of `packed(format)`.
   bool is_packed(Format format) const;
   void* data(const Call& call) const { return argument ? call[argument].data : nullptr; }
-};
-
-/// One channel's bias, scale and shift, from the rows of an `affine` argument. The bias stays apart from the
-/// shift so that a large mean cancels before anything is scaled, as it does in batch normalisation.
-template <class A>
-struct Affine {
-  A bias, scale, shift;
-
-  OPSMITH_HOST_DEVICE static Affine load(const void* rows, int64_t channels, int64_t channel) {
-    const A* column = static_cast<const A*>(rows) + channel;
-    return {column[0], column[channels], column[2 * channels]};
-  }
-  OPSMITH_HOST_DEVICE A operator()(A sum) const { return (sum + bias) * scale + shift; }
 };
 
 /// y = activation(x ⋆ weight + bias) + residual, or activation(affine(x ⋆ weight)) + residual. In a gradient,

@@ -6,21 +6,26 @@
 
 namespace opsmith::conv {
 
-/// The part of a convolution's epilogue that a kernel doesn't fuse. The sums or the residual may be y itself.
+/// The part of a convolution's epilogue that a kernel doesn't fuse.
 class Epilogue {
  public:
   Epilogue() = default;
   /// `by_channel` says whether the bias or the affine step is still to be done.
-  Epilogue(const Convolution& conv, const Layout& sums, bool by_channel);
-  void run(const Context& context, const Call& call, const void* sums) const;
+  Epilogue(const Convolution& conv, const Layout& acc, bool by_channel)
+      : bias_(by_channel ? conv.bias : Operand()),
+        affine_(by_channel ? conv.affine : Operand()),
+        residual_(conv.residual),
+        pass_(conv.y, acc, conv.activation, affine_ ? affine_ : bias_, affine_ ? conv.out_channels : 0,
+              residual_) {}
+
+  void run(const Context& context, const Call& call, const void* acc) const {
+    pass_.run(context,
+              {call["out"].data, acc, nullptr, bias_.data(call), affine_.data(call), residual_.data(call)});
+  }
 
  private:
-  Operand by_channel_, residual_;
-  StridedIndexer<4> indexer_;
-  DType dtype_ = DType::float32;
-  Activation activation_ = Activation::none;
-  bool scaled_ = false;
-  bool vectorized_ = false;
+  Operand bias_, affine_, residual_;
+  EpiloguePass pass_;
 };
 
 /// Reduces the float32 partial sums of a 2-D weight gradient in a fixed order, which is deterministic.
