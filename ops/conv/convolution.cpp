@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "../common/h100.h"
+
 namespace opsmith::conv {
 namespace {
 
@@ -232,14 +234,12 @@ void Convolution::require_plain_images() const {
 }
 
 double estimate_seconds(double flops, double flops_per_second, double bytes) {
-  constexpr double kLaunchSeconds = 3e-6;
-  constexpr double kBytesPerSecond = 2.6e12;
-  return kLaunchSeconds + std::max(flops / flops_per_second, bytes / kBytesPerSecond);
+  return 1.5 * h100::kLaunchSeconds + std::max(flops / flops_per_second, bytes / h100::kBytesPerSecond);
 }
 
 double matrix_flops_per_second(const Problem& problem, DType dtype) {
-  if (size_of(dtype) <= 2) return 600e12;
-  return dtype == DType::float32 && problem.precision() != Precision::highest ? 300e12 : 45e12;
+  if (size_of(dtype) <= 2) return 0.81 * h100::peak_flops(DType::float16, problem.precision());
+  return 0.9 * h100::peak_flops(dtype, problem.precision());
 }
 
 }  // namespace opsmith::conv

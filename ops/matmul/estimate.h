@@ -1,31 +1,21 @@
-// Rough speeds, from which the matmul kernels estimate their times. They were measured on an H100; on
-// another GPU only the comparison between kernels matters, and that carries over.
+// The models from which the matmul kernels estimate their times.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 
+#include "../common/h100.h"
 #include "passes/pack.h"
 
 namespace opsmith::estimate {
 
-inline constexpr double kBytesPerSecond = 2.8e12;
-inline constexpr double kLaunchSeconds = 2e-6;
-inline constexpr double kClockHertz = 1.75e9;
+using namespace h100;
 
 /// The time of overlapped activities: a smooth maximum, which exceeds the slowest more as they come close.
 inline double overlapped(std::initializer_list<double> times) {
   double sum = 0;
   for (const double time : times) sum += time * time * time * time;
   return std::sqrt(std::sqrt(sum));
-}
-
-/// The FLOP/s that a good kernel reaches for these operands.
-inline double peak_flops(const Gemm& gemm) {
-  const DType dtype = gemm.a.dtype;
-  if (is_half(dtype)) return 740e12;
-  if (size_of(dtype) == 1) return 1330e12;
-  return dtype == DType::float32 && gemm.precision != Precision::highest ? 330e12 : 50e12;
 }
 
 /// The time of a kernel that reaches `flops_per_second` on whole tiles of this size, once every SM has one.
@@ -41,7 +31,8 @@ inline double tiled(const Problem& problem, const Gemm& gemm, int tile_m, int ti
 
 /// The time of a vendor's library, which has a tile for every shape but is slow on unaligned operands.
 inline double vendor(const Problem& problem, const Gemm& gemm, int alignment) {
-  const double rate = alignment < 16 ? std::min(peak_flops(gemm), 120e12) : peak_flops(gemm);
+  const double peak = peak_flops(gemm.a.dtype, gemm.precision);
+  const double rate = alignment < 16 ? std::min(peak, 120e12) : peak;
   const double padded = static_cast<double>(round_up(gemm.m, 32) * round_up(gemm.n, 32) * gemm.batches());
   const double flops =
       problem.flops() * padded /

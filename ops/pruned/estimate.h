@@ -3,16 +3,14 @@
 
 #include <algorithm>
 
+#include "../common/h100.h"
 #include "opsmith/gemm.h"
 #include "opsmith/sparse/tiles.h"
 
 namespace opsmith::sparse::estimate {
 
-inline constexpr double kLaunchSeconds = 2e-6;
-inline constexpr double kBytesPerSecond = 2.6e12;
-inline constexpr double kL2BytesPerSecond = 6e12;
-inline constexpr double kTmaBytesPerSecond = 8.5e12;
-inline constexpr double kSharedBytesPerSecond = 20e12;
+using namespace h100;
+
 inline constexpr double kSparseStageRate =
     75e9;  ///< features × rows per second, for 64 columns of 2:4 on one SM
 

@@ -4,20 +4,21 @@
 #include <algorithm>
 #include <cmath>
 
+#include "../common/h100.h"
 #include "opsmith/sparse/format.h"
 
 namespace opsmith::sparse {
 
-inline constexpr double kLaunchSeconds = 2.5e-6;
-inline constexpr double kGatheredBytesPerSecond = 8e12;
-inline constexpr double kBytesPerSecond = 2.5e12;
+using h100::kBytesPerSecond, h100::kGatheredBytesPerSecond;
+/// A launch, and the dependent loads of the first task and its indices.
+inline constexpr double kStartSeconds = 1.25 * h100::kLaunchSeconds;
 
 /// The time of a kernel that gathers a dense row from L2 for each entry.
 inline double gather_seconds(const Problem& problem) {
   const Layout& x = problem["x"];
   const int64_t row_bytes = round_up(x.shape[1] * size_of(x.dtype), 32);
   const double gathered = static_cast<double>(problem.prepared<Pattern>("A").nnz()) * row_bytes;
-  return kLaunchSeconds + std::max(gathered / kGatheredBytesPerSecond, problem.bytes() / kBytesPerSecond);
+  return kStartSeconds + std::max(gathered / kGatheredBytesPerSecond, problem.bytes() / kBytesPerSecond);
 }
 
 /// Whether there are kernels with coarsening 2 and with unroll 8: only for float32 sums, to keep the build

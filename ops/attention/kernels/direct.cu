@@ -1,11 +1,10 @@
 // The general GPU kernels: a group of lanes for each row. They take every call, and need no format.
+#include "../../common/h100.h"
 #include "../direct.h"
 #include "opsmith/cuda/for_each.h"
 
 namespace opsmith::sparse {
 namespace {
-
-constexpr double kLaunchSeconds = 2.5e-6;
 
 class Softmax : public Plan {
  public:
@@ -32,7 +31,7 @@ class AttentionByRows : public Plan {
  public:
   static void offer(const Problem& problem, Offers& offers) {
     constexpr double kFlopsPerSecond = 2e12;  // it gathers an element from L2 for each term
-    offers.add({}, kLaunchSeconds + problem.flops() / kFlopsPerSecond);
+    offers.add({}, 1.25 * h100::kLaunchSeconds + problem.flops() / kFlopsPerSecond);
   }
 
   void run(const Context& context, const Call& call) const override {

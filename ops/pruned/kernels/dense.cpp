@@ -152,10 +152,9 @@ class AsDense : public Plan {
  private:
   static double seconds(const Problem& problem, const Gemm& gemm, const Sizes& sizes) {
     const DType dtype = gemm.a.dtype;
-    const double rate = is_half(dtype)                         ? 700e12
-                        : dtype == DType::float64              ? 50e12
-                        : gemm.precision == Precision::highest ? 90e12
-                                                               : 330e12;
+    const bool splits = dtype == DType::float32 && gemm.precision == Precision::highest;  // 3xTF32
+    const double rate =
+        splits ? 90e12 : (is_half(dtype) ? 0.95 : 1) * h100::peak_flops(dtype, gemm.precision);
     const auto rows = static_cast<double>(gemm.m * gemm.batches());
     const auto weights = static_cast<double>(sizes.n * sizes.k);
     const double size = size_of(dtype);

@@ -169,10 +169,10 @@ class Bsr : public Composed {
   static double seconds(const Problem& problem, int64_t in_blocks, int height) {
     constexpr double kCostOfABlockInRows = 3;
     const double share = static_cast<double>(in_blocks) / problem.prepared<Pattern>("A").nnz();
-    const double gathered = gather_seconds(problem) - kLaunchSeconds;
+    const double gathered = gather_seconds(problem) - kStartSeconds;
     const double combining =
-        share < 1 ? 2 * kLaunchSeconds + 9.0 * problem["out"].bytes() / kBytesPerSecond : 0;
-    return kLaunchSeconds + gathered * (1 - share + share * kCostOfABlockInRows / height) + combining;
+        share < 1 ? 2 * kStartSeconds + 9.0 * problem["out"].bytes() / kBytesPerSecond : 0;
+    return kStartSeconds + gathered * (1 - share + share * kCostOfABlockInRows / height) + combining;
   }
 };
 

@@ -85,7 +85,7 @@ class SddmmByTiles : public Plan {
     const auto tiles = static_cast<double>(TileCount::of(offers.context(), pattern, kTiling).tiles);
     // It gathers two operands' rows for a tile, where the other kernels gather one row for an entry.
     const double gathered = tiles * 2 * kSide * static_cast<double>(round_up(x.shape[1], kSide) + kSide) * 2;
-    offers.add({}, 2 * kLaunchSeconds + gathered / (0.6 * kGatheredBytesPerSecond) +
+    offers.add({}, 2 * kStartSeconds + gathered / (0.6 * kGatheredBytesPerSecond) +
                        problem.bytes() / kBytesPerSecond);
   }
 
