@@ -38,4 +38,10 @@ void visit_real(DType dtype, Function&& function) {
   function(std::type_identity<__nv_bfloat16>{});
 }
 
+/// Returns `function(__half{})` for float16, and `function(__nv_bfloat16{})` for bfloat16.
+template <class Function>
+auto visit_half(DType dtype, Function&& function) {
+  return dtype == DType::float16 ? function(__half{}) : function(__nv_bfloat16{});
+}
+
 }  // namespace opsmith

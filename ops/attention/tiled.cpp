@@ -4,6 +4,11 @@
 
 namespace opsmith::sparse {
 
+/// The head dimension that the kernels are compiled for.
+static int head_dim_of(const Problem& problem) {
+  return std::max(problem["q"].shape[3], problem["v"].shape[3]) <= 64 ? 64 : kMaxHeadDim;
+}
+
 void require_tiled(const Problem& problem) {
   const Layout& q = problem["q"];
   require(is_half(q.dtype), "tensor cores would round ", q.dtype);
@@ -21,10 +26,6 @@ void require_tiled(const Problem& problem) {
   require_canonical(problem.prepared<Pattern>("mask"));
 }
 
-int head_dim_of(const Problem& problem) {
-  return std::max(problem["q"].shape[3], problem["v"].shape[3]) <= 64 ? 64 : kMaxHeadDim;
-}
-
 double tiled_seconds(const Problem& problem, const Context& context, int height, double flops_per_second) {
   const TileCount& count = TileCount::of(context, problem.prepared<Pattern>("mask"), {height, kBlockN});
   const auto tiles = static_cast<double>(count.tiles);
@@ -35,7 +36,8 @@ double tiled_seconds(const Problem& problem, const Context& context, int height,
   return 4e-6 + 4 * heads * tiles * height * kBlockN * head_dim_of(problem) / (busy * flops_per_second);
 }
 
-void explain_tiles(const Problem& problem, Planner& planner, Tiling tiling) {
+TiledAttention::TiledAttention(const Problem& problem, Planner& planner, Tiling tiling)
+    : tiling_(tiling), head_dim_(head_dim_of(problem)) {
   const auto& mask = problem.prepared<Pattern>("mask");
   planner.note(TileCount::of(planner.context(), mask, tiling).tiles, " tiles of ", tiling.height, "x",
                tiling.width, " hold the mask's ", mask.nnz(), " entries");

@@ -11,11 +11,21 @@ inline constexpr int kMaxHeadDim = 128;
 /// Declines what tensor cores or tiles can't take.
 void require_tiled(const Problem& problem);
 
-/// The head dimension that the kernel is compiled for: 64 or 128.
-int head_dim_of(const Problem& problem);
-
 double tiled_seconds(const Problem& problem, const Context& context, int height, double flops_per_second);
 
-void explain_tiles(const Problem& problem, Planner& planner, Tiling tiling);
+/// A plan that reads the mask as tiles.
+class TiledAttention : public Plan {
+ public:
+  void prepare(const Context& context, const Call& call) const override { tiles(context, call); }
+
+ protected:
+  TiledAttention(const Problem& problem, Planner& planner, Tiling tiling);
+  const TilesView& tiles(const Context& context, const Call& call) const {
+    return Tiles::of(context, call.prepared<Pattern>("mask"), tiling_).view;
+  }
+
+  Tiling tiling_;
+  int head_dim_;
+};
 
 }  // namespace opsmith::sparse

@@ -4,7 +4,7 @@
 
 namespace opsmith {
 
-/// Visits the elements of several tensors of one shape, in the memory order of the first.
+/// Maps a linear index to offsets in several tensors of one shape, in the memory order of the first.
 template <int kTensors>
 struct StridedIndexer {
   static constexpr int kMaxDimensions = 8;

@@ -62,8 +62,7 @@ __device__ uint32_t inside(int first, int width) {
   return ((1U << end) - 1) >> begin << begin;
 }
 
-/// The blocks that an SM should hold, for a kernel that keeps this many values in registers besides its
-/// indices.
+/// The blocks that an SM should hold, if a thread keeps this many values in registers besides its indices.
 constexpr int blocks_for(int values) { return 65536 / kThreads / round_up(values + 36, 8); }
 
 /// One channel of a few neighbouring pixels, loaded a step before it is used.

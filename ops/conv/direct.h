@@ -1,5 +1,4 @@
-// Convolution by its definition, one element of the result at a time, for any dtype and strides on host or
-// device.
+// Convolution by its definition, an element at a time, for any dtype and strides, on the host or a GPU.
 #pragma once
 
 #include "convolution.h"
@@ -20,8 +19,7 @@ void visit_factor(DType dtype, Function&& function) {
   });
 }
 
-/// Short runs of terms are summed in the Accumulator and their totals in this, which keeps long sums
-/// accurate.
+/// Short runs are summed in the Accumulator, and their totals in this type, which keeps long sums accurate.
 template <class T>
 using Total = std::conditional_t<std::is_integral_v<T>, Accumulator<T>, double>;
 

@@ -41,6 +41,21 @@ struct Needs {
   double extra_seconds(const Convolution& conv, const Problem& problem) const;
 };
 
+/// Hands each offer to `relay(config, seconds)`, which may pass it on to `outer`.
+template <class Relay>
+class RelayedOffers : public Offers {
+ public:
+  RelayedOffers(Offers& outer, Relay relay) : outer_(outer), relay_(relay) {}
+  const Context& context() const override { return outer_.context(); }
+  const Kernel& kernel() const override { return outer_.kernel(); }
+  bool exhaustive() const override { return outer_.exhaustive(); }
+  void add(const Config& config, double estimated_seconds) override { relay_(config, estimated_seconds); }
+
+ private:
+  Offers& outer_;
+  Relay relay_;
+};
+
 /// The addresses of an inner convolution's operands.
 struct Addresses {
   void* x;

@@ -21,8 +21,7 @@ inline double gather_seconds(const Problem& problem) {
   return kStartSeconds + std::max(gathered / kGatheredBytesPerSecond, problem.bytes() / kBytesPerSecond);
 }
 
-/// Whether there are kernels with coarsening 2 and with unroll 8: only for float32 sums, to keep the build
-/// short.
+/// Whether kernels with coarsening 2 or unroll 8 exist. Only float32 sums have them, for a short build.
 inline bool has_variants(const Problem& problem, int lanes) {
   return lanes >= 8 && problem["x"].dtype == DType::float32 &&
          (!problem.has("reduce") || reduce_of(problem) <= Reduce::mean);

@@ -54,4 +54,15 @@ class HopperPlan : public Plan {
   const Steps* steps_;
 };
 
+/// The plan for an array of kernels with no functor. `require_suited` declines what they aren't compiled for.
+template <const auto& kKernels, void (*require_suited)(const Problem&, const Gemm&)>
+struct HopperPlanOf : HopperPlan {
+  static HopperKernels kernels() { return {kKernels, sizeof kKernels / sizeof *kKernels}; }
+  static void offer(const Problem& problem, Offers& offers) {
+    require_suited(problem, Gemm(problem));
+    HopperPlan::offer(problem, offers, kernels());
+  }
+  HopperPlanOf(const Problem& problem, Planner& planner) : HopperPlan(problem, planner, kernels()) {}
+};
+
 }  // namespace opsmith::device

@@ -1,8 +1,8 @@
 // The Hopper GEMM's epilogue.
 #pragma once
 
-#include "opsmith/device/broadcast_vector.cuh"
 #include "opsmith/device/fast_math.cuh"
+#include "opsmith/device/fragment.cuh"
 #include "opsmith/device/fragment_store.cuh"
 #include "opsmith/device/pdl.cuh"
 

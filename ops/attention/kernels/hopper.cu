@@ -286,7 +286,7 @@ device::TensorMap map_of(const TensorView& x) {
                                  {x.shape[2], x.shape[3], leading, {x.shape[0], x.shape[1]}, 64, 128});
 }
 
-class HopperAttention : public Plan {
+class HopperAttention : public TiledAttention {
  public:
   static void offer(const Problem& problem, Offers& offers) {
     require(problem.gpu().hopper, "it needs a Hopper GPU, and this is ", problem.gpu().name);
@@ -300,38 +300,26 @@ class HopperAttention : public Plan {
   }
 
   HopperAttention(const Problem& problem, Planner& planner)
-      : dim_(head_dim_of(problem)),
-        kernel_(problem["q"].dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()),
+      : TiledAttention(problem, planner, kTiling),
         scheduler_(balance_row_blocks(
             TileCount::of(planner.context(), problem.prepared<Pattern>("mask"), kTiling).lengths,
             problem["q"].shape.drop_last(2).product(), problem.gpu().multiprocessors, 1.5)) {
-    explain_tiles(problem, planner, kTiling);
+    kernel_ = visit_half(problem["q"].dtype, [&]<class T>(T) {
+      return head_dim_ == 64 ? hopper_attend<T, 64> : hopper_attend<T, kMaxHeadDim>;
+    });
+
     device::allow_full_shared_memory(planner.context(), kernel_);
   }
 
-  void prepare(const Context& context, const Call& call) const override { tiles(context, call); }
-
   void run(const Context& context, const Call& call) const override {
-    const int shared_bytes = dim_ == 64 ? Memory<64>::kBytes : Memory<kMaxHeadDim>::kBytes;
+    const int shared_bytes = head_dim_ == 64 ? Memory<64>::kBytes : Memory<kMaxHeadDim>::kBytes;
     device::launch(context, {scheduler_.ctas, device::kHopperThreads, shared_bytes}, kernel_,
                    {map_of(call["q"]), map_of(call["k"]), map_of(call["v"]), Attention(call),
                     tiles(context, call), scheduler_});
   }
 
  private:
-  using Function = void (*)(AttentionJob);
-
-  template <class T>
-  Function pick() const {
-    return dim_ == 64 ? hopper_attend<T, 64> : hopper_attend<T, kMaxHeadDim>;
-  }
-
-  static const TilesView& tiles(const Context& context, const Call& call) {
-    return Tiles::of(context, call.prepared<Pattern>("mask"), kTiling).view;
-  }
-
-  int dim_;
-  Function kernel_;
+  void (*kernel_)(AttentionJob);
   device::RowBlockScheduler scheduler_;
 };
 

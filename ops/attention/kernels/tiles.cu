@@ -116,7 +116,7 @@ __global__ __launch_bounds__(kThreads, 2) void attend(const __grid_constant__ At
   rows.store(queries, call.matrix<T>(call.out, head), first_row, call);
 }
 
-class AttentionByTiles : public Plan {
+class AttentionByTiles : public TiledAttention {
  public:
   static void offer(const Problem& problem, Offers& offers) {
     require_tiled(problem);
@@ -126,39 +126,25 @@ class AttentionByTiles : public Plan {
   }
 
   AttentionByTiles(const Problem& problem, Planner& planner)
-      : tiling_{planner.config()["height"] == 128 ? 128 : 64, kBlockN},
-        dim_(head_dim_of(problem)),
-        kernel_(problem["q"].dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {
-    explain_tiles(problem, planner, tiling_);
+      : TiledAttention(problem, planner, {planner.config()["height"] == 128 ? 128 : 64, kBlockN}) {
+    kernel_ = visit_half(problem["q"].dtype, [&]<class T>(T) {
+      if (tiling_.height == 128) return head_dim_ == 64 ? attend<T, 64, 2> : attend<T, kMaxHeadDim, 2>;
+      return head_dim_ == 64 ? attend<T, 64, 1> : attend<T, kMaxHeadDim, 1>;
+    });
+
     device::allow_full_shared_memory(planner.context(), kernel_);
   }
-
-  void prepare(const Context& context, const Call& call) const override { tiles(context, call); }
 
   void run(const Context& context, const Call& call) const override {
     const Attention attention(call);
     const TilesView& view = tiles(context, call);
-    const int shared_bytes = (tiling_.height + kStages * 2 * kBlockN) * dim_ * 2;
+    const int shared_bytes = (tiling_.height + kStages * 2 * kBlockN) * head_dim_ * 2;
     device::launch(context, {attention.all_heads * view.row_block_count, kThreads, shared_bytes}, kernel_,
                    attention, view);
   }
 
  private:
-  using Function = void (*)(Attention, TilesView);
-
-  template <class T>
-  Function pick() const {
-    if (tiling_.height == 128) return dim_ == 64 ? attend<T, 64, 2> : attend<T, kMaxHeadDim, 2>;
-    return dim_ == 64 ? attend<T, 64, 1> : attend<T, kMaxHeadDim, 1>;
-  }
-
-  const TilesView& tiles(const Context& context, const Call& call) const {
-    return Tiles::of(context, call.prepared<Pattern>("mask"), tiling_).view;
-  }
-
-  Tiling tiling_;
-  int dim_;
-  Function kernel_;
+  void (*kernel_)(Attention, TilesView);
 };
 
 const KernelOf<AttentionByTiles> kernel({.name = "cute.tiles", .operators = "sparse_attention"});

@@ -88,22 +88,6 @@ CudnnGraph graph_of(const Convolution& conv, Format format) {
   return graph;
 }
 
-/// Passes on only the first few offers.
-class FirstOffers : public Offers {
- public:
-  FirstOffers(Offers& all, int count) : all_(all), left_(count) {}
-  const Context& context() const override { return all_.context(); }
-  const Kernel& kernel() const override { return all_.kernel(); }
-  bool exhaustive() const override { return all_.exhaustive(); }
-  void add(const Config& config, double estimated_seconds) override {
-    if (left_-- > 0) all_.add(config, estimated_seconds);
-  }
-
- private:
-  Offers& all_;
-  int left_;
-};
-
 bool may_fuse(const Convolution& conv, Precision precision) {
   // Engines that are compiled at run time round float32 to TF32, and no note says so.
   const bool has_engines =
@@ -134,7 +118,10 @@ class CudnnConv : public StagedPlan {
     };
     if (may_fuse(conv, problem.precision())) {
       try {
-        FirstOffers likeliest(offers, kFusedEngines);
+        int left = kFusedEngines;
+        RelayedOffers likeliest(offers, [&](const Config& config, double estimate) {
+          if (left-- > 0) offers.add(config, estimate);
+        });
         offer_engines(true, likeliest);
       } catch (const Unsupported&) {  // NOLINT(bugprone-empty-catch): the extra pass serves instead
       }

@@ -1,5 +1,4 @@
-// The depthwise weight gradient. A thread keeps a whole filter's sums, and the rows of dy that reach its row
-// of x.
+// The depthwise weight gradient. A thread accumulates a whole filter over a sliding window of dy's rows.
 #include <algorithm>
 
 #include "../depthwise.h"
@@ -69,7 +68,7 @@ __device__ void add_strip(const Correlation& c, int channel, int strip, int segm
     fetch(newest + 1);
     if (kStride * (newest + 1) <= c.top_padding) continue;
 
-      // What lies outside dy is skipped, not taken as 0: that would turn an infinite x into NaN.
+    // What lies outside dy is skipped, not taken as 0: that would turn an infinite x into NaN.
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       if (newest - slot < top || newest - slot >= bottom) continue;

@@ -45,21 +45,6 @@ Problem product_problem(const Convolution& conv) {
   return product;
 }
 
-/// The GEMM's estimates come from a finer model than those of the other convolution kernels, so its tilings
-/// keep their order and take an estimate that compares with theirs.
-class FixedEstimate : public Offers {
- public:
-  FixedEstimate(Offers& all, double seconds) : all_(all), seconds_(seconds) {}
-  const Context& context() const override { return all_.context(); }
-  const Kernel& kernel() const override { return all_.kernel(); }
-  bool exhaustive() const override { return all_.exhaustive(); }
-  void add(const Config& config, double /*estimated_seconds*/) override { all_.add(config, seconds_); }
-
- private:
-  Offers& all_;
-  double seconds_;
-};
-
 struct ScaledGemm : device::HopperPlan {
   using HopperPlan::HopperPlan;
   using HopperPlan::run_with;
@@ -78,7 +63,10 @@ class ScaledPointwise : public StagedPlan {
     }
     const double seconds =
         estimate_seconds(problem.flops(), matrix_flops_per_second(problem, conv.dtype), problem.bytes());
-    FixedEstimate fixed(offers, seconds + kNeeds.extra_seconds(conv, problem));
+    // The GEMM's model is finer than convolution's, so its tilings keep their order but take this estimate.
+    const double total = seconds + kNeeds.extra_seconds(conv, problem);
+    RelayedOffers fixed(offers,
+                        [&](const Config& config, double /*estimate*/) { offers.add(config, total); });
     ScaledGemm::offer(product_problem(conv), fixed, kKernels);
   }
 

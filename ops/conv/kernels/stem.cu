@@ -185,12 +185,8 @@ class StemForward : public StagedPlan {
         layout_(Stem(conv(), {}), groups_of(planner.config())) {
     const Stem stem(conv(), {});
     const int groups = groups_of(planner.config());
-    if (conv().dtype == DType::float16) {
-      kernel_ = groups == 2 ? stem_forward<__half, 2> : stem_forward<__half, 1>;
-    } else {
-      kernel_ = groups == 2 ? stem_forward<__nv_bfloat16, 2> : stem_forward<__nv_bfloat16, 1>;
-    }
-
+    kernel_ = visit_half(conv().dtype,
+                         [&]<class T>(T) { return groups == 2 ? stem_forward<T, 2> : stem_forward<T, 1>; });
     grid_.y = ceil_div(stem.filters, groups * kGroup);
     grid_.x = blocks_for(reinterpret_cast<const void*>(kernel_), kThreads, layout_.bytes, planner.context(),
                          stem.tiles(), grid_.y);

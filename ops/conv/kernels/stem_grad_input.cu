@@ -147,13 +147,6 @@ __global__ void __launch_bounds__(32 * most_warps(kBlocks), 1)
   }
 }
 
-template <class T>
-auto instance_of(int blocks) {
-  return blocks == 1   ? stem_grad_input<T, 1>
-         : blocks == 2 ? stem_grad_input<T, 2>
-                       : stem_grad_input<T, kMaxBlocks>;
-}
-
 class StemGradInput : public StagedPlan {
  public:
   static void offer(const Problem& problem, Offers& offers) {
@@ -177,10 +170,10 @@ class StemGradInput : public StagedPlan {
       : StagedPlan(problem, planner, needs_of(Convolution(problem))),
         layout_(Stem(conv(), {}), planner.config()["warps"]) {
     const Stem stem(conv(), {});
-
-    kernel_ = conv().dtype == DType::float16 ? instance_of<__half>(layout_.blocks)
-                                             : instance_of<__nv_bfloat16>(layout_.blocks);
-
+    kernel_ = visit_half(conv().dtype, [&]<class T>(T) {
+      if (layout_.blocks == 1) return &stem_grad_input<T, 1>;
+      return layout_.blocks == 2 ? &stem_grad_input<T, 2> : &stem_grad_input<T, kMaxBlocks>;
+    });
     grid_ = blocks_for(reinterpret_cast<const void*>(kernel_), 32 * layout_.warps, layout_.bytes,
                        planner.context(), stem.batch * layout_.down * layout_.across, 1);
     planner.uses_tensor_cores();

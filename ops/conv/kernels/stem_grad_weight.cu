@@ -136,16 +136,11 @@ class StemGradWeight : public StagedPlan {
   StemGradWeight(const Problem& problem, Planner& planner)
       : StagedPlan(problem, planner, needs_of(Convolution(problem))), layout_(Stem(conv(), {})) {
     const Stem stem(conv(), {});
-
     const int pairs = stem.rows.taps * layout_.row_pairs;
     const bool few = pairs <= kWarps * kFewPairs;
-    if (conv().dtype == DType::float16) {
-      kernel_ = few ? stem_grad_weight<__half, kFewPairs> : stem_grad_weight<__half, kManyPairs>;
-    } else {
-      kernel_ =
-          few ? stem_grad_weight<__nv_bfloat16, kFewPairs> : stem_grad_weight<__nv_bfloat16, kManyPairs>;
-    }
-
+    kernel_ = visit_half(conv().dtype, [&]<class T>(T) {
+      return few ? stem_grad_weight<T, kFewPairs> : stem_grad_weight<T, kManyPairs>;
+    });
     grid_.y = ceil_div(stem.filters, kFilters);
     grid_.z = ceil_div(pairs, kWarps * kManyPairs);
     grid_.x = blocks_for(reinterpret_cast<const void*>(kernel_), kThreads, layout_.bytes, planner.context(),

@@ -7,8 +7,7 @@
 namespace opsmith::device {
 namespace {
 
-const HopperKernel kShape = hopper_kernel<MATH, ROWS, COLUMNS>();
-const HopperKernels kKernels{&kShape, 1};
+const HopperKernel kShapes[] = {hopper_kernel<MATH, ROWS, COLUMNS>()};
 
 bool multiplies(DType dtype) {
   if (std::is_same_v<MATH, HalfMath>) return is_half(dtype);
@@ -16,23 +15,16 @@ bool multiplies(DType dtype) {
   return dtype == DType::float32;
 }
 
-struct OneShape : HopperPlan {
-  static void offer(const Problem& problem, Offers& offers) {
-    const Gemm gemm(problem);
-    require(multiplies(gemm.a.dtype), "it isn't compiled for ", gemm.a.dtype);
-    if (gemm.a.dtype == DType::float32) {
-      // Splitting has conditions of its own, which belong to cute.hopper_fp32.
-      require(gemm.precision != Precision::highest, "it multiplies float32 only as TF32");
-    }
-    HopperPlan::offer(problem, offers, kKernels);
+void require_suited(const Problem& /*problem*/, const Gemm& gemm) {
+  require(multiplies(gemm.a.dtype), "it isn't compiled for ", gemm.a.dtype);
+  if (gemm.a.dtype == DType::float32) {
+    // Splitting has conditions of its own, which belong to cute.hopper_fp32.
+    require(gemm.precision != Precision::highest, "it multiplies float32 only as TF32");
   }
+}
 
-  OneShape(const Problem& problem, Planner& planner) : HopperPlan(problem, planner, kKernels) {}
-};
-
-const KernelOf<OneShape> kernel({.name = KERNEL_NAME,
-                                 .operators = MATH::kScaled ? "matmul addmm linear scaled_matmul"
-                                                            : kPlainGemms});
+const KernelOf<HopperPlanOf<kShapes, require_suited>> kernel(
+    {.name = KERNEL_NAME, .operators = MATH::kScaled ? "matmul addmm linear scaled_matmul" : kPlainGemms});
 
 }  // namespace
 }  // namespace opsmith::device

@@ -1,6 +1,6 @@
 // The constants are a least-squares fit to some 2,400 timings on an H100: every promising tiling of 55
 // products.
-#include "cost.h"
+#include "tiling.h"
 
 #include "../estimate.h"
 

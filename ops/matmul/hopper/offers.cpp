@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "cost.h"
+#include "tiling.h"
 
 namespace opsmith::hopper {
 namespace {

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "../passes/sgemm.h"
 #include "opsmith/cuda/launch.h"
 #include "opsmith/cuda/tensor_map.h"
 #include "tiling.h"

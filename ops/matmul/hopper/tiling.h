@@ -70,4 +70,7 @@ inline int half_of_shared_memory(const Gpu& gpu) { return (gpu.shared_memory_per
 /// Why a kernel's shape doesn't suit a product, or null if it does.
 const char* mismatch(const Product& product, const device::HopperKernel& kernel);
 
+/// How long a tiling takes, with operands that aren't in L2.
+double estimated_seconds(const Problem& problem, const Product& product, const Tiling& tiling);
+
 }  // namespace opsmith::hopper

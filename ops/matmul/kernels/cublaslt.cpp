@@ -21,8 +21,8 @@ bool is_single(const Matrix& x) {
 /// How cuBLASLt's D = activation(alpha · scales · A·B + beta · C + bias) covers a Gemm whose output is
 /// column-major.
 struct Fusion {
-  bool bias = false;                ///< the addend is the bias
-  const Matrix Gemm::*c = nullptr;  ///< the addend or the residual
+  bool bias = false;                 ///< the addend is the bias
+  const Matrix Gemm::* c = nullptr;  ///< the addend or the residual
   bool vector_scales = false;
 
   static std::optional<Fusion> of(const Gemm& g) {
@@ -39,8 +39,7 @@ struct Fusion {
     }
     if (fusion.c && !((g.*fusion.c).dtype == g.out.dtype && has_aligned_rows((g.*fusion.c).transposed(), 1)))
       return std::nullopt;
-    // Its GELU is the tanh form, and too rough for float32. The ReLU of some of its algorithms turns NaN into
-    // 0.
+    // Its GELU is the tanh form, and too rough for float32. Some algorithms' ReLU turns NaN into 0.
     const bool known = g.activation == Activation::gelu_tanh && is_half(g.out.dtype);
     if (g.activation != Activation::none && !(known && plain_numbers)) return std::nullopt;
     if (g.scale_a) {

@@ -80,7 +80,7 @@ class CudnnFrontendGemm : public Plan {
               " doesn't have contiguous rows aligned to 16 bytes");
     }
     vendor::open(vendor::Name::cudnn);
-    // Building a plan can take most of a second, so it runs only when forced or after winning a race.
+    // Building a plan can take most of a second, so it runs only when forced or chosen by autotuning.
     offers.add();
   }
 

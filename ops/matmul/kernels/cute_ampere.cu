@@ -21,7 +21,7 @@ constexpr int kStages = 4;
 constexpr int kThreads = 256;  // 2 × 4 warps, each with 64 × 32 accumulators
 constexpr int kOperandBytes = kTile * kTileK * 2;
 constexpr int kStagingPitch = kTile + 8;
-constexpr int kSharedBytes = std::max(kStages * 2 * kOperandBytes, kTile* kStagingPitch * 4);
+constexpr int kSharedBytes = std::max(kStages * 2 * kOperandBytes, kTile * kStagingPitch * 4);
 
 /// One operand's tile, with coordinates (M or N, K). The swizzle puts the eight rows that ldmatrix reads
 /// together in different banks.
@@ -118,7 +118,7 @@ __global__ __launch_bounds__(kThreads, 2) void ampere_gemm(const __grid_constant
   }
 
   // The accumulators go through shared memory, so that each thread stores four adjacent elements of a row.
-  auto* staged = reinterpret_cast<float(*)[kStagingPitch]>(shared);
+  auto* staged = reinterpret_cast<float (*)[kStagingPitch]>(shared);
   __syncthreads();
 #pragma unroll
   for (int index = 0; index < 4 * 4 * 2; ++index) {
@@ -158,8 +158,11 @@ class AmpereGemm : public Plan {
       : gemm_(problem),
         a_(gemm_.a, gemm_.batch, kRule),
         b_(gemm_.b, gemm_.batch, kRule),
-        store_(device::row_store_for<4>(gemm_)),
-        kernel_(gemm_.a.dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {
+        store_(device::row_store_for<4>(gemm_)) {
+    kernel_ = visit_half(gemm_.a.dtype, [&]<class T>(T) {
+      if (a_.by_rows()) return b_.by_rows() ? ampere_gemm<T, true, false> : ampere_gemm<T, true, true>;
+      return b_.by_rows() ? ampere_gemm<T, false, false> : ampere_gemm<T, false, true>;
+    });
     gemm_.explain(planner);
     a_.reserve(planner);
     b_.reserve(planner);
@@ -175,18 +178,10 @@ class AmpereGemm : public Plan {
   }
 
  private:
-  using Function = void (*)(GemmCall, device::RowStore<4>);
-
-  template <class T>
-  Function pick() const {
-    if (a_.by_rows()) return b_.by_rows() ? ampere_gemm<T, true, false> : ampere_gemm<T, true, true>;
-    return b_.by_rows() ? ampere_gemm<T, false, false> : ampere_gemm<T, false, true>;
-  }
-
   Gemm gemm_;
   Packing a_, b_;
   device::RowStore<4> store_;
-  Function kernel_;
+  void (*kernel_)(GemmCall, device::RowStore<4>);
 };
 
 const KernelOf<AmpereGemm> kernel({.name = "cute.ampere", .operators = kPlainGemms, .rank = 2});

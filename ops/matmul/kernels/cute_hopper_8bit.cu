@@ -9,22 +9,14 @@ const HopperKernel kShapes[] = {
     hopper_kernel<ByteMath, 64, 128>(), hopper_kernel<ByteMath, 64, 32>(),
     hopper_kernel<ByteMath, 64, 16>(),
 };
-const HopperKernels kKernels{kShapes, std::extent_v<decltype(kShapes)>};
 
-struct ByteGemm : HopperPlan {
-  static void offer(const Problem& problem, Offers& offers) {
-    const Gemm gemm(problem);
-    const DType dtype = gemm.a.dtype;
-    require(dtype == DType::int8 || is_fp8(dtype), gemm.a.argument, " has dtype ", dtype,
-            ", not int8 or fp8");
-    HopperPlan::offer(problem, offers, kKernels);
-  }
+void require_suited(const Problem& /*problem*/, const Gemm& gemm) {
+  const DType dtype = gemm.a.dtype;
+  require(dtype == DType::int8 || is_fp8(dtype), gemm.a.argument, " has dtype ", dtype, ", not int8 or fp8");
+}
 
-  ByteGemm(const Problem& problem, Planner& planner) : HopperPlan(problem, planner, kKernels) {}
-};
-
-const KernelOf<ByteGemm> kernel({.name = "cute.hopper_8bit",
-                                 .operators = "matmul addmm linear scaled_matmul"});
+const KernelOf<HopperPlanOf<kShapes, require_suited>> kernel(
+    {.name = "cute.hopper_8bit", .operators = "matmul addmm linear scaled_matmul"});
 
 }  // namespace
 }  // namespace opsmith::device

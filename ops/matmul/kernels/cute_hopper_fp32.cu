@@ -10,25 +10,19 @@ const HopperKernel kShapes[] = {
     hopper_kernel<FloatMath, 64, 96>(),
     hopper_kernel<FloatMath, 64, 32>(),
 };
-const HopperKernels kKernels{kShapes, std::extent_v<decltype(kShapes)>};
 
-struct FloatGemm : HopperPlan {
-  static void offer(const Problem& problem, Offers& offers) {
-    const Gemm gemm(problem);
-    const DType dtype = gemm.a.dtype;
-    require(dtype == DType::float32, gemm.a.argument, " has dtype ", dtype, ", not float32");
-    if (gemm.precision == Precision::highest) {
-      require(gemm.k >= 256, "K is ", gemm.k, ", and under 256 splitting is less accurate than float32 sums");
-      require(!problem.is_output_too("c") && !problem.is_output_too("residual"),
-              "it updates out in place, so it couldn't start again on operands that can't be split");
-    }
-    HopperPlan::offer(problem, offers, kKernels);
+void require_suited(const Problem& problem, const Gemm& gemm) {
+  const DType dtype = gemm.a.dtype;
+  require(dtype == DType::float32, gemm.a.argument, " has dtype ", dtype, ", not float32");
+  if (gemm.precision == Precision::highest) {
+    require(gemm.k >= 256, "K is ", gemm.k, ", and under 256 splitting is less accurate than float32 sums");
+    require(!problem.is_output_too("c") && !problem.is_output_too("residual"),
+            "it updates out in place, so it couldn't start again on operands that can't be split");
   }
+}
 
-  FloatGemm(const Problem& problem, Planner& planner) : HopperPlan(problem, planner, kKernels) {}
-};
-
-const KernelOf<FloatGemm> kernel({.name = "cute.hopper_fp32", .operators = kPlainGemms});
+const KernelOf<HopperPlanOf<kShapes, require_suited>> kernel({.name = "cute.hopper_fp32",
+                                                              .operators = kPlainGemms});
 
 }  // namespace
 }  // namespace opsmith::device

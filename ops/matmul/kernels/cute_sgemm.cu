@@ -2,7 +2,6 @@
 #include <cute/layout.hpp>
 
 #include "../estimate.h"
-#include "../passes/sgemm.h"
 #include "../portable.h"
 #include "opsmith/cuda/launch.h"
 #include "opsmith/cuda/row_store.cuh"

@@ -138,8 +138,11 @@ class SkinnyGemm : public Plan {
         strips_(gemm_.up || planner.config()["strips"] == 2 ? 2 : 1),
         warps_(static_cast<int>(std::clamp<int64_t>(planner.config()["warps"], 1, kMaxWarps))),
         prefetched_(static_cast<int>(
-            std::min(gemm_.k, kPrefetchedElements / (gemm_.n * gemm_.batches() * (gemm_.up ? 2 : 1))))),
-        kernel_(gemm_.a.dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {
+            std::min(gemm_.k, kPrefetchedElements / (gemm_.n * gemm_.batches() * (gemm_.up ? 2 : 1))))) {
+    kernel_ = visit_half(gemm_.a.dtype, [&]<class T>(T) {
+      if (gemm_.m <= 8) return strips_ == 1 ? skinny_gemm<T, 1, 1> : skinny_gemm<T, 2, 1>;
+      return strips_ == 1 ? skinny_gemm<T, 1, 2> : skinny_gemm<T, 2, 2>;
+    });
     gemm_.explain(planner);
     planner.note("operands are swapped: the weight takes the tensor cores' longer side");
     planner.uses_tensor_cores();
@@ -152,19 +155,11 @@ class SkinnyGemm : public Plan {
   }
 
  private:
-  using Function = void (*)(GemmCall, uint32_t, int);
-
-  template <class T>
-  Function pick() const {
-    if (gemm_.m <= 8) return strips_ == 1 ? skinny_gemm<T, 1, 1> : skinny_gemm<T, 2, 1>;
-    return strips_ == 1 ? skinny_gemm<T, 1, 2> : skinny_gemm<T, 2, 2>;
-  }
-
   Gemm gemm_;
   int strips_;
   int warps_;
   int prefetched_;  ///< of each weight's row
-  Function kernel_;
+  void (*kernel_)(GemmCall, uint32_t, int);
 };
 
 const KernelOf<SkinnyGemm> kernel({.name = "cute.skinny",

@@ -149,13 +149,11 @@ class SmallGemm : public Plan {
  private:
   template <int kSize>
   void launch(const Context& context, const Call& call) const {
-    const auto pick = [&]<class T>(std::type_identity<T>) {
+    const auto kernel = visit_half(gemm_.a.dtype, [&]<class T>(T) {
       return b_by_rows_ ? small_gemm<T, kSize, true> : small_gemm<T, kSize, false>;
-    };
-    device::launch(context, {ceil_div(tiles_.count, kWarps), kWarps * 32},
-                   gemm_.a.dtype == DType::float16 ? pick(std::type_identity<__half>{})
-                                                   : pick(std::type_identity<__nv_bfloat16>{}),
-                   gemm_.bind(call), tiles_, device::row_store_for<kSize / 4>(gemm_));
+    });
+    device::launch(context, {ceil_div(tiles_.count, kWarps), kWarps * 32}, kernel, gemm_.bind(call), tiles_,
+                   device::row_store_for<kSize / 4>(gemm_));
   }
 
   Gemm gemm_;

@@ -65,4 +65,8 @@ class Packing {
   Scratch copy_, unsplittable_;
 };
 
+/// The fallback of 3xTF32. It reruns the product on the FFMA kernel if any of the flags is nonzero.
+void redo_in_float32(const Context& context, const GemmCall& call, Scratch a_unsplittable,
+                     Scratch b_unsplittable);
+
 }  // namespace opsmith

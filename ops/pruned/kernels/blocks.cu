@@ -84,9 +84,12 @@ class Blocks : public BlockPlan {
     }
   }
 
-  Blocks(const Problem& problem, Planner& planner)
-      : BlockPlan(problem, planner),
-        kernel_(gemm().a.dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {
+  Blocks(const Problem& problem, Planner& planner) : BlockPlan(problem, planner) {
+    kernel_ = visit_half(gemm().a.dtype, [&]<class T>(T) {
+      if (dense_stride() > 0)
+        return tiling().height == 32 ? multiply_blocks<T, 32, true> : multiply_blocks<T, 64, true>;
+      return tiling().height == 32 ? multiply_blocks<T, 32, false> : multiply_blocks<T, 64, false>;
+    });
     planner.uses_tensor_cores();
     device::allow_full_shared_memory(planner.context(), kernel_);
   }
@@ -101,16 +104,7 @@ class Blocks : public BlockPlan {
   }
 
  private:
-  using Function = void (*)(GemmCall, TilesView, device::RowStore<4>);
-
-  template <class T>
-  Function pick() const {
-    if (dense_stride() > 0)
-      return tiling().height == 32 ? multiply_blocks<T, 32, true> : multiply_blocks<T, 64, true>;
-    return tiling().height == 32 ? multiply_blocks<T, 32, false> : multiply_blocks<T, 64, false>;
-  }
-
-  Function kernel_;
+  void (*kernel_)(GemmCall, TilesView, device::RowStore<4>);
 };
 
 const KernelOf<Blocks> kernel({.name = "cute.blocks", .operators = "sparse_linear masked_linear", .rank = 1});

@@ -1,5 +1,4 @@
-// The definitions, on the host and on a GPU. They take every call, and the tuner checks the others against
-// them.
+// The definitions, on the host and on a GPU. They take every call, and are the tuner's reference.
 #include "../direct.h"
 #include "opsmith/cuda/for_each.h"
 

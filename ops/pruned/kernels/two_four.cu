@@ -95,21 +95,15 @@ class TwoFour : public TwoFourPlan {
   }
 
   TwoFour(const Problem& problem, Planner& planner)
-      : TwoFourPlan(problem, planner),
-        rows_(planner.config()["rows"] == 16 ? 16 : 64),
-        kernel_(gemm().a.dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {
+      : TwoFourPlan(problem, planner), rows_(planner.config()["rows"] == 16 ? 16 : 64) {
+    kernel_ = visit_half(gemm().a.dtype, [&]<class T>(T) {
+      return rows_ == 16 ? multiply_two_four<T, 16> : multiply_two_four<T, 64>;
+    });
     planner.uses_tensor_cores();
     device::allow_full_shared_memory(planner.context(), kernel_);
   }
 
  private:
-  using Function = void (*)(GemmCall, MetadataView, device::RowStore<4>);
-
-  template <class T>
-  Function pick() const {
-    return rows_ == 16 ? multiply_two_four<T, 16> : multiply_two_four<T, 64>;
-  }
-
   void multiply(const Context& context, const GemmCall& call, const MetadataView& metadata) const override {
     const device::Grid grid{ceil_div(call.m, rows_) * ceil_div(call.n, kHeight), kBlockThreads,
                             stages_for(rows_) * stage_bytes(rows_)};
@@ -117,7 +111,7 @@ class TwoFour : public TwoFourPlan {
   }
 
   int rows_;
-  Function kernel_;
+  void (*kernel_)(GemmCall, MetadataView, device::RowStore<4>);
 };
 
 const KernelOf<TwoFour> kernel({.name = "cute.two_four", .operators = "sparse_linear", .rank = 2});

@@ -117,10 +117,9 @@ class Blocks : public Part {
     const BlocksJob job{
         product, ranges_.as<BlockRange>(),          columns_.as<int32_t>(), starts_.as<int32_t>(),
         tiles,   std::ssize(rows) / height_ * tiles};
-    const bool tall = height_ > kMmaRows;
-    const auto kernel = product.dtype == DType::float16
-                            ? (tall ? spmm_blocks<__half, 2> : spmm_blocks<__half, 1>)
-                            : (tall ? spmm_blocks<__nv_bfloat16, 2> : spmm_blocks<__nv_bfloat16, 1>);
+    const auto kernel = visit_half(product.dtype, [&]<class T>(T) {
+      return height_ > kMmaRows ? spmm_blocks<T, 2> : spmm_blocks<T, 1>;
+    });
     device::launch(context, {ceil_div(job.warps, kWarps), kWarps * 32}, kernel, job);
   }
 

@@ -1,5 +1,4 @@
-// The general GPU kernels: they take every call, need no format, and the tuner checks the others against
-// them.
+// The general GPU kernels. They take every call, need no format, and are the tuner's reference.
 #include "../direct.h"
 #include "opsmith/cuda/for_each.h"
 

@@ -1,5 +1,5 @@
-// sddmm on CSR. A group of lanes takes eight entries of a row at a time, each lane sums its share of the
-// features for all eight, and the lanes then trade sums until each holds one entry's.
+// sddmm on CSR. A group of lanes takes eight entries of a row at a time. Each lane sums its share of the
+// features for all eight, and a reduce-scatter then leaves each lane with one entry's result.
 #include <bit>
 
 #include "../estimate.h"
