@@ -63,9 +63,8 @@ __device__ bool survives_splitting(float x) {
 }
 
 template <class Bits, bool kSplit>
-__global__ __launch_bounds__(kThreads, sizeof(Bits) <= 4
-                                           ? 4
-                                           : 2) void copy_tile(const __grid_constant__ TileJobs jobs) {
+__global__ void __launch_bounds__(kThreads, sizeof(Bits) <= 4 ? 4 : 2)
+    copy_tile(const __grid_constant__ TileJobs jobs) {
   constexpr int kStep = kThreads / kTile;
   constexpr int kPerThread = kTile / kStep;
   __shared__ Bits staging[kTile][kTile + (sizeof(Bits) < 4 ? 4 / sizeof(Bits) : 1)];

@@ -36,10 +36,10 @@ class EpiloguePass {
                int64_t affine_channels = 0, const Layout& residual = {});
   void run(const Context& context, const Addresses& at) const;
 
- private:
   template <bool kVectors>
-  struct Job;
+  struct Job;  ///< public, because nvcc requires that of a kernel's template arguments
 
+ private:
   StridedIndexer<4> indexer_;
   int64_t steps_ = 0;
   int64_t tail_ = 0;  ///< elements after the last whole vector of contiguous tensors

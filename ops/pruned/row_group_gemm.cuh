@@ -253,8 +253,8 @@ struct RowGroupGemm {
 };
 
 template <int kSide, bool kGathers>
-__global__ __launch_bounds__(device::kHopperThreads,
-                             1) void hopper_row_groups(const __grid_constant__ RowGroupJob job) {
+__global__ void __launch_bounds__(device::kHopperThreads, 1)
+    hopper_row_groups(const __grid_constant__ RowGroupJob job) {
   using Kernel = RowGroupGemm<kSide, kGathers>;
   extern __shared__ __align__(1024) char shared[];
   device::run_warp_specialized(

@@ -58,14 +58,17 @@ __device__ void consume(const Kernel& kernel, int warp) {
   epilogue.drain();
 }
 
-/// The body of a kernel with kHopperThreads threads. `Kernel` has `kRoles`, `cluster_size()`, an
-/// `initialize()` that sets up its pipelines, a `scheduler(consumer)`, and the types Loader, Mainloop,
-/// Epilogue and Acc. The first three are built from the kernel and the warp's index within its role.
+/// The body of a kernel with kHopperThreads threads. Besides `kRoles`, `cluster_size()` and an `initialize()`
+/// that sets up its pipelines, `Kernel` has four parts:
+///   scheduler(consumer)  `for_each(visit)` yields the CTA's work items, in the same order for every role.
+///   Loader               `load(work)` fills stages, and `drain()` follows the last. `idle()` is optional.
+///   Mainloop             `run(work, acc)` consumes stages into a `Kernel::Acc`.
+///   Epilogue             `begin(work).finish(acc)` stores a result, and `drain()` follows the last.
+/// The three types are built from the kernel and the warp's index within its role.
 template <class Kernel>
 __device__ void run_warp_specialized(const Kernel& kernel) {
   constexpr Roles kRoles = Kernel::kRoles;
-  const int warp =
-      __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
   kernel.initialize();
   if (kernel.cluster_size() > 1) {
     cute::cluster_arrive_relaxed();  // the barriers have a fence of their own

@@ -274,8 +274,8 @@ struct AttentionForward : Memory<kHeadDim> {
 };
 
 template <class T, int kHeadDim>
-__global__ __launch_bounds__(device::kHopperThreads,
-                             1) void hopper_attend(const __grid_constant__ AttentionJob job) {
+__global__ void __launch_bounds__(device::kHopperThreads, 1)
+    hopper_attend(const __grid_constant__ AttentionJob job) {
   extern __shared__ __align__(1024) char shared[];
   device::run_warp_specialized(AttentionForward<T, kHeadDim>{{shared}, job});
 }

@@ -169,8 +169,8 @@ struct TwoFourGemm {
 };
 
 template <int kFeatures, int kRows>
-__global__ __launch_bounds__(device::kHopperThreads,
-                             1) void hopper_two_four(const __grid_constant__ TwoFourJob job) {
+__global__ void __launch_bounds__(device::kHopperThreads, 1)
+    hopper_two_four(const __grid_constant__ TwoFourJob job) {
   extern __shared__ __align__(1024) char shared[];
   device::run_warp_specialized(TwoFourGemm<kFeatures, kRows>{job, *reinterpret_cast<Pipeline*>(shared),
                                                              shared + device::kHeaderBytes});
