@@ -3,7 +3,7 @@
 // channels.
 #pragma once
 
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
 #include "opsmith/element.h"
 #include "staging.h"
 
@@ -14,8 +14,8 @@
 namespace opsmith::conv::depthwise {
 
 inline constexpr int kThreads = 128;
-inline constexpr int kLeastTaps = 3;
-inline constexpr int kMostTaps = 7;
+inline constexpr int kMinTaps = 3;
+inline constexpr int kMaxTaps = 7;
 /// The columns that a thread takes: most networks' images are a multiple of this wide.
 inline constexpr int kStrip = 7;
 
@@ -24,7 +24,7 @@ inline constexpr Needs kNeeds{.x = Format::channels_last,
                               .y = Format::channels_last,
                               .fuses = Needs::Fuses::bias_and_relu};
 
-/// How a block's threads divide into channels and strips, and an image's rows into segments.
+/// How a block's threads are divided among channels and strips, and an image's rows into segments.
 struct Tiling {
   Tiling(const Convolution& conv, const Config& config, int64_t rows, int64_t strips);
 
@@ -36,13 +36,13 @@ struct Tiling {
 };
 
 void require_depthwise(const Convolution& conv);
-/// Offers ways to cut `rows` for strips that cost `halo` more rows each.
+/// Offers ways to split `rows` into segments, each of which reads `halo` extra rows.
 void offer_segments(const Problem& problem, Offers& offers, int64_t rows, int64_t strips, int64_t halo);
 
 /// Calls `function<T, taps, stride>()`.
-template <int kTaps = kLeastTaps, class Function>
+template <int kTaps = kMinTaps, class Function>
 void visit_variant(const Convolution& conv, Function&& function) {
-  if constexpr (kTaps < kMostTaps) {
+  if constexpr (kTaps < kMaxTaps) {
     if (conv.width.taps != kTaps) return visit_variant<kTaps + 1>(conv, function);
   }
   visit(conv.dtype, [&]<class T>(std::type_identity<T>) {
@@ -62,8 +62,7 @@ __device__ uint32_t inside(int first, int width) {
   return ((1U << end) - 1) >> begin << begin;
 }
 
-/// The blocks that an SM should hold, for a kernel that keeps this many values in registers besides its
-/// indices.
+/// The blocks that an SM should hold, if a thread keeps this many values in registers besides its indices.
 constexpr int blocks_for(int values) { return 65536 / kThreads / round_up(values + 36, 8); }
 
 /// One channel of a few neighbouring pixels, loaded a step before it is used.

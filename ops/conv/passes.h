@@ -1,59 +1,47 @@
 // The passes over GPU memory that surround a convolution kernel.
 #pragma once
 
+#include "../common/copy.h"
 #include "convolution.h"
-#include "walk.h"
 
 namespace opsmith::conv {
 
-/// Copies between two layouts of one shape and dtype.
-class Copy {
- public:
-  Copy() = default;
-  Copy(const Layout& from, const Layout& to);
-  void run(const Context& context, const void* from, void* to) const;
-
- private:
-  Walk<2> walk_;
-  int element_bytes_ = 0;
-  int width_ = 1;        ///< elements that move as one
-  int64_t columns_ = 0;  ///< when transposing: the size of the destination's innermost dimension
-  int64_t column_stride_ = 0;
-  int64_t rows_ = 0;  ///< and of the source's, which both leave `walk_`
-  int64_t row_stride_ = 0;
-};
-
-/// The part of a convolution's epilogue that a kernel doesn't fuse. The sums or the residual may be y itself.
+/// The part of a convolution's epilogue that a kernel doesn't fuse.
 class Epilogue {
  public:
   Epilogue() = default;
   /// `by_channel` says whether the bias or the affine step is still to be done.
-  Epilogue(const Convolution& conv, const Layout& sums, bool by_channel);
-  void run(const Context& context, const Call& call, const void* sums) const;
+  Epilogue(const Convolution& conv, const Layout& acc, bool by_channel)
+      : bias_(by_channel ? conv.bias : Operand()),
+        affine_(by_channel ? conv.affine : Operand()),
+        residual_(conv.residual),
+        pass_(conv.y, acc, conv.activation, affine_ ? affine_ : bias_, affine_ ? conv.out_channels : 0,
+              residual_) {}
+
+  void run(const Context& context, const Call& call, const void* acc) const {
+    pass_.run(context,
+              {call["out"].data, acc, nullptr, bias_.data(call), affine_.data(call), residual_.data(call)});
+  }
 
  private:
-  Operand by_channel_, residual_;
-  Walk<4> walk_;
-  DType dtype_ = DType::float32;
-  Activation activation_ = Activation::none;
-  bool scaled_ = false;
-  bool vectorized_ = false;
+  Operand bias_, affine_, residual_;
+  EpiloguePass pass_;
 };
 
-/// Adds up the float32 shares of a 2-D weight gradient in a fixed order, so that the result is deterministic.
+/// Reduces the float32 partial sums of a 2-D weight gradient in a fixed order, which is deterministic.
 class PartialSums {
  public:
   PartialSums() = default;
   PartialSums(const Layout& weight, int parts, Planner& planner);
-  /// Where the shares go, as [part][filter row][filter column][input channel][output channel].
-  float* shares(const Context& context) const { return context.scratch<float>(shares_); }
+  /// The partial sums, as [part][filter row][filter column][input channel][output channel].
+  float* partials(const Context& context) const { return context.scratch<float>(partials_); }
   void run(const Context& context, void* weight) const;
 
  private:
-  Walk<2> walk_;
+  StridedIndexer<2> indexer_;
   DType dtype_ = DType::float32;
   int parts_ = 0;
-  Scratch shares_;
+  Scratch partials_;
 };
 
 }  // namespace opsmith::conv

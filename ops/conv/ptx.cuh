@@ -5,8 +5,8 @@
 
 namespace opsmith::conv {
 
-/// Returns `pointer` and moves it on. Written in C++, each of a row of such addresses is rebuilt from the
-/// kernel's arguments, at twice the instructions.
+/// Returns `pointer` and advances it. Written in C++, each address would be recomputed from the kernel's
+/// arguments, at twice the instructions.
 template <class T>
 __device__ T* advance(T*& pointer, int elements) {
   T* const before = pointer;
@@ -55,8 +55,8 @@ using device::pack;
 
 /// device::mma_sync, on fragments as vector loads give them.
 template <class T>
-__device__ void mma(float (&sums)[4], uint4 a, uint2 b) {
-  device::mma_sync<T>(sums, {a.x, a.y, a.z, a.w}, b.x, b.y);
+__device__ void mma(float (&acc)[4], uint4 a, uint2 b) {
+  device::mma_sync<T>(acc, {a.x, a.y, a.z, a.w}, b.x, b.y);
 }
 
 __device__ inline uint32_t shared_address(const void* pointer) {
@@ -81,14 +81,5 @@ __device__ inline uint2 load_two_transposed(uint32_t row) {
                : "memory");
   return m;
 }
-
-/// Starts to copy 16 bytes to shared memory, or to zero them if `inside` is false.
-__device__ inline void copy_async(void* to, const void* from, bool inside) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(inside ? 16 : 0)
-               : "memory");
-}
-
-__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace opsmith::conv

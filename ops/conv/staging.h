@@ -22,7 +22,7 @@ class Staged {
   const char* argument_ = nullptr;
   bool is_result_ = false;
   Scratch scratch_;
-  Copy copy_;
+  StridedCopy copy_;
 };
 
 /// What a kernel asks of a call.
@@ -39,6 +39,21 @@ struct Needs {
   Convolution inner(const Convolution& conv, const Problem& problem) const;
   /// An estimate for the passes around the kernel.
   double extra_seconds(const Convolution& conv, const Problem& problem) const;
+};
+
+/// Hands each offer to `relay(config, seconds)`, which may pass it on to `outer`.
+template <class Relay>
+class RelayedOffers : public Offers {
+ public:
+  RelayedOffers(Offers& outer, Relay relay) : outer_(outer), relay_(relay) {}
+  const Context& context() const override { return outer_.context(); }
+  const Kernel& kernel() const override { return outer_.kernel(); }
+  bool exhaustive() const override { return outer_.exhaustive(); }
+  void add(const Config& config, double estimated_seconds) override { relay_(config, estimated_seconds); }
+
+ private:
+  Offers& outer_;
+  Relay relay_;
 };
 
 /// The addresses of an inner convolution's operands.

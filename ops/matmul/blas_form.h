@@ -1,8 +1,8 @@
 #pragma once
 
 #include "opsmith/vendor/cublas.h"
-#include "passes/finish.h"
 #include "passes/pack.h"
+#include "passes/split_k.h"
 
 namespace opsmith {
 
@@ -29,7 +29,7 @@ struct BlasForm {
     DType dtype;
   };
 
-  /// With `finishes`, BLAS makes only the sums, and a second pass does the rest.
+  /// With `finishes`, BLAS computes only the product, and a second pass applies the epilogue.
   BlasForm(const Gemm& product, bool finishes);
 
   /// Whether BLAS can write this matrix, one way round or the other.
@@ -53,7 +53,7 @@ struct BlasForm {
 
   Gemm given;
   Gemm gemm;  ///< whose output is column-major
-  Finishing finishing;
+  SplitKPass second_pass;
   Packing a_packing, b_packing;
   Operand a, b, out;
 };

@@ -3,17 +3,16 @@
 
 #include <algorithm>
 
+#include "../common/h100.h"
 #include "opsmith/gemm.h"
 #include "opsmith/sparse/tiles.h"
 
 namespace opsmith::sparse::estimate {
 
-inline constexpr double kLaunchSeconds = 2e-6;
-inline constexpr double kBytesPerSecond = 2.6e12;
-inline constexpr double kL2BytesPerSecond = 6e12;
-inline constexpr double kCopyEngineBytesPerSecond = 8.5e12;
-inline constexpr double kSharedBytesPerSecond = 20e12;
-inline constexpr double kSparseStageRate = 75e9;  ///< units times rows, through 64 columns of 2:4 on one SM
+using namespace h100;
+
+inline constexpr double kSparseStageRate =
+    75e9;  ///< features × rows per second, for 64 columns of 2:4 on one SM
 
 inline double pass(double bytes) { return kLaunchSeconds + bytes / kBytesPerSecond; }
 
@@ -22,22 +21,21 @@ inline double busy(const Problem& problem, int64_t blocks) {
   return std::clamp(static_cast<double>(blocks) / problem.gpu().multiprocessors, 0.01, 1.0);
 }
 
-/// Of a kernel that L2 bounds. It fetches so many bytes, and what comes from or goes to memory crosses L2
-/// twice.
+/// The time of a kernel that L2 bounds, and that loads `fetched` bytes. Traffic to memory crosses L2 twice.
 inline double through_l2(const Problem& problem, double fetched, int64_t blocks) {
-  const double on_chip =
-      (fetched + 1.5 * problem.bytes()) / kCopyEngineBytesPerSecond / busy(problem, blocks);
+  const double on_chip = (fetched + 1.5 * problem.bytes()) / kTmaBytesPerSecond / busy(problem, blocks);
   return kLaunchSeconds + std::max(on_chip, problem.bytes() / kBytesPerSecond);
 }
 
-/// Of a kernel whose blocks each take `rows` rows of x through one band, fetching x anew for every tile.
-inline double tiled(const Problem& problem, const Gemm& gemm, Cut cut, int64_t tiles, int rows,
+/// The time of a kernel whose blocks each multiply `rows` rows of x by one row block, reloading x per tile.
+inline double tiled(const Problem& problem, const Gemm& gemm, Tiling tiling, int64_t tiles, int rows,
                     double flops_per_second) {
-  const int64_t slabs = ceil_div(gemm.m, rows);
-  const double columns = static_cast<double>(tiles) * cut.width;
-  const double fetching = 2 * columns * static_cast<double>(gemm.m + slabs * cut.height) / kL2BytesPerSecond;
-  const double math = 2 * columns * cut.height * static_cast<double>(slabs * rows) / flops_per_second;
-  const double on_chip = std::max(fetching, math) / busy(problem, slabs * ceil_div(gemm.n, cut.height));
+  const int64_t m_tiles = ceil_div(gemm.m, rows);
+  const double columns = static_cast<double>(tiles) * tiling.width;
+  const double fetching =
+      2 * columns * static_cast<double>(gemm.m + m_tiles * tiling.height) / kL2BytesPerSecond;
+  const double math = 2 * columns * tiling.height * static_cast<double>(m_tiles * rows) / flops_per_second;
+  const double on_chip = std::max(fetching, math) / busy(problem, m_tiles * ceil_div(gemm.n, tiling.height));
   return 2 * kLaunchSeconds + std::max(on_chip, problem.bytes() / kBytesPerSecond);
 }
 

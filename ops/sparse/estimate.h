@@ -1,27 +1,27 @@
-// Rough times of the sparse products, fitted on an H100. They choose what runs untuned and what is raced.
+// Rough times of the sparse products, fitted on an H100. They choose the default and the tuning candidates.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 
+#include "../common/h100.h"
 #include "opsmith/sparse/format.h"
 
 namespace opsmith::sparse {
 
-inline constexpr double kLaunchSeconds = 2.5e-6;
-inline constexpr double kGatheredBytesPerSecond = 8e12;
-inline constexpr double kBytesPerSecond = 2.5e12;
+using h100::kBytesPerSecond, h100::kGatheredBytesPerSecond;
+/// A launch, and the dependent loads of the first task and its indices.
+inline constexpr double kStartSeconds = 1.25 * h100::kLaunchSeconds;
 
-/// Of a kernel that gathers a dense row from L2 for each entry.
+/// The time of a kernel that gathers a dense row from L2 for each entry.
 inline double gather_seconds(const Problem& problem) {
   const Layout& x = problem["x"];
   const int64_t row_bytes = round_up(x.shape[1] * size_of(x.dtype), 32);
   const double gathered = static_cast<double>(problem.prepared<Pattern>("A").nnz()) * row_bytes;
-  return kLaunchSeconds + std::max(gathered / kGatheredBytesPerSecond, problem.bytes() / kBytesPerSecond);
+  return kStartSeconds + std::max(gathered / kGatheredBytesPerSecond, problem.bytes() / kBytesPerSecond);
 }
 
-/// Whether there are kernels with coarsening 2 and with unroll 8: only for float32 sums, to keep the build
-/// short.
+/// Whether kernels with coarsening 2 or unroll 8 exist. Only float32 sums have them, for a short build.
 inline bool has_variants(const Problem& problem, int lanes) {
   return lanes >= 8 && problem["x"].dtype == DType::float32 &&
          (!problem.has("reduce") || reduce_of(problem) <= Reduce::mean);
@@ -30,7 +30,7 @@ inline bool has_variants(const Problem& problem, int lanes) {
 /// Whether rows have hundreds of entries, and there are enough of them to fill the GPU many times.
 bool has_long_rows(const Problem& problem);
 
-/// How many doublings part two settings.
+/// The distance between two settings, in doublings.
 inline double steps_between(double a, double b) { return std::abs(std::log2(a / b)); }
 
 /// A configuration is taken to lose this much for each step from the one that should suit best.

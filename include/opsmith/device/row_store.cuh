@@ -1,11 +1,8 @@
-// The epilogue of the portable kernels, whose threads each end up with a few neighbouring sums of one row.
+// The epilogue of the portable kernels, whose threads each hold a few adjacent accumulators of one row.
 #pragma once
 
-#include <algorithm>
-
-#include "opsmith/device/activation.cuh"
-#include "opsmith/device/vector.h"
-#include "opsmith/gemm.h"
+#include "opsmith/device/fast_math.cuh"
+#include "opsmith/device/gemm_call.h"
 
 namespace opsmith::device {
 
@@ -29,69 +26,66 @@ __device__ void with_element(const MatrixView& matrix, BatchIndex batch, int64_t
   function(matrix.at<__half>(batch, row, column));
 }
 
-/// Finishes `kWidth` sums at a time. It is made while planning, and passed to the kernel.
+/// Applies the epilogue to `kWidth` accumulators, and stores them. `row_store_for` makes one on the host.
 template <int kWidth>
 class RowStore {
  public:
-  using Sums = Vector<float, kWidth>;
+  using Acc = Vector<float, kWidth>;
 
-  RowStore() = default;  // for any product
-  explicit RowStore(const Gemm& gemm)
-      : vectors_(gemm.out.row_major() && gemm.n % kWidth == 0 &&
-                 gemm.out.row_alignment() >= std::min(kWidth * size_of(gemm.out.dtype), kMaxAlignment)),
-        bare_(vectors_ && gemm.bare()) {}
+  RowStore() = default;  // handles any output layout
+  OPSMITH_HOST_DEVICE RowStore(bool vectors, bool bare) : vectors_(vectors), bare_(bare) {}
 
-  /// Whether the sums are only rounded and written as vectors.
-  bool bare() const { return bare_; }
+  /// Whether the accumulators are only rounded and written as vectors.
+  OPSMITH_HOST_DEVICE bool bare() const { return bare_; }
   __device__ bool vectors() const { return vectors_; }
 
-  /// For the sums from (row, column) on. Those beyond the edge are left out.
+  /// Stores the elements from (row, column) on, skipping any that are out of bounds.
   __device__ void operator()(const GemmCall& call, BatchIndex batch, int64_t row, int64_t column,
-                             const Sums& sums) const {
+                             const Acc& acc) const {
     if (row >= call.m || column >= call.n) return;
-    if (bare_) return store_vector(call.out, batch, row, column, sums);
-    finish(call, vectors_, batch, row, column, sums);
+    if (bare_) return store_vector(call.out, batch, row, column, acc);
+    finish(call, vectors_, batch, row, column, acc);
   }
 
-  /// Only rounds them, for an output that takes `vectors`.
+  /// Rounds and stores without an epilogue. It requires `vectors()`.
   static __device__ void store_vector(const MatrixView& out, BatchIndex batch, int64_t row, int64_t column,
-                                      const Sums& sums) {
+                                      const Acc& acc) {
     with_element(out, batch, row, column, [&]<class T>(T* first) {
       Vector<T, kWidth> rounded;
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) rounded.values[i] = static_cast<T>(sums.values[i]);
+      for (int i = 0; i < kWidth; ++i) rounded.values[i] = static_cast<T>(acc.values[i]);
       *reinterpret_cast<Vector<T, kWidth>*>(first) = rounded;
     });
   }
 
  private:
-  /// Kept out of line: it is long, and its callers are unrolled.
+  /// This isn't inlined, because it is long and its callers are unrolled.
   static __device__ __noinline__ void finish(const GemmCall& call, bool vectors, BatchIndex batch,
-                                             int64_t row, int64_t column, Sums sums) {
+                                             int64_t row, int64_t column, Acc acc) {
     const int last = static_cast<int>(min(int64_t{kWidth}, call.n - column)) - 1;
     const auto add = [&](const MatrixView& operand, float factor) {
       if (!operand.data) return;
       with_element(operand, batch, row, column, [&](const auto* first) {
 #pragma unroll
         for (int i = 0; i < kWidth; ++i)
-          sums.values[i] += factor * static_cast<float>(first[min(i, last) * operand.column_stride]);
+          acc.values[i] += factor * static_cast<float>(first[min(i, last) * operand.column_stride]);
       });
     };
 #pragma unroll
-    for (float& sum : sums.values) sum *= static_cast<float>(call.alpha.real);
+    for (float& sum : acc.values) sum *= static_cast<float>(call.alpha.real);
     add(call.addend, static_cast<float>(call.beta.real));
     if (call.out.dtype != DType::float32) {
-      activate_registers<kWidth>(call.activation, sums.values);
+      activate_registers<kWidth>(call.activation, acc.values);
     } else if (call.activation != Activation::none) {
 #pragma unroll
-      for (float& sum : sums.values) sum = activate_exactly(call.activation, sum);
+      for (float& sum : acc.values) sum = activate_exactly(call.activation, sum);
     }
     add(call.residual, 1);
-    if (vectors) return store_vector(call.out, batch, row, column, sums);
+    if (vectors) return store_vector(call.out, batch, row, column, acc);
     with_element(call.out, batch, row, column, [&]<class T>(T* first) {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        if (i <= last) first[i * call.out.column_stride] = static_cast<T>(sums.values[i]);
+        if (i <= last) first[i * call.out.column_stride] = static_cast<T>(acc.values[i]);
       }
     });
   }

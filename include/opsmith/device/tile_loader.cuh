@@ -1,29 +1,28 @@
 #pragma once
 
-#include <cute/arch/copy_sm90_tma.hpp>
-
 #include "opsmith/device/hopper_parameters.h"
+#include "opsmith/device/tma.cuh"
 
 namespace opsmith::device {
 
-/// One producer warp's share of the copies that fill a stage. Two warps serve each operand, because one
-/// thread working through every piece takes longer than the tensor cores need for a narrow stage.
+/// One producer warp's share of a stage's TMA loads. Two warps serve each operand, because one thread issuing
+/// every box would be slower than the tensor cores on a narrow tile.
 class TileLoader {
  public:
-  __device__ TileLoader(const HopperParameters& p, int warp, int place_in_pair) : loads_b_(warp >= 2) {
+  __device__ TileLoader(const HopperParameters& p, int warp, int cta_rank) : loads_b_(warp >= 2) {
     const OperandLoad& load = loads_b_ ? p.b_load : p.a_load;
-    const int piece = load.shared ? warp % 2 * 2 + place_in_pair : warp % 2;
-    // A gated product takes its second piece from the second weight.
-    const bool up = loads_b_ && p.call.gated && piece > 0;
+    const int box = load.multicast ? warp % 2 * 2 + cta_rank : warp % 2;
+    // A gated product takes its second box from the up weight.
+    const bool up = loads_b_ && p.call.gated && box > 0;
     const BatchIndex& strides = (up ? p.call.up : loads_b_ ? p.call.b : p.call.a).batch_strides;
     map_ = up ? &p.up : loads_b_ ? &p.b : &p.a;
-    copies_ = (piece < load.pieces) + (!load.shared && piece + 2 < load.pieces);
-    row_in_tile_ = up ? 0 : piece * load.piece_rows;
-    offset_ = ((loads_b_ ? p.tile_m : 0) + piece * load.piece_rows) * kBlockBytes;
+    copies_ = (box < load.boxes) + (!load.multicast && box + 2 < load.boxes);
+    row_in_tile_ = up ? 0 : box * load.box_rows;
+    offset_ = ((loads_b_ ? p.tile_m : 0) + box * load.box_rows) * kSwizzleBytes;
     has_inner_ = strides.inner != 0;
     has_outer_ = strides.outer != 0;
     mn_major_ = load.mn_major;
-    shared_ = load.shared;
+    multicast_ = load.multicast;
   }
 
   __device__ bool loads_b() const { return loads_b_; }
@@ -36,29 +35,25 @@ class TileLoader {
   }
 
   __device__ void copy(int k, char* stage, uint64_t* barrier) const {
-    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    constexpr uint16_t kBothBlocks = 0b11;
     char* to = stage + offset_;
     if (idle()) return;
-    if (shared_) {
-      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(map_, barrier, kBothBlocks, kHint, to, x(k), y(k), inner_,
-                                             outer_);
+    if (multicast_) {
+      tma_load_multicast(*map_, barrier, to, x(k), y(k), inner_, outer_);
       return;
     }
-    cute::SM90_TMA_LOAD_4D::copy(map_, barrier, kHint, to, x(k), y(k), inner_, outer_);
+    tma_load(*map_, barrier, to, x(k), y(k), inner_, outer_);
     if (copies_ == 1) return;
-    cute::SM90_TMA_LOAD_4D::copy(map_, barrier, kHint, to + kNext * kBlockBytes, row_ + kNext, k, inner_,
-                                 outer_);
+    tma_load(*map_, barrier, to + kNext * kSwizzleBytes, row_ + kNext, k, inner_, outer_);
   }
 
-  /// Only as far as L2.
+  /// Prefetches this warp's boxes to L2.
   __device__ void prefetch(int k) const {
     for (int i = 0; i < copies_; ++i)
       cute::SM90_TMA_LOAD_4D::PREFETCH::copy(map_, x(k) + i * kNext, y(k), inner_, outer_);
   }
 
  private:
-  /// The rows from a warp's first piece to its second. Only an MN-major tile, cut every 64, has so many.
+  /// The rows between a warp's two boxes. Only an MN-major tile, whose boxes are 64 wide, needs two.
   static constexpr int kNext = 2 * 64;
 
   __device__ int x(int k) const { return mn_major_ ? row_ : k; }
@@ -71,7 +66,7 @@ class TileLoader {
   int row_ = 0;
   int inner_ = 0;
   int outer_ = 0;
-  bool loads_b_, has_inner_, has_outer_, mn_major_, shared_;
+  bool loads_b_, has_inner_, has_outer_, mn_major_, multicast_;
 };
 
 }  // namespace opsmith::device

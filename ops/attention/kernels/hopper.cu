@@ -1,44 +1,39 @@
-// Attention by tiles on Hopper. Blocks are persistent. One warp has the copy engine bring each band's
-// queries, and then each tile's keys, values and mask. Two warpgroups take 64 of the queries each.
-#include <cutlass/arch/reg_reconfig.h>
-
-#include <cute/arch/cluster_sm90.hpp>
-#include <cute/arch/copy_sm90_tma.hpp>
-
-#include "../running_rows.cuh"
+// Block-sparse FlashAttention on Hopper. One producer warp loads each row block's Q by TMA, and then each
+// tile's K, V and mask. Two consumer warpgroups take 64 queries each.
+#include "../online_softmax.cuh"
 #include "../tiled.h"
-#include "opsmith/device/band_deal.h"
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
+#include "opsmith/cuda/tensor_map.h"
+#include "opsmith/device/warp_specialized.cuh"
 #include "opsmith/device/wgmma.cuh"
 
 namespace opsmith::sparse {
 namespace {
 
 using device::Major;
-using Ring = device::Pipeline<device::kMaxStages>;
+using device::Pipeline;
 
-constexpr Cut kCut{128, kKeys};
-constexpr int kMaskBytes = kCut.height * sizeof(uint64_t);
+constexpr Tiling kTiling{128, kBlockN};
+constexpr int kMaskBytes = kTiling.height * sizeof(uint64_t);
 
-constexpr int kPieceBytes = 64 * 64 * 2;  // what one copy brings
+constexpr int kBoxBytes = 64 * 64 * 2;  // one TMA box
 constexpr int kQueryStages = 2;
 
-/// Of shared memory. A stage of either ring has two operands of 64 rows: halves of the queries, or keys and
-/// values.
-template <int kDim>
+/// The layout of shared memory. A Q stage has two halves of 64 rows, and a KV stage has K, V and the mask.
+template <int kHeadDim>
 struct Memory {
-  static constexpr int kOperandBytes = kDim / 64 * kPieceBytes;
+  static constexpr int kOperandBytes = kHeadDim / 64 * kBoxBytes;
   static constexpr int kStageBytes = 2 * kOperandBytes + kMaskBytes;
-  static constexpr int kStages = kDim == 64 ? 10 : 4;
-  static constexpr int kTilesAt = device::kStagesOffset + kQueryStages * 2 * kOperandBytes;
+  static constexpr int kStages = kHeadDim == 64 ? 10 : 4;
+  static constexpr int kTilesAt = device::kHeaderBytes + kQueryStages * 2 * kOperandBytes;
   static constexpr int kBytes = kTilesAt + kStages * kStageBytes;
 
   char* shared;
 
-  __device__ Ring& query_ring() const { return reinterpret_cast<Ring*>(shared)[0]; }
-  __device__ Ring& tile_ring() const { return reinterpret_cast<Ring*>(shared)[1]; }
+  __device__ Pipeline& q_pipeline() const { return reinterpret_cast<Pipeline*>(shared)[0]; }
+  __device__ Pipeline& kv_pipeline() const { return reinterpret_cast<Pipeline*>(shared)[1]; }
   __device__ char* queries(int stage, int half = 0) const {
-    return shared + device::kStagesOffset + (2 * stage + half) * kOperandBytes;
+    return shared + device::kHeaderBytes + (2 * stage + half) * kOperandBytes;
   }
   __device__ char* keys(int stage) const { return shared + kTilesAt + stage * kStageBytes; }
   __device__ char* values(int stage) const { return keys(stage) + kOperandBytes; }
@@ -51,92 +46,50 @@ struct AttentionJob {
   device::TensorMap q, k, v;
   Attention call;
   TilesView tiles;
-  BandDeal deal;
+  device::RowBlockScheduler scheduler;
 };
 
-template <int kDim>
-__device__ void produce(const AttentionJob& job, Memory<kDim> memory) {
-  const auto heads = static_cast<int>(job.call.heads);
-  device::RingPosition queries, position;
-  job.deal.for_each(job.tiles, blockIdx.x, [&](const Band& band) {
-    const auto copy = [&](const device::TensorMap& map, const Heads& x, int row, char* to,
-                          uint64_t* arrival) {
-      constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-#pragma unroll
-      for (int left = 0; left < kDim; left += 64, to += kPieceBytes) {
-        cute::SM90_TMA_LOAD_4D::copy(&map, arrival, kHint, to, left, row,
-                                     x.head_stride ? band.group % heads : 0,
-                                     x.batch_stride ? band.group / heads : 0);
-      }
-    };
-    if (threadIdx.x % 32 == 0) {
-      memory.query_ring().wait_until_empty(queries);
-      memory.query_ring().expect(queries, 2 * memory.kOperandBytes);
-      for (int half = 0; half < 2; ++half) {
-        copy(job.q, job.call.q, band.index * kCut.height + 64 * half, memory.queries(queries.stage, half),
-             memory.query_ring().arrival_barrier(queries));
-      }
-      queries.advance(kQueryStages);
-#pragma unroll 1
-      for (int tile = band.first; tile < band.first + band.count; ++tile, position.advance(memory.kStages)) {
-        const int first_key = job.tiles.lefts[tile];
-        uint64_t* arrival = memory.tile_ring().arrival_barrier(position);
-        memory.tile_ring().wait_until_empty(position);
-        memory.tile_ring().expect(position, memory.kStageBytes);
-        copy(job.k, job.call.k, first_key, memory.keys(position.stage), arrival);
-        copy(job.v, job.call.v, first_key, memory.values(position.stage), arrival);
-        cute::SM90_BULK_COPY_G2S::copy(job.tiles.masks + int64_t{tile} * kCut.height, arrival,
-                                       memory.masks(position.stage), kMaskBytes);
-      }
-    }
-    __syncwarp();
-  });
-}
-
-/// A warpgroup's way through one band. It weighs a tile's scores while the tensor cores add in the values of
-/// the tile before. The queries stay in shared memory: in registers, ptxas 13.0 can overwrite them between
-/// tiles.
-template <class T, int kDim>
-class BandOfQueries {
+/// One warpgroup's attention over one row block. It computes a tile's softmax while the tensor cores run the
+/// previous tile's P·V. Q stays in shared memory, because ptxas 13.0 can overwrite it in registers.
+template <class T, int kHeadDim>
+class AttentionTile {
  public:
-  using Rows = RunningRows<T, kDim, 1, kKeys>;
+  using Softmax = OnlineSoftmax<T, kHeadDim, 1, kBlockN>;
 
-  __device__ BandOfQueries(Memory<kDim> memory, device::StageReader& reader, const char* queries,
-                           float scale_log2)
-      : memory_(memory), reader_(reader), queries_(queries), scale_log2_(scale_log2) {}
+  __device__ AttentionTile(Memory<kHeadDim> memory, device::PipelineConsumer& consumer, const char* queries,
+                           float scale_log2, Softmax& softmax)
+      : memory_(memory), consumer_(consumer), queries_(queries), scale_log2_(scale_log2), softmax_(softmax) {}
 
   __device__ void attend(int tiles) {
 #pragma unroll 1
     while (tiles > 0) {
       const bool seen = sees_next();
-      int stage = reader_.acquire();
+      int stage = consumer_.wait();
       --tiles;
       if (seen) {
         cute::warpgroup_arrive();
-        queue_scores(stage, cute::make_int_sequence<kKeys / 2>{});
-        weigh<0>(stage);
-        settle();
+        issue_qk(stage, cute::make_int_sequence<kBlockN / 2>{});
+        update<0>(stage);
+        rescale_and_convert();
 #pragma unroll 1
         for (; tiles > 0 && sees_next(); --tiles) {
           const int before = stage;
-          stage = reader_.acquire();
+          stage = consumer_.wait();
           cute::warpgroup_arrive();
-          queue_scores(stage, cute::make_int_sequence<kKeys / 2>{});
-          queue_values(before, cute::make_int_sequence<kDim / 2>{});
-          weigh<1>(stage);
-          settle();
-          reader_.pipeline.release_by_thread(before);
+          issue_qk(stage, cute::make_int_sequence<kBlockN / 2>{});
+          issue_pv(before, cute::make_int_sequence<kHeadDim / 2>{});
+          update<1>(stage);
+          rescale_and_convert();
+          consumer_.pipeline.consumer_release_thread(before);
         }
         cute::warpgroup_arrive();
-        queue_values(stage, cute::make_int_sequence<kDim / 2>{});
+        issue_pv(stage, cute::make_int_sequence<kHeadDim / 2>{});
         cute::warpgroup_wait<0>();
-        fence(rows.sums[0]);
+        fence(softmax_.acc_o[0]);
       }
-      reader_.pipeline.release_by_thread(stage);
+      consumer_.pipeline.consumer_release_thread(stage);
     }
   }
-
-  Rows rows;
 
  private:
   using Element = std::conditional_t<std::is_same_v<T, __half>, cute::half_t, cute::bfloat16_t>;
@@ -149,18 +102,18 @@ class BandOfQueries {
 
   /// Whether any of the warpgroup's queries has an entry in the next tile.
   __device__ bool sees_next() const {
-    reader_.pipeline.wait_until_full(reader_.position);
-    const uint64_t* own = memory_.masks(reader_.position.stage) + threadIdx.x / 128 * 64 + threadIdx.x % 32;
+    consumer_.pipeline.consumer_wait(consumer_.state);
+    const uint64_t* own = memory_.masks(consumer_.state.stage) + threadIdx.x / 128 * 64 + threadIdx.x % 32;
     return __any_sync(~0u, (own[0] | own[32]) != 0);
   }
 
   template <int... kIndex>
-  __device__ void queue_scores(int stage, cute::int_sequence<kIndex...> /*indices*/) {
+  __device__ void issue_qk(int stage, cute::int_sequence<kIndex...> /*indices*/) {
     using Layout = device::StageLayout<Major::K>;
-    using Atom = typename device::Wgmma<Element, Element, float, kKeys>::Atom;
+    using Atom = typename device::Wgmma<Element, Element, float, kBlockN>::Atom;
     const uint64_t queries = Layout::descriptor(queries_), keys = Layout::descriptor(memory_.keys(stage));
 #pragma unroll
-    for (int step = 0; step < kDim / 16; ++step) {
+    for (int step = 0; step < kHeadDim / 16; ++step) {
       const uint32_t offset = Layout::offset(step / 4, step % 4);
       Atom::fma(queries + offset, keys + offset, scores_[0][kIndex / 4][kIndex % 4]...,
                 static_cast<cute::GMMA::ScaleOut>(step > 0));
@@ -169,92 +122,162 @@ class BandOfQueries {
   }
 
   template <int... kIndex>
-  __device__ void queue_values(int stage, cute::int_sequence<kIndex...> /*indices*/) {
+  __device__ void issue_pv(int stage, cute::int_sequence<kIndex...> /*indices*/) {
     using namespace cute;
     using Layout = device::StageLayout<Major::MN>;
-    using Atom = decltype(GMMA::rs_op_selector<Element, Element, float, Shape<_64, Int<kDim>, _16>, Major::K,
-                                               Major::MN>());
+    using Atom = decltype(GMMA::rs_op_selector<Element, Element, float, Shape<_64, Int<kHeadDim>, _16>,
+                                               Major::K, Major::MN>());
     const uint64_t values = Layout::descriptor(memory_.values(stage));
 #pragma unroll
-    for (int step = 0; step < kKeys / 16; ++step) {
-      const auto& a = weights_[step];
+    for (int step = 0; step < kBlockN / 16; ++step) {
+      const auto& a = probs_[step];
       Atom::fma(a[0], a[1], a[2], a[3], values + Layout::offset(0, step),
-                rows.sums[0][kIndex / 4][kIndex % 4]...);
+                softmax_.acc_o[0][kIndex / 4][kIndex % 4]...);
     }
     warpgroup_commit_batch();
   }
 
-  /// Once no more than `kPending` products are left.
+  /// Waits until at most `kPending` WGMMA groups are in flight, then masks the scores and takes their
+  /// softmax.
   template <int kPending>
-  __device__ void weigh(int stage) {
+  __device__ void update(int stage) {
     const uint64_t* masks = memory_.masks(stage);
-    const bool has_gaps = __any_sync(~0u, ~masks[Rows::top(0) + threadIdx.x % 16] != 0);
+    const bool needs_mask = __any_sync(~0u, ~masks[Softmax::slice_row(0) + threadIdx.x % 16] != 0);
     cute::warpgroup_wait<kPending>();
     fence(scores_[0]);
-    if (has_gaps) Rows::hide(masks, 0, scores_);
-    rows.weigh(scores_, scale_log2_);
+    if (needs_mask) Softmax::apply_mask(masks, 0, scores_);
+    softmax_.update(scores_, scale_log2_);
     fence(scores_[0]);
   }
 
-  /// What must wait until no product is running. Without the branch, ptxas would move the wait above the
-  /// weighing.
-  __device__ void settle() {
-    if (__any_sync(~0u, rows.decays[0][0] != 1 || rows.decays[0][1] != 1)) {
+  /// Rescales O and converts P to 16 bits, which must wait until no WGMMA is in flight. Without the branch,
+  /// ptxas would hoist the wait above the softmax.
+  __device__ void rescale_and_convert() {
+    if (__any_sync(~0u, softmax_.row_scale[0][0] != 1 || softmax_.row_scale[0][1] != 1)) {
       cute::warpgroup_wait<0>();
-      fence(rows.sums[0]);
-      rows.rescale();
+      fence(softmax_.acc_o[0]);
+      softmax_.rescale();
     }
     cute::warpgroup_wait<0>();
-    fence(weights_);
+    fence(probs_);
 #pragma unroll
-    for (int step = 0; step < kKeys / 16; ++step) Rows::as_operand(scores_, 0, 16 * step, weights_[step]);
-    fence(rows.sums[0]);
-    fence(weights_);
+    for (int step = 0; step < kBlockN / 16; ++step)
+      Softmax::to_a_fragment(scores_, 0, 16 * step, probs_[step]);
+    fence(softmax_.acc_o[0]);
+    fence(probs_);
   }
 
-  Memory<kDim> memory_;
-  device::StageReader& reader_;
+  Memory<kHeadDim> memory_;
+  device::PipelineConsumer& consumer_;
   const char* queries_;
   float scale_log2_;
-  typename Rows::Scores scores_ = {};
-  uint32_t weights_[kKeys / 16][4] = {};
+  Softmax& softmax_;
+  typename Softmax::Scores scores_ = {};
+  uint32_t probs_[kBlockN / 16][4] = {};
 };
 
-template <class T, int kDim>
-__device__ void consume(const AttentionJob& job, Memory<kDim> memory, int group) {
-  device::StageReader queries{.pipeline = memory.query_ring(), .stages = kQueryStages};
-  device::StageReader tiles{.pipeline = memory.tile_ring(), .stages = memory.kStages};
-  const auto scale_log2 = static_cast<float>(job.call.scale * M_LOG2E);
-  job.deal.for_each(job.tiles, blockIdx.x, [&](const Band& band) {
-    const Dense out = job.call.matrix<T>(job.call.out, band.group);
-    const int stage = queries.acquire();
-    BandOfQueries<T, kDim> own(memory, tiles, memory.queries(stage, group), scale_log2);
-    own.attend(band.count);
-    cutlass::arch::NamedBarrier::sync(128, group);  // the results go out through the queries' memory
-    own.rows.store(device::SharedTile<kCut.height, kDim>{memory.queries(stage)}, out,
-                   int64_t{band.index} * kCut.height, job.call);
-    cute::tma_store_fence();
-    queries.pipeline.release_by_thread(stage);
-  });
-}
+template <class T, int kHeadDim>
+struct AttentionForward : Memory<kHeadDim> {
+  using Shared = Memory<kHeadDim>;
+  static constexpr device::Roles kRoles{};
+  struct Acc : OnlineSoftmax<T, kHeadDim, 1, kBlockN> {
+    int q_stage;  ///< O is staged in Q's memory, so the epilogue releases it
+  };
 
-template <class T, int kDim>
-__global__ __launch_bounds__(device::kHopperThreads,
-                             1) void hopper_attend(const __grid_constant__ AttentionJob job) {
-  extern __shared__ __align__(1024) char shared[];
-  const Memory<kDim> memory{shared};
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (threadIdx.x < kQueryStages) memory.query_ring().initialize(threadIdx.x, device::kConsumerThreads);
-  if (threadIdx.x < memory.kStages) memory.tile_ring().initialize(threadIdx.x, device::kConsumerThreads);
-  __syncthreads();
-  device::await_previous_kernel();
-  if (warp >= device::kConsumerWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == device::kConsumerWarps) produce(job, memory);
-  } else {
-    cutlass::arch::warpgroup_reg_alloc<232>();
-    consume<T>(job, memory, warp / 4);
+  const AttentionJob& job;
+
+  __device__ int cluster_size() const { return 1; }
+  __device__ device::CtaRowBlocks<TilesView> scheduler(int /*consumer*/) const {
+    return {job.scheduler, job.tiles};
   }
+  __device__ void initialize() const {
+    Shared::q_pipeline().initialize(kQueryStages, device::kConsumerThreads);
+    Shared::kv_pipeline().initialize(Shared::kStages, device::kConsumerThreads);
+  }
+
+  struct Loader {
+    const AttentionForward& kernel;
+    int warp;
+    const AttentionJob& job = kernel.job;
+    int heads = static_cast<int>(job.call.heads);
+    device::PipelineState q_state, kv_state;
+
+    __device__ void load(const device::RowBlock& block) {
+      const auto load_rows = [&](const device::TensorMap& map, const Heads& x, int row, char* to,
+                                 uint64_t* barrier) {
+#pragma unroll
+        for (int column = 0; column < kHeadDim; column += 64, to += kBoxBytes) {
+          device::tma_load(map, barrier, to, column, row, x.head_stride ? block.batch % heads : 0,
+                           x.batch_stride ? block.batch / heads : 0);
+        }
+      };
+      if (threadIdx.x % 32 == 0) {
+        kernel.q_pipeline().producer_acquire(q_state);
+        kernel.q_pipeline().producer_expect_bytes(q_state, 2 * Shared::kOperandBytes);
+        for (int half = 0; half < 2; ++half) {
+          load_rows(job.q, job.call.q, block.index * kTiling.height + 64 * half,
+                    kernel.queries(q_state.stage, half), kernel.q_pipeline().full_barrier(q_state));
+        }
+        q_state.advance(kQueryStages);
+#pragma unroll 1
+        for (int tile = block.first; tile < block.first + block.count;
+             ++tile, kv_state.advance(Shared::kStages)) {
+          const int first_key = job.tiles.column_offsets[tile];
+          uint64_t* barrier = kernel.kv_pipeline().full_barrier(kv_state);
+          kernel.kv_pipeline().producer_acquire(kv_state);
+          kernel.kv_pipeline().producer_expect_bytes(kv_state, Shared::kStageBytes);
+          load_rows(job.k, job.call.k, first_key, kernel.keys(kv_state.stage), barrier);
+          load_rows(job.v, job.call.v, first_key, kernel.values(kv_state.stage), barrier);
+          cute::SM90_BULK_COPY_G2S::copy(job.tiles.masks + int64_t{tile} * kTiling.height, barrier,
+                                         kernel.masks(kv_state.stage), kMaskBytes);
+        }
+      }
+      __syncwarp();
+    }
+    __device__ void drain() const {}
+  };
+
+  struct Mainloop {
+    const AttentionForward& kernel;
+    int warp;
+    device::PipelineConsumer q{.pipeline = kernel.q_pipeline(), .stages = kQueryStages};
+    device::PipelineConsumer kv{.pipeline = kernel.kv_pipeline(), .stages = Shared::kStages};
+    float scale_log2 = static_cast<float>(kernel.job.call.scale * M_LOG2E);
+
+    __device__ void run(const device::RowBlock& block, Acc& acc) {
+      acc.q_stage = q.wait();
+      AttentionTile<T, kHeadDim>(kernel, kv, kernel.queries(acc.q_stage, warp / 4), scale_log2, acc)
+          .attend(block.count);
+    }
+  };
+
+  struct Epilogue {
+    const AttentionForward& kernel;
+    int warp;
+    Dense out;
+    int row_block;
+
+    __device__ Epilogue& begin(const device::RowBlock& block) {
+      out = kernel.job.call.template matrix<T>(kernel.job.call.out, block.batch);
+      row_block = block.index;
+      return *this;
+    }
+    __device__ void finish(const Acc& acc) const {
+      cutlass::arch::NamedBarrier::sync(128, warp / 4);  // the whole warpgroup has finished reading Q
+      acc.store(device::SharedTile<kTiling.height, kHeadDim>{kernel.queries(acc.q_stage)}, out,
+                int64_t{row_block} * kTiling.height, kernel.job.call);
+      cute::tma_store_fence();
+      kernel.q_pipeline().consumer_release_thread(acc.q_stage);
+    }
+    __device__ void drain() const {}
+  };
+};
+
+template <class T, int kHeadDim>
+__global__ void __launch_bounds__(device::kHopperThreads, 1)
+    hopper_attend(const __grid_constant__ AttentionJob job) {
+  extern __shared__ __align__(1024) char shared[];
+  device::run_warp_specialized(AttentionForward<T, kHeadDim>{{shared}, job});
 }
 
 device::TensorMap map_of(const TensorView& x) {
@@ -263,7 +286,7 @@ device::TensorMap map_of(const TensorView& x) {
                                  {x.shape[2], x.shape[3], leading, {x.shape[0], x.shape[1]}, 64, 128});
 }
 
-class HopperAttention : public Plan {
+class HopperAttention : public TiledAttention {
  public:
   static void offer(const Problem& problem, Offers& offers) {
     require(problem.gpu().hopper, "it needs a Hopper GPU, and this is ", problem.gpu().name);
@@ -273,43 +296,31 @@ class HopperAttention : public Plan {
       require(x.strides[0] >= 0 && x.strides[1] >= 0 && (x.shape[2] == 1 || x.strides[2] >= x.shape[3]), name,
               " is ", x, ", whose rows overlap or go backwards");
     }
-    offers.add({}, tiled_seconds(problem, offers.context(), kCut.height, 500e12));
+    offers.add({}, tiled_seconds(problem, offers.context(), kTiling.height, 500e12));
   }
 
   HopperAttention(const Problem& problem, Planner& planner)
-      : dim_(dim_of(problem)),
-        kernel_(problem["q"].dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()),
-        deal_(BandDeal::fairest(
-            TileCount::of(planner.context(), problem.prepared<Pattern>("mask"), kCut).lengths,
+      : TiledAttention(problem, planner, kTiling),
+        scheduler_(balance_row_blocks(
+            TileCount::of(planner.context(), problem.prepared<Pattern>("mask"), kTiling).lengths,
             problem["q"].shape.drop_last(2).product(), problem.gpu().multiprocessors, 1.5)) {
-    explain_tiles(problem, planner, kCut);
-    device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel_));
+    kernel_ = visit_half(problem["q"].dtype, [&]<class T>(T) {
+      return head_dim_ == 64 ? hopper_attend<T, 64> : hopper_attend<T, kMaxHeadDim>;
+    });
+
+    device::allow_full_shared_memory(planner.context(), kernel_);
   }
 
-  void prepare(const Context& context, const Call& call) const override { tiles(context, call); }
-
   void run(const Context& context, const Call& call) const override {
-    const int shared_bytes = dim_ == 64 ? Memory<64>::kBytes : Memory<kWidest>::kBytes;
-    device::launch(context, {deal_.blocks, device::kHopperThreads, shared_bytes}, kernel_,
+    const int shared_bytes = head_dim_ == 64 ? Memory<64>::kBytes : Memory<kMaxHeadDim>::kBytes;
+    device::launch(context, {scheduler_.ctas, device::kHopperThreads, shared_bytes}, kernel_,
                    {map_of(call["q"]), map_of(call["k"]), map_of(call["v"]), Attention(call),
-                    tiles(context, call), deal_});
+                    tiles(context, call), scheduler_});
   }
 
  private:
-  using Function = void (*)(AttentionJob);
-
-  template <class T>
-  Function pick() const {
-    return dim_ == 64 ? hopper_attend<T, 64> : hopper_attend<T, kWidest>;
-  }
-
-  static const TilesView& tiles(const Context& context, const Call& call) {
-    return Tiles::of(context, call.prepared<Pattern>("mask"), kCut).view;
-  }
-
-  int dim_;
-  Function kernel_;
-  BandDeal deal_;
+  void (*kernel_)(AttentionJob);
+  device::RowBlockScheduler scheduler_;
 };
 
 const KernelOf<HopperAttention> kernel({.name = "cute.hopper", .operators = "sparse_attention"});

@@ -12,7 +12,7 @@ namespace {
 
 using vendor::CudnnGraph;
 
-/// Fused engines are mostly compiled when their plan is built, so only the likeliest are worth racing.
+/// Most fused engines compile when their plan is built, so only the first few are autotuned.
 constexpr int kFusedEngines = 3;
 
 /// cuDNN's good engines need every tensor packed in one format, and its fused ones channels-last.
@@ -41,7 +41,7 @@ cudnnPointwiseMode_t mode_of(Activation activation) {
   return kModes[static_cast<int>(activation)];
 }
 
-/// cuDNN's padding must be even, so it is shown an x that includes the odd zeros of "same".
+/// cuDNN's padding must be symmetric, so asymmetric padding copies x into a larger, zeroed tensor.
 Operand evenly_padded(const Convolution& conv, Format format) {
   Operand x = conv.x;
   int dimension = 2;
@@ -88,22 +88,6 @@ CudnnGraph graph_of(const Convolution& conv, Format format) {
   return graph;
 }
 
-/// Passes on only the first few offers.
-class FirstOffers : public Offers {
- public:
-  FirstOffers(Offers& all, int count) : all_(all), left_(count) {}
-  const Context& context() const override { return all_.context(); }
-  const Kernel& kernel() const override { return all_.kernel(); }
-  bool exhaustive() const override { return all_.exhaustive(); }
-  void add(const Config& config, double estimated_seconds) override {
-    if (left_-- > 0) all_.add(config, estimated_seconds);
-  }
-
- private:
-  Offers& all_;
-  int left_;
-};
-
 bool may_fuse(const Convolution& conv, Precision precision) {
   // Engines that are compiled at run time round float32 to TF32, and no note says so.
   const bool has_engines =
@@ -134,7 +118,10 @@ class CudnnConv : public StagedPlan {
     };
     if (may_fuse(conv, problem.precision())) {
       try {
-        FirstOffers likeliest(offers, kFusedEngines);
+        int left = kFusedEngines;
+        RelayedOffers likeliest(offers, [&](const Config& config, double estimate) {
+          if (left-- > 0) offers.add(config, estimate);
+        });
         offer_engines(true, likeliest);
       } catch (const Unsupported&) {  // NOLINT(bugprone-empty-catch): the extra pass serves instead
       }
@@ -152,7 +139,8 @@ class CudnnConv : public StagedPlan {
     if (padded.shape == conv().x.shape) return;
     padded_ = planner.reserve(padded.bytes());
     padded.shape = conv().x.shape;
-    copy_ = conv().direction == Direction::grad_input ? Copy(padded, conv().x) : Copy(conv().x, padded);
+    copy_ = conv().direction == Direction::grad_input ? StridedCopy(padded, conv().x)
+                                                      : StridedCopy(conv().x, padded);
     planner.note("uneven padding takes one more copy");
   }
 
@@ -176,7 +164,7 @@ class CudnnConv : public StagedPlan {
 
   vendor::CudnnPlan plan_;
   Scratch padded_;
-  Copy copy_;  ///< between x and its place in `padded_`
+  StridedCopy copy_;  ///< between x and its place in `padded_`
 };
 
 const KernelOf<CudnnConv> kernel({.name = "cudnn", .operators = kAllDirections, .rank = 10});

@@ -39,8 +39,7 @@ struct Fusion {
     }
     if (fusion.c && !((g.*fusion.c).dtype == g.out.dtype && has_aligned_rows((g.*fusion.c).transposed(), 1)))
       return std::nullopt;
-    // Its GELU is the tanh form, and too rough for float32. The ReLU of some of its algorithms turns NaN into
-    // 0.
+    // Its GELU is the tanh form, and too rough for float32. Some algorithms' ReLU turns NaN into 0.
     const bool known = g.activation == Activation::gelu_tanh && is_half(g.out.dtype);
     if (g.activation != Activation::none && !(known && plain_numbers)) return std::nullopt;
     if (g.scale_a) {
@@ -57,7 +56,7 @@ struct Fusion {
 class LtProduct {
  public:
   explicit LtProduct(const Problem& problem) : form(form_of(Gemm(problem))) {
-    if (!form.finishing) fusion_ = *Fusion::of(form.gemm);
+    if (!form.second_pass) fusion_ = *Fusion::of(form.gemm);
     const BlasForm::Operand c = fusion_.c ? BlasForm::stored(form.gemm.*fusion_.c, false) : form.out;
     c_alignment_ = c.alignment;
     const BlasForm::Operand* operands[] = {&form.a, &form.b, &c, &form.out};
@@ -140,7 +139,7 @@ class LtProduct {
     vendor::LtOperation operation(form.compute_type(), form.scalar_dtype());
     operation.set(CUBLASLT_MATMUL_DESC_TRANSA, form.a.operation);
     operation.set(CUBLASLT_MATMUL_DESC_TRANSB, form.b.operation);
-    if (form.finishing) return operation;
+    if (form.second_pass) return operation;
     const Activation activation = form.gemm.activation;
     const uint32_t epilogue = (fusion_.bias ? CUBLASLT_EPILOGUE_BIAS : 0) |
                               (activation == Activation::gelu_tanh ? CUBLASLT_EPILOGUE_GELU : 0);

@@ -3,8 +3,8 @@
 #include "../estimate.h"
 #include "../passes/pack.h"
 #include "../portable.h"
-#include "opsmith/device/launch.h"
-#include "opsmith/device/row_store.cuh"
+#include "opsmith/cuda/launch.h"
+#include "opsmith/cuda/row_store.cuh"
 
 namespace opsmith {
 namespace {
@@ -32,10 +32,10 @@ __global__ __launch_bounds__(kThreads, 1) void tiny_gemm(const __grid_constant__
   const T* a[kRows];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) a[r] = call.a.at<T>(batch, min(first_row + r * down, call.m - 1));
-  device::await_previous_kernel();
+  device::pdl_wait();
   if (matrix >= call.batches) return;
 
-  device::Vector<float, kWidth> sums[kRows] = {};
+  device::Vector<float, kWidth> acc[kRows] = {};
 #pragma unroll 2
   for (int k = 0; k < call.k; k += kWidth) {
     Chunk a_rows[kRows];
@@ -53,12 +53,12 @@ __global__ __launch_bounds__(kThreads, 1) void tiny_gemm(const __grid_constant__
       for (int j = 0; j < kWidth; ++j) {
         const float right = device::widen(kBByRows ? b_block[i] : b_block[j], kBByRows ? j : i);
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) sums[r].values[j] += device::widen(a_rows[r], i) * right;
+        for (int r = 0; r < kRows; ++r) acc[r].values[j] += device::widen(a_rows[r], i) * right;
       }
     }
   }
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) store(call, batch, first_row + r * down, column, sums[r]);
+  for (int r = 0; r < kRows; ++r) store(call, batch, first_row + r * down, column, acc[r]);
 }
 
 class TinyGemm : public Plan {
@@ -105,7 +105,7 @@ class TinyGemm : public Plan {
     device::launch(context, {ceil_div(tile_count(gemm_, rows_, width_), kThreads), kThreads},
                    has_aligned_rows(gemm_.b) ? by_rows : by_columns, gemm_.bind(call),
                    static_cast<uint32_t>(gemm_.n / width_), static_cast<uint32_t>(ceil_div(gemm_.m, rows_)),
-                   Store<T>(gemm_));
+                   device::row_store_for<16 / sizeof(T)>(gemm_));
   }
 
   Gemm gemm_;

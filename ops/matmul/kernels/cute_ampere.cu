@@ -1,15 +1,14 @@
-// The portable tensor-core GEMM, for Ampere and later: cp.async fills a ring of swizzled stages, ldmatrix
-// reads them whichever way they lie, and mma.sync multiplies.
+// The tensor-core GEMM for Ampere and later: a multistage cp.async pipeline, ldmatrix and mma.sync.
 #include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/copy_sm80.hpp>
 #include <cute/swizzle_layout.hpp>
 
 #include "../estimate.h"
 #include "../passes/pack.h"
 #include "../portable.h"
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
+#include "opsmith/cuda/row_store.cuh"
+#include "opsmith/device/cp_async.cuh"
 #include "opsmith/device/mma_sync.cuh"
-#include "opsmith/device/row_store.cuh"
 
 namespace opsmith {
 namespace {
@@ -17,22 +16,22 @@ namespace {
 using cute::Int;
 
 constexpr int kTile = 128;
-constexpr int kDepth = 32;
+constexpr int kTileK = 32;
 constexpr int kStages = 4;
-constexpr int kThreads = 256;  // 2 × 4 warps, each with 64 × 32 sums
-constexpr int kOperandBytes = kTile * kDepth * 2;
-constexpr int kSumsPitch = kTile + 8;
-constexpr int kSharedBytes = std::max(kStages * 2 * kOperandBytes, kTile * kSumsPitch * 4);
+constexpr int kThreads = 256;  // 2 × 4 warps, each with 64 × 32 accumulators
+constexpr int kOperandBytes = kTile * kTileK * 2;
+constexpr int kStagingPitch = kTile + 8;
+constexpr int kSharedBytes = std::max(kStages * 2 * kOperandBytes, kTile * kStagingPitch * 4);
 
 /// One operand's tile, with coordinates (M or N, K). The swizzle puts the eight rows that ldmatrix reads
 /// together in different banks.
 template <bool kAlongK>
 struct OperandTile {
   static __device__ int bytes(int mn, int k) {
-    using Shape = cute::Shape<Int<kTile>, Int<kDepth>>;
+    using Shape = cute::Shape<Int<kTile>, Int<kTileK>>;
     if constexpr (kAlongK) {
       return 2 * composition(cute::Swizzle<2, 3, 3>{},
-                             cute::Layout<Shape, cute::Stride<Int<kDepth>, cute::_1>>{})(mn, k);
+                             cute::Layout<Shape, cute::Stride<Int<kTileK>, cute::_1>>{})(mn, k);
     } else {
       return 2 * composition(cute::Swizzle<3, 3, 4>{},
                              cute::Layout<Shape, cute::Stride<cute::_1, Int<kTile>>>{})(mn, k);
@@ -43,12 +42,12 @@ struct OperandTile {
   int64_t leading;
   int extent;  ///< what is left of M or N
 
-  /// Starts the copy of kDepth values of K from `first_k`, with zeros beyond the edges.
+  /// Starts the copy of kTileK values of K from `first_k`, with zeros beyond the edges.
   __device__ void fetch(char* stage, int64_t first_k, int64_t depth) const {
-    constexpr int kChunksPerLine = (kAlongK ? kDepth : kTile) / 8;
-    const int k_left = static_cast<int>(min(depth - first_k, int64_t{kDepth}));
+    constexpr int kChunksPerLine = (kAlongK ? kTileK : kTile) / 8;
+    const int k_left = static_cast<int>(min(depth - first_k, int64_t{kTileK}));
 #pragma unroll
-    for (int first = 0; first < kTile * kDepth / 8; first += kThreads) {
+    for (int first = 0; first < kTile * kTileK / 8; first += kThreads) {
       const int line = (first + threadIdx.x) / kChunksPerLine;
       const int along = threadIdx.x % kChunksPerLine * 8;
       const int mn = kAlongK ? line : along;
@@ -56,9 +55,7 @@ struct OperandTile {
       const int count =
           line < (kAlongK ? extent : k_left) ? max(0, min((kAlongK ? k_left : extent) - along, 8)) : 0;
       const uint16_t* from = origin + (kAlongK ? mn * leading + first_k + k : (first_k + k) * leading + mn);
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                       cute::cast_smem_ptr_to_uint(stage + bytes(mn, k))),
-                   "l"(count ? from : origin), "r"(2 * count));
+      device::cp_async_zfill<false>(stage + bytes(mn, k), count ? from : origin, 2 * count);
     }
   }
 
@@ -86,7 +83,7 @@ __global__ __launch_bounds__(kThreads, 2) void ampere_gemm(const __grid_constant
   const int warp_row = threadIdx.x / 128 * 64;
   const int warp_column = threadIdx.x / 32 % 4 * 32;
   const auto stage_of = [&](int64_t k) {
-    return shared + static_cast<uint64_t>(k) / kDepth % kStages * 2 * kOperandBytes;
+    return shared + static_cast<uint64_t>(k) / kTileK % kStages * 2 * kOperandBytes;
   };
   const auto fetch = [&](int64_t k) {
     if (k < call.k) {
@@ -95,17 +92,17 @@ __global__ __launch_bounds__(kThreads, 2) void ampere_gemm(const __grid_constant
     }
     cute::cp_async_fence();
   };
-  device::await_previous_kernel();
+  device::pdl_wait();
 
-  float sums[4][4][4] = {};
-  for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage * kDepth);
+  float acc[4][4][4] = {};
+  for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage * kTileK);
 #pragma unroll 1
-  for (int64_t k = 0; k < call.k; k += kDepth) {
+  for (int64_t k = 0; k < call.k; k += kTileK) {
     cute::cp_async_wait<kStages - 2>();
     __syncthreads();
-    fetch(k + (kStages - 1) * kDepth);  // into the stage that every warp has just finished with
+    fetch(k + (kStages - 1) * kTileK);  // into the stage that every warp has just finished with
 #pragma unroll
-    for (int step = 0; step < kDepth; step += 16) {
+    for (int step = 0; step < kTileK; step += 16) {
       uint32_t right[2][4];
 #pragma unroll
       for (int j = 0; j < 2; ++j) b.read(stage_of(k) + kOperandBytes, warp_column + 16 * j, step, right[j]);
@@ -115,13 +112,13 @@ __global__ __launch_bounds__(kThreads, 2) void ampere_gemm(const __grid_constant
         a.read(stage_of(k), warp_row + 16 * i, step, left);
 #pragma unroll
         for (int j = 0; j < 4; ++j)
-          device::mma_sync<T>(sums[i][j], left, right[j / 2][j % 2], right[j / 2][j % 2 + 2]);
+          device::mma_sync<T>(acc[i][j], left, right[j / 2][j % 2], right[j / 2][j % 2 + 2]);
       }
     }
   }
 
-  // The sums pass through shared memory, so that each thread finishes four neighbours in a row.
-  auto* staged = reinterpret_cast<float (*)[kSumsPitch]>(shared);
+  // The accumulators go through shared memory, so that each thread stores four adjacent elements of a row.
+  auto* staged = reinterpret_cast<float (*)[kStagingPitch]>(shared);
   __syncthreads();
 #pragma unroll
   for (int index = 0; index < 4 * 4 * 2; ++index) {
@@ -130,7 +127,7 @@ __global__ __launch_bounds__(kThreads, 2) void ampere_gemm(const __grid_constant
     const int half = index % 2;
     float* pair = &staged[warp_row + 16 * i + 8 * half + threadIdx.x % 32 / 4]
                          [warp_column + 8 * j + threadIdx.x % 4 * 2];
-    *reinterpret_cast<float2*>(pair) = {sums[i][j][2 * half], sums[i][j][2 * half + 1]};
+    *reinterpret_cast<float2*>(pair) = {acc[i][j][2 * half], acc[i][j][2 * half + 1]};
   }
   __syncthreads();
   const int column = threadIdx.x % 32 * 4;
@@ -150,7 +147,7 @@ class AmpereGemm : public Plan {
     require(is_half(gemm.a.dtype), gemm.a.argument, " has dtype ", gemm.a.dtype, ", not float16 or bfloat16");
     require_one_grid(gemm, tile_count(gemm, kTile, kTile));
     double seconds = estimate::tiled(problem, gemm, kTile, kTile, 240e12) + estimate::kLaunchSeconds;
-    if (!device::RowStore<4>(gemm).bare())
+    if (!device::row_store_for<4>(gemm).bare())
       seconds += 2e-12 * static_cast<double>(gemm.m * gemm.n * gemm.batches());
     for (const Matrix& operand : {gemm.a, gemm.b})
       seconds += estimate::copy(Packing(operand, gemm.batch, kRule));
@@ -161,13 +158,16 @@ class AmpereGemm : public Plan {
       : gemm_(problem),
         a_(gemm_.a, gemm_.batch, kRule),
         b_(gemm_.b, gemm_.batch, kRule),
-        store_(gemm_),
-        kernel_(gemm_.a.dtype == DType::float16 ? pick<__half>() : pick<__nv_bfloat16>()) {
+        store_(device::row_store_for<4>(gemm_)) {
+    kernel_ = visit_half(gemm_.a.dtype, [&]<class T>(T) {
+      if (a_.by_rows()) return b_.by_rows() ? ampere_gemm<T, true, false> : ampere_gemm<T, true, true>;
+      return b_.by_rows() ? ampere_gemm<T, false, false> : ampere_gemm<T, false, true>;
+    });
     gemm_.explain(planner);
     a_.reserve(planner);
     b_.reserve(planner);
     planner.uses_tensor_cores();
-    device::allow_full_shared_memory(planner.context(), reinterpret_cast<const void*>(kernel_));
+    device::allow_full_shared_memory(planner.context(), kernel_);
   }
 
   void run(const Context& context, const Call& call) const override {
@@ -178,18 +178,10 @@ class AmpereGemm : public Plan {
   }
 
  private:
-  using Function = void (*)(GemmCall, device::RowStore<4>);
-
-  template <class T>
-  Function pick() const {
-    if (a_.by_rows()) return b_.by_rows() ? ampere_gemm<T, true, false> : ampere_gemm<T, true, true>;
-    return b_.by_rows() ? ampere_gemm<T, false, false> : ampere_gemm<T, false, true>;
-  }
-
   Gemm gemm_;
   Packing a_, b_;
   device::RowStore<4> store_;
-  Function kernel_;
+  void (*kernel_)(GemmCall, device::RowStore<4>);
 };
 
 const KernelOf<AmpereGemm> kernel({.name = "cute.ampere", .operators = kPlainGemms, .rank = 2});

@@ -4,6 +4,8 @@
 
 namespace opsmith {
 
+struct TileCopy;
+
 /// Whether a matrix is better read by rows than by columns. A vector can be read either way.
 inline bool prefers_rows(const Matrix& x) {
   return x.row_major() && (!x.column_major() || x.row_alignment() >= x.transposed().row_alignment());
@@ -24,14 +26,12 @@ class Packing {
   struct Rule {
     Need need = Need::either;
     int alignment = kMaxAlignment;
-    /// Splits float32 for the tensor cores. Each 32 values of a row (or column) become 32 TF32 high parts
-    /// and 32 low parts, so the copy is twice as long.
+    /// Splits float32 for 3xTF32. Each 32 values of a row (or column) become 32 high parts and 32 low parts,
+    /// so the copy is twice as long.
     bool split = false;
     /// For a kernel that reads `alignment` bytes at a time even at a row's end, where the tensor may end too.
     bool whole_chunks = false;
   };
-
-  struct Job;
 
   Packing() = default;
   Packing(const Matrix& operand, const Dims& batch, Rule rule);
@@ -49,12 +49,12 @@ class Packing {
   /// The same for two operands, in one launch. Their elements are of one size, and both are split or neither.
   void run_with(const Context& context, MatrixView& view, const Packing& other, MatrixView& other_view) const;
 
-  /// After a split: one int for each block of the pass, nonzero if it met a value that splitting would spoil.
-  Scratch misfits() const { return misfits_; }
+  /// After a split, each block of the pass has an int here. It is nonzero if 3xTF32 can't represent a value.
+  Scratch unsplittable() const { return unsplittable_; }
 
  private:
   int64_t copy_bytes() const;
-  Job job_for(const Context& context, MatrixView& view) const;
+  TileCopy copy_for(const Context& context, MatrixView& view) const;
 
   Matrix matrix_;
   Matrix source_;  ///< transposed if need be, so that its rows are what is packed
@@ -62,7 +62,11 @@ class Packing {
   bool by_rows_ = true;
   bool copied_ = false;
   bool split_ = false;
-  Scratch copy_, misfits_;
+  Scratch copy_, unsplittable_;
 };
+
+/// The fallback of 3xTF32. It reruns the product on the FFMA kernel if any of the flags is nonzero.
+void redo_in_float32(const Context& context, const GemmCall& call, Scratch a_unsplittable,
+                     Scratch b_unsplittable);
 
 }  // namespace opsmith

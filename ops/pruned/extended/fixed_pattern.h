@@ -1,15 +1,15 @@
-// A kernel for one weight's pattern, which is written into its code: no index is read, and a column of x is
-// loaded once for all of a band's entries in it. A thread keeps one row's sums for a band in its registers.
+// A kernel with one weight's pattern compiled into it. It reads no indices, and loads each column of x once
+// per row block. A thread keeps one row's accumulators for a row block in registers.
 //
-// variants.py defines FINGERPRINT and BANDS, and puts the body of `sum_band` after this text.
-// As a .cpp file it runs on the host.
+// variants.py defines FINGERPRINT and ROW_BLOCKS, and appends the body of `sum_row_block`. As a .cpp file it
+// runs on the host.
 #include <opsmith/gemm.h>
 #include <opsmith/sparse/format.h>
 
-#include <opsmith/device/each.cuh>
+#include <opsmith/cuda/for_each.h>
 
 #ifdef __CUDACC__
-#include <opsmith/device/row_store.cuh>
+#include <opsmith/cuda/row_store.cuh>
 #endif
 
 namespace {
@@ -20,33 +20,33 @@ using sparse::Pattern;
 /// Rows of x are interleaved in runs of this many, so that a warp reads a column at once.
 constexpr int kRun = 32;
 
-/// The weight's rows in a band.
-constexpr int kUnits = 128;
+/// The weight's rows in a row block.
+constexpr int kFeatures = 128;
 
-OPSMITH_HOST_DEVICE inline void sum_band(int band, const float* x, const float* w, float (&s)[kUnits]);
+OPSMITH_HOST_DEVICE inline void sum_row_block(int row_block, const float* x, const float* w,
+                                              float (&s)[kFeatures]);
 
-// The words that it is written in. COLUMN loads an element of x and VALUES four values, by their byte
-// offsets, and TERM adds one of those times the element to a sum. A GPU gets them as PTX, which compiles many
-// times faster than C++ does.
+// The macros that the body is written in. COLUMN loads an element of x and VALUES four values, by byte
+// offset, and TERM accumulates one product. On a GPU they expand to PTX, which compiles far faster than C++.
 #ifdef __CUDA_ARCH__
 #define SUMS_4(i) "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define SUMS_64(i) SUMS_16(i), SUMS_16(i + 16), SUMS_16(i + 32), SUMS_16(i + 48)
-#define BAND(words) \
+#define ROW_BLOCK(words) \
   asm volatile("{.reg .f32 v, w<4>;" words "}" : SUMS_64(0), SUMS_64(64) : "l"(x), "l"(w) : "memory");
 #define COLUMN(offset) "ld.global.f32 v, [%128+" #offset "];"
 #define VALUES(offset) "ld.global.v4.f32 {w0, w1, w2, w3}, [%129+" #offset "];"
-#define TERM(unit, value) "fma.rn.f32 %" #unit ", w" #value ", v, %" #unit ";"
+#define TERM(feature, value) "fma.rn.f32 %" #feature ", w" #value ", v, %" #feature ";"
 #elif defined(__CUDACC__)
-#define BAND(words)
+#define ROW_BLOCK(words)
 #else
-#define BAND(words)      \
+#define ROW_BLOCK(words) \
   float v = 0;           \
   const float* four = w; \
   words
 #define COLUMN(offset) v = x[offset / 4];
 #define VALUES(offset) four = w + offset / 4;
-#define TERM(unit, value) s[unit] += four[value] * v;
+#define TERM(feature, value) s[feature] += four[value] * v;
 #endif
 
 struct Interleave {
@@ -77,7 +77,7 @@ struct Multiply {
   GemmCall call;
   const float* runs;
   const float* ordered;
-  int64_t rows;  ///< padded, so that a block's threads all have one band
+  int64_t rows;  ///< padded, so that a block's threads all have one row block
   int64_t elements;
 #ifdef __CUDACC__
   device::RowStore<4> store;
@@ -85,30 +85,30 @@ struct Multiply {
 
   template <class>
   OPSMITH_HOST_DEVICE void compute(int64_t i) const {
-    const auto band = static_cast<int>(i / rows);
+    const auto row_block = static_cast<int>(i / rows);
     const int64_t row = i % rows;
     if (row >= call.m) return;
-    float sums[kUnits] = {};
-    sum_band(band, runs + row / kRun * kRun * call.k + row % kRun, ordered, sums);
+    float sums[kFeatures] = {};
+    sum_row_block(row_block, runs + row / kRun * kRun * call.k + row % kRun, ordered, sums);
 #ifdef __CUDA_ARCH__
 #pragma unroll
-    for (int i = 0; i < kUnits; i += 4)
-      store(call, {}, row, band * kUnits + i, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+    for (int i = 0; i < kFeatures; i += 4)
+      store(call, {}, row, row_block * kFeatures + i, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
 #else
-    for (int i = 0; i < kUnits && band * kUnits + i < call.n; ++i)
-      call.finish({}, row, band * kUnits + i, sums[i]);
+    for (int i = 0; i < kFeatures && row_block * kFeatures + i < call.n; ++i)
+      call.finish({}, row, row_block * kFeatures + i, sums[i]);
 #endif
   }
 };
 
-/// The values in the order in which the code uses them: by band, then by column.
+/// The values in the order in which the code uses them: by row block, then by column.
 struct Order : Prepared::Format {
   explicit Order(const Pattern& pattern) {
     sparse::Entries entries(pattern);
-    for (int64_t top = 0; top < entries.rows(); top += kUnits) {
+    for (int64_t top = 0; top < entries.rows(); top += kFeatures) {
       const auto first = entries.positions.begin();
       std::stable_sort(first + entries.indptr[top],
-                       first + entries.indptr[std::min(top + kUnits, entries.rows())],
+                       first + entries.indptr[std::min(top + kFeatures, entries.rows())],
                        [&](int32_t a, int32_t b) { return entries.indices[a] < entries.indices[b]; });
     }
     positions = upload(entries.positions, pattern.device());
@@ -143,9 +143,10 @@ class FixedPattern : public Plan {
                               order(context, call).positions.as<int32_t>(),
                               context.scratch<float>(ordered_),
                               values.numel()});
-    Multiply job{bound, context.scratch<float>(runs_), context.scratch<float>(ordered_), rows, rows * BANDS};
+    Multiply job{bound, context.scratch<float>(runs_), context.scratch<float>(ordered_), rows,
+                 rows * ROW_BLOCKS};
 #ifdef __CUDACC__
-    job.store = device::RowStore<4>(gemm_);
+    job.store = device::row_store_for<4>(gemm_);
 #endif
     for_each(context, job);
   }
@@ -168,7 +169,7 @@ class FixedPattern : public Plan {
 
   static const Order& order(const Context& context, const Call& call) {
     const auto& pattern = call.prepared<Pattern>("W");
-    return pattern.format(context, "fixed order", {{"units", kUnits}}, [&] { return new Order(pattern); });
+    return pattern.format(context, "fixed order", {{"units", kFeatures}}, [&] { return new Order(pattern); });
   }
 
   Gemm gemm_;

@@ -1,17 +1,17 @@
-// The GPU's side of a FinePass. Its warps never wait for one another: each takes the longest group of units
-// that is left, whose terms are one stream, and has its own place in shared memory to turn their sums.
+// The kernel of a FinePass. Warps work independently: each takes the longest remaining group of features,
+// streams its terms, and transposes the results in its own part of shared memory.
 #include <bit>
-#include <cute/arch/copy_sm80.hpp>
 
 #include "../column_store.cuh"
-#include "opsmith/device/launch.h"
+#include "opsmith/cuda/launch.h"
+#include "opsmith/device/cp_async.cuh"
 #include "passes.h"
 
 namespace opsmith::sparse {
 namespace {
 
-constexpr int kMostWarps = 24;
-constexpr int kFewestWarps = 4;
+constexpr int kMaxWarps = 24;
+constexpr int kMinWarps = 4;
 constexpr int kChunkPairs = 32;
 
 struct FineJob {
@@ -22,35 +22,35 @@ struct FineJob {
   int splits;
 };
 
-/// A group's sums for a slab, as `vectors` runs of four rows for each unit. They are permuted, so that
-/// neither writing by units nor reading by rows meets in the banks.
+/// A group's results for an M tile, as `vectors` runs of four rows for each feature. They are swizzled, so
+/// that neither writing by features nor reading by rows has bank conflicts.
 struct Staging {
   using Four = device::Vector<float, 4>;
 
   Four* data;
   int vectors;
 
-  __device__ Four& at(int unit, int vector) const {
-    return data[unit * vectors + ((vector ^ unit / 4) & (vectors - 1))];
+  __device__ Four& at(int feature, int vector) const {
+    return data[feature * vectors + ((vector ^ feature / 4) & (vectors - 1))];
   }
 
-  __device__ void write_out(const GemmCall& call, const FineJob& job, int64_t top, int64_t left) const {
-    const int unit = threadIdx.x % 8 * 4;
-    const ColumnStore store(call, job.store, left + unit);
+  __device__ void write_out(const GemmCall& call, const FineJob& job, int64_t first_row, int64_t left) const {
+    const int feature = threadIdx.x % 8 * 4;
+    const ColumnStore store(call, job.store, left + feature);
 #pragma unroll 1
     for (int vector = threadIdx.x % 32 / 8; vector < vectors; vector += 4) {
-      const Four square[] = {at(unit, vector), at(unit + 1, vector), at(unit + 2, vector),
-                             at(unit + 3, vector)};
+      const Four square[] = {at(feature, vector), at(feature + 1, vector), at(feature + 2, vector),
+                             at(feature + 3, vector)};
 #pragma unroll
       for (int row = 0; row < 4; ++row)
-        store(top + 4 * vector + row,
+        store(first_row + 4 * vector + row,
               {square[0].values[row], square[1].values[row], square[2].values[row], square[3].values[row]});
     }
   }
 };
 
-/// A warp's terms, which come through a ring in shared memory. Held in registers, they would be waited for
-/// wherever the compiler chose to move them.
+/// Streams a warp's terms through a ring buffer in shared memory. Prefetched into registers, they would stall
+/// the warp wherever the compiler chose to move them.
 class TermStream {
  public:
   __device__ TermStream(const TermPair* pairs, TermPair* ring)
@@ -58,30 +58,30 @@ class TermStream {
     for (int i = 1; i < kChunks; ++i) request();
   }
 
-  /// The one before is then given up.
+  /// Waits for the next chunk, and reuses the previous chunk's buffer.
   __device__ const TermPair* next_chunk() {
     cute::cp_async_wait<kChunks - 2>();
     __syncwarp();
     request();
-    return ring_ + place_;
+    return ring_ + slot_;
   }
 
  private:
-  static constexpr int kChunks = kRingPairs / kChunkPairs;
+  static constexpr int kChunks = kPipelinePairs / kChunkPairs;
 
   __device__ void request() {
-    cute::SM80_CP_ASYNC_CACHEGLOBAL<TermPair>::copy(*from_, ring_[place_ + threadIdx.x % 32]);
+    device::cp_async(&ring_[slot_ + threadIdx.x % 32], from_);
     cute::cp_async_fence();
     from_ += kChunkPairs;
-    place_ = (place_ + kChunkPairs) % kRingPairs;
+    slot_ = (slot_ + kChunkPairs) % kPipelinePairs;
   }
 
   const TermPair* from_;
   TermPair* ring_;
-  unsigned place_ = 0;
+  unsigned slot_ = 0;
 };
 
-/// From shared memory, or else any bits. Written as an `if`, it would become a branch.
+/// A predicated load from shared memory, which gives undefined bits if it isn't wanted. An `if` would branch.
 template <class Sixteen>
 __device__ Sixteen load_if(uint32_t wanted, const Sixteen* from) {
   uint4 bits;
@@ -92,8 +92,8 @@ __device__ Sixteen load_if(uint32_t wanted, const Sixteen* from) {
 }
 
 template <class T>
-__global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __grid_constant__ GemmCall call,
-                                                                       const __grid_constant__ FineJob job) {
+__global__ __launch_bounds__(32 * kMaxWarps, 1) void multiply_entries(const __grid_constant__ GemmCall call,
+                                                                      const __grid_constant__ FineJob job) {
   constexpr int kHeld = 16 / sizeof(T);  // rows of x, by each thread
   using Column = device::Vector<T, kHeld>;
   extern __shared__ __align__(128) char shared[];
@@ -103,28 +103,28 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
   const int warps = blockDim.x / 32;
   const int vectors = lanes * kHeld / 4;
   auto* const stagings = reinterpret_cast<Staging::Four*>(shared) + k * lanes;
-  auto* const rings = reinterpret_cast<TermPair*>(stagings + warps * kGroupUnits * vectors);
-  auto* const taken = reinterpret_cast<int*>(rings + warps * kRingPairs);
+  auto* const rings = reinterpret_cast<TermPair*>(stagings + warps * kGroupFeatures * vectors);
+  auto* const taken = reinterpret_cast<int*>(rings + warps * kPipelinePairs);
   if (threadIdx.x == 0) *taken = warps;
-  const int64_t top = int64_t{blockIdx.x / job.splits} * lanes * kHeld;
+  const int64_t first_row = int64_t{blockIdx.x / job.splits} * lanes * kHeld;
 
-  const auto group_for = [&](int turn) {
-    const int rank = turn * job.splits + blockIdx.x % job.splits;
+  const auto group_for = [&](int round) {
+    const int rank = round * job.splits + blockIdx.x % job.splits;
     return rank < job.slices.groups ? job.slices.longest_first[rank] : SlicesView::Group{};
   };
   SlicesView::Group group = group_for(threadIdx.x / 32);
 
-  // While the kernel before packs the terms, L2 fetches the slab of x.
+  // While the previous kernel packs the terms, L2 fetches the M tile of x.
   if (call.a.column_stride == 1) {
     constexpr int kLine = 128 / sizeof(T);
     const int row_lines = (k + kLine - 1) / kLine;
 #pragma unroll 1
     for (int line = threadIdx.x; line < lanes * kHeld * row_lines; line += blockDim.x) {
-      const int64_t row = min(top + line / row_lines, call.m - 1);
+      const int64_t row = min(first_row + line / row_lines, call.m - 1);
       device::prefetch_to_l2(call.a.at<T>({}, row, line % row_lines * kLine));
     }
   }
-  device::await_previous_kernel();
+  device::pdl_wait();
 
   constexpr int kInFlight = 24 / kHeld;
 #pragma unroll 1
@@ -132,29 +132,29 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
     Column columns[kInFlight];
     uint32_t bytes[kInFlight];
 #pragma unroll
-    for (int turn = 0; turn < kInFlight; ++turn) {
-      const int next = first + turn * blockDim.x;
+    for (int round = 0; round < kInFlight; ++round) {
+      const int next = first + round * blockDim.x;
       const int i = next < k * lanes ? next : first;
       const int part = i / k;
       const int at = i - part * k;
 #pragma unroll
       for (int row = 0; row < kHeld; ++row)
-        columns[turn].values[row] = *call.a.at<T>({}, min(top + part * kHeld + row, call.m - 1), at);
-      bytes[turn] = TermPair::byte_of(at, lanes) ^ 16 * part;
+        columns[round].values[row] = *call.a.at<T>({}, min(first_row + part * kHeld + row, call.m - 1), at);
+      bytes[round] = TermPair::byte_of(at, lanes) ^ 16 * part;
     }
 #pragma unroll
-    for (int turn = 0; turn < kInFlight; ++turn) column_at(bytes[turn]) = columns[turn];
+    for (int round = 0; round < kInFlight; ++round) column_at(bytes[round]) = columns[round];
   }
   __syncthreads();
 
   const int own = threadIdx.x & (lanes - 1);
   const int height = job.slices.height;
-  const Staging staging{stagings + threadIdx.x / 32 * kGroupUnits * vectors, vectors};
-  TermPair* const ring = rings + threadIdx.x / 32 * kRingPairs;
+  const Staging staging{stagings + threadIdx.x / 32 * kGroupFeatures * vectors, vectors};
+  TermPair* const ring = rings + threadIdx.x / 32 * kPipelinePairs;
   const auto take = [&] { return __shfl_sync(~0u, threadIdx.x % 32 == 0 ? atomicAdd(taken, 1) : 0, 0); };
   while (group.steps > 0) {
     TermStream stream(job.pairs + int64_t{group.first} * height, ring);
-    float sums[kHeld] = {};
+    float acc[kHeld] = {};
 #pragma unroll 1
     for (int left = group.steps * height; left > 0; left -= kChunkPairs) {
       const TermPair* chunk = stream.next_chunk() + (threadIdx.x % 32 >> job.lane_bits);
@@ -165,31 +165,31 @@ __global__ __launch_bounds__(32 * kMostWarps, 1) void multiply_entries(const __g
         Column columns[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          const uint32_t place = pair.terms[i].place;
+          const uint32_t metadata = pair.terms[i].metadata;
           columns[i] =
-              load_if(place & TermPair::kEntry, &column_at((place & TermPair::kByteBits) ^ 16 * own));
+              load_if(metadata & TermPair::kEntry, &column_at((metadata & TermPair::kByteBits) ^ 16 * own));
         }
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          if (!(pair.terms[i].place & TermPair::kEntry)) continue;
+          if (!(pair.terms[i].metadata & TermPair::kEntry)) continue;
 #pragma unroll
           for (int row = 0; row < kHeld; ++row)
-            sums[row] += pair.terms[i].value * device::widen(columns[i], row);
+            acc[row] += pair.terms[i].value * device::widen(columns[i], row);
         }
-        if (!(pair.terms[0].place & TermPair::kLast)) continue;
+        if (!(pair.terms[0].metadata & TermPair::kLast)) continue;
 #pragma unroll
         for (int row = 0; row < kHeld; row += 4) {
-          staging.at(TermPair::unit_in(pair.terms[0].place), (own * kHeld + row) / 4) = {
-              sums[row], sums[row + 1], sums[row + 2], sums[row + 3]};
-          sums[row] = sums[row + 1] = sums[row + 2] = sums[row + 3] = 0;
+          staging.at(TermPair::feature_in(pair.terms[0].metadata), (own * kHeld + row) / 4) = {
+              acc[row], acc[row + 1], acc[row + 2], acc[row + 3]};
+          acc[row] = acc[row + 1] = acc[row + 2] = acc[row + 3] = 0;
         }
       }
     }
     cute::cp_async_wait<0>();
     __syncwarp();
-    const int64_t left = int64_t{group.index} * kGroupUnits;
+    const int64_t left = int64_t{group.index} * kGroupFeatures;
     group = group_for(take());  // it arrives during the writes
-    staging.write_out(call, job, top, left);
+    staging.write_out(call, job, first_row, left);
     __syncwarp();
   }
 }
@@ -200,34 +200,36 @@ auto kernel_for(DType dtype) {
                                    : multiply_entries<__nv_bfloat16>;
 }
 
-int slab_rows(const Gemm& gemm, int lanes) { return lanes * 16 / size_of(gemm.a.dtype); }
+int m_tile_rows(const Gemm& gemm, int lanes) { return lanes * 16 / size_of(gemm.a.dtype); }
 
 int64_t shared_bytes(const Gemm& gemm, int lanes, int warps) {
-  return gemm.k * lanes * 16 + int64_t{warps} * (slab_rows(gemm, lanes) * kGroupUnits * 4 + kRingPairs * 16) +
-         16;
+  return gemm.k * lanes * 16 +
+         int64_t{warps} * (m_tile_rows(gemm, lanes) * kGroupFeatures * 4 + kPipelinePairs * 16) + 16;
 }
 
 }  // namespace
 
 bool FineLaunch::fits(const Gpu& gpu, const Gemm& gemm, int lanes) {
-  return shared_bytes(gemm, lanes, kFewestWarps) <= gpu.shared_memory_per_block;
+  return shared_bytes(gemm, lanes, kMinWarps) <= gpu.shared_memory_per_block;
 }
 
 void FineLaunch::allow(const Context& context, DType dtype) {
-  device::allow_full_shared_memory(context, reinterpret_cast<const void*>(kernel_for(dtype)));
+  device::allow_full_shared_memory(context, kernel_for(dtype));
 }
 
 FineLaunch::FineLaunch(const Gpu& gpu, const Gemm& gemm, int lanes)
-    : lanes(lanes), warps(kMostWarps), slabs(std::max<int64_t>(ceil_div(gemm.m, slab_rows(gemm, lanes)), 1)) {
-  while (warps > kFewestWarps && shared_bytes(gemm, lanes, warps) > gpu.shared_memory_per_block) warps -= 4;
-  const int64_t groups = std::max<int64_t>(ceil_div(gemm.n, kGroupUnits), 1);
-  splits = static_cast<int>(std::clamp<int64_t>(gpu.multiprocessors / slabs, 1, groups));
+    : lanes(lanes),
+      warps(kMaxWarps),
+      m_tiles(std::max<int64_t>(ceil_div(gemm.m, m_tile_rows(gemm, lanes)), 1)) {
+  while (warps > kMinWarps && shared_bytes(gemm, lanes, warps) > gpu.shared_memory_per_block) warps -= 4;
+  const int64_t groups = std::max<int64_t>(ceil_div(gemm.n, kGroupFeatures), 1);
+  splits = static_cast<int>(std::clamp<int64_t>(gpu.multiprocessors / m_tiles, 1, groups));
 }
 
 void FineLaunch::run(const Context& context, const Gemm& gemm, const GemmCall& call, const SlicesView& slices,
                      const TermPair* pairs) const {
-  const FineJob job{slices, pairs, device::RowStore<4>(gemm), std::countr_zero<unsigned>(lanes), splits};
-  device::launch(context, {slabs * splits, 32 * warps, static_cast<int>(shared_bytes(gemm, lanes, warps))},
+  const FineJob job{slices, pairs, device::row_store_for<4>(gemm), std::countr_zero<unsigned>(lanes), splits};
+  device::launch(context, {m_tiles * splits, 32 * warps, static_cast<int>(shared_bytes(gemm, lanes, warps))},
                  kernel_for(gemm.a.dtype), call, job);
 }
 
