@@ -58,6 +58,11 @@ endforeach()
 set_property(SOURCE src/random/fill.cu APPEND PROPERTY COMPILE_OPTIONS -fmad=false -Xcompiler=-ffp-contract=off)
 # cudnn-frontend's headers take minutes to optimise, and nothing in them is hot.
 set_property(SOURCE ops/matmul/kernels/cudnn_frontend.cpp APPEND PROPERTY COMPILE_OPTIONS -O0)
+# NVRTC gets this build's headers where none are installed beside the library. A wheel has its own.
+if(NOT SKBUILD_STATE STREQUAL "wheel")
+  string(JOIN : build_includes ${PROJECT_SOURCE_DIR}/include ${OPSMITH_CUTLASS_INCLUDE} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+endif()
+set_property(SOURCE src/jit/includes.cpp APPEND PROPERTY COMPILE_DEFINITIONS OPSMITH_BUILD_INCLUDES="${build_includes}")
 
 if(OPSMITH_SANITIZE)
   include(cmake/Sanitizers.cmake)

@@ -1,4 +1,4 @@
-// What `opsmith doctor` and benchmark records say of the machine.
+// Describes the machine for `opsmith doctor` and for benchmark records.
 #include <cuda_runtime_api.h>
 #include <nanobind/stl/string.h>
 
@@ -40,7 +40,8 @@ void bind_system(nb::module_& module) {
       .value("cublas", vendor::Name::cublas)
       .value("cublaslt", vendor::Name::cublaslt)
       .value("cudnn", vendor::Name::cudnn)
-      .value("cusparse", vendor::Name::cusparse);
+      .value("cusparse", vendor::Name::cusparse)
+      .value("nvrtc", vendor::Name::nvrtc);
   module.def("vendor_version", [](vendor::Name library) { return to_str(vendor::version_of(library)); });
   module.def("vendor_path", [](vendor::Name library) { return to_str(vendor::path_of(library)); });
   module.def("add_library_directory",

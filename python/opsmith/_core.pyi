@@ -162,6 +162,7 @@ class Vendor(enum.Enum):
     cublaslt = 1
     cudnn = 2
     cusparse = 3
+    nvrtc = 4
 
 class _Gpu(TypedDict):
     name: str

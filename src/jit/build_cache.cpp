@@ -29,15 +29,8 @@ class Digester {
  public:
   std::string operator()(std::string recipe, const std::vector<Path>& inputs) {
     for (const Path& input : inputs) {
-      const auto [known, is_new] = files_.try_emplace(input.native(), "absent");
-      if (is_new) {
-        std::error_code ignored;
-        if (const fs::file_status status = fs::status(input, ignored); fs::is_directory(status)) {
-          known->second = "folder";
-        } else if (const auto bytes = fs::exists(status) ? contents_of(input) : std::nullopt) {
-          known->second = digest_of(*bytes);
-        }
-      }
+      const auto [known, is_new] = files_.try_emplace(input.native());
+      if (is_new) known->second = state_of(input);
       recipe.append("\n").append(input.native()).append(" ").append(known->second);
     }
     return digest_of(recipe);
@@ -47,7 +40,7 @@ class Digester {
   std::unordered_map<std::string, std::string> files_;
 };
 
-/// Goes by the inode's change time, which can't be set back. One in the future is another machine's clock.
+/// Uses the inode's change time, which can't be set back. A future time is another machine's, and is ignored.
 bool changed_since(const Path& file, Clock::time_point start) {
   struct stat status{};
   if (stat(file.c_str(), &status) != 0) return false;
@@ -55,8 +48,6 @@ bool changed_since(const Path& file, Clock::time_point start) {
                                   std::chrono::nanoseconds(status.st_ctim.tv_nsec));
   return start < changed && changed <= Clock::now();
 }
-
-Path library_of(Path entry) { return entry.replace_extension(".so"); }
 
 [[noreturn]] void refuse_folder(const Path& folder, const std::string& reason) {
   throw Error("the build cache can't write to ", folder.native(), " (", reason,
@@ -77,9 +68,14 @@ void close_inherited_locks() {
 
 }  // namespace
 
-BuildCache::BuildCache(const Path& root, const std::string& name, const std::string& recipe)
-    : name_(name), recipe_(Text(kFormat, "\n", OPSMITH_VERSION, "\n", recipe).c_str()) {
-  folder_ = fs::absolute(root) / (name + "-" + digest_of(recipe_));
+BuildCache::BuildCache(const Path& root, const std::string& name, const std::string& recipe, Kind kind)
+    : kind_(kind), name_(name), recipe_(Text(kFormat, "\n", OPSMITH_VERSION, "\n", recipe).c_str()) {
+  const std::string digest = digest_of(recipe_);
+  folder_ = fs::absolute(root) / (kind == Kind::cubin ? digest.substr(0, 2) : name + "-" + digest);
+}
+
+Path BuildCache::binary_of(Path entry) const {
+  return entry.replace_extension(kind_ == Kind::cubin ? ".cubin" : ".so");
 }
 
 std::vector<Path> BuildCache::entries() const {
@@ -99,16 +95,16 @@ std::optional<Path> BuildCache::find() const {
   for (const Path& entry : entries()) {
     std::ifstream lines(entry);
     std::string format;
-    std::string library_digest;
-    if (!std::getline(lines, format) || format != kFormat || !std::getline(lines, library_digest)) continue;
+    std::string binary_digest;
+    if (!std::getline(lines, format) || format != kFormat || !std::getline(lines, binary_digest)) continue;
     std::vector<Path> inputs;
     for (std::string line; std::getline(lines, line);) inputs.emplace_back(line);
     if (entry.stem() != name_ + "-" + digest(recipe_, inputs)) continue;
-    // A power cut can leave a renamed file short.
-    if (digest_of(contents_of(library_of(entry)).value_or("")) != library_digest) continue;
-    std::error_code ignored;  // a read-only cache still serves
+    // A power cut can truncate a file even after its rename.
+    if (digest_of(contents_of(binary_of(entry)).value_or("")) != binary_digest) continue;
+    std::error_code ignored;  // a read-only cache is still usable
     fs::last_write_time(entry, fs::file_time_type::clock::now(), ignored);
-    return library_of(entry);
+    return binary_of(entry);
   }
   return std::nullopt;
 }
@@ -138,18 +134,22 @@ void BuildCache::unlock() {
 }
 
 std::optional<Path> BuildCache::publish(const Path& library, const std::vector<Path>& inputs) {
+  const auto bytes = contents_of(library);
+  if (!bytes) throw Error(library.native(), " can't be read");
+  return publish_bytes(*bytes, inputs);
+}
+
+std::optional<Path> BuildCache::publish_bytes(std::string_view bytes, const std::vector<Path>& inputs) {
   const Path entry = folder_ / (name_ + "-" + Digester()(recipe_, inputs) + ".inputs");
   if (std::ranges::any_of(inputs, [&](const Path& input) { return changed_since(input, locked_at_); })) {
     return std::nullopt;
   }
-  const auto bytes = contents_of(library);
-  if (!bytes) throw Error(library.native(), " can't be read");
-  std::string list = std::string(kFormat) + "\n" + digest_of(*bytes) + "\n";
+  std::string list = std::string(kFormat) + "\n" + digest_of(bytes) + "\n";
   for (const Path& input : inputs) list.append(input.native()).append("\n");
-  write(library_of(entry), *bytes);
+  write(binary_of(entry), bytes);
   write(entry, list);
   prune();
-  return library_of(entry);
+  return binary_of(entry);
 }
 
 void BuildCache::write(const Path& file, std::string_view bytes) const {
@@ -168,9 +168,13 @@ void BuildCache::write(const Path& file, std::string_view bytes) const {
 void BuildCache::prune() const {
   std::error_code ignored;
   const std::vector<Path> sorted = entries();
-  for (size_t i = kKeptPerRecipe; i < sorted.size(); ++i) {
+  uintmax_t cubin_bytes = 0;
+  for (size_t i = 0; i < sorted.size(); ++i) {
+    const uintmax_t size = fs::file_size(binary_of(sorted[i]), ignored);
+    if (kind_ == Kind::cubin && !ignored) cubin_bytes += size;
+    if (i == 0 || (i < kEntriesPerFolder && cubin_bytes <= kCubinBytesPerFolder)) continue;
     fs::remove(sorted[i], ignored);
-    fs::remove(library_of(sorted[i]), ignored);
+    fs::remove(binary_of(sorted[i]), ignored);
   }
   const auto abandoned_before = fs::file_time_type::clock::now() - std::chrono::hours(1);
   for (const auto& file : fs::directory_iterator(folder_, ignored)) {

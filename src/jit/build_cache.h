@@ -7,37 +7,44 @@
 
 namespace opsmith::jit {
 
-/// The libraries built by one recipe (compilers, flags and source paths), one for each content of its inputs.
+/// Stores the binaries that one recipe (compilers, flags and sources) built from each version of its inputs.
 ///
-/// An entry is NAME-DIGEST.so, where the digest covers the recipe and the content of every input, and
-/// NAME-DIGEST.inputs, which lists those. Both arrive by rename, the list last, so readers need no lock and a
-/// killed writer leaves nothing that is believed.
+/// An entry is a binary, NAME-DIGEST.so or .cubin, and the list of its input files, NAME-DIGEST.inputs. The
+/// digest covers the recipe and every input's content. Both files are published by rename, the list last, so
+/// readers need no lock and never see a partial entry.
 class BuildCache {
  public:
-  static constexpr size_t kKeptPerRecipe = 16;
+  /// A library's recipe has a folder to itself. Cubins have countless recipes, which share 256 folders.
+  enum class Kind : uint8_t { library, cubin };
+  /// A folder evicts its least recently used entries beyond these limits, but never its newest entry.
+  static constexpr size_t kEntriesPerFolder = 16;
+  static constexpr size_t kCubinBytesPerFolder = 4 << 20;
 
-  BuildCache(const Path& root, const std::string& name, const std::string& recipe);
+  BuildCache(const Path& root, const std::string& name, const std::string& recipe, Kind kind = Kind::library);
   BuildCache(const BuildCache&) = delete;
   BuildCache& operator=(const BuildCache&) = delete;
   ~BuildCache() { unlock(); }
 
-  /// The library that was built from the inputs as they are now.
+  /// Returns the binary that was built from the inputs as they are now.
   std::optional<Path> find() const;
 
-  /// Claims the right to build; false while another process or thread has it. A dead process has none.
+  /// Takes the build lock, unless another thread or process holds it. A process that dies releases it.
   bool try_lock();
   void unlock();
 
   /// Stores a library that was built since `try_lock`. An input may be absent, and must then stay so.
   /// Stores nothing if an input has changed since `try_lock`, as the compiler may have seen either content.
   std::optional<Path> publish(const Path& library, const std::vector<Path>& inputs);
+  std::optional<Path> publish_bytes(std::string_view bytes, const std::vector<Path>& inputs);
 
  private:
-  /// The lists of inputs, most recently used first.
+  Path binary_of(Path entry) const;
+  /// Returns the lists of inputs, most recently used first.
   std::vector<Path> entries() const;
   void write(const Path& file, std::string_view bytes) const;
   void prune() const;
 
+  Kind kind_;
   Path folder_;
   std::string name_;
   std::string recipe_;

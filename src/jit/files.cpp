@@ -1,9 +1,29 @@
 #include "jit/files.h"
 
+#include <pwd.h>
+#include <unistd.h>
+
 #include <cstdio>
+#include <cstdlib>
 #include <fstream>
 
 namespace opsmith::jit {
+namespace {
+
+const char* setting(const char* name) {
+  const char* value = std::getenv(name);
+  return value && *value ? value : nullptr;
+}
+
+}  // namespace
+
+Path cache_folder() {
+  if (const char* chosen = setting("OPSMITH_CACHE")) return chosen;
+  if (const char* shared = setting("XDG_CACHE_HOME")) return Path(shared) / "opsmith";
+  const char* home = setting("HOME");
+  const passwd* user = home ? nullptr : getpwuid(getuid());
+  return Path(user ? user->pw_dir : home ? home : "/") / ".cache" / "opsmith";
+}
 
 std::optional<std::string> contents_of(const Path& file) {
   std::error_code failure;
@@ -19,6 +39,12 @@ std::string digest_of(std::string_view bytes) {
   char digits[17];
   std::snprintf(digits, sizeof digits, "%016zx", std::hash<std::string_view>{}(bytes));
   return digits;
+}
+
+std::string state_of(const Path& path) {
+  if (const auto bytes = contents_of(path)) return digest_of(*bytes);
+  std::error_code ignored;
+  return std::filesystem::is_directory(path, ignored) ? "folder" : "absent";
 }
 
 }  // namespace opsmith::jit

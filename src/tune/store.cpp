@@ -1,8 +1,5 @@
 #include "tune/store.h"
 
-#include <pwd.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
@@ -21,11 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uintmax_t kLargestEntry = 1 << 20;
-
-const char* setting(const char* name) {
-  const char* value = std::getenv(name);
-  return value && *value ? value : nullptr;
-}
 
 fs::path store_folder() { return cache_folder() / "tuning" / Text("v", kStoreFormat).c_str(); }
 
@@ -132,14 +124,6 @@ std::vector<Entry> parse_lines(std::string_view lines, const std::string& source
 }
 
 }  // namespace
-
-fs::path cache_folder() {
-  if (const char* chosen = setting("OPSMITH_CACHE")) return chosen;
-  if (const char* shared = setting("XDG_CACHE_HOME")) return fs::path(shared) / "opsmith";
-  const char* home = setting("HOME");
-  const passwd* user = home ? nullptr : getpwuid(getuid());
-  return fs::path(user ? user->pw_dir : home ? home : "/") / ".cache" / "opsmith";
-}
 
 std::vector<Entry> find_entries(const std::string& problem, const std::string& device) {
   const fs::path folder = folder_for(problem, device);

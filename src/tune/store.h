@@ -2,14 +2,12 @@
 // a killed one leaves nothing half written, and damage to a file costs one entry.
 #pragma once
 
-#include <filesystem>
-
+#include "jit/files.h"
 #include "tune/entry.h"
 
 namespace opsmith::tune {
 
-/// OPSMITH_CACHE, or its default.
-std::filesystem::path cache_folder();
+using jit::cache_folder;
 
 /// The entries for a problem on a device, newest first. Damaged ones are left out, with a warning.
 std::vector<Entry> find_entries(const std::string& problem, const std::string& device);

@@ -111,13 +111,13 @@ int simulated_gpu_holding(const char* address) {
   return address < found->first + found->second.bytes ? found->second.gpu : -1;
 }
 
-/// NVIDIA's libraries need a real driver, so Opsmith is told that they are missing.
+/// NVIDIA's libraries other than NVRTC need a real driver, so Opsmith is told that they are missing.
 void* dlopen(const char* file, int flags) noexcept {
   static const auto next = reinterpret_cast<decltype(&dlopen)>(dlsym(RTLD_NEXT, "dlopen"));
   const auto has = [](const char* text, const char* part) { return text && std::strstr(text, part); };
   static thread_local Dl_info caller;
   const bool hidden =
-      has(file, "libnvidia-ml") || (has(file, "libcu") && dladdr(__builtin_return_address(0), &caller) &&
+      has(file, "libnvidia-ml") || (has(file, "libnvrtc") && std::getenv("SIMULATED_NO_NVRTC")) || (has(file, "libcu") && dladdr(__builtin_return_address(0), &caller) &&
                                     has(caller.dli_fname, "libopsmith.so"));
   return next(hidden ? "/absent.so" : file, flags);  // a tail call, so that the caller's search path applies
 }

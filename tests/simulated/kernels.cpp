@@ -1,4 +1,6 @@
 // Kernels: which of their code a GPU would run, and their launches.
+#include <elf.h>
+
 #include <algorithm>
 #include <cstring>
 #include <unordered_map>
@@ -11,9 +13,17 @@ namespace {
 
 constexpr int kDefaultSharedBytes = 48 << 10;
 
+/// A cubin or PTX that was given to cudaLibraryLoadData.
+struct Library {
+  std::string image;
+  int architecture;
+  bool is_ptx;
+};
+
 struct Kernel {
   const char* name;
   const char* fatbin;
+  const Library* library = nullptr;  ///< set instead of `fatbin` for a kernel that was compiled at run time
   int shared_bytes[kGpus] = {kDefaultSharedBytes,
                              kDefaultSharedBytes};  ///< the most that a launch may ask for
 };
@@ -33,6 +43,10 @@ T read_at(const char* place) {
 
 /// The architecture of the machine code that suits the model, else that of the newest PTX that does, else 0.
 int architecture_of(const Kernel& kernel) {
+  if (const Library* library = kernel.library) {
+    const bool is_compatible = library->is_ptx || library->architecture / 10 == model().capability / 10;
+    return is_compatible && library->architecture <= model().capability ? library->architecture : 0;
+  }
   constexpr int kPtx = 1;
   int machine_code = 0;
   int ptx = 0;
@@ -98,6 +112,34 @@ cudaError_t __cudaGetKernel(cudaKernel_t* handle, const void* stub) {
 cudaError_t cudaGetKernel(cudaKernel_t* handle, const void* stub) {
   const Entry entry;
   return __cudaGetKernel(handle, stub);
+}
+
+cudaError_t cudaLibraryLoadData(cudaLibrary_t* handle, const void* code, cudaJitOption*, void**, unsigned,
+                                cudaLibraryOption*, void**, unsigned) {
+  const Entry entry;
+  if (const cudaError_t error = check_unsafe("cudaLibraryLoadData")) return error;
+  const char* image = static_cast<const char*>(code);
+  Library library;
+  if (std::strncmp(image, ELFMAG, SELFMAG) == 0) {
+    const auto header = read_at<Elf64_Ehdr>(image);
+    library = {std::string(image, header.e_shoff), static_cast<int>(header.e_flags >> 8 & 0xff), false};
+  } else if (const char* target = std::strstr(image, ".target sm_")) {
+    library = {image, static_cast<int>(std::strtol(target + std::strlen(".target sm_"), nullptr, 10)), true};
+  } else {
+    return fail(cudaErrorInvalidKernelImage, "a library is neither a cubin nor PTX");
+  }
+  record("load", entry.gpu, field("architecture", library.architecture) + field("ptx", library.is_ptx));
+  return *handle = reinterpret_cast<cudaLibrary_t>(new Library(library)), cudaSuccess;
+}
+
+cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t handle, const char* name) {
+  const Entry entry;
+  const auto* library = reinterpret_cast<const Library*>(handle);
+  const std::string mark = library->is_ptx ? std::string(".entry ") + name + "(" : std::string(".text.") + name + '\0';
+  if (library->image.find(mark) == std::string::npos) return cudaErrorSymbolNotFound;
+  char* copy = strdup(name);
+  kernels()[copy] = {.name = copy, .library = library};
+  return *kernel = reinterpret_cast<cudaKernel_t>(copy), cudaSuccess;
 }
 
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream) {
