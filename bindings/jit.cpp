@@ -1,4 +1,4 @@
-// The build cache and the loader, for `opsmith.load`.
+// Binds the build cache and the loader for `opsmith.load`.
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>

@@ -11,7 +11,7 @@
 namespace opsmith::python {
 namespace {
 
-// A name cut from a listing needn't be whole UTF-8.
+// A name taken from a listing may not be valid UTF-8.
 nb::object to_python(const std::string& text) {
   return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
 }

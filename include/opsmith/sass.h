@@ -1,4 +1,4 @@
-// Diagnoses GPU machine code from its listing. Needs no GPU and no NVIDIA tool.
+// This API diagnoses GPU machine code (SASS) from its listing. It needs no GPU and no NVIDIA tool.
 #pragma once
 
 #include <cstdint>
@@ -30,22 +30,22 @@ struct Finding {
   std::string summary;
   std::string cause;
   std::string remedy;
-  int loop_depth = 0;  ///< Of the deepest instruction.
+  int loop_depth = 0;  ///< The loop depth of the deepest instruction.
   bool in_inner_loop = false;
-  std::vector<Site> instructions;  ///< Deepest first.
+  std::vector<Site> instructions;  ///< The most deeply nested come first.
 };
 
 /// Opcodes and their counts, most frequent first. Memory opcodes keep their width, as in "LDG.128".
 using InstructionMix = std::vector<std::pair<std::string, int>>;
 
 struct Loop {
-  std::uint64_t offset = 0;  ///< Of its first instruction.
+  std::uint64_t offset = 0;  ///< The offset of the loop's first instruction.
   int depth = 0;             ///< 1 for an outermost loop.
-  int instructions = 0;      ///< Nested loops included.
+  int instructions = 0;      ///< The count includes nested loops.
   bool innermost = false;
   bool hot = false;  ///< An innermost loop where the kernel probably spends its time.
   std::optional<SourceLine> source;
-  InstructionMix mix;  ///< Filled for innermost loops.
+  InstructionMix mix;  ///< Only innermost loops have a mix.
 };
 
 struct Occupancy {
@@ -54,27 +54,27 @@ struct Occupancy {
   int blocks_per_sm = 0;
   int warps_per_sm = 0;
   int max_warps_per_sm = 0;
-  std::vector<std::string> limited_by;  ///< Of "registers", "shared memory", "warps" and "blocks".
+  std::vector<std::string> limited_by;  ///< Each is "registers", "shared memory", "warps" or "blocks".
 };
 
 struct KernelReport {
-  std::string name;  ///< Demangled.
+  std::string name;  ///< The demangled name.
   std::string symbol;
   std::string arch;  ///< Such as "sm_90a"; empty when unknown.
   int instructions = 0;
   int registers = 0;
-  bool registers_estimated = false;  ///< Counted from the instructions, so a lower bound.
+  bool registers_estimated = false;  ///< The count comes from the instructions, so it is a lower bound.
   std::optional<int> static_shared_bytes;
   std::optional<int> dynamic_shared_bytes;
   int stack_bytes = 0;
   std::optional<Occupancy> occupancy;
   InstructionMix mix;
-  std::vector<Loop> loops;  ///< Each followed by those nested in it. Barrier polls are left out.
+  std::vector<Loop> loops;  ///< A loop precedes its nested loops. Barrier polls are left out.
   std::vector<Finding> findings;
   std::vector<std::string> notes;  ///< What the analysis assumed or could not know.
 };
 
-/// What a listing may not say. Everything is optional.
+/// These optional facts add to what a listing says.
 struct Options {
   std::string arch;  ///< Used when the listing names none.
   std::optional<int> threads_per_block;

@@ -14,7 +14,7 @@
 namespace opsmith {
 namespace {
 
-struct Inventory {
+struct GpuList {
   std::vector<Gpu> gpus;
   std::string why_none;
 };
@@ -33,7 +33,7 @@ Gpu query(int index) {
           .hopper = capability == 90 && !(hidden && std::string_view(hidden) == "1")};
 }
 
-Inventory take_inventory() {
+GpuList query_gpus() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status != cudaSuccess) {
@@ -42,13 +42,13 @@ Inventory take_inventory() {
     return {.why_none = driver ? "no NVIDIA driver for CUDA 13 was found: install release 580 or later"
                                : cudaGetErrorString(status)};
   }
-  Inventory inventory;
-  for (int i = 0; i < count; ++i) inventory.gpus.push_back(query(i));
-  return inventory;
+  GpuList gpu_list;
+  for (int i = 0; i < count; ++i) gpu_list.gpus.push_back(query(i));
+  return gpu_list;
 }
 
-const Inventory& inventory() {
-  static const Inventory& instance = *new Inventory(take_inventory());
+const GpuList& gpu_list() {
+  static const GpuList& instance = *new GpuList(query_gpus());
   return instance;
 }
 
@@ -77,18 +77,18 @@ bool may_use_legacy_stream() {
 void check_cuda(int status, const char* what) {
   if (status == cudaSuccess) return;
   const auto error = static_cast<cudaError_t>(status);
-  cudaGetLastError();  // reported here, so it must not fail the caller's next launch too
+  cudaGetLastError();  // clears the error, so that it doesn't also fail the caller's next launch
   if (error == cudaErrorMemoryAllocation) throw OutOfMemory("the GPU is out of memory in ", what);
   throw Error(what, " failed: ", cudaGetErrorString(error), " (", cudaGetErrorName(error), ")");
 }
 
-int gpu_count() { return static_cast<int>(inventory().gpus.size()); }
+int gpu_count() { return static_cast<int>(gpu_list().gpus.size()); }
 
-const std::string& why_no_gpu() { return inventory().why_none; }
+const std::string& why_no_gpu() { return gpu_list().why_none; }
 
 const Gpu& gpu(Device device) {
   expect<Error>(device.is_cuda(), "a GPU's properties were asked of the CPU");
-  const auto& [gpus, why_none] = inventory();
+  const auto& [gpus, why_none] = gpu_list();
   if (device.index >= 0 && device.index < std::ssize(gpus)) return gpus[device.index];
   expect<Error>(!gpus.empty(), "there is no ", device, ": ", why_none);
   throw Error("there is no ", device, ": found ", gpus.size(), " GPU(s)");
@@ -102,7 +102,7 @@ bool Context::capturing() const {
   return status != cudaStreamCaptureStatusNone;
 }
 
-// This uses the driver's stack of contexts, which the runtime follows. Going back with cudaSetDevice would
+// The guard pushes a driver context, which the runtime follows. Restoring the device with cudaSetDevice would
 // create a context on the earlier GPU.
 DeviceGuard::DeviceGuard(Device device) {
   if (!device.is_cuda()) return;

@@ -7,7 +7,7 @@
 
 namespace opsmith {
 
-/// Why there is no GPU to use, and what to do about it; empty if there is one.
+/// Says why there is no GPU and what to do about it. The text is empty if there is one.
 const std::string& why_no_gpu();
 
 /// Makes a device current for a scope. Every call of the CUDA runtime needs one, or the runtime may create a
@@ -44,16 +44,16 @@ void release_on(Device device, const Release& release) noexcept {
     const OutsideCapture outside(device);
     release();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-    // CUDA is shutting down or the context is broken, and what was to be released goes with it.
+    // CUDA is shutting down or the context is broken, so the resource is freed with the context.
   }
 }
 
-/// Waits for the work on all of a GPU's streams, and leaves captures in progress whole.
+/// Waits for all of a GPU's streams without invalidating a graph capture.
 void wait_for_device(Device device);
 
-/// Makes work that `waiter` gets from now on follow the work that `source` has now. It never draws a stream
-/// into a capture: if only `waiter` is being captured, the host waits, and if only `source` is, its work
-/// isn't running and nothing waits.
+/// Makes future work on `waiter` wait for the work that is now queued on `source`. No stream joins a capture.
+/// If only `waiter` is being captured, the host waits. If only `source` is, nothing waits, since its work
+/// isn't running.
 void order_streams(Device device, Stream source, Stream waiter);
 
 }  // namespace opsmith

@@ -7,7 +7,7 @@
 
 namespace opsmith {
 
-/// One of the driver's functions, found through the runtime so that nothing links the driver.
+/// Looks up a driver function through the runtime, so that nothing links the driver.
 template <class Function>
 Function* driver_function(const char* name) {
   void* function = nullptr;

@@ -7,7 +7,7 @@
 
 namespace opsmith {
 
-/// A CUDA event on the current device.
+/// Owns a CUDA event on the current device.
 class Event : public vendor::Handle<cudaEvent_t> {
  public:
   explicit Event(unsigned flags = cudaEventDisableTiming) : Handle(create(flags), destroy) {}

@@ -16,10 +16,10 @@
 namespace opsmith {
 namespace {
 
-/// What one graph keeps.
+/// These are the objects and workspaces that one graph keeps alive.
 struct Resources {
   std::set<std::shared_ptr<const void>> objects;
-  /// By thread too, since cudaStreamPerThread names another stream on each.
+  /// The key includes the thread, because cudaStreamPerThread is a different stream on each.
   std::map<std::pair<Stream, std::thread::id>, Tensor> workspaces;
 };
 
@@ -44,7 +44,7 @@ void retire(void* capture) {
   if (all.notify) all.notify();
 }
 
-/// Null unless the stream is in a valid capture.
+/// Returns null unless the stream is in a valid capture.
 std::shared_ptr<Resources> resources_of(const Context& context) {
   if (!context.capturing()) return nullptr;
   const OutsideCapture outside(context.device);
@@ -84,7 +84,7 @@ void* graph_workspace(const Context& context, int64_t bytes) {
   lock.unlock();
   const int64_t held = workspace.data ? workspace.bytes() : 0;
   if (bytes > held) {
-    // Earlier calls go on using the smaller one, so it grows in large steps.
+    // Earlier calls keep using the smaller workspace, so growth is geometric to limit the waste.
     if (held > 0) keep_for_graph(context, std::make_shared<Tensor>(workspace));
     workspace = format_memory(std::max(bytes, held + held / 2), context.device);
   }
@@ -94,7 +94,7 @@ void* graph_workspace(const Context& context, int64_t bytes) {
 void release_destroyed_graphs() {
   Graphs& all = graphs();
   if (!all.any_destroyed) return;
-  std::vector<std::shared_ptr<Resources>> released;  // destroyed after the lock is
+  std::vector<std::shared_ptr<Resources>> released;  // declared first, so destroyed after the unlock
   const std::lock_guard lock(all.mutex);
   released.swap(all.destroyed);
   all.any_destroyed = false;

@@ -1,5 +1,5 @@
-// A captured graph holds bare addresses and may be replayed at any time, so it shares the ownership of what
-// they point to.
+// A captured graph holds raw pointers and may be replayed at any time, so it shares ownership of the memory
+// and code that it uses.
 #pragma once
 
 #include <memory>
@@ -12,12 +12,12 @@ namespace opsmith {
 /// made from it, has been destroyed.
 void keep_for_graph(const Context& context, std::shared_ptr<const void> object);
 
-/// Workspace that belongs to the graph being captured. Calls on one stream run in turn, so they share it.
+/// Returns workspace that the graph being captured owns. Calls on one stream run in order, so they share it.
 void* graph_workspace(const Context& context, int64_t bytes);
 
-/// Lets go of what destroyed graphs kept. CUDA reports those on a thread that may not call CUDA.
+/// Releases what destroyed graphs kept. CUDA reports a destruction on a thread that must not call CUDA.
 void release_destroyed_graphs();
-/// `notify` is called on that thread, to have another thread do the releasing. Null for none.
+/// `notify`, which may be null, is called on that thread so that it can ask another thread to release.
 void on_graph_destroyed(void (*notify)());
 
 }  // namespace opsmith

@@ -45,7 +45,7 @@ void* PoolAllocator::allocate(int64_t bytes) {
     const cudaMemPool_t pool = pool_of(device_);
     const cudaError_t status = cudaMallocFromPoolAsync(&memory, bytes, pool, stream_);
     if (status == cudaErrorMemoryAllocation) {
-      cudaMemPoolTrimTo(pool, 0);  // it would keep all that it gathered in trying
+      cudaMemPoolTrimTo(pool, 0);  // the pool would keep what the failed attempt reserved
       cudaGetLastError();
       memory = nullptr;
     } else {

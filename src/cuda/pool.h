@@ -6,8 +6,8 @@
 
 namespace opsmith {
 
-/// Opsmith's own memory: the host's heap, or a CUDA memory pool used in the order of one stream. It must
-/// not allocate while that stream is being captured.
+/// Allocates from the host's heap, or from a stream-ordered CUDA memory pool. It must not allocate while its
+/// stream is being captured.
 class PoolAllocator final : public Allocator {
  public:
   PoolAllocator(Device device, Stream stream) : device_(device), stream_(stream) {}
@@ -18,7 +18,7 @@ class PoolAllocator final : public Allocator {
  private:
   Device device_;
   Stream stream_;
-  std::thread::id thread_ = std::this_thread::get_id();  ///< which says what cudaStreamPerThread means
+  std::thread::id thread_ = std::this_thread::get_id();  ///< the thread that cudaStreamPerThread refers to
 };
 
 }  // namespace opsmith

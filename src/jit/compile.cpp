@@ -83,7 +83,8 @@ struct LoadedKernel {
   Includes includes;  ///< These are only the user's. Installed headers don't change under a running process.
 
   bool is_current() const {
-    return std::ranges::all_of(includes.files, [](const auto& file) { return state_of(file.first) == file.second; });
+    return std::ranges::all_of(includes.files,
+                               [](const auto& file) { return state_of(file.first) == file.second; });
   }
 };
 
@@ -104,7 +105,8 @@ bool is_installed(const std::string& file) {
 }  // namespace
 }  // namespace opsmith::jit
 
-opsmith::CompiledKernel opsmith::Planner::compile(const char* source, const char* name, const char* options) const {
+opsmith::CompiledKernel opsmith::Planner::compile(const char* source, const char* name,
+                                                  const char* options) const {
   using namespace jit;
   const Device device = context().device;
   expect(source && name && *name && options, "Planner::compile needs a source, a kernel's name and options");
@@ -113,8 +115,9 @@ opsmith::CompiledKernel opsmith::Planner::compile(const char* source, const char
   const std::string key = std::to_string(device.index) + '\0' + name + '\0' + options + '\0' + source;
   const auto known = find_loaded(key);
   if (known && (known->includes.complete || capturing) && known->is_current()) return known->kernel;
-  expect<Error>(!capturing, "kernel ", name,
-                " can't be compiled or loaded during graph capture: make the same call once before capturing");
+  expect<Error>(
+      !capturing, "kernel ", name,
+      " can't be compiled or loaded during graph capture: make the same call once before capturing");
 
   const std::vector<std::string> all_options = nvrtc_options(context().gpu(), options);
   Includes includes = scan_includes(source, all_options);

@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::string_view kEntryPrefix = "opsmith_library_v";
 
-/// Reads the version from the file, since opening it would already run constructors of the wrong layout.
+/// Reads the ABI version from the file, because dlopen would already run the library's constructors.
 void expect_our_abi(const std::string& bytes, const std::string& source) {
   const size_t found = bytes.find(kEntryPrefix);
   expect<Error>(found != std::string::npos, source,
@@ -25,7 +25,7 @@ void expect_our_abi(const std::string& bytes, const std::string& source) {
                 " of Opsmith's ABI, but this is version ", kAbiVersion, ": build it again");
 }
 
-/// The dynamic linker would map the missing part, and crash on touching it. The section table comes last.
+/// The dynamic linker would crash on a truncated file. The section table comes last, so it shows the size.
 void expect_whole(const std::string& bytes, const std::string& source) {
   Elf64_Ehdr header{};
   if (!bytes.starts_with(ELFMAG)) return;
@@ -44,7 +44,7 @@ const Library& open_library(const Path& binary, const std::string& source) {
   return *reinterpret_cast<const Library* (*)()>(entry)();
 }
 
-/// Whether the registry already has all of the library, so that adding it would only discard good plans.
+/// Returns whether the whole library is already registered. Adding it again would discard valid plans.
 bool is_registered(const Library& library, const Registry& registry) {
   const std::vector<const Operator*> operators = registry.operators();
   for (const Operator* op = library.operators; op; op = op->next_in_library()) {

@@ -7,11 +7,11 @@
 
 namespace opsmith::jit {
 
-/// Opens a library for good and registers it, in place of whatever was loaded from `source` before.
+/// Opens a library, which is never closed, and registers it in place of the last one from `source`.
 /// Returns the operators that it defines or adds kernels to, sorted by name.
 ///
-/// The file's name must change with its content, as in the BuildCache: the dynamic linker goes by name, and
-/// the name is also the digest to which tuning results are tied, unless `digest` gives another.
+/// The file's name must change with its content, as in the BuildCache, because the dynamic linker identifies
+/// a library by name. The name also ties tuning results to the code, unless `digest` is given.
 std::vector<const Operator*> load_library(const Path& binary, const std::string& source,
                                           const std::string& digest = {});
 

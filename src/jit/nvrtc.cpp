@@ -107,13 +107,15 @@ Binary run_nvrtc(const char* source, const char* name, const std::vector<std::st
                 NVRTC(nvrtcGetErrorString)(status), "):\n", log);
   if (log_level >= 1) {
     const auto elapsed = (std::chrono::steady_clock::now() - start) / std::chrono::milliseconds(1);
-    print_line(Text("compiled ", name, " with ", options[0], " in ", elapsed, " ms", log.empty() ? "" : "\n", log));
+    print_line(
+        Text("compiled ", name, " with ", options[0], " in ", elapsed, " ms", log.empty() ? "" : "\n", log));
   }
 
   const char* symbol = nullptr;
   check(NVRTC(nvrtcGetLoweredName)(program, name, &symbol));
   const std::string ptx = output_of(program, NVRTC(nvrtcGetPTXSize), NVRTC(nvrtcGetPTX));
-  expect<Error>(ptx.find(std::string(".entry ") + symbol + "(") != ptx.npos, "NVRTC made no kernel for ", name,
+  expect<Error>(ptx.find(std::string(".entry ") + symbol + "(") != ptx.npos, "NVRTC made no kernel for ",
+                name,
                 ": it must name a __global__ function, and the options must not ask for link-time code");
   const std::string cubin = output_of(program, NVRTC(nvrtcGetCUBINSize), NVRTC(nvrtcGetCUBIN));
   return {cubin.empty() ? ptx : cubin, symbol, has_pdl_wait(ptx, symbol)};

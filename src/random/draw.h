@@ -1,5 +1,5 @@
-// One element of each distribution. Only correctly rounded operations are used, and this folder is compiled
-// without fused multiply-adds, so host and device agree in every bit.
+// These functions draw one element of each distribution. They use only correctly rounded operations and are
+// compiled without FMA, so the host and the device give the same bits.
 #pragma once
 
 #include <cmath>
@@ -10,26 +10,27 @@
 
 namespace opsmith::random {
 
-/// A dtype's finite values.
+/// Describes a dtype's finite values.
 struct Range {
   double lowest;
   double highest;
-  int min_exponent;  ///< of a normal number
+  int min_exponent;  ///< the least exponent of a normal number
   int max_exponent;
   int fraction_bits;
 };
 
-/// The SplitMix64 sequence of one element.
-class Bits {
+/// Each element has its own random sequence, which is seeded by its index.
+class SplitMix64 {
  public:
-  OPSMITH_HOST_DEVICE Bits(uint64_t seed, uint64_t index) : state_(mix(mix(seed + kStep) + index * kStep)) {}
+  OPSMITH_HOST_DEVICE SplitMix64(uint64_t seed, uint64_t index)
+      : state_(mix(mix(seed + kStep) + index * kStep)) {}
 
   OPSMITH_HOST_DEVICE uint64_t next() { return mix(state_ += kStep); }
-  /// In [0, 1).
-  OPSMITH_HOST_DEVICE double fraction() { return static_cast<double>(next() >> 11) * 0x1p-53; }
-  /// A whole number from `low` to `high`, both included.
+  /// Returns a number in [0, 1).
+  OPSMITH_HOST_DEVICE double uniform() { return static_cast<double>(next() >> 11) * 0x1p-53; }
+  /// Returns an integer from `low` to `high`, both included.
   OPSMITH_HOST_DEVICE double between(double low, double high) {
-    return low + floor(fraction() * (high - low + 1));
+    return low + floor(uniform() * (high - low + 1));
   }
 
  private:
@@ -44,7 +45,7 @@ class Bits {
   uint64_t state_;
 };
 
-/// For x in (0, 1], by the series of atanh.
+/// Computes log(x) for x in (0, 1] by the series of atanh.
 OPSMITH_HOST_DEVICE inline double logarithm(double x) {
   int exponent = 0;
   double mantissa = frexp(x, &exponent);
@@ -59,20 +60,20 @@ OPSMITH_HOST_DEVICE inline double logarithm(double x) {
   return 2 * z * series + exponent * 0.69314718055994531;
 }
 
-/// For |x| up to pi/2, by Taylor's series.
+/// Computes sin(x) for |x| up to pi/2 by its Taylor series.
 OPSMITH_HOST_DEVICE inline double sine(double x) {
   const double s = x * x;
   const double tail = 1 - s * (1. / 72) * (1 - s * (1. / 110) * (1 - s * (1. / 156) * (1 - s * (1. / 210))));
   return x * (1 - s * (1. / 6) * (1 - s * (1. / 20) * (1 - s * (1. / 42) * tail)));
 }
 
-/// Box and Muller's transform.
-OPSMITH_HOST_DEVICE inline double standard_normal(Bits& bits) {
-  const double radius = sqrt(-2 * logarithm(1 - bits.fraction()));
-  return radius * sine((bits.fraction() - 0.5) * 3.14159265358979324);
+/// Uses the Box-Muller transform.
+OPSMITH_HOST_DEVICE inline double standard_normal(SplitMix64& bits) {
+  const double radius = sqrt(-2 * logarithm(1 - bits.uniform()));
+  return radius * sine((bits.uniform() - 0.5) * 3.14159265358979324);
 }
 
-OPSMITH_HOST_DEVICE inline double special_value(Bits& bits, const Range& range) {
+OPSMITH_HOST_DEVICE inline double special_value(SplitMix64& bits, const Range& range) {
   const double sign = bits.next() & 1 ? -1 : 1;
   switch (bits.next() % 6) {
     case 0:
@@ -90,10 +91,11 @@ OPSMITH_HOST_DEVICE inline double special_value(Bits& bits, const Range& range) 
   }
 }
 
-OPSMITH_HOST_DEVICE inline double draw(const Distribution& d, const Range& range, bool whole, Bits& bits) {
+OPSMITH_HOST_DEVICE inline double draw(const Distribution& d, const Range& range, bool whole,
+                                       SplitMix64& bits) {
   switch (d.kind) {
     case Distribution::Kind::uniform: {
-      const double value = d.first + bits.fraction() * (d.second - d.first);
+      const double value = d.first + bits.uniform() * (d.second - d.first);
       return whole ? floor(value) : value;
     }
     case Distribution::Kind::normal:
@@ -105,18 +107,18 @@ OPSMITH_HOST_DEVICE inline double draw(const Distribution& d, const Range& range
         return fmin(fmax(exponent, range.min_exponent), range.max_exponent);
       };
       const int exponent = static_cast<int>(bits.between(within(d.first), within(d.second)));
-      const double magnitude = fmin(ldexp(1 + bits.fraction(), exponent), range.highest);
+      const double magnitude = fmin(ldexp(1 + bits.uniform(), exponent), range.highest);
       return range.lowest < 0 && (bits.next() & 1) ? -magnitude : magnitude;
     }
     case Distribution::Kind::special_values:
-      return bits.fraction() < d.first ? special_value(bits, range) : standard_normal(bits);
+      return bits.uniform() < d.first ? special_value(bits, range) : standard_normal(bits);
     case Distribution::Kind::constant:
       break;
   }
   return d.first;
 }
 
-/// Rounds to T. NaN gets fixed bits, because conversions differ in what they make of it.
+/// Rounds to T. NaN gets a fixed bit pattern, because host and device conversions give different ones.
 template <class T>
 OPSMITH_HOST_DEVICE T narrow(double value, const Range& range) {
   if constexpr (std::is_integral_v<T>) {
@@ -140,7 +142,7 @@ OPSMITH_HOST_DEVICE T narrow(double value, const Range& range) {
 template <class T>
 OPSMITH_HOST_DEVICE T element(const Distribution& distribution, const Range& range, uint64_t seed,
                               int64_t index) {
-  Bits bits(seed, index);
+  SplitMix64 bits(seed, index);
   const double value = draw(distribution, range, std::is_integral_v<T>, bits);
   if constexpr (kIsComplex<T>) {
     const bool real_only = distribution.kind == Distribution::Kind::constant;

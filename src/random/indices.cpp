@@ -13,7 +13,7 @@ namespace {
 
 using Kind = IndexRange::Kind;
 
-/// In row-major order. The standard fixes this generator's bits, so they are the same on every machine.
+/// Draws in row-major order. The C++ standard fixes this generator's output, so every machine agrees.
 std::vector<int64_t> draw(const Dims& shape, Kind kind, int64_t limit, uint64_t seed) {
   const int64_t count = shape.product();
   const int64_t choices = kind == Kind::indices || kind == Kind::unique_indices ? limit : limit + 1;
@@ -43,7 +43,7 @@ void fill_indices(const TensorView& tensor, Kind kind, int64_t limit, uint64_t s
   const std::vector<int64_t> values = draw(tensor.shape, kind, limit, seed);
   const Context context{.device = tensor.device, .stream = stream};
   const Tensor host = Tensor::empty({tensor.dtype, Device::cpu(), tensor.shape, tensor.strides});
-  copy_span(tensor, host, stream);  // so that the gaps between the elements come back unchanged
+  copy_span(tensor, host, stream);  // this preserves the gaps between the elements
   synchronize(context);
   visit(tensor.dtype, [&]<class T>(std::type_identity<T>) {
     if constexpr (std::is_integral_v<T>) {

@@ -25,10 +25,10 @@ void validate(const Options& options) {
   }
 }
 
-InstructionMix mix_of(const Subject& subject, const std::vector<int>& instructions) {
+InstructionMix mix_of(const Analysis& analysis, const std::vector<int>& instructions) {
   std::map<std::string, int> counts;
   for (const int i : instructions) {
-    const Instruction& each = subject.code[i];
+    const Instruction& each = analysis.code[i];
     const bool sized = each.is({"LD", "LDG", "LDL", "LDS", "LDGSTS", "ST", "STG", "STL", "STS"});
     if (!each.is({"NOP"}))
       ++counts[sized ? each.opcode + "." + std::to_string(each.access_bytes() * 8) : each.opcode];
@@ -38,9 +38,9 @@ InstructionMix mix_of(const Subject& subject, const std::vector<int>& instructio
   return mix;
 }
 
-std::vector<Loop> describe_loops(const Subject& subject) {
-  const auto& nodes = subject.forest.loops;
-  const auto start = [&](int index) { return subject.graph.blocks[nodes[index].header].begin; };
+std::vector<Loop> describe_loops(const Analysis& analysis) {
+  const auto& nodes = analysis.forest.loops;
+  const auto start = [&](int index) { return analysis.graph.blocks[nodes[index].header].begin; };
   std::vector<int> by_start(nodes.size());
   std::iota(by_start.begin(), by_start.end(), 0);
   std::ranges::sort(by_start, std::greater(), start);
@@ -56,16 +56,16 @@ std::vector<Loop> describe_loops(const Subject& subject) {
     pending.insert(pending.end(), children[index].begin(), children[index].end());
     const LoopNode& node = nodes[index];
     if (node.incidental) continue;
-    // The branch back carries the line of the `for`.
-    const int branch = subject.graph.blocks[node.latches.back()].end - 1;
-    loops.push_back({subject.offset_of(start(index)), node.depth, node.size, node.innermost, node.hot,
-                     subject.source_of(branch),
-                     node.innermost ? mix_of(subject, subject.body(node)) : InstructionMix()});
+    // The back edge has the source line of the `for`.
+    const int branch = analysis.graph.blocks[node.latches.back()].end - 1;
+    loops.push_back({analysis.offset_of(start(index)), node.depth, node.size, node.innermost, node.hot,
+                     analysis.source_of(branch),
+                     node.innermost ? mix_of(analysis, analysis.body(node)) : InstructionMix()});
   }
   return loops;
 }
 
-// Each generation keeps its global-memory descriptor at its own place in the constant bank.
+// Each GPU generation keeps its global-memory descriptor at a different offset in the constant bank.
 std::string guess_arch(const std::vector<Instruction>& code) {
   if (std::ranges::any_of(code, &Instruction::is_warpgroup_mma)) return "sm_90a";
   for (const Instruction& each : code) {
@@ -85,18 +85,18 @@ int registers_written(const std::vector<Instruction>& code) {
   return count;
 }
 
-void describe_resources(const Subject& subject, const Options& options, KernelReport& report) {
-  const FunctionFacts& facts = subject.facts;
-  report.arch = subject.function.arch.empty() ? options.arch : subject.function.arch;
+void describe_resources(const Analysis& analysis, const Options& options, KernelReport& report) {
+  const FunctionFacts& facts = analysis.facts;
+  report.arch = analysis.function.arch.empty() ? options.arch : analysis.function.arch;
   if (report.arch.empty()) {
-    report.arch = guess_arch(subject.code);
+    report.arch = guess_arch(analysis.code);
     report.notes.push_back(
         concat("The listing names no architecture",
                report.arch.empty() ? "." : concat("; its instructions suggest ", report.arch, ".")));
   }
   report.registers_estimated = !facts.registers;
-  report.registers = facts.registers ? *facts.registers : registers_written(subject.code);
-  report.stack_bytes = std::max(facts.stack_bytes.value_or(0), subject.frame.bytes);
+  report.registers = facts.registers ? *facts.registers : registers_written(analysis.code);
+  report.stack_bytes = std::max(facts.stack_bytes.value_or(0), analysis.frame.bytes);
   report.static_shared_bytes = facts.shared_bytes;
   if (facts.shared_section_bytes && !facts.shared_bytes) {
     const bool holds_reserve =
@@ -107,7 +107,7 @@ void describe_resources(const Subject& subject, const Options& options, KernelRe
   report.occupancy = theoretical_occupancy(
       report, options.threads_per_block ? options.threads_per_block : facts.block_threads);
 
-  const bool uses_shared = std::ranges::any_of(subject.code, [](const Instruction& each) {
+  const bool uses_shared = std::ranges::any_of(analysis.code, [](const Instruction& each) {
     return each.is({"LDS", "STS", "LDSM", "LDGSTS", "UTMALDG"}) || each.is_warpgroup_mma();
   });
   if (uses_shared && report.static_shared_bytes.value_or(0) == 0 && !report.dynamic_shared_bytes &&
@@ -117,10 +117,10 @@ void describe_resources(const Subject& subject, const Options& options, KernelRe
   }
 }
 
-void note_gaps(const Subject& subject, bool has_ptx, KernelReport& report) {
+void note_gaps(const Analysis& analysis, bool has_ptx, KernelReport& report) {
   constexpr size_t kMostNamed = 8;
   std::set<std::string_view> unknown;
-  for (const Instruction& each : subject.code) {
+  for (const Instruction& each : analysis.code) {
     if (unknown.size() < kMostNamed && !is_known_opcode(each.opcode)) unknown.insert(each.opcode);
   }
   if (!unknown.empty()) {
@@ -128,13 +128,13 @@ void note_gaps(const Subject& subject, bool has_ptx, KernelReport& report) {
     for (const std::string_view opcode : unknown) note.append(" ").append(opcode);
     report.notes.push_back(note + ".");
   }
-  if (const int branches = subject.graph.unresolved_branches; branches > 0) {
+  if (const int branches = analysis.graph.unresolved_branches; branches > 0) {
     report.notes.push_back(concat(counted(branches, "branch target"),
                                   " could not be placed, so loops may be missing. "
                                   "Paste the listing with its addresses, or through to its last BRA."));
   }
   const auto any = [&](std::string_view opcode) {
-    return std::ranges::find(subject.code, opcode, &Instruction::opcode) != subject.code.end();
+    return std::ranges::find(analysis.code, opcode, &Instruction::opcode) != analysis.code.end();
   };
   if (!has_ptx && any("HGMMA") && !any("USETMAXREG")) {
     report.notes.emplace_back(
@@ -144,20 +144,20 @@ void note_gaps(const Subject& subject, bool has_ptx, KernelReport& report) {
 }
 
 KernelReport report_on(const Listing& listing, const Function& function, const Options& options) {
-  const Subject subject(listing, function);
+  const Analysis analysis(listing, function);
   KernelReport report;
   report.symbol = function.symbol;
   report.name = function.symbol.empty() ? "(unnamed)" : demangle(function.symbol);
   std::vector<int> everything(function.code.size());
   std::iota(everything.begin(), everything.end(), 0);
-  report.mix = mix_of(subject, everything);
+  report.mix = mix_of(analysis, everything);
   for (const auto& entry : report.mix) report.instructions += entry.second;
-  report.loops = describe_loops(subject);
-  describe_resources(subject, options, report);
-  note_gaps(subject, listing.metadata.has_ptx(), report);
+  report.loops = describe_loops(analysis);
+  describe_resources(analysis, options, report);
+  note_gaps(analysis, listing.metadata.has_ptx(), report);
   for (const auto check :
        {check_local_memory, check_warpgroups, check_matrix_path, check_memory_accesses, check_arithmetic}) {
-    check(subject, report);
+    check(analysis, report);
   }
   return report;
 }

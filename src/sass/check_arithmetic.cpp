@@ -1,4 +1,4 @@
-// float64 and divisions in the hot loops of a kernel that needs neither.
+// Finds float64 arithmetic and divisions in the hot loops of a kernel that needs neither.
 #include <algorithm>
 
 #include "sass/findings.h"
@@ -7,7 +7,7 @@
 namespace opsmith::sass {
 namespace {
 
-// A division takes about 20 issue slots. Below a twentieth of its loop it isn't worth a finding.
+// A division takes about 20 issue slots. It is reported only if it is at least 5% of its loop.
 constexpr int kLoopInstructionsPerDivision = 400;
 
 bool converts_float64(const Instruction& each) {
@@ -41,19 +41,19 @@ bool is_float32_kernel(const std::vector<Instruction>& code) {
          std::ranges::count_if(code, &Instruction::is_float64_arithmetic);
 }
 
-void check_float64(const Subject& subject, KernelReport& report) {
-  if (!is_float32_kernel(subject.code)) return;
+void check_float64(const Analysis& analysis, KernelReport& report) {
+  if (!is_float32_kernel(analysis.code)) return;
   std::vector<int> found;
-  for (const LoopNode& loop : subject.forest.loops) {
+  for (const LoopNode& loop : analysis.forest.loops) {
     if (!loop.hot) continue;
-    std::vector<int> body = subject.unguarded_body(loop);
-    if (std::ranges::none_of(body, [&](int i) { return subject.code[i].is_float64_arithmetic(); })) continue;
+    std::vector<int> body = analysis.unguarded_body(loop);
+    if (std::ranges::none_of(body, [&](int i) { return analysis.code[i].is_float64_arithmetic(); })) continue;
     std::ranges::copy_if(body, std::back_inserter(found), [&](int i) {
-      return subject.code[i].is_float64_arithmetic() || converts_float64(subject.code[i]);
+      return analysis.code[i].is_float64_arithmetic() || converts_float64(analysis.code[i]);
     });
   }
   if (found.empty()) return;
-  Finding finding = subject.finding(kFloat64, found);
+  Finding finding = analysis.finding(kFloat64, found);
   finding.summary =
       concat(counted(found.size(), "float64 instruction"), " in an fp32 kernel, ", placement(finding));
   finding.cause =
@@ -73,40 +73,40 @@ struct Divisions {
 
 // A 64-bit division and a reciprocal test their operands, and call a subroutine for the hard case. So the
 // call lies one branch off the path of every iteration.
-void add_called_divisions(const Subject& subject, const LoopNode& loop, const std::vector<bool>& divides,
+void add_called_divisions(const Analysis& analysis, const LoopNode& loop, const std::vector<bool>& divides,
                           Divisions& found) {
-  for (const int i : subject.body(loop)) {
-    const auto callee = subject.graph.callees.find(i);
-    if (callee == subject.graph.callees.end()) continue;
-    const int block = subject.graph.block_of[i];
-    const auto& predecessors = subject.graph.blocks[block].predecessors;
-    if (subject.forest.guarded[block] &&
-        (predecessors.size() != 1 || subject.forest.guarded[predecessors[0]]))
+  for (const int i : analysis.body(loop)) {
+    const auto callee = analysis.graph.callees.find(i);
+    if (callee == analysis.graph.callees.end()) continue;
+    const int block = analysis.graph.block_of[i];
+    const auto& predecessors = analysis.graph.blocks[block].predecessors;
+    if (analysis.forest.guarded[block] &&
+        (predecessors.size() != 1 || analysis.forest.guarded[predecessors[0]]))
       continue;
     if (divides[callee->second]) {
       found.integer.push_back(i);
-    } else if (contains(subject.code[i].text, "rcp_rn_f32")) {
+    } else if (contains(analysis.code[i].text, "rcp_rn_f32")) {
       found.floating.push_back(i);
     }
   }
 }
 
-Divisions find_divisions(const Subject& subject) {
+Divisions find_divisions(const Analysis& analysis) {
   std::vector<bool> divides;
-  for (size_t root = 0; root < subject.graph.roots.size(); ++root) {
-    const auto code = subject.code.begin();
-    divides.push_back(std::any_of(code + subject.graph.blocks[subject.graph.roots[root]].begin,
-                                  code + subject.graph.end_of_root(root), starts_integer_division));
+  for (size_t root = 0; root < analysis.graph.roots.size(); ++root) {
+    const auto code = analysis.code.begin();
+    divides.push_back(std::any_of(code + analysis.graph.blocks[analysis.graph.roots[root]].begin,
+                                  code + analysis.graph.end_of_root(root), starts_integer_division));
   }
   Divisions all;
-  for (const LoopNode& loop : subject.forest.loops) {
+  for (const LoopNode& loop : analysis.forest.loops) {
     if (!loop.hot) continue;
     Divisions found;
-    for (const int i : subject.unguarded_body(loop)) {
-      if (subject.code[i].is({"FCHK"})) found.floating.push_back(i);
-      if (starts_integer_division(subject.code[i])) found.integer.push_back(i);
+    for (const int i : analysis.unguarded_body(loop)) {
+      if (analysis.code[i].is({"FCHK"})) found.floating.push_back(i);
+      if (starts_integer_division(analysis.code[i])) found.integer.push_back(i);
     }
-    add_called_divisions(subject, loop, divides, found);
+    add_called_divisions(analysis, loop, divides, found);
     if ((std::ssize(found.floating) + std::ssize(found.integer)) * kLoopInstructionsPerDivision < loop.size)
       continue;
     all.floating.insert(all.floating.end(), found.floating.begin(), found.floating.end());
@@ -115,10 +115,10 @@ Divisions find_divisions(const Subject& subject) {
   return all;
 }
 
-void check_divisions(const Subject& subject, KernelReport& report) {
-  const Divisions divisions = find_divisions(subject);
+void check_divisions(const Analysis& analysis, KernelReport& report) {
+  const Divisions divisions = find_divisions(analysis);
   if (!divisions.floating.empty()) {
-    Finding finding = subject.finding(kSlowDivision, divisions.floating);
+    Finding finding = analysis.finding(kSlowDivision, divisions.floating);
     finding.summary =
         concat(counted(divisions.floating.size(), "IEEE fp32 division"), " ", placement(finding));
     finding.cause =
@@ -130,7 +130,7 @@ void check_divisions(const Subject& subject, KernelReport& report) {
     report.findings.push_back(std::move(finding));
   }
   if (!divisions.integer.empty()) {
-    Finding finding = subject.finding(kSlowDivision, divisions.integer);
+    Finding finding = analysis.finding(kSlowDivision, divisions.integer);
     finding.summary = concat(counted(divisions.integer.size(), "integer division"), " by a run-time value ",
                              placement(finding));
     finding.cause =
@@ -144,9 +144,9 @@ void check_divisions(const Subject& subject, KernelReport& report) {
 
 }  // namespace
 
-void check_arithmetic(const Subject& subject, KernelReport& report) {
-  check_float64(subject, report);
-  check_divisions(subject, report);
+void check_arithmetic(const Analysis& analysis, KernelReport& report) {
+  check_float64(analysis, report);
+  check_divisions(analysis, report);
 }
 
 }  // namespace opsmith::sass

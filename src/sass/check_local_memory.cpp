@@ -26,24 +26,24 @@ constexpr std::string_view kConstantIndexRemedy =
     "with cutlass.range_constexpr(n) or cutlass.range(n, unroll_full=True). To keep the loop rolled, declare "
     "a fragment for a single step inside it.";
 
-void report_dead_stores(const Subject& subject, const std::vector<int>& stores, bool certain,
+void report_dead_stores(const Analysis& analysis, const std::vector<int>& stores, bool certain,
                         KernelReport& report) {
   std::vector<int> instructions;
   bool indexed = false;
   for (const int index : stores) {
-    const FrameAccess& access = subject.frame.accesses[index];
-    if (subject.forest.slow_path[access.instruction]) continue;
+    const FrameAccess& access = analysis.frame.accesses[index];
+    if (analysis.forest.slow_path[access.instruction]) continue;
     instructions.push_back(access.instruction);
     indexed |= !access.fixed();
   }
   if (instructions.empty()) return;
   // Without its branches, a pointer that a loop advances looks like a constant.
-  indexed |= subject.graph.unresolved_branches > 0;
-  const int bytes = subject.code[instructions[0]].access_bytes();
+  indexed |= analysis.graph.unresolved_branches > 0;
+  const int bytes = analysis.code[instructions[0]].access_bytes();
   const bool one_width =
-      std::ranges::all_of(instructions, [&](int i) { return subject.code[i].access_bytes() == bytes; });
+      std::ranges::all_of(instructions, [&](int i) { return analysis.code[i].access_bytes() == bytes; });
 
-  Finding finding = subject.finding(kDeadLocalStore, instructions);
+  Finding finding = analysis.finding(kDeadLocalStore, instructions);
   finding.certain = certain;
   const std::string noun =
       concat(certain ? "" : "possibly ", "dead ", one_width ? concat(bytes, "-byte ") : "", "store");
@@ -60,10 +60,10 @@ void report_dead_stores(const Subject& subject, const std::vector<int>& stores, 
   report.findings.push_back(std::move(finding));
 }
 
-void report_array(const Subject& subject, const std::vector<int>& instructions, bool indexed,
+void report_array(const Analysis& analysis, const std::vector<int>& instructions, bool indexed,
                   KernelReport& report) {
   if (instructions.empty()) return;
-  Finding finding = subject.finding(kLocalArray, instructions);
+  Finding finding = analysis.finding(kLocalArray, instructions);
   finding.summary = concat("an array lives in local memory: ", counted(instructions.size(), "access"), " ",
                            placement(finding));
   if (indexed) {
@@ -80,11 +80,12 @@ void report_array(const Subject& subject, const std::vector<int>& instructions, 
   report.findings.push_back(std::move(finding));
 }
 
-void report_spills(const Subject& subject, const std::vector<int>& instructions, bool certain,
+void report_spills(const Analysis& analysis, const std::vector<int>& instructions, bool certain,
                    KernelReport& report) {
   if (instructions.empty()) return;
-  const auto stores = std::ranges::count_if(instructions, [&](int i) { return subject.code[i].is({"STL"}); });
-  Finding finding = subject.finding(kRegisterSpill, instructions);
+  const auto stores =
+      std::ranges::count_if(instructions, [&](int i) { return analysis.code[i].is({"STL"}); });
+  Finding finding = analysis.finding(kRegisterSpill, instructions);
   finding.certain = certain;
   finding.summary = concat(
       "registers ", certain ? "" : "possibly ", "spill to local memory: ", counted(stores, "store"), " and ",
@@ -99,27 +100,27 @@ void report_spills(const Subject& subject, const std::vector<int>& instructions,
 
 }  // namespace
 
-void check_local_memory(const Subject& subject, KernelReport& report) {
-  const auto& accesses = subject.frame.accesses;
+void check_local_memory(const Analysis& analysis, KernelReport& report) {
+  const auto& accesses = analysis.frame.accesses;
   if (accesses.empty()) return;
-  const DeadStores dead = find_dead_stores(subject.function, subject.graph, subject.frame);
-  report_dead_stores(subject, dead.certain, true, report);
-  report_dead_stores(subject, dead.possible, false, report);
+  const DeadStores dead = find_dead_stores(analysis.function, analysis.graph, analysis.frame);
+  report_dead_stores(analysis, dead.certain, true, report);
+  report_dead_stores(analysis, dead.possible, false, report);
 
   std::vector<bool> settled(accesses.size());
   for (const int index : dead.certain) settled[index] = true;
   for (const int index : dead.possible) settled[index] = true;
-  const FrameBytes bytes(subject.frame);
+  const FrameBytes bytes(analysis.frame);
   ByteSet array_bytes;
   ByteSet loaded_bytes;
   bool has_slow_path = false;
   bool calls_own_subroutine = false;
   for (size_t index = 0; index < accesses.size(); ++index) {
     const FrameAccess& access = accesses[index];
-    has_slow_path |= subject.forest.slow_path[access.instruction];
-    calls_own_subroutine |= subject.graph.callees.contains(access.instruction);
+    has_slow_path |= analysis.forest.slow_path[access.instruction];
+    calls_own_subroutine |= analysis.graph.callees.contains(access.instruction);
     settled[index] =
-        settled[index] || access.role == Role::kOpaque || subject.forest.slow_path[access.instruction];
+        settled[index] || access.role == Role::kOpaque || analysis.forest.slow_path[access.instruction];
     if (settled[index]) continue;
     if (!access.fixed() && !access.spill) array_bytes |= bytes.touched(access, access.likely);
     if (access.role == Role::kLoad) loaded_bytes |= bytes.touched(access, access.likely);
@@ -140,8 +141,8 @@ void check_local_memory(const Subject& subject, KernelReport& report) {
       array.push_back(access.instruction);
     }
   }
-  report_array(subject, array, array_bytes.any(), report);
-  report_spills(subject, spills, spills_certain, report);
+  report_array(analysis, array, array_bytes.any(), report);
+  report_spills(analysis, spills, spills_certain, report);
   if (has_slow_path) {
     report.notes.emplace_back(
         "sinf, cosf or tanf uses the stack frame for arguments above 105615; that path is not counted.");

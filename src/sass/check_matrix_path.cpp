@@ -1,4 +1,4 @@
-// Matrix products that run on slower instructions than their target has.
+// Finds matrix products that use slower instructions than their architecture has.
 #include <algorithm>
 #include <array>
 #include <map>
@@ -29,7 +29,7 @@ bool widens_half(const Instruction& each) {
 
 // In a register tile of a matrix product, one factor feeds a row of accumulators and the other a column,
 // and rows times columns is the whole tile. A stencil reuses its operands too, but not in that pattern.
-OuterProduct find_outer_product(const Subject& subject, const std::vector<int>& body,
+OuterProduct find_outer_product(const Analysis& analysis, const std::vector<int>& body,
                                 std::string_view opcode) {
   using Factor = std::pair<int, std::int64_t>;  // the write that produced it, and which part of that
   struct Product {
@@ -37,17 +37,17 @@ OuterProduct find_outer_product(const Subject& subject, const std::vector<int>& 
     Factor left;
     Factor right;
   };
-  // A register's last write in the loop, or a negative number of its own before that.
+  // This identifies a register's last write in the loop. Before any write, it is a unique negative number.
   std::array<int, kRegisterCount> written_at{};
   for (int reg = 0; reg < kRegisterCount; ++reg) written_at[reg] = -1 - reg;
-  std::map<int, int> accumulator_of;  // by the write
+  std::map<int, int> accumulator_of;  // the key is the instruction that wrote it
   std::map<Factor, std::set<int>> feeds;
   std::set<int> accumulators;
   std::vector<Product> products;
   for (const int i : body) {
-    const auto sources = subject.code[i].sources();
+    const auto sources = analysis.code[i].sources();
     const auto in_register = [&](size_t at) { return sources[at]->is(Operand::Kind::kRegister); };
-    if (subject.code[i].opcode == opcode && sources.size() == 3 && in_register(0) && in_register(1) &&
+    if (analysis.code[i].opcode == opcode && sources.size() == 3 && in_register(0) && in_register(1) &&
         in_register(2)) {
       const auto factor = [&](const Operand* each) {
         return Factor(written_at[each->reg], each->reg * 2 + each->value);
@@ -59,14 +59,14 @@ OuterProduct find_outer_product(const Subject& subject, const std::vector<int>& 
       feeds[products.back().left].insert(accumulator);
       feeds[products.back().right].insert(accumulator);
     }
-    const auto [first, count] = subject.code[i].written();
+    const auto [first, count] = analysis.code[i].written();
     std::fill_n(written_at.begin() + first, count, i);
   }
 
   OuterProduct found;
   found.accumulators = accumulators.size();
   const auto converted = [&](const Factor& factor) {
-    return factor.first >= 0 && widens_half(subject.code[factor.first]);
+    return factor.first >= 0 && widens_half(analysis.code[factor.first]);
   };
   for (const Product& product : products) {
     const size_t rows = feeds[product.left].size();
@@ -86,11 +86,11 @@ std::string_view fastest_path(int sm) {
          "atoms)";
 }
 
-void add_finding(const Subject& subject, const std::vector<int>& instructions, int sm, std::string cause,
+void add_finding(const Analysis& analysis, const std::vector<int>& instructions, int sm, std::string cause,
                  KernelReport& report) {
-  Finding finding = subject.finding(kSlowMatrixPath, instructions);
+  Finding finding = analysis.finding(kSlowMatrixPath, instructions);
   finding.summary =
-      concat("a matrix product runs on ", subject.code[instructions[0]].opcode, ", although ", report.arch,
+      concat("a matrix product runs on ", analysis.code[instructions[0]].opcode, ", although ", report.arch,
              " has a faster path: ", counted(instructions.size(), "instruction"), " ", placement(finding));
   finding.cause = std::move(cause);
   finding.remedy =
@@ -98,35 +98,36 @@ void add_finding(const Subject& subject, const std::vector<int>& instructions, i
   report.findings.push_back(std::move(finding));
 }
 
-void check_tensor_core_kernel(const Subject& subject, int sm, KernelReport& report) {
+void check_tensor_core_kernel(const Analysis& analysis, int sm, KernelReport& report) {
   const bool has_asynchronous_mma = sm >= 90 && sm < 120;
   const auto is_slow = [&](const Instruction& each) {
     const bool half_depth = (each.has("1688") && !each.has("TF32")) || each.has("884") || each.has("8816");
     return each.is({"HMMA", "IMMA", "QMMA"}) && (has_asynchronous_mma || half_depth);
   };
   const auto is_fast = [&](const Instruction& each) { return each.is_tensor_core() && !is_slow(each); };
-  if (std::ranges::any_of(subject.code, is_fast)) return;
+  if (std::ranges::any_of(analysis.code, is_fast)) return;
   std::vector<int> slow;
-  for (int i = 0; i < std::ssize(subject.code); ++i) {
-    if (is_slow(subject.code[i]) && subject.forest.depth_of(subject.graph.block_of[i]) > 0) slow.push_back(i);
+  for (int i = 0; i < std::ssize(analysis.code); ++i) {
+    if (is_slow(analysis.code[i]) && analysis.forest.depth_of(analysis.graph.block_of[i]) > 0)
+      slow.push_back(i);
   }
   if (slow.empty()) return;
   add_finding(
-      subject, slow, sm,
+      analysis, slow, sm,
       has_asynchronous_mma
           ? "The kernel uses mma.sync or WMMA, the path of earlier GPUs, which can't reach this one's peak."
           : "The kernel uses an MMA shape of earlier GPUs, which does half the work an instruction or less.",
       report);
 }
 
-void check_scalar_kernel(const Subject& subject, int sm, KernelReport& report) {
+void check_scalar_kernel(const Analysis& analysis, int sm, KernelReport& report) {
   std::vector<int> slow;
   size_t float32_tile = 0;
-  for (const LoopNode& loop : subject.forest.loops) {
+  for (const LoopNode& loop : analysis.forest.loops) {
     if (!loop.hot) continue;
-    const std::vector<int> body = subject.body(loop);
+    const std::vector<int> body = analysis.body(loop);
     for (const std::string_view opcode : {"FFMA", "HFMA2", "IDP"}) {
-      const OuterProduct product = find_outer_product(subject, body, opcode);
+      const OuterProduct product = find_outer_product(analysis, body, opcode);
       if (product.instructions.empty()) continue;
       if (opcode == "FFMA" && !product.from_half) {
         float32_tile = product.accumulators;
@@ -136,7 +137,7 @@ void check_scalar_kernel(const Subject& subject, int sm, KernelReport& report) {
     }
   }
   if (!slow.empty()) {
-    add_finding(subject, slow, sm,
+    add_finding(analysis, slow, sm,
                 "The loop multiplies a register tile of 8- or 16-bit data without tensor cores.", report);
   } else if (float32_tile > 0) {
     // No tensor-core instruction keeps fp32's accuracy, so this is a choice and not a fault.
@@ -148,13 +149,13 @@ void check_scalar_kernel(const Subject& subject, int sm, KernelReport& report) {
 
 }  // namespace
 
-void check_matrix_path(const Subject& subject, KernelReport& report) {
+void check_matrix_path(const Analysis& analysis, KernelReport& report) {
   const int sm = compute_capability(report.arch);
   if (sm < 80) return;
-  if (std::ranges::any_of(subject.code, &Instruction::is_tensor_core)) {
-    check_tensor_core_kernel(subject, sm, report);
+  if (std::ranges::any_of(analysis.code, &Instruction::is_tensor_core)) {
+    check_tensor_core_kernel(analysis, sm, report);
   } else {
-    check_scalar_kernel(subject, sm, report);
+    check_scalar_kernel(analysis, sm, report);
   }
 }
 

@@ -1,4 +1,4 @@
-// Global accesses that could be wider, and loads that don't know their address space, in hot loops.
+// Finds global accesses that could be vectorised, and generic loads, in hot loops.
 #include <algorithm>
 #include <array>
 #include <map>
@@ -19,18 +19,18 @@ bool is_global_access(const Instruction& instruction) {
   return instruction.is({"LDG", "STG", "LDGSTS"}) && instruction.memory() != nullptr;
 }
 
-// A predicated access is an edge's, and a volatile or atomic one must keep its width.
+// A predicated access handles a boundary, and a volatile or atomic one must keep its width.
 bool is_narrow(const Instruction& instruction) {
   return is_global_access(instruction) && !instruction.is({"LDGSTS"}) &&
          instruction.access_bytes() <= kWordBytes && !instruction.predicated() && !instruction.has("STRONG");
 }
 
-// Narrow accesses that one thread makes to neighbouring addresses.
-std::vector<int> adjacent_accesses(const Subject& subject, const std::vector<int>& body) {
+// Finds narrow accesses that one thread makes to adjacent addresses.
+std::vector<int> adjacent_accesses(const Analysis& analysis, const std::vector<int>& body) {
   std::array<int, kRegisterCount> written_at{};
   std::map<std::tuple<std::string_view, int, int, int>, std::map<std::int64_t, int>> by_base;
   for (const int i : body) {
-    const Instruction& instruction = subject.code[i];
+    const Instruction& instruction = analysis.code[i];
     if (const Operand* memory = instruction.memory(); is_narrow(instruction) && memory->reg != kNoRegister) {
       by_base[{instruction.opcode, memory->reg, written_at[memory->reg], instruction.access_bytes()}]
              [memory->value] = i;
@@ -51,18 +51,18 @@ std::vector<int> adjacent_accesses(const Subject& subject, const std::vector<int
   return found;
 }
 
-// The narrow accesses of a loop that does little besides them: a copy or map, or a scan of 8- or 16-bit data.
-std::vector<int> streaming_accesses(const Subject& subject, const std::vector<int>& body) {
+// Finds the narrow accesses of a memory-bound loop: a copy, a map, or a scan of 8- or 16-bit data.
+std::vector<int> streaming_accesses(const Analysis& analysis, const std::vector<int>& body) {
   std::vector<int> narrow;
   int flops = 0;
   for (const int i : body) {
-    const Instruction& instruction = subject.code[i];
+    const Instruction& instruction = analysis.code[i];
     if (instruction.is({"MUFU", "SHFL", "LDS", "LDL", "STL"}) || instruction.is_tensor_core()) return {};
     if (is_narrow(instruction)) narrow.push_back(i);
     flops += instruction.is_float32_arithmetic() || instruction.is_float64_arithmetic() ? 1 : 0;
   }
   const auto any = [&](auto matches) {
-    return std::ranges::any_of(narrow, [&](int i) { return matches(subject.code[i]); });
+    return std::ranges::any_of(narrow, [&](int i) { return matches(analysis.code[i]); });
   };
   const bool loads = any([](const Instruction& each) { return each.is({"LDG"}); });
   const bool stores = any([](const Instruction& each) { return each.is({"STG"}); });
@@ -72,28 +72,28 @@ std::vector<int> streaming_accesses(const Subject& subject, const std::vector<in
   return streams ? narrow : std::vector<int>();
 }
 
-void check_narrow_accesses(const Subject& subject, KernelReport& report) {
+void check_narrow_accesses(const Analysis& analysis, KernelReport& report) {
   const auto is_vectorised = [&](const LoopNode& loop) {
-    return std::ranges::any_of(subject.body(loop), [&](int i) {
-      return is_global_access(subject.code[i]) && subject.code[i].access_bytes() > kWordBytes;
+    return std::ranges::any_of(analysis.body(loop), [&](int i) {
+      return is_global_access(analysis.code[i]) && analysis.code[i].access_bytes() > kWordBytes;
     });
   };
-  const bool has_vector_loop = std::ranges::any_of(subject.forest.loops, is_vectorised);
+  const bool has_vector_loop = std::ranges::any_of(analysis.forest.loops, is_vectorised);
   std::vector<int> narrow;
   bool adjacent = false;
-  for (const LoopNode& loop : subject.forest.loops) {
+  for (const LoopNode& loop : analysis.forest.loops) {
     // Beside a loop with vector accesses, a scalar loop takes the remainder or the unaligned case.
     if (!loop.hot || (has_vector_loop && !is_vectorised(loop))) continue;
-    const std::vector<int> body = subject.unguarded_body(loop);
-    std::vector<int> found = adjacent_accesses(subject, body);
+    const std::vector<int> body = analysis.unguarded_body(loop);
+    std::vector<int> found = adjacent_accesses(analysis, body);
     adjacent |= !found.empty();
-    if (found.empty() && !has_vector_loop) found = streaming_accesses(subject, body);
+    if (found.empty() && !has_vector_loop) found = streaming_accesses(analysis, body);
     narrow.insert(narrow.end(), found.begin(), found.end());
   }
   if (narrow.empty()) return;
   int widest = 0;
-  for (const int i : narrow) widest = std::max(widest, subject.code[i].access_bytes());
-  Finding finding = subject.finding(kNarrowGlobalAccess, narrow);
+  for (const int i : narrow) widest = std::max(widest, analysis.code[i].access_bytes());
+  Finding finding = analysis.finding(kNarrowGlobalAccess, narrow);
   finding.summary = concat(counted(narrow.size(), "global access"), " of at most ", counted(widest, "byte"),
                            " ", placement(finding), "; one instruction can move 16");
   finding.cause = adjacent ? "A thread accesses neighbouring elements one by one. The compiler can't merge "
@@ -106,20 +106,20 @@ void check_narrow_accesses(const Subject& subject, KernelReport& report) {
   report.findings.push_back(std::move(finding));
 }
 
-void check_generic_loads(const Subject& subject, KernelReport& report) {
+void check_generic_loads(const Analysis& analysis, KernelReport& report) {
   std::unordered_set<int> into_frame;
-  for (const FrameAccess& access : subject.frame.accesses) {
+  for (const FrameAccess& access : analysis.frame.accesses) {
     if (access.role == FrameAccess::Role::kGeneric) into_frame.insert(access.instruction);
   }
   std::vector<int> loads;
-  for (const LoopNode& loop : subject.forest.loops) {
+  for (const LoopNode& loop : analysis.forest.loops) {
     if (!loop.hot) continue;
-    for (const int i : subject.unguarded_body(loop)) {
-      if (subject.code[i].is({"LD"}) && !into_frame.contains(i)) loads.push_back(i);
+    for (const int i : analysis.unguarded_body(loop)) {
+      if (analysis.code[i].is({"LD"}) && !into_frame.contains(i)) loads.push_back(i);
     }
   }
   if (loads.empty()) return;
-  Finding finding = subject.finding(kGenericLoad, loads);
+  Finding finding = analysis.finding(kGenericLoad, loads);
   finding.summary =
       concat(counted(loads.size(), "generic load"), " (LD, not LDG or LDS) ", placement(finding));
   finding.cause =
@@ -134,9 +134,9 @@ void check_generic_loads(const Subject& subject, KernelReport& report) {
 
 }  // namespace
 
-void check_memory_accesses(const Subject& subject, KernelReport& report) {
-  check_narrow_accesses(subject, report);
-  check_generic_loads(subject, report);
+void check_memory_accesses(const Analysis& analysis, KernelReport& report) {
+  check_narrow_accesses(analysis, report);
+  check_generic_loads(analysis, report);
 }
 
 }  // namespace opsmith::sass

@@ -1,4 +1,4 @@
-// Hopper features that ptxas gives up on with no more than a remark.
+// Finds serialised WGMMA and ignored setmaxnreg, which ptxas reports with only a remark.
 #include <algorithm>
 #include <map>
 
@@ -18,18 +18,18 @@ struct WgmmaUse {
   std::vector<int> alone;  // issued with none in flight, and waited for before the next
 };
 
-// By the loop that they are in.
-std::map<int, WgmmaUse> wgmma_uses(const Subject& subject) {
+// Groups the WGMMA instructions by their loop.
+std::map<int, WgmmaUse> wgmma_uses(const Analysis& analysis) {
   std::map<int, WgmmaUse> uses;
   std::vector<int> in_flight;
   const auto use_of = [&](int i) -> WgmmaUse& {
-    return uses[subject.forest.owner_of[subject.graph.block_of[i]]];
+    return uses[analysis.forest.owner_of[analysis.graph.block_of[i]]];
   };
-  for (int i = 0; i < std::ssize(subject.code); ++i) {
-    if (subject.code[i].is_warpgroup_mma()) {
+  for (int i = 0; i < std::ssize(analysis.code); ++i) {
+    if (analysis.code[i].is_warpgroup_mma()) {
       use_of(i).all.push_back(i);
       in_flight.push_back(i);
-    } else if (waits_for_all_wgmma(subject.code[i])) {
+    } else if (waits_for_all_wgmma(analysis.code[i])) {
       if (in_flight.size() == 1) use_of(in_flight[0]).alone.push_back(in_flight[0]);
       in_flight.clear();
     }
@@ -37,15 +37,15 @@ std::map<int, WgmmaUse> wgmma_uses(const Subject& subject) {
   return uses;
 }
 
-void check_serialization(const Subject& subject, KernelReport& report) {
-  const std::string& remark = subject.facts.wgmma_remark;
+void check_serialization(const Analysis& analysis, KernelReport& report) {
+  const std::string& remark = analysis.facts.wgmma_remark;
   std::vector<int> serial;
-  for (const auto& [loop, use] : wgmma_uses(subject)) {
+  for (const auto& [loop, use] : wgmma_uses(analysis)) {
     const bool each_alone = use.all.size() > 1 && use.alone.size() == use.all.size();
     if (each_alone || !remark.empty()) serial.insert(serial.end(), use.alone.begin(), use.alone.end());
   }
   if (serial.empty()) return;
-  Finding finding = subject.finding(kSerializedWgmma, serial);
+  Finding finding = analysis.finding(kSerializedWgmma, serial);
   finding.summary = concat("WGMMA is serialised: a full wait follows each of ",
                            counted(serial.size(), "instruction"), " ", placement(finding));
   finding.cause =
@@ -62,15 +62,15 @@ void check_serialization(const Subject& subject, KernelReport& report) {
 }
 
 // An ignored setmaxnreg leaves no trace in the machine code, so only the PTX can show it.
-void check_setmaxnreg(const Subject& subject, KernelReport& report) {
+void check_setmaxnreg(const Analysis& analysis, KernelReport& report) {
   const auto reallocates = [](const Instruction& each) { return each.is({"USETMAXREG"}); };
-  if (!subject.facts.ptx_sets_registers || std::ranges::any_of(subject.code, reallocates)) return;
-  Finding finding = subject.finding(kIgnoredSetmaxnreg, {0});
+  if (!analysis.facts.ptx_sets_registers || std::ranges::any_of(analysis.code, reallocates)) return;
+  Finding finding = analysis.finding(kIgnoredSetmaxnreg, {0});
   finding.summary = concat(
       "setmaxnreg was ignored: the PTX has it but the machine code has no USETMAXREG, so every warp keeps ",
       report.registers, " registers");
   finding.cause =
-      subject.facts.block_threads
+      analysis.facts.block_threads
           ? "ptxas drops it when a branch needs more registers than it asks for, when the kernel calls an "
             "external function such as printf, and under -G or -rdc."
           : "The kernel declares no block size, so ptxas can't determine its register count at entry.";
@@ -82,9 +82,9 @@ void check_setmaxnreg(const Subject& subject, KernelReport& report) {
 
 }  // namespace
 
-void check_warpgroups(const Subject& subject, KernelReport& report) {
-  check_serialization(subject, report);
-  check_setmaxnreg(subject, report);
+void check_warpgroups(const Analysis& analysis, KernelReport& report) {
+  check_serialization(analysis, report);
+  check_setmaxnreg(analysis, report);
 }
 
 }  // namespace opsmith::sass

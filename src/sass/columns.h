@@ -12,7 +12,7 @@ namespace opsmith::sass {
 /// Rewrites a CSV row with tabs between its cells and no-break spaces as spaces, and drops colour codes.
 std::string plain_columns(std::string_view line);
 
-/// The line's instruction, with its address if the line gives one.
+/// Returns the line's instruction, with its address if the line gives one.
 std::optional<Instruction> read_instruction_line(std::string_view line);
 
 }  // namespace opsmith::sass

@@ -1,5 +1,6 @@
-// Backward liveness over the frame's bytes. It runs twice: once with everything that each load could read,
-// which proves stores dead, and once with what each is likely to read, which finds the doubtful ones.
+// A backward liveness analysis of the stack frame finds dead stores. One pass assumes that each load reads
+// all that it could, and gives the certain ones. Another assumes its likely extent, and gives the possible
+// ones.
 #include <algorithm>
 #include <set>
 
@@ -31,7 +32,7 @@ class Liveness {
     if (edges_missing_ && proving && read_anywhere_.any()) read_anywhere_.set();
   }
 
-  /// For each access, whether it is a store that nothing reads.
+  /// Returns, for each access, whether it is a store that nothing reads.
   std::vector<bool> unread_stores() {
     std::vector<bool> unread(frame_.accesses.size());
     std::set<int, std::greater<>> pending;  // ranks
@@ -51,7 +52,7 @@ class Liveness {
     return access.role != Role::kStore && !code_[access.instruction].is({"ST"});
   }
 
-  // An address of unknown origin could be anything, and is likely to be nothing in particular.
+  // A load from an unknown address could read any byte, but no byte counts as likely.
   ByteSet bytes_of(const FrameAccess& access) const {
     if (!proving_ && access.role != Role::kOpaque && !access.address.in_frame) return {};
     return bytes_.touched(access, proving_ ? access.possible : access.likely);
@@ -61,7 +62,7 @@ class Liveness {
     const Block& block = graph_.blocks[index];
     ByteSet live;
     for (const int to : block.successors) live |= live_in_[to];
-    // An excerpt stops short of an exit, and what follows it may read anything.
+    // An excerpt may end before an exit, and the code after it may read anything.
     if (proving_ && block.leaves_listing && block.end == std::ssize(code_)) live.set();
     for (const int position : accesses_of_[index]) {
       const FrameAccess& access = frame_.accesses[position];

@@ -4,7 +4,7 @@
 
 namespace opsmith::sass {
 
-/// The C++ name of a mangled symbol; any other symbol as it is.
+/// Returns the C++ name of a mangled symbol, and any other symbol unchanged.
 std::string demangle(const std::string& symbol);
 
 }  // namespace opsmith::sass

@@ -6,7 +6,7 @@
 
 namespace opsmith::sass {
 
-Subject::Subject(const Listing& listing, const Function& function)
+Analysis::Analysis(const Listing& listing, const Function& function)
     : function(function),
       code(function.code),
       source_files(listing.source_files),
@@ -15,20 +15,20 @@ Subject::Subject(const Listing& listing, const Function& function)
       forest(find_loops(function, graph)),
       frame(analyze_frame(function, graph, forest)) {}
 
-std::uint64_t Subject::offset_of(int instruction) const {
+std::uint64_t Analysis::offset_of(int instruction) const {
   const auto& first = code.front().address;
   const auto& address = code[instruction].address;
   return first && address && *address >= *first ? *address - *first
                                                 : std::uint64_t{kInstructionBytes} * instruction;
 }
 
-std::optional<SourceLine> Subject::source_of(int instruction) const {
+std::optional<SourceLine> Analysis::source_of(int instruction) const {
   const Instruction& at = code[instruction];
   if (at.source_file == kNone || at.source_line == 0) return std::nullopt;
   return SourceLine{source_files[at.source_file], at.source_line};
 }
 
-std::vector<int> Subject::body(const LoopNode& loop) const {
+std::vector<int> Analysis::body(const LoopNode& loop) const {
   std::vector<int> instructions;
   for (const int block : loop.blocks) {
     for (int i = graph.blocks[block].begin; i < graph.blocks[block].end; ++i) {
@@ -38,13 +38,13 @@ std::vector<int> Subject::body(const LoopNode& loop) const {
   return instructions;
 }
 
-std::vector<int> Subject::unguarded_body(const LoopNode& loop) const {
+std::vector<int> Analysis::unguarded_body(const LoopNode& loop) const {
   std::vector<int> instructions = body(loop);
   std::erase_if(instructions, [&](int i) { return forest.guarded[graph.block_of[i]]; });
   return instructions;
 }
 
-Finding Subject::finding(std::string_view kind, std::vector<int> instructions) const {
+Finding Analysis::finding(std::string_view kind, std::vector<int> instructions) const {
   std::ranges::sort(instructions, {}, [&](int i) {
     const int block = graph.block_of[i];
     return std::tuple(!forest.in_inner_loop(block), -forest.depth_of(block), i);

@@ -1,4 +1,4 @@
-// The checks, and the analysed function that they all read.
+// Declares the checks, and the analysis of a function that they all read.
 #pragma once
 
 #include <optional>
@@ -21,8 +21,8 @@ inline constexpr std::string_view kSerializedWgmma = "serialized-wgmma";
 inline constexpr std::string_view kIgnoredSetmaxnreg = "ignored-setmaxnreg";
 inline constexpr std::string_view kSlowMatrixPath = "slow-matrix-path";
 
-struct Subject {
-  Subject(const Listing& listing, const Function& function);
+struct Analysis {
+  Analysis(const Listing& listing, const Function& function);
 
   const Function& function;
   const std::vector<Instruction>& code;
@@ -34,23 +34,23 @@ struct Subject {
 
   std::uint64_t offset_of(int instruction) const;
   std::optional<SourceLine> source_of(int instruction) const;
-  /// The loop's own instructions, in the order of execution.
+  /// Returns the loop's own instructions in execution order.
   std::vector<int> body(const LoopNode& loop) const;
-  /// Those of them that no branch skips.
+  /// Returns the instructions of `body` that no branch skips.
   std::vector<int> unguarded_body(const LoopNode& loop) const;
 
-  /// A finding at these instructions, which has yet to be put into words.
+  /// Starts a finding at these instructions. The caller writes its text.
   Finding finding(std::string_view kind, std::vector<int> instructions) const;
 };
 
-/// "in the inner loop (depth 2)", "in a loop (depth 1)" or "outside any loop".
+/// Returns "in the inner loop (depth 2)", "in a loop (depth 1)" or "outside any loop".
 std::string placement(const Finding& finding);
 
-// Each adds its findings and notes to a report whose resources are already filled in.
-void check_local_memory(const Subject& subject, KernelReport& report);
-void check_memory_accesses(const Subject& subject, KernelReport& report);
-void check_arithmetic(const Subject& subject, KernelReport& report);
-void check_warpgroups(const Subject& subject, KernelReport& report);
-void check_matrix_path(const Subject& subject, KernelReport& report);
+// Each check adds its findings and notes to a report whose resources are already filled in.
+void check_local_memory(const Analysis& analysis, KernelReport& report);
+void check_memory_accesses(const Analysis& analysis, KernelReport& report);
+void check_arithmetic(const Analysis& analysis, KernelReport& report);
+void check_warpgroups(const Analysis& analysis, KernelReport& report);
+void check_matrix_path(const Analysis& analysis, KernelReport& report);
 
 }  // namespace opsmith::sass

@@ -32,8 +32,8 @@ std::optional<std::uint64_t> numeric_target(const Instruction& instruction) {
   return static_cast<std::uint64_t>(instruction.operands.back().value);
 }
 
-// The address of the first instruction, in a listing that gives none. A function ends with a branch to
-// itself after its last exit, and that branch's target gives the base away.
+// Infers the first instruction's address in a listing without addresses. A function ends with a branch to
+// itself after its last exit, so that branch's target reveals the base.
 std::uint64_t infer_base(const std::vector<Instruction>& code) {
   size_t last = code.size() - 1;
   while (last > 0 && code[last].is({"NOP"})) --last;
@@ -167,7 +167,7 @@ void link_switch_cases(const std::vector<Instruction>& code, FlowGraph& graph) {
   }
 }
 
-// Iterative, since a long kernel would overflow the stack.
+// The search is iterative, since recursion would overflow the stack on a long kernel.
 void number_depth_first(FlowGraph& graph) {
   int visits = 0;
   std::vector<std::pair<int, size_t>> stack;

@@ -1,4 +1,4 @@
-// A function's basic blocks and the branches between them.
+// The control-flow graph holds a function's basic blocks and the branches between them.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@ namespace opsmith::sass {
 inline constexpr int kNone = -1;
 
 struct Block {
-  int begin = 0;  ///< Instructions [begin, end).
+  int begin = 0;  ///< The block holds instructions [begin, end).
   int end = 0;
   std::vector<int> successors;
   std::vector<int> predecessors;
@@ -25,18 +25,18 @@ struct Block {
 /// A call falls through to the next instruction; its target is a further root of the graph.
 struct FlowGraph {
   std::vector<Block> blocks;
-  std::vector<int> block_of;             ///< For each instruction.
+  std::vector<int> block_of;             ///< Each instruction's block.
   std::vector<int> roots;                ///< The entry, then subroutines in listing order.
   std::vector<int> order;                ///< Reachable blocks in reverse postorder.
-  std::unordered_map<int, int> callees;  ///< From a call instruction to its subroutine's position in roots.
+  std::unordered_map<int, int> callees;  ///< Maps a call to its subroutine's position in roots.
   int unresolved_branches = 0;           ///< Direct branches whose target isn't in the listing.
-  bool has_indirect_branch = false;      ///< Its targets are guessed.
+  bool has_indirect_branch = false;      ///< Such a branch's targets are guessed.
 
   bool is_ancestor(int ancestor, int block) const {
     return blocks[ancestor].first_visit <= blocks[block].first_visit &&
            blocks[block].first_visit <= blocks[ancestor].last_descendant;
   }
-  /// One past the last instruction of roots[root]'s code.
+  /// Returns one past the last instruction of roots[root]'s code.
   int end_of_root(size_t root) const {
     return root + 1 < roots.size() ? blocks[roots[root + 1]].begin : blocks.back().end;
   }

@@ -12,7 +12,7 @@ namespace {
 
 using Role = FrameAccess::Role;
 constexpr int kVisitsBeforeWidening = 8;
-// Indexed accesses that start closer together than this are taken for neighbours in one array.
+// Indexed accesses that start closer together than this are assumed to be in one array.
 constexpr std::int64_t kSmallestArray = 32;
 
 struct Subroutine {
@@ -113,7 +113,7 @@ class FrameAnalysis {
     }
   }
 
-  // Says whether the state at `to` changed.
+  // Returns whether the state at `to` changed.
   bool flow(int from, int to, Registers state, bool widen) {
     auto& entry = entries_[to];
     const bool back = from != kNone && graph_.blocks[to].rank <= graph_.blocks[from].rank;

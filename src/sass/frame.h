@@ -1,4 +1,4 @@
-// Where in its stack frame each instruction of a function reads and writes.
+// Finds where each instruction of a function reads and writes in the stack frame.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace opsmith::sass {
 
-/// Frame offsets [begin, end).
+/// An extent covers the frame offsets [begin, end).
 struct Extent {
   std::int64_t begin = 0;
   std::int64_t end = 0;
@@ -41,7 +41,7 @@ struct Frame {
 
 Frame analyze_frame(const Function& function, const FlowGraph& graph, const LoopForest& forest);
 
-/// Indices into `frame.accesses`.
+/// Both lists hold indices into `frame.accesses`.
 struct DeadStores {
   std::vector<int> certain;
   std::vector<int> possible;

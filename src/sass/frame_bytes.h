@@ -1,4 +1,4 @@
-// Sets of a frame's bytes, in constant space.
+// Represents sets of a stack frame's bytes in constant space.
 #pragma once
 
 #include <bitset>
@@ -7,7 +7,7 @@
 
 namespace opsmith::sass {
 
-/// One bit a byte, or a group of bytes in a frame larger than the set.
+/// Each bit stands for one byte, or for a group of bytes if the frame is larger than the set.
 using ByteSet = std::bitset<4096>;
 
 class FrameBytes {
@@ -19,7 +19,7 @@ class FrameBytes {
     }
   }
 
-  /// The groups that an extent of `access` overlaps. No index leads to a spill slot.
+  /// Returns the groups that an extent of `access` overlaps. An indexed access never reaches a spill slot.
   ByteSet touched(const FrameAccess& access, const Extent& extent) const {
     const ByteSet bytes =
         range((extent.begin - origin_) / group_, (extent.end - origin_ + group_ - 1) / group_);
@@ -27,7 +27,7 @@ class FrameBytes {
     return indexed && (bytes & ~spill_slots_).any() ? bytes & ~spill_slots_ : bytes;
   }
 
-  /// The groups that lie wholly inside the extent.
+  /// Returns the groups that lie wholly inside the extent.
   ByteSet covered(const Extent& extent) const {
     return range((extent.begin - origin_ + group_ - 1) / group_, (extent.end - origin_) / group_);
   }

@@ -8,7 +8,7 @@ namespace {
 using Kind = Operand::Kind;
 constexpr std::uint8_t kSeveral = 2;
 
-// The c of "reg = reg + c", however it is spelt.
+// Returns the c of "reg = reg + c", whichever instruction computes it.
 std::optional<std::int64_t> constant_step(const Instruction& instruction, int reg) {
   if (!instruction.is({"IADD3", "UIADD3", "VIADD", "IADD", "IMAD"})) return std::nullopt;
   Registers probe;
@@ -29,7 +29,7 @@ bool sets_predicate(const Instruction& instruction, int predicate) {
 std::vector<Induction> Induction::of_loops(const Function& function, const FlowGraph& graph,
                                            const LoopForest& forest) {
   std::vector<Induction> all(forest.loops.size());
-  // How often each loop writes each register, up to kSeveral. A nested loop's write counts as several.
+  // Counts each loop's writes of each register, up to kSeveral. A nested loop's write counts as several.
   std::vector<std::vector<std::uint8_t>> writes_of(forest.loops.size());
   for (size_t index = 0; index < all.size(); ++index) {
     const LoopNode& loop = forest.loops[index];
@@ -92,8 +92,8 @@ std::optional<Induction::ExitTest> Induction::find_exit_test(const Function& fun
   return ExitTest{*counter, operands[3], stepped_first, inclusive};
 }
 
-// How many times, at most, the loop branches back.
-std::optional<std::int64_t> Induction::repeats(const Registers& entry) const {
+// Returns an upper bound on the number of times that the loop takes its back edge.
+std::optional<std::int64_t> Induction::max_back_edges(const Registers& entry) const {
   if (!exit_) return std::nullopt;
   const Value start = entry.get(exit_->counter.reg);
   const Value limit = entry.read(exit_->limit);
@@ -106,7 +106,7 @@ std::optional<std::int64_t> Induction::repeats(const Registers& entry) const {
 }
 
 void Induction::cover_iterations(Registers& entry) const {
-  const Value steps{0, std::min(repeats(entry).value_or(Value::kUnbounded), Value::kUnbounded)};
+  const Value steps{0, std::min(max_back_edges(entry).value_or(Value::kUnbounded), Value::kUnbounded)};
   for (const Counter& counter : counters_)
     entry.set(counter.reg, entry.get(counter.reg) + steps * counter.step);
 }

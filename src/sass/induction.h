@@ -1,4 +1,4 @@
-// Bounds the registers that a loop advances by a constant, from the number of times it runs.
+// Bounds a loop's induction variables from its trip count.
 #pragma once
 
 #include <optional>
@@ -11,7 +11,7 @@ namespace opsmith::sass {
 
 class Induction {
  public:
-  /// One for each loop of the forest.
+  /// Returns an Induction for each loop of the forest.
   static std::vector<Induction> of_loops(const Function& function, const FlowGraph& graph,
                                          const LoopForest& forest);
 
@@ -37,7 +37,7 @@ class Induction {
 
   std::optional<ExitTest> find_exit_test(const Function& function, const FlowGraph& graph,
                                          const LoopNode& loop, const std::vector<std::uint8_t>& writes) const;
-  std::optional<std::int64_t> repeats(const Registers& entry) const;
+  std::optional<std::int64_t> max_back_edges(const Registers& entry) const;
 
   std::vector<Counter> counters_;
   std::optional<ExitTest> exit_;

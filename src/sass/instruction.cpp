@@ -24,7 +24,7 @@ constexpr std::string_view kKnownOpcodes =
     "UTCIMMA UTCOMMA UTCQMMA UTCSHIFT UTMACCTL UTMACMDFLUSH UTMALDG UTMAPF UTMAREDG UTMASTG UVIMNMX VABSDIFF "
     "VABSDIFF4 VHMNMX VIADD VIADDMNMX VIMNMX VIMNMX3 VOTE VOTEU WARPGROUP WARPGROUPSET WARPSYNC YIELD";
 
-// Where the result register stands, or -1: some instructions put a predicate result first.
+// Returns the result register's operand index, or -1. Some instructions put a predicate result first.
 int result_position(const Instruction& instruction) {
   if (instruction.is(
           {"BRX", "BRXU", "JMX", "JMXU", "RET", "CALL", "BRA", "WARPSYNC", "BAR", "NANOSLEEP", "FCHK"})) {

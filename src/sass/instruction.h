@@ -1,4 +1,4 @@
-// One SASS instruction: its syntax, and the little of its meaning that every analysis needs.
+// Describes one SASS instruction: its syntax, and the semantics that every analysis needs.
 #pragma once
 
 #include <cstdint>
@@ -72,12 +72,12 @@ struct Instruction {
   bool is_float64_arithmetic() const { return is({"DADD", "DMUL", "DFMA"}); }
   bool is_float32_arithmetic() const { return is({"FADD", "FMUL", "FFMA"}); }
 
-  /// Bytes that each thread moves, for a load or store.
+  /// Returns the bytes that each thread moves in a load or store.
   int access_bytes() const;
-  /// The first operand in brackets, or null.
+  /// Returns the first operand in brackets, or null.
   const Operand* memory() const;
   RegisterRange written() const;
-  /// The operands after the results, without predicates.
+  /// Returns the operands after the results, without predicates.
   std::vector<const Operand*> sources() const;
 };
 

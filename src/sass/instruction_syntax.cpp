@@ -24,7 +24,7 @@ std::optional<int> predicate_number(std::string_view name) {
   return first + (name[1] - '0');
 }
 
-// The inside of [R4.X4+UR5+-0x10].
+// Parses the inside of an address such as [R4.X4+UR5+-0x10].
 void read_address(std::string_view terms, Operand& operand) {
   while (!terms.empty()) {
     const size_t end = std::min(terms.find_first_of("+-", 1), terms.size());
@@ -105,7 +105,7 @@ std::optional<std::vector<std::string_view>> split_operands(std::string_view tex
   return tokens;
 }
 
-// Named operands such as SR_TID.X, gsb0 or +INF, as opposed to words.
+// Tells named operands such as SR_TID.X, gsb0 or +INF from ordinary words.
 bool is_special_name(std::string_view token) {
   consume(token, "+");
   const bool has_mark = std::ranges::any_of(token, [](char c) { return is_digit(c) || c == '_'; });

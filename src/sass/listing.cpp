@@ -18,7 +18,7 @@ namespace {
       concat("line ", line_number, " is not SASS: \"", quote, line.size() > kLongestQuote ? "...\"" : "\""));
 }
 
-// Rulers, table headings and banners.
+// Recognises rulers, table headings and banners.
 bool is_decoration(std::string_view line) {
   static constexpr std::array<std::string_view, 17> kStarts = {"```",
                                                                "code version",
@@ -42,7 +42,7 @@ bool is_decoration(std::string_view line) {
          ((line.starts_with('#') || line.starts_with("Address")) && contains(line, "Source"));
 }
 
-// A finding is more use at the user's line than inside an inlined library function.
+// A finding is more useful at the user's line than inside an inlined library function.
 bool is_library_header(std::string_view path) {
   static constexpr std::array<std::string_view, 8> kFolders = {
       "/include/cute/", "/include/cutlass/",    "/targets/",         "/cuda/include/",
@@ -50,7 +50,7 @@ bool is_library_header(std::string_view path) {
   return std::ranges::any_of(kFolders, [&](std::string_view folder) { return contains(path, folder); });
 }
 
-// A symbol, or a demangled signature such as "void scale<float>(float*, int)".
+// Recognises a symbol, or a demangled signature such as "void scale<float>(float*, int)".
 bool is_function_name(std::string_view line) {
   if (line.empty() || is_digit(line[0]) || !is_symbol_char(line[0])) return false;
   return std::ranges::all_of(line, is_symbol_char) ||
@@ -89,7 +89,7 @@ class Parser {
     if (line.starts_with("//")) return read_comment(line);
     // nvdisasm draws register life ranges in a comment on every line.
     line = trim(before(line, " // "));
-    // What follows an address or an encoding in a comment.
+    // This is the text after a comment that holds an address or an encoding.
     const std::string_view body = line.starts_with("/*") ? trim(after(line, "*/")) : line;
     if (is_decoration(body) || read_heading(line) || metadata.read_resource_usage(line) ||
         metadata.read_compiler_log(line) || read_label(line)) {
@@ -121,7 +121,7 @@ class Parser {
     return true;
   }
 
-  // Takes "label:" off the line, and says whether that was all of it.
+  // Removes "label:" from the line, and returns whether nothing else is left.
   bool read_label(std::string_view& line) {
     std::string_view name = take_while(line, is_symbol_char);
     if (line.ends_with("):") && is_function_name(line.substr(0, line.size() - 1))) {
@@ -205,7 +205,7 @@ class Parser {
   Function function_;
   std::unordered_map<std::string, int> file_numbers_;
   Line unconfirmed_name_;  // taken for a kernel's name, until an instruction follows
-  Line first_doubt_;       // to blame if no opcode at all turns out to be known
+  Line first_doubt_;       // the line to report if no opcode is recognised
   int line_number_ = 0;
   int source_file_ = -1;
   int source_line_ = 0;

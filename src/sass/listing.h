@@ -15,11 +15,11 @@ struct Function {
   std::string symbol;
   std::string arch;
   std::vector<Instruction> code;
-  std::unordered_map<std::string, int> labels;  ///< To the index of the instruction that follows.
+  std::unordered_map<std::string, int> labels;  ///< Maps a label to the next instruction's index.
 };
 
 struct Listing {
-  std::vector<Function> functions;  ///< None is without instructions.
+  std::vector<Function> functions;  ///< Each has at least one instruction.
   std::vector<std::string> source_files;
   Metadata metadata;
 };

@@ -139,8 +139,8 @@ void assign_depths(LoopForest& forest) {
   for (const int loop : forest.loop_of) forest.owner_of.push_back(loop == kNone ? kNone : owner[loop]);
 }
 
-// Where tensor cores run in a loop, that loop sets the pace and the others feed it or drain it. Elsewhere
-// the weight of a loop is its length times a guess at how often it runs.
+// If a loop uses tensor cores, it is the mainloop and the only hot one. Otherwise a loop's weight is its
+// length times an estimate of its trip count.
 void mark_hot_loops(const Function& function, const FlowGraph& graph, LoopForest& forest) {
   const auto multiplies = [&](const LoopNode& loop) {
     return any_in(loop, function, graph, [](const Instruction& each) { return each.is_tensor_core(); });

@@ -1,4 +1,4 @@
-// A function's loops, and which of them matter for its speed.
+// Finds a function's loops, and which of them are hot.
 #pragma once
 
 #include <vector>
@@ -11,10 +11,10 @@ struct LoopNode {
   int header = 0;
   int parent = kNone;
   std::vector<int> latches;  ///< Blocks that branch back to the header.
-  std::vector<int> blocks;   ///< Without those of nested loops, in reverse postorder.
+  std::vector<int> blocks;   ///< Its own blocks, in reverse postorder.
   int size = 0;              ///< Instructions, nested loops included.
 
-  /// Polls a barrier, or lies on a library function's slow path. Its instructions count as its parent's.
+  /// Such a loop polls a barrier or is on a library's slow path. Its instructions count as its parent's.
   bool incidental = false;
   int depth = 0;
   bool innermost = false;
@@ -24,7 +24,7 @@ struct LoopNode {
 struct LoopForest {
   std::vector<LoopNode> loops;  ///< Inner loops come before their parents.
   std::vector<int> loop_of;     ///< For each block, the innermost loop around it, or kNone.
-  std::vector<int> owner_of;    ///< The same, passing over incidental loops.
+  std::vector<int> owner_of;    ///< Like loop_of, but it skips incidental loops.
   std::vector<bool> guarded;    ///< For each block: some iteration of its loop may skip it.
   std::vector<bool> slow_path;  ///< For each instruction: it reduces a huge argument of sinf or cosf.
 

@@ -9,7 +9,7 @@ namespace {
 
 constexpr std::int64_t kMostThreads = 1024;
 
-// The 32 of "... 32 registers".
+// Reads the 32 of "... 32 registers".
 std::optional<int> count_before(std::string_view line, std::string_view unit) {
   if (!contains(line, unit)) return std::nullopt;
   const std::string_view head = before(line, unit);

@@ -1,4 +1,4 @@
-// What tools say about a function besides its instructions: resources, assembler remarks and PTX.
+// Collects what tools print besides a function's instructions: resources, ptxas remarks and PTX.
 #pragma once
 
 #include <map>
@@ -22,7 +22,7 @@ struct FunctionFacts {
 /// Collects facts line by line. Each `read_*` that returns bool says whether the line was its kind.
 class Metadata {
  public:
-  /// The architecture that the following lines describe: a fat binary has each function once for each.
+  /// Sets the architecture of the following lines. A fatbin repeats a function for each architecture.
   void set_arch(std::string_view arch) { arch_ = arch; }
   const std::string& arch() const { return arch_; }
 

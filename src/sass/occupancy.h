@@ -1,4 +1,4 @@
-// How many of a kernel's warps fit on one multiprocessor.
+// Computes occupancy: how many of a kernel's warps fit on one SM.
 #pragma once
 
 #include <optional>
@@ -8,13 +8,13 @@
 
 namespace opsmith::sass {
 
-/// Shared memory that the driver takes from each block, from sm_80 on.
+/// The driver reserves this much shared memory in each block, from sm_80 on.
 inline constexpr int kReservedSharedBytes = 1024;
 
-/// 90 for "sm_90a"; 0 for anything that isn't an architecture.
+/// Returns 90 for "sm_90a", and 0 for anything that isn't an architecture.
 int compute_capability(std::string_view arch);
 
-/// Nothing for an architecture whose limits aren't known.
+/// Returns nothing for an architecture whose limits aren't known.
 std::optional<Occupancy> theoretical_occupancy(const KernelReport& kernel,
                                                std::optional<int> threads_per_block);
 

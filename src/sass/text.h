@@ -1,4 +1,4 @@
-// String helpers shared by the listing's readers.
+// The listing's parsers share these string helpers.
 #pragma once
 
 #include <algorithm>
@@ -46,13 +46,13 @@ inline bool consume(std::string_view& text, std::string_view prefix) {
   return true;
 }
 
-/// What follows the first `marker`, or nothing.
+/// Returns the text after the first `marker`, or nothing.
 inline std::string_view after(std::string_view text, std::string_view marker) {
   const size_t at = text.find(marker);
   return at == std::string_view::npos ? std::string_view() : text.substr(at + marker.size());
 }
 
-/// What precedes the first `marker`, or everything.
+/// Returns the text before the first `marker`, or all of it.
 inline std::string_view before(std::string_view text, std::string_view marker) {
   return text.substr(0, text.find(marker));
 }
@@ -64,7 +64,7 @@ inline std::optional<std::uint64_t> parse_unsigned(std::string_view digits, int 
   return value;
 }
 
-/// A whole decimal or 0x number, with an optional sign.
+/// Parses a whole decimal or 0x number, with an optional sign.
 inline std::optional<std::int64_t> parse_integer(std::string_view text) {
   const bool negative = consume(text, "-");
   const int base = consume(text, "0x") ? 16 : 10;
@@ -73,7 +73,7 @@ inline std::optional<std::int64_t> parse_integer(std::string_view text) {
   return static_cast<std::int64_t>(negative ? 0 - *magnitude : *magnitude);
 }
 
-/// The size or count that `text` starts with.
+/// Parses the size or count that `text` starts with.
 inline std::optional<int> leading_count(std::string_view text) {
   constexpr std::int64_t kLargest = 1 << 30;
   const auto value =
@@ -100,7 +100,7 @@ std::string concat(const Parts&... parts) {
   return stream.str();
 }
 
-/// "1 store" or "4 stores".
+/// Returns text such as "1 store" or "4 stores".
 inline std::string counted(size_t count, std::string_view noun) {
   return concat(count, " ", noun, count == 1 ? "" : noun.ends_with('s') ? "es" : "s");
 }

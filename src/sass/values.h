@@ -1,4 +1,4 @@
-// What is known of a register's value: a range of integers, or of offsets into the stack frame.
+// Value-range analysis bounds each register by a range of integers, or of offsets into the stack frame.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,7 @@ struct Value {
   /// The value if each unknown term is zero. For an address this is likely the start of its array.
   std::int64_t anchor = 0;
   bool in_frame = false;  ///< Relative to the stack pointer on entry, so the frame has negative offsets.
-  bool descends = false;  ///< An unknown term is subtracted, so the anchor is no start.
+  bool descends = false;  ///< An unknown term is subtracted, so the anchor isn't an array's start.
 
   static Value constant(std::int64_t value) { return {value, value, value}; }
   static Value stack_top() { return {0, 0, 0, true}; }
@@ -29,10 +29,10 @@ struct Value {
 
 Value operator+(const Value& a, const Value& b);
 Value operator*(const Value& a, std::int64_t factor);
-/// Covers both.
+/// Returns a range that covers both.
 Value join(const Value& a, const Value& b);
 
-/// The registers of which anything is known.
+/// Holds the ranges of the registers about which anything is known.
 class Registers {
  public:
   Value get(int reg) const;

@@ -116,9 +116,10 @@ void* dlopen(const char* file, int flags) noexcept {
   static const auto next = reinterpret_cast<decltype(&dlopen)>(dlsym(RTLD_NEXT, "dlopen"));
   const auto has = [](const char* text, const char* part) { return text && std::strstr(text, part); };
   static thread_local Dl_info caller;
-  const bool hidden =
-      has(file, "libnvidia-ml") || (has(file, "libnvrtc") && std::getenv("SIMULATED_NO_NVRTC")) || (has(file, "libcu") && dladdr(__builtin_return_address(0), &caller) &&
-                                    has(caller.dli_fname, "libopsmith.so"));
+  const bool hidden = has(file, "libnvidia-ml") ||
+                      (has(file, "libnvrtc") && std::getenv("SIMULATED_NO_NVRTC")) ||
+                      (has(file, "libcu") && dladdr(__builtin_return_address(0), &caller) &&
+                       has(caller.dli_fname, "libopsmith.so"));
   return next(hidden ? "/absent.so" : file, flags);  // a tail call, so that the caller's search path applies
 }
 

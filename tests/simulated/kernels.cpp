@@ -135,7 +135,8 @@ cudaError_t cudaLibraryLoadData(cudaLibrary_t* handle, const void* code, cudaJit
 cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t handle, const char* name) {
   const Entry entry;
   const auto* library = reinterpret_cast<const Library*>(handle);
-  const std::string mark = library->is_ptx ? std::string(".entry ") + name + "(" : std::string(".text.") + name + '\0';
+  const std::string mark =
+      library->is_ptx ? std::string(".entry ") + name + "(" : std::string(".text.") + name + '\0';
   if (library->image.find(mark) == std::string::npos) return cudaErrorSymbolNotFound;
   char* copy = strdup(name);
   kernels()[copy] = {.name = copy, .library = library};

@@ -1,1 +1,1 @@
-"""Compiling and loading users' operators."""
+"""Compiles and loads users' operators."""

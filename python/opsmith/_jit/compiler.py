@@ -1,4 +1,4 @@
-"""Running the compilers for one recipe, in a scratch folder.
+"""Runs the compilers for one recipe, in a scratch folder.
 
 nvcc pastes its arguments into shell commands, so it is never given a user's path or macro. It compiles a stub
 that includes the user's file, and the rest goes to the preprocessor in a file of options.
@@ -18,7 +18,7 @@ from opsmith._jit.progress import Progress
 from opsmith._jit.recipe import Recipe, Unit
 from opsmith._runtime.native import PACKAGE_FOLDER
 
-# With all else local, two versions of a library share no static, not even an inline function's.
+# All other symbols are local, so two versions of a library share no static variable.
 _EXPORTS = "{ global: opsmith_library_v*; local: *; };\n"
 
 
@@ -31,7 +31,7 @@ class BuildError(RuntimeError):
 def build(
     recipe: Recipe, progress: Progress, publish: Callable[[Path, list[Path]], Path | None]
 ) -> Path | None:
-    """Hands `publish` the library while it exists, with every path whose content or absence went into it."""
+    """Builds the library, and calls `publish` with it and its dependencies before it is deleted."""
     usual = str(Path(tempfile.gettempdir()).resolve())
     parent = usual if re.fullmatch(r"[\w/.+-]+", usual, re.ASCII) else "/tmp"  # nvcc does see this path
     # TemporaryDirectory would also be removed by a child that was forked meanwhile, when that exited.
@@ -84,7 +84,7 @@ class _Build:
         return [recipe.cxx, f"@{options}", *files]
 
     def _alias(self, path: Path) -> Path:
-        """The path, by way of a link if it has a character that neither #include nor ptxas can take."""
+        """Returns the path, through a symlink if it has a character that #include and ptxas reject."""
         for part in (path, *path.parents):
             if re.search(r'["\\]', part.name):
                 if part not in self._aliases:
@@ -107,7 +107,7 @@ class _Build:
         return [unit.file, *(path.absolute() for path in paths if path.parent != self._scratch)]
 
     def _run_all(self, steps: Sequence[tuple[str, Sequence[str | Path]]]) -> None:
-        """Runs commands side by side, one for each core."""
+        """Runs commands in parallel, one on each core."""
         waiting = list(enumerate(steps))
         running: list[tuple[str, subprocess.Popen[bytes], Path]] = []
         try:

@@ -1,4 +1,4 @@
-"""Every path whose content or absence went into a library.
+"""Finds every path whose content or absence affects a library.
 
 The compiler lists only the headers that it read. A build also depends on those that it looked for and didn't
 find: one earlier on the search path, or one that `__has_include` asked about.
@@ -23,7 +23,7 @@ _HEADER_NAME = re.compile(rb"(?<![\w./+-])[\w./+-]+\.(?:h|hh|hpp|hxx|cuh|inc|inl
 
 
 def dependencies(recipe: Recipe, read: set[Path]) -> list[Path]:
-    """`read` has the sources and the headers that the compilers read."""
+    """Returns the paths. `read` has the sources and the headers that the compilers read."""
     given = [flag for unit in recipe.units for flag in (*unit.host_flags, *(unit.nvcc_flags or ()))]
     given += [word for name in ("PREPEND", "APPEND") for word in os.getenv(f"NVCC_{name}_FLAGS", "").split()]
     flags, flag_files = _expanded(given)
@@ -54,9 +54,7 @@ def _headers(recipe: Recipe, flags: Sequence[str], read: set[Path]) -> set[Path]
     probed = _names(_PROBE, texts.values()) | _names(_HEADER_NAME, macros)
     places.update(itertools.product(users | installed | {path.parent for path in own_texts}, probed))
     paths = {_first_missing(folder / name) for folder, name in places}
-    return {
-        path for path in paths if not os.access(f"{path}/", os.F_OK)
-    }  # The compiler passes over a folder.
+    return {path for path in paths if not os.access(f"{path}/", os.F_OK)}  # The compiler skips folders.
 
 
 def _names(pattern: re.Pattern[bytes], texts: Iterable[bytes]) -> set[str]:
@@ -64,14 +62,14 @@ def _names(pattern: re.Pattern[bytes], texts: Iterable[bytes]) -> set[str]:
 
 
 def _first_missing(path: Path) -> Path:
-    """One missing folder stands for all that could appear in it, which keeps a cached load quick."""
+    """Returns the topmost missing folder, which stands for all its files and keeps a cached load quick."""
     while not os.access(path.parent, os.F_OK):
         path = path.parent
     return path
 
 
 def _linked(flags: Sequence[str]) -> Iterator[Path]:
-    """The archives and objects that the link may have copied code from, and those that could replace them."""
+    """Yields the archives and objects that may have been linked, and those that could shadow them."""
     yield from (Path(flag).absolute() for flag in flags if re.fullmatch(r"[^-].*\.[ao]", flag))
     folders = _folders(flags, ["-L"], "LIBRARY_PATH")
     for library in _values(flags, ["-l"]):
@@ -81,7 +79,7 @@ def _linked(flags: Sequence[str]) -> Iterator[Path]:
 
 
 def _expanded(flags: Iterable[str]) -> tuple[list[str], list[Path]]:
-    """The flags, with those that lists and files of options hold, and those files."""
+    """Expands comma lists and response files. Returns the flags and those files."""
     words: list[str] = []
     for flag in flags:
         passed_on = re.fullmatch("(?:-W[pl],|-Xcompiler=|--compiler-options=)(.*)", flag)

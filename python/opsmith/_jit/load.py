@@ -1,4 +1,4 @@
-"""From a path to a module of callables."""
+"""Builds the source at a path, and returns its operators as a module."""
 
 import contextlib
 import re
@@ -54,13 +54,13 @@ def load(
 
 
 def exports_of(binary: Path, source: Path) -> dict[str, Any]:
-    """Registers a library, and gives what a module of it holds."""
+    """Registers a library, and returns the attributes of its module."""
     functions = {op.name: Function(op) for op in core.load_library(binary, str(source))}
     return {**functions, "__all__": list(functions), "_source": str(source)}
 
 
 def binary_of(path: StrPath, **options: Any) -> Path:
-    """The library in the cache, built if need be, without registering it. `options` are those of `load`."""
+    """Returns the cached library, built if need be, without registering it. It takes `load`'s options."""
     source = _existing(path)
     if source.suffix == LIBRARY_SUFFIX and source.is_file():
         if any(options.values()):
@@ -110,7 +110,7 @@ def _cached_build(recipe: Recipe) -> Path:
 
 
 def _cached_copy(library: Path) -> Path:
-    """A copy named by its content, since the dynamic linker would take a rebuilt file for the old one."""
+    """Returns a copy named by its content, since the dynamic linker identifies a library by its name."""
     cache = _cache_for(library, ascii(library))
     with _locked(cache, library):
         if found := cache.find() or cache.publish(library, [library]):

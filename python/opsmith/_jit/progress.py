@@ -1,4 +1,4 @@
-"""Telling the user what a long build is doing."""
+"""Tells the user what a long build is doing."""
 
 import shutil
 import sys
@@ -10,7 +10,7 @@ _LOG_EVERY_SECONDS = 15.0
 
 
 class Progress:
-    """Silent at first. Then one line that counts seconds on a terminal, or a line now and then elsewhere."""
+    """After a quiet start, this updates one line on a terminal, or logs a line now and then elsewhere."""
 
     def __init__(self) -> None:
         self._start = time.monotonic()

@@ -1,4 +1,4 @@
-"""What to build, and with what: everything that decides a library but the content of its files."""
+"""A recipe names the sources, compilers and flags of a build: everything except the files' content."""
 
 import os
 import re
@@ -21,7 +21,7 @@ _INCLUDES_FRONTEND = re.compile(rb"^\s*#\s*include\s*\S*cudnn_frontend\.h", re.M
 
 @dataclass(frozen=True)
 class Unit:
-    """One source file."""
+    """A translation unit is one source file and its flags."""
 
     file: Path
     host_flags: tuple[str, ...]
@@ -77,7 +77,7 @@ def make_recipe(
 
 
 def is_loadable(path: Path) -> bool:
-    """Whether `load` would take it, going by its name."""
+    """Returns whether `load` accepts a path with this name."""
     return path.is_dir() or path.suffix.lower() in SOURCE_SUFFIXES or path.suffix == LIBRARY_SUFFIX
 
 

@@ -1,4 +1,4 @@
-"""Finding the compilers, and the headers and libraries that an operator is built against."""
+"""Finds the compilers, and the headers and libraries that an operator is built against."""
 
 import os
 import re
@@ -30,20 +30,20 @@ def nvcc() -> Path:
 
 
 def identity(compilers: Iterable[Path]) -> list[object]:
-    """What tells one installation of these compilers from another, without running them."""
+    """Identifies this installation of the compilers without running them."""
     files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in compilers]
     return [*files, *(os.environ.get(name) for name in _ENVIRONMENT)]
 
 
 def default_includes(compiler: Path) -> list[Path]:
-    """The folders of headers that the C++ compiler searches unasked."""
+    """Returns the C++ compiler's default include folders."""
     command: list[str | Path] = [compiler, "-E", "-Wp,-v", "-xc++", os.devnull]
     listing = subprocess.run(command, capture_output=True, check=False).stderr
     return [Path(os.fsdecode(line)).resolve() for line in re.findall(rb"^ (/.*)", listing, re.MULTILINE)]
 
 
 def gpu_targets() -> list[str]:
-    """nvcc's flags for this machine's GPUs, or for Hopper if it has none."""
+    """Returns nvcc's flags for this machine's GPUs, or for Hopper if it has none."""
     capabilities = sorted({gpu["capability"] for gpu in core.gpus()})
     return [
         HOPPER if capability == 90 else f"-gencode=arch=compute_{capability},code=sm_{capability}"
@@ -53,7 +53,7 @@ def gpu_targets() -> list[str]:
 
 
 def _toolkit_folders(*parts: str) -> list[Path]:
-    """Those of the CUDA toolkit's folders that exist. The nvcc on the PATH may be only a wrapper."""
+    """Returns those of the CUDA toolkit's folders that exist. The nvcc on the PATH may be only a wrapper."""
     compiler = find_tool("nvcc")
     for root in [*([compiler.resolve().parents[1]] if compiler else []), Path("/usr/local/cuda")]:
         for home in (*root.glob(f"targets/{os.uname().machine}-linux"), root):
@@ -78,7 +78,7 @@ def _cutlass_folders(root: Path) -> list[Path]:
 
 
 def system_includes(cutlass: Path | None) -> list[Path]:
-    """The folders of other projects' headers, in the order that they are searched."""
+    """Returns the third-party include folders, in search order."""
     cutlass_roots = [cutlass] if cutlass else _third_party("cutlass", "cutlass_library/source", "cute")
     return [
         *(folder for root in cutlass_roots for folder in _cutlass_folders(root)),

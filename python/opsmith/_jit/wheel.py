@@ -1,4 +1,4 @@
-"""A wheel of one source's operators and their tuned winners: writing it, and loading it once installed."""
+"""Writes a wheel of one source's operators and tuning results, and loads it once it is installed."""
 
 import base64
 import hashlib
@@ -84,7 +84,7 @@ def build_wheel(source: Path, folder: Path, name: str | None, version: str) -> W
 
 
 def load_installed(init_file: str, library: str) -> dict[str, Any]:
-    """The contents of such a package. It needs no compiler, and writes nothing."""
+    """Returns the attributes of an installed wheel's package. It needs no compiler, and writes nothing."""
     folder = Path(init_file).resolve().parent
     winners = (folder / _WINNERS).read_bytes()
     exports = exports_of(folder / library, folder / library)
@@ -110,7 +110,7 @@ def _expect_importable(name: str) -> None:
 
 
 def _winners_of(digest: str) -> list[bytes]:
-    """The results of the races that this very library entered."""
+    """Returns the tuning results in which this build of the library was a candidate."""
     return [
         line
         for line in core.export_store().splitlines(keepends=True)
