@@ -148,7 +148,7 @@ std::optional<Path> BuildCache::publish_bytes(std::string_view bytes, const std:
   for (const Path& input : inputs) list.append(input.native()).append("\n");
   write(binary_of(entry), bytes);
   write(entry, list);
-  prune();
+  prune(entry);
   return binary_of(entry);
 }
 
@@ -165,9 +165,10 @@ void BuildCache::write(const Path& file, std::string_view bytes) const {
   refuse_folder(folder_, failure.message());
 }
 
-void BuildCache::prune() const {
+void BuildCache::prune(const Path& newest) const {
   std::error_code ignored;
-  const std::vector<Path> sorted = entries();
+  std::vector<Path> sorted = entries();
+  std::ranges::stable_partition(sorted, [&](const Path& entry) { return entry == newest; });  // dates can tie
   uintmax_t cubin_bytes = 0;
   for (size_t i = 0; i < sorted.size(); ++i) {
     const uintmax_t size = fs::file_size(binary_of(sorted[i]), ignored);

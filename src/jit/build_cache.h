@@ -42,7 +42,7 @@ class BuildCache {
   /// Returns the lists of inputs, most recently used first.
   std::vector<Path> entries() const;
   void write(const Path& file, std::string_view bytes) const;
-  void prune() const;
+  void prune(const Path& newest) const;
 
   Kind kind_;
   Path folder_;
