@@ -164,7 +164,7 @@ def test_an_edited_header_is_compiled_again(gpus, folder, preamble, options):
 def test_a_header_that_appears_is_noticed(gpus, folder):
     compiler = Compiler(gpus, folder)
     write("second/value.h", "constexpr int A = 1;")
-    source = "#include <value.h>\n#if __has_include(<extra.h>)\n#define VALUE A + 10\n#else\n#define VALUE A\n#endif"
+    source = "#include <value.h>\n#if __has_include(<extra.h>)\n#define A (A + 10)\n#endif\n#define VALUE A"
     assert compiler.value(source, "-Ifirst -Isecond") == 1
     write("first/value.h", "constexpr int A = 2;")
     assert compiler.value(source, "-Ifirst -Isecond") == 2
