@@ -11,7 +11,7 @@
 #include "jit/build_cache.h"
 #include "jit/includes.h"
 #include "jit/nvrtc.h"
-#include "opsmith/plan.h"
+#include "opsmith/kernel.h"
 
 namespace opsmith::jit {
 namespace {
