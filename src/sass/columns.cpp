@@ -100,7 +100,6 @@ std::string plain_columns(std::string_view line) {
 std::optional<Instruction> read_instruction_line(std::string_view line) {
   const bool address_in_comment = line.starts_with("/*");
   const auto address = consume_leading_columns(line);
-  consume(line, "{");  // dual issue
   const bool terminated = contains(line, ";");
   std::string_view text = trim(before(before(before(line, ";"), "/*"), "//"));
   if (!terminated) text = without_metrics(text);
