@@ -32,6 +32,7 @@ FLAGS = [
     "-Iinclude",
     "-Isrc",
     '-DOPSMITH_VERSION="0"',
+    '-DOPSMITH_BUILD_INCLUDES=""',
     '-DOPSMITH_CUDNN_LIBRARIES=""',
     *(f"-isystem{x}" for x in SYSTEM_HEADERS),
 ]

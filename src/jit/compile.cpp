@@ -66,10 +66,9 @@ Binary cached_binary(const char* source, const char* name, const std::vector<std
 
 CompiledKernel load(Device device, Binary binary) {
   const OutsideCapture outside(device);
-  auto image = std::make_unique<std::string>(std::move(binary.image));
+  const auto& image = *new std::string(std::move(binary.image));  // kept for as long as the library
   cudaLibrary_t library = nullptr;
-  OPSMITH_CUDA(cudaLibraryLoadData(&library, image->c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0));
-  static_cast<void>(image.release());  // The library is never unloaded, so its image is kept too.
+  OPSMITH_CUDA(cudaLibraryLoadData(&library, image.c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0));
   cudaKernel_t kernel = nullptr;
   OPSMITH_CUDA(cudaLibraryGetKernel(&kernel, library, binary.symbol.c_str()));
   // CUDA loads code lazily. This call loads it now, rather than at a first launch that may be captured.

@@ -12,10 +12,10 @@ namespace fs = std::filesystem;
 TEST(Nvrtc, FindsTheHeadersFromTheBuildTree) {
   const char* source = R"(
     #include <cuda_fp16.h>
-    #include <cutlass/version.h>
+    #include <cutlass/cutlass.h>
     #include <opsmith/device/pdl.cuh>
     #include <cuda/std/cstdint>
-    template <class T> __global__ void fill(T* out) { opsmith::device::pdl_wait(); *out = CUTLASS_MAJOR; })";
+    template <class T> __global__ void fill(T* out) { opsmith::device::pdl_wait(); *out = cutlass::NumThreadsPerWarp; })";
   const Binary binary =
       run_nvrtc(source, "fill<__half>", nvrtc_options({.capability = 90, .hopper = true}, ""));
   EXPECT_TRUE(binary.image.starts_with("\177ELF"));
