@@ -30,6 +30,7 @@ format: deps
 
 build: deps
 	pip install --quiet $(BUILD_FLAGS) --editable .
+	cp build/bindings/_core.pyi python/opsmith/
 
 wheel: deps
 	pip wheel --quiet $(BUILD_FLAGS) --wheel-dir dist .

@@ -10,6 +10,7 @@ if(OPSMITH_PYTHON)
   set_target_properties(opsmith PROPERTIES INSTALL_RPATH "$ORIGIN/../../nvidia/cu13/lib")
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../nvidia/cu13/lib")
   install(TARGETS _core LIBRARY DESTINATION .)
+  install(FILES ${PROJECT_BINARY_DIR}/bindings/_core.pyi DESTINATION .)
 endif()
 
 # Users' kernels need these headers. An editable install finds them in their own packages instead.

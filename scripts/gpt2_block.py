@@ -1,7 +1,7 @@
 """Saves the four linear layers of one block of pretrained GPT-2, with their inputs on real text.
 
 Usage: python scripts/gpt2_block.py FOLDER. It needs `transformers`, and downloads the model from
-huggingface.co. tests/test_real_data.py reads the file from the folder that OPSMITH_DATA names.
+huggingface.co. tests/ops/test_real_data.py reads the file from the folder that OPSMITH_DATA names.
 """
 
 import sys

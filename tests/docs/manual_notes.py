@@ -94,7 +94,7 @@ NOTES = {
         },
         on_cpu=ON_CPU
         | {"bfloat16": "float32", "--like matmul": "--like matmul --shape 30x4x5", "512x64x256": "51x6x25"},
-        not_run={"check conv": "tests/test_kernels.py makes that check, a kernel at a time"},
+        not_run={"check conv": "tests/ops/test_kernels.py makes that check, a kernel at a time"},
     ),
     "convolution": Notes(
         on_cpu={"64x64x56x56x128x3": "1x4x8x8x8x3"},
@@ -112,14 +112,14 @@ NOTES = {
     ),
     "inspect": Notes(
         not_run={
-            "libfoo.so": "it would repeat the library that tests/inspect builds",
+            "libfoo.so": "it would repeat the library that tests/tools/inspect builds",
             "opsmith profile": "it needs the right to read a GPU's counters",
         },
         finds_a_fault=("faulty_dead_store",),
     ),
     "matmul": Notes(needs_gpu={"fused_epilogue": "it has no cpu kernel"}, needs_hopper=True),
     "models": Notes(
-        before={"my_gemm": copy("tests/models/own_kernels.cpp", "my_gemm.cpp")},
+        before={"my_gemm": copy("tests/torch/own_kernels.cpp", "my_gemm.cpp")},
         on_cpu={"my_gemm.cu": "my_gemm.cpp"},
     ),
     "operators": Notes(before={"kv_append.cpp": save_block("operators", "kv_append.cpp")}),

@@ -64,7 +64,7 @@ def test_page(name, device, tmp_path):
     if device == "cuda" and notes.needs_hopper and not any(gpu["hopper"] for gpu in core.gpus()):
         pytest.skip("no Hopper GPU")
     edits = notes.on_cpu if device == "cpu" else {}
-    for folder in ("examples", "benchmarks", "tests/inspect/kernels"):
+    for folder in ("examples", "benchmarks", "tests/tools/inspect/kernels"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     environment = os.environ | {"OPSMITH_CACHE": str(tmp_path / ".cache")}
     if device == "cpu":

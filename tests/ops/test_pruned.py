@@ -1,4 +1,4 @@
-"""Pruned weights and their layer. tests/test_kernels.py checks each kernel's values."""
+"""Pruned weights and their layer. tests/ops/test_kernels.py checks each kernel's values."""
 
 import copy
 import gc

@@ -20,6 +20,6 @@ if __name__ == "__main__":
 
 def test_cases_share_the_hosts_threads(tmp_path, monkeypatch):
     (tmp_path / "program.py").write_text(PROGRAM)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "benchmarks"), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3] / "benchmarks"), prepend=os.pathsep)
     done = subprocess.run([sys.executable, tmp_path / "program.py"], capture_output=True, text=True)
     assert done.stdout.strip() == "[3, 3]", done.stderr

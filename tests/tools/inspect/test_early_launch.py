@@ -14,7 +14,7 @@ READ_EARLY = {
     "sparse/kernels/sddmm.cu": "its format",
     "pruned/passes/fine.cu": "its format",
 }
-OPS = Path(__file__).parents[2] / "ops"
+OPS = Path(__file__).parents[3] / "ops"
 FILES = {
     file: fatbin
     for fatbin in binaries.fatbins_in(targets._engine_library())

@@ -1,4 +1,4 @@
-"""Softmax and attention over a sparse matrix. tests/test_kernels.py checks each kernel's values."""
+"""Softmax and attention over a sparse matrix. tests/ops/test_kernels.py checks each kernel's values."""
 
 import numpy
 import pytest

@@ -6,7 +6,7 @@ import torch
 from opsmith._harness import workload_file
 from opsmith._runtime.native import core
 
-PROJECT = Path(__file__).parents[2] / "benchmarks" / "workloads.toml"
+PROJECT = Path(__file__).parents[3] / "benchmarks" / "workloads.toml"
 BY_HAND = """version = 1
 [[groups.my.layers]]
 name = "µ <b>"

@@ -8,7 +8,7 @@ import pytest
 from opsmith._runtime.native import nvidia_folders
 from opsmith._jit.toolchain import system_includes
 
-INCLUDE = Path(__file__).parents[1] / "include"
+INCLUDE = Path(__file__).parents[2] / "include"
 #: These two also hold host API, and keep their paths for sources written for release 0.1.0.
 WITH_HOST_API = {"fused_gemm.cuh", "each.cuh"}
 HEADERS = sorted({path.name for path in (INCLUDE / "opsmith/device").iterdir()} - WITH_HOST_API)

@@ -11,7 +11,7 @@ import pytest
 
 from opsmith._runtime.native import core
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def sweep(results, *options):
