@@ -1,7 +1,6 @@
 #include "opsmith/config.h"
 
 #include <algorithm>
-#include <charconv>
 #include <optional>
 
 #include "core/words.h"
@@ -10,15 +9,10 @@
 namespace opsmith {
 namespace {
 
-std::optional<int64_t> parse_integer(std::string_view digits) {
-  int64_t value = 0;
-  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), value);
-  return error == std::errc() && end == digits.end() ? std::optional(value) : std::nullopt;
-}
-
 std::optional<int64_t> lookup(const Text& text, std::string_view name) {
   for (const std::string_view setting : split(text.c_str(), ',')) {
-    if (setting.substr(0, setting.find('=')) == name) return parse_integer(setting.substr(name.size() + 1));
+    if (setting.substr(0, setting.find('=')) == name)
+      return parse_number<int64_t>(setting.substr(name.size() + 1));
   }
   return std::nullopt;
 }
@@ -33,7 +27,8 @@ Config Config::parse(const char* text) {
   Config config;
   for (const std::string_view setting : split(text, ',')) {
     const size_t equals = setting.find('=');
-    const auto value = equals == setting.npos ? std::nullopt : parse_integer(setting.substr(equals + 1));
+    const auto value =
+        equals == setting.npos ? std::nullopt : parse_number<int64_t>(setting.substr(equals + 1));
     if (!value) throw InvalidArgument("'", std::string(setting), "' in a configuration is not name=integer");
     config.add(std::string(setting.substr(0, equals)).c_str(), *value);
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <charconv>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -28,6 +30,14 @@ std::string join(const Items& items, Name name) {
 template <class Items>
 std::string join(const Items& items) {
   return join(items, [](const auto& item) { return item; });
+}
+
+/// Returns nothing unless all of `text` is one number. An integer may be given a base.
+template <class Number>
+std::optional<Number> parse_number(std::string_view text, auto... base) {
+  Number value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value, base...);
+  return error == std::errc() && end == text.data() + text.size() ? std::optional(value) : std::nullopt;
 }
 
 inline bool is_identifier(std::string_view name) {

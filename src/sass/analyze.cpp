@@ -1,11 +1,13 @@
+#include <cxxabi.h>
+
 #include <algorithm>
 #include <map>
+#include <memory>
 #include <numeric>
 #include <set>
 #include <stdexcept>
 
 #include "opsmith/sass.h"
-#include "sass/demangle.h"
 #include "sass/findings.h"
 #include "sass/occupancy.h"
 #include "sass/text.h"
@@ -23,6 +25,34 @@ void validate(const Options& options) {
   if (const int bytes = options.dynamic_shared_bytes.value_or(0); bytes < 0) {
     throw std::invalid_argument(concat("dynamic_shared is ", bytes, "; expected a number of bytes"));
   }
+}
+
+// The runtime's demangler refuses symbols over 1024 characters, as CUTLASS's are. Their qualified name
+// can still be read off the front.
+std::string qualified_name(std::string_view symbol) {
+  consume(symbol, "_Z");
+  const bool nested = consume(symbol, "N");
+  std::string name;
+  while (name.empty() || nested) {
+    const std::string_view digits = take_while(symbol, is_digit);
+    const size_t length = parse_unsigned(digits, 10).value_or(0);
+    if (length == 0 || length > symbol.size() - digits.size()) break;
+    const std::string_view part = symbol.substr(digits.size(), length);
+    name.append(name.empty() ? "" : "::")
+        .append(part.starts_with("_GLOBAL__N") ? "(anonymous namespace)" : part);
+    symbol.remove_prefix(digits.size() + length);
+  }
+  return name.empty() ? name : name + (symbol.starts_with('I') ? "<...>(...)" : "(...)");
+}
+
+// Returns the C++ name of a mangled symbol, and any other symbol unchanged.
+std::string demangle(const std::string& symbol) {
+  if (!symbol.starts_with("_Z") || !std::ranges::all_of(symbol, is_symbol_char)) return symbol;
+  const std::unique_ptr<char, decltype(&std::free)> full(
+      abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr), &std::free);
+  if (full) return full.get();
+  const std::string name = qualified_name(symbol);
+  return name.empty() ? symbol : name;
 }
 
 InstructionMix mix_of(const Analysis& analysis, const std::vector<int>& instructions) {
@@ -155,8 +185,8 @@ KernelReport report_on(const Listing& listing, const Function& function, const O
   report.loops = describe_loops(analysis);
   describe_resources(analysis, options, report);
   note_gaps(analysis, listing.metadata.has_ptx(), report);
-  for (const auto check :
-       {check_local_memory, check_warpgroups, check_matrix_path, check_memory_accesses, check_arithmetic}) {
+  for (const auto check : {check_local_memory, check_serialized_wgmma, check_setmaxnreg, check_matrix_path,
+                           check_narrow_accesses, check_generic_loads, check_float64, check_divisions}) {
     check(analysis, report);
   }
   return report;

@@ -41,31 +41,6 @@ bool is_float32_kernel(const std::vector<Instruction>& code) {
          std::ranges::count_if(code, &Instruction::is_float64_arithmetic);
 }
 
-void check_float64(const Analysis& analysis, KernelReport& report) {
-  if (!is_float32_kernel(analysis.code)) return;
-  std::vector<int> found;
-  for (const LoopNode& loop : analysis.forest.loops) {
-    if (!loop.hot) continue;
-    std::vector<int> body = analysis.unguarded_body(loop);
-    if (std::ranges::none_of(body, [&](int i) { return analysis.code[i].is_float64_arithmetic(); })) continue;
-    std::ranges::copy_if(body, std::back_inserter(found), [&](int i) {
-      return analysis.code[i].is_float64_arithmetic() || converts_float64(analysis.code[i]);
-    });
-  }
-  if (found.empty()) return;
-  Finding finding = analysis.finding(kFloat64, found);
-  finding.summary =
-      concat(counted(found.size(), "float64 instruction"), " in an fp32 kernel, ", placement(finding));
-  finding.cause =
-      "A literal without its f (0.1), a double variable or a double function promotes the expression. "
-      "float64 runs at half of fp32's rate on data-centre GPUs and at 1/64 on the others, and each "
-      "conversion is slower still.";
-  finding.remedy =
-      "Write 0.1f, and call the float functions (expf, sqrtf). For an accurate sum, add in blocks or use "
-      "compensated summation.";
-  report.findings.push_back(std::move(finding));
-}
-
 struct Divisions {
   std::vector<int> floating;
   std::vector<int> integer;
@@ -99,8 +74,7 @@ Divisions find_divisions(const Analysis& analysis) {
                                   code + analysis.graph.end_of_root(root), starts_integer_division));
   }
   Divisions all;
-  for (const LoopNode& loop : analysis.forest.loops) {
-    if (!loop.hot) continue;
+  for (const LoopNode& loop : analysis.hot_loops) {
     Divisions found;
     for (const int i : analysis.unguarded_body(loop)) {
       if (analysis.code[i].is({"FCHK"})) found.floating.push_back(i);
@@ -115,10 +89,35 @@ Divisions find_divisions(const Analysis& analysis) {
   return all;
 }
 
+}  // namespace
+
+void check_float64(const Analysis& analysis, KernelReport& report) {
+  if (!is_float32_kernel(analysis.code)) return;
+  std::vector<int> found;
+  for (const LoopNode& loop : analysis.hot_loops) {
+    std::vector<int> body = analysis.unguarded_body(loop);
+    if (std::ranges::none_of(body, [&](int i) { return analysis.code[i].is_float64_arithmetic(); })) continue;
+    std::ranges::copy_if(body, std::back_inserter(found), [&](int i) {
+      return analysis.code[i].is_float64_arithmetic() || converts_float64(analysis.code[i]);
+    });
+  }
+  if (found.empty()) return;
+  Finding& finding = add_finding(analysis, report, kFloat64, found);
+  finding.summary =
+      concat(counted(found.size(), "float64 instruction"), " in an fp32 kernel, ", placement(finding));
+  finding.cause =
+      "A literal without its f (0.1), a double variable or a double function promotes the expression. "
+      "float64 runs at half of fp32's rate on data-centre GPUs and at 1/64 on the others, and each "
+      "conversion is slower still.";
+  finding.remedy =
+      "Write 0.1f, and call the float functions (expf, sqrtf). For an accurate sum, add in blocks or use "
+      "compensated summation.";
+}
+
 void check_divisions(const Analysis& analysis, KernelReport& report) {
   const Divisions divisions = find_divisions(analysis);
   if (!divisions.floating.empty()) {
-    Finding finding = analysis.finding(kSlowDivision, divisions.floating);
+    Finding& finding = add_finding(analysis, report, kSlowDivision, divisions.floating);
     finding.summary =
         concat(counted(divisions.floating.size(), "IEEE fp32 division"), " ", placement(finding));
     finding.cause =
@@ -127,10 +126,9 @@ void check_divisions(const Analysis& analysis, KernelReport& report) {
     finding.remedy =
         "Multiply by a reciprocal computed outside the loop, or use __fdividef(a, b), which is good to 2 "
         "ulp.";
-    report.findings.push_back(std::move(finding));
   }
   if (!divisions.integer.empty()) {
-    Finding finding = analysis.finding(kSlowDivision, divisions.integer);
+    Finding& finding = add_finding(analysis, report, kSlowDivision, divisions.integer);
     finding.summary = concat(counted(divisions.integer.size(), "integer division"), " by a run-time value ",
                              placement(finding));
     finding.cause =
@@ -138,15 +136,7 @@ void check_divisions(const Analysis& analysis, KernelReport& report) {
     finding.remedy =
         "Make the divisor a compile-time constant, advance quotient and remainder by addition, or precompute "
         "a multiplier (cutlass::FastDivmod). Use 32-bit indices where they fit.";
-    report.findings.push_back(std::move(finding));
   }
-}
-
-}  // namespace
-
-void check_arithmetic(const Analysis& analysis, KernelReport& report) {
-  check_float64(analysis, report);
-  check_divisions(analysis, report);
 }
 
 }  // namespace opsmith::sass

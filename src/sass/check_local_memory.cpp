@@ -1,14 +1,148 @@
 // Sorts a kernel's local-memory traffic into dead stores, indexed arrays and spills.
 #include <algorithm>
+#include <bitset>
+#include <set>
 
 #include "sass/findings.h"
-#include "sass/frame_bytes.h"
 #include "sass/text.h"
 
 namespace opsmith::sass {
 namespace {
 
 using Role = FrameAccess::Role;
+
+/// Each bit stands for one byte, or for a group of bytes if the frame is larger than the set.
+using ByteSet = std::bitset<4096>;
+
+class FrameBytes {
+ public:
+  explicit FrameBytes(const Frame& frame)
+      : origin_(frame.extent.begin), group_((frame.extent.end - origin_ - 1) / kBits + 1) {
+    for (const FrameAccess& access : frame.accesses) {
+      if (access.spill && access.fixed()) spill_slots_ |= covered(access.possible);
+    }
+  }
+
+  /// Returns the groups that an extent of `access` overlaps. An indexed access never reaches a spill slot.
+  ByteSet touched(const FrameAccess& access, const Extent& extent) const {
+    const ByteSet bytes =
+        range((extent.begin - origin_) / group_, (extent.end - origin_ + group_ - 1) / group_);
+    const bool indexed = access.address.in_frame && !access.fixed() && !access.spill;
+    return indexed && (bytes & ~spill_slots_).any() ? bytes & ~spill_slots_ : bytes;
+  }
+
+  /// Returns the groups that lie wholly inside the extent.
+  ByteSet covered(const Extent& extent) const {
+    return range((extent.begin - origin_ + group_ - 1) / group_, (extent.end - origin_) / group_);
+  }
+
+ private:
+  static constexpr auto kBits = static_cast<std::int64_t>(ByteSet().size());
+
+  static ByteSet range(std::int64_t begin, std::int64_t end) {
+    return end <= begin ? ByteSet() : ~ByteSet() >> (kBits - (end - begin)) << begin;
+  }
+
+  std::int64_t origin_;
+  std::int64_t group_;
+  ByteSet spill_slots_;
+};
+
+/// A backward liveness analysis of the stack frame finds dead stores. If it is `proving`, it assumes that
+/// each load reads all that it could, and finds the certain ones. Otherwise it assumes each load's likely
+/// extent.
+class Liveness {
+ public:
+  Liveness(const Analysis& analysis, const FrameBytes& bytes, bool proving)
+      : code_(analysis.code),
+        graph_(analysis.graph),
+        frame_(analysis.frame),
+        bytes_(bytes),
+        proving_(proving),
+        accesses_of_(graph_.blocks.size()),
+        live_in_(graph_.blocks.size()) {
+    for (int index = static_cast<int>(frame_.accesses.size()) - 1; index >= 0; --index) {
+      const FrameAccess& access = frame_.accesses[index];
+      accesses_of_[graph_.block_of[access.instruction]].push_back(index);
+      if (reads(access)) read_anywhere_ |= bytes_of(access);
+    }
+    // With edges missing, neither the order of accesses nor their addresses can be trusted.
+    edges_missing_ = graph_.unresolved_branches > 0 || graph_.has_indirect_branch;
+    if (edges_missing_ && proving && read_anywhere_.any()) read_anywhere_.set();
+  }
+
+  /// Returns, for each access, whether it is a store that nothing reads.
+  std::vector<bool> unread_stores() {
+    std::vector<bool> unread(frame_.accesses.size());
+    std::set<int, std::greater<>> pending;  // ranks
+    for (int rank = 0; rank < std::ssize(graph_.order); ++rank) pending.insert(rank);
+    while (!pending.empty()) {
+      const int block = graph_.order[pending.extract(pending.begin()).value()];
+      const ByteSet live = walk_backwards(block, unread);
+      if (live == live_in_[block]) continue;
+      live_in_[block] = live;
+      for (const int from : graph_.blocks[block].predecessors) pending.insert(graph_.blocks[from].rank);
+    }
+    return unread;
+  }
+
+ private:
+  bool reads(const FrameAccess& access) const {
+    return access.role != Role::kStore && !code_[access.instruction].is({"ST"});
+  }
+
+  // A load from an unknown address could read any byte, but no byte counts as likely.
+  ByteSet bytes_of(const FrameAccess& access) const {
+    if (!proving_ && access.role != Role::kOpaque && !access.address.in_frame) return {};
+    return bytes_.touched(access, proving_ ? access.possible : access.likely);
+  }
+
+  ByteSet walk_backwards(int index, std::vector<bool>& unread) const {
+    const Block& block = graph_.blocks[index];
+    ByteSet live;
+    for (const int to : block.successors) live |= live_in_[to];
+    // An excerpt may end before an exit, and the code after it may read anything.
+    if (proving_ && block.leaves_listing && block.end == std::ssize(code_)) live.set();
+    for (const int position : accesses_of_[index]) {
+      const FrameAccess& access = frame_.accesses[position];
+      if (reads(access)) live |= bytes_of(access);
+      if (access.role != Role::kStore) continue;
+      unread[position] = (bytes_of(access) & (edges_missing_ ? live | read_anywhere_ : live)).none();
+      if (access.fixed() && !code_[access.instruction].predicated()) live &= ~bytes_.covered(access.possible);
+    }
+    return live;
+  }
+
+  const std::vector<Instruction>& code_;
+  const FlowGraph& graph_;
+  const Frame& frame_;
+  const FrameBytes& bytes_;
+  bool proving_;
+  bool edges_missing_ = false;
+  std::vector<std::vector<int>> accesses_of_;  // last first
+  std::vector<ByteSet> live_in_;
+  ByteSet read_anywhere_;
+};
+
+/// Both lists hold indices into `frame.accesses`.
+struct DeadStores {
+  std::vector<int> certain;
+  std::vector<int> possible;
+};
+
+DeadStores find_dead_stores(const Analysis& analysis, const FrameBytes& bytes) {
+  const std::vector<bool> proven = Liveness(analysis, bytes, true).unread_stores();
+  const std::vector<bool> likely = Liveness(analysis, bytes, false).unread_stores();
+  // A subroutine stores through its caller's pointers, of which nothing is known here.
+  const int end_of_kernel = analysis.graph.end_of_root(0);
+  DeadStores dead;
+  for (int index = 0; index < std::ssize(analysis.frame.accesses); ++index) {
+    const int instruction = analysis.frame.accesses[index].instruction;
+    if (analysis.code[instruction].marked_spill || instruction >= end_of_kernel) continue;
+    if (proven[index] || likely[index]) (proven[index] ? dead.certain : dead.possible).push_back(index);
+  }
+  return dead;
+}
 
 constexpr std::string_view kIndexedCause =
     "Most likely a run-time index, such as a loop counter, into a fragment or array. Registers can't be "
@@ -43,7 +177,7 @@ void report_dead_stores(const Analysis& analysis, const std::vector<int>& stores
   const bool one_width =
       std::ranges::all_of(instructions, [&](int i) { return analysis.code[i].access_bytes() == bytes; });
 
-  Finding finding = analysis.finding(kDeadLocalStore, instructions);
+  Finding& finding = add_finding(analysis, report, kDeadLocalStore, instructions);
   finding.certain = certain;
   const std::string noun =
       concat(certain ? "" : "possibly ", "dead ", one_width ? concat(bytes, "-byte ") : "", "store");
@@ -57,13 +191,12 @@ void report_dead_stores(const Analysis& analysis, const std::vector<int>& stores
   finding.remedy =
       concat(indexed ? "" : "Remove the stores, or the volatile or pointer that pins the object. ",
              kConstantIndexRemedy);
-  report.findings.push_back(std::move(finding));
 }
 
 void report_array(const Analysis& analysis, const std::vector<int>& instructions, bool indexed,
                   KernelReport& report) {
   if (instructions.empty()) return;
-  Finding finding = analysis.finding(kLocalArray, instructions);
+  Finding& finding = add_finding(analysis, report, kLocalArray, instructions);
   finding.summary = concat("an array lives in local memory: ", counted(instructions.size(), "access"), " ",
                            placement(finding));
   if (indexed) {
@@ -77,7 +210,6 @@ void report_array(const Analysis& analysis, const std::vector<int>& instructions
     finding.cause = "The array's address is passed to a function that was not inlined. This is not a spill.";
     finding.remedy = "Mark the function __forceinline__, or pass the elements by value.";
   }
-  report.findings.push_back(std::move(finding));
 }
 
 void report_spills(const Analysis& analysis, const std::vector<int>& instructions, bool certain,
@@ -85,7 +217,7 @@ void report_spills(const Analysis& analysis, const std::vector<int>& instruction
   if (instructions.empty()) return;
   const auto stores =
       std::ranges::count_if(instructions, [&](int i) { return analysis.code[i].is({"STL"}); });
-  Finding finding = analysis.finding(kRegisterSpill, instructions);
+  Finding& finding = add_finding(analysis, report, kRegisterSpill, instructions);
   finding.certain = certain;
   finding.summary = concat(
       "registers ", certain ? "" : "possibly ", "spill to local memory: ", counted(stores, "store"), " and ",
@@ -95,7 +227,6 @@ void report_spills(const Analysis& analysis, const std::vector<int>& instruction
   finding.remedy =
       "Allow more registers (relax __launch_bounds__ or -maxrregcount, or use fewer threads a block), or "
       "keep fewer values live: a smaller tile for each thread, less unrolling, or recomputing addresses.";
-  report.findings.push_back(std::move(finding));
 }
 
 }  // namespace
@@ -103,14 +234,14 @@ void report_spills(const Analysis& analysis, const std::vector<int>& instruction
 void check_local_memory(const Analysis& analysis, KernelReport& report) {
   const auto& accesses = analysis.frame.accesses;
   if (accesses.empty()) return;
-  const DeadStores dead = find_dead_stores(analysis.function, analysis.graph, analysis.frame);
+  const FrameBytes bytes(analysis.frame);
+  const DeadStores dead = find_dead_stores(analysis, bytes);
   report_dead_stores(analysis, dead.certain, true, report);
   report_dead_stores(analysis, dead.possible, false, report);
 
   std::vector<bool> settled(accesses.size());
   for (const int index : dead.certain) settled[index] = true;
   for (const int index : dead.possible) settled[index] = true;
-  const FrameBytes bytes(analysis.frame);
   ByteSet array_bytes;
   ByteSet loaded_bytes;
   bool has_slow_path = false;

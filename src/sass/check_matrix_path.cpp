@@ -86,16 +86,15 @@ std::string_view fastest_path(int sm) {
          "atoms)";
 }
 
-void add_finding(const Analysis& analysis, const std::vector<int>& instructions, int sm, std::string cause,
-                 KernelReport& report) {
-  Finding finding = analysis.finding(kSlowMatrixPath, instructions);
+void report_slow_path(const Analysis& analysis, const std::vector<int>& instructions, int sm,
+                      std::string cause, KernelReport& report) {
+  Finding& finding = add_finding(analysis, report, kSlowMatrixPath, instructions);
   finding.summary =
       concat("a matrix product runs on ", analysis.code[instructions[0]].opcode, ", although ", report.arch,
              " has a faster path: ", counted(instructions.size(), "instruction"), " ", placement(finding));
   finding.cause = std::move(cause);
   finding.remedy =
       concat("Use ", fastest_path(sm), ". This matters only if arithmetic, not memory, bounds the kernel.");
-  report.findings.push_back(std::move(finding));
 }
 
 void check_tensor_core_kernel(const Analysis& analysis, int sm, KernelReport& report) {
@@ -112,7 +111,7 @@ void check_tensor_core_kernel(const Analysis& analysis, int sm, KernelReport& re
       slow.push_back(i);
   }
   if (slow.empty()) return;
-  add_finding(
+  report_slow_path(
       analysis, slow, sm,
       has_asynchronous_mma
           ? "The kernel uses mma.sync or WMMA, the path of earlier GPUs, which can't reach this one's peak."
@@ -123,8 +122,7 @@ void check_tensor_core_kernel(const Analysis& analysis, int sm, KernelReport& re
 void check_scalar_kernel(const Analysis& analysis, int sm, KernelReport& report) {
   std::vector<int> slow;
   size_t float32_tile = 0;
-  for (const LoopNode& loop : analysis.forest.loops) {
-    if (!loop.hot) continue;
+  for (const LoopNode& loop : analysis.hot_loops) {
     const std::vector<int> body = analysis.body(loop);
     for (const std::string_view opcode : {"FFMA", "HFMA2", "IDP"}) {
       const OuterProduct product = find_outer_product(analysis, body, opcode);
@@ -137,8 +135,9 @@ void check_scalar_kernel(const Analysis& analysis, int sm, KernelReport& report)
     }
   }
   if (!slow.empty()) {
-    add_finding(analysis, slow, sm,
-                "The loop multiplies a register tile of 8- or 16-bit data without tensor cores.", report);
+    report_slow_path(analysis, slow, sm,
+                     "The loop multiplies a register tile of 8- or 16-bit data without tensor cores.",
+                     report);
   } else if (float32_tile > 0) {
     // No tensor-core instruction keeps fp32's accuracy, so this is a choice and not a fault.
     report.notes.push_back(concat(

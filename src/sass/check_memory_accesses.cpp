@@ -72,6 +72,8 @@ std::vector<int> streaming_accesses(const Analysis& analysis, const std::vector<
   return streams ? narrow : std::vector<int>();
 }
 
+}  // namespace
+
 void check_narrow_accesses(const Analysis& analysis, KernelReport& report) {
   const auto is_vectorised = [&](const LoopNode& loop) {
     return std::ranges::any_of(analysis.body(loop), [&](int i) {
@@ -81,9 +83,9 @@ void check_narrow_accesses(const Analysis& analysis, KernelReport& report) {
   const bool has_vector_loop = std::ranges::any_of(analysis.forest.loops, is_vectorised);
   std::vector<int> narrow;
   bool adjacent = false;
-  for (const LoopNode& loop : analysis.forest.loops) {
+  for (const LoopNode& loop : analysis.hot_loops) {
     // Beside a loop with vector accesses, a scalar loop takes the remainder or the unaligned case.
-    if (!loop.hot || (has_vector_loop && !is_vectorised(loop))) continue;
+    if (has_vector_loop && !is_vectorised(loop)) continue;
     const std::vector<int> body = analysis.unguarded_body(loop);
     std::vector<int> found = adjacent_accesses(analysis, body);
     adjacent |= !found.empty();
@@ -93,7 +95,7 @@ void check_narrow_accesses(const Analysis& analysis, KernelReport& report) {
   if (narrow.empty()) return;
   int widest = 0;
   for (const int i : narrow) widest = std::max(widest, analysis.code[i].access_bytes());
-  Finding finding = analysis.finding(kNarrowGlobalAccess, narrow);
+  Finding& finding = add_finding(analysis, report, kNarrowGlobalAccess, narrow);
   finding.summary = concat(counted(narrow.size(), "global access"), " of at most ", counted(widest, "byte"),
                            " ", placement(finding), "; one instruction can move 16");
   finding.cause = adjacent ? "A thread accesses neighbouring elements one by one. The compiler can't merge "
@@ -103,7 +105,6 @@ void check_narrow_accesses(const Analysis& analysis, KernelReport& report) {
   finding.remedy =
       "Move 16 bytes a thread through an aligned vector type (float4, uint4, or a 128-bit copy atom; in CuTe "
       "DSL give the tensor assumed_align=16), and leave the remainder to a scalar loop.";
-  report.findings.push_back(std::move(finding));
 }
 
 void check_generic_loads(const Analysis& analysis, KernelReport& report) {
@@ -112,14 +113,13 @@ void check_generic_loads(const Analysis& analysis, KernelReport& report) {
     if (access.role == FrameAccess::Role::kGeneric) into_frame.insert(access.instruction);
   }
   std::vector<int> loads;
-  for (const LoopNode& loop : analysis.forest.loops) {
-    if (!loop.hot) continue;
+  for (const LoopNode& loop : analysis.hot_loops) {
     for (const int i : analysis.unguarded_body(loop)) {
       if (analysis.code[i].is({"LD"}) && !into_frame.contains(i)) loads.push_back(i);
     }
   }
   if (loads.empty()) return;
-  Finding finding = analysis.finding(kGenericLoad, loads);
+  Finding& finding = add_finding(analysis, report, kGenericLoad, loads);
   finding.summary =
       concat(counted(loads.size(), "generic load"), " (LD, not LDG or LDS) ", placement(finding));
   finding.cause =
@@ -129,14 +129,6 @@ void check_generic_loads(const Analysis& analysis, KernelReport& report) {
   finding.remedy =
       "Derive the pointer from a kernel parameter or a __shared__ array by pointer arithmetic alone, or "
       "state its space: __builtin_assume(__isGlobal(p)), __ldg(p), or cute::make_smem_ptr.";
-  report.findings.push_back(std::move(finding));
-}
-
-}  // namespace
-
-void check_memory_accesses(const Analysis& analysis, KernelReport& report) {
-  check_narrow_accesses(analysis, report);
-  check_generic_loads(analysis, report);
 }
 
 }  // namespace opsmith::sass

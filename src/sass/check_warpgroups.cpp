@@ -37,7 +37,9 @@ std::map<int, WgmmaUse> wgmma_uses(const Analysis& analysis) {
   return uses;
 }
 
-void check_serialization(const Analysis& analysis, KernelReport& report) {
+}  // namespace
+
+void check_serialized_wgmma(const Analysis& analysis, KernelReport& report) {
   const std::string& remark = analysis.facts.wgmma_remark;
   std::vector<int> serial;
   for (const auto& [loop, use] : wgmma_uses(analysis)) {
@@ -45,7 +47,7 @@ void check_serialization(const Analysis& analysis, KernelReport& report) {
     if (each_alone || !remark.empty()) serial.insert(serial.end(), use.alone.begin(), use.alone.end());
   }
   if (serial.empty()) return;
-  Finding finding = analysis.finding(kSerializedWgmma, serial);
+  Finding& finding = add_finding(analysis, report, kSerializedWgmma, serial);
   finding.summary = concat("WGMMA is serialised: a full wait follows each of ",
                            counted(serial.size(), "instruction"), " ", placement(finding));
   finding.cause =
@@ -58,14 +60,13 @@ void check_serialization(const Analysis& analysis, KernelReport& report) {
       "Issue a tile's WGMMAs back to back between one warpgroup_arrive and one warpgroup_commit_batch, and "
       "touch the accumulators only after warpgroup_wait. Fence them with warpgroup_fence_operand, and keep "
       "calls (printf, assert, functions that aren't inlined) out of the kernel.";
-  report.findings.push_back(std::move(finding));
 }
 
 // An ignored setmaxnreg leaves no trace in the machine code, so only the PTX can show it.
 void check_setmaxnreg(const Analysis& analysis, KernelReport& report) {
   const auto reallocates = [](const Instruction& each) { return each.is({"USETMAXREG"}); };
   if (!analysis.facts.ptx_sets_registers || std::ranges::any_of(analysis.code, reallocates)) return;
-  Finding finding = analysis.finding(kIgnoredSetmaxnreg, {0});
+  Finding& finding = add_finding(analysis, report, kIgnoredSetmaxnreg, {0});
   finding.summary = concat(
       "setmaxnreg was ignored: the PTX has it but the machine code has no USETMAXREG, so every warp keeps ",
       report.registers, " registers");
@@ -77,14 +78,6 @@ void check_setmaxnreg(const Analysis& analysis, KernelReport& report) {
   finding.remedy =
       "Declare __launch_bounds__(threads, 1) (CuTe DSL: min_blocks_per_mp=1), remove external calls, and ask "
       "for at least as many registers as each branch needs.";
-  report.findings.push_back(std::move(finding));
-}
-
-}  // namespace
-
-void check_warpgroups(const Analysis& analysis, KernelReport& report) {
-  check_serialization(analysis, report);
-  check_setmaxnreg(analysis, report);
 }
 
 }  // namespace opsmith::sass

@@ -13,7 +13,9 @@ Analysis::Analysis(const Listing& listing, const Function& function)
       facts(listing.metadata.facts(function.arch, function.symbol)),
       graph(build_flow_graph(function)),
       forest(find_loops(function, graph)),
-      frame(analyze_frame(function, graph, forest)) {}
+      frame(analyze_frame(function, graph, forest)) {
+  std::ranges::copy_if(forest.loops, std::back_inserter(hot_loops), &LoopNode::hot);
+}
 
 std::uint64_t Analysis::offset_of(int instruction) const {
   const auto& first = code.front().address;
@@ -44,22 +46,20 @@ std::vector<int> Analysis::unguarded_body(const LoopNode& loop) const {
   return instructions;
 }
 
-Finding Analysis::finding(std::string_view kind, std::vector<int> instructions) const {
-  std::ranges::sort(instructions, {}, [&](int i) {
-    const int block = graph.block_of[i];
-    return std::tuple(!forest.in_inner_loop(block), -forest.depth_of(block), i);
-  });
-  Finding found;
-  found.kind = kind;
+Finding& add_finding(const Analysis& analysis, KernelReport& report, std::string_view kind,
+                     std::vector<int> instructions) {
+  const auto depth = [&](int i) { return analysis.forest.depth_of(analysis.graph.block_of[i]); };
+  const auto is_inner = [&](int i) { return analysis.forest.in_inner_loop(analysis.graph.block_of[i]); };
+  std::ranges::sort(instructions, {}, [&](int i) { return std::tuple(!is_inner(i), -depth(i), i); });
+  Finding finding{.kind = std::string(kind),
+                  .loop_depth = depth(instructions.front()),
+                  .in_inner_loop = is_inner(instructions.front())};
   for (const int i : instructions) {
-    const int depth = forest.depth_of(graph.block_of[i]);
-    found.instructions.push_back({offset_of(i), code[i].listing_line, code[i].text, depth, source_of(i)});
+    const Instruction& at = analysis.code[i];
+    finding.instructions.push_back(
+        {analysis.offset_of(i), at.listing_line, at.text, depth(i), analysis.source_of(i)});
   }
-  if (!instructions.empty()) {
-    found.loop_depth = found.instructions.front().loop_depth;
-    found.in_inner_loop = forest.in_inner_loop(graph.block_of[instructions.front()]);
-  }
-  return found;
+  return report.findings.emplace_back(std::move(finding));
 }
 
 std::string placement(const Finding& finding) {

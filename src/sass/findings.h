@@ -31,6 +31,7 @@ struct Analysis {
   FlowGraph graph;
   LoopForest forest;
   Frame frame;
+  std::vector<LoopNode> hot_loops;
 
   std::uint64_t offset_of(int instruction) const;
   std::optional<SourceLine> source_of(int instruction) const;
@@ -38,19 +39,23 @@ struct Analysis {
   std::vector<int> body(const LoopNode& loop) const;
   /// Returns the instructions of `body` that no branch skips.
   std::vector<int> unguarded_body(const LoopNode& loop) const;
-
-  /// Starts a finding at these instructions. The caller writes its text.
-  Finding finding(std::string_view kind, std::vector<int> instructions) const;
 };
+
+/// Adds a finding at one or more instructions to the report. The caller writes its text.
+Finding& add_finding(const Analysis& analysis, KernelReport& report, std::string_view kind,
+                     std::vector<int> instructions);
 
 /// Returns "in the inner loop (depth 2)", "in a loop (depth 1)" or "outside any loop".
 std::string placement(const Finding& finding);
 
 // Each check adds its findings and notes to a report whose resources are already filled in.
 void check_local_memory(const Analysis& analysis, KernelReport& report);
-void check_memory_accesses(const Analysis& analysis, KernelReport& report);
-void check_arithmetic(const Analysis& analysis, KernelReport& report);
-void check_warpgroups(const Analysis& analysis, KernelReport& report);
+void check_serialized_wgmma(const Analysis& analysis, KernelReport& report);
+void check_setmaxnreg(const Analysis& analysis, KernelReport& report);
 void check_matrix_path(const Analysis& analysis, KernelReport& report);
+void check_narrow_accesses(const Analysis& analysis, KernelReport& report);
+void check_generic_loads(const Analysis& analysis, KernelReport& report);
+void check_float64(const Analysis& analysis, KernelReport& report);
+void check_divisions(const Analysis& analysis, KernelReport& report);
 
 }  // namespace opsmith::sass

@@ -63,17 +63,13 @@ class FrameAnalysis {
     }
     // Once an address is in memory, any pointer might be a copy of it.
     if (address_stored) {
-      for (const int load : generic_loads) frame.accesses.push_back(make_access(load, Role::kOpaque, {}));
+      for (const int load : generic_loads) frame.accesses.push_back({load, Role::kOpaque});
       std::ranges::sort(frame.accesses, {}, &FrameAccess::instruction);
     }
     return frame;
   }
 
  private:
-  static FrameAccess make_access(int instruction, Role role, const Value& address) {
-    return {instruction, role, address, false, {}, {}};
-  }
-
   static bool stores_frame_address(const Instruction& instruction, const Registers& state) {
     if (!instruction.is({"ST", "STG", "STS", "STL"}) || instruction.operands.empty()) return false;
     const int first = instruction.operands.back().reg;
@@ -89,16 +85,16 @@ class FrameAnalysis {
     if (instruction.is({"CALL", "RET"})) {
       const auto callee = graph_.callees.find(index);
       if (callee != graph_.callees.end() && !subroutines_[callee->second].may_read_frame) return std::nullopt;
-      return make_access(index, Role::kOpaque, {});
+      return FrameAccess{index, Role::kOpaque};
     }
     const Operand* memory = instruction.memory();
     if (memory == nullptr) return std::nullopt;
     const Value address = state.address(*memory);
-    if (instruction.is({"LDL"})) return make_access(index, Role::kLoad, address);
-    if (instruction.is({"STL"})) return make_access(index, Role::kStore, address);
+    if (instruction.is({"LDL"})) return FrameAccess{index, Role::kLoad, address};
+    if (instruction.is({"STL"})) return FrameAccess{index, Role::kStore, address};
     if (!address.in_frame) return std::nullopt;
-    if (instruction.is({"LD", "ST", "ATOM"})) return make_access(index, Role::kGeneric, address);
-    if (!is_known_opcode(instruction.opcode)) return make_access(index, Role::kOpaque, {});
+    if (instruction.is({"LD", "ST", "ATOM"})) return FrameAccess{index, Role::kGeneric, address};
+    if (!is_known_opcode(instruction.opcode)) return FrameAccess{index, Role::kOpaque};
     return std::nullopt;
   }
 

@@ -41,12 +41,4 @@ struct Frame {
 
 Frame analyze_frame(const Function& function, const FlowGraph& graph, const LoopForest& forest);
 
-/// Both lists hold indices into `frame.accesses`.
-struct DeadStores {
-  std::vector<int> certain;
-  std::vector<int> possible;
-};
-
-DeadStores find_dead_stores(const Function& function, const FlowGraph& graph, const Frame& frame);
-
 }  // namespace opsmith::sass

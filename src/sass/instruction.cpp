@@ -53,13 +53,8 @@ int result_registers(const Instruction& instruction) {
 }  // namespace
 
 bool is_known_opcode(std::string_view opcode) {
-  static const auto known = [] {
-    std::unordered_set<std::string_view> opcodes;
-    for (std::string_view rest = kKnownOpcodes; !rest.empty(); rest = after(rest, " ")) {
-      opcodes.insert(first_word(rest));
-    }
-    return opcodes;
-  }();
+  static const auto opcodes = split(kKnownOpcodes);
+  static const std::unordered_set<std::string_view> known(opcodes.begin(), opcodes.end());
   return known.contains(opcode);
 }
 

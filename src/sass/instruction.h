@@ -83,8 +83,10 @@ struct Instruction {
 
 bool is_known_opcode(std::string_view opcode);
 
-/// Parses "@P0 OPCODE operands", or returns nothing when the text doesn't look like an instruction.
-/// `framed` says that it stood between an address and a semicolon, so unfamiliar operands are trusted.
-std::optional<Instruction> parse_instruction(std::string_view text, bool framed);
+/// Rewrites a CSV row with tabs between its cells and no-break spaces as spaces, and drops colour codes.
+std::string plain_columns(std::string_view line);
+
+/// Returns the line's instruction, with its address if the line gives one.
+std::optional<Instruction> read_instruction_line(std::string_view line);
 
 }  // namespace opsmith::sass

@@ -1,10 +1,8 @@
 #include "sass/listing.h"
 
 #include <algorithm>
-#include <array>
 #include <stdexcept>
 
-#include "sass/columns.h"
 #include "sass/text.h"
 
 namespace opsmith::sass {
@@ -20,23 +18,23 @@ namespace {
 
 // Recognises rulers, table headings and banners.
 bool is_decoration(std::string_view line) {
-  static constexpr std::array<std::string_view, 17> kStarts = {"```",
-                                                               "code version",
-                                                               "host =",
-                                                               "compile_size",
-                                                               "identifier =",
-                                                               "producer =",
-                                                               "compressed",
-                                                               "has debug",
-                                                               "member ",
-                                                               "ptxasOptions",
-                                                               "==PROF==",
-                                                               "==WARNING==",
-                                                               "nvdisasm warning",
-                                                               "cuobjdump warning",
-                                                               "cuobjdump info",
-                                                               "End of assembler dump",
-                                                               "~~~"};
+  static constexpr std::string_view kStarts[] = {"```",
+                                                 "~~~",
+                                                 "code version",
+                                                 "host =",
+                                                 "compile_size",
+                                                 "identifier =",
+                                                 "producer =",
+                                                 "compressed",
+                                                 "has debug",
+                                                 "member ",
+                                                 "ptxasOptions",
+                                                 "==PROF==",
+                                                 "==WARNING==",
+                                                 "nvdisasm warning",
+                                                 "cuobjdump warning",
+                                                 "cuobjdump info",
+                                                 "End of assembler dump"};
   return line.find_first_not_of("-=.}| \t") == std::string_view::npos ||
          std::ranges::any_of(kStarts, [&](std::string_view start) { return line.starts_with(start); }) ||
          ((line.starts_with('#') || line.starts_with("Address")) && contains(line, "Source"));
@@ -44,7 +42,7 @@ bool is_decoration(std::string_view line) {
 
 // A finding is more useful at the user's line than inside an inlined library function.
 bool is_library_header(std::string_view path) {
-  static constexpr std::array<std::string_view, 8> kFolders = {
+  static constexpr std::string_view kFolders[] = {
       "/include/cute/", "/include/cutlass/",    "/targets/",         "/cuda/include/",
       "/nvidia/",       "/nvidia_cutlass_dsl/", "/triton/language/", "/usr/include/"};
   return std::ranges::any_of(kFolders, [&](std::string_view folder) { return contains(path, folder); });

@@ -3,7 +3,6 @@
 #include <cuda_occupancy.h>
 
 #include <algorithm>
-#include <array>
 
 #include "sass/text.h"
 
@@ -19,18 +18,15 @@ struct Multiprocessor {
   int shared_kib;
 };
 
-constexpr std::array<Multiprocessor, 12> kMultiprocessors = {{{70, 2048, 96},
-                                                              {75, 1024, 64},
-                                                              {80, 2048, 164},
-                                                              {86, 1536, 100},
-                                                              {87, 1536, 164},
-                                                              {89, 1536, 100},
-                                                              {90, 2048, 228},
-                                                              {100, 2048, 228},
-                                                              {103, 2048, 228},
-                                                              {110, 1536, 228},
-                                                              {120, 1536, 100},
-                                                              {121, 1536, 100}}};
+constexpr Multiprocessor kMultiprocessors[] = {
+    {70, 2048, 96},  {75, 1024, 64},   {80, 2048, 164},  {86, 1536, 100},  {87, 1536, 164},  {89, 1536, 100},
+    {90, 2048, 228}, {100, 2048, 228}, {103, 2048, 228}, {110, 1536, 228}, {120, 1536, 100}, {121, 1536, 100},
+};
+
+constexpr std::pair<unsigned, const char*> kLimitingFactors[] = {{OCC_LIMIT_REGISTERS, "registers"},
+                                                                 {OCC_LIMIT_SHARED_MEMORY, "shared memory"},
+                                                                 {OCC_LIMIT_WARPS, "warps"},
+                                                                 {OCC_LIMIT_BLOCKS, "blocks"}};
 
 cudaOccDeviceProp device_properties(const Multiprocessor& limits) {
   cudaOccDeviceProp device;
@@ -60,7 +56,7 @@ std::optional<Occupancy> theoretical_occupancy(const KernelReport& kernel,
                                                std::optional<int> threads_per_block) {
   const auto* limits =
       std::ranges::find(kMultiprocessors, compute_capability(kernel.arch), &Multiprocessor::sm);
-  if (limits == kMultiprocessors.end() || kernel.registers > 255) return std::nullopt;
+  if (limits == std::end(kMultiprocessors) || kernel.registers > 255) return std::nullopt;
   const cudaOccDeviceProp device = device_properties(*limits);
   const auto dynamic_shared = static_cast<size_t>(kernel.dynamic_shared_bytes.value_or(0));
   cudaOccFuncAttributes function;
@@ -84,12 +80,7 @@ std::optional<Occupancy> theoretical_occupancy(const KernelReport& kernel,
   occupancy.warps_per_sm =
       occupancy.blocks_per_sm * ((occupancy.threads_per_block + kWarpThreads - 1) / kWarpThreads);
   occupancy.max_warps_per_sm = limits->threads / kWarpThreads;
-  const std::array<std::pair<unsigned, const char*>, 4> factors = {
-      {{OCC_LIMIT_REGISTERS, "registers"},
-       {OCC_LIMIT_SHARED_MEMORY, "shared memory"},
-       {OCC_LIMIT_WARPS, "warps"},
-       {OCC_LIMIT_BLOCKS, "blocks"}}};
-  for (const auto& [flag, name] : factors) {
+  for (const auto& [flag, name] : kLimitingFactors) {
     if ((result.limitingFactors & flag) != 0) occupancy.limited_by.emplace_back(name);
   }
   return occupancy;

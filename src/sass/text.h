@@ -2,12 +2,13 @@
 #pragma once
 
 #include <algorithm>
-#include <charconv>
 #include <cstdint>
 #include <optional>
 #include <sstream>
 #include <string>
 #include <string_view>
+
+#include "core/words.h"
 
 namespace opsmith::sass {
 
@@ -58,10 +59,7 @@ inline std::string_view before(std::string_view text, std::string_view marker) {
 }
 
 inline std::optional<std::uint64_t> parse_unsigned(std::string_view digits, int base) {
-  std::uint64_t value = 0;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value, base);
-  if (error != std::errc() || end != digits.data() + digits.size()) return std::nullopt;
-  return value;
+  return parse_number<std::uint64_t>(digits, base);
 }
 
 /// Parses a whole decimal or 0x number, with an optional sign.
