@@ -79,10 +79,10 @@ Path BuildCache::binary_of(Path entry) const {
 }
 
 std::vector<Path> BuildCache::entries() const {
-  std::error_code ignored;  // the folder may not exist, and another process may be pruning it
+  std::error_code ignored;  // another process may be pruning the folder
   std::vector<std::pair<fs::file_time_type, Path>> dated;
-  for (const auto& file : fs::directory_iterator(folder_, ignored)) {
-    if (file.path().extension() == ".inputs") dated.emplace_back(file.last_write_time(ignored), file.path());
+  for (const Path& file : files_in(folder_)) {
+    if (file.extension() == ".inputs") dated.emplace_back(fs::last_write_time(file, ignored), file);
   }
   std::ranges::sort(dated, std::greater{});
   std::vector<Path> sorted(dated.size());
@@ -146,23 +146,12 @@ std::optional<Path> BuildCache::publish_bytes(std::string_view bytes, const std:
   }
   std::string list = std::string(kFormat) + "\n" + digest_of(bytes) + "\n";
   for (const Path& input : inputs) list.append(input.native()).append("\n");
-  write(binary_of(entry), bytes);
-  write(entry, list);
+  const Path draft = folder_ / Text(gettid(), ".partial").c_str();
+  std::error_code failure = write_atomically(binary_of(entry), draft, bytes);
+  if (!failure) failure = write_atomically(entry, draft, list);
+  if (failure) refuse_folder(folder_, failure.message());
   prune(entry);
   return binary_of(entry);
-}
-
-void BuildCache::write(const Path& file, std::string_view bytes) const {
-  const Path partial = folder_ / Text(gettid(), ".partial").c_str();
-  std::ofstream stream(partial, std::ios::binary);
-  stream << bytes;
-  stream.close();
-  std::error_code failure(stream ? 0 : errno ? errno : EIO, std::generic_category());
-  if (!failure) fs::rename(partial, file, failure);
-  if (!failure) return;
-  std::error_code ignored;
-  fs::remove(partial, ignored);  // the disk may be full
-  refuse_folder(folder_, failure.message());
 }
 
 void BuildCache::prune(const Path& newest) const {
@@ -178,8 +167,8 @@ void BuildCache::prune(const Path& newest) const {
     fs::remove(binary_of(sorted[i]), ignored);
   }
   const auto abandoned_before = fs::file_time_type::clock::now() - std::chrono::hours(1);
-  for (const auto& file : fs::directory_iterator(folder_, ignored)) {
-    if (file.path().extension() == ".partial" && file.last_write_time(ignored) < abandoned_before) {
+  for (const Path& file : files_in(folder_)) {
+    if (file.extension() == ".partial" && fs::last_write_time(file, ignored) < abandoned_before) {
       fs::remove(file, ignored);
     }
   }

@@ -41,7 +41,6 @@ class BuildCache {
   Path binary_of(Path entry) const;
   /// Returns the lists of inputs, most recently used first.
   std::vector<Path> entries() const;
-  void write(const Path& file, std::string_view bytes) const;
   void prune(const Path& newest) const;
 
   Kind kind_;

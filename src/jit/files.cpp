@@ -3,6 +3,7 @@
 #include <pwd.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
@@ -33,6 +34,27 @@ std::optional<std::string> contents_of(const Path& file) {
   std::ifstream stream(file, std::ios::binary);
   if (!stream.read(bytes.data(), static_cast<std::streamsize>(size))) return std::nullopt;
   return bytes;
+}
+
+std::error_code write_atomically(const Path& file, const Path& draft, std::string_view bytes) {
+  std::ofstream stream(draft, std::ios::binary);
+  stream << bytes;
+  stream.close();
+  std::error_code failure(stream ? 0 : errno ? errno : EIO, std::generic_category());
+  if (!failure) std::filesystem::rename(draft, file, failure);
+  if (failure) unlink(draft.c_str());  // the disk may be full
+  return failure;
+}
+
+std::vector<Path> files_in(const Path& folder) {
+  std::vector<Path> paths;
+  std::error_code error;
+  for (std::filesystem::directory_iterator file(folder, error), end; !error && file != end;
+       file.increment(error)) {
+    paths.push_back(file->path());
+  }
+  std::ranges::sort(paths);
+  return paths;
 }
 
 std::string digest_of(std::string_view bytes) {

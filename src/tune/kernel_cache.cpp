@@ -9,12 +9,9 @@
 #include "jit/build_cache.h"
 #include "jit/load.h"
 #include "opsmith/registry.h"
-#include "tune/store.h"
 
 namespace opsmith::tune {
 namespace {
-
-jit::Path kernel_cache_folder() { return cache_folder() / "kept"; }
 
 /// The digest of the library that this code is in.
 const std::string& engine_digest() {
@@ -22,7 +19,7 @@ const std::string& engine_digest() {
   static std::atomic<const std::string*> digest = nullptr;
   if (!digest) {
     Dl_info library{};
-    dladdr(reinterpret_cast<const void*>(&kernel_cache_folder), &library);
+    dladdr(reinterpret_cast<const void*>(&engine_digest), &library);
     digest = new std::string(jit::digest_of(jit::contents_of(library.dli_fname).value_or(OPSMITH_VERSION)));
   }
   return *digest;
@@ -32,7 +29,7 @@ const std::string& engine_digest() {
 /// each. The version, which may come from anyone's export, is hashed and never becomes part of a path.
 jit::BuildCache cache_for(const Operator& op, const std::string& version) {
   const Text key(engine_digest(), "\n", Registry::global().origin(op).digest, "\n", version);
-  return {kernel_cache_folder(), "kernel", key.c_str()};
+  return {jit::cache_folder() / "kept", "kernel", key.c_str()};
 }
 
 bool try_to_load(const Operator& op, const std::string& version) {

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
+#include <iomanip>
 #include <map>
+#include <sstream>
 #include <unordered_set>
 #include <vector>
 
@@ -18,14 +20,7 @@
 namespace opsmith::tune {
 namespace {
 
-std::string toml_string(std::string_view text) {
-  std::string quoted = "\"";
-  for (const char character : text) {
-    if (character == '"' || character == '\\') quoted += '\\';
-    quoted += character;
-  }
-  return quoted + '"';
-}
+std::string toml_string(std::string_view text) { return (std::ostringstream() << std::quoted(text)).str(); }
 
 Text toml_float(double value) {
   Text text(value);

@@ -9,8 +9,8 @@
 
 #include "core/fork.h"
 #include "core/messages.h"
+#include "jit/files.h"
 #include "opsmith/error.h"
-#include "tune/migration.h"
 
 namespace opsmith::tune {
 namespace {
@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 
 constexpr uintmax_t kLargestEntry = 1 << 20;
 
-fs::path store_folder() { return cache_folder() / "tuning" / Text("v", kStoreFormat).c_str(); }
+fs::path store_folder() { return jit::cache_folder() / "tuning" / Text("v", kStoreFormat).c_str(); }
 
 fs::path folder_for(const std::string& problem, const std::string& device) {
   return store_folder() / digest(problem + "\n" + device);
@@ -29,17 +29,6 @@ fs::path path_of(const Entry& entry) {
   std::string variant = entry.selector;
   for (const auto& [library, version] : entry.libraries) variant.append("\n").append(library).append(version);
   return folder_for(entry.problem, entry.device) / (digest(variant) + ".json");
-}
-
-/// Sorted, and empty if the folder is missing or can't be read.
-std::vector<fs::path> list(const fs::path& folder) {
-  std::vector<fs::path> paths;
-  std::error_code error;
-  for (fs::directory_iterator file(folder, error), end; !error && file != end; file.increment(error)) {
-    paths.push_back(file->path());
-  }
-  std::ranges::sort(paths);
-  return paths;
 }
 
 Entry read_entry(const fs::path& path) {
@@ -54,7 +43,7 @@ Entry read_entry(const fs::path& path) {
 
 std::vector<Entry> read_folder(const fs::path& folder) {
   std::vector<Entry> entries;
-  for (const fs::path& path : list(folder)) {
+  for (const fs::path& path : jit::files_in(folder)) {
     if (path.extension() != ".json") continue;
     try {
       entries.push_back(read_entry(path));
@@ -72,17 +61,8 @@ void write_entry(const Entry& entry) {
   const fs::path draft = Text(path.string(), ".", random(), "-", random(), ".tmp").c_str();
   std::error_code error;
   fs::create_directories(path.parent_path(), error);
-  if (!error) {
-    std::ofstream file(draft, std::ios::binary);
-    file << to_line(entry);
-    file.close();
-    if (!file) error.assign(errno ? errno : EIO, std::generic_category());
-  }
-  if (!error) fs::rename(draft, path, error);
-  if (!error) return;
-  const std::string cause = error.message();
-  fs::remove(draft, error);
-  throw Error("can't write tuning results in ", store_folder().string(), ": ", cause);
+  if (!error) error = jit::write_atomically(path, draft, to_line(entry));
+  if (error) throw Error("can't write tuning results in ", store_folder().string(), ": ", error.message());
 }
 
 bool has_as_new(const Entry& entry) {
@@ -93,18 +73,11 @@ bool has_as_new(const Entry& entry) {
   }
 }
 
+ForkSafeMutex memory_mutex;  // guards the entries that exist only in this process
 /// The entries that couldn't be written, by the paths that they would have had.
-struct Unsaved {
-  ForkSafeMutex mutex;
-  std::map<fs::path, Entry> entries;
-};
-Unsaved& unsaved = *new Unsaved;
-
-struct Shipped {
-  ForkSafeMutex mutex;
-  std::multimap<std::string, Entry> by_problem;
-};
-Shipped& shipped = *new Shipped;
+auto& unsaved = *new std::map<fs::path, Entry>;
+/// The entries that came with a wheel, by problem.
+auto& shipped = *new std::multimap<std::string, Entry>;
 
 /// Warns of the lines that are unusable, and counts them.
 std::vector<Entry> parse_lines(std::string_view lines, const std::string& source, int& unusable) {
@@ -123,20 +96,40 @@ std::vector<Entry> parse_lines(std::string_view lines, const std::string& source
   return entries;
 }
 
+/// Release 0.1.0 stored a layer that saves its sums as a problem of a separate operator. Returns the text
+/// under which it stored this problem, if that differs.
+std::optional<std::string> former_text_of(const std::string& problem) {
+  const std::string op = problem.substr(0, problem.find('('));
+  if ((op != "linear" && op != "gated_linear") || problem.find(", sums=") == problem.npos)
+    return std::nullopt;
+  return "_" + op + "_training" + problem.substr(op.size());
+}
+
+std::string renamed(const std::string& kernel) {
+  return kernel == "cute.hopper" ? "cute.hopper_training" : kernel == "cpu" ? "cpu.two_passes" : kernel;
+}
+
+/// Gives an entry from that release today's problem and kernel names.
+Entry migrated(Entry entry, const std::string& problem) {
+  entry.problem = problem;
+  Entry::Versions kernels;
+  for (const auto& [kernel, version] : entry.kernels) kernels[renamed(kernel)] = version;
+  entry.kernels = std::move(kernels);
+  for (Entry::Place& place : entry.ranking) place.kernel = renamed(place.kernel);
+  return entry;
+}
+
 }  // namespace
 
 std::vector<Entry> find_entries(const std::string& problem, const std::string& device) {
   const fs::path folder = folder_for(problem, device);
   std::vector<Entry> entries = read_folder(folder);
   {
-    const std::lock_guard lock(unsaved.mutex);
-    for (const auto& [path, entry] : unsaved.entries) {
+    const std::lock_guard lock(memory_mutex);
+    for (const auto& [path, entry] : unsaved) {
       if (path.parent_path() == folder) entries.push_back(entry);
     }
-  }
-  {
-    const std::lock_guard lock(shipped.mutex);
-    const auto [first, last] = shipped.by_problem.equal_range(problem);
+    const auto [first, last] = shipped.equal_range(problem);
     for (auto found = first; found != last; ++found) entries.push_back(found->second);
   }
   std::erase_if(entries,
@@ -153,25 +146,25 @@ void save_entry(const Entry& entry) {
     write_entry(entry);
   } catch (const Error& refusal) {
     {
-      const std::lock_guard lock(unsaved.mutex);
-      unsaved.entries[path_of(entry)] = entry;
+      const std::lock_guard lock(memory_mutex);
+      unsaved[path_of(entry)] = entry;
     }
     warn(Text(refusal.what(), ". They will last only as long as this process"));
   }
 }
 
 bool has_unsaved_entries() {
-  const std::lock_guard lock(unsaved.mutex);
-  return !unsaved.entries.empty();
+  const std::lock_guard lock(memory_mutex);
+  return !unsaved.empty();
 }
 
 std::string export_store() {
   std::map<fs::path, Entry> entries;
-  for (const fs::path& folder : list(store_folder())) {
+  for (const fs::path& folder : jit::files_in(store_folder())) {
     for (const Entry& entry : read_folder(folder)) entries[path_of(entry)] = entry;
   }
-  const std::lock_guard lock(unsaved.mutex);
-  for (const auto& [path, entry] : unsaved.entries) {
+  const std::lock_guard lock(memory_mutex);
+  for (const auto& [path, entry] : unsaved) {
     if (path == path_of(entry)) entries[path] = entry;  // else OPSMITH_CACHE has changed since
   }
   std::string lines;
@@ -195,8 +188,8 @@ Merged merge_into_store(std::string_view lines, const std::string& source) {
 void add_shipped_entries(std::string_view lines, const std::string& source) {
   int unusable = 0;
   const std::vector<Entry> entries = parse_lines(lines, source, unusable);
-  const std::lock_guard lock(shipped.mutex);
-  for (const Entry& entry : entries) shipped.by_problem.emplace(entry.problem, entry);
+  const std::lock_guard lock(memory_mutex);
+  for (const Entry& entry : entries) shipped.emplace(entry.problem, entry);
 }
 
 }  // namespace opsmith::tune

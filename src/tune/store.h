@@ -2,12 +2,9 @@
 // a killed one leaves nothing half written, and damage to a file costs one entry.
 #pragma once
 
-#include "jit/files.h"
 #include "tune/entry.h"
 
 namespace opsmith::tune {
-
-using jit::cache_folder;
 
 /// The entries for a problem on a device, newest first. Damaged ones are left out, with a warning.
 std::vector<Entry> find_entries(const std::string& problem, const std::string& device);
