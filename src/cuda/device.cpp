@@ -3,8 +3,6 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdlib>
-#include <map>
-#include <mutex>
 #include <vector>
 
 #include "cuda/driver.h"
@@ -54,12 +52,9 @@ const GpuList& gpu_list() {
 
 CUcontext primary_context(Device device) {
   static const auto retain = driver_function<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain");
-  static std::mutex mutex;
-  static auto& contexts = *new std::map<int, CUcontext>;
-  const std::lock_guard lock(mutex);
-  CUcontext& context = contexts[device.index];
-  if (!context) check_cuda(retain(&context, device.index), "cuDevicePrimaryCtxRetain");
-  return context;
+  return once_per_gpu<CUcontext>(device, [&](CUcontext* context) {
+    check_cuda(retain(context, device.index), "cuDevicePrimaryCtxRetain");
+  });
 }
 
 bool is_legacy(Stream stream) { return !stream || stream == cudaStreamLegacy; }
@@ -136,15 +131,10 @@ OutsideCapture::~OutsideCapture() {
 
 Stream own_stream(Device device) {
   if (!device.is_cuda()) return nullptr;
-  static std::mutex mutex;
-  static auto& streams = *new std::map<int, Stream>;
-  const std::lock_guard lock(mutex);
-  Stream& stream = streams[device.index];
-  if (!stream) {
+  return once_per_gpu<Stream>(device, [&](Stream* stream) {
     const OutsideCapture outside(device);
-    OPSMITH_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  }
-  return stream;
+    OPSMITH_CUDA(cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking));
+  });
 }
 
 void synchronize(const Context& context) {
@@ -158,19 +148,11 @@ void synchronize(const Context& context) {
 void wait_for_device(Device device) {
   if (!device.is_cuda()) return;
   const OutsideCapture outside(device);
-  const auto allocate = [] {
-    void* memory = nullptr;
-    OPSMITH_CUDA(cudaMalloc(&memory, 1));
-    return memory;
-  };
-  {
-    // One byte stays allocated, so that the driver doesn't map and unmap a page for each wait.
-    static std::mutex mutex;
-    static auto& anchors = *new std::map<int, void*>;
-    const std::lock_guard lock(mutex);
-    if (void*& anchor = anchors[device.index]; !anchor) anchor = allocate();
-  }
-  OPSMITH_CUDA(cudaFree(allocate()));
+  // One byte stays allocated, so that the driver doesn't map and unmap a page for each wait.
+  once_per_gpu<void*>(device, [](void** anchor) { OPSMITH_CUDA(cudaMalloc(anchor, 1)); });
+  void* memory = nullptr;
+  OPSMITH_CUDA(cudaMalloc(&memory, 1));
+  OPSMITH_CUDA(cudaFree(memory));
 }
 
 void order_streams(Device device, Stream source, Stream waiter) {

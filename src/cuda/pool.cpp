@@ -4,10 +4,9 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <map>
-#include <mutex>
 
 #include "cuda/device.h"
+#include "cuda/driver.h"
 #include "cuda/graph.h"
 
 namespace opsmith {
@@ -18,19 +17,14 @@ constexpr int64_t kHostAlignment = 64;  // JAX copies host arrays that have less
 constexpr uint64_t kIdleBytesKept = 256 << 20;
 
 cudaMemPool_t pool_of(Device device) {
-  static std::mutex mutex;
-  static auto& pools = *new std::map<int, cudaMemPool_t>;
-  const std::lock_guard lock(mutex);
-  cudaMemPool_t& pool = pools[device.index];
-  if (!pool) {
+  return once_per_gpu<cudaMemPool_t>(device, [&](cudaMemPool_t* pool) {
     cudaMemPoolProps properties{};
     properties.allocType = cudaMemAllocationTypePinned;
     properties.location = {cudaMemLocationTypeDevice, device.index};
-    OPSMITH_CUDA(cudaMemPoolCreate(&pool, &properties));
+    OPSMITH_CUDA(cudaMemPoolCreate(pool, &properties));
     uint64_t kept = kIdleBytesKept;
-    OPSMITH_CUDA(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept));
-  }
-  return pool;
+    OPSMITH_CUDA(cudaMemPoolSetAttribute(*pool, cudaMemPoolAttrReleaseThreshold, &kept));
+  });
 }
 
 }  // namespace
