@@ -15,8 +15,6 @@
 namespace opsmith::python {
 namespace {
 
-using namespace nb::literals;
-
 /// Views contiguous tensors of one device.
 class Arrays {
  public:

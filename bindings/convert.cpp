@@ -1,11 +1,10 @@
 #include <cuda_runtime_api.h>
 #include <nanobind/stl/string.h>
 
-#include <charconv>
-
 #include "bindings.h"
+#include "core/messages.h"
+#include "core/words.h"
 #include "opsmith/context.h"
-#include "opsmith/error.h"
 
 namespace opsmith::python {
 namespace {
@@ -54,21 +53,15 @@ Dims to_dims(nb::handle object, const char* what) {
 DType to_dtype(nb::handle object, const char* what) {
   static const nb::handle dtype_name =
       nb::object(nb::module_::import_("opsmith._runtime.frameworks").attr("dtype_name")).release();
-  try {
-    return dtype_named(nb::str(dtype_name(object)).c_str());
-  } catch (const WrongType& error) {
-    throw WrongType(what, ": ", error.what());
-  }
+  return prefix_errors([&] { return dtype_named(nb::str(dtype_name(object)).c_str()); }, what, ": ");
 }
 
 Device to_device(nb::handle object) {
   const std::string name = nb::str(object).c_str();
   if (name == "cpu") return Device::cpu();
   if (name == "cuda") return current_gpu();
-  int index = -1;
-  const char* end = name.data() + name.size();
-  const bool parsed = name.starts_with("cuda:") && std::from_chars(name.data() + 5, end, index).ptr == end;
-  expect(parsed && index >= 0, "device is '", name, "', but must be 'cpu', 'cuda' or 'cuda:N'");
+  const int index = name.starts_with("cuda:") ? parse_number<int>(name.substr(5)).value_or(-1) : -1;
+  expect(index >= 0, "device is '", name, "', but must be 'cpu', 'cuda' or 'cuda:N'");
   return Device::cuda(index);
 }
 

@@ -8,8 +8,6 @@
 namespace opsmith::python {
 namespace {
 
-using namespace nb::literals;
-
 constexpr DLDataType kDataTypes[kDTypeCount] = {
     {kDLFloat, 64, 1},        {kDLFloat, 32, 1},      {kDLFloat, 16, 1}, {kDLBfloat, 16, 1},
     {kDLFloat8_e4m3fn, 8, 1}, {kDLFloat8_e5m2, 8, 1}, {kDLInt, 8, 1},    {kDLUInt, 8, 1},

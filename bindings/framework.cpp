@@ -39,8 +39,7 @@ Framework::Framework(nb::handle type) : type_(nb::borrow(type)), is_own_(type.is
   mark_written_ = adapter.attr("mark_written");
   deterministic_ = adapter.attr("deterministic");
   allows_tf32_ = adapter.attr("allows_tf32");
-  if (resolve_.is_none()) return;
-  exchange_ = exchange_api(type);
+  if (!resolve_.is_none()) exchange_ = exchange_api(type);
 }
 
 const Framework* Framework::find(nb::handle type) {

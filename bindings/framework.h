@@ -3,7 +3,6 @@
 #include <vector>
 
 #include "dlpack.h"
-#include "quick_calls.h"
 
 namespace opsmith::python {
 

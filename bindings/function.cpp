@@ -6,8 +6,6 @@
 namespace opsmith::python {
 namespace {
 
-using namespace nb::literals;
-
 struct Function {
   const Signature* signature;
   bool direct;  ///< it never goes to PyTorch's dispatcher, since it is called from below that

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "core/messages.h"
 #include "cuda/device.h"
 #include "cuda/event.h"
 #include "cuda/graph.h"
@@ -44,11 +45,7 @@ std::string first_line(const nb::python_error& error) {
 Imported view_argument(const Framework& owner, nb::handle array, const char* op, const char* name,
                        bool will_write, Gradients gradients) {
   try {
-    return owner.view(array, will_write, gradients);
-  } catch (const WrongType& error) {
-    throw WrongType(op, ": ", name, " ", error.what());
-  } catch (const InvalidArgument& error) {
-    throw InvalidArgument(op, ": ", name, " ", error.what());
+    return prefix_errors([&] { return owner.view(array, will_write, gradients); }, op, ": ", name, " ");
   } catch (const nb::python_error& error) {
     if (error.matches(PyExc_ValueError)) throw InvalidArgument(op, ": ", name, " ", first_line(error));
     // JAX's tracers have only half of the protocol.

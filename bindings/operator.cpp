@@ -11,8 +11,6 @@
 namespace opsmith::python {
 namespace {
 
-using namespace nb::literals;
-
 constexpr auto kBorrowed = nb::rv_policy::reference;  // registered objects live as long as the process
 
 nb::dict describe(const Operator& op, int index) {

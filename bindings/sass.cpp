@@ -62,6 +62,7 @@ nb::object to_python(const sass::Loop& loop) {
 }
 
 nb::object to_python(const sass::Finding& finding);
+nb::object to_python(const sass::KernelReport& kernel);
 
 template <class Item>
 nb::object to_python(const std::vector<Item>& items) {
@@ -110,16 +111,14 @@ nb::list analyze_sass(std::string_view listing, std::string arch, std::optional<
     kernels = sass::analyze(
         listing, {std::move(arch), threads, dynamic_shared, std::move(ptx), std::move(compiler_log)});
   }
-  nb::list all;
-  for (const sass::KernelReport& kernel : kernels) all.append(to_python(kernel));
-  return all;
+  return nb::list(to_python(kernels));
 }
 
 }  // namespace
 
 void bind_sass(nb::module_& module) {
-  module.def("analyze_sass", analyze_sass, nb::arg("listing"), nb::arg("arch"), nb::arg("threads").none(),
-             nb::arg("dynamic_shared").none(), nb::arg("ptx"), nb::arg("compiler_log"));
+  module.def("analyze_sass", analyze_sass, "listing"_a, "arch"_a, "threads"_a.none(),
+             "dynamic_shared"_a.none(), "ptx"_a, "compiler_log"_a);
   module.def("finding_kinds", sass::finding_kinds);
 }
 

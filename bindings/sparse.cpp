@@ -1,6 +1,6 @@
 // The pattern of a sparse matrix. opsmith.sparse.Matrix pairs one with a framework's array of values.
+#include "core/messages.h"
 #include "operands.h"
-#include "opsmith/error.h"
 #include "opsmith/sparse/matrix.h"
 
 namespace opsmith::python {
@@ -25,13 +25,7 @@ struct SharedPattern : SharedPrepared {
 template <class Work>
 auto unlocked(const char* function, const Work& work) {
   const nb::gil_scoped_release released;
-  try {
-    return work();
-  } catch (const InvalidArgument& error) {
-    throw InvalidArgument(function, ": ", error.what());
-  } catch (const WrongType& error) {
-    throw WrongType(function, ": ", error.what());
-  }
+  return prefix_errors(work, function, ": ");
 }
 
 SharedPattern from_csr(nb::handle indptr, nb::handle indices, int64_t rows, int64_t columns) {

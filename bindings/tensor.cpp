@@ -13,8 +13,6 @@
 namespace opsmith::python {
 namespace {
 
-using namespace nb::literals;
-
 Tensor from_dlpack(nb::handle array) {
   const Framework& owner = Framework::of(array, "from_dlpack", "array");
   if (owner.is_own()) return nb::cast<Tensor>(array);

@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include "quick_calls.h"
 #include "torch_tensor.h"
 
 namespace opsmith::python {

@@ -6,8 +6,8 @@
 #include <cstring>
 
 #include "core/messages.h"
-#include "core/overlap.h"
 #include "invocation.h"
+#include "measure/memory.h"
 #include "opsmith/random.h"
 #include "tune/autotune.h"
 #include "tune/kernel_cache.h"
@@ -72,8 +72,7 @@ nb::object stored_winner(const Operator& op, const nb::args& args, const nb::kwa
 Tensor stand_in(nb::handle shape, nb::handle strides, int64_t offset, nb::handle dtype, nb::handle device) {
   const Layout layout = to_layout(shape, strides, offset, dtype, device);
   Tensor tensor = Tensor::empty(layout);
-  const TensorView span({layout.dtype, layout.device, {span_of(layout).bytes() / size_of(layout.dtype)}},
-                        tensor.as<char>() + span_of(layout).begin);
+  const TensorView span = measure::whole_span(tensor, layout.dtype);
   if (!is_floating(layout.dtype))
     fill(span, Distribution::small_integers(0, 1), 0, own_stream(layout.device));
   return tensor;

@@ -1,7 +1,7 @@
-// What the engine tells its user outside of errors, and how the user stops it.
+// What the engine tells its user, and how the user stops it.
 #pragma once
 
-#include "opsmith/text.h"
+#include "opsmith/error.h"
 
 namespace opsmith {
 
@@ -22,5 +22,17 @@ void set_host(const Host& host);
 /// Each message is given once in a process.
 void warn(const Text& message);
 void check_interrupt();
+
+/// Runs `work`, and puts `prefix` before any complaint that it makes about an argument.
+template <class Work, class... Parts>
+auto prefix_errors(const Work& work, const Parts&... prefix) {
+  try {
+    return work();
+  } catch (const InvalidArgument& error) {
+    throw InvalidArgument(prefix..., error.what());
+  } catch (const WrongType& error) {
+    throw WrongType(prefix..., error.what());
+  }
+}
 
 }  // namespace opsmith

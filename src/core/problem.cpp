@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/messages.h"
 #include "core/overlap.h"
 #include "opsmith/operator.h"
 #include "opsmith/prepared.h"
@@ -60,17 +61,6 @@ void check_written(const Call& call, int index, Value* values) {
   }
 }
 
-Result describe(const Problem& problem) {
-  const Operator& op = problem.op();
-  try {
-    return op.describe(problem);
-  } catch (const InvalidArgument& error) {
-    throw InvalidArgument(op.name(), ": ", error.what());
-  } catch (const WrongType& error) {
-    throw WrongType(op.name(), ": ", error.what());
-  }
-}
-
 /// A broadcast dimension is read once.
 double distinct_bytes(const Layout& layout) {
   double bytes = size_of(layout.dtype);
@@ -101,7 +91,7 @@ Problem::Problem(const Call& call, bool deterministic)
 }
 
 void Problem::complete() {
-  const Result result = describe(*this);
+  const Result result = prefix_errors([&] { return op_->describe(*this); }, op_->name(), ": ");
   const Layout* wanted = result.outputs;
   double traffic = 0;
   for (int i = 0; i < op_->parameter_count(); ++i) {

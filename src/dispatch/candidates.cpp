@@ -76,9 +76,8 @@ Candidates Dispatcher::candidates(const Context& context, const Problem& problem
   for (const Kernel* kernel : kernels) {
     if (!selector.allows(*kernel)) continue;
     try {
-      for (const Candidate& candidate : ask(*kernel, context, problem, selector.settings, exhaustive)) {
-        answers.accepted.push_back(candidate);
-      }
+      std::ranges::move(ask(*kernel, context, problem, selector.settings, exhaustive),
+                        std::back_inserter(answers.accepted));
     } catch (const Unsupported& decline) {
       answers.declines.push_back({kernel, decline.what()});
     }

@@ -1,17 +1,64 @@
 #include "opsmith/dispatcher.h"
 
 #include <algorithm>
+#include <list>
+#include <unordered_map>
 #include <utility>
 
+#include "core/fork.h"
 #include "core/messages.h"
 #include "core/problem_fields.h"
 #include "cuda/graph.h"
-#include "dispatch/plan_cache.h"
 #include "dispatch/planning.h"
 #include "opsmith/registry.h"
 
 namespace opsmith {
 namespace {
+
+/// A thread-safe cache that drops its least recently used plan when full. It must never be destroyed.
+class PlanCache {
+ public:
+  using Entry = std::shared_ptr<const Decision>;
+
+  Entry find(std::string_view key) {
+    const std::lock_guard lock(mutex_);
+    const auto found = index_.find(key);
+    if (found == index_.end()) return nullptr;
+    recent_.splice(recent_.begin(), recent_, found->second);
+    return found->second->second;
+  }
+
+  void insert(std::string key, Entry entry) {
+    Entries evicted;  // destroyed after the lock is released: freeing a vendor's plan can be slow
+    const std::lock_guard lock(mutex_);
+    if (index_.contains(key)) return;
+    recent_.emplace_front(std::move(key), std::move(entry));
+    index_.emplace(recent_.front().first, recent_.begin());
+    if (recent_.size() > Dispatcher::kCacheCapacity) {
+      index_.erase(recent_.back().first);
+      evicted.splice(evicted.begin(), recent_, std::prev(recent_.end()));
+    }
+  }
+
+  void clear() {
+    Entries evicted;
+    const std::lock_guard lock(mutex_);
+    index_.clear();
+    evicted.swap(recent_);
+  }
+
+  size_t size() const {
+    const std::lock_guard lock(mutex_);
+    return recent_.size();
+  }
+
+ private:
+  using Entries = std::list<std::pair<std::string, Entry>>;
+
+  mutable ForkSafeMutex mutex_;
+  Entries recent_;
+  std::unordered_map<std::string_view, Entries::iterator> index_;
+};
 
 void log(const Decision& decision, const char* remark) {
   const std::string runs = decision.plan ? decision.candidate.selector() : "nothing";
@@ -55,7 +102,7 @@ bool has_memory(const Call& call) {
 }
 
 struct Dispatcher::State {
-  PlanCache cache{kCacheCapacity};
+  PlanCache cache;
   std::atomic<Advisor*> advisor = nullptr;
   std::atomic<Observer> observer = nullptr;
   std::atomic<uint64_t> epoch = 0;
