@@ -63,7 +63,7 @@ __device__ bool survives_splitting(float x) {
 }
 
 template <class Bits, bool kSplit>
-__global__ void __launch_bounds__(kThreads, sizeof(Bits) <= 4 ? 4 : 2)
+__global__ void __launch_bounds__(kThreads, sizeof(Bits) <= 4 ? 5 : 2)
     copy_tile(const __grid_constant__ TileJobs jobs) {
   constexpr int kStep = kThreads / kTile;
   constexpr int kPerThread = kTile / kStep;

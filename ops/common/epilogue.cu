@@ -43,21 +43,29 @@ OPSMITH_HOST_DEVICE void apply_activation(Activation activation, [[maybe_unused]
 
 }  // namespace
 
-template <bool kVectors>
+template <EpiloguePass::Mode kMode>
 struct EpiloguePass::Job {
+  static constexpr bool kFlat = kMode == Mode::flat;
+
   EpiloguePass pass;
   Addresses at;
   int64_t elements;
 
   template <class T>
   OPSMITH_HOST_DEVICE void compute(int64_t step) const {
-    constexpr int kWidth = kVectors ? kMaxAlignment / sizeof(T) : 1;
-    if (kVectors && step >= pass.steps_) {
-      const int64_t i = pass.steps_ * kWidth + (step - pass.steps_);
-      return apply<T, 1>({i, i, 0, i});
+    constexpr int kWidth = kMode == Mode::scalars ? 1 : kMaxAlignment / sizeof(T);
+    int64_t offsets[4] = {step * kWidth, step * kWidth};
+    if constexpr (kFlat) {
+      if ((step + 1) * kWidth > pass.count_) {
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+        for (int64_t i = step * kWidth; i < pass.count_; ++i) apply<T, 1>({i, i});
+        return;
+      }
+    } else {
+      pass.indexer_.locate(step, offsets);
     }
-    int64_t offsets[4];
-    pass.indexer_.locate(step, offsets);
     apply<T, kWidth>(offsets);
   }
 
@@ -70,23 +78,23 @@ struct EpiloguePass::Job {
     };
     const int64_t channel_stride = pass.indexer_.strides[0][kByChannel] / kWidth;
     Values result = load(at.acc, offsets[kAcc]);
-    const Values gate = at.gate ? load(at.gate, offsets[kAcc]) : Values{};
-    const Values residual = at.residual ? load(at.residual, offsets[kResidual]) : Values{};
+    const bool gated = kFlat && at.gate;
+    const Values gate = gated ? load(at.gate, offsets[kAcc]) : Values{};
+    const Values residual = !kFlat && at.residual ? load(at.residual, offsets[kResidual]) : Values{};
     A values[kWidth];
     for (int i = 0; i < kWidth; ++i) {
       values[i] = static_cast<A>(result.values[i]);
-      if (at.bias)
+      if (!kFlat && at.bias)
         values[i] += static_cast<A>(static_cast<const T*>(at.bias)[offsets[kByChannel] + i * channel_stride]);
     }
-    if (at.affine)
+    if (!kFlat && at.affine)
       apply_affine(static_cast<const A*>(at.affine) + offsets[kByChannel], pass.affine_channels_,
                    channel_stride, values);
-    apply_activation<T>(pass.activation_, at.gate != nullptr, values);
-    if (at.gate) {
-      for (int i = 0; i < kWidth; ++i) values[i] *= static_cast<A>(gate.values[i]);
+    apply_activation<T>(pass.activation_, gated, values);
+    for (int i = 0; i < kWidth; ++i) {
+      if (gated) values[i] *= static_cast<A>(gate.values[i]);
+      result.values[i] = static_cast<T>(kFlat ? values[i] : values[i] + static_cast<A>(residual.values[i]));
     }
-    for (int i = 0; i < kWidth; ++i)
-      result.values[i] = static_cast<T>(values[i] + static_cast<A>(residual.values[i]));
     *reinterpret_cast<Values*>(static_cast<T*>(at.out) + offsets[kOut]) = result;
   }
 };
@@ -94,31 +102,36 @@ struct EpiloguePass::Job {
 EpiloguePass::EpiloguePass(const Layout& out, const Layout& acc, Activation activation,
                            const Layout& by_channel, int64_t affine_channels, const Layout& residual)
     : indexer_(out.shape, {out.strides, acc.strides, by_channel.strides, residual.strides}),
+      count_(out.numel()),
       affine_channels_(affine_channels),
       dtype_(out.dtype),
       activation_(activation) {
   const int width = kMaxAlignment / size_of(dtype_);
-  const int64_t tail = indexer_.rank == 1 && by_channel.rank() == 0 ? indexer_.shape[0] % width : 0;
-  StridedIndexer<4> vectors = indexer_;
-  vectors.shape[0] -= tail;
-  const auto has_runs = [&](Tensor tensor, const Layout& layout) {
-    return layout.alignment == kMaxAlignment && vectors.has_runs(tensor, width);
+  const auto has_runs = [&](Tensor tensor, const Layout& layout, int length) {
+    return layout.alignment == kMaxAlignment &&
+           (count_ <= 1 ? length == 1 : indexer_.has_runs(tensor, length));
   };
-  vectorized_ =
-      has_runs(kOut, out) && has_runs(kAcc, acc) && (residual.rank() == 0 || has_runs(kResidual, residual)) &&
-      (affine_channels == 0 || vectors.strides[0][kByChannel] == 0 || has_runs(kByChannel, by_channel));
-  if (vectorized_) {
-    vectors.widen(width);
-    indexer_ = vectors;
-    tail_ = tail;
+  if (indexer_.rank == 1 && by_channel.rank() == 0 && residual.rank() == 0 && has_runs(kOut, out, 1) &&
+      has_runs(kAcc, acc, 1)) {
+    mode_ = Mode::flat;
+  } else if (has_runs(kOut, out, width) && has_runs(kAcc, acc, width) &&
+             (residual.rank() == 0 || has_runs(kResidual, residual, width)) &&
+             (affine_channels == 0 || indexer_.strides[0][kByChannel] == 0 ||
+              has_runs(kByChannel, by_channel, width))) {
+    mode_ = Mode::vectors;
+    indexer_.widen(width);
   }
-  steps_ = out.numel() > 0 ? indexer_.steps() : 0;
 }
 
 void EpiloguePass::run(const Context& context, const Addresses& at) const {
+  expect<Error>(!at.gate || mode_ == Mode::flat,
+                "a gate needs packed, aligned tensors, and no bias or residual");
   const auto run_as = [&]<class T>(std::type_identity<T>) {
-    if (vectorized_) return device::for_each_element<T>(context, Job<true>{*this, at, steps_ + tail_});
-    device::for_each_element<T>(context, Job<false>{*this, at, steps_});
+    const int64_t vectors = ceil_div(count_, kMaxAlignment / sizeof(T));
+    if (mode_ == Mode::flat) return device::for_each_element<T>(context, Job<Mode::flat>{*this, at, vectors});
+    if (mode_ == Mode::vectors)
+      return device::for_each_element<T>(context, Job<Mode::vectors>{*this, at, vectors});
+    device::for_each_element<T>(context, Job<Mode::scalars>{*this, at, count_});
   };
   dtype_ == DType::int32 ? run_as(std::type_identity<int32_t>{}) : visit_real(dtype_, run_as);
 }

@@ -36,17 +36,18 @@ class EpiloguePass {
                int64_t affine_channels = 0, const Layout& residual = {});
   void run(const Context& context, const Addresses& at) const;
 
-  template <bool kVectors>
+  /// `flat` is the fast path for packed, aligned tensors with no bias or residual. Only it takes a gate.
+  enum class Mode : uint8_t { scalars, vectors, flat };
+  template <Mode>
   struct Job;  ///< public, because nvcc requires that of a kernel's template arguments
 
  private:
   StridedIndexer<4> indexer_;
-  int64_t steps_ = 0;
-  int64_t tail_ = 0;  ///< elements after the last whole vector of contiguous tensors
+  int64_t count_ = 0;
   int64_t affine_channels_ = 0;
   DType dtype_ = DType::float32;
   Activation activation_ = Activation::none;
-  bool vectorized_ = false;
+  Mode mode_ = Mode::scalars;
 };
 
 }  // namespace opsmith

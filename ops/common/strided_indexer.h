@@ -61,11 +61,12 @@ struct StridedIndexer {
     --rank;
   }
 
-  /// Each tensor's offset at a step.
-  OPSMITH_HOST_DEVICE void locate(int64_t step, int64_t (&offsets)[kTensors]) const {
+  /// Each tensor's offset at a step. A 32-bit `Index` divides faster, where it can count all the steps.
+  template <class Index>
+  OPSMITH_HOST_DEVICE void locate(Index step, int64_t (&offsets)[kTensors]) const {
     for (int64_t& offset : offsets) offset = 0;
     for (int i = 0; i < rank; ++i) {
-      const int64_t rest = i + 1 < rank ? step / shape[i] : 0;
+      const Index rest = i + 1 < rank ? step / static_cast<Index>(shape[i]) : 0;
       for (int t = 0; t < kTensors; ++t) offsets[t] += (step - rest * shape[i]) * strides[i][t];
       step = rest;
     }
