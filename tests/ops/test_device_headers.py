@@ -1,4 +1,4 @@
-"""The headers in include/opsmith/device/ compile under NVRTC, which has no host API and no standard library."""
+"""The device headers compile under NVRTC, which has no host API and no standard library."""
 
 import ctypes
 from pathlib import Path
