@@ -59,6 +59,7 @@ def test_the_host_api_is_light():
     heavy = [
         f"{file.name} includes {name}"
         for file, name, _ in includes_in("include")
-        if file.parent.name == "opsmith" and (HEAVY.match(name) or re.match(r"opsmith/(vendor/|cuda/|.*cuh)", name))
+        if file.parent.name == "opsmith"
+        and (HEAVY.match(name) or re.match(r"opsmith/(vendor/|cuda/|.*cuh)", name))
     ]
     assert not heavy

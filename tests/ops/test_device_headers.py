@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from opsmith._runtime.native import nvidia_folders
 from opsmith._jit.toolchain import system_includes
+from opsmith._runtime.native import nvidia_folders
 
 INCLUDE = Path(__file__).parents[2] / "include"
 #: These two also hold host API, and keep their paths for sources written for release 0.1.0.
