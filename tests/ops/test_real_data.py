@@ -14,7 +14,7 @@ import opsmith as ops
 def test_gpt2s_linear_layers_are_as_close_to_float64_as_pytorchs(device, dtype):
     path = Path(os.environ.get("OPSMITH_DATA", "")) / "gpt2-block.pt"
     if not path.exists():
-        pytest.skip("OPSMITH_DATA has no gpt2-block.pt, which scripts/gpt2_block.py makes")
+        pytest.skip("OPSMITH_DATA has no gpt2-block.pt, which tests/ops/gpt2_block.py makes")
     layers = torch.load(path, map_location=device, weights_only=True)
     assert len(layers) == 4
     for name, tensors in layers.items():

@@ -1,6 +1,6 @@
 """Saves the four linear layers of one block of pretrained GPT-2, with their inputs on real text.
 
-Usage: python scripts/gpt2_block.py FOLDER. It needs `transformers`, and downloads the model from
+Usage: python tests/ops/gpt2_block.py FOLDER. It needs `transformers`, and downloads the model from
 huggingface.co. tests/ops/test_real_data.py reads the file from the folder that OPSMITH_DATA names.
 """
 
@@ -16,7 +16,7 @@ BLOCK = 2  # the one whose activations have GPT-2's largest outliers
 TOKENS = 256
 
 model = AutoModel.from_pretrained(MODEL).eval()
-text = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text(encoding="utf-8")
+text = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text(encoding="utf-8")
 tokens = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt", truncation=True, max_length=TOKENS)
 layers: dict[str, list[torch.Tensor]] = {}
 for name in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"):

@@ -2,9 +2,9 @@
 # Installs Opsmith as a user would, each time into a new environment outside the checkout, and uses it there.
 # Usage: try_installs.sh [wheel] [sdist] [git]. The last two each build from nothing; git takes what is committed.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 checkout=$PWD
-without_toolkit=$checkout/scripts/without_toolkit.sh
+without_toolkit=$checkout/tests/install/without_toolkit.sh
 python=$checkout/.venv/bin/python
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -32,7 +32,7 @@ try_commands() {
 
 try_imports() {
   for order in "$@"; do
-    $machine bin/python "$checkout/scripts/try_imports.py" $order
+    $machine bin/python "$checkout/tests/install/try_imports.py" $order
   done
 }
 
