@@ -39,7 +39,7 @@ def bench(
     tune: Annotated[bool, typer.Option(help="Tune the problems that have no stored winner.")] = True,
     compile: options.Compile = None,
     rounds: Annotated[int, typer.Option(min=3, help="How many samples each implementation gets.")] = 15,
-    seed: options.Seed = None,
+    seed: options.Seed = 0,
     details: Annotated[
         bool | None, typer.Option(help="Show every implementation. Default: unless a file gives the cases.")
     ] = None,
@@ -78,7 +78,7 @@ def bench(
             tune=tune,
             compile=compile,
             rounds=rounds,
-            seed=seed or 0,
+            seed=seed,
         )
         _run(session, recorder)
         results = session.record

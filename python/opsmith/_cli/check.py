@@ -21,7 +21,7 @@ def check(
     dtype: options.Dtype = None,
     shape: options.Shape = None,
     matrix: options.Matrix = None,
-    seed: options.Seed = None,
+    seed: options.Seed = 0,
     like: Annotated[
         str | None,
         typer.Option(help="Check TARGET, given as FILE.py:FUNCTION, as this operator or as FILE.py:SPEC."),
@@ -44,17 +44,9 @@ def check(
     json: options.Json = False,
 ) -> None:
     """Test kernels against PyTorch."""
-    request = Request(
-        target,
-        like,
-        device_of(device) if device is not None or sanitize else "",
-        dtype or None,
-        seed or 0,
-        kernel,
-        with_matrices(shape, matrix, widths=(1, 33, 64)) or None,
-        all_configs,
-        operator,
-    )
+    device = device_of(device) if device is not None or sanitize else ""
+    cases = with_matrices(shape, matrix, widths=(1, 33, 64)) or None
+    request = Request(target, like, device, dtype or None, seed, kernel, cases, all_configs, operator)
     with Console(stderr=True).status("Starting") as status:
 
         def progress(started: Started) -> None:

@@ -24,9 +24,8 @@ def explain(
     explanations = []
     for workload in targets.workloads_of(target, device, with_matrices(shape, matrix), dtype or ()):
         operator, case = operator_of(workload.operator), workload.case
-        arguments = case._bind(
-            {name: allocate(x, workload.dtype, device) for name, x in case._operands().items()}
-        )
+        tensors = {name: allocate(x, workload.dtype, device) for name, x in case._operands().items()}
+        arguments = case._bind(tensors)
         options = KernelSubject(operator.name, operator, kernel).options(arguments)
         explanations.append(_explain.explain(operator, **arguments, **options))
     if json:

@@ -28,9 +28,7 @@ def inspect(
         typer.Option(metavar="OLD NEW", help="Compare two targets. Only new findings fail."),
     ] = None,
     fail_on: Annotated[list[str] | None, typer.Option(metavar="KIND", help=_FAIL_ON_HELP)] = None,
-    kernel: Annotated[
-        str | None, typer.Option(help="An operator's kernel or family; elsewhere, part of a function's name.")
-    ] = None,
+    kernel: options.KernelOrFunction = None,
     arch: Annotated[
         str | None, typer.Option(help="Such as sm_80, or all. Default: this machine's GPU, else the newest.")
     ] = None,

@@ -19,6 +19,9 @@ Device = Annotated[
     str | None, typer.Option("--device", help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
 ]
 Kernel = Annotated[str | None, typer.Option("--kernel", help="Only this kernel or family.")]
+KernelOrFunction = Annotated[
+    str | None, typer.Option(help="An operator's kernel or family; elsewhere, part of a function's name.")
+]
 Dtype = Annotated[list[str] | None, typer.Option("--dtype", help="Only this dtype. May be repeated.")]
 Shape = Annotated[
     list[str] | None,
@@ -47,7 +50,7 @@ Compile = Annotated[
     bool | None,
     typer.Option("--compile/--no-compile", help="Time torch.compile on fused cases. Default: on a GPU."),
 ]
-Seed = Annotated[int | None, typer.Option("--seed", min=0, help="The seed of the generated data.")]
+Seed = Annotated[int, typer.Option("--seed", min=0, help="The seed of the generated data.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 
 # Markup is off so that names from users, and shapes such as [4,8], stay text.

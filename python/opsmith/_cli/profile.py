@@ -38,15 +38,13 @@ def profile(
         list[str] | None,
         typer.Argument(help="A script's or program's own arguments, after --.", show_default=False),
     ] = None,
-    kernel: Annotated[
-        str | None, typer.Option(help="An operator's kernel or family; elsewhere, part of a function's name.")
-    ] = None,
+    kernel: options.KernelOrFunction = None,
     shape: Annotated[
         str | None, typer.Option(help="The call, as for `check`. Default: the operator's first benchmark.")
     ] = None,
     dtype: Annotated[str | None, typer.Option(help="The dtype of the call.")] = None,
     device: Annotated[str, typer.Option(help="cuda or cuda:N.")] = "cuda",
-    seed: options.Seed = None,
+    seed: options.Seed = 0,
     json: options.Json = False,
 ) -> None:
     """Run Nsight Compute on one kernel, and print the few figures that say what bounds it."""
@@ -60,7 +58,7 @@ def profile(
         resolve(target)
         if not core.gpus():
             raise CannotProfile(f"can't profile: {core.why_no_gpu()}. `opsmith inspect` needs no GPU")
-        call = Call(target, shape, dtype, kernel, device, seed or 0)
+        call = Call(target, shape, dtype, kernel, device, seed)
         launches = profile_command(call.command(), function=None, from_start=False)
 
     if json:

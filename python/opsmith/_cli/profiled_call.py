@@ -29,10 +29,8 @@ class Call:
         shapes, dtypes = ([each] if each else [] for each in (self.shape, self.dtype))
         if not (workloads := workloads_of(self.target, self.device, shapes, dtypes)):
             raise ValueError(f"{self.target} has no case for {self.device}: give a --shape")
-        operator, arguments = (
-            operator_of(workloads[0].operator),
-            workloads[0].arguments(self.device, self.seed),
-        )
+        operator = operator_of(workloads[0].operator)
+        arguments = workloads[0].arguments(self.device, self.seed)
         # A path that adds a kernel to a built-in operator stands for that kernel.
         added = (kernel.name for kernel in operator.kernels() if kernel.source and not operator.source)
         subject = KernelSubject(operator.name, operator, self.kernel or next(added, None))

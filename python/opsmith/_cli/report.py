@@ -1,6 +1,6 @@
 import json as json_text
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -32,7 +32,7 @@ def report(
     kernel: options.Kernel = None,
     dtype: options.Dtype = None,
     shape: options.Shape = None,
-    seed: options.Seed = None,
+    seed: options.Seed = 0,
     workloads: options.Workloads = None,
     group: options.Group = None,
     compile: options.Compile = None,
@@ -53,7 +53,7 @@ def report(
     if workloads:  # A mistake in the file shouldn't wait for the check to end.
         workload_file.read(workloads, group or ())
     with Console(stderr=True).status("Checking") as status:
-        request = Request(target, None, device, dtype or None, seed or 0, kernel, shape or None)
+        request = Request(target, None, device, dtype or None, seed, kernel, shape or None)
         found = Report(target, check_isolated(request, _HANG_SECONDS, lambda _: None), speed)
         found.built_in = not source_of(target)
         if details or html or json or not found.built_in:
@@ -66,17 +66,17 @@ def report(
     if not speed and danger:
         found.omitted["speed"] = f"Nothing was timed, since {danger.kernel} failed the check: {danger.kind}."
     elif not speed:
-        cases: dict[str, Any] = {"workloads": workloads} if workloads else {"shapes": shape}
         with Console(stderr=True).status("Timing"):
             found.speed = bench(
                 target,
                 kernel=kernel or (),
+                workloads=workloads,
+                shapes=() if workloads else shape or (),
                 groups=group or (),
                 dtypes=dtype or (),
                 device=device,
                 compile=compile,
-                seed=seed or 0,
-                **cases,
+                seed=seed,
             )
 
     if html:

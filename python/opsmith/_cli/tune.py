@@ -58,11 +58,15 @@ def tune(
         stream.flush()
 
     with warnings.catch_warnings(), join_ranks() as ranks:
-        warnings.showwarning = lambda message, *_, **__: print(
-            f"opsmith: warning: {message}", file=sys.stderr
-        )
+        warnings.showwarning = lambda text, *_, **__: print(f"opsmith: warning: {text}", file=sys.stderr)
         device = ranks.device(device)
-        wanted = _workloads(target, device, with_matrices(shape, matrix), dtype or [], workloads, group or [])
+        wanted: list[Workload] = []
+        if target or workloads or shape or matrix or group:  # Otherwise the command only merges or exports.
+            shapes = with_matrices(shape, matrix)
+            wanted = targets.workloads_of(target, device, shapes, dtype or (), workloads, group or ())
+        if workloads and not (wanted := list({repr(each): each for each in wanted}.values())):
+            narrowed = " that was asked for" if target or dtype or group else ""
+            raise ValueError(f"{workloads} has no problem{narrowed}")
         merged = [exports.merge(path) for path in merge or ()]
         variants = load_variants(wanted, device, kernel, say) if extended else LoadedVariants()
         results: list[Result] = []
@@ -86,9 +90,8 @@ def tune(
     for file in merged:
         say("merged {file}: {added} added, {kept} already stored, {unusable} unusable".format_map(file))
     if results:
-        counts = ", ".join(
-            f"{count} {status}" for status, count in Counter(r.status for r in results).items()
-        )
+        statuses = Counter(result.status for result in results)
+        counts = ", ".join(f"{count} {status}" for status, count in statuses.items())
         by = f" by {ranks.size} ranks" if ranks.size > 1 else ""
         say(f"{counts}, on {device}{by}; the store is in {cache_folder()}")
     if extended:
@@ -104,32 +107,13 @@ def tune(
             | {"kept": sorted(variants.cached), "unbuilt": variants.errors}
         )
     lost = withheld or (core.has_unsaved_results() and not export)
-    raise typer.Exit(
-        _status(results) or int(lost or bool(variants.errors) or any(file["unusable"] for file in merged))
-    )
+    unusable = bool(variants.errors) or any(file["unusable"] for file in merged)
+    raise typer.Exit(_status(results) or int(lost or unusable))
 
 
 def _is_workload_file(path: Path) -> bool:
     """A recording may have any name."""
     return path.suffix.lower() == ".toml" or (path.is_file() and not is_loadable(path))
-
-
-def _workloads(
-    target: str | None,
-    device: str,
-    shapes: list[str],
-    dtypes: list[str],
-    file: Path | None,
-    groups: list[str],
-) -> list[Workload]:
-    if not (target or file or shapes or groups):  # The command only merges or exports.
-        return []
-    found = targets.workloads_of(target, device, shapes, dtypes, file, groups)
-    if file and not found:
-        raise ValueError(
-            f"{file} has no problem{' that was asked for' if target or dtypes or groups else ''}"
-        )
-    return list({repr(each): each for each in found}.values()) if file else found
 
 
 def _describe(result: Result) -> str:

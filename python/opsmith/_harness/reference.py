@@ -76,14 +76,11 @@ class Reference:
             name: value for name, value in inputs.items() if not (wide and isinstance(value, torch.dtype))
         }
 
-    def results(
-        self, arguments: Arguments, *, wide: bool = False, role: str = "reference", function: Any = None
-    ) -> list[Any]:
+    def results(self, arguments: Arguments, *, wide: bool = False, function: Any = None) -> list[Any]:
         """Returns the outputs, and then mutated copies of the inputs that the operator mutates."""
         copies = self._with_copies(arguments)
-        return self.declaration.results(
-            self._call(role, function or self.spec.reference, copies, wide), copies
-        )
+        returned = self._call("reference", function or self.spec.reference, copies, wide)
+        return self.declaration.results(returned, copies)
 
     def error_scales(self, arguments: Arguments) -> list[Any]:
         assert self.spec.error_scale

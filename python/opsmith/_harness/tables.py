@@ -55,6 +55,10 @@ def text(words: str, style: str = "") -> Text:
     return Text("".join(c if c.isprintable() or c == "\n" else "?" for c in words), style)
 
 
+def verdict(words: str, ok: bool) -> Text:
+    return text(words, "bold green" if ok else "bold red")
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -20,8 +20,6 @@ VERSION = 1
 
 #: Release 0.1.0 recorded a layer that saves its sums as one of these operators.
 _SAVED_BY_FORMER_OPERATORS = {"_linear_training": ["sums"], "_gated_linear_training": ["sums", "up_sums"]}
-
-
 #: Each layout that has a name, with the least rank that it needs and its mark in an entry's default name.
 _LAYOUTS = {"transposed": (2, "T"), "channels_last": (3, "CL")}
 
@@ -142,9 +140,8 @@ def _entry(value: Any, group: str, dtype: str, folder: Path) -> Workload:
     dtype = next((str(each.dtype) for each in tensors.values() if not isinstance(each, SameAs)), "")
     # Records are compared by their cases' names, so this spelling is part of their format.
     words = [operator, *(f"{name}={_label(x)}" for name, x in case.given.items()), dtype]
-    name = _field(fields, "name", str, "") or " ".join(
-        filter(None, [*words, "deterministic" * deterministic])
-    )
+    words += ["deterministic"] if deterministic else []
+    name = _field(fields, "name", str, "") or " ".join(filter(None, words))
     return Workload(operator, case, dtype, name, group, deterministic, from_file=True)
 
 

@@ -25,12 +25,8 @@ class Progress:
             return
         line = f"opsmith: {elapsed:.0f} s, {activity}"
         if sys.stderr.isatty():
-            print(
-                f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}",
-                end="",
-                file=sys.stderr,
-                flush=True,
-            )
+            fitting = line[: shutil.get_terminal_size().columns - 1]
+            print(f"\r\x1b[K{fitting}", end="", file=sys.stderr, flush=True)
             self._line_is_open = True
             self._next_report += 1
         else:

@@ -63,20 +63,15 @@ def build_wheel(source: Path, folder: Path, name: str | None, version: str) -> W
     operators = core.load_library(binary, str(source.expanduser().resolve()))
     winners = _winners_of(binary.stem)
 
-    release = VERSION
-    metadata = {"Metadata-Version": "2.1", "Name": project, "Version": version}
-    about = {
-        "Wheel-Version": "1.0",
-        "Generator": f"opsmith {release}",
-        "Root-Is-Purelib": "false",
-        "Tag": tag,
-    }
+    metadata = f"Metadata-Version: 2.1\nName: {project}\nVersion: {version}\n"
+    metadata += f"Requires-Dist: opsmith=={VERSION}\n"
+    about = f"Wheel-Version: 1.0\nGenerator: opsmith {VERSION}\nRoot-Is-Purelib: false\nTag: {tag}\n"
     files = {
-        f"{name}/__init__.py": _INIT.format(release=release, library=binary.name).encode(),
+        f"{name}/__init__.py": _INIT.format(release=VERSION, library=binary.name).encode(),
         f"{name}/{binary.name}": binary.read_bytes(),  # tuning results know a library by its name
         f"{name}/{_WINNERS}": b"".join(winners),
-        f"{info}/METADATA": _headers(metadata | {"Requires-Dist": f"opsmith=={release}"}),
-        f"{info}/WHEEL": _headers(about),
+        f"{info}/METADATA": metadata.encode(),
+        f"{info}/WHEEL": about.encode(),
     }
     output.write(_archive(files, f"{info}/RECORD"))
     return Wheel(str(output.path), name, [operator.name for operator in operators], len(winners))
@@ -115,10 +110,6 @@ def _winners_of(digest: str) -> list[bytes]:
         for line in core.export_store().splitlines(keepends=True)
         if any(version.partition("-")[2] == digest for version in json.loads(line)["kernels"].values())
     ]
-
-
-def _headers(fields: Mapping[str, str]) -> bytes:
-    return "".join(f"{key}: {value}\n" for key, value in fields.items()).encode()
 
 
 def _archive(files: Mapping[str, bytes], record: str) -> bytes:

@@ -130,15 +130,8 @@ class Case:
         for index, (name, operand) in enumerate(self._operands().items()):
             made = tensors[name] = allocate(operand, dtype, device)
             if small_integers and not is_inexact(made):
-                high = 1 if dtype_name(made.dtype) == "bool" else 8
-                draw(
-                    operand,
-                    made,
-                    seed * 64 + index,
-                    "small_integers",
-                    low=-8 * made.dtype.is_signed,
-                    high=high,
-                )
+                low, high = -8 * made.dtype.is_signed, 1 if dtype_name(made.dtype) == "bool" else 8
+                draw(operand, made, seed * 64 + index, "small_integers", low=low, high=high)
             else:
                 draw(operand, made, seed * 64 + index, "normal", deviation=1 if is_inexact(made) else 20)
         return tensors

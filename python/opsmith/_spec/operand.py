@@ -25,9 +25,8 @@ class Operand:
     """Made by `tensor`. Each method gives a copy that has the same shape and differs in one respect."""
 
     shape: tuple[int, ...]
-    dtype: "torch.dtype | str | None" = (
-        None  #: A workload file gives a name, since it is read without PyTorch.
-    )
+    #: A workload file gives a name, since it is read without PyTorch.
+    dtype: "torch.dtype | str | None" = None
     _order: str = ""
     _step: int = 0
     _multiple: int = 1
@@ -74,9 +73,7 @@ class Operand:
 
     def filled(self, distribution: Distribution, **parameters: float) -> "Operand":
         """Its values always come from this distribution of `opsmith.fill`, as indices or variances must."""
-        generate(
-            [0], "float32", distribution, seed=0, device="cpu", **parameters
-        )  # This refuses bad parameters now.
+        generate([0], "float32", distribution, seed=0, device="cpu", **parameters)  # refuses bad parameters
         return replace(self, _values=(distribution, tuple(parameters.items())))
 
     def __str__(self) -> str:

@@ -1,8 +1,8 @@
 """Reads a Case from text, which is the inverse of `str(case)`."""
 
+import contextlib
 import inspect
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast, get_args
 from urllib.parse import unquote
@@ -108,12 +108,9 @@ def _value(name: str, text: str, kinds: dict[str, str]) -> object:
 
 
 def _number(text: str) -> Any:
-    readers: tuple[Callable[[str], object], ...] = (int, float, complex)
-    for read in readers:
-        try:
+    for read in (int, float, complex):
+        with contextlib.suppress(ValueError):
             return read(text)
-        except ValueError:
-            continue
     return text
 
 

@@ -89,14 +89,8 @@ def profile_command(command: Sequence[str], *, function: str | None, from_start:
     options += ["--profile-from-start", "on" if from_start else "off"]
     options += ["--kernel-name", f"regex:{re.escape(function)}"] if function else []
     environment = os.environ | {"LC_ALL": "C.UTF-8"}  # The locale decides how ncu writes numbers.
-    done = subprocess.run(
-        [ncu, *options, *command],
-        env=environment,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-        check=False,
-    )
+    profiled = [str(ncu), *options, *command]
+    done = subprocess.run(profiled, env=environment, capture_output=True, encoding="utf-8", errors="replace")
     launches = _parse(done.stdout)
     if done.returncode != 0 or not launches:
         raise CannotProfile(f"can't profile: {_why_not(done, function)}")
@@ -130,15 +124,8 @@ def _launch(rows: list[dict[str, str]]) -> Launch:
     figures = {name: values[metric] for name, metric in METRICS.items() if metric in values}
     stalls = {name: values[metric] for name, metric in STALLS.items() if metric in values}
     stalls = dict(sorted(stalls.items(), key=lambda item: -item[1]))
-    first = rows[0]
-    return Launch(
-        first["Kernel Name"],
-        first.get("Grid Size", ""),
-        first.get("Block Size", ""),
-        _bound(figures, stalls),
-        figures,
-        stalls,
-    )
+    grid, block = rows[0].get("Grid Size", ""), rows[0].get("Block Size", "")
+    return Launch(rows[0]["Kernel Name"], grid, block, _bound(figures, stalls), figures, stalls)
 
 
 def _bound(figures: Mapping[str, float], stalls: Mapping[str, float]) -> str:
@@ -149,6 +136,5 @@ def _bound(figures: Mapping[str, float], stalls: Mapping[str, float]) -> str:
         return f"{_UNITS[busiest]}, at {figures[busiest]:.0f}% of its peak"
     if figures.get("waves", 1) < 0.5:
         return f"its size: the grid fills {figures['waves']:.0%} of the GPU"
-    return f"latency: no unit reaches {_BUSY_PERCENT}%" + (
-        f", and warps wait most for {next(iter(stalls))}" if stalls else ""
-    )
+    worst_stall = f", and warps wait most for {next(iter(stalls))}" if stalls else ""
+    return f"latency: no unit reaches {_BUSY_PERCENT}%{worst_stall}"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from opsmith._tools.inspect import binaries, targets
+from opsmith._tools.inspect import binaries
 
 WAIT = "ACQBULK"
 LOADS, STORES = {"LD", "LDG", "LDGSTS"}, {"ST", "STG", "ATOM", "ATOMG", "RED", "REDG"}
@@ -17,7 +17,7 @@ READ_EARLY = {
 OPS = Path(__file__).parents[3] / "ops"
 FILES = {
     file: fatbin
-    for fatbin in binaries.fatbins_in(targets._engine_library())
+    for fatbin in binaries.fatbins_in(binaries.ENGINE_LIBRARY)
     if "src/" not in (file := binaries.source_of(fatbin).rpartition("ops/")[2])
 }
 

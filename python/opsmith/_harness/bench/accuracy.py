@@ -30,10 +30,8 @@ def _error(got: torch.Tensor, expected: torch.Tensor) -> float:
     got, expected = got.to(expected.device, wide), expected.to(wide)
     difference = got - expected
     if not torch.isfinite(difference.sum()):
-        difference, expected = (
-            difference.masked_fill(same_values(got, expected), 0),
-            expected.nan_to_num(0, 0, 0),
-        )
+        difference = difference.masked_fill(same_values(got, expected), 0)
+        expected = expected.nan_to_num(0, 0, 0)
     norm = torch.linalg.vector_norm
     errors = [norm(difference, order) / norm(expected, order).clamp_min(1e-300) for order in (2, math.inf)]
     return float(torch.stack(errors).max().nan_to_num(math.inf, math.inf))
@@ -64,11 +62,9 @@ class Expected:
             raise ValueError(f"its results have the shapes {shapes}, not {wanted}")
         errors = [_error(got, exact) for got, exact in zip(results, self._exact, strict=True)]
         for got, error, usual in zip(results, errors, self._usual, strict=True):
-            limit = (
-                core.normwise_tolerance(unit_roundoff(got.dtype), self._precision, usual)
-                if is_inexact(got)
-                else 0
-            )
+            limit = 0.0
+            if is_inexact(got):
+                limit = core.normwise_tolerance(unit_roundoff(got.dtype), self._precision, usual)
             if error > limit:
                 raise ValueError(f"its result is wrong: the relative error is {error:.2g}, above {limit:.2g}")
         self._expect_no_stray_writes(operands)

@@ -27,21 +27,18 @@ class Change:
 
 
 def compare(old: Record, new: Record) -> list[Change]:
-    for what, first, second in (
-        ("device", old.machine.get("device"), new.machine.get("device")),
-        ("cache", old.settings.get("cache"), new.settings.get("cache")),
-    ):
-        if first != second:
+    for what, before, after in (("device", old.machine, new.machine), ("cache", old.settings, new.settings)):
+        if (first := before.get(what)) != (second := after.get(what)):
             raise ValueError(f"the records can't be compared: one's {what} is {first}, the other's {second}")
-    before, after = _candidates(old), _candidates(new)
-    if not before.keys() & after.keys():
+    olds, news = _candidates(old), _candidates(new)
+    if olds.keys().isdisjoint(news):
         raise ValueError("the records can't be compared: they have no case and candidate in common")
     changes = []
-    for key in after | before:
-        if key in before and key in after:
-            changes.append(_change(*before[key], *after[key]))
+    for key in news | olds:
+        if key in olds and key in news:
+            changes.append(_change(*olds[key], *news[key]))
         else:
-            changes.append(Change(*key[:3], "added" if key in after else "removed"))
+            changes.append(Change(*key[:3], "added" if key in news else "removed"))
     return changes
 
 

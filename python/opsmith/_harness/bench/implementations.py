@@ -13,11 +13,12 @@ from opsmith._harness.bench.accuracy import Expected, results_in
 from opsmith._harness.bench.operands import duplicate, map_tensors, tensors_in
 from opsmith._harness.bench.roofline import Work
 from opsmith._harness.bench.runner import Benchmark
-from opsmith._harness.bench.versions import Version
 from opsmith._harness.declaration import Declaration
 from opsmith._harness.reference import BadCase, Reference, torch_flags, torch_precision, widened
-from opsmith._harness.subjects import Convention, FunctionSubject, KernelSubject, Subject
+from opsmith._harness.subjects import Call, Convention, FunctionSubject, KernelSubject, Subject, selector_of
 from opsmith._harness.workload import Workload
+from opsmith._jit.load import binary_of
+from opsmith._runtime.explain import Plan
 from opsmith._runtime.modes import _mode
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import has_kernel, operator_of
@@ -70,8 +71,8 @@ class Implementations:
             omissions.append(f"PyTorch and the check of results, as {operator.name} has no spec")
         ours: Sequence[Subject]
         if not isinstance(self.against, Mapping):
-            version = partial(Version, self.source, operator.name, next(iter(self.kernels), None), self.tune)
-            peers, ours = [version("old", os.fspath(self.against))], [version("new", self.source)]
+            peers = [_Version("old", os.fspath(self.against), operator.name, self)]
+            ours = [_Version("new", self.source, operator.name, self)]
         else:
             ours = self._ours(operator, device)
         # The narrowest required input stands for the operands, rather than a bias, a scale or an index.
@@ -121,6 +122,56 @@ def _vendor_algorithms(operator: core.Operator, arguments: Arguments) -> Iterato
         selectors = [selector for answer in answers for selector, _ in answer["candidates"]]
         for place, selector in enumerate(selectors[:_VENDOR_ALGORITHMS], 1):
             yield KernelSubject(f"{name}#{place}", operator, selector, public=True)
+
+
+class _Version:
+    """This Subject is one version of a source. Versions define the same names, so they take turns.
+
+    It registers the build of `path` in place of the target's, for as long as its scope lasts.
+    """
+
+    def __init__(self, name: str, path: str, operator: str, chosen: Implementations) -> None:
+        self.name, self._operator, self._source, self._tune = name, operator, chosen.source, chosen.tune
+        self._kernel = next(iter(chosen.kernels), None)
+        self._binary, self._current_binary = binary_of(path), binary_of(chosen.source)
+        self._chosen: tuple[KernelSubject, Arguments] | None = None
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        core.load_library(self._binary, self._source)
+        try:
+            if self._chosen:  # Registering forgets the plans, and planning must not be timed.
+                self._chosen[0].plan(self._chosen[1])
+            yield
+        finally:
+            if self._binary != self._current_binary:
+                core.load_library(self._current_binary, self._source)
+
+    def plan(self, arguments: Arguments) -> Plan:
+        """The store keeps only one version's winner, so each version remembers its own."""
+        operator = core.find_operator(self._operator)
+        selector = self._kernel or self._selector(operator)
+        subject = KernelSubject(self.name, operator, selector, tune=self._tune)
+        plan = subject.plan(arguments)
+        self._chosen = replace(subject, selector=selector_of(plan), tune=False), arguments
+        return plan
+
+    def bind(self, arguments: Arguments) -> Call:
+        assert self._chosen
+        return self._chosen[0].bind(arguments)
+
+    def _selector(self, operator: core.Operator) -> str | None:
+        """If the source only adds kernels to the operator, they must be asked for by name."""
+        if operator.source == self._source:
+            return None
+        names = [kernel.name for kernel in operator.kernels() if kernel.source == self._source]
+        families = {name.partition(".")[0] for name in names}
+        others = {k.name.partition(".")[0] for k in operator.kernels() if k.source != self._source}
+        if len(names) == 1:
+            return names[0]
+        if len(families) == 1 and not families & others:
+            return families.pop()
+        raise ValueError(f"it adds {len(names)} kernels to {operator.name}: choose one with --kernel")
 
 
 class _StageCounter(compat.DispatchMode):  # type: ignore[misc]

@@ -220,11 +220,8 @@ class Record:
             for peer in race.having("peer")
             if peer.status == "refused"
         ]
-        return [
-            *(f"Refused {each}" for each in self.refusals),
-            *lost,
-            *(f"Skipped {x}." for x in self.skipped),
-        ]
+        refused = [f"Refused {each}" for each in self.refusals]
+        return [*refused, *lost, *(f"Skipped {each}." for each in self.skipped)]
 
     def case_rows(self, races: Sequence[Race], *, leader_only: bool = False, rates: bool = False) -> Rows:
         """A case's time, rates and kernel are its leader's."""

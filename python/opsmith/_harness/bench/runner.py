@@ -46,13 +46,13 @@ class _Measurement:
 
 
 def run(benchmark: Benchmark, device: torch.device, cold: bool, rounds: int, seed: int) -> Race:
-    arguments, expected = benchmark.arguments, benchmark.expected
+    arguments, expected, on_gpu = benchmark.arguments, benchmark.expected, device.type == "cuda"
     touched = benchmark.work.bytes or sum(t.numel() * t.itemsize for t in tensors_in(arguments))
     with timer_on(device, seed) as timer:
         operands = Operands(arguments, device, touched, cold, expected.declaration.mutated_in(arguments))
 
         def prepare(subject: Subject, role: Role, suffix: str = "") -> _Measurement:
-            return _prepare(subject, Timing(subject.name + suffix, role), operands, expected, timer, device)
+            return _prepare(subject, Timing(subject.name + suffix, role), operands, expected, timer, on_gpu)
 
         everyone = [prepare(each, "peer") for each in benchmark.peers]
         everyone += (candidates := [prepare(each, "candidate") for each in benchmark.candidates])
@@ -64,7 +64,7 @@ def run(benchmark: Benchmark, device: torch.device, cold: bool, rounds: int, see
             # Preparing a large graph takes a second, and most of a vendor's algorithms are far behind.
             if each.plan and not (each.timing.note or each.far_behind or each.timing.role == "control"):
                 each.timing.note = _sparse_preparation(each.subject, operands.sets[0], device)
-        if device.type == "cuda":
+        if on_gpu:
             _time_host(everyone, operands.sets[0])
 
     race = Race(benchmark.group, benchmark.name, [each.timing for each in everyone], operands.cache)
@@ -77,31 +77,22 @@ def run(benchmark: Benchmark, device: torch.device, cold: bool, rounds: int, see
 
 
 def _prepare(
-    subject: Subject,
-    timing: Timing,
-    operands: Operands,
-    expected: Expected,
-    timer: HostTimer,
-    device: torch.device,
+    subject: Subject, timing: Timing, operands: Operands, expected: Expected, timer: HostTimer, on_gpu: bool
 ) -> _Measurement:
     found, first = _Measurement(subject, timing), operands.sets[0]
     try:
         with subject.scope():
             operands.restore_first()
             if plan := subject.plan(first):
-                found.plan, timing.plan, timing.workspace_bytes = (
-                    plan,
-                    selector_of(plan),
-                    plan.workspace_bytes,
-                )
+                found.plan = plan
+                timing.plan, timing.workspace_bytes = selector_of(plan), plan.workspace_bytes
             call = subject.bind(first)
             call(first)  # The first call compiles, searches and loads.
             if not plan and any(isinstance(x, Matrix) for x in first.values()):
-                for arguments in operands.sets[
-                    1:
-                ]:  # A peer may convert each matrix once, as we prepare ours.
+                # A peer may convert each matrix once, as we prepare ours.
+                for arguments in operands.sets[1:]:
                     call(arguments)
-            if not plan and device.type == "cuda":
+            if not plan and on_gpu:
                 timing.workspace_bytes = _peak_workspace(call, first)
             replay, result = timer.prepare(call, operands, subject.scope)
             timing.launched, timing.note = replay.launched, replay.note
@@ -114,7 +105,7 @@ def _prepare(
     except Exception as error:  # A subject is anyone's code, and the others must still be timed.
         kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
         timing.status, timing.note = "refused", kind + str(error).strip().partition("\n")[0]
-    if device.type == "cuda":
+    if on_gpu:
         try:
             torch.cuda.synchronize()
         except RuntimeError as error:
@@ -146,11 +137,8 @@ def _peak_workspace(call: Call, arguments: Arguments) -> int:
 def _time_host(everyone: Sequence[_Measurement], arguments: Arguments) -> None:
     """The host's speed drifts too, so bursts of calls take turns. A burst is too short to fill the queue."""
     # A vendor's algorithm is called through Opsmith, so its host time would be ours again.
-    timed = [
-        each
-        for each in everyone
-        if each.timing.seconds and (each.timing.role == "candidate" or not each.plan)
-    ]
+    distinct = (each for each in everyone if each.timing.role == "candidate" or not each.plan)
+    timed = [each for each in distinct if each.timing.seconds]
     counts = [min(max(round(_BURST_SECONDS / (each.timing.seconds or 1)), 2), 40) for each in timed]
     timer = core.Timer("cpu")
 
@@ -162,9 +150,8 @@ def _time_host(everyone: Sequence[_Measurement], arguments: Arguments) -> None:
                 call(arguments)
                 stop()
 
-    for each, count, times in zip(
-        timed, counts, timer.interleave(len(timed), _HOST_ROUNDS, burst), strict=True
-    ):
+    samples = timer.interleave(len(timed), _HOST_ROUNDS, burst)
+    for each, count, times in zip(timed, counts, samples, strict=True):
         del times[::count]  # The first call of a burst finds the host's caches cold.
         each.timing.host_seconds = statistics.median(times)
 

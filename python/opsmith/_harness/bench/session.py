@@ -116,9 +116,8 @@ class Session:
         if not workloads:
             raise ValueError("; skipped ".join(["no case is left to time", *self._skipped]))
         for selector in self.kernel:
-            targets.selected(
-                [k for each in workloads for k in operator_of(each.operator).kernels()], selector
-            )
+            kernels = [kernel for each in workloads for kernel in operator_of(each.operator).kernels()]
+            targets.selected(kernels, selector)
         return workloads
 
     def _runnable(self, workloads: list[Workload]) -> list[Workload]:

@@ -82,9 +82,8 @@ class HostTimer:
                 replay.run()
                 timer.stop()
 
-        for replay, seconds in zip(
-            replays, self._timer.interleave(len(replays), rounds, sample), strict=True
-        ):
+        samples = self._timer.interleave(len(replays), rounds, sample)
+        for replay, seconds in zip(replays, samples, strict=True):
             replay.samples = [each / replay.calls for each in seconds]
 
     def _calls_in_a_sample(self, once: Callable[[], Any], sets: int) -> int:

@@ -32,11 +32,10 @@ def check(
             raise TypeError(f"{name} is {value!r}, but must be a list")
     from opsmith._harness.check.runner import run
 
-    collector = Collector(
-        Request(target, like, device_of(device), dtypes, seed or 0, kernel, cases, all_configs)
-    )
+    request = Request(target, like, device_of(device), dtypes, seed or 0, kernel, cases, all_configs)
+    collector = Collector(request)
     try:
-        run(collector.request, collector.record)
+        run(request, collector.record)
     except DeviceLost as fault:
         advice = "This process can't use the GPU again, so the check stopped. The command line would go on."
         collector.blame_running_kernel("crash", f"{fault}\n{advice}")

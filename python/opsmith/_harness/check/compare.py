@@ -43,12 +43,10 @@ class Run:
         returned = declaration.results(results, fixture.arguments)
         outputs = len(self._expected) - len(mutated)
         #: Messages name a result unless it is the first output.
-        self._names = dict(enumerate(declaration.outputs_of(fixture.arguments)[1:], 1)) | dict(
-            enumerate(mutated, outputs)
-        )
-        self.malformed = _form(
-            returned[: len(returned) - len(mutated)], self._expected[:outputs]
-        ) or _substitute(fixture, returned, data)
+        self._names = dict(enumerate(declaration.outputs_of(fixture.arguments)[1:], 1))
+        self._names |= enumerate(mutated, outputs)
+        wrong_form = _form(returned[: len(returned) - len(mutated)], self._expected[:outputs])
+        self.malformed = wrong_form or _substitute(fixture, returned, data)
         if self.malformed:
             returned = []
         #: The outputs and the mutated inputs are copied, since the next run will use the same memory.
@@ -101,9 +99,7 @@ class Run:
     def _wrong_output(self) -> Finding | None:
         for index, errors in self._errors.items():
             if errors()[0] > 1:
-                return _wrong_values(
-                    self.outputs[index], self._expected[index], self.data, index, self._names.get(index)
-                )
+                return self._wrong_values(index)
             if not (measured := self._overall(index)):
                 continue
             rms, overall = measured
@@ -112,6 +108,24 @@ class Run:
                 message = f"its overall error is {times:.3g} times PyTorch's, and may be {allowed:.3g} times"
                 return Finding("low-precision", f"on {self.data} data {message}", self.data)
         return None
+
+    def _wrong_values(self, output: int) -> Finding:
+        got, expected, data = self.outputs[output], self._expected[output], self.data
+        ratio, bounds = expected.details(got)
+        index = tuple(int(place) for place in numpy.unravel_index(int(ratio.argmax()), ratio.shape))
+        bound = 0.0 if bounds is None else bounds[index].item()
+        value, truth = widened(got[index]).item(), widened(expected.wanted(index, bound)).item()
+        owner = f" of {self._names[output]}" if output in self._names else ""
+        message = f"on {data} data, element {list(index)}{owner} is {value:.9g}, and should be {truth:.9g}"
+        kind: Kind = "wrong-values"
+        if not (cmath.isfinite(value) and cmath.isfinite(truth)):
+            kind = "special-values" if data == "special" else kind
+        elif bound:
+            message += f" within {bound:.2g}"
+            kind = "low-precision" if _slight_and_widespread(got, expected.truth, ratio) else kind
+        elif bounds is not None:
+            kind, message = "inexact", message + " exactly"
+        return Finding(kind, message, data, output, ratio)
 
     def _overall(self, index: int) -> tuple[float, Overall] | None:
         overall = self._expected[index].overall
@@ -142,26 +156,6 @@ def _form(outputs: list[Any], expected: list[Expected]) -> Finding | None:
         if got.device != wanted.truth.device:
             return Finding("wrong-dtype", f"the output is on {got.device}, not on {wanted.truth.device}")
     return None
-
-
-def _wrong_values(
-    got: torch.Tensor, expected: Expected, data: Data, output: int, name: str | None
-) -> Finding:
-    ratio, bounds = expected.details(got)
-    index = tuple(int(place) for place in numpy.unravel_index(int(ratio.argmax()), ratio.shape))
-    bound = 0.0 if bounds is None else bounds[index].item()
-    value, truth = widened(got[index]).item(), widened(expected.wanted(index, bound)).item()
-    element = f"element {list(index)} of {name}" if name else f"element {list(index)}"
-    message = f"on {data} data, {element} is {value:.9g}, and should be {truth:.9g}"
-    kind: Kind = "wrong-values"
-    if not (cmath.isfinite(value) and cmath.isfinite(truth)):
-        kind = "special-values" if data == "special" else kind
-    elif bound:
-        message += f" within {bound:.2g}"
-        kind = "low-precision" if _slight_and_widespread(got, expected.truth, ratio) else kind
-    elif bounds is not None:
-        kind, message = "inexact", message + " exactly"
-    return Finding(kind, message, data, output, ratio)
 
 
 def _slight_and_widespread(got: torch.Tensor, truth: torch.Tensor, ratio: torch.Tensor) -> bool:

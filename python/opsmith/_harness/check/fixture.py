@@ -103,13 +103,10 @@ class Fixture:
             if name in self.declaration.outputs:
                 made[name] = buffer.poisoned()
                 continue
-            made[name] = buffer.blank(
-                NAN_BYTE if is_inexact(buffer.tensor) and name not in self.written else PLAIN_BYTE
-            )
-            finite = name.partition(".")[0] in self.spec.finite
-            fill_input(
-                self._operands[name], buffer.view_of(made[name]), data, seed * 64 + index, finite=finite
-            )
+            nan_around = is_inexact(buffer.tensor) and name not in self.written
+            made[name] = buffer.blank(NAN_BYTE if nan_around else PLAIN_BYTE)
+            tensor, finite = buffer.view_of(made[name]), name.partition(".")[0] in self.spec.finite
+            fill_input(self._operands[name], tensor, data, seed * 64 + index, finite=finite)
         self.declaration.draw_integers(self.case, self._views(made), seed)
         return made
 
@@ -172,10 +169,9 @@ class Fixture:
             else Exactly(self.statistics, truth.to(peer.dtype))
             for index, (truth, peer, scale) in enumerate(zip(truths, peers, scales, strict=True))
         ]
-        untouched = (
-            self.reference.untouched(self.case._bind(wide), truths) if self.declaration.mutated else []
-        )
-        return Sample(storages, expected, untouched)
+        if not self.declaration.mutated:
+            return Sample(storages, expected, [])
+        return Sample(storages, expected, self.reference.untouched(self.case._bind(wide), truths))
 
     def _with_second_opinion(
         self, peers: list[torch.Tensor], truths: list[torch.Tensor], tensors: Tensors
@@ -214,7 +210,6 @@ class Fixture:
         moves = []
         for trial in range(4):
             others = {name: nudged(x, trial * 64 + i) for i, (name, x) in enumerate(tensors.items())}
-            moves.append(
-                (self.reference_results(others, wide=True)[index] - truth).abs().nan_to_num(0, 0, 0).max()
-            )
+            moved = self.reference_results(others, wide=True)[index]
+            moves.append((moved - truth).abs().nan_to_num(0, 0, 0).max())
         return float(torch.stack(moves).max())

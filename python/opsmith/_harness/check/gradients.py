@@ -1,6 +1,7 @@
 """Compares a subject's gradients with those that autograd derives from the spec's reference in float64."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -102,16 +103,13 @@ class _Comparison:
 
     def _differentiable_outputs(self, leaves: Tensors) -> dict[int, Tensor]:
         """Returns them by index. There are none if the subject makes no claim to have gradients."""
-        declaration, names = (
-            self._fixture.declaration,
-            self._fixture.declaration.outputs_of(self._fixture.arguments),
-        )
+        declaration = self._fixture.declaration
+        names = declaration.outputs_of(self._fixture.arguments)
         without = {*declaration.without_gradient, *declaration.saved}
         if isinstance(self._subject, KernelSubject):
             entry = registered(self._subject.operator)
-            backward = backward_of(
-                entry.saving if entry.saving and set(names) & set(declaration.saved) else entry
-            )
+            saves = set(names) & set(declaration.saved)
+            backward = backward_of(entry.saving if entry.saving and saves else entry)
             if backward is None or not names:
                 return {}
             # A saved output has a gradient only if the backward function takes it.
@@ -123,9 +121,7 @@ class _Comparison:
             except Exception:  # It has passed without gradients, so it is those that it refuses.
                 return {}
             # Otherwise a gradient is PyTorch's own, of whatever part of the function happens to be PyTorch.
-            if not any(
-                isinstance(x, torch.autograd.function.BackwardCFunction) for x in _nodes_behind(outputs)
-            ):
+            if not _has_custom_backward(outputs):
                 return {}
         skipped = [index for index, name in enumerate(names) if name in without]
         return {index: output for index, output in enumerate(outputs) if index not in skipped}
@@ -151,12 +147,8 @@ class _Comparison:
                 return wide * (1 + nudge * noise_like(wide, seed + index)) if is_inexact(x) else x
 
             inputs = {name: nudged(x, index) for index, (name, x) in enumerate(tensors.items())}
-            return _gradients(
-                lambda leaves: fixture.reference_results(leaves, wide=True),
-                inputs,
-                names,
-                {index: nudged(weight, 64 + index) for index, weight in weights.items()},
-            )
+            nudged_weights = {index: nudged(weight, 64 + index) for index, weight in weights.items()}
+            return _gradients(partial(fixture.reference_results, wide=True), inputs, names, nudged_weights)
 
         truths, moved = exact(0, seed), [exact(_NUDGE, seed + 128 * trial) for trial in (1, 2, 3)]
         peers = _gradients(fixture.reference_results, tensors, names, weights)
@@ -198,11 +190,11 @@ def _largest(tensor: Tensor) -> float:
     return float(tensor.abs().nan_to_num(0, 0, 0).max())
 
 
-def _nodes_behind(outputs: list[Any]) -> Iterator[Any]:
+def _has_custom_backward(outputs: list[Any]) -> bool:
     pending: list[Any] = [getattr(output, "grad_fn", None) for output in outputs]
     seen = {None}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
-            yield node
             pending += [parent for parent, _ in node.next_functions]
+    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in seen)

@@ -83,11 +83,8 @@ def _process_count(request: Request, jobs: int | None) -> int:
 
 def _check_shares(shares: Sequence[Collector], watch: _Watch) -> None:
     def check(collector: Collector) -> None:
-        whole = replace(collector.request, share=(0, 1))
         while not _supervise(collector, watch):
-            collector.failures[-1] = _shrunk(
-                collector.failures[-1], replace(whole, device=collector.request.device), watch
-            )
+            collector.failures[-1] = _shrunk(collector.failures[-1], collector.request, watch)
 
     with ThreadPoolExecutor(len(shares)) as pool:
         try:
@@ -99,6 +96,7 @@ def _check_shares(shares: Sequence[Collector], watch: _Watch) -> None:
 
 def _shrunk(failure: Failure, request: Request, watch: _Watch) -> Failure:
     """Shrinks a crash or a hang, at the cost of one more process."""
+    request = replace(request, share=(0, 1), first_step=0, left_out=frozenset())
     request = replace(request, dtypes=[failure.dtype], cases=[failure.case], growing=True)
     if request.like is None:
         request = replace(request, operator=failure.operator, kernel=failure.kernel)
@@ -113,9 +111,7 @@ def under_sanitizer(
     request: Request, tool: str, timeout: float, progress: Progress, options: Sequence[str] = ()
 ) -> Collector:
     collector, done = Collector(request), False
-    built_in = request.like is None and request.target in [
-        op.name for op in core.operators() if not op.source
-    ]
+    built_in = request.like is None and request.target in [x.name for x in core.operators() if not x.source]
     while not done:
         with tempfile.TemporaryDirectory() as folder:
             log = Path(folder, "log")
@@ -131,9 +127,7 @@ def under_sanitizer(
             collector.failures[-1] = replace(collector.failures[-1], kind="sanitizer", message=complaint)
         elif complaint and len(collector.failures) == known:
             collector.failures.append(Failure("sanitizer", complaint))
-    collector.failures = [
-        replace(failure, message=f"{tool}: {failure.message}") for failure in collector.failures
-    ]
+    collector.failures = [replace(each, message=f"{tool}: {each.message}") for each in collector.failures]
     return collector
 
 
@@ -168,16 +162,14 @@ def _follow(
         try:
             message = messages.get(timeout=patience)
         except queue.Empty:
-            collector.blame_running_kernel(
-                "hang", f"it was still running after {patience:g} s (see --timeout)"
-            )
+            overdue = f"it was still running after {patience:g} s (see --timeout)"
+            collector.blame_running_kernel("hang", overdue)
             return False
         if message is None:
             return True
         if message is _ENDED or isinstance(message, DeviceLost):
-            collector.blame_running_kernel(
-                "crash", _ending(worker.wait()) if message is _ENDED else str(message)
-            )
+            cause = _ending(worker.wait()) if message is _ENDED else str(message)
+            collector.blame_running_kernel("crash", cause)
             return False
         if isinstance(message, Exception):
             raise message

@@ -3,7 +3,7 @@
 import inspect
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -34,7 +34,7 @@ class Job:
 
     operator: str
     spec: Spec
-    subjects: list[Subject]
+    subjects: Sequence[Subject]
     cases: list[Case]
     dtypes: list[torch.dtype]
     declaration: Declaration
@@ -76,19 +76,9 @@ def _kernel_job(request: Request, operator: core.Operator, kernels: list[core.Ke
     def reproduce(config: str, dtype: torch.dtype, case: Case) -> str:
         return _command(request, [source or operator.name, *which, "--kernel", config], dtype, case)
 
-    subjects: list[Subject] = [
-        KernelSubject(kernel.name, operator, kernel.name + settings) for kernel in kernels
-    ]
-    dtypes = _dtypes(request, list(spec.dtypes))
-    return Job(
-        operator.name,
-        spec,
-        subjects,
-        _cases(request, operator, spec),
-        dtypes,
-        Declaration.of(operator),
-        reproduce,
-    )
+    subjects = [KernelSubject(kernel.name, operator, kernel.name + settings) for kernel in kernels]
+    dtypes, cases = _dtypes(request, spec.dtypes), _cases(request, operator, spec)
+    return Job(operator.name, spec, subjects, cases, dtypes, Declaration.of(operator), reproduce)
 
 
 def _callable_job(request: Request) -> Job:
@@ -116,15 +106,10 @@ def _callable_job(request: Request) -> Job:
         )
 
     borrowed = [dtype for dtype in spec.dtypes if dtype in _USUAL_DTYPES] if operator else []
-    return Job(
-        operator.name if operator else "",
-        spec,
-        [FunctionSubject(name, function, partial(convention_like, spec.reference, function))],
-        _cases(request, operator, spec),
-        _dtypes(request, borrowed or list(spec.dtypes)),
-        Declaration.of(operator),
-        reproduce,
-    )
+    subjects = [FunctionSubject(name, function, partial(convention_like, spec.reference, function))]
+    cases, dtypes = _cases(request, operator, spec), _dtypes(request, borrowed or spec.dtypes)
+    operator_name = operator.name if operator else ""
+    return Job(operator_name, spec, subjects, cases, dtypes, Declaration.of(operator), reproduce)
 
 
 def _only_operator(like: object) -> core.Operator:
@@ -151,7 +136,7 @@ def _place_of(function: Any) -> str:
     return f"{file}:{function.__name__}" if file.endswith(".py") and Path(file).is_file() else ""
 
 
-def _dtypes(request: Request, default: list[Any]) -> list[torch.dtype]:
+def _dtypes(request: Request, default: Sequence[object]) -> list[torch.dtype]:
     return list(dict.fromkeys(map(torch_dtype, default if request.dtypes is None else request.dtypes)))
 
 

@@ -1,11 +1,12 @@
 """Shows a check's result: the verdict, then the failures, then what each kernel was put through."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from rich.console import RenderableType
 
 from opsmith._harness.check.result import ErrorMap, Result, Summary
-from opsmith._harness.tables import Rows, text
+from opsmith._harness.tables import Rows, text, verdict
 
 _SHADES = " ░▒▓"  # Each stands for a quarter of the bound.
 _REASONS = 2
@@ -13,7 +14,7 @@ _REASONS = 2
 
 def render(result: Result, details: bool) -> Iterator[RenderableType]:
     ran = [summary for summary in result.summaries if summary.checked]
-    yield text(result.verdict(), "bold green" if result.ok else "bold red")
+    yield verdict(result.verdict(), result.ok)
     yield from (f"\n{failure}" for failure in result.failures)
     for summary in [summary for summary in ran if summary.failed and summary.error_over_bound > 1][:1]:
         yield f"\nErrors of {summary.kernel} on {summary.error_map_case} (X is past the bound):"
@@ -65,15 +66,11 @@ def decline_lines(summaries: list[Summary], *, only_whole: bool = False) -> list
     lines = []
     for total in by_kernel(summaries):
         if total.declined and not (only_whole and total.checked):
-            own = (
-                each for each in summaries if (each.operator, each.kernel) == (total.operator, total.kernel)
-            )
+            own = (x for x in summaries if (x.operator, x.kernel) == (total.operator, total.kernel))
             never = ", ".join(each.dtype for each in own if not each.checked)
-            reasons = sorted(total.decline_reasons, key=lambda reason: -total.decline_reasons[reason])
             whole = f", with all of {never}" if never else ""
-            lines.append(
-                f"{total.kernel} declined {total.declined}{whole}; e.g. {'; '.join(reasons[:_REASONS])}"
-            )
+            reasons = "; ".join(reason for reason, _ in Counter(total.decline_reasons).most_common(_REASONS))
+            lines.append(f"{total.kernel} declined {total.declined}{whole}; e.g. {reasons}")
     return lines
 
 

@@ -84,9 +84,8 @@ class Trial:
                 outcome.run = run
                 return run.finding if run.finding.ratio is None else self._diagnose(run.finding)
             if run is first and any(count() for count in differences):
-                return Finding(
-                    "nondeterministic", "two runs differ in their bits, and its plan says they can't"
-                )
+                cause = "two runs differ in their bits, and its plan says they can't"
+                return Finding("nondeterministic", cause)
         return None
 
     def _once(
@@ -130,9 +129,8 @@ class Trial:
             cause = "it is right only if the memory around its inputs holds zeros"
             return _explained(finding, "out-of-bounds-read", cause)
         if not self._once(data, fixture=fixture.twin()).finding:
-            return _explained(
-                finding, "stale-state", "it is right in new buffers, and wrong when their values change"
-            )
+            cause = "it is right in new buffers, and wrong when their values change"
+            return _explained(finding, "stale-state", cause)
         return finding
 
     def _on_a_side_stream(self) -> Finding | None:
@@ -156,11 +154,9 @@ class Trial:
         return finding and _explained(finding, "wrong-stream", cause)
 
     def _in_a_graph(self) -> Finding | None:
-        fixture, graph = self._fixture, torch.cuda.CUDAGraph()
+        fixture, graph, pool = self._fixture, torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
         try:
-            results = capture(
-                graph, lambda: fixture.call(self._subject, fixture.memory), torch.cuda.graph_pool_handle()
-            )
+            results = capture(graph, lambda: fixture.call(self._subject, fixture.memory), pool)
         except RuntimeError as error:
             if not self._plan:  # A Python callable is free to synchronise.
                 return None

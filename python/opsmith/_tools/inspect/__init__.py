@@ -82,11 +82,8 @@ def _with_full_names(reports: list[KernelReport]) -> list[KernelReport]:
     if not symbols or (tool := shutil.which("c++filt")) is None:
         return reports
     done = subprocess.run(
-        [tool, "--no-recurse-limit"], input="\n".join(symbols), capture_output=True, text=True, check=False
+        [tool, "--no-recurse-limit"], input="\n".join(symbols), capture_output=True, text=True
     )
-    names = {
-        symbol: name
-        for symbol, name in zip(symbols, done.stdout.splitlines(), strict=False)
-        if name != symbol
-    }
+    pairs = zip(symbols, done.stdout.splitlines(), strict=False)
+    names = {symbol: name for symbol, name in pairs if name != symbol}
     return [dataclasses.replace(report, name=names.get(report.symbol, report.name)) for report in reports]

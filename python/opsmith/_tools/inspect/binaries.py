@@ -14,9 +14,10 @@ from pathlib import Path
 
 from opsmith._runtime.files import write_bytes
 from opsmith._runtime.machine import HOW_TO_GET_NVCC, find_tool
-from opsmith._runtime.native import core
+from opsmith._runtime.native import PACKAGE_FOLDER, core
 from opsmith._runtime.paths import cache_folder
 
+ENGINE_LIBRARY = PACKAGE_FOLDER / "lib/libopsmith.so"
 ELF_MAGIC = b"\x7fELF"
 #: The magic number, version 1 and a header of 16 bytes. The payload's size follows.
 FATBIN_MAGIC = struct.pack("<IHH", 0xBA55ED50, 1, 16)
@@ -25,14 +26,8 @@ _CACHE_LIMIT_BYTES = 256 << 20
 
 
 def run_tool(name: str, *arguments: str | Path, cwd: Path | None = None) -> subprocess.CompletedProcess[str]:
-    done = subprocess.run(
-        [_tool(name), *arguments],
-        cwd=cwd,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-        check=False,
-    )
+    command = [_tool(name), *arguments]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, encoding="utf-8", errors="replace")
     if done.returncode != 0:
         raise ValueError(f"{name} failed:\n{(done.stderr or done.stdout).strip()}")
     return done

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from rich.console import RenderableType
 from rich.text import Text
 
-from opsmith._harness.tables import Facts, counted, text
+from opsmith._harness.tables import Facts, counted, text, verdict
 from opsmith._tools.inspect.diff import KernelChange
 from opsmith._tools.inspect.results import Finding, Inspection, Instruction, KernelReport, Loop, Occupancy
 
@@ -18,10 +18,7 @@ _LONGEST_NAME = 400
 def render_inspection(inspection: Inspection) -> Iterator[RenderableType]:
     """The verdict comes first, and then the kernels that have findings."""
     findings = counted(len(inspection.findings), "finding") if inspection.findings else "no findings"
-    yield text(
-        f"{counted(len(inspection.kernels), 'kernel')}, {findings}",
-        "bold green" if inspection.ok else "bold red",
-    )
+    yield verdict(f"{counted(len(inspection.kernels), 'kernel')}, {findings}", inspection.ok)
     yield from inspection.notes
     for kernel in sorted(inspection.kernels, key=lambda kernel: not kernel.findings):
         yield from ("", _title(kernel.name, kernel.arch, *kernel.registered_as))
@@ -34,9 +31,8 @@ def render_changes(changes: list[KernelChange]) -> Iterator[RenderableType]:
     same = sum(change.status == "same" for change in changes)
     introduced = sum(len(change.new_findings) for change in changes)
     fixed = sum(len(change.fixed_findings) for change in changes)
-    verdict = f"{counted(introduced, 'new finding')}, {fixed} fixed; "
-    verdict += f"{same} of {counted(len(changes), 'kernel')} unchanged"
-    yield text(verdict, "bold red" if introduced else "bold green")
+    unchanged = f"{same} of {counted(len(changes), 'kernel')} unchanged"
+    yield verdict(f"{counted(introduced, 'new finding')}, {fixed} fixed; {unchanged}", not introduced)
     for change in sorted(changes, key=lambda change: not change.new_findings):
         if change.status == "same":
             continue
@@ -85,10 +81,8 @@ def _occupancy(occupancy: Occupancy) -> str:
 
 
 def _loop(loop: Loop) -> str:
-    place = f"{loop.offset:#06x}" + (
-        f" ({loop.source.file.rpartition('/')[2]}:{loop.source.line})" if loop.source else ""
-    )
-    heading = f"depth {loop.depth} at {place}, {counted(loop.instructions, 'instruction')}"
+    source = f" ({loop.source.file.rpartition('/')[2]}:{loop.source.line})" if loop.source else ""
+    heading = f"depth {loop.depth} at {loop.offset:#06x}{source}, {counted(loop.instructions, 'instruction')}"
     return f"{heading}: {_mix(loop.mix)}" if loop.mix else heading
 
 

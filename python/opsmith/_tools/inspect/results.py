@@ -99,15 +99,12 @@ class Inspection:
         return not self.findings
 
 
-def _source_line(file: str, line: int) -> SourceLine:
-    return SourceLine(os.path.normpath(file), line)
-
-
 def kernel_report(fields: dict[str, Any], registered_as: tuple[str, ...], from_listing: bool) -> KernelReport:
     """Converts the engine's dict. Line numbers mean nothing in a listing that the user never saw."""
 
     def with_source(each: dict[str, Any]) -> dict[str, Any]:
-        return each | {"source": each["source"] and _source_line(*each["source"])}
+        place = each["source"]
+        return each | {"source": place and SourceLine(os.path.normpath(place[0]), place[1])}
 
     def finding(each: dict[str, Any]) -> Finding:
         hidden: dict[str, Any] = {} if from_listing else {"listing_line": None}

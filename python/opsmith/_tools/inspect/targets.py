@@ -84,7 +84,7 @@ def _from_kernels(name: str, kernels: list[core.Kernel], chosen: str | None) -> 
     code = []
     for library in dict.fromkeys(kernel.binary for kernel in kernels):
         members = [kernel for kernel in kernels if kernel.binary == library]
-        for fatbin in binaries.fatbins_in(Path(library) if library else _engine_library()):
+        for fatbin in binaries.fatbins_in(Path(library) if library else binaries.ENGINE_LIBRARY):
             source = binaries.source_of(fatbin)
             # cute_hopper_fp8.cu belongs to cute_hopper.cu only if it registers no kernel itself.
             stems = [Path(file).stem for file in files if _compiled_from(source, file)]
@@ -98,13 +98,8 @@ def _from_kernels(name: str, kernels: list[core.Kernel], chosen: str | None) -> 
                 code.append(Code(fatbin, tuple(dict.fromkeys(owners))))
     with_code = {owner for each in code for owner in each.registered_as}
     without = sorted({kernel.name for kernel in kernels} - with_code)
-    return Target(
-        name, code, True, [f"No device code of their own: {', '.join(without)}."] if without else []
-    )
-
-
-def _engine_library() -> Path:
-    return PACKAGE_FOLDER / "lib" / "libopsmith.so"
+    notes = [f"No device code of their own: {', '.join(without)}."] if without else []
+    return Target(name, code, is_operator=True, notes=notes)
 
 
 def _from_path(path: Path, kernel: str | None, arch: str | None) -> Target:
@@ -149,17 +144,15 @@ def _compile(source: Path, arch: str | None) -> Code:
     with tempfile.TemporaryDirectory() as scratch:
         # nvcc pastes paths into shell commands, so it sees the user's only through links with plain names.
         folder = Path(scratch)
-        includes = []
-        for index, include in enumerate(
-            [source.parent, PACKAGE_FOLDER / "include", *toolchain.system_includes(None)]
-        ):
+        includes = [source.parent, PACKAGE_FOLDER / "include", *toolchain.system_includes(None)]
+        for index, include in enumerate(includes):
             (folder / f"include{index}").symlink_to(include.resolve())
-            includes.append(f"-Iinclude{index}")
+            flags.append(f"-Iinclude{index}")
         original = str(source.resolve()).replace("\\", "\\\\").replace('"', '\\"')
         marker = f'#line 1 "{original}"\n' if source.suffix == ".cu" else ""
         copy = folder / f"source{source.suffix}"
         copy.write_text(marker + _files.decode(_files.read_bytes(source)), encoding="utf-8")
-        log = binaries.run_tool("nvcc", *flags, *includes, copy.name, "-o", "code.cubin", cwd=folder).stderr
+        log = binaries.run_tool("nvcc", *flags, copy.name, "-o", "code.cubin", cwd=folder).stderr
         return Code((folder / "code.cubin").read_bytes(), compiler_log=log)
 
 

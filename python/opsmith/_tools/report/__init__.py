@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from opsmith._harness.bench.results import Record
 from opsmith._harness.check.render import render as render_check
 from opsmith._harness.check.result import Result
-from opsmith._harness.tables import Facts, Rows, counted, text
+from opsmith._harness.tables import Facts, Rows, counted, text, verdict
 from opsmith._tools.inspect.results import Finding, Inspection, KernelReport
 
 #: This versions the JSON that `opsmith report` prints.
@@ -61,19 +61,16 @@ class Report:
         return found
 
     def summary(self) -> Iterator[RenderableType]:
-        yield text(
-            f"{self.target}: {'passed' if self.ok else 'FAILED'}", "bold green" if self.ok else "bold red"
-        )
+        yield verdict(f"{self.target}: {'passed' if self.ok else 'FAILED'}", self.ok)
         yield Facts(self.headlines().items(), indent=0)
         if speed := self.speed:
             races = speed.races
             if len(races) > _MOST_CASES:
                 races = [race for _, race in speed.compared][:_MOST_CASES] or races[:_MOST_CASES]
             yield from ("", speed.case_rows(races, leader_only=True))
-            shown = [f"These are the worst {len(races)} of {len(speed.races)} cases."] * (
-                races is not speed.races
-            )
-            yield from (text(line, "dim") for line in (*shown, *speed.method()))
+            if races is not speed.races:
+                yield text(f"These are the worst {len(races)} of {len(speed.races)} cases.", "dim")
+            yield from (text(line, "dim") for line in speed.method())
         concerns = self.concerns()
         yield text("\nNeeds attention" if concerns else "\nNothing needs attention.", "bold")
         # Only the first is shown whole, since a failure takes half a dozen lines.
@@ -148,6 +145,5 @@ def code_rows(code: Inspection) -> Rows:
         ]
         for key, functions in kernels.items()
     ]
-    return Rows(
-        ["Kernel", "Arch", ">Functions", ">Instructions", ">Registers", ">Stack bytes", "Findings"], rows
-    )
+    figures = (">Functions", ">Instructions", ">Registers", ">Stack bytes")
+    return Rows(["Kernel", "Arch", *figures, "Findings"], rows)

@@ -114,7 +114,6 @@ def roofline(record: Record) -> Roofline | None:
     if not points or not (bandwidth := record.bytes_per_second / 1e12):
         return None
     x = Axis.around([*(point.intensity for point in points), *(peak / bandwidth for peak in peaks)], 70, 940)
-    y = Axis.around(
-        [*peaks, *(rate for point in points for rate in (point.ours, point.peer) if rate)], 400, 16
-    )
+    rates = [rate for point in points for rate in (point.ours, point.peer) if rate]
+    y = Axis.around([*peaks, *rates], 400, 16)
     return Roofline(x, y, bandwidth, sorted(peaks), points)
