@@ -4,7 +4,6 @@ Usage: python benchmarks/build_times.py [TEMPLATE...]. On a GPU, each time inclu
 """
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -43,24 +42,16 @@ def seconds(work: Callable[[], object]) -> float:
 def time_template(template: str, scratch: Path) -> float:
     name = f"timed_{template.replace('-', '_')}"
     folder = scratch / name
-    subprocess.run(
-        [sys.executable, "-m", "opsmith", "new", folder, "--template", template],
-        check=True,
-        capture_output=True,
-    )
+    subprocess.check_output([sys.executable, "-m", "opsmith", "new", folder, "--template", template])
     build = seconds(lambda: opsmith.load(folder))
-    cached = statistics.median(seconds(lambda: opsmith.load(folder)) for _ in range(5))
     function = getattr(opsmith.load(folder), name)
     call = 0.0
     if HAS_GPU or template == "cpu":
         spec = spec_of(function)
         arguments = spec.cases[1].arguments(spec.dtypes[0], "cpu" if template == "cpu" else "cuda")
         call = seconds(lambda: function(**arguments))
-    print(
-        f"{template}: {build + call:.2f} s, of which the first call is {call:.2f} s; cached load "
-        f"{cached * 1e3:.0f} ms, or {load_in_new_process(folder) * 1e3:.0f} ms in a new process",
-        flush=True,
-    )
+    cached = f"cached load {load_in_new_process(folder) * 1e3:.0f} ms"
+    print(f"{template}: {build + call:.2f} s, of which the first call is {call:.2f} s; {cached}", flush=True)
     return build + call
 
 
@@ -90,14 +81,7 @@ def time_load_inline(scratch: Path) -> float:
 def time_nvcc(preamble: str, scratch: Path) -> float:
     file = scratch / "bare.cu"
     file.write_text(f"{preamble}\n__global__ void kernel(float* x) {{ *x = 1; }}\n")
-    command = [
-        str(toolchain.nvcc()),
-        "-std=c++20",
-        toolchain.HOPPER,
-        f"-I{PACKAGE_FOLDER / 'include'}",
-        "-c",
-        str(file),
-    ]
+    command = [toolchain.nvcc(), "-std=c++20", toolchain.HOPPER, f"-I{PACKAGE_FOLDER}/include", "-c", file]
     return min(seconds(lambda: subprocess.run(command, check=True, cwd=scratch)) for _ in range(2))
 
 
@@ -110,14 +94,11 @@ def main() -> None:
         os.environ["OPSMITH_CACHE"] = str(scratch / "cache")
         bare, with_header = time_nvcc("", scratch), time_nvcc("#include <opsmith/kernel.h>", scratch)
         print(f"bare nvcc: {bare:.2f} s; opsmith/kernel.h adds {with_header - bare:.2f} s", flush=True)
-        times = {
-            name: time_template(name, scratch) for name in sys.argv[1:] or ("cpu", "cuda", "cudnn", "cute")
-        }
+        templates = sys.argv[1:] or ("cpu", "cuda", "cudnn", "cute")
+        times = {name: time_template(name, scratch) for name in templates}
         if HAS_GPU and "cuda" in times:
             inline = time_load_inline(scratch)
-            print(
-                f"load_inline: {inline:.2f} s, which is {inline / times['cuda']:.1f} times the cuda template"
-            )
+            print(f"load_inline: {inline:.2f} s, or {inline / times['cuda']:.1f} times the cuda template")
 
 
 if __name__ == "__main__":

@@ -131,9 +131,7 @@ def prepare(name: str, kind: str, device: str, options: argparse.Namespace) -> C
     truths = step_of(exact, "eager", exact_x, seed_grad)()
     del exact
     torch.backends.cudnn.benchmark = True
-    steps: dict[str, Callable[[], Any]] = {
-        backend: step_of(model, backend, x, seed_grad) for backend in BACKENDS
-    }
+    steps = {backend: step_of(model, backend, x, seed_grad) for backend in BACKENDS}
     with opsmith.tuning(options.tune):
         errors = {backend: errors_of(step(), truths) for backend, step in steps.items()}
     relative = {
@@ -144,12 +142,10 @@ def prepare(name: str, kind: str, device: str, options: argparse.Namespace) -> C
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser()
     parser.add_argument("--step", choices=["forward", "training"], action="append")
     parser.add_argument("--tune", action="store_true", help="autotune our kernels first")
-    options, device, machine = start(parser, MODELS)
+    options, device, machine = start(parser, __doc__, MODELS)
 
     print(f"{machine}, PyTorch {torch.__version__}, {'tuned' if options.tune else 'stored winners only'}\n")
     kinds, names = options.step or ["forward", "training"], options.models or MODELS

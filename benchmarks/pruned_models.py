@@ -161,11 +161,9 @@ def prepare(name: str, pruning: str, device: str, options: argparse.Namespace) -
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser()
     parser.add_argument("--pruning", choices=PRUNINGS, action="append")
-    options, device, machine = start(parser, MODELS)
+    options, device, machine = start(parser, __doc__, MODELS)
 
     prunings = options.pruning or list(PRUNINGS)
     print(f"{machine}, PyTorch {torch.__version__}. The weights are random, and nothing is trained.\n")

@@ -29,18 +29,14 @@ COLUMNS: dict[str, list[str | None]] = {
 LONG_CALL_FLOPS = 2e9
 
 
-def microseconds(workload: Workload, columns: list[str], tune: bool) -> list[float]:
+def microseconds(workload: Workload) -> list[float]:
     """Returns each column's median time."""
-    operator, arguments, gpu = (
-        operator_of(workload.operator),
-        workload.arguments("cuda"),
-        torch.device("cuda"),
-    )
+    operator, arguments = operator_of(workload.operator), workload.arguments("cuda")
     work, replays, expected = operator.describe(**arguments), {}, None
-    with timer_on(gpu) as timer:
+    with timer_on(gpu := torch.device("cuda")) as timer:
         operands = Operands(arguments, gpu, work["bytes"], cold=True)
-        for kernel in (kernel for column in columns for kernel in COLUMNS[column]):
-            subject = KernelSubject(str(kernel), operator, kernel, tune=tune and kernel is None)
+        for kernel in (kernel for column in COLUMNS.values() for kernel in column):
+            subject = KernelSubject(str(kernel), operator, kernel)
             subject.plan(arguments)
             replays[kernel], result = timer.prepare(subject.bind(arguments), operands, subject.scope)
             expected = result.clone() if expected is None else expected
@@ -48,20 +44,18 @@ def microseconds(workload: Workload, columns: list[str], tune: bool) -> list[flo
                 raise RuntimeError(f"{workload.name}: {kernel} disagrees with cuSPARSE")
         timer.measure(list(replays.values()), 1 if work["flops"] > LONG_CALL_FLOPS else 7)
     torch.cuda.empty_cache()
-    return [min(replays[kernel].seconds for kernel in COLUMNS[column]) * 1e6 for column in columns]
+    return [min(replays[kernel].seconds for kernel in column) * 1e6 for column in COLUMNS.values()]
 
 
-def print_group(name: str, entries: list[Workload], without: list[str], tune: bool) -> None:
-    columns = [column for column in COLUMNS if column not in without]
+def print_group(name: str, entries: list[Workload]) -> None:
+    columns = list(COLUMNS)
     print(f"\n| {name} | {columns[0]}, µs | {' | '.join(columns[1:])} |\n|---|{'---|' * len(columns)}")
     speedups = []
     for entry in (entry for entry in entries if not workload_file.missing_files(entry)):
-        bar, *others = microseconds(entry, columns, tune)
+        bar, *others = microseconds(entry)
         speedups.append([bar / other for other in others])
-        print(
-            f"| {entry.name} | {bar:.1f} | {' | '.join(f'{each:.2f}×' for each in speedups[-1])} |",
-            flush=True,
-        )
+        cells = " | ".join(f"{each:.2f}×" for each in speedups[-1])
+        print(f"| {entry.name} | {bar:.1f} | {cells} |", flush=True)
     means = (f"{statistics.geometric_mean(column):.2f}×" for column in zip(*speedups, strict=True))
     print(f"| geometric mean | | {' | '.join(means)} |")
 
@@ -86,8 +80,6 @@ def print_preparation(edges: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", default=["spmm"], help="of spmm")
-    parser.add_argument("--tune", action="store_true", help="tune what is dispatched")
-    parser.add_argument("--without", action="append", default=[], help="leave this column out")
     parser.add_argument("--preparation", action="store_true", help="time preparing instead")
     options = parser.parse_args()
     if options.preparation:
@@ -96,7 +88,7 @@ def main() -> None:
         return
     workloads = workload_file.read(Path(__file__).with_name("workloads.toml"), options.groups)
     for group in dict.fromkeys(each.group for each in workloads):
-        print_group(group, [each for each in workloads if each.group == group], options.without, options.tune)
+        print_group(group, [each for each in workloads if each.group == group])
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """What the benchmarks of whole models share."""
 
-import argparse
 import json
 import statistics
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -19,8 +19,9 @@ from opsmith._harness.bench.timers import wall_seconds
 torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
 
 
-def start(parser: argparse.ArgumentParser, models: Collection[str]) -> tuple[argparse.Namespace, str, str]:
+def start(parser: ArgumentParser, usage: str, models: Collection[str]) -> tuple[Namespace, str, str]:
     """Reads the command line, with the common options. It also gives the device and its name."""
+    parser.description, parser.formatter_class = usage, RawDescriptionHelpFormatter
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(models))
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--small", action="store_true")
