@@ -16,7 +16,7 @@ from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
 
-from opsmith._runtime.native import PACKAGE_FOLDER, core
+from opsmith._runtime.native import core
 from opsmith._tools.inspect import binaries
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -34,20 +34,20 @@ def _digest(parts: Iterable[str | bytes]) -> str:
 
 def _in_tree(compiled_path: str) -> Path:
     """The compiler saw the file under whatever path the build had."""
-    parts = Path(os.path.normpath(compiled_path)).parts
-    return next(path for start in range(len(parts)) if (path := ROOT.joinpath(*parts[1:][start:])).is_file())
+    parts = Path(os.path.normpath(f"/{compiled_path}")).parts[1:]
+    return next(path for start in range(len(parts)) if (path := ROOT.joinpath(*parts[start:])).is_file())
 
 
 @functools.cache
 def machine_code() -> dict[Path, str]:
     """By .cu file, for every architecture. The functions' names and their order play no part."""
     found = {}
-    for fatbin in binaries.fatbins_in(PACKAGE_FOLDER / "lib/libopsmith.so"):
+    for fatbin in binaries.fatbins_in(binaries.ENGINE_LIBRARY):
         cubins = (ELFFile(BytesIO(cubin)) for cubin in binaries.cubins(fatbin, "all"))
         sections = (section for cubin in cubins for section in cubin.iter_sections())
         code = sorted(section.data() for section in sections if section.name.startswith(_CODE_SECTIONS))
         if code:
-            found[_in_tree("/" + binaries.source_of(fatbin))] = _digest(code)
+            found[_in_tree(binaries.source_of(fatbin))] = _digest(code)
     return found
 
 
@@ -78,20 +78,20 @@ def _with_headers(files: Iterable[Path]) -> set[Path]:
 
 
 def _family_of(kernel: core.Kernel) -> Path:
-    file = _in_tree("/" + kernel.file)
+    file = _in_tree(kernel.file)
     return next(folder for folder in file.parents if folder.parent == ROOT / "ops")
 
 
 @functools.cache
 def _shared_files(family: Path) -> set[Path]:
     """What serves all of its kernels: its spec, and the sources that register no kernel."""
-    own = {_in_tree("/" + kernel.file) for operator in core.operators() for kernel in operator.kernels()}
+    own = {_in_tree(kernel.file) for operator in core.operators() for kernel in operator.kernels()}
     files = {path for path in family.rglob("*") if path.suffix in (".cpp", ".cu", ".py")}
     return {path for path in files - own if "extended" not in path.relative_to(family).parts}
 
 
 def _files_of(kernel: core.Kernel) -> set[Path]:
-    return _with_headers([_in_tree("/" + kernel.file), *_shared_files(_family_of(kernel))])
+    return _with_headers([_in_tree(kernel.file), *_shared_files(_family_of(kernel))])
 
 
 def _of_files(files: Iterable[Path]) -> str:

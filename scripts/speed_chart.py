@@ -2,8 +2,6 @@
 
 from xml.sax.saxutils import escape
 
-from speed_records import Group
-
 #: A bar for each group of benchmarks/workloads.toml, under the name of its family.
 FAMILIES = {
     "Matrix products": {
@@ -39,8 +37,8 @@ def bar(kind: str, left: float, right: float, baseline: float) -> str:
     return f'<rect class="{kind}" x="{left:.1f}" y="{baseline - 12}" width="{right - left:.1f}" height="15"/>'
 
 
-def draw(scores: dict[str, Group]) -> str:
-    largest = max(scores[group].mean for groups in FAMILIES.values() for group in groups)
+def draw(speedups: dict[str, float]) -> str:
+    largest = max(speedups[group] for groups in FAMILIES.values() for group in groups)
     unit = (BARS_END - BARS_START) / largest
     parity = BARS_START + unit
     parts = [text(12, 22, "Speedup on an H100", bold=True), text(parity, 22, "fastest peer", "middle")]
@@ -48,10 +46,10 @@ def draw(scores: dict[str, Group]) -> str:
     for family, groups in FAMILIES.items():
         parts.append(text(12, y, family, bold=True))
         for group, label in groups.items():
-            end = BARS_START + unit * scores[group].mean
+            end = BARS_START + unit * speedups[group]
             parts += [text(BARS_START - 8, y, label, "end"), bar("tie", BARS_START, min(end, parity), y)]
             parts += [bar("gain", parity, end, y)] if end > parity else []
-            parts.append(text(max(end, parity) + 6, y, f"{scores[group].mean:.2f}×"))
+            parts.append(text(max(end, parity) + 6, y, f"{speedups[group]:.2f}×"))
             y += ROW
         y += GAP
     height = y - ROW + 4

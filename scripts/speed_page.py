@@ -6,19 +6,20 @@ In a page, it replaces the lines between `<!-- generated: NAME -->` and `<!-- en
 import json
 import re
 import textwrap
-import tomllib
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
 import speed_chart
-from speed_records import RESULTS, ROOT, Group, newest_groups
 
-from opsmith._harness.bench.results import Race
+from opsmith._harness import workload_file
+from opsmith._harness.bench import records
+from opsmith._harness.bench.results import Race, Record
 
-Groups = dict[str, Group]
-
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks/results"
 BLOCK = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 LIBRARIES = {
     "torch": "PyTorch",
@@ -39,6 +40,35 @@ MODELS = {
 }
 
 
+@dataclass(frozen=True)
+class Group:
+    path: Path  #: of its newest record
+    record: Record  #: of this group's cases alone
+
+    @property
+    def speedups(self) -> list[float]:
+        """Those of dispatch over the best peer. The worst comes first."""
+        return [speedup for speedup, _ in self.record.compared]
+
+    @property
+    def mean(self) -> float:
+        return geometric_mean(self.speedups)
+
+
+def newest_groups(name: str, folder: Path = RESULTS) -> dict[str, Group]:
+    """Reads `NAME-*.json` and `NAME/*.json`. The records of one commit may share a group's cases."""
+    paths = sorted((*folder.glob(f"{name}-*.json"), *folder.glob(f"{name}/*.json")))
+    found = {path: records.read(path) for path in paths if not path.name.endswith(".partial.json")}
+    groups: dict[str, Group] = {}
+    for path, record in sorted(found.items(), key=lambda item: item[1].machine["date"], reverse=True):
+        for group, cases in record.groups.items():
+            newest = groups.setdefault(group, Group(path, replace(record, races=[]))).record
+            if record.machine["commit"] == newest.machine["commit"]:
+                known = {case.name for case in newest.races}
+                newest.races += [case for case in cases if case.name not in known]
+    return groups
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     head, *body = (f"| {' | '.join(cells)} |" for cells in (headings, *rows))
     return "\n".join([head, "|---" * len(headings) + "|", *body])
@@ -52,60 +82,45 @@ def times(ratio: float) -> str:
     return f"{ratio:.2f}×"
 
 
-def in_workload_order(groups: Groups) -> Groups:
+def in_workload_order(groups: dict[str, Group]) -> dict[str, Group]:
     """It leaves out a group that is no longer in the workload file."""
-    workloads = tomllib.loads((ROOT / "benchmarks/workloads.toml").read_text(encoding="utf-8"))
-
-    def names(tables: dict[str, Any]) -> Iterable[str]:
-        for name, value in tables.items():
-            yield from (f"{name}.{inner}" for inner in names(value)) if isinstance(value, dict) else [name]
-
-    return {name: groups[name] for name in names(workloads["groups"]) if name in groups}
+    workloads = workload_file.read(ROOT / "benchmarks/workloads.toml")
+    return {each.group: groups[each.group] for each in workloads if each.group in groups}
 
 
-def machines(groups: Groups) -> str:
+def machines(groups: Iterable[Group]) -> str:
     found = {
         f"- {machine['device']}, with "
         + ", ".join(f"{label} {machine[key]}" for key, label in LIBRARIES.items() if key in machine)
-        for machine in (group.machine for group in groups.values())
+        for machine in (group.record.machine for group in groups)
     }
     return "\n".join(sorted(found))
 
 
-def mean_of(group: Group, candidate: str) -> str:
-    if not (speedups := group.speedups(candidate)):
-        return ""
-    return times(geometric_mean(speedups)) + f" on {len(speedups)}" * (len(speedups) < len(group.cases))
+def group_row(name: str, group: Group) -> dict[str, str]:
+    cases = group.record.races
+
+    def mean_of(candidate: str) -> str:
+        score = group.record.score(name, candidate)
+        return times(score.mean) + f" on {score.cases}" * (score.cases < len(cases)) if score else ""
+
+    pairs = [(case["torch"].seconds, case.leader.seconds) for case in cases if case.leader]
+    over_eager = [eager / ours for eager, ours in pairs if eager and ours]
+    return {
+        "Group": f"[`{name}`](../{group.path.relative_to(ROOT)})",
+        "Cases": str(len(cases)),
+        "Tuned": f"**{times(group.mean)}**" + " †" * ("stored" in group.record.candidates),
+        "Its worst case": times(group.speedups[0]),
+        "Untuned": mean_of("untuned"),
+        "`cute` alone": mean_of("cute"),
+        "Tuned, over eager": times(geometric_mean(over_eager)) if len(over_eager) == len(cases) else "",
+    }
 
 
-def mean_over_eager(group: Group) -> str:
-    pairs = [(case["torch"].seconds, case.leader.seconds) for case in group.cases if case.leader]
-    ratios = [eager / ours for eager, ours in pairs if eager and ours]
-    return times(geometric_mean(ratios)) if len(ratios) == len(group.cases) else ""
-
-
-def group_row(name: str, group: Group) -> list[str]:
-    not_tuned = any(case.leader and case.leader.name == "stored" for case in group.cases)
-    return [
-        f"[`{name}`](../{group.path.relative_to(ROOT)})",
-        str(len(group.cases)),
-        f"**{times(group.mean)}**" + " †" * not_tuned,
-        times(min(group.speedups())),
-        mean_of(group, "untuned"),
-        mean_of(group, "cute"),
-        mean_over_eager(group),
-    ]
-
-
-def group_table(groups: Groups) -> str:
-    headings = ["Group", "Cases", "Tuned", "Its worst case", "Untuned", "`cute` alone", "Tuned, over eager"]
-    return table(headings, (group_row(name, group) for name, group in groups.items()))
-
-
-def hidden_table(groups: Groups) -> str:
-    rows = (group_row(name, group) for name, group in groups.items())
-    headings = ["Group", "Tuned", "Its worst case", "Untuned", "`cute` alone"]
-    return table(headings, ([row[0], *row[2:6]] for row in rows))
+def group_table(groups: dict[str, Group], without: Sequence[str] = ()) -> str:
+    rows = [group_row(name, group) for name, group in groups.items()]
+    headings = [heading for heading in rows[0] if heading not in without]
+    return table(headings, ([row[heading] for heading in headings] for row in rows))
 
 
 def case_table(cases: Iterable[Race]) -> str:
@@ -126,7 +141,7 @@ def is_loss(case: Race) -> bool:
 
 def host_time(group: Group) -> str:
     ours, eager = (
-        median(seconds * 1e6 for case in group.cases if (seconds := case[name].host_seconds))
+        median(seconds * 1e6 for case in group.record.races if (seconds := case[name].host_seconds))
         for name in ("tuned", "torch")
     )
     return paragraph(
@@ -185,14 +200,14 @@ def generate() -> dict[Path, str]:
         json.loads((RESULTS / f"{name}-h100.json").read_text(encoding="utf-8"))
         for name in ("models", "pruned-models")
     )
-    cases = [case for group in groups.values() for case in group.cases]
+    cases = [case for group in groups.values() for case in group.record.races]
     blocks = {
-        "machines": machines(groups | {f"hidden {name}": group for name, group in hidden.items()}),
+        "machines": machines([*groups.values(), *hidden.values()]),
         "groups": group_table(groups),
         "losses": case_table(filter(is_loss, cases)),
         "pruned": case_table(case for case in cases if case.group.startswith(("pruned.", "attention."))),
         "host time": host_time(groups["matmul.batched"]),
-        "hopper hidden": hidden_table(hidden),
+        "hopper hidden": group_table(hidden, without=["Cases", "Tuned, over eager"]),
         "models": model_table(models),
         "pruned models": pruned_model_table(pruned_models),
         "headline": paragraph(f"On Opsmith's backend, whole models run {model_means(models)}."),
@@ -201,7 +216,8 @@ def generate() -> dict[Path, str]:
         page: BLOCK.sub(lambda old: f"{old[1]}{blocks[old[2]]}\n{old[3]}", page.read_text(encoding="utf-8"))
         for page in (ROOT / "docs/performance.md", ROOT / "README.md")
     }
-    return pages | {ROOT / "docs/speed.svg": speed_chart.draw(groups)}
+    chart = speed_chart.draw({name: group.mean for name, group in groups.items()})
+    return pages | {ROOT / "docs/speed.svg": chart}
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ A kernel goes through the checker, memcheck and racecheck. `--stale` lists what 
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -15,8 +16,8 @@ from pathlib import Path
 
 import digests
 import sweep_tasks
-from verified import Verified
 
+from opsmith._runtime.files import write_text
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
 
@@ -55,7 +56,9 @@ def items(device: str) -> list[Item]:
 class Sweep:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
-        self._record = Verified(options.results / "verified.jsonl")
+        self._path = options.results / "verified.jsonl"
+        lines = self._path.read_text(encoding="utf-8").splitlines() if self._path.exists() else []
+        self._entries = {entry["name"]: entry for entry in map(json.loads, lines)}
 
     def due(self, item: Item) -> list[str]:
         options = self._options
@@ -63,7 +66,7 @@ class Sweep:
         if options.only and words.isdisjoint(options.only):
             return []
         wanted = [stage for stage in item.stages if stage in options.stages]
-        return [x for x in wanted if options.again or not self._record.has_passed(item.name, item.digest, x)]
+        return [stage for stage in wanted if options.again or stage not in self._passed(item)]
 
     def check(self, stage: str, due: list[Item]) -> int:
         """Kernels that share an operator share its inputs and references. It gives how many failed."""
@@ -73,10 +76,8 @@ class Sweep:
         for item in due:
             operator, kernel = item.name.split()
             by_operator[operator][kernel] = item
-        device, seeds = (
-            "cpu" if options.device == "cpu" else "cuda:0",
-            options.seeds if stage == "check" else 1,
-        )
+        device = "cpu" if options.device == "cpu" else "cuda:0"
+        seeds = options.seeds if stage == "check" else 1
         tasks = [
             sweep_tasks.Task(stage, operator, frozenset(kernels), dtype_name(dtype), seeds, device)
             for operator, kernels in by_operator.items()
@@ -109,18 +110,25 @@ class Sweep:
         done = subprocess.run([sys.executable, "-m", "opsmith", *command], check=False)
         return self._note(group, "bench", "FAILED" if done.returncode else "passed")
 
+    def _passed(self, item: Item) -> set[str]:
+        """An entry counts for as long as its digest is the current one."""
+        entry = self._entries.get(item.name, {})
+        return set(entry["passed"]) if entry.get("digest") == item.digest else set()
+
     def _note(self, item: Item, stage: str, verdict: str) -> int:
+        """Saves at once, so that a sweep that is cut short keeps what it found."""
         device = "cpu" if self._options.device == "cpu" else core.gpus()[0]["name"]
-        self._record.set(item.name, item.digest, stage, device, passed=verdict == "passed")
+        passed = self._passed(item) | {stage} if verdict == "passed" else self._passed(item) - {stage}
+        entry = {"name": item.name, "digest": item.digest, "device": device, "passed": sorted(passed)}
+        self._entries[item.name] = entry
+        write_text(self._path, "".join(json.dumps(each) + "\n" for _, each in sorted(self._entries.items())))
         print(f"{stage} {item.name}: {verdict}", flush=True)
         return int(verdict == "FAILED")
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(STAGES)}; default: all"
-    )
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"{', '.join(STAGES)}; default: all")
     parser.add_argument("--stale", action="store_true", help="only list what has no current record")
     parser.add_argument("--only", action="append", metavar="NAME", help="an operator, a kernel or a group")
     parser.add_argument("--again", action="store_true", help="also run what has a current record")

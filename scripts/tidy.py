@@ -18,9 +18,8 @@ import nanobind
 
 ROOT = Path(__file__).parents[1]
 PASSES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opsmith-tidy"
-SETTINGS = dict(
-    re.findall(r"^(\w+):\w+=(.*)$", (ROOT / "build" / "CMakeCache.txt").read_text(), re.MULTILINE)
-)
+CMAKE_CACHE = (ROOT / "build/CMakeCache.txt").read_text()
+SETTINGS = dict(re.findall(r"^(\w+):\w+=(.*)$", CMAKE_CACHE, re.MULTILINE))
 CUDA = Path(SETTINGS["CMAKE_CUDA_COMPILER"]).parents[1]
 SYSTEM_HEADERS = [
     *(folder for name, folder in SETTINGS.items() if re.fullmatch(r"OPSMITH_\w+_INCLUDE", name)),
@@ -37,6 +36,8 @@ FLAGS = [
     *(f"-isystem{x}" for x in SYSTEM_HEADERS),
 ]
 CUDA_FLAGS = ["-xcuda", "--cuda-host-only", f"--cuda-path={CUDA}", "-nocudalib", "--no-cuda-version-check"]
+#: A change to one of these may change any file's result.
+CONFIGURATION = [ROOT / ".clang-tidy", ROOT / "pyproject.toml", Path(__file__)]
 CUDA_CHECKS = ["--checks=-performance-unnecessary-value-param"]  # a kernel has only values to take
 
 
@@ -51,12 +52,7 @@ def sources_of(path: Path, seen: set[Path]) -> set[Path]:
 
 
 def tidy(name: str) -> bool:
-    inputs = [
-        *sorted(sources_of(ROOT / name, set())),
-        ROOT / ".clang-tidy",
-        ROOT / "pyproject.toml",
-        Path(__file__),
-    ]
+    inputs = [*sorted(sources_of(ROOT / name, set())), *CONFIGURATION]
     passed = PASSES / hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
     if passed.exists():
         return True
@@ -73,11 +69,7 @@ def tidy(name: str) -> bool:
 
 
 PASSES.mkdir(parents=True, exist_ok=True)
-files = (
-    sys.argv[1:]
-    or subprocess.check_output(
-        ["git", "ls-files", "*.cpp", "*.cu", ":!*/extended/*"], cwd=ROOT, text=True
-    ).splitlines()
-)
+list_files = ["git", "ls-files", "*.cpp", "*.cu", ":!*/extended/*"]
+files = sys.argv[1:] or subprocess.check_output(list_files, cwd=ROOT, text=True).splitlines()
 with ThreadPoolExecutor(os.cpu_count()) as pool:
     sys.exit(0 if all(list(pool.map(tidy, files))) else 1)

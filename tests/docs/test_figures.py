@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import speed_page
 from manual import PAGES, prose_of, text_of
-from speed_records import newest_groups
+from speed_page import newest_groups
 
 
 def write_record(path: Path, day: int, commit: str, speedups: dict[str, float]) -> None:
@@ -41,7 +41,7 @@ def test_each_group_comes_from_its_newest_finished_record(tmp_path: Path) -> Non
     write_record(tmp_path / "h100/a.json", 2, "new", {"a one": 4})
     write_record(tmp_path / "h100/a.partial.json", 3, "newer", {"a one": 5})
     write_record(tmp_path / "hopper-hidden-all.json", 4, "newest", {"b one": 6})
-    found = {name: group.speedups() for name, group in newest_groups("h100", tmp_path).items()}
+    found = {name: group.speedups for name, group in newest_groups("h100", tmp_path).items()}
     assert found == {"a": [4], "b": [3]}
 
 
