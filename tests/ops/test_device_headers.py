@@ -1,12 +1,12 @@
-"""The headers in include/opsmith/device/ compile under NVRTC, which has no host API and no standard library."""
+"""The device headers compile under NVRTC, which has no host API and no standard library."""
 
 import ctypes
 from pathlib import Path
 
 import pytest
 
-from opsmith._runtime.native import nvidia_folders
 from opsmith._jit.toolchain import system_includes
+from opsmith._runtime.native import nvidia_folders
 
 INCLUDE = Path(__file__).parents[2] / "include"
 #: These two also hold host API, and keep their paths for sources written for release 0.1.0.
