@@ -1,5 +1,6 @@
 #include "two_four.h"
 
+#include "../common/derived.h"
 #include "estimate.h"
 #include "passes/passes.h"
 
@@ -11,33 +12,25 @@ constexpr uint32_t kFirstTwo = 0b0100;  // metadata that selects columns 0 and 1
 /// The values in a packed row.
 int64_t pitch_of(int64_t columns) { return round_up(columns, 16) / 2; }
 
-/// Whether an entry is among the first two of its four columns. Rows must be sorted.
-bool fits(const Entries& entries, int64_t row, int32_t at) {
-  return at < entries.indptr[row] + 2 || entries.indices[at - 2] / 4 != entries.indices[at] / 4;
-}
-
+/// Removes the entries that are among the first two of their four columns. Rows must be sorted.
 void remove_fitting(Entries& entries, const Config& /*settings*/) {
   std::vector<bool> taken(entries.indices.size());
   for (int64_t row = 0; row < entries.rows(); ++row) {
     for (int32_t at = entries.indptr[row]; at < entries.indptr[row + 1]; ++at)
-      taken[at] = fits(entries, row, at);
+      taken[at] = at < entries.indptr[row] + 2 || entries.indices[at - 2] / 4 != entries.indices[at] / 4;
   }
   entries.remove(taken);
 }
 
-struct LeftOver : Prepared::Format {
-  static int64_t of(const Problem& problem, const Context& context) {
-    const auto& pattern = problem.prepared<Pattern>("W");
-    return pattern.format(context, "beyond 2:4", {}, [&] { return new LeftOver(pattern); }).count;
-  }
-  explicit LeftOver(const Pattern& pattern) {
+/// The number of entries that are beyond 2:4.
+int64_t count_left_over(const Problem& problem, const Context& context) {
+  const auto& pattern = problem.prepared<Pattern>("W");
+  return derived(context, pattern, "beyond 2:4", [&] {
     Entries entries(pattern);
     remove_fitting(entries, {});
-    count = std::ssize(entries.indices);
-  }
-
-  int64_t count;
-};
+    return std::ssize(entries.indices);
+  });
+}
 
 /// The values of a weight that is exactly 2:4 are already in the kernel's order.
 bool is_in_place(const Problem& problem, int64_t left_over) {
@@ -100,7 +93,7 @@ double TwoFourPlan::other_seconds(const Problem& problem, const Context& context
   require_canonical(pattern);
   const auto bytes = static_cast<double>(packed_bytes(problem));
   require_modest(problem, "the 2:4 part", bytes);
-  const int64_t left_over = LeftOver::of(problem, context);
+  const int64_t left_over = count_left_over(problem, context);
   const auto rest = Remainder::seconds(problem, left_over);
   require(rest.has_value(), left_over, " entries are beyond 2:4, and rows of ", pattern.columns(),
           " are too long for a pass over them");
@@ -108,11 +101,11 @@ double TwoFourPlan::other_seconds(const Problem& problem, const Context& context
 }
 
 TwoFourPlan::TwoFourPlan(const Problem& problem, Planner& planner)
-    : remainder_(problem, planner, LeftOver::of(problem, planner.context()), remove_fitting,
+    : remainder_(problem, planner, count_left_over(problem, planner.context()), remove_fitting,
                  {{"two_four", 1}}),
-      in_place_(is_in_place(problem, LeftOver::of(problem, planner.context()))) {
+      in_place_(is_in_place(problem, count_left_over(problem, planner.context()))) {
   if (!in_place_) packed_ = planner.reserve(packed_bytes(problem));
-  planner.note(problem.prepared<Pattern>("W").nnz() - LeftOver::of(problem, planner.context()),
+  planner.note(problem.prepared<Pattern>("W").nnz() - count_left_over(problem, planner.context()),
                " entries as 2:4, ", in_place_ ? "read where they lie" : "packed at each call");
 }
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "../common/derived.h"
 #include "host.h"
 
 namespace opsmith::sparse {
@@ -230,11 +231,8 @@ std::shared_ptr<const Pattern> Pattern::to(Device target) const {
 }
 
 const Reordered& Pattern::transposed(const Context& context) const {
-  struct Transposed : Format, Reordered {
-    explicit Transposed(Reordered made) : Reordered(std::move(made)) {}
-  };
-  return format(context, "transposed", {}, [&] {
-    return new Transposed(sorted(host_indices(), expand_rows(host_indptr_), columns_, rows(), device()));
+  return derived(context, *this, "transposed", [&] {
+    return sorted(host_indices(), expand_rows(host_indptr_), columns_, rows(), device());
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include <mutex>
 
+#include "../../common/derived.h"
 #include "../estimate.h"
 #include "../host.h"
 
@@ -17,26 +18,17 @@ constexpr double kOverheadSeconds = 10e-6;
 constexpr int64_t kWidest = 1 << 18;  // near 2^20 columns its grid overflows, and it silently gives zeros
 constexpr cusparseOperation_t kAsIs = CUSPARSE_OPERATION_NON_TRANSPOSE;
 
-struct Duplicates : Prepared::Format {
-  explicit Duplicates(const Pattern& pattern) {
-    Indices indices = pattern.host_indices();
-    const Indices& indptr = pattern.host_indptr();
-    for (int64_t row = 0; row < pattern.rows() && first_row < 0; ++row) {
-      const std::span columns(indices.data() + indptr[row], indices.data() + indptr[row + 1]);
-      std::ranges::sort(columns);
-      if (std::ranges::adjacent_find(columns) != columns.end()) first_row = row;
-    }
+/// The first row that has a column twice, or -1.
+int64_t first_row_with_duplicates(const Pattern& pattern) {
+  Indices indices = pattern.host_indices();
+  const Indices& indptr = pattern.host_indptr();
+  for (int64_t row = 0; row < pattern.rows(); ++row) {
+    const std::span columns(indices.data() + indptr[row], indices.data() + indptr[row + 1]);
+    std::ranges::sort(columns);
+    if (std::ranges::adjacent_find(columns) != columns.end()) return row;
   }
-
-  int64_t first_row = -1;
-};
-
-struct CooRows : Prepared::Format {
-  explicit CooRows(const Pattern& pattern)
-      : rows(upload(expand_rows(pattern.host_indptr()), pattern.device())) {}
-
-  Tensor rows;
-};
+  return -1;
+}
 
 /// Preprocessing binds a descriptor to a buffer that calls may also write, so calls are serialised.
 struct Preprocessed : Prepared::Format {
@@ -96,12 +88,10 @@ class Cusparse : public Plan {
         name_("cusparse ", problem.op().name(), " ", problem[Routine::kLeft], " ", problem[Routine::kRight]),
         config_(planner.config()) {
     const auto& pattern = problem.prepared<Pattern>("A");
-    if (!pattern.canonical()) {
-      const int64_t row =
-          pattern.format(planner.context(), "duplicates", {}, [&] { return new Duplicates(pattern); })
-              .first_row;
-      require(row < 0, "row ", row, " has a column twice");
-    }
+    if (pattern.canonical()) return;
+    const int64_t row =
+        derived(planner.context(), pattern, "duplicates", [&] { return first_row_with_duplicates(pattern); });
+    require(row < 0, "row ", row, " has a column twice");
   }
 
   void prepare(const Context& context, const Call& call) const override { preprocessed(context, call); }
@@ -121,9 +111,8 @@ class Cusparse : public Plan {
     const auto& pattern = call.prepared<Pattern>("A");
     return pattern.format(context, name_.c_str(), config_, [&] {
       const bool coo = config_.has("coo");
-      const void* rows =
-          coo ? pattern.format(context, "coo", {}, [&] { return new CooRows(pattern); }).rows.data
-              : pattern.indptr().data;
+      const auto coo_rows = [&] { return upload(expand_rows(pattern.host_indptr()), pattern.device()); };
+      const void* rows = coo ? derived(context, pattern, "coo", coo_rows).data : pattern.indptr().data;
       auto made = std::make_unique<Preprocessed>(SparseDescriptor(
           coo ? SparseDescriptor::Kind::coo : SparseDescriptor::Kind::csr,
           {pattern.rows(), pattern.columns()}, rows, pattern.indices().data, call[Routine::kValues]));
