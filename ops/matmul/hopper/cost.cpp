@@ -20,8 +20,7 @@ double clocks_per_stage(const Product& product, const Tiling& t, const Schedule&
   const auto a_rows = static_cast<double>(std::min<int64_t>(t.tile_m, product.gemm.m));
   const auto b_rows =
       static_cast<double>(std::min<int64_t>(t.tile_n, product.gemm.n * (product.gemm.up ? 2 : 1)));
-  const double own_rows = a_rows / (t.cluster_shape == ClusterShape::m1n2 ? 2 : 1) +
-                          b_rows / (t.cluster_shape == ClusterShape::m2n1 ? 2 : 1);
+  const double own_rows = a_rows / t.cluster_n() + b_rows / t.cluster_m();
   const double through_l2 = own_rows * device::kSwizzleBytes * schedule.blocks / 6800;
   // TMA is slower to fill a row beyond the edge with zeros than to load one.
   const double padding = 6.6 * (t.tile_m - a_rows + t.tile_n - b_rows);
@@ -58,12 +57,11 @@ double starting_seconds(const Gpu& gpu, const Tiling& t, const Schedule& schedul
 
 double estimated_seconds(const Problem& problem, const Product& product, const Tiling& t) {
   const Schedule schedule(product, t, problem.gpu());
-  const bool finishes = t.splits > 1 || !product.epilogue_fits;
   const auto waves = static_cast<double>(schedule.waves);
   const double loop = schedule.k_tiles * clocks_per_stage(product, t, schedule);
   const bool stages_source =
       schedule.buffers_within(problem.gpu().shared_memory_per_block, t.stages) == schedule.subtiles;
-  const double epilogue = epilogue_clocks(product, t, finishes, stages_source);
+  const double epilogue = epilogue_clocks(product, t, schedule.second_pass, stages_source);
   const double clocks =
       t.pingpong ? waves * std::max(loop + 15, (loop + epilogue) / 2) + epilogue : waves * (loop + epilogue);
   const double bandwidth =
@@ -72,7 +70,8 @@ double estimated_seconds(const Problem& problem, const Product& product, const T
   double seconds = starting_seconds(problem.gpu(), t, schedule) +
                    estimate::overlapped({clocks / estimate::kClockHertz, problem.bytes() / bandwidth});
   seconds += estimate::copy(product.a) + estimate::copy(product.b) + estimate::copy(product.up);
-  if (finishes) seconds += 1.3e-6 + estimate::pass(SplitKPass(product.gemm, t.splits).traffic() / 2);
+  if (schedule.second_pass)
+    seconds += 1.3e-6 + estimate::pass(SplitKPass(product.gemm, t.splits).traffic() / 2);
   return seconds;
 }
 

@@ -40,7 +40,7 @@ class HopperPlan::Steps {
       : product_(problem, tiling.swap), kernel_(kernel_for(product_, tiling, kernels)) {
     const Gemm& gemm = product_.gemm;
     const Schedule schedule(product_, tiling, problem.gpu());
-    if (tiling.splits > 1 || !product_.epilogue_fits) second_pass_ = SplitKPass(gemm, tiling.splits);
+    if (schedule.second_pass) second_pass_ = SplitKPass(gemm, tiling.splits);
     fixed_.buffers = schedule.buffers_within(problem.gpu().shared_memory_per_block, tiling.stages);
     require(fixed_.buffers > 0, tiling.stages, " stages don't fit in shared memory");
     grid_ = {schedule.blocks, kHopperThreads, schedule.shared_bytes(tiling.stages, fixed_.buffers),
@@ -50,10 +50,8 @@ class HopperPlan::Steps {
     const bool half_acc = product_.math == Math::f16 && gemm.precision == Precision::fp16 &&
                           out.dtype == DType::float16 && kernel_.columns == kHalfAccumulatorColumns;
     fixed_.scheduler = schedule.scheduler;
-    fixed_.a_load =
-        plan_load(tiling.tile_m, !product_.a.by_rows(), tiling.cluster_shape == ClusterShape::m1n2, false);
-    fixed_.b_load = plan_load(tiling.tile_n, product_.b.by_rows(), tiling.cluster_shape == ClusterShape::m2n1,
-                              bool{gemm.up});
+    fixed_.a_load = plan_load(tiling.tile_m, !product_.a.by_rows(), tiling.cluster_n() > 1, false);
+    fixed_.b_load = plan_load(tiling.tile_n, product_.b.by_rows(), tiling.cluster_m() > 1, bool{gemm.up});
     fixed_.tile_m = tiling.tile_m;
     fixed_.k_tiles = schedule.k_tiles;
     fixed_.tile_k = kSwizzleBytes / size_of(gemm.a.dtype);

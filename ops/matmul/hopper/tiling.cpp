@@ -106,13 +106,13 @@ Config Tiling::config() const {
 
 Schedule::Schedule(const Product& product, const Tiling& tiling, const Gpu& gpu) {
   const Gemm& gemm = product.gemm;
-  const int rows = tiling.tile_m * (tiling.cluster_shape == ClusterShape::m2n1 ? 2 : 1);
-  const int columns = tiling.tile_n * (tiling.cluster_shape == ClusterShape::m1n2 ? 2 : 1);
+  const int rows = tiling.tile_m * tiling.cluster_m();
+  const int columns = tiling.tile_n * tiling.cluster_n();
   const int64_t tiles_m = ceil_div(gemm.m, rows);
   const int64_t tiles_n = ceil_div(gemm.n, gemm.up ? columns / 2 : columns);
   tile_count = tiles_m * tiles_n * tiling.splits * gemm.batches();
 
-  const int cluster = tiling.cluster_shape == ClusterShape::m1n1 ? 1 : 2;
+  const int cluster = tiling.cluster_m() * tiling.cluster_n();
   const int in_flight = gpu.multiprocessors / cluster;
   const auto square_side = static_cast<int64_t>(std::lround(std::sqrt(1.0 * in_flight * columns / rows)));
   const int64_t raster_groups = std::max<int64_t>(
@@ -128,7 +128,8 @@ Schedule::Schedule(const Product& product, const Tiling& tiling, const Gpu& gpu)
   k_tiles = static_cast<int>(round_up(ceil_div(product.k_tiles(), tiling.splits), stages_together));
   stage_bytes = (tiling.tile_m + tiling.tile_n) * device::kSwizzleBytes;
 
-  const int element = tiling.splits > 1 || !product.epilogue_fits ? 4 : size_of(gemm.out.dtype);
+  second_pass = tiling.splits > 1 || !product.epilogue_fits;
+  const int element = second_pass ? 4 : size_of(gemm.out.dtype);
   const int slices = tiling.tile_m / (tiling.pingpong ? 64 : 128);
   subtiles = std::max(
       slices * tiling.tile_n / device::subtile_columns(tiling.tile_n, element) / (gemm.up ? 2 : 1), 1);

@@ -42,6 +42,9 @@ struct Tiling {
 
   static Tiling from(const Config& config);
   Config config() const;
+  /// The CTAs of a cluster, along M and along N.
+  int cluster_m() const { return cluster_shape == device::ClusterShape::m2n1 ? 2 : 1; }
+  int cluster_n() const { return cluster_shape == device::ClusterShape::m1n2 ? 2 : 1; }
 };
 
 /// The grid and the shared-memory sizes for one tiling of a product.
@@ -54,7 +57,8 @@ struct Schedule {
   int k_tiles;  ///< for each tile
   int64_t waves;
   int stage_bytes;
-  int subtiles;  ///< that a warp stores for each tile, a buffer each
+  int subtiles;      ///< that a warp stores for each tile, a buffer each
+  bool second_pass;  ///< whether a SplitKPass applies the epilogue
 
   int wanted_buffers() const { return std::min(subtiles, device::kMaxBuffers); }
   /// The stages that fit in this much shared memory beside so many buffers for each warp.
