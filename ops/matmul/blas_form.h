@@ -32,10 +32,6 @@ struct BlasForm {
   /// With `finishes`, BLAS computes only the product, and a second pass applies the epilogue.
   BlasForm(const Gemm& product, bool finishes);
 
-  /// Whether BLAS can write this matrix, one way round or the other.
-  static bool is_writable(const Matrix& x) {
-    return has_aligned_rows(x, 1) || has_aligned_rows(x.transposed(), 1);
-  }
   static Operand stored(const Matrix& x, bool by_rows);
 
   /// The dtype of alpha and beta.

@@ -174,11 +174,8 @@ void Gemm::explain(Planner& planner) const {
   const Text size(swapped ? n : m, "×", k, "×", swapped ? m : n);
   const Text products =
       batches() == 1 ? Text("one ", size, " product") : Text(batches(), " products of ", size);
-  if (folded_ > 1) {
-    planner.note("a batch of ", folded_, " folds into the rows: ", products, " (M×K×N)");
-  } else {
-    planner.note(products, " (M×K×N)");
-  }
+  const Text folding = folded_ > 1 ? Text("a batch of ", folded_, " folds into the rows: ") : Text();
+  planner.note(folding, products, " (M×K×N)");
   for (const Matrix* x : {&a, &b}) {
     if (std::ranges::count(x->batch_strides, 0) > 0)
       planner.note(x->argument, " is broadcast by batch stride 0");

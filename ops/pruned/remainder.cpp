@@ -5,16 +5,13 @@
 namespace opsmith::sparse {
 namespace {
 
-opsmith::Matrix sums_of(const Gemm& gemm) {
-  return {.argument = "the remainder's sums",
-          .rows = gemm.m,
-          .columns = gemm.n,
-          .row_stride = gemm.n,
-          .column_stride = 1};
-}
-
+/// The remainder's own product, which writes float32 sums.
 Gemm before(Gemm gemm) {
-  gemm.out = sums_of(gemm);
+  gemm.out = {.argument = "the remainder's sums",
+              .rows = gemm.m,
+              .columns = gemm.n,
+              .row_stride = gemm.n,
+              .column_stride = 1};
   gemm.activation = Activation::none;
   gemm.residual = {};
   return gemm;

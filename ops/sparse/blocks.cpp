@@ -21,8 +21,8 @@ void for_each_run(const Indices& indices, int64_t begin, int64_t end, const Visi
 
 FullBlocks::FullBlocks(const Indices& indptr, const Indices& indices, int height) {
   for (int64_t top = 0; top + height < std::ssize(indptr); top += height) {
-    std::map<int32_t, Indices>
-        candidates;  // by column, with the starts of the rows that have filled it so far
+    // By column, with the starts of the rows that have filled it so far.
+    std::map<int32_t, Indices> candidates;
     for (int row = 0; row < height && (row == 0 || !candidates.empty()); ++row) {
       for_each_run(indices, indptr[top + row], indptr[top + row + 1], [&](int32_t column, int32_t place) {
         if (Indices& found = candidates[column]; std::ssize(found) == row) found.push_back(place);

@@ -16,7 +16,8 @@ BlasForm form_of(const Problem& problem) {
   const bool updates_in_place = gemm.addend && problem.is_output_too(gemm.addend.argument);
   const bool has_epilogue =
       (gemm.addend && !updates_in_place) || gemm.residual || gemm.activation != Activation::none;
-  return {gemm, has_epilogue || !BlasForm::is_writable(gemm.out)};
+  const bool writable = has_aligned_rows(gemm.out, 1) || has_aligned_rows(gemm.out.transposed(), 1);
+  return {gemm, has_epilogue || !writable};
 }
 
 class CublasGemm : public Plan {

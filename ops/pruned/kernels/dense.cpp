@@ -14,13 +14,13 @@ struct Nonempty : Prepared::Format {
     return pattern.format(context, "nonempty", {}, [&] { return new Nonempty(pattern); });
   }
 
-  explicit Nonempty(const Pattern& pattern) : columns(pattern.host_indices()) {
+  explicit Nonempty(const Pattern& pattern) {
     const Indices& indptr = pattern.host_indptr();
     for (int32_t row = 0; row < pattern.rows(); ++row) {
       if (indptr[row] < indptr[row + 1]) rows.push_back(row);
     }
     std::vector<bool> used(pattern.columns());
-    for (const int32_t column : std::exchange(columns, {})) used[column] = true;
+    for (const int32_t column : pattern.host_indices()) used[column] = true;
     for (int32_t column = 0; column < pattern.columns(); ++column) {
       if (used[column]) columns.push_back(column);
     }
@@ -161,10 +161,10 @@ class AsDense : public Plan {
     const double product =
         std::max(2 * rows * weights / rate, (weights * size + problem.bytes()) / estimate::kBytesPerSecond);
     const auto given = static_cast<double>(problem[problem.has("weight") ? "weight" : "W_values"].bytes());
+    const double gathering = estimate::pass(rows * size * static_cast<double>(gemm.k + sizes.k));
+    const double scattering = estimate::pass(rows * (size * static_cast<double>(gemm.n) + 4.0 * sizes.n));
     return estimate::pass(weights * size + given) + 2 * estimate::kLaunchSeconds + product +
-           (sizes.drop_columns ? estimate::pass(rows * size * static_cast<double>(gemm.k + sizes.k)) : 0) +
-           (sizes.drop_rows ? estimate::pass(rows * (size * static_cast<double>(gemm.n) + 4.0 * sizes.n))
-                            : 0);
+           (sizes.drop_columns ? gathering : 0) + (sizes.drop_rows ? scattering : 0);
   }
 
   /// Passes `use` the arguments of `linear`. If rows are dropped, the scatter applies the epilogue instead.
