@@ -1,5 +1,5 @@
 #include "epilogue.h"
-#include "opsmith/cuda/for_each.h"
+#include "opsmith/device/each.cuh"
 #include "opsmith/device/fast_math.cuh"
 #include "opsmith/element.h"
 

@@ -143,7 +143,7 @@ def test_only_code_that_can_wait_is_launched_early(gpus, model):
 
 
 ZEROED = """
-#include <opsmith/cuda/for_each.h>
+#include <opsmith/device/each.cuh>
 #include <opsmith/kernel.h>
 using namespace opsmith;
 Result describe(const Problem& problem) { return {.outputs = {problem["x"]}}; }

@@ -1,6 +1,6 @@
 // The portable kernels: every dtype and layout, on one CPU thread.
 #include "../direct.h"
-#include "opsmith/cuda/for_each.h"
+#include "opsmith/device/each.cuh"
 
 namespace opsmith::sparse {
 namespace {

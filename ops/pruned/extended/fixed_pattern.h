@@ -6,7 +6,7 @@
 #include <opsmith/gemm.h>
 #include <opsmith/sparse/format.h>
 
-#include <opsmith/cuda/for_each.h>
+#include <opsmith/device/each.cuh>
 
 #ifdef __CUDACC__
 #include <opsmith/cuda/row_store.cuh>

@@ -1,6 +1,6 @@
 // The definitions, on the host and on a GPU. They take every call, and are the tuner's reference.
 #include "../direct.h"
-#include "opsmith/cuda/for_each.h"
+#include "opsmith/device/each.cuh"
 
 namespace opsmith::sparse {
 namespace {

@@ -1,6 +1,6 @@
 // Packs values into the order in which a kernel reads them. It runs at every call, since they may change.
 #include "../column_store.cuh"
-#include "opsmith/cuda/for_each.h"
+#include "opsmith/device/each.cuh"
 #include "passes.h"
 
 namespace opsmith::sparse {

@@ -1,7 +1,7 @@
 // The portable kernels: every dtype and layout, on one CPU thread. They are simple on purpose.
 #include "../buckets.h"
 #include "../direct.h"
-#include "opsmith/cuda/for_each.h"
+#include "opsmith/device/each.cuh"
 
 namespace opsmith::sparse {
 namespace {

@@ -1,6 +1,6 @@
 // The general GPU kernels. They take every call, need no format, and are the tuner's reference.
 #include "../direct.h"
-#include "opsmith/cuda/for_each.h"
+#include "opsmith/device/each.cuh"
 
 namespace opsmith::sparse {
 namespace {

@@ -1,4 +1,4 @@
-#include "opsmith/cuda/for_each.h"
+#include "opsmith/device/each.cuh"
 #include "passes.h"
 
 namespace opsmith::sparse {

@@ -1,5 +1,5 @@
 // Moving elements without looking at them: values into another order, and dense operands into rows.
-#include "opsmith/cuda/for_each.h"
+#include "opsmith/device/each.cuh"
 #include "passes.h"
 
 namespace opsmith::sparse {
