@@ -1,68 +1,55 @@
 """The gradients of softmax and attention, from the sparse products. A backward gets a matrix as tensors."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from opsmith._ops.common.autograd import Gradients, Pattern, opsmith_ops
 from opsmith._ops.common.patterns import widened
 from opsmith._torch.operator import Rules
 
 from .reference import scale_for
 
-Pattern = tuple[Tensor, Tensor, int]
 
-
-def _before_softmax(pattern: Pattern, grad: Tensor, weights: Tensor, ones: Tensor) -> Tensor:
-    """A product with ones sums each row, and a sampled one hands the sums back to its entries."""
-    ours = torch.ops.opsmith
-    means = ours.spmm(*pattern, grad * weights, ones)
-    result: Tensor = weights * (grad - ours.sddmm(*pattern, means, ones.T))
+def _softmax_backward(A: Pattern, grad: Tensor, weights: Tensor, ones: Tensor) -> Tensor:
+    """An SpMM with ones sums each row, and an SDDMM with ones broadcasts the sums to the row's entries."""
+    means = opsmith_ops.spmm(*A, grad * weights, ones)
+    result: Tensor = weights * (grad - opsmith_ops.sddmm(*A, means, ones.T))
     return result
 
 
-def of_softmax(
-    grad: Tensor, A_indptr: Tensor, A_indices: Tensor, A_columns: int, out: Tensor
-) -> dict[str, Tensor]:
+def of_softmax(grad: Tensor, A: Pattern, out: Tensor) -> Gradients:
     with torch.autocast(grad.device.type, enabled=False):
-        pattern, grad = (A_indptr, A_indices, A_columns), widened(grad)
-        return {"A_values": _before_softmax(pattern, grad, widened(out), grad.new_ones(A_columns, 1))}
+        grad, columns = widened(grad), A[-1]
+        return {"A_values": _softmax_backward(A, grad, widened(out), grad.new_ones(columns, 1))}
 
 
 def of_attention(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask_indptr: Tensor,
-    mask_indices: Tensor,
-    mask_columns: int,
-    needs: Collection[str],
-    scale: float | None = None,
-) -> dict[str, Tensor]:
-    """A head at a time, whose weights are computed again, so that only one head's are ever held."""
-    given = {"q": q, "k": k, "v": v}
-    pattern = mask_indptr, mask_indices, mask_columns
-    factor, ones = scale_for(q, scale), widened(grad.new_ones(mask_columns, 1))
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Pattern, needs: Collection[str], scale: Any = None
+) -> Gradients:
+    """Recomputes the attention weights one head at a time, so that only one head's are in memory."""
+    given, factor = {"q": q, "k": k, "v": v}, scale_for(q, scale)
     heads = zip(*(x.flatten(0, 1).unbind() for x in (grad, widened(q) * factor, k, v)), strict=True)
     with torch.autocast(grad.device.type, enabled=False):
-        found = [_of_head(pattern, needs, ones, *map(widened, head)) for head in heads]
+        found = [_of_head(mask, needs, *map(widened, head)) for head in heads]
     if not found:
         return {name: torch.zeros_like(given[name]) for name in needs}
     stacked = {name: torch.stack([head[name] for head in found]).view(given[name].shape) for name in needs}
     return {name: x * factor if name == "q" else x for name, x in stacked.items()}
 
 
-def _of_head(pattern: Pattern, needs: Collection[str], *tensors: Tensor) -> dict[str, Tensor]:
+def _of_head(A: Pattern, needs: Collection[str], grad: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Gradients:
     """`q` is already scaled."""
-    ours, (ones, grad, q, k, v) = torch.ops.opsmith, tensors
-    weights = ours.sparse_softmax(*pattern, ours.sddmm(*pattern, q, k.T))
+    weights = opsmith_ops.sparse_softmax(*A, opsmith_ops.sddmm(*A, q, k.T))
+    ones = grad.new_ones(k.shape[0], 1)
     # For a row of -inf, that softmax gives zeros where attention gave NaN.
-    grad = grad.masked_fill(ours.spmm(*pattern, weights.detach(), ones) == 0, torch.nan)
-    found = {"v": ours._spmm_transposed(*pattern, weights, grad)} if "v" in needs else {}
+    grad = grad.masked_fill(opsmith_ops.spmm(*A, weights.detach(), ones) == 0, torch.nan)
+    found = {"v": opsmith_ops._spmm_transposed(*A, weights, grad)} if "v" in needs else {}
     if "q" in needs or "k" in needs:
-        scores = _before_softmax(pattern, ours.sddmm(*pattern, grad, v.T), weights, ones)
-        found |= {"q": ours.spmm(*pattern, scores, k), "k": ours._spmm_transposed(*pattern, scores, q)}
+        scores = _softmax_backward(A, opsmith_ops.sddmm(*A, grad, v.T), weights, ones)
+        found |= {"q": opsmith_ops.spmm(*A, scores, k), "k": opsmith_ops._spmm_transposed(*A, scores, q)}
     return found
 
 

@@ -4,7 +4,7 @@ import torch
 
 from opsmith.spec import Case, Spec, sparse
 
-from . import autograd, cases, peers, reference
+from . import autograd, cases, reference
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 LONG = sparse("generated:window:length=2048:reach=256")
@@ -31,7 +31,7 @@ sparse_attention = Spec(
     error_scale=reference.attention_scale,
     needs_finite=may_spread_values,
     from_sizes=lambda batch, heads, dim, *, mask: cases.attention(batch, heads, dim, mask=mask),
-    peers={"torch": peers.fused, "flex_attention": peers.flex},
+    peers={"torch": reference.fused, "flex_attention": reference.flex},
     benchmarks=[
         *(cases.attention(4, 16, dim, mask=LONG).only(*FLOATS[:2], device="cuda") for dim in (64, 128)),
         cases.attention(1, 2, 32, mask=cases.WINDOW).only(torch.float32, device="cpu"),

@@ -16,9 +16,11 @@ from opsmith._ops.common.epilogue import ACTIVATIONS
 from opsmith._torch.autograd import Backward, Recorder, backward_of
 from opsmith._torch.signature import Arguments
 
-aten = torch.ops.aten
+aten, opsmith_ops = torch.ops.aten, torch.ops.opsmith
 
 Gradients = dict[str, Tensor]
+#: A sparse matrix's `indptr`, `indices` and number of columns, as `torch.ops.opsmith` takes them.
+Pattern = tuple[Tensor, Tensor, int]
 
 _FROM_RESULT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "relu": lambda grad, out: aten.threshold_backward(grad, out, 0),
@@ -84,3 +86,9 @@ def batch_rows(arguments: Arguments, batched: Collection[str]) -> Arguments | No
     if "x" not in batched or not set(batched) <= {"x", "bias", "residual"} or has_vector:
         return None
     return arguments | {name: with_rank(arguments[name], arguments["x"].dim()) for name in batched}
+
+
+def coordinates(pattern: Pattern) -> tuple[Tensor, Tensor]:
+    """Returns each entry's row and column."""
+    indptr, indices, _ = pattern
+    return torch.repeat_interleave(indptr.diff().long(), output_size=indices.shape[0]), indices

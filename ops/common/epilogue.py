@@ -31,9 +31,9 @@ def epilogue_scale(
     value: Tensor,
     summed: Tensor,
     terms: int,
-    bias: Tensor | None,
-    activation: str | None,
-    residual: Tensor | None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
 ) -> ErrorScale:
     """For `activation(value + bias) + residual`, where `summed` is the magnitude of `value`'s terms."""
     stages = torch.zeros_like(summed)

@@ -87,9 +87,8 @@ def of_saving_layer(
     precision: Any = None,
     grad_sums: Tensor | None = None,
 ) -> Gradients:
-    return of_layer(
-        _plus(activation_gradient(grad, sums, activation), grad_sums), x, weight, needs, precision
-    )
+    grad = _plus(activation_gradient(grad, sums, activation), grad_sums)
+    return of_layer(grad, x, weight, needs, precision)
 
 
 def of_saving_gated_layer(

@@ -41,11 +41,8 @@ def _objection(ranks: tuple[int, int], values: Arguments) -> str:
 def _lower(named: Arguments, emit: Emitter, epilogue: Epilogue) -> Any:
     arguments, fused = _arguments(named), dict(epilogue.arguments)
     residual, product = emit.value(fused.get("residual")), epilogue.result
-    if (
-        residual is not None
-        and same([residual.numel()], [product.numel()])
-        and not same(residual.shape, product.shape)
-    ):
+    is_reshaped = residual is not None and not same(residual.shape, product.shape)
+    if is_reshaped and same([residual.numel()], [product.numel()]):
         shape = emit.shape_of(arguments["a"])[:-1] + emit.shape_of(arguments["b"])[-1:]
         fused["residual"] = emit(aten.reshape.default, fused["residual"], shape)
     for _, bias in epilogue.by_channel:

@@ -109,17 +109,9 @@ def add_product_scale(c: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any
     return ErrorScale(summed, a.shape[-1], stages=(a @ b).abs() * (2 * abs(alpha)) + added)
 
 
-def layer_scale(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    residual: Tensor | None = None,
-    sums: bool = False,
-) -> Any:
-    summed, value = x.abs() @ weight.abs().t(), x @ weight.t()
-    scale = epilogue_scale(value, summed, x.shape[-1], bias, activation, residual)
-    return (scale, layer_scale(x, weight, bias)) if sums else scale
+def layer_scale(x: Tensor, weight: Tensor, sums: bool = False, **epilogue: Any) -> Any:
+    scale = epilogue_scale(x @ weight.t(), x.abs() @ weight.abs().t(), x.shape[-1], **epilogue)
+    return (scale, layer_scale(x, weight, bias=epilogue.get("bias"))) if sums else scale
 
 
 def gated_scale(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opsmith._runtime.frameworks import dtype_name
 from opsmith.spec import Variant
 
 from .reference import FP8, HALVES
@@ -33,15 +34,12 @@ CUTLASS_SHAPES = [
 
 
 def for_product(a: Tensor, b: Tensor, precision: str | None = None, **others: Any) -> list[Variant]:
-    return propose(a, b, precision, plain=not others) if on_hopper(a) else []
+    on_hopper = a.is_cuda and torch.cuda.get_device_capability(a.device) == (9, 0)
+    return propose(a, b, precision, plain=not others) if on_hopper else []
 
 
 def for_layer(x: Tensor, weight: Tensor, precision: str | None = None, **others: Any) -> list[Variant]:
-    return propose(x, weight.t(), precision, plain=not others) if on_hopper(x) else []
-
-
-def on_hopper(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) == (9, 0)
+    return for_product(x, weight.t(), precision, **others)
 
 
 def propose(a: Tensor, b: Tensor, precision: str | None, plain: bool) -> list[Variant]:
@@ -58,10 +56,8 @@ def cute_shapes(a: Tensor, b: Tensor, precision: str | None) -> Iterator[Variant
     elif a.dtype in (*FP8, torch.int8):
         math, shapes = "Byte", BYTE_SHAPES + (INT8_SHAPES if a.dtype == torch.int8 else [])
     else:
-        math, shapes = (
-            "Float",
-            TF32_SHAPES if a.dtype == torch.float32 and precision in ("tf32", "fp16") else [],
-        )
+        allows_tf32 = a.dtype == torch.float32 and precision in ("tf32", "fp16")
+        math, shapes = "Float", TF32_SHAPES if allows_tf32 else []
     for rows, columns in shapes:
         defines = {"MATH": f"{math}Math", "ROWS": rows, "COLUMNS": columns}
         yield Variant(f"cute.hopper_{math.lower()}_{rows}x{columns}", SOURCES / "cute_hopper.cu", defines)
@@ -72,9 +68,11 @@ def cutlass_kernels(a: Tensor, b: Tensor) -> Iterator[Variant]:
     if not (a_major and b_major) or b.shape[-1] % 8:
         return
     for tile_m, tile_n, cluster_m, cluster_n, schedule in CUTLASS_SHAPES:
-        name = f"{name_of(a.dtype)}_{a_major}_{b_major}_{tile_m}x{tile_n}_{cluster_m}x{cluster_n}_{schedule}"
+        name = (
+            f"{dtype_name(a.dtype)}_{a_major}_{b_major}_{tile_m}x{tile_n}_{cluster_m}x{cluster_n}_{schedule}"
+        )
         defines = {
-            "DTYPE": name_of(a.dtype),
+            "DTYPE": dtype_name(a.dtype),
             "A_BY_ROWS": a_major == "row",
             "B_BY_ROWS": b_major == "row",
             "TILE_ROWS": tile_m,
@@ -92,7 +90,3 @@ def major(matrix: Tensor) -> str | None:
         return None
     rows, columns = matrix.stride()[-2:]
     return "row" if columns == 1 and rows % 8 == 0 else "column" if rows == 1 and columns % 8 == 0 else None
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

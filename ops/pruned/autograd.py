@@ -2,67 +2,53 @@
 
 import math
 from collections.abc import Collection
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from opsmith._ops.common.autograd import Gradients, batch_rows, forward_with_epilogue
+from opsmith._ops.common.autograd import (
+    Gradients,
+    Pattern,
+    batch_rows,
+    coordinates,
+    forward_with_epilogue,
+    opsmith_ops,
+)
 from opsmith._torch.operator import Rules
 
 
 def of_layer(
-    grad: Tensor,
-    x: Tensor,
-    W_indptr: Tensor,
-    W_indices: Tensor,
-    W_columns: int,
-    W_values: Tensor,
-    needs: Collection[str],
-    precision: str | None = None,
+    grad: Tensor, x: Tensor, W: Pattern, W_values: Tensor, needs: Collection[str], precision: Any = None
 ) -> Gradients:
-    """`grad` is from before the activation."""
-    ours, pattern, rows = torch.ops.opsmith, (W_indptr, W_indices, W_columns), math.prod(x.shape[:-1])
+    """`grad` is the gradient of the activation's input."""
+    rows = math.prod(x.shape[:-1])
     flat = grad.reshape(rows, grad.shape[-1])
     found = {"bias": grad, "residual": grad}
     if "x" in needs:
-        found["x"] = ours._sparse_linear_transposed(flat, *pattern, W_values, precision).view(x.shape)
+        found["x"] = opsmith_ops._sparse_linear_transposed(flat, *W, W_values, precision).view(x.shape)
     if "W_values" in needs:
-        found["W_values"] = ours.sddmm(*pattern, flat.T, x.reshape(rows, x.shape[-1]))
+        found["W_values"] = opsmith_ops.sddmm(*W, flat.T, x.reshape(rows, x.shape[-1]))
     return found
 
 
 def of_masked_layer(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    W_indptr: Tensor,
-    W_indices: Tensor,
-    W_columns: int,
-    needs: Collection[str],
-    precision: str | None = None,
+    grad: Tensor, x: Tensor, weight: Tensor, W: Pattern, needs: Collection[str], precision: Any = None
 ) -> Gradients:
     """The pruned elements of the weight get zeros."""
-    entries = torch.repeat_interleave(W_indptr.diff(), output_size=W_indices.shape[0]), W_indices
+    entries = coordinates(W)
     wanted = {"W_values" if name == "weight" else name for name in needs}
-    found = of_layer(grad, x, W_indptr, W_indices, W_columns, weight[entries], wanted, precision)
+    found = of_layer(grad, x, W, weight[entries], wanted, precision)
     if "weight" in needs:
         found["weight"] = grad.new_zeros(weight.shape).index_put(entries, found["W_values"], accumulate=True)
     return found
 
 
 def of_transposed_layer(
-    grad: Tensor,
-    x: Tensor,
-    W_indptr: Tensor,
-    W_indices: Tensor,
-    W_columns: int,
-    W_values: Tensor,
-    precision: str | None = None,
+    grad: Tensor, x: Tensor, W: Pattern, W_values: Tensor, precision: Any = None
 ) -> Gradients:
-    ours, pattern = torch.ops.opsmith, (W_indptr, W_indices, W_columns)
     return {
-        "W_values": ours.sddmm(*pattern, x.T, grad),
-        "x": ours.sparse_linear(grad, *pattern, W_values, precision=precision),
+        "W_values": opsmith_ops.sddmm(*W, x.T, grad),
+        "x": opsmith_ops.sparse_linear(grad, *W, W_values, precision=precision),
     }
 
 

@@ -32,6 +32,7 @@ WEIGHTS = [
     listed("unsorted-with-duplicates", 24, drawn(24, [3, 0, 40, 1, 9, 300, 2, 17], repeats=True)),
     listed("strided-values", 32, [range(0, 32, 2)] * 8, lambda values: values.sliced(3).offset(1)),
 ]
+LAYOUTS = (Operand.transposed, Operand.sliced, Operand.offset)
 EMPTY = [listed("no-entries", 8, [[]] * 8), listed("no-rows", 4, []), listed("no-columns", 0, [[]] * 2)]
 
 
@@ -47,7 +48,7 @@ def layer_cases() -> Iterator[Case]:
     yield from (layer(5, W=MIXED, activation=name, residual=tensor(5, n)) for name in ACTIVATIONS)
     yield from (layer(5, W=MIXED, bias=bias) for bias in (tensor(5, n), tensor(5, 1), tensor()))
     yield layer(2, 5, W=MIXED, residual=tensor(5, n))
-    for layout in (Operand.transposed, Operand.sliced, Operand.offset, lambda dense: dense.padded(8)):
+    for layout in (*LAYOUTS, lambda dense: dense.padded(8)):
         yield Case(x=layout(tensor(9, k)), W=MIXED)
         yield layer(9, W=MIXED, residual=layout(tensor(9, n)), out=layout(tensor(9, n)))
     yield Case(x=tensor(9, k).broadcast(), W=MIXED)
@@ -78,13 +79,7 @@ def masked_cases() -> Iterator[Case]:
     whole = blocks(128, 192, 64, 0.8)  # one of its bands has no block
     yield from (masked(layer(*rows, W=whole)) for rows in ((), (0,), (2, 3, 5)))
     yield masked(layer(9, W=blocks(96, 160, 32, 0.5), activation="relu", residual=tensor(9, 96)))
-    for layout in (
-        Operand.transposed,
-        Operand.sliced,
-        Operand.offset,
-        Operand.broadcast,
-        lambda w: w.padded(256),
-    ):
+    for layout in (*LAYOUTS, Operand.broadcast, lambda dense: dense.padded(256)):
         yield layer(9, W=whole, weight=layout(tensor(*whole.shape)))
     yield masked(layer(9, W=MIXED, out=tensor(9, MIXED.shape[0]).transposed()))
     for W in (blocks(64, 1280, 64, 0.25), blocks(64, 1280, 32, 0.25)):
@@ -95,7 +90,5 @@ def masked_cases() -> Iterator[Case]:
 
 def quantize_cases() -> Iterator[Case]:
     yield from (Case(x=tensor(*shape)) for shape in ((0, 4), (3, 0), (1, 1), (9, 31), (40, 1000)))
-    yield from (
-        Case(x=layout(tensor(7, 65))) for layout in (Operand.transposed, Operand.sliced, Operand.offset)
-    )
+    yield from (Case(x=layout(tensor(7, 65))) for layout in LAYOUTS)
     yield Case(x=tensor(4, 8).filled("constant", value=0))

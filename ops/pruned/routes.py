@@ -61,11 +61,8 @@ def _sparse_steps(form: Any, given: Given, dtype: torch.dtype) -> Steps:
     if not _reads_weight(form, given):
         return _kept_values_step(form, form.pattern, given, dtype)
     weight = form.weight
-    weight = (
-        weight.detach()
-        if is_plain(weight) and weight.dtype == dtype
-        else _stand_in(form, dtype, *weight.shape)
-    )
+    is_usable = is_plain(weight) and weight.dtype == dtype
+    weight = weight.detach() if is_usable else _stand_in(form, dtype, *weight.shape)
     return [("masked_linear", {**given, "weight": weight, "W": form.pattern._prepared})]
 
 
@@ -151,7 +148,8 @@ def _known_route(form: Frozen, x: Any, bias: Any, activation: Any, residual: Any
     if type(x) is not Tensor or x.is_nested or x.layout is not torch.strided or compat.is_jit_tracing():
         return None
     routes, autocast = 2 + (form.narrow is not None), compat.is_any_autocast_enabled()
-    key = _layouts_of(x, bias, activation, residual), None, None, routes, autocast
+    layouts = _layout_of(x), _layout_of(bias), _layout_of(activation), _layout_of(residual)
+    key = *layouts, None, None, routes, autocast  # as `_choose` makes it, without `precision` and `out`
     route: Route | None
     route, tuned = form.choices.by_call.get(key, (None, False))
     return route if tuned or not core.is_tuning() else None
@@ -233,12 +231,8 @@ def _choose(form: Form, given: Given) -> Route:
     x, choices, routes = given["x"], form.choices, _routes(form, given)
     if len(routes) == 1:
         return SPARSE
-    key = (
-        _layouts_of(x, given.get("bias"), given.get("activation"), given.get("residual")),
-        *(_layout_of(given.get(name)) for name in ("precision", "out")),
-        len(routes),
-        torch.is_autocast_enabled(x.device.type),
-    )
+    layouts = (_layout_of(given.get(x)) for x in ("x", "bias", "activation", "residual", "precision", "out"))
+    key = *layouts, len(routes), torch.is_autocast_enabled(x.device.type)
     route: Route | None
     route, tuned = choices.by_call.get(key, (None, False))
     if route is None or (core.is_tuning() and not tuned):
@@ -271,10 +265,6 @@ def _costs(form: Form, given: Given) -> list[Cost]:
         total = sum(known) if len(known) == len(times) else None
         costs.append(Cost(route, steps, total, all(measured for _, measured in times)))
     return costs
-
-
-def _layouts_of(x: object, bias: object, activation: object, residual: object) -> object:
-    return _layout_of(x), _layout_of(bias), _layout_of(activation), _layout_of(residual)
 
 
 def _layout_of(value: object) -> object:

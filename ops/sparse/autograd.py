@@ -5,67 +5,43 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from opsmith._ops.common.autograd import Gradients
+from opsmith._ops.common.autograd import Gradients, Pattern, coordinates, opsmith_ops
 from opsmith._ops.common.patterns import widened
 from opsmith._torch.operator import Rules
 
 
 def of_product(
-    grad: Tensor,
-    A_indptr: Tensor,
-    A_indices: Tensor,
-    A_columns: int,
-    A_values: Tensor,
-    x: Tensor,
-    needs: Collection[str],
-    reduce: str = "sum",
+    grad: Tensor, A: Pattern, A_values: Tensor, x: Tensor, needs: Collection[str], reduce: str = "sum"
 ) -> Gradients:
     if reduce not in ("sum", "mean"):
-        return _of_extremes(grad, A_indptr, A_indices, A_values, x, largest="max" in reduce)
+        return _of_extremes(grad, A, A_values, x, largest="max" in reduce)
     if reduce == "mean":
-        grad = (widened(grad) / A_indptr.diff().clamp(min=1)[:, None]).to(grad.dtype)
-    found, pattern = {}, (A_indptr, A_indices, A_columns)
+        row_lengths = A[0].diff()
+        grad = (widened(grad) / row_lengths.clamp(min=1)[:, None]).to(grad.dtype)
+    found = {}
     if "x" in needs:
-        found["x"] = torch.ops.opsmith._spmm_transposed(*pattern, A_values, grad)
+        found["x"] = opsmith_ops._spmm_transposed(*A, A_values, grad)
     if "A_values" in needs:
-        found["A_values"] = torch.ops.opsmith.sddmm(*pattern, grad, x.T)
+        found["A_values"] = opsmith_ops.sddmm(*A, grad, x.T)
     return found
 
 
-def of_transposed_product(
-    grad: Tensor,
-    A_indptr: Tensor,
-    A_indices: Tensor,
-    A_columns: int,
-    A_values: Tensor,
-    x: Tensor,
-) -> Gradients:
-    ours, pattern = torch.ops.opsmith, (A_indptr, A_indices, A_columns)
-    return {"A_values": ours.sddmm(*pattern, x, grad.T), "x": ours.spmm(*pattern, A_values, grad)}
+def of_transposed_product(grad: Tensor, A: Pattern, A_values: Tensor, x: Tensor) -> Gradients:
+    return {"A_values": opsmith_ops.sddmm(*A, x, grad.T), "x": opsmith_ops.spmm(*A, A_values, grad)}
 
 
-def of_sampled(
-    grad: Tensor,
-    A_indptr: Tensor,
-    A_indices: Tensor,
-    A_columns: int,
-    x: Tensor,
-    y: Tensor,
-    needs: Collection[str],
-) -> Gradients:
-    found, pattern = {}, (A_indptr, A_indices, A_columns)
+def of_sampled(grad: Tensor, A: Pattern, x: Tensor, y: Tensor, needs: Collection[str]) -> Gradients:
+    found = {}
     if "x" in needs:
-        found["x"] = torch.ops.opsmith.spmm(*pattern, grad, y.T)
+        found["x"] = opsmith_ops.spmm(*A, grad, y.T)
     if "y" in needs:
-        found["y"] = torch.ops.opsmith._spmm_transposed(*pattern, grad, x).T
+        found["y"] = opsmith_ops._spmm_transposed(*A, grad, x).T
     return found
 
 
-def _of_extremes(
-    grad: Tensor, indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, *, largest: bool
-) -> Gradients:
-    """Terms that tie share a gradient equally. It holds every term at once: entries × width."""
-    rows = torch.repeat_interleave(indptr.diff().long(), output_size=indices.shape[0])
+def _of_extremes(grad: Tensor, A: Pattern, values: Tensor, x: Tensor, *, largest: bool) -> Gradients:
+    """Terms that tie share a gradient equally. All entries × width terms are in memory at once."""
+    rows, indices = coordinates(A)
     values, gathered, grad = widened(values)[:, None], widened(x)[indices], widened(grad)
     terms = (values * gathered).detach()
     best = torch.zeros_like(grad).scatter_reduce(

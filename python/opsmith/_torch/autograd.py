@@ -15,6 +15,7 @@ from opsmith._torch import compat, modes
 from opsmith._torch.operator import TorchOperator
 from opsmith._torch.shapes import describe
 from opsmith._torch.signature import Arguments, as_result
+from opsmith._torch.sparse import PATTERN_SLOTS
 
 #: One of the methods by which a TorchOperator makes a call.
 Run = Callable[[TorchOperator, Arguments], Any]
@@ -36,10 +37,18 @@ class Backward:
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
-    def of(function: Callable[..., Any]) -> "Backward":
+    def of(function: Callable[..., Any], *matrices: str) -> "Backward":
+        """A function that names one of the sparse `matrices` gets its pattern as one `Pattern` tuple."""
         _, *parameters = inspect.signature(function).parameters.values()
         names = frozenset(p.name for p in parameters if p.kind != p.VAR_KEYWORD)
-        return Backward(function, names, len(names) < len(parameters))
+        slots = {name: [name + suffix for suffix in PATTERN_SLOTS] for name in names.intersection(matrices)}
+
+        def with_patterns(grad: Any, /, **arguments: Any) -> Any:
+            patterns = {name: tuple(map(arguments.pop, parts)) for name, parts in slots.items()}
+            return function(grad, **arguments, **patterns)
+
+        takes_any_option = len(names) < len(parameters)
+        return Backward(with_patterns if slots else function, names.union(*slots.values()), takes_any_option)
 
     def takes_option(self, name: str) -> bool:
         return name != "kernel" and (self.takes_any_option or name in self.names)
@@ -48,7 +57,7 @@ class Backward:
 def backward_of(entry: TorchOperator) -> Backward | None:
     rules = entry.rules
     function = rules.saving_backward if entry.saves and rules.saving_backward else rules.backward
-    return Backward.of(function) if function else None
+    return Backward.of(function, *entry.signature.prepared) if function else None
 
 
 def refuse_tangents(entry: TorchOperator, arguments: Arguments) -> None:
