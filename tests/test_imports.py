@@ -16,7 +16,7 @@ LAYERS = (
     ("_harness",),
     ("_tools",),
     ("_ops", "sparse._pruned"),
-    ("_models", "_pruning", "_tvm", "sparse._optimize", "sparse._propagate"),
+    ("_models", "_pruning", "_tvm", "sparse._optimize"),
     ("", "sparse", "testing", "tvm"),
     ("_cli", "__main__"),
 )

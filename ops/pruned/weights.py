@@ -13,7 +13,7 @@ from opsmith._runtime.imports import when_imported
 from opsmith._runtime.operators import Function
 from opsmith._runtime.tracing import as_traced, varies
 from opsmith._torch import compat
-from opsmith._torch.sparse import slots_of
+from opsmith._torch.sparse import index_tensors
 from opsmith.sparse._masks import matrix_of
 from opsmith.sparse._matrix import Matrix
 
@@ -39,7 +39,7 @@ def _lasting(device: torch.device) -> Iterator[None]:
 
 def _entries_of(pattern: Matrix) -> tuple[Tensor, Tensor]:
     """Each entry's row and column."""
-    indptr, indices, _ = slots_of("W", pattern).values()
+    indptr, indices = index_tensors(pattern._structure)
     return torch.repeat_interleave(indptr.diff(), output_size=pattern.nnz), indices
 
 

@@ -75,7 +75,7 @@ def _register_with_torch() -> None:
     dispatch.attach()
     for operator in core.operators():
         library.registered(operator)
-    for_every_function(_harmless()(library.register_function))
+    for_every_function(_harmless()(lambda function: library.registered(function._operator)))
     when_imported("torch.utils.flop_counter", _harmless()(library.count_flops))
     when_imported(compat.DYNAMO, _register_with_dynamo)
     when_imported(compat.INDUCTOR_PASSES, _harmless()(mutation.lower_storage_offsets))

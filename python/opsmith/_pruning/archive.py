@@ -92,9 +92,8 @@ def _read(file: IO[bytes], own: Mapping[str, Tensor]) -> Contents:
             if not fields["pruned"]:
                 state[name] = _tensor(archive, f"{index}.values", dtype, shape.numel()).view(shape)
                 continue
-            attributes[name] = Attribute(
-                _tensor(archive, f"{index}.bits", torch.uint8, shape.numel()).view(shape)
-            )
+            bits = _tensor(archive, f"{index}.bits", torch.uint8, shape.numel())
+            attributes[name] = Attribute(bits.view(shape))
             mask = attributes[name].mask
             kept = _tensor(archive, f"{index}.values", dtype, int(mask.sum()))
             state[name] = kept.new_zeros(shape).masked_scatter_(mask, kept)

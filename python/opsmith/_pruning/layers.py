@@ -138,10 +138,10 @@ def convert(module: Any, attribute: Attribute, frozen: bool) -> None:
     if frozen:
         module._pruning_masks.pop("weight").attach(None)
         del module._parameters["weight"]
-    kinds = (
-        (PrunedLinear, FrozenLinear) if isinstance(module, nn.Linear) else (PrunedPointwise, FrozenPointwise)
-    )
-    module.__class__ = kinds[frozen]
+    if isinstance(module, nn.Linear):
+        module.__class__ = FrozenLinear if frozen else PrunedLinear
+    else:
+        module.__class__ = FrozenPointwise if frozen else PrunedPointwise
     module.attribute = attribute
     module.prepare(weight)
 

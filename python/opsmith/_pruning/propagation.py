@@ -11,16 +11,38 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opsmith._pruning import probing
+from opsmith._pruning.rebuild import Attributes, names_by_parameter
 from opsmith._pruning.rules import RULES, SELECTIONS, SPLITS
-from opsmith._pruning.trace import Trace
+from opsmith._pruning.trace import Trace, trace
+from opsmith._torch.graphs import is_tensor, value
+from opsmith.sparse._attribute import Attribute
 
 
-def propagate_masks(trace: Trace, masks: list[Tensor], probe: bool) -> list[Tensor]:
+def propagated(model: nn.Module, example_inputs: Any, attributes: Attributes, probe: bool) -> Attributes:
+    """Returns the attributes with more pruned. It changes `model`, which must be a `plain_copy`."""
+    parameters = names_by_parameter(model)
+    kept = [torch.zeros(x.shape, dtype=torch.bool, device="cpu") for x in parameters]
+    for mask, (parameter, names) in zip(kept, parameters.items(), strict=True):
+        for name in names:
+            mask |= attributes[name].mask if name in attributes else True
+        # The example must see the masked weights, since a layer may rescale its own, as `max_norm` does.
+        if not mask.all():
+            parameter.data.masked_fill_(~mask.to(parameter.device), 0)
+    found = _fixed_point(trace(model, example_inputs), kept, probe)
+    return {
+        name: Attribute(attributes[name].bits * mask) if name in attributes else Attribute.from_mask(mask)
+        for mask, names in zip(found, parameters.values(), strict=True)
+        for name in names
+        if name in attributes or not mask.all()
+    }
+
+
+def _fixed_point(trace: Trace, masks: list[Tensor], probe: bool) -> list[Tensor]:
     """`masks` are those of the graph's first inputs."""
     parameters = trace.graph.find_nodes(op="placeholder")[: len(masks)]
     with torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
@@ -44,11 +66,10 @@ class _Round:
 
     def _is_opaque(self, node: Node) -> bool:
         """An empty tensor, such as a cache, or the extent of a slice, is particular to the example."""
-        if any(0 in each.meta["val"].shape for each in _tensors([node, *node.all_input_nodes])):
+        if any(0 in each.meta["val"].shape for each in filter(is_tensor, [node, *node.all_input_nodes])):
             return True
-        if _packet(node) in SELECTIONS or (
-            _packet(node) in SPLITS and len(_results(node)) < len(node.meta["val"])
-        ):
+        is_partial_split = _packet(node) in SPLITS and len(_results(node)) < len(node.meta["val"])
+        if is_partial_split or _packet(node) in SELECTIONS:
             return True
         return self._escaping.issuperset([*node.all_input_nodes, *_results(node)])  # no rule could help
 
@@ -56,10 +77,10 @@ class _Round:
         for node in self._nodes:
             found = self._forward(node).items()
             self._nonzero |= {each: mask for each, mask in found if each not in self._escaping and mask.any()}
-        needed = {node: _everything(node) for node in _tensors(list(self._escaping))}
+        needed = {node: _everything(node) for node in filter(is_tensor, self._escaping)}
         for node in reversed(self._nodes):
             wanted = self._backward(node, needed)
-            for each in _tensors(node.all_input_nodes):
+            for each in filter(is_tensor, node.all_input_nodes):
                 mask = wanted[each] if each in wanted else _everything(each)
                 needed[each] = needed[each] | mask if each in needed else mask
         return needed
@@ -81,18 +102,14 @@ class _Round:
         with torch.enable_grad():
             leaves = {each: mask.float().requires_grad_() for each, mask in masks.items()}
             if results := self._stand_in(node, leaves):
-                weights = [wanted[each].float() for each in results]
-                slopes = torch.autograd.grad(
-                    [*results.values()], [*leaves.values()], weights, allow_unused=True
-                )
-                return {
-                    each: slope > 0 for each, slope in zip(leaves, slopes, strict=True) if slope is not None
-                }
+                outputs, weights = [*results.values()], [wanted[each].float() for each in results]
+                slopes = torch.autograd.grad(outputs, [*leaves.values()], weights, allow_unused=True)
+                return {x: slope > 0 for x, slope in zip(leaves, slopes, strict=True) if slope is not None}
         found = self._probed(node, lambda f: probing.needed_inputs(f, [*masks.values()], [*wanted.values()]))
         return dict(zip(masks, found, strict=True)) if found else {}
 
     def _masks(self, node: Node) -> dict[Node, Tensor]:
-        inputs = _tensors(node.all_input_nodes)
+        inputs = filter(is_tensor, node.all_input_nodes)
         return {each: self._nonzero[each] if each in self._nonzero else _everything(each) for each in inputs}
 
     def _stand_in(self, node: Node, masks: dict[Node, Tensor]) -> dict[Node, Tensor]:
@@ -111,14 +128,10 @@ class _Round:
     ) -> list[Tensor] | None:
         target: Any = node.target
         inputs, results = node.all_input_nodes, _results(node)
-        if not (self._probe and _packet(node) and inputs and results):
-            return None
-        if target._schema.is_mutable:
+        if not (self._probe and _packet(node) and inputs and results) or target._schema.is_mutable:
             return None
         # Random integers would mean nothing as indices or conditions.
-        if not all(
-            each in _tensors([each]) and each.meta["val"].is_floating_point() for each in (*inputs, *results)
-        ):
+        if not all(is_tensor(each) and value(each).is_floating_point() for each in (*inputs, *results)):
             return None
 
         def function(tensors: list[Tensor]) -> list[Tensor]:
@@ -136,18 +149,12 @@ def _packet(node: Node) -> object:
     return getattr(node.target, "overloadpacket", None)
 
 
-def _tensors(nodes: list[Node]) -> list[Node]:
-    return [node for node in nodes if isinstance(node.meta.get("val"), Tensor)]
-
-
 def _results(node: Node) -> dict[Node, int]:
     """The nodes that hold those of its results that are used, each with its place."""
-    if _tensors([node]):
+    if is_tensor(node):
         return {node: 0}
-    picks: list[Any] = _tensors(
-        [user for user in node.users if user.target is operator.getitem and user.users]
-    )
-    return {user: user.args[1] for user in picks}
+    picks: list[Any] = [user for user in node.users if user.target is operator.getitem and user.users]
+    return {user: user.args[1] for user in picks if is_tensor(user)}
 
 
 def _needed(node: Node, needed: dict[Node, Tensor]) -> Tensor:

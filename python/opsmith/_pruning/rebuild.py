@@ -1,5 +1,6 @@
 """Taking the masks out of a model, and building them into one."""
 
+import difflib
 import functools
 from collections import defaultdict
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from opsmith._pruning.copies import deep_copy
 from opsmith._pruning.layers import FrozenLayer, PrunedLayer, convert, is_convertible
 from opsmith._pruning.masking import Mask, Masked, add_mask, masks_of, remove_masks
 from opsmith._pruning.zeros import BY_CHANCE, pruned_zeros
-from opsmith.sparse._attribute import Attribute
+from opsmith.sparse._attribute import Attribute, as_attribute
 
 #: By their parameters' names. A tied parameter may have another under each of its names.
 Attributes = dict[str, Attribute]
@@ -42,9 +43,8 @@ def plain_copy(model: nn.Module) -> tuple[nn.Module, Attributes]:
     for prefix, module in twin.named_modules(remove_duplicate=False):
         for name, mask in (_pytorchs_masks(module) | _sparsifier_masks(module)).items():
             full = _joined(prefix, name)
-            earlier = attributes.pop(
-                _joined(prefix, f"parametrizations.{name}.original"), attributes.get(full)
-            )
+            original = _joined(prefix, f"parametrizations.{name}.original")
+            earlier = attributes.pop(original, attributes.get(full))
             attribute = Attribute.from_mask(mask)
             attributes[full] = attribute if earlier is None else Attribute(earlier.bits * attribute.mask)
     for module in list(twin.modules()):
@@ -78,16 +78,40 @@ def names_by_parameter(model: nn.Module) -> dict[Tensor, list[str]]:
     return dict(names)
 
 
+def with_masks(
+    function: str, model: nn.Module, attributes: Attributes, masks: Mapping[str, Any]
+) -> Attributes:
+    """Adds a caller's masks to the attributes. A tied parameter's mask holds under all of its names."""
+    if not isinstance(masks, Mapping):
+        raise TypeError(f"{function}: masks has type {type(masks).__name__}, but must be a dict")
+    parameters, names = dict(model.named_parameters(remove_duplicate=False)), names_by_parameter(model)
+    joined = dict(attributes)
+    for name, mask in masks.items():
+        if name not in parameters:
+            close = difflib.get_close_matches(str(name), parameters, n=1)
+            hint = f": did you mean {close[0]!r}?" if close else ""
+            raise ValueError(f"{function}: masks has {name!r}, which isn't a parameter of the model{hint}")
+        given = as_attribute(mask, f"{function}: the mask of {name}")
+        if given.shape != parameters[name].shape:
+            raise ValueError(
+                f"{function}: the mask of {name} has shape {list(given.shape)}, but the parameter "
+                f"has shape {list(parameters[name].shape)}"
+            )
+        for each in names[parameters[name]]:
+            earlier = joined.get(each, given)
+            # A plain mask says nothing of widths.
+            widths, other = (given, earlier) if isinstance(mask, Attribute) else (earlier, given)
+            joined[each] = Attribute(widths.bits * other.mask)
+    return joined
+
+
 def with_zeros(model: nn.Module, attributes: Attributes, frozen: bool) -> Attributes:
     """The attributes, with the zeros that pruning has left in a plain model's weights pruned too."""
     found = dict(attributes)
     for parameter, names in names_by_parameter(model).items():
         owners = [_owner(model, name) for name in names]
         # A zero that a parametrisation takes needn't be a zero of the weight that it gives.
-        if any(
-            isinstance(module, parametrize.ParametrizationList | torch.jit.ScriptModule)
-            for module, _ in owners
-        ):
+        if any(isinstance(x, parametrize.ParametrizationList | torch.jit.ScriptModule) for x, _ in owners):
             continue
         packed = frozen and all(name == "weight" and is_convertible(module) for module, name in owners)
         is_table = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module, _ in owners)

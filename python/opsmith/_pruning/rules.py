@@ -69,11 +69,8 @@ def _clamp(node: Node, x: Tensor, *bounds: Any, **named: Any) -> Tensor | None:
 
 
 def _power(_node: Node, x: Any, exponent: Any) -> Tensor | None:
-    return (
-        x
-        if isinstance(x, Tensor) and isinstance(exponent, int | float) and exponent in (1, 2, 3, 4)
-        else None
-    )
+    keeps_zeros = isinstance(exponent, int | float) and exponent in (1, 2, 3, 4)
+    return x if isinstance(x, Tensor) and keeps_zeros else None
 
 
 def _padding(node: Node, x: Tensor, pad: list[int], value: Any = 0) -> Tensor:
@@ -85,12 +82,6 @@ def _embedding(node: Node, weight: Tensor, *_: Any) -> Tensor:
     return weight.sum(0).expand(node.meta["val"].shape)
 
 
-def _first_output(node: Node) -> Tensor:
-    value = node.meta["val"]
-    result: Tensor = value if isinstance(value, Tensor) else value[0]
-    return result
-
-
 def _by_channel(x: Tensor, axes: int) -> Tensor:
     """Places aren't told apart, so that a result holds for images of any size."""
     return x.sum(list(range(-axes, 0)), keepdim=True)
@@ -98,7 +89,8 @@ def _by_channel(x: Tensor, axes: int) -> Tensor:
 
 def _pooling(node: Node, x: Tensor, *_: Any, **__: Any) -> Tensor:
     axes = 3 if "3d" in str(node.target) else 1 if "1d" in str(node.target) else 2
-    return _by_channel(x, axes).expand(_first_output(node).shape)
+    result = node.meta["val"]  # Max pooling also returns indices.
+    return _by_channel(x, axes).expand((result if isinstance(result, Tensor) else result[0]).shape)
 
 
 def _convolution(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> Tensor:

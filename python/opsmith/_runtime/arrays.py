@@ -150,9 +150,8 @@ def move(array: Any, device: str) -> Any:
 def dense(shape: tuple[int, int], indptr: Any, indices: Any, values: Any) -> Any:
     """Duplicates add up."""
     if not (framework := framework_of(values)):
-        return core.Tensor.from_dlpack(dense(shape, *map(on_host, (indptr, indices, values)))).to(
-            device_of(values)
-        )
+        on_cpu = dense(shape, *map(on_host, (indptr, indices, values)))
+        return core.Tensor.from_dlpack(on_cpu).to(device_of(values))
     expect_entries(values, indices.shape[0])
     module, rows = importlib.import_module(framework), rows_of(indptr, indices.shape[0])
     if framework == "torch":

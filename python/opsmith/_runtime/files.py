@@ -52,7 +52,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, data: bytes) -> None:
-    """Replaces whatever is there, keeping its mode. For a path that a user chose, use `_outputs.Output`."""
+    """Replaces whatever is there, keeping its mode. For a path that a user chose, use `outputs.Output`."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".opsmith-{secrets.token_hex(8)}")

@@ -38,13 +38,8 @@ class Adapter:
 
 def adapter_for(array_type: type) -> Adapter:
     packages = {base.__module__.partition(".")[0] for base in array_type.__mro__}
-    for package, make in (
-        ("torch", _torch),
-        ("cupy", _cupy),
-        ("numpy", _numpy),
-        ("jax", _jax),
-        ("jaxlib", _jax),
-    ):
+    makers = {"torch": _torch, "cupy": _cupy, "numpy": _numpy, "jax": _jax, "jaxlib": _jax}
+    for package, make in makers.items():
         if package in packages:
             return make()
     if "opsmith" in packages:
@@ -114,9 +109,8 @@ def _strided_allocator(module: Any) -> Empty:
     def empty(shape: Dims, strides: Dims, dtype: str) -> Any:
         order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
         array = module.empty([shape[axis] for axis in order], dtype)
-        return (
-            array if order == sorted(order) else array.transpose([order.index(i) for i in range(len(shape))])
-        )
+        is_row_major = order == sorted(order)
+        return array if is_row_major else array.transpose([order.index(i) for i in range(len(shape))])
 
     return empty
 

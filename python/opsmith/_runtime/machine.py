@@ -8,7 +8,6 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from opsmith._runtime.native import core, nvidia_folders
 
@@ -70,40 +69,30 @@ def _banner(tool: Path) -> str:
 
 
 def gpus() -> list[Component]:
-    def describe(gpu: dict[str, Any]) -> str:
+    found = []
+    for index, gpu in enumerate(core.gpus()):
         major, minor = divmod(gpu["capability"], 10)
-        kernels = (
-            "all kernels" if gpu["hopper"] else "portable kernels" if major >= 8 else "too old: needs 8.0"
-        )
-        memory = gpu["memory_bytes"] / 2**30
-        return (
-            f"compute capability {major}.{minor}, {gpu['multiprocessors']} SMs, {memory:.0f} GiB; {kernels}"
-        )
-
-    found = [Component(f"cuda:{i}", gpu["name"], describe(gpu)) for i, gpu in enumerate(core.gpus())]
+        size = f"{gpu['multiprocessors']} SMs, {gpu['memory_bytes'] / 2**30:.0f} GiB"
+        runs = "all kernels" if gpu["hopper"] else "portable kernels" if major >= 8 else "too old: needs 8.0"
+        detail = f"compute capability {major}.{minor}, {size}; {runs}"
+        found.append(Component(f"cuda:{index}", gpu["name"], detail))
     return found or [Component("GPU", None, f"Only the cpu kernels can run: {core.why_no_gpu()}.")]
 
 
 def libraries() -> list[Component]:
     driver, runtime = (f"{v // 1000}.{v % 1000 // 10}" if v else None for v in core.cuda_versions())
-    found = [
-        Component(
-            "driver", driver, "the newest CUDA that it runs" if driver else "Install release 580 or later."
-        ),
-        Component("runtime", runtime, "libcudart"),
-    ]
+    detail = "the newest CUDA that it runs" if driver else "Install release 580 or later."
+    found = [Component("driver", driver, detail), Component("runtime", runtime, "libcudart")]
     for library in core.Vendor:
         try:
             found.append(Component(library.name, core.vendor_version(library), core.vendor_path(library)))
         except core.Unsupported as missing:
             found.append(Component(library.name, None, str(missing)))
     try:
-        torch = Component(
-            "torch", importlib.metadata.version("torch"), "the reference for `check` and `bench`"
-        )
+        version, detail = importlib.metadata.version("torch"), "the reference for `check` and `bench`"
     except importlib.metadata.PackageNotFoundError:
-        torch = Component("torch", None, "Needed by `check` and `bench`: pip install torch")
-    return [*found, torch]
+        version, detail = None, "Needed by `check` and `bench`: pip install torch"
+    return [*found, Component("torch", version, detail)]
 
 
 def tools() -> list[Component]:

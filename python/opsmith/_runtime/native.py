@@ -14,15 +14,11 @@ def nvidia_folders(part: str) -> list[Path]:
     return [folder for folder in folders if folder.is_dir()]
 
 
-def _preload_runtime() -> None:
-    # The packages needn't be beside us, which is the only place where the engine itself looks.
-    for folder in nvidia_folders("lib"):
-        if (runtime := folder / "libcudart.so.13").exists():
-            ctypes.CDLL(str(runtime))
-            return
-
-
-_preload_runtime()
+# The packages needn't be beside us, which is the only place where the engine itself looks for the runtime.
+for _folder in nvidia_folders("lib"):
+    if (_folder / "libcudart.so.13").exists():
+        ctypes.CDLL(str(_folder / "libcudart.so.13"))
+        break
 
 from opsmith import _core as core  # noqa: E402
 

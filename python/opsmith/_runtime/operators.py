@@ -14,7 +14,7 @@ Marked = TypeVar("Marked", bound=Callable[..., Any])
 MainCall = Callable[..., tuple[str, dict[str, Any]]]
 
 _functions: "weakref.WeakSet[Function]" = weakref.WeakSet()
-_registrations: list[Callable[["Function"], None]] = []
+_registrations: list[Callable[["Function"], object]] = []
 
 
 class Function(core.Function):
@@ -35,7 +35,7 @@ class Function(core.Function):
         return f"<opsmith operator {self.__doc__}>"
 
 
-def for_every_function(register: Callable[[Function], None]) -> None:
+def for_every_function(register: Callable[[Function], object]) -> None:
     """Calls it on each Function that exists, and on each that is made later."""
     _registrations.append(register)
     for function in list(_functions):

@@ -127,11 +127,8 @@ def _survives_renaming(file: Path) -> bool:
     can_own = os.geteuid() == 0 or (
         status.st_uid == os.geteuid() and status.st_gid in (os.getegid(), *os.getgroups())
     )
-    return can_own and status.st_nlink == 1 and _is_writable(file.parent) and not _is_mounted(file)
-
-
-def _is_mounted(file: Path) -> bool:
-    return file.stat().st_dev != file.parent.stat().st_dev
+    is_mounted = status.st_dev != file.parent.stat().st_dev
+    return can_own and status.st_nlink == 1 and _is_writable(file.parent) and not is_mounted
 
 
 def _overwrite(path: Path, data: bytes) -> None:

@@ -86,9 +86,8 @@ def reconnect(overload: Any, slots: Mapping[str, str], arguments: Mapping[str, A
     `slots` has the schema's types, in order. Sizes are such tensors too.
     """
     graph = compat.jit_tracing_state().graph()
-    call = graph.findAllNodes(overload.name().partition(".")[0], True)[
-        -1
-    ]  # A submodule's calls are in a block.
+    # The search is recursive, since a submodule's calls are in a block.
+    call = graph.findAllNodes(overload.name().partition(".")[0], True)[-1]
 
     def before_call(kind: str, inputs: Sequence[Any], result_type: Any) -> Any:
         return graph.create(kind, inputs).insertBefore(call).output().setType(result_type)

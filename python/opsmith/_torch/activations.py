@@ -1,20 +1,94 @@
-"""Recognising an activation in a graph by what it computes, however a model or a decomposition spells it."""
+"""Recognising an activation in a graph by what it computes, however a model or a decomposition spells it.
+
+The nodes are evaluated symbolically into a normal form, and compared term by term with each activation.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from opsmith._torch.formulas import Formula, X, formula
 from opsmith._torch.graphs import CAST, aten, is_tensor, value
 
+#: A function's name and its argument's terms. The variable is ("x", ()).
+Factor = tuple[str, tuple[Any, ...]]
+#: The factors in order, and the coefficient.
+Term = tuple[tuple[Factor, ...], float]
+Users = Callable[[Node], list[Node]]
+
+_MOST_FACTORS = 4
 _MOST_NODES = 24
 
-Users = Callable[[Node], list[Node]]
+
+class NotAnActivation(ArithmeticError):
+    """The formula is no activation, whatever follows it."""
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A sum of terms. Like terms are never merged: `(x + 2**23) - 2**23` rounds `x`, and isn't `x`."""
+
+    terms: tuple[Term, ...]
+
+    @classmethod
+    def _sum(cls, terms: Iterable[Term]) -> Self:
+        ordered = tuple(sorted(terms))
+        products = {factors for factors, _ in ordered}
+        if len(products) < len(ordered) or max(map(len, products)) > _MOST_FACTORS:
+            raise NotAnActivation
+        return cls(ordered)
+
+    def inside(self, function: str) -> "Formula":
+        return Formula(((((function, self.terms),), 1.0),))
+
+    def __add__(self, other: "Formula | float") -> Self:
+        return self._sum(self.terms + formula(other).terms)
+
+    def __mul__(self, other: "Formula | float") -> Self:
+        return self._sum(
+            (tuple(sorted(f + g)), a * b) for f, a in self.terms for g, b in formula(other).terms
+        )
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __truediv__(self, other: "Formula | float") -> Self:
+        match formula(other).terms:
+            case (((), divisor),):
+                return self._sum((factors, a / divisor) for factors, a in self.terms)
+        return self * formula(other).inside("reciprocal")
+
+    def __pow__(self, exponent: float) -> Self:
+        if exponent not in (2, 3):
+            raise NotAnActivation
+        return self * self if exponent == 2 else self * self * self
+
+
+X = Formula((((("x", ()),), 1.0),))
+
+
+def formula(value: object) -> Formula:
+    if isinstance(value, Formula):
+        return value
+    if not isinstance(value, int | float):
+        raise NotAnActivation
+    return Formula((((), float(value)),))
+
+
+def _equal(found: Any, wanted: Any, dtype: torch.dtype) -> bool:
+    """Compares terms, with their constants rounded to `dtype`."""
+    if isinstance(wanted, tuple):
+        return len(found) == len(wanted) and all(map(_equal, found, wanted, [dtype] * len(wanted)))
+    if not isinstance(wanted, float):
+        return bool(found == wanted)
+    # A constant that no dtype holds, such as 1/√2, differs in its last place by how it was computed.
+    is_exact = (2 * wanted).is_integer()
+    unit = torch.finfo(dtype).eps
+    return math.isclose(found, wanted, rel_tol=unit / 4 if is_exact else unit)
 
 
 def _sigmoid(x: Formula) -> Formula:
@@ -71,7 +145,7 @@ def activation_after(
             step = (lambda x, _dtype: x) if node.target is CAST else _STEPS[node.target]
             found = formulas[node] = step(formula(first), *others, **node.kwargs)
             for name, spellings in _SPELLINGS.items():
-                agrees = any(found.equals(spelling, dtype) for spelling in spellings)
+                agrees = any(_equal(found.terms, spelling.terms, dtype) for spelling in spellings)
                 if agrees and (nodes := _enclosed(node, region, users)):
                     longest = name, nodes
     return longest

@@ -28,15 +28,12 @@ def call(entry: TorchOperator, device: str, *packed: Any) -> Any:
                 return entry(arguments)  # to say what is wrong
         if (dtype := _chosen[key]) is None:
             return entry(arguments)
-        residual = signature.roles.get("residual", "")
+        residual, wide_residual = signature.roles.get("residual", ""), None
         if residual in castable and tensors[residual].dtype != dtype and len(signature.outputs) == 1:
             # As in PyTorch, where autocast leaves additions alone and the residual stream stays wide.
-            del arguments[residual]
-            result = entry(
-                arguments | {name: tensors[name].to(dtype) for name in castable if name != residual}
-            )
-            return result + tensors[residual].expand_as(result)
-        return entry(arguments | {name: tensors[name].to(dtype) for name in castable})
+            wide_residual = arguments.pop(residual)
+        result = entry(arguments | {name: tensors[name].to(dtype) for name in castable if name in arguments})
+        return result if wide_residual is None else result + wide_residual.expand_as(result)
 
 
 def _dtypes(entry: TorchOperator, low: torch.dtype) -> tuple[torch.dtype | None, ...]:

@@ -68,10 +68,10 @@ def refuse_tangents(entry: TorchOperator, arguments: Arguments) -> None:
             )
 
 
-def lost_gradient(entry: TorchOperator, name: str, why: str) -> ValueError:
+def lost_gradient(entry: TorchOperator, name: str, why: str, remedy: str = "") -> ValueError:
     return ValueError(
         f"{entry.name}: {name} requires a gradient, which would be lost because {why}: "
-        "detach it, or use torch.no_grad()"
+        f"{remedy}detach it, or use torch.no_grad()"
     )
 
 
@@ -100,10 +100,7 @@ class Recorder:
             name = next(name for name, tensor in tensors.items() if tensor.requires_grad)
             if not signature.outputs:
                 raise lost_gradient(entry, name, "the operator only writes to its inputs")
-            raise ValueError(
-                f"{entry.name}: {name} requires a gradient, which would be lost because the operator's spec "
-                "names no backward: write one, detach it, or use torch.no_grad()"
-            )
+            raise lost_gradient(entry, name, "the operator's spec names no backward", "write one, ")
         if entry.saving and not backward.names.isdisjoint(signature.saved):
             return self.call_saving(arguments)
         options = {name: value for name, value in arguments.items() if name not in tensors}

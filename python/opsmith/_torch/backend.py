@@ -1,4 +1,8 @@
-"""`torch.compile(model, backend="opsmith")`."""
+"""`torch.compile(model, backend="opsmith")`, which is Inductor with two more passes.
+
+The first puts our operators in the graph. The second has the generated code call them directly, since going
+through PyTorch's dispatcher and back into Python takes several times as long as the engine does.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,7 +12,8 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from opsmith._runtime.usage import PartitionReport
-from opsmith._torch import compat, direct_calls, lowering, modes
+from opsmith._torch import compat, lowering, modes
+from opsmith._torch.library import registered, registered_as
 from opsmith._torch.partition import partition
 
 
@@ -57,7 +62,48 @@ class _Partition(_Pass):
 
 class _DirectCalls(_Pass):
     def __call__(self, steps: Any) -> Any:
-        return direct_calls.shorten(self._earlier(steps) if self._earlier else steps)
+        """A loaded operator still goes through the dispatcher, which tells its versions apart."""
+        steps = self._earlier(steps) if self._earlier else steps
+        graph = compat.inductor_state.graph
+        if graph.cpp_wrapper or graph.fx_wrapper:
+            return steps
+        for kernel in (step.node for step in steps):
+            entry = registered_as(kernel.op_overload) if isinstance(kernel, compat.FallbackKernel) else None
+            if entry and entry.built_in:
+                kernel.set_python_kernel_name(f"extern_kernels.opsmith{'_saving' * entry.saves}.{entry.name}")
+        return steps
 
 
 _HOOKS = {"post_grad_custom_pre_pass": _Partition, "_pre_fusion_custom_pass": _DirectCalls}
+
+
+class _Callables:
+    """Looks operators up by name, since code from Inductor's cache has only their names."""
+
+    def __init__(self, *, saving: bool) -> None:
+        self._saving = saving
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        entry = registered(name)
+        entry = entry.saving if self._saving and entry.saving else entry
+        signature = entry.signature
+        count = signature.slots.index("kernel")
+
+        def call(*packed: Any, **named: Any) -> Any:
+            if compat.dispatch_mode_count():  # a mode, such as that of `use`
+                return entry.overload(*packed, **named)
+            if named:
+                packed += tuple(map(named.get, signature.schema_names[len(packed) :]))
+            if not (signature.prepared or any(packed[count:])):  # The slots are then the parameters.
+                try:
+                    return modes.call_in_inherited(entry.function, *packed[:count], **entry.requests)
+                except ValueError:  # `run` mends a misaligned tensor, or else raises it again
+                    pass
+            return entry.run(signature.unpack(packed))
+
+        setattr(self, name, call)
+        return call
+
+
+compat.extern_kernels.opsmith = _Callables(saving=False)
+compat.extern_kernels.opsmith_saving = _Callables(saving=True)

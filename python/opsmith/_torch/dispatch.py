@@ -16,7 +16,7 @@ from opsmith._torch.mutation import write_safely
 from opsmith._torch.operator import TorchOperator, is_misaligned
 from opsmith._torch.shapes import describe
 from opsmith._torch.signature import Arguments, as_result
-from opsmith._torch.sparse import slots_of_structure
+from opsmith._torch.sparse import slots_of
 from opsmith.sparse._matrix import Matrix
 
 
@@ -118,7 +118,7 @@ def _unpack_matrices(entry: TorchOperator, arguments: Arguments) -> bool:
             return False
         if not any(isinstance(x, Tensor) for x in (matrix._values, *arguments.values())):
             return False
-        arguments |= slots_of_structure(name, matrix._structure.settled())
+        arguments |= slots_of(name, matrix._structure.settled())
         for part in parts:
             array = arguments[part] if part in arguments else getattr(matrix, part.removeprefix(f"{name}_"))
             arguments[part] = as_traced(as_tensor(array)) if core.is_traced() else as_tensor(array)

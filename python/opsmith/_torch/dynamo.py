@@ -11,8 +11,7 @@ import torch
 from opsmith._runtime.operators import Function
 from opsmith._torch import compat
 from opsmith._torch.library import registered
-from opsmith._torch.pytree import from_tensors
-from opsmith._torch.sparse import slots_of
+from opsmith._torch.sparse import from_tensors, index_tensors
 from opsmith.sparse import _matrix
 from opsmith.sparse._matrix import Matrix
 from opsmith.sparse._sources import SparseSource
@@ -33,10 +32,8 @@ def keep_patterns_untraced() -> None:
 def register_function(function: Function) -> None:
     """Dynamo sees the call with its arguments packed. It would refuse a Matrix, and a strided `out=`."""
     signature = registered(function._operator).signature
-    numbers = {
-        *signature.numbers,
-        *(i for i, name in enumerate(signature.positional) if name in signature.numbers),
-    }
+    positions = (i for i, name in enumerate(signature.positional) if name in signature.numbers)
+    numbers = {*signature.numbers, *positions}
 
     def packed(arguments: dict[Any, Any], matrices: dict[Any, Any]) -> Any:
         given = arguments | {key: from_tensors(*parts) for key, parts in matrices.items()}
@@ -59,8 +56,7 @@ def register_function(function: Function) -> None:
 
 
 def _parts(matrix: Matrix) -> tuple[Any, ...]:
-    indptr, indices, _ = slots_of("", matrix).values()
-    return indptr, indices, torch.as_tensor(matrix.values), matrix.shape
+    return *index_tensors(matrix._structure), torch.as_tensor(matrix.values), matrix.shape
 
 
 def _read(number: Any) -> Any:

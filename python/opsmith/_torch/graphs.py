@@ -30,6 +30,13 @@ def same(first: Any, second: Any) -> bool:
     return len(first) == len(second) and statically_known_true(sym_eq(tuple(first), tuple(second)))
 
 
+def is_lossless_cast(node: Node, dtype: torch.dtype) -> bool:
+    """Whether the node casts to the floating-point `dtype`, or to the one that it is accumulated in."""
+    if node.target is not CAST or not dtype.is_floating_point:
+        return False
+    return value(node).dtype in (dtype, torch.promote_types(dtype, torch.float32))
+
+
 def is_packed(tensor: Tensor, order: list[int]) -> bool:
     """Whether its dimensions are known to lie in this order, innermost last, with no gaps."""
     step = 1

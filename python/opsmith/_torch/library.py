@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from opsmith._runtime.native import core
-from opsmith._torch import autocast, autograd, compat, pytree, shapes, vmap
+from opsmith._torch import autocast, autograd, compat, shapes, sparse, vmap
 from opsmith._torch.mutation import OutOverload
 from opsmith._torch.operator import TorchOperator
 
 _library = torch.library.Library("opsmith", "FRAGMENT")
-pytree.register()
+sparse.register_pytree()
 _by_operator: dict[core.Operator, TorchOperator] = {}
 _by_overload: dict[object, TorchOperator] = {}
 #: A built-in operator writes the whole of each output, so it has none: a graph can copy its result there.
@@ -40,15 +40,12 @@ def registered_as(overload: object) -> TorchOperator | None:
     return _by_overload.get(overload)
 
 
-def register_function(function: core.Function) -> None:
-    registered(function._operator)
-
-
 def count_flops() -> None:
     """Gives PyTorch's FLOP counter, if it has been imported, the operators that it doesn't know yet."""
-    counter = sys.modules.get("torch.utils.flop_counter")
-    for entry in list(_by_operator.values()) if counter else ():
-        if counter and entry.overload.overloadpacket not in counter.flop_registry:
+    if not (counter := sys.modules.get("torch.utils.flop_counter")):
+        return
+    for entry in list(_by_operator.values()):
+        if entry.overload.overloadpacket not in counter.flop_registry:
             counter.register_flop_formula(entry.overload.overloadpacket, get_raw=True)(partial(_flops, entry))
 
 

@@ -4,12 +4,22 @@ import operator
 from collections.abc import Collection
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch.fx import Node
 
 from opsmith._torch.activations import activation_after
-from opsmith._torch.graphs import CAST, RESHAPES, aten, is_contiguous, is_tensor, same, value
+from opsmith._torch.graphs import (
+    CAST,
+    RESHAPES,
+    aten,
+    is_contiguous,
+    is_lossless_cast,
+    is_tensor,
+    same,
+    value,
+)
 from opsmith._torch.lowering import Fusable, by_name, lowering_of
 from opsmith._torch.signature import Arguments
 
@@ -19,12 +29,10 @@ SHIFTS = (aten.add.Tensor, aten.sub.Tensor)
 @dataclass
 class Match:
     root: Node
-    named: Arguments  #: the root's arguments
     #: Every node that the call replaces, in order. Only the last, and those saved, have users outside them.
     nodes: tuple[Node, ...]
-    #: Steps with one value for each output channel, such as a bias, or normalisation by stored statistics.
+    #: These two become the `by_channel` and `arguments` of the call's `Epilogue`.
     by_channel: tuple[tuple[object, Node], ...] = ()
-    #: `activation`, `residual`, and `up`, the second weight of a gate, as its product takes it.
     epilogue: Arguments = field(default_factory=dict)
     #: The nodes of the sums, and of a gate's second sums, that the graph returns too, as for a backward pass.
     saved: tuple[tuple[Node, ...], ...] = ()
@@ -63,11 +71,11 @@ class _Matcher:
     def __init__(self, root: Node, claimed: Collection[Node], *, saving: bool = False) -> None:
         self._root, self._claimed, self._saving = root, claimed, saving
         self._sums: list[list[Node]] = []  #: the nodes that hold what the activation and the gate are given
-        self._named = by_name(root.target, root.args, root.kwargs)
-        self._trial = Match(root, self._named, (root,))
+        self._trial = Match(root, (root,))
         self._settled = [copy(self._trial)]
         self._fusable = fusable_after(root)
         self._is_image = self._fusable.image
+        self._is_cast = partial(is_lossless_cast, dtype=value(root).dtype)
 
     def longest(self) -> Match:
         while self._fusable.bias and self._step_by_channel():
@@ -127,24 +135,14 @@ class _Matcher:
             and (node.target in RESHAPES or same(value(node).shape, root.shape))
             for node in returned
         )
-        return (
-            replace(match, saved=saved)
-            if returned and fit and sum(map(len, saved)) == len(returned)
-            else match
-        )
+        holds_all = sum(map(len, saved)) == len(returned)
+        return replace(match, saved=saved) if returned and fit and holds_all else match
 
     def _users(self, node: Node) -> list[Node]:
         return [user for user in node.users if not (self._saving and user.op == "output")]
 
     def _sole_user(self, node: Node) -> Node | None:
         return users[0] if len(users := self._users(node)) == 1 else None
-
-    def _is_cast(self, node: Node) -> bool:
-        """To a dtype that loses nothing that the root's would keep."""
-        if node.target is not CAST:
-            return False
-        dtype, own = value(node).dtype, value(self._root).dtype
-        return bool(own.is_floating_point and dtype in (own, torch.promote_types(own, torch.float32)))
 
     def _passes_through(self, node: Node) -> bool:
         return self._is_cast(node) or (node.target in RESHAPES and not self._is_image)
@@ -202,11 +200,10 @@ class _Matcher:
             return False
         nodes, operand = found
         shape = list(value(operand).shape)
-        if not same(shape, [1] * (len(shape) - len(wanted)) + wanted):
-            return False
-        if value(operand).dtype not in (self._exact_dtypes() if self._fusable.scale else [root.dtype]):
-            return False
-        if not self._extend(nodes):
+        is_by_channel = same(shape, [1] * (len(shape) - len(wanted)) + wanted)
+        # A scaled epilogue takes any dtype whose values the accumulator holds exactly.
+        others = (torch.float16, torch.bfloat16, torch.float32) if self._fusable.scale else ()
+        if not (is_by_channel and value(operand).dtype in (root.dtype, *others) and self._extend(nodes)):
             return False
         trial.by_channel += ((nodes[-1].target, operand),)
         return self._settle()
@@ -226,18 +223,11 @@ class _Matcher:
         is_first_scale = steps.count(aten.mul.Tensor) == 1
         return (*SHIFTS, aten.mul.Tensor) if is_norm and is_first_scale else SHIFTS
 
-    def _exact_dtypes(self) -> list[torch.dtype]:
-        """Those whose every value the accumulator holds."""
-        return [torch.float16, torch.bfloat16, torch.float32, value(self._root).dtype]
-
     def _activation(self) -> bool:
         lead = self._lead_in()
         self._sums.append(lead)
-        found = (
-            activation_after(lead[-1], self._is_cast, self._users)
-            if value(lead[-1]).is_floating_point()
-            else None
-        )
+        is_floating = value(lead[-1]).is_floating_point()
+        found = activation_after(lead[-1], self._is_cast, self._users) if is_floating else None
         return bool(found and self._extend(lead[1:] + found[1], activation=found[0]) and self._settle())
 
     def _gate(self) -> None:
@@ -276,10 +266,7 @@ def _same_values(first: object, second: object) -> bool:
         return True
     if not isinstance(first, Node) or not isinstance(second, Node) or first.target is not second.target:
         return False
-    alike = same(value(first).shape, value(second).shape) if is_tensor(first) else False
-    return (
-        first.target in (*RESHAPES, CAST)
-        and alike
-        and value(first).dtype == value(second).dtype
-        and _same_values(first.args[0], second.args[0])
-    )
+    if first.target not in (*RESHAPES, CAST) or not is_tensor(first):
+        return False
+    alike = same(value(first).shape, value(second).shape) and value(first).dtype == value(second).dtype
+    return alike and _same_values(first.args[0], second.args[0])

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsmith._torch import compat
+from opsmith._torch import compat, vmap
 from opsmith._torch.operator import TorchOperator
 from opsmith._torch.shapes import empty_outputs, example
-from opsmith._torch.signature import Arguments, as_result
+from opsmith._torch.signature import Arguments, as_result, as_tuple
 
 _IS = "_is"
 
@@ -91,22 +91,10 @@ class OutOverload:
         return self._returned(outputs.values(), outputs)
 
     def _on_batches(self, info: Any, dims: Sequence[Any], *packed: Any) -> Any:
-        """One call for each member of the batch."""
-        for slot, value, dim in zip(self.slots, packed, dims, strict=False):
-            if slot in (*self._outputs, *self._entry.signature.mutated) and value is not None and dim is None:
-                raise ValueError(f"{self._entry.name}: {slot} must be batched, since an input is")
-        made = [
-            self.overload(
-                *(
-                    x.select(dim, i) if isinstance(dim, int) else x
-                    for x, dim in zip(packed, dims, strict=True)
-                )
-            )
-            for i in range(info.batch_size)
-        ]
-        if len(self._outputs) == 1:
-            return None, None
-        return tuple(map(torch.stack, zip(*made, strict=True))), 0
+        slots = zip(self.slots, packed, dims, strict=False)
+        unbatched = [slot for slot, value, dim in slots if value is not None and dim is None]
+        vmap.expect_batched(self._entry, [*self._entry.signature.mutated, *self._outputs], unbatched)
+        return vmap.loop(self.overload, info.batch_size, dims, packed)
 
 
 def _is_same(x: Tensor | None, out: Tensor) -> bool:
@@ -133,8 +121,7 @@ def write_safely(call: Callable[[Arguments], Any], arguments: Arguments, written
     result = call({name: swapped(x, copies) for name, x in arguments.items()})
     for view, copy in copies:
         view.copy_(copy)
-    results = result if isinstance(result, tuple) else [] if result is None else [result]
-    return as_result(swapped(x, [pair[::-1] for pair in copies]) for x in results)
+    return as_result(swapped(x, [pair[::-1] for pair in copies]) for x in as_tuple(result))
 
 
 def _has_offset_base(x: Tensor) -> bool:

@@ -41,12 +41,8 @@ class TorchOperator:
     saving: "TorchOperator | None" = None
 
     def __init__(self, operator: core.Operator, *, saves: bool = False) -> None:
-        self.operator, self.name, self.built_in, self.saves = (
-            operator,
-            operator.name,
-            not operator.source,
-            saves,
-        )
+        self.operator, self.name, self.saves = operator, operator.name, saves
+        self.built_in = not operator.source
         self.signature = Signature(operator, saving=saves)
         self.function = core.Function(operator, direct=True)
         self.requests = dict.fromkeys(self.signature.saved if saves else (), True)

@@ -28,13 +28,13 @@ from opsmith._torch.signature import Arguments
 def partition(graph: Graph, report: PartitionReport, *, backward: bool = False) -> None:
     if fake_mode := compat.detect_fake_mode([node.meta.get("val") for node in graph.nodes]):
         with fake_mode, compat.enable_python_dispatcher(), torch.no_grad(), compat.DisableAutocast():
-            Partitioner(graph, report, backward=backward).run()
+            Partitioner(graph, report, backward).run()
 
 
 class Partitioner:
     """Rewrites one graph in place, under its fake mode, and adds what it did to the report."""
 
-    def __init__(self, graph: Graph, report: PartitionReport, *, backward: bool = False) -> None:
+    def __init__(self, graph: Graph, report: PartitionReport, backward: bool) -> None:
         self._graph, self._report, self._backward = graph, report, backward
         self._layouts = Layouts(graph)
         self._replaced: dict[Node, Node] = {}
@@ -51,7 +51,7 @@ class Partitioner:
         self._graph.lint()
 
     def _matches(self) -> list[Match]:
-        roots = [node for node in self._graph.nodes if self._is_root(node)]
+        roots = [node for node in self._graph.nodes if lowering_of(node.target) and not _objection(node)]
         # Gates go first, or the second product of one might be taken alone.
         gates = [root for root in roots if fusable_after(root).gate and "up" in match_from(root, ()).epilogue]
         claimed: set[Node] = set()
@@ -65,24 +65,18 @@ class Partitioner:
                 self._note_other(node)
         return matches
 
-    def _is_root(self, node: Node) -> bool:
-        return bool(lowering_of(node.target)) and not _objection(node)
-
     def _note_other(self, node: Node) -> None:
         target = products.wrapped_by(node.target, node.args)
         if target is node.target and lowering_of(target):
             self._leave(node, _objection(node))
         elif registered_as(target) or products.is_own_product(target):
-            own = own_call(
-                target, value(node.args) if target is node.target else (), value(dict(node.kwargs))
-            )
-            self._report.add(replace(own, module=_module_of(node), backward=self._backward))
+            args = value(node.args) if target is node.target else ()
+            self._add(node, own_call(target, args, value(dict(node.kwargs))))
         elif reason := products.reason_to_leave(target):
             self._leave(node, reason)
         elif name := products.decomposed_product(node):
             problem = products.summary({"result": value(node)})
-            reason = "PyTorch turns it into elementwise work"
-            self._report.add(Left(_module_of(node), self._backward, name, problem, reason))
+            self._add(node, Left("", False, name, problem, products.ELEMENTWISE))
         else:
             self._report.others[products.name_of(target)] += 1
 
@@ -96,10 +90,10 @@ class Partitioner:
                 self._leave(match.root, str(decline))
                 return
             for root in [node for node in match.nodes if lowering_of(node.target)]:
-                self._take(Match(root, {}, (root,)))  # a product may have a good kernel without its epilogue
+                self._take(Match(root, (root,)))  # a product may have a good kernel without its epilogue
             return
         for taken in build.taken:
-            self._report.add(replace(taken, module=_module_of(match.root), backward=self._backward))
+            self._add(match.root, taken)
         for node in match.rounded:
             node.meta["low_precision_pointwise_barrier"] = True
         for old, new in results.items():
@@ -126,9 +120,8 @@ class Partitioner:
             node, *sums = (build(operator.getitem, node, place) for place in range(1 + len(match.saved)))
             for new, olds in zip(sums, match.saved, strict=True):
                 for old in olds:
-                    results[old] = (
-                        build(aten.reshape.default, new, old.args[1]) if old.target in RESHAPES else new
-                    )
+                    is_reshape = old.target in RESHAPES
+                    results[old] = build(aten.reshape.default, new, old.args[1]) if is_reshape else new
         if not same(value(node).shape, value(match.last).shape):
             node = build(aten.reshape.default, node, match.last_reshape().args[1])
         return results | {match.last: node}
@@ -136,7 +129,10 @@ class Partitioner:
     def _leave(self, node: Node, reason: str) -> None:
         target = products.wrapped_by(node.target, node.args)
         problem = products.problem_of(node.target, value(node.args), value(dict(node.kwargs)))
-        self._report.add(Left(_module_of(node), self._backward, products.name_of(target), problem, reason))
+        self._add(node, Left("", False, products.name_of(target), problem, reason))
+
+    def _add(self, node: Node, entry: Taken | Left) -> None:
+        self._report.add(replace(entry, module=_module_of(node), backward=self._backward))
 
 
 class GraphEmitter(Builder):
@@ -157,9 +153,8 @@ class GraphEmitter(Builder):
         entry = registered(name)
         entry = entry.saving if self._saves and entry.saving else entry
         taken = _described(entry, value(arguments))
-        if any(
-            k.name == taken.kernel and k.baseline and k.device == "cuda" for k in entry.operator.kernels()
-        ):
+        baselines = [k.name for k in entry.operator.kernels() if k.baseline and k.device == "cuda"]
+        if taken.kernel in baselines:
             raise Declined(f"only {taken.kernel} would run it, which is simple rather than fast")
         self.taken.append(replace(taken, fused=(*fused, *taken.fused)))
         node = self(entry.overload, *entry.signature.pack(arguments))
@@ -190,13 +185,9 @@ def _described(entry: TorchOperator, values: Arguments) -> Taken:
     except (TypeError, ValueError, core.Unsupported) as error:
         raise Declined(str(error)) from error
     given = {role: values[name] for role, name in signature.roles.items() if name in values}
-    labels = {
-        "bias": "bias",
-        "activation": given.get("activation"),
-        "up_weight": "gate",
-        "residual": "residual",
-    }
-    fused = tuple(str(label) for role, label in labels.items() if role in given)
+    labels = {"activation": given.get("activation"), "up_weight": "gate"}
+    roles = ("bias", "activation", "up_weight", "residual")
+    fused = tuple(str(labels.get(role, role)) for role in roles if role in given)
     return Taken("", False, entry.public_name, fused, kernel, products.summary(values))
 
 

@@ -16,6 +16,7 @@ from opsmith._torch.lowering import by_name
 aten = torch.ops.aten
 
 OUTER = "aten.outer"
+ELEMENTWISE = "PyTorch turns it into elementwise work"
 
 # Names are matched by their words, which also finds the operators of quantisation, of other libraries, and of
 # later releases of PyTorch. The first pattern that matches gives the reason.

@@ -136,8 +136,7 @@ class Signature:
 
     def results(self, result: Any) -> dict[str, torch.Tensor]:
         """By name, from what a call returns."""
-        results = result if isinstance(result, tuple) else () if result is None else (result,)
-        return dict(zip(self.outputs, results, strict=True))
+        return dict(zip(self.outputs, as_tuple(result), strict=True))
 
     def tensors(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         return {name: arguments[name] for name in self.inputs if name in arguments}
@@ -155,3 +154,8 @@ def as_result(results: Iterable[Any]) -> Any:
     """None, one tensor or a tuple, as a call returns them."""
     results = tuple(results)
     return results if len(results) > 1 else next(iter(results), None)
+
+
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    """The inverse of `as_result`."""
+    return result if isinstance(result, tuple) else () if result is None else (result,)

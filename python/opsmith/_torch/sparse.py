@@ -1,29 +1,34 @@
-"""A sparse matrix crosses the dispatcher as its index tensors, its width and its values.
+"""A sparse matrix crosses PyTorch's dispatcher, and enters a trace, as index tensors, a width and values.
 
-So a graph takes any matrix of the same sizes. The engine knows a pattern's own index tensors by their
-addresses, and finds its prepared formats again at no cost.
+A graph therefore takes any matrix of the same sizes. The engine recognises a pattern's own index tensors by
+their addresses, and finds its prepared formats again at no cost.
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy
+import torch
 from torch import Tensor
 
 from opsmith._runtime.native import core
-from opsmith.sparse._matrix import Matrix
+from opsmith._torch import compat
+from opsmith.sparse._matrix import Matrix, csr
+from opsmith.sparse._sources import Learnt
 from opsmith.sparse._structure import Structure, pattern_of
+from opsmith.sparse._traced import TracedStructure
 
 #: What follows a prepared parameter's name in the schema, and its type.
 PATTERN_SLOTS = {"_indptr": "Tensor", "_indices": "Tensor", "_columns": "SymInt"}
 
 
-def slots_of(name: str, matrix: Matrix) -> dict[str, Any]:
-    return slots_of_structure(name, matrix._structure)
+def index_tensors(structure: Structure) -> tuple[Tensor, Tensor]:
+    return structure.torch_indices or structure.make_torch_indices()
 
 
-def slots_of_structure(name: str, structure: Structure) -> dict[str, Any]:
-    indptr, indices = structure.torch_indices or structure.make_torch_indices()
+def slots_of(name: str, structure: Structure) -> dict[str, Any]:
+    indptr, indices = index_tensors(structure)
     return {f"{name}_indptr": indptr, f"{name}_indices": indices, f"{name}_columns": structure.shape[1]}
 
 
@@ -36,3 +41,47 @@ def pattern_of_sizes(rows: int, columns: int, entries: int) -> core.Pattern:
     """Any one, on the host, for an operator to describe a call with."""
     indptr = numpy.linspace(0, entries, rows + 1).astype(numpy.int32)
     return core.Pattern.from_csr(indptr, numpy.zeros(entries, numpy.int32), rows, columns)
+
+
+def register_pytree() -> None:
+    """Makes a matrix a container of tensors, so that a tracer doesn't take it for a constant."""
+    compat.register_pytree_node(
+        Matrix,
+        _flatten,
+        _unflatten,
+        serialized_type_name="opsmith.sparse.Matrix",
+        to_dumpable_context=list,
+        from_dumpable_context=tuple,
+        flatten_with_keys_fn=_flatten_with_keys,
+    )
+    torch.serialization.add_safe_globals([csr])  # An exported program is saved with its example inputs.
+
+
+def from_tensors(indptr: Any, indices: Any, values: Any, shape: tuple[int, int]) -> Matrix:
+    """It checks nothing until it is used, since a tracer may put anything in place of the tensors."""
+    matrix = Matrix.__new__(Matrix)
+    matrix._structure, matrix._values, matrix._source = TracedStructure(indptr, indices, shape), values, None
+    return matrix
+
+
+def _flatten(matrix: Matrix) -> tuple[list[Any], Any]:
+    """A matrix that three tensors can't rebuild stays whole, and a trace that took it refuses any other."""
+    structure = matrix._structure
+    is_traced = isinstance(structure, TracedStructure)
+    if isinstance(matrix._source, Learnt) or not (is_traced or isinstance(matrix._values, Tensor)):
+        return [], matrix
+    if is_traced:
+        return [*index_tensors(structure), matrix.values], matrix.shape
+    return [matrix.indptr, matrix.indices, matrix.values], matrix.shape
+
+
+def _flatten_with_keys(matrix: Matrix) -> tuple[list[tuple[Any, Any]], Any]:
+    leaves, context = _flatten(matrix)
+    return list(zip(map(compat.GetAttrKey, ("indptr", "indices", "values")), leaves, strict=False)), context
+
+
+def _unflatten(leaves: Iterable[Any], context: Any) -> Matrix:
+    if isinstance(context, Matrix):
+        return context
+    indptr, indices, values = leaves
+    return from_tensors(indptr, indices, values, context)

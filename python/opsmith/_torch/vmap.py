@@ -7,7 +7,7 @@ import torch
 
 from opsmith._torch.operator import TorchOperator
 from opsmith._torch.shapes import output_layouts
-from opsmith._torch.signature import Arguments, as_result
+from opsmith._torch.signature import Arguments, as_result, as_tuple
 
 
 def call(entry: TorchOperator, info: Any, dims: Sequence[Any], *packed: Any) -> tuple[Any, Any]:
@@ -15,9 +15,7 @@ def call(entry: TorchOperator, info: Any, dims: Sequence[Any], *packed: Any) -> 
     arguments = signature.unpack(packed)
     batched = {slot: dim for slot, dim in zip(signature.slots, dims, strict=False) if isinstance(dim, int)}
     arguments |= {name: arguments[name].movedim(dim, 0) for name, dim in batched.items()}
-    for name in signature.mutated:
-        if name in arguments and name not in batched:
-            raise ValueError(f"{entry.name}: {name} must be batched, since an input is")
+    expect_batched(entry, signature.mutated, arguments.keys() - batched)
 
     # One member is validated first, since the batch's call could accept what a member's doesn't.
     members = {name: arguments[name].new_empty(arguments[name].shape[1:]) for name in batched}
@@ -29,9 +27,22 @@ def call(entry: TorchOperator, info: Any, dims: Sequence[Any], *packed: Any) -> 
         made = zip(signature.results(entry(whole)).values(), layouts, strict=True)
         results = [result.reshape(size, *shape) for result, (shape, _, _) in made]
     else:
-        calls = (entry(arguments | {name: arguments[name][i] for name in batched}) for i in range(size))
-        each = [signature.results(result).values() for result in calls]
-        results = [torch.stack(outputs) for outputs in zip(*each, strict=True)]
+        return loop(entry.overload, size, dims, packed)
+    return as_result(results), 0 if results else None
+
+
+def expect_batched(entry: TorchOperator, written: Collection[str], unbatched: Collection[str]) -> None:
+    for name in written:
+        if name in unbatched:
+            raise ValueError(f"{entry.name}: {name} must be batched, since an input is")
+
+
+def loop(overload: Any, size: int, dims: Sequence[Any], packed: Sequence[Any]) -> tuple[Any, Any]:
+    """Makes one call for each member of the batch, and returns what a `vmap` rule does."""
+    pairs = list(zip(packed, dims, strict=False))
+    members = ([x.select(dim, i) if isinstance(dim, int) else x for x, dim in pairs] for i in range(size))
+    each = [as_tuple(overload(*member)) for member in members]
+    results = [torch.stack(outputs) for outputs in zip(*each, strict=True)]
     return as_result(results), 0 if results else None
 
 

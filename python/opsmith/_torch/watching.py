@@ -44,7 +44,7 @@ class ProductWatcher(compat.DispatchMode):  # type: ignore[misc]
                 return func(*(self._watched(each) if callable(each) else each for each in args), **kwargs)
         elif lowering_of(func) or products.is_own_product(func):
             return self.run_product(func, args, kwargs)
-        elif not types and _is_composite(func) and not any(map(_is_nested, args)):
+        elif not types and _is_composite(func) and not any(getattr(x, "is_nested", False) for x in args):
             self._column = column
             with self:  # where autograd is off, as under inference_mode, linear and its like come whole
                 return compat.call_at_key(func, _COMPOSITE, *args, **kwargs)
@@ -54,9 +54,11 @@ class ProductWatcher(compat.DispatchMode):  # type: ignore[misc]
         # `torch.outer` reaches a mode only as these two steps.
         if func in (aten.view.default, aten._reshape_alias.default) and args[0].dim() == 1:
             self._column = result if result.shape[1:] == (1,) else None
-        elif func in (aten.mul.Tensor, aten.mul.out) and args[0] is column and _is_vector(args[1]):
+        elif (
+            func in (aten.mul.Tensor, aten.mul.out) and args[0] is column and getattr(args[1], "ndim", 0) == 1
+        ):
             problem = products.problem_of(func, args, kwargs)
-            self.note_left(products.OUTER, problem, "PyTorch turns it into elementwise work", False)
+            self.note_left(products.OUTER, problem, products.ELEMENTWISE, False)
         return result
 
     def run_left(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str) -> Any:
@@ -72,14 +74,6 @@ class ProductWatcher(compat.DispatchMode):  # type: ignore[misc]
                 return function(*args)
 
         return watched
-
-
-def _is_nested(argument: object) -> bool:
-    return isinstance(argument, Tensor) and argument.is_nested
-
-
-def _is_vector(argument: object) -> bool:
-    return isinstance(argument, Tensor) and argument.dim() == 1
 
 
 @functools.cache

@@ -5,8 +5,7 @@ from opsmith._ops.pruned.api import linear
 from opsmith.sparse._attribute import Attribute
 from opsmith.sparse._files import load
 from opsmith.sparse._matrix import Matrix, coo, csr, matrix
-from opsmith.sparse._optimize import load_model, optimize, save_model
-from opsmith.sparse._propagate import propagate
+from opsmith.sparse._optimize import load_model, optimize, propagate, save_model
 from opsmith.sparse._pruned import Pruned, pruned
 
 __all__ = [

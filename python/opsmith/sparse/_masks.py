@@ -62,10 +62,6 @@ def named(text: str) -> Tensor:
         form = "".join(f":{name}={name[0].upper()}" for name in signature.parameters)
         raise ValueError(f"{text!r} must have the form generated:{kind}{form}") from None
     rows, columns = (settings.get(name, settings.get("length", 0)) for name in ("rows", "columns"))
-    if (
-        min(settings.values()) < 0
-        or max(settings.values()) > _MOST_ELEMENTS
-        or rows * columns > _MOST_ELEMENTS
-    ):
+    if min(settings.values()) < 0 or max(*settings.values(), rows * columns) > _MOST_ELEMENTS:
         raise ValueError(f"{text!r} must have no negative setting, and at most 2^30 elements")
     return KINDS[kind](**settings)

@@ -1,4 +1,4 @@
-"""From a pruned model to one that gains from it, and that model's file."""
+"""The functions on whole pruned models. Each imports PyTorch, and `_pruning`, only when it is called."""
 
 import os
 from collections.abc import Mapping
@@ -6,12 +6,36 @@ from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from opsmith._runtime.modes import tuning
-from opsmith.sparse._propagate import expect_module, propagated, with_masks
+from opsmith.sparse._attribute import Attribute
 
 if TYPE_CHECKING:
     import torch
 
 Model = TypeVar("Model", bound="torch.nn.Module")
+
+
+def propagate(
+    model: "torch.nn.Module", example_inputs: Any, masks: Mapping[str, Any], *, probe: bool = False
+) -> dict[str, Any]:
+    """The masks, with every further weight pruned that can no longer affect the masked model's output.
+
+    `masks` goes from parameters' names to masks, which are True where a weight is kept, or to Attributes. The
+    result has those names, in the same form, and any other parameter that gets pruned.
+
+    Nothing propagates through an operator that has no rule, unless `probe` has it tried on random inputs.
+    """
+    _expect_module("propagate", model)
+    from opsmith._pruning.propagation import propagated
+    from opsmith._pruning.rebuild import plain_copy, with_masks
+
+    twin, attributes = plain_copy(model)
+    attributes = propagated(twin, example_inputs, with_masks("propagate", twin, attributes, masks), probe)
+    return {
+        name: attribute
+        if isinstance(masks.get(name), Attribute)
+        else attribute.mask.to(twin.get_parameter(name).device)
+        for name, attribute in attributes.items()
+    }
 
 
 def optimize(
@@ -29,11 +53,12 @@ def optimize(
     whatever `propagate` then finds. With `frozen`, those layers hold only packed values, and don't learn.
     With `tune`, each layer's decompositions are raced on the example.
     """
-    expect_module("optimize", model)
+    _expect_module("optimize", model)
     import torch
 
     from opsmith._pruning.copies import dry_run
-    from opsmith._pruning.rebuild import build_in, plain_copy, with_zeros
+    from opsmith._pruning.propagation import propagated
+    from opsmith._pruning.rebuild import build_in, plain_copy, with_masks, with_zeros
     from opsmith._pruning.trace import TraceError
 
     with torch.inference_mode(False):  # or the copy could never be trained
@@ -56,7 +81,7 @@ def optimize(
 
 def save_model(model: "torch.nn.Module", path: str | os.PathLike[str]) -> None:
     """Writes the state of a model that `optimize` gave, without its pruned weights and without pickle."""
-    expect_module("save_model", model)
+    _expect_module("save_model", model)
     from opsmith._pruning import archive
     from opsmith._pruning.rebuild import without_pytorchs_masks
 
@@ -69,7 +94,7 @@ def load_model(model: Model, path: str | os.PathLike[str], *, frozen: bool = Fal
 
     With `frozen`, its pruned layers hold only packed values, and don't learn.
     """
-    expect_module("load_model", model)
+    _expect_module("load_model", model)
     import torch
 
     from opsmith._pruning import archive
@@ -81,3 +106,10 @@ def load_model(model: Model, path: str | os.PathLike[str], *, frozen: bool = Fal
         load_state(twin, state, attributes)
         build_in(twin, attributes, frozen)
     return cast(Model, twin)
+
+
+def _expect_module(function: str, model: object) -> None:
+    import torch
+
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"{function}: model has type {type(model).__name__}, but must be a torch.nn.Module")
