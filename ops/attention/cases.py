@@ -12,7 +12,7 @@ EMPTY = [listed("no-entries", 5, [[]] * 3), listed("no-rows", 4, []), listed("no
 CAUSAL = listed("causal", 70, [range(row + 1) for row in range(70)])
 WINDOW = sparse("generated:window:length=200:reach=9")
 BLOCKS = sparse("generated:blocks:rows=140:columns=200:block=64:sparsity=0.7")
-# Its second band has no entry, and its last rows meet their first key only in their band's last tile.
+# Its second block of queries is empty, and its last rows see their first key only in the last tile of keys.
 GAPS = listed("gaps", 200, [[0, 199]] * 3 + [[]] * 257 + [[1, 70]] * 2 + [[198]] * 3)
 
 
@@ -47,9 +47,9 @@ def attention_cases() -> Iterator[Case]:
     for layout in (Operand.transposed, Operand.sliced, Operand.offset, lambda dense: dense.padded(8)):
         yield plain.replace(**{name: layout(plain.given["q"]) for name in ("q", "k", "v", "out")})
     yield plain.replace(k=plain.given["k"].broadcast(), v=plain.given["v"].broadcast())
-    # A band that fills the ring of stages more than once, and is small enough for racecheck.
+    # This mask wraps around the pipeline's stages more than once, and is small enough for racecheck.
     wide = sparse("generated:blocks:rows=16:columns=704:block=16:sparsity=0.1")
     yield from (attention(1, 1, dim, mask=wide).only(device="cuda") for dim in (64, 128))
     yield attention(2, 4, 128, mask=sparse("generated:window:length=1000:reach=256")).only(device="cuda")
-    # With more bands than a GPU has blocks, so that a persistent block takes several.
+    # This has more blocks of queries than a GPU has SMs, so that a persistent CTA takes several.
     yield attention(8, 12, 64, mask=sparse("generated:window:length=600:reach=200")).only(device="cuda")

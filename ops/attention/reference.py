@@ -15,22 +15,22 @@ from opsmith.spec import ErrorScale
 _SCORES_AT_ONCE = 2**26
 
 
-def _below_peak(A: Matrix) -> Tensor:
+def _minus_row_max(A: Matrix) -> Tensor:
     values, rows = widened(A.values), rows_of(A)
-    peaks = values.new_full((A.shape[0],), -torch.inf).scatter_reduce(0, rows, values.detach(), "amax")
-    return values - torch.where(peaks == -torch.inf, 0, peaks)[rows]
+    row_max = values.new_full((A.shape[0],), -torch.inf).scatter_reduce(0, rows, values.detach(), "amax")
+    return values - torch.where(row_max == -torch.inf, 0, row_max)[rows]
 
 
 def softmax(A: Matrix) -> Tensor:
-    weights, rows = _below_peak(A).exp(), rows_of(A)
+    weights, rows = _minus_row_max(A).exp(), rows_of(A)
     # index_add sums in order, which is far less accurate on a long row than PyTorch's dense softmax is.
-    totals = weights.new_zeros(A.shape[0]).double().index_add(0, rows, weights.double()).to(weights.dtype)
-    return (weights / torch.where(totals == 0, 1, totals)[rows]).to(A.dtype)
+    row_sum = weights.new_zeros(A.shape[0]).double().index_add(0, rows, weights.double()).to(weights.dtype)
+    return (weights / torch.where(row_sum == 0, 1, row_sum)[rows]).to(A.dtype)
 
 
 def softmax_scale(A: Matrix) -> ErrorScale:
     """Rounding an exponent moves the weight in proportion to that exponent."""
-    return ErrorScale(softmax(A) * (1 + _below_peak(A).abs().nan_to_num(0, 0, 0)), longest_row(A))
+    return ErrorScale(softmax(A) * (1 + _minus_row_max(A).abs().nan_to_num(0, 0, 0)), longest_row(A))
 
 
 def scale_for(q: Tensor, scale: float | None) -> float:
@@ -38,13 +38,13 @@ def scale_for(q: Tensor, scale: float | None) -> float:
 
 
 def counts_of(mask: Matrix, like: Tensor) -> Tensor:
-    """How many entries the mask has at each place."""
+    """Returns a dense matrix that counts the mask's entries, since duplicates weigh more."""
     counts: Tensor = mask.with_values(like.new_ones(mask.nnz)).to_dense()
     return counts
 
 
 def _weights(q: Tensor, k: Tensor, mask: Matrix, scale: float | None) -> Iterator[tuple[slice, Tensor]]:
-    """A few heads at a time, numbered through the batch."""
+    """Yields the attention weights of a few heads at a time, with batch and heads flattened."""
     q, k = widened(q).flatten(0, 1), widened(k).flatten(0, 1)
     counts = counts_of(mask, q)
     seen, offsets = counts > 0, counts.log()
@@ -74,7 +74,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Matrix, scale: float | None
 
 
 def attention_scale(q: Tensor, k: Tensor, v: Tensor, mask: Matrix, scale: float | None = None) -> ErrorScale:
-    """A score's error moves its own weight and their total. Tensor cores take the weights rounded."""
+    """A score's error changes its weight and the row sum. Tensor cores also round the weights."""
     queries, keys, values = (x.abs().nan_to_num(0, 0).flatten(0, 1) for x in (q, k, v))
     plain, moved = [], []
     for heads, weights in _weights(q, k, mask, scale):

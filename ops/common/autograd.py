@@ -1,7 +1,7 @@
 """The rules that layers with a fused bias, activation and residual share.
 
-The gradients of ReLU and the sigmoid follow from their results. Any other activation, or one that a residual
-hides, needs its input. An operator that can save its sums gives that. Any other takes a second pass.
+The gradients of ReLU and the sigmoid follow from their outputs. Any other activation, or one with a residual
+after it, needs its input: the operator saves that as `sums` if it can, and otherwise takes a second pass.
 """
 
 import functools
@@ -29,7 +29,7 @@ _FROM_RESULT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def activation_gradient(grad: Tensor, value: Tensor, activation: str | None) -> Tensor:
-    """The gradient of the value that was activated, from that of the result."""
+    """Returns the gradient of the activation's input `value`, given that of its output."""
     if activation in _FROM_RESULT:
         return _FROM_RESULT[activation](grad, value if activation == "relu" else value.sigmoid())
     if activation == "silu" and torch.is_grad_enabled():  # PyTorch's one kernel has no derivative
@@ -47,7 +47,7 @@ def can_save(recorder: Recorder, arguments: Arguments) -> bool:
 
 
 def forward_with_epilogue(recorder: Recorder, arguments: Arguments) -> Any:
-    """For an operator whose backward function takes the gradient from before the activation."""
+    """Records a call whose backward function expects the gradient of the activation's input."""
     activation, residual = arguments.get("activation"), arguments.get("residual")
     if activation is None:
         return recorder.call(arguments)
@@ -59,7 +59,7 @@ def forward_with_epilogue(recorder: Recorder, arguments: Arguments) -> Any:
     later = ("residual",) if saves else ("residual", "activation")
     fused = {name: value for name, value in arguments.items() if name not in later}
     result = recorder.call_saving(fused) if saves else recorder.call(fused)
-    # PyTorch's own operators take more than this one does, so it is asked about anything unusual.
+    # PyTorch's addition accepts more than the fused operator does, so unusual arguments are validated.
     is_usual = residual is None or (residual.shape, residual.dtype) == (result.shape, result.dtype)
     if not (is_usual and result.is_floating_point()):
         recorder.validate(arguments)
@@ -76,7 +76,7 @@ def _through_result(backward: Backward, activation: str) -> Backward:
 
 
 def with_rank(x: Tensor, rank: int) -> Tensor:
-    """Ones go between `vmap`'s dimension and the others, so that those still broadcast from the right."""
+    """Inserts dimensions of size 1 after `vmap`'s, so that the others still broadcast from the right."""
     return x[(slice(None), *[None] * (rank - x.dim()))]
 
 

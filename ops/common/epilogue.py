@@ -22,7 +22,7 @@ STEEPEST = 1.13  # no activation's slope is greater
 def apply_epilogue(
     result: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None
 ) -> Tensor:
-    """In place where it can be, so that the result keeps its layout."""
+    """Works in place where it can, so that the result keeps its layout."""
     result = ACTIVATIONS[activation](result if bias is None else result.add_(bias))
     return result if residual is None else result.add_(residual)
 

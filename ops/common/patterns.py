@@ -20,7 +20,7 @@ Converted = TypeVar("Converted")
 def listed(
     name: str, columns: int, rows: Rows, values: Callable[[Operand], Operand] | None = None
 ) -> _Sparse:
-    """A matrix from each row's columns. `values` gives their layout."""
+    """Makes a matrix from a list of each row's columns. `values` changes the layout of its values."""
     indptr = [0, *accumulate(map(len, rows))]
 
     @functools.cache
@@ -34,7 +34,7 @@ def listed(
 
 
 def drawn(columns: int, lengths: Sequence[int], *, repeats: bool = False) -> Rows:
-    """Distinct and sorted columns, or else in any order and with duplicates."""
+    """Draws random columns for rows of these lengths. They are distinct and sorted unless `repeats`."""
     chance = random.Random(columns)
     if repeats:
         return [chance.choices(range(columns), k=length) for length in lengths]
@@ -51,12 +51,12 @@ def longest_row(A: Matrix) -> int:
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:
-    """In the dtype that it is summed in."""
+    """Casts a tensor to its accumulator's dtype."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def once_for_each_matrix(convert: Callable[[Matrix], Converted]) -> Callable[[Matrix], Converted]:
-    """A peer's own form of a matrix is its preparation, which `bench` leaves out as it does ours."""
+    """Caches a baseline's conversion of a matrix, so that `bench` times no one's preparation."""
     made: weakref.WeakKeyDictionary[Matrix, Converted] = weakref.WeakKeyDictionary()
 
     def converted(A: Matrix) -> Converted:

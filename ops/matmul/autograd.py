@@ -66,7 +66,7 @@ def of_added_product(
 def of_layer(
     grad: Tensor, x: Tensor, weight: Tensor, needs: Collection[str], precision: Any = None
 ) -> Gradients:
-    """`grad` is from before the activation."""
+    """`grad` is the gradient of the activation's input."""
     wanted = [operand for operand, name in (("a", "x"), ("b", "weight")) if name in needs]
     product = of_product(grad, x, weight.t(), wanted, precision)
     found = {"bias": grad, "residual": grad}
@@ -126,7 +126,7 @@ def of_gated_layer(
     needs: Collection[str],
     activation: str = "silu",
 ) -> Gradients:
-    """For a call that named its kernel. That saved no sums, so they are computed again."""
+    """A call that names its kernel saves no pre-activations, so this recomputes them."""
     sums, up_sums = api.linear(x, gate_weight), api.linear(x, up_weight)
     return of_saving_gated_layer(grad, x, gate_weight, up_weight, sums, up_sums, needs, activation)
 
@@ -138,7 +138,7 @@ def _plus(first: Tensor, second: Tensor | None) -> Tensor:
 def of_scaled_product(
     grad: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, needs: Collection[str]
 ) -> Gradients:
-    """None for `a` or `b`: it would have to be rounded to 8 bits, with no scale of its own."""
+    """`a` and `b` get no gradient, since it would be rounded to 8 bits with no scale of its own."""
     found = {"bias": grad}
     if "scale_a" in needs or "scale_b" in needs:
         one = scale_a.new_ones(())

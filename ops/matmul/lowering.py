@@ -1,4 +1,4 @@
-"""Which of PyTorch's products the matmul family stands for, and how."""
+"""Lowers ATen's matrix products to the matmul family."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -25,14 +25,14 @@ _EPILOGUE = ("c", "alpha", "beta", "bias", "activation", "residual")
 
 
 def _arguments(named: Arguments) -> Arguments:
-    """Those of `addmm` if they include `c`, and otherwise of `matmul`."""
+    """Renames an ATen call's arguments to those of `addmm`, or of `matmul` if it has two operands."""
     options = {name: named[name] for name in ("alpha", "beta", "out_dtype", "out") if name in named}
     operands = [value for name, value in named.items() if name not in options]
     return dict(zip(("c", "a", "b")[-len(operands) :], operands, strict=True)) | options
 
 
 def _objection(ranks: tuple[int, int], values: Arguments) -> str:
-    """Ours would broadcast where PyTorch's raises."""
+    """Declines the shapes that our operators would broadcast but that PyTorch refuses."""
     a, b = (_arguments(values)[name] for name in "ab")
     fits = (a.dim(), b.dim()) == ranks and (ranks != (3, 3) or a.shape[0] == b.shape[0])
     return "" if fits else "its operands' shapes don't fit"

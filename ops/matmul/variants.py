@@ -85,7 +85,7 @@ def cutlass_kernels(a: Tensor, b: Tensor) -> Iterator[Variant]:
 
 
 def major(matrix: Tensor) -> str | None:
-    """How the copy engine can read a 16-bit matrix as it lies, if it can."""
+    """Says whether a 16-bit matrix is row- or column-major, if TMA can load it without a copy."""
     if matrix.dim() < 2:
         return None
     rows, columns = matrix.stride()[-2:]

@@ -22,7 +22,7 @@ def two_four(rows: int, columns: int) -> _Sparse:
 MIXED = blocks(72, 136, 32, 0.6, scatter=0.01)
 WEIGHTS = [
     MIXED,
-    blocks(200, 200, 64, 0.7),  # with cut blocks at its edges, and bands that have none
+    blocks(200, 200, 64, 0.7),  # with partial blocks at its edges, and empty block rows
     blocks(264, 40, 1, 0.9),
     blocks(33, 67, 4, 0.5),
     two_four(72, 144),
@@ -54,14 +54,14 @@ def layer_cases() -> Iterator[Case]:
     yield Case(x=tensor(9, k).broadcast(), W=MIXED)
     yield layer(9, W=MIXED, precision="tf32").only(torch.float32)
 
-    # These fill the rings of stages several times. The first are small enough for racecheck.
+    # These wrap around the pipeline several times. The first are small enough for racecheck.
     long = (blocks(64, 1280, 64, 0.25), blocks(64, 1280, 32, 0.25), two_four(64, 2560))
     yield from (layer(16, W=W).only(device="cuda") for W in long)
     large = (blocks(512, 1024, 64, 0.5), blocks(1000, 2048, 32, 0.8, 0.002), two_four(192, 2048))
     for W in large:
         yield from (layer(rows, W=W).only(device="cuda") for rows in (16, 257))
         yield layer(2600, W=W, bias=tensor(W.shape[0]), activation="relu").only(device="cuda")
-    for W in (blocks(1024, 256, 64, 0.5), blocks(1000, 512, 32, 0.7)):  # more pieces than a GPU has blocks
+    for W in (blocks(1024, 256, 64, 0.5), blocks(1000, 512, 32, 0.7)):  # more tiles than a GPU has SMs
         yield layer(9000, W=W).only(torch.bfloat16, device="cuda")
     yield layer(70_000, W=WEIGHTS[5]).only(torch.bfloat16, device="cuda")
 
@@ -76,7 +76,7 @@ def masked(case: Case) -> Case:
 
 def masked_cases() -> Iterator[Case]:
     yield from (masked(layer(3, W=W, bias=tensor(W.shape[0]), activation="gelu")) for W in (*WEIGHTS, *EMPTY))
-    whole = blocks(128, 192, 64, 0.8)  # one of its bands has no block
+    whole = blocks(128, 192, 64, 0.8)  # one of its block rows is empty
     yield from (masked(layer(*rows, W=whole)) for rows in ((), (0,), (2, 3, 5)))
     yield masked(layer(9, W=blocks(96, 160, 32, 0.5), activation="relu", residual=tensor(9, 96)))
     for layout in (*LAYOUTS, Operand.broadcast, lambda dense: dense.padded(256)):

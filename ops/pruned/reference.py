@@ -93,9 +93,9 @@ PEERS = {name: _peer(convert) for name, convert in _LAYOUTS.items()}
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    """It is defined in float32, which decides its ties, whatever it is given."""
+    """Computes in float32 for any input, as the kernels do, so that ties round the same way."""
     values = x.float()
-    peaks = functional.pad(values.abs(), (0, 1)).amax(1)
-    scales = torch.where(peaks.isfinite(), peaks * (1 / 127), torch.nan)
+    row_max = functional.pad(values.abs(), (0, 1)).amax(1)
+    scales = torch.where(row_max.isfinite(), row_max * (1 / 127), torch.nan)
     steps = torch.where(scales[:, None] > 0, values / scales[:, None], 0)
     return steps.round().clamp(-127, 127).to(torch.int8), scales

@@ -26,10 +26,10 @@ from opsmith.sparse._matrix import Matrix
 
 #: The arguments of `sparse.linear` by name, apart from the weight.
 Given = Mapping[str, Any]
-#: An operator's name and its arguments, with stand-ins for those that don't exist yet. The first does most.
+#: A route's calls, the costliest first: operators and arguments, with placeholders for intermediates.
 Steps = list[tuple[str, dict[str, Any]]]
 
-_MOST_REMEMBERED = 1024
+_CACHE_SIZE = 1024
 _sparse, _masked, _dense, _quantize, _scaled = map(
     Function, ("sparse_linear", "masked_linear", "linear", "quantize_rows", "scaled_matmul")
 )
@@ -42,13 +42,13 @@ class Route:
     run: Callable[[Any, Given], Any]
 
 
-def _stand_in(form: Form, dtype: torch.dtype, *shape: int, by_columns: bool = False) -> core.Tensor:
+def _placeholder(form: Form, dtype: torch.dtype, *shape: int, by_columns: bool = False) -> core.Tensor:
     layout = torch.empty(shape[::-1], device="meta").t() if by_columns else torch.empty(shape, device="meta")
     return core.placeholder(shape, layout.stride(), 0, dtype_name(dtype), str(form.device))
 
 
 def _kept_values_step(form: Form, pattern: Matrix, given: Given, dtype: torch.dtype) -> Steps:
-    values = _stand_in(form, dtype, pattern.nnz)
+    values = _placeholder(form, dtype, pattern.nnz)
     return [("sparse_linear", {**given, "W": pattern._prepared, "W_values": values})]
 
 
@@ -62,7 +62,7 @@ def _sparse_steps(form: Any, given: Given, dtype: torch.dtype) -> Steps:
         return _kept_values_step(form, form.pattern, given, dtype)
     weight = form.weight
     is_usable = is_plain(weight) and weight.dtype == dtype
-    weight = weight.detach() if is_usable else _stand_in(form, dtype, *weight.shape)
+    weight = weight.detach() if is_usable else _placeholder(form, dtype, *weight.shape)
     return [("masked_linear", {**given, "weight": weight, "W": form.pattern._prepared})]
 
 
@@ -72,7 +72,7 @@ def _run_sparse(form: Any, given: Given) -> Any:
     return _sparse(**given, W=form.as_sparse())
 
 
-def _needs_finishing(form: Frozen, given: Given) -> bool:
+def _needs_sparse_pass(form: Frozen, given: Given) -> bool:
     return form.wide().nnz > 0 or any(given.get(x) is not None for x in ("activation", "residual", "out"))
 
 
@@ -80,16 +80,16 @@ def _int8_steps(form: Frozen, given: Given, dtype: torch.dtype) -> Steps:
     x, (n, k) = given["x"], form.pattern.shape
     m = x.numel() // k
     product = {
-        "a": _stand_in(form, torch.int8, m, k),
-        "b": _stand_in(form, torch.int8, k, n, by_columns=True),
-        "scale_a": _stand_in(form, torch.float32, m),
-        "scale_b": _stand_in(form, torch.float32, n),
+        "a": _placeholder(form, torch.int8, m, k),
+        "b": _placeholder(form, torch.int8, k, n, by_columns=True),
+        "scale_a": _placeholder(form, torch.float32, m),
+        "scale_b": _placeholder(form, torch.float32, n),
         "bias": given.get("bias"),
         "out_dtype": dtype_name(dtype),
     }
     steps: Steps = [("scaled_matmul", product), ("quantize_rows", {"x": x.reshape(m, k)})]
-    if _needs_finishing(form, given):
-        partial = _stand_in(form, dtype, *x.shape[:-1], n)
+    if _needs_sparse_pass(form, given):
+        partial = _placeholder(form, dtype, *x.shape[:-1], n)
         steps += _kept_values_step(form, form.wide(), {**given, "bias": partial}, dtype)
     return steps
 
@@ -98,7 +98,7 @@ def _run_int8(form: Frozen, given: Given) -> Any:
     x, (n, k) = given["x"], form.pattern.shape
     (narrow_x, x_scales), (narrow, scales) = _quantize(x.reshape(-1, k)), form.as_int8()
     partial = _scaled(narrow_x, narrow.T, x_scales, scales, given.get("bias"), x.dtype).view(*x.shape[:-1], n)
-    if not _needs_finishing(form, given):
+    if not _needs_sparse_pass(form, given):
         return partial
     return _sparse(**{**given, "bias": partial}, W=form.wide())
 
@@ -106,7 +106,9 @@ def _run_int8(form: Frozen, given: Given) -> Any:
 SPARSE = Route("sparse", _sparse_steps, _run_sparse)
 DENSE = Route(
     "dense",
-    lambda form, given, dtype: [("linear", {**given, "weight": _stand_in(form, dtype, *form.pattern.shape)})],
+    lambda form, given, dtype: [
+        ("linear", {**given, "weight": _placeholder(form, dtype, *form.pattern.shape)})
+    ],
     lambda form, given: _dense(**given, weight=form.as_dense()),
 )
 INT8 = Route("int8", _int8_steps, _run_int8)
@@ -130,7 +132,7 @@ def linear(
             if not torch.is_grad_enabled():
                 weight = form.weight
                 return _masked(x, weight, form.mask.on(weight.device).pattern, bias, activation, residual)
-        elif (route := _known_route(form, x, bias, activation, residual)) is SPARSE:
+        elif (route := _cached_route(form, x, bias, activation, residual)) is SPARSE:
             return _sparse(x, form.pattern, bias, activation, residual)
         elif route is DENSE:
             core.keep_for_capture(weight := form.as_dense())
@@ -144,7 +146,7 @@ def linear(
     return result
 
 
-def _known_route(form: Frozen, x: Any, bias: Any, activation: Any, residual: Any) -> Route | None:
+def _cached_route(form: Frozen, x: Any, bias: Any, activation: Any, residual: Any) -> Route | None:
     if type(x) is not Tensor or x.is_nested or x.layout is not torch.strided or compat.is_jit_tracing():
         return None
     routes, autocast = 2 + (form.narrow is not None), compat.is_any_autocast_enabled()
@@ -193,7 +195,7 @@ def specialize(form: Form, given: Given) -> bool:
 
 
 def _routes(form: Form, given: Given) -> tuple[Route, ...]:
-    """Those that may serve the call."""
+    """Returns the routes that may serve the call."""
     x, bias = given["x"], given.get("bias")
     if given.get("kernel") is not None or not is_plain(x) or x.layout != torch.strided or x.is_nested:
         return (SPARSE,)
@@ -239,7 +241,7 @@ def _choose(form: Form, given: Given) -> Route:
         costs = _costs(form, given)
         known = all(cost.seconds is not None for cost in costs)
         route = min(costs, key=lambda cost: cost.seconds or 0).route if known else SPARSE
-        if len(choices.by_call) >= _MOST_REMEMBERED:
+        if len(choices.by_call) >= _CACHE_SIZE:
             choices.by_call.clear()
         choices.by_call[key] = route, core.is_tuning()
         choices.went_dense = route is DENSE
@@ -256,7 +258,7 @@ def _steps(form: Form, route: Route, given: Given) -> Steps:
 
 
 def _costs(form: Form, given: Given) -> list[Cost]:
-    """Under `tuning()`, this is what races each step's kernels."""
+    """Under `tuning()`, asking for the costs autotunes each step."""
     costs = []
     for route in _routes(form, given):
         steps = _steps(form, route, given)

@@ -23,7 +23,7 @@ _quantize = Function("quantize_rows")
 
 
 @contextmanager
-def _lasting(device: torch.device) -> Iterator[None]:
+def _persistent(device: torch.device) -> Iterator[None]:
     """Tensors that are made in here are real, and ready for later calls in any mode and on any stream."""
     with (
         compat.outside_dispatch_modes(),
@@ -53,7 +53,7 @@ class Choices:
 
 class DeviceMask:
     def __init__(self, bits: Tensor, device: torch.device) -> None:
-        with _lasting(device):
+        with _persistent(device):
             self.kept = (bits > 0).to(device)
             self.pattern = matrix_of(self.kept)
         self.choices = Choices()
@@ -79,14 +79,14 @@ class Mask:
 
 
 class Live:
-    """It keeps no copy of any value, so no way of changing the weight can leave one stale."""
+    """A mask over the caller's weight. It copies no value, so none can go stale."""
 
     def __init__(self, source: Any, mask: Mask) -> None:
         self.source, self.mask = source, mask
 
     @property
     def weight(self) -> Tensor:
-        """As it is now. Its dimensions after the first count as one, so a 1×1 convolution's will do."""
+        """The current weight, flattened to a matrix if it is a 1×1 convolution's."""
         weight = self.source
         if not isinstance(weight, Tensor):
             # PyTorch has no negative strides.
@@ -136,13 +136,13 @@ class Live:
             raise ValueError(
                 "frozen: a trace would take this weight for a constant: call frozen() beforehand"
             )
-        with _lasting(self.device):
+        with _persistent(self.device):
             narrow = self.mask.bits[self.mask.bits > 0] == 8
             return Frozen(self.as_sparse(), narrow if narrow.any() else None)
 
 
 class Frozen:
-    """Its values never change, so the other forms that a route wants are made once."""
+    """A snapshot of the kept values. They never change, so each route's format is made once."""
 
     def __init__(self, matrix: Matrix, narrow: Tensor | None) -> None:
         self.pattern, self.values = matrix, matrix.values
@@ -155,7 +155,7 @@ class Frozen:
         return self.pattern
 
     def to_dense(self) -> Tensor:
-        return self._written_out(self.values)
+        return self._scattered(self.values)
 
     def as_dense(self) -> Tensor:
         return self._form("dense", self.to_dense)
@@ -163,7 +163,7 @@ class Frozen:
     def as_int8(self) -> tuple[Tensor, Tensor]:
         """The 8-bit elements, and a scale for each row."""
         made: tuple[Tensor, Tensor] = self._form(
-            "int8", lambda: _quantize(self._written_out(torch.where(self._narrow_here(), self.values, 0)))
+            "int8", lambda: _quantize(self._scattered(torch.where(self._narrow_on_device(), self.values, 0)))
         )
         return made
 
@@ -171,13 +171,13 @@ class Frozen:
         """The entries that need more than 8 bits."""
 
         def make() -> Matrix:
-            wide = ~self._narrow_here()
-            return matrix_of(self._written_out(wide)).with_values(self.values[wide])
+            wide = ~self._narrow_on_device()
+            return matrix_of(self._scattered(wide)).with_values(self.values[wide])
 
         return self._form("wide", make)
 
     def to(self, device: Any, dtype: torch.dtype | None) -> "Frozen":
-        with _lasting(self.device):
+        with _persistent(self.device):
             moved = Frozen(self.pattern.to(device, dtype), self.narrow)
         return self if (moved.dtype, moved.device) == (self.dtype, self.device) else moved
 
@@ -185,11 +185,11 @@ class Frozen:
         forms = (each.values if isinstance(each, Matrix) else each for each in self.held.values())
         return [self.values, *compat.tree_leaves(list(forms))]
 
-    def _narrow_here(self) -> Tensor:
+    def _narrow_on_device(self) -> Tensor:
         assert self.narrow is not None
         return self.narrow.to(self.device)
 
-    def _written_out(self, values: Tensor) -> Tensor:
+    def _scattered(self, values: Tensor) -> Tensor:
         return values.new_zeros(self.pattern.shape).index_put_(_entries_of(self.pattern), values)
 
     def _form(self, name: str, make: Callable[[], Made]) -> Made:
@@ -199,7 +199,7 @@ class Frozen:
                     f"the {name} form of a frozen weight can't be prepared during graph capture: "
                     "make the same call once before capturing"
                 )
-            with _lasting(self.device):
+            with _persistent(self.device):
                 made = make()
             self.held.setdefault(name, made)
         form: Made = self.held[name]

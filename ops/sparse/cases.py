@@ -17,7 +17,7 @@ def blocks(size: int, kept: Sequence[Sequence[int]], scatter: int) -> Rows:
 
 
 def skipping(rows: Rows) -> Rows:
-    """Without the first and last columns, so that padding which borrowed them would show."""
+    """Leaves the first and last columns empty, to catch a kernel whose padding reads them."""
     return [[column + 1 for column in row] for row in rows]
 
 

@@ -60,7 +60,7 @@ def watch_for_torch() -> None:
 
 
 @contextmanager
-def _harmless() -> Iterator[None]:
+def _warn_on_failure() -> Iterator[None]:
     """An import of PyTorch must go on working, whatever its version."""
     try:
         yield
@@ -68,22 +68,22 @@ def _harmless() -> Iterator[None]:
         warnings.warn(f"Opsmith's operators can't be registered with this PyTorch: {error!r}", stacklevel=1)
 
 
-@_harmless()
+@_warn_on_failure()
 def _register_with_torch() -> None:
     from opsmith._torch import compat, dispatch, library, mutation
 
     dispatch.attach()
     for operator in core.operators():
         library.registered(operator)
-    for_every_function(_harmless()(lambda function: library.registered(function._operator)))
-    when_imported("torch.utils.flop_counter", _harmless()(library.count_flops))
+    for_every_function(_warn_on_failure()(lambda function: library.registered(function._operator)))
+    when_imported("torch.utils.flop_counter", _warn_on_failure()(library.count_flops))
     when_imported(compat.DYNAMO, _register_with_dynamo)
-    when_imported(compat.INDUCTOR_PASSES, _harmless()(mutation.lower_storage_offsets))
+    when_imported(compat.INDUCTOR_PASSES, _warn_on_failure()(mutation.lower_storage_offsets))
 
 
-@_harmless()
+@_warn_on_failure()
 def _register_with_dynamo() -> None:
     from opsmith._torch import dynamo
 
     dynamo.keep_patterns_untraced()
-    for_every_function(_harmless()(dynamo.register_function))
+    for_every_function(_warn_on_failure()(dynamo.register_function))

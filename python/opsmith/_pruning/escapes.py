@@ -30,7 +30,7 @@ class _Value:
 
 @dataclass
 class _Call:
-    trusted: bool  #: PyTorch's own branches only choose between ways of computing the same
+    trusted: bool  #: it is PyTorch's, whose branches all compute the same result
     straight: bool
     modules: list[nn.Module]  #: among its arguments
     ends: list[_Value]  #: its arguments and results

@@ -49,7 +49,7 @@ class Mask:
             parameter.requires_grad_(trainable)
 
     def zero(self) -> None:
-        """Through `.data`, since autograd may have saved the parameter, whose kept elements stay the same."""
+        """Writes through `.data`, so that a copy that autograd has saved isn't marked as modified."""
         if self.parameter is not None:
             if self.parameter.shape != self.pruned.shape:
                 self._follow_resize(self.parameter)

@@ -56,7 +56,7 @@ def _fixed_point(trace: Trace, masks: list[Tensor], probe: bool) -> list[Tensor]
 
 
 class _Round:
-    """Each of a node's results has masks of its own, under the node that picks it out."""
+    """One forward and backward pass. A result in a tuple has its masks under its `getitem` node."""
 
     def __init__(self, trace: Trace, masks: dict[Node, Tensor], probe: bool) -> None:
         self._probe, self._escaping = probe, trace.escaping
@@ -65,7 +65,7 @@ class _Round:
         self._opaque = {node for node in self._nodes if self._is_opaque(node)}
 
     def _is_opaque(self, node: Node) -> bool:
-        """An empty tensor, such as a cache, or the extent of a slice, is particular to the example."""
+        """Nothing propagates through empty tensors or slices, whose sizes may differ for other inputs."""
         if any(0 in each.meta["val"].shape for each in filter(is_tensor, [node, *node.all_input_nodes])):
             return True
         is_partial_split = _packet(node) in SPLITS and len(_results(node)) < len(node.meta["val"])
@@ -89,7 +89,7 @@ class _Round:
         if node in self._opaque:
             return {}
         masks = self._masks(node)
-        if results := self._stand_in(node, {each: mask.float() for each, mask in masks.items()}):
+        if results := self._apply_rule(node, {each: mask.float() for each, mask in masks.items()}):
             return {each: result > 0 for each, result in results.items()}
         seen = self._probed(node, lambda function: probing.nonzero_outputs(function, list(masks.values())))
         return dict(zip(_results(node), seen, strict=True)) if seen else {}
@@ -101,7 +101,7 @@ class _Round:
         wanted = {each: _needed(each, needed) for each in _results(node)}
         with torch.enable_grad():
             leaves = {each: mask.float().requires_grad_() for each, mask in masks.items()}
-            if results := self._stand_in(node, leaves):
+            if results := self._apply_rule(node, leaves):
                 outputs, weights = [*results.values()], [wanted[each].float() for each in results]
                 slopes = torch.autograd.grad(outputs, [*leaves.values()], weights, allow_unused=True)
                 return {x: slope > 0 for x, slope in zip(leaves, slopes, strict=True) if slope is not None}
@@ -112,8 +112,8 @@ class _Round:
         inputs = filter(is_tensor, node.all_input_nodes)
         return {each: self._nonzero[each] if each in self._nonzero else _everything(each) for each in inputs}
 
-    def _stand_in(self, node: Node, masks: dict[Node, Tensor]) -> dict[Node, Tensor]:
-        """Its results by their nodes, or nothing if no rule applies."""
+    def _apply_rule(self, node: Node, masks: dict[Node, Tensor]) -> dict[Node, Tensor]:
+        """Applies the node's rule to the masks. Returns the results by node, or {} if there is no rule."""
         rule, results = RULES.get(_packet(node)), _results(node)
         if rule is None or not results or not masks or len(masks) < len(node.all_input_nodes):
             return {}
@@ -158,7 +158,7 @@ def _results(node: Node) -> dict[Node, int]:
 
 
 def _needed(node: Node, needed: dict[Node, Tensor]) -> Tensor:
-    """A result that nothing in the trace uses, such as a side output, is there for someone."""
+    """A result that the trace doesn't use may be a side output, so all of it counts as needed."""
     return needed[node] if node in needed and needed[node].any() else _everything(node)
 
 

@@ -29,7 +29,7 @@ def _unchanged(_node: Node, x: Tensor, *_: Any, **__: Any) -> Tensor:
 
 
 def _reshape(node: Node, x: Tensor, *_: Any) -> Tensor | None:
-    """One that keeps the last dimension, or splits or merges the last ones, does the same at any size."""
+    """Applies only if the last dimensions are kept, split or merged, which holds at any batch size."""
     shape = node.meta["val"].shape
     lead = min(len(shape), x.dim()) - 1
     regular = shape[-1:] == x.shape[-1:] or (lead > 0 and shape[:lead] == x.shape[:lead])
@@ -83,7 +83,7 @@ def _embedding(node: Node, weight: Tensor, *_: Any) -> Tensor:
 
 
 def _by_channel(x: Tensor, axes: int) -> Tensor:
-    """Places aren't told apart, so that a result holds for images of any size."""
+    """Sums over the spatial axes, so that a result holds for images of any size."""
     return x.sum(list(range(-axes, 0)), keepdim=True)
 
 
@@ -109,7 +109,7 @@ def _normalised(x: Tensor, shared: list[int], weight: Any, bias: Any, shape: lis
 
 
 def _batch_norm(_node: Node, x: Tensor, weight: Any, bias: Any, *_: Any) -> Tensor:
-    """As in training, whichever mode is traced."""
+    """Assumes training mode, whichever mode is traced."""
     return _normalised(x, [0, *range(2, x.dim())], weight, bias, [-1] + [1] * (x.dim() - 2))
 
 

@@ -30,7 +30,7 @@ def device_of(array: Any) -> str:
 
 
 def varies(*arrays: object) -> bool:
-    """Whether any is a tensor that stands for others, as a trace's inputs do."""
+    """Whether any is a symbolic PyTorch tensor, such as a trace's input."""
     if all(framework_of(array) != "torch" for array in arrays):
         return False
     from opsmith._runtime import tracing
@@ -53,7 +53,7 @@ def real_clone(tensor: Any) -> Any:
     """A copy of a PyTorch tensor that no mode or transform sees."""
     from opsmith._torch import compat
 
-    with compat.outside_dispatch_modes(), compat.outside_transforms(), lasting():
+    with compat.outside_dispatch_modes(), compat.outside_transforms(), outside_inference_mode():
         keep_for_capture(tensor)
         return tensor.clone()
 
@@ -65,7 +65,7 @@ def may_wait(tensor: Any) -> bool:
     return not (is_capturing(tensor) or tracing.is_recording() or tracing.varies(tensor))
 
 
-def lasting() -> contextlib.AbstractContextManager[Any]:
+def outside_inference_mode() -> contextlib.AbstractContextManager[Any]:
     """A backward pass may keep the PyTorch tensors that are made in here."""
     context: contextlib.AbstractContextManager[Any] = sys.modules["torch"].inference_mode(False)
     return context
@@ -75,7 +75,7 @@ def adopt(tensor: core.Tensor, framework: str) -> Any:
     if not framework:
         return tensor
     module = importlib.import_module(framework)
-    with lasting() if framework == "torch" else contextlib.nullcontext():
+    with outside_inference_mode() if framework == "torch" else contextlib.nullcontext():
         return module.from_dlpack(tensor)
 
 

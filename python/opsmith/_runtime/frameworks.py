@@ -12,7 +12,7 @@ Empty = Callable[[Dims, Dims, Any], Any]
 
 @dataclass(frozen=True)
 class Adapter:
-    """A framework's habits. Whatever is None, Opsmith supplies itself or does without."""
+    """How to use one framework's arrays. Whatever is None, Opsmith supplies itself or does without."""
 
     writable: bool = True
     #: (array, will_write) -> the same values in plain memory. A ValueError continues the argument's name.

@@ -28,7 +28,7 @@ def is_recording() -> bool:
 
 
 def varies(value: object) -> bool:
-    """Whether it is a tensor that stands for others: in a trace, or under a transform of `torch.func`."""
+    """Whether it is a symbolic tensor: a variable of a trace, or wrapped by a `torch.func` transform."""
     if not isinstance(value, Tensor):
         return False
     if value.is_meta or compat.is_functorch_wrapped(value) or compat.is_fake(value):

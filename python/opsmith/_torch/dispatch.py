@@ -118,7 +118,7 @@ def _unpack_matrices(entry: TorchOperator, arguments: Arguments) -> bool:
             return False
         if not any(isinstance(x, Tensor) for x in (matrix._values, *arguments.values())):
             return False
-        arguments |= slots_of(name, matrix._structure.settled())
+        arguments |= slots_of(name, matrix._structure.resolved())
         for part in parts:
             array = arguments[part] if part in arguments else getattr(matrix, part.removeprefix(f"{name}_"))
             arguments[part] = as_traced(as_tensor(array)) if core.is_traced() else as_tensor(array)

@@ -1,4 +1,4 @@
-"""How our operators stand for PyTorch's own, in `use` and in the compiler backend alike.
+"""Lowering ATen's operators to ours, for both `use` and the compiler backend.
 
 Each family's `lowering.py` fills two tables: `LOWERINGS`, by ATen operator, and `FALLBACKS`, by our operator.
 """
@@ -59,7 +59,7 @@ class Fusable:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """What it did move."""
+    """What the compiler has fused into a call."""
 
     #: Steps with one value for each output channel, such as a bias, or normalisation by stored statistics.
     by_channel: Sequence[tuple[object, Any]] = ()

@@ -66,13 +66,13 @@ def match_from(root: Node, claimed: Collection[Node]) -> Match:
 
 
 class _Matcher:
-    """Each step extends `_trial`, which joins `_settled` whenever it ends in the root's own dtype."""
+    """Each step extends `_trial`, which becomes a candidate whenever it ends in the root's dtype."""
 
     def __init__(self, root: Node, claimed: Collection[Node], *, saving: bool = False) -> None:
         self._root, self._claimed, self._saving = root, claimed, saving
         self._sums: list[list[Node]] = []  #: the nodes that hold what the activation and the gate are given
         self._trial = Match(root, (root,))
-        self._settled = [copy(self._trial)]
+        self._candidates = [copy(self._trial)]
         self._fusable = fusable_after(root)
         self._is_image = self._fusable.image
         self._is_cast = partial(is_lossless_cast, dtype=value(root).dtype)
@@ -90,7 +90,7 @@ class _Matcher:
 
     def _worthwhile(self) -> Match:
         """The longest match, less the steps that Inductor does better in a pass that it must make anyway."""
-        best = self._settled[-1]
+        best = self._candidates[-1]
         if len(best.nodes) == 1 or "up" in best.epilogue or not self._only_elementwise_work_reads(best.last):
             return best
         is_narrow, user = value(self._root).dtype.itemsize == 2, self._sole_user(best.last)
@@ -107,14 +107,14 @@ class _Matcher:
             rounds = match.by_channel or match.epilogue.get("activation", "relu") != "relu"
             return not (is_narrow and rounds)
 
-        short = next(filter(is_better_here, reversed(self._settled)))
+        short = next(filter(is_better_here, reversed(self._candidates)))
         # A sum of two 16-bit values is often a tie. Unless its terms are rounded first, a scale just under 1,
         # which is a new normalisation's, would break every such tie downward.
         has_ties = best.scales and "residual" in best.epilogue
         return replace(short, rounded=best.nodes[len(short.nodes) :] if has_ties else ())
 
     def _only_elementwise_work_reads(self, node: Node) -> bool:
-        """Then Inductor would never store it."""
+        """If so, Inductor would fuse the node into its readers and never store it."""
 
         def is_elementwise(user: Node) -> bool:
             if user.target is operator.getitem or getattr(user.target, "is_view", False):
@@ -180,12 +180,12 @@ class _Matcher:
         trial.nodes, trial.epilogue = (*trial.nodes, *nodes), trial.epilogue | epilogue
         return True
 
-    def _settle(self) -> bool:
+    def _add_candidate(self) -> bool:
         lead = self._lead_in()
         for count, node in enumerate(lead):
             if value(node).dtype == value(self._root).dtype:
                 self._trial.nodes += tuple(lead[1 : count + 1])
-                self._settled.append(copy(self._trial))
+                self._candidates.append(copy(self._trial))
                 break
         return True
 
@@ -206,7 +206,7 @@ class _Matcher:
         if not (is_by_channel and value(operand).dtype in (root.dtype, *others) and self._extend(nodes)):
             return False
         trial.by_channel += ((nodes[-1].target, operand),)
-        return self._settle()
+        return self._add_candidate()
 
     def _next_steps(self) -> Collection[object]:
         """Those for which a convolution's `(sums + bias) * scale + shift` still has a place.
@@ -228,7 +228,9 @@ class _Matcher:
         self._sums.append(lead)
         is_floating = value(lead[-1]).is_floating_point()
         found = activation_after(lead[-1], self._is_cast, self._users) if is_floating else None
-        return bool(found and self._extend(lead[1:] + found[1], activation=found[0]) and self._settle())
+        return bool(
+            found and self._extend(lead[1:] + found[1], activation=found[0]) and self._add_candidate()
+        )
 
     def _gate(self) -> None:
         if not self._fusable.gate or self._trial.by_channel:
@@ -247,7 +249,7 @@ class _Matcher:
         whole = same(value(other).shape, value(nodes[-1]).shape)
         if alike and whole and self._extend(behind + nodes, up=up_weight):
             self._sums.append(behind)
-            self._settle()
+            self._add_candidate()
 
     def _residual(self) -> None:
         if (found := self._binary([aten.add.Tensor])) is None:
@@ -257,7 +259,7 @@ class _Matcher:
         reshapes_freely = same(value(residual).shape, shape) and is_contiguous(residual)
         fits = value(residual).dtype == root.dtype and (same(shape, root.shape) or reshapes_freely)
         if fits and self._extend(nodes, residual=residual):
-            self._settle()
+            self._add_candidate()
 
 
 def _same_values(first: object, second: object) -> bool:

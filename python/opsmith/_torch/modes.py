@@ -31,7 +31,7 @@ def attach(node: Any, mode: InheritedMode | None = None) -> None:
 
 
 def attach_since(start: int, outputs: Iterable[object], mode: InheritedMode | None = None) -> None:
-    """The same for every node behind `outputs` whose sequence number is `start` or more."""
+    """Calls `attach` on every node behind `outputs` whose sequence number is `start` or more."""
     pending: list[Any] = [_node_of(output) for output in outputs if isinstance(output, torch.Tensor)]
     seen = set()
     while pending:

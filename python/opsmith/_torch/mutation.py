@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opsmith._torch import compat, vmap
 from opsmith._torch.operator import TorchOperator
-from opsmith._torch.shapes import empty_outputs, example
+from opsmith._torch.shapes import empty_outputs, hint_of
 from opsmith._torch.signature import Arguments, as_result, as_tuple
 
 _IS = "_is"
@@ -126,7 +126,7 @@ def write_safely(call: Callable[[Arguments], Any], arguments: Arguments, written
 
 def _has_offset_base(x: Tensor) -> bool:
     base = compat.functional_base(x) if isinstance(x, compat.FunctionalTensor) else None
-    return base is not None and example(base.storage_offset()) != 0
+    return base is not None and hint_of(base.storage_offset()) != 0
 
 
 def lower_storage_offsets() -> None:

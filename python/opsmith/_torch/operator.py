@@ -50,7 +50,7 @@ class TorchOperator:
         self._rules: tuple[object, Rules] = None, Rules()
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
-        """Through the dispatcher."""
+        """Calls the operator through PyTorch's dispatcher."""
         return self.signature.call(self.overload, self.signature.types, arguments)
 
     def below_autograd(self, arguments: Mapping[str, Any]) -> Any:
@@ -58,7 +58,7 @@ class TorchOperator:
             return self(arguments)
 
     def run(self, arguments: Mapping[str, Any]) -> Any:
-        """Straight to the engine."""
+        """Calls the engine directly. A misaligned input is copied first."""
         given = arguments
         if self.signature.prepared:
             given = self.signature.with_patterns(arguments, sparse.pattern_from)
@@ -77,11 +77,11 @@ class TorchOperator:
     @property
     def rules(self) -> Rules:
         # A user's spec may be edited while the process lives.
-        edition = _edition(self._spec_file) if self._spec_file else ()
-        if edition != self._rules[0]:
+        version = _file_version(self._spec_file) if self._spec_file else ()
+        if version != self._rules[0]:
             # Importing them may make tensors, and those must be real.
             with compat.outside_dispatch_modes(), compat.outside_transforms():
-                self._rules = edition, self._find_rules()
+                self._rules = version, self._find_rules()
         return self._rules[1]
 
     def _find_rules(self) -> Rules:
@@ -101,7 +101,7 @@ def is_misaligned(tensor: torch.Tensor | None) -> bool:
     return tensor is not None and tensor.is_cpu and tensor.data_ptr() % tensor.element_size() > 0
 
 
-def _edition(file: Path) -> tuple[int, ...]:
+def _file_version(file: Path) -> tuple[int, ...]:
     try:
         status = file.stat()
     except OSError:

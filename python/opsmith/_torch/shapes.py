@@ -16,10 +16,10 @@ _UNKNOWN_SIZE = 64  # stands for one that depends on data
 _SYMBOLS = (SymInt, torch.SymFloat, torch.SymBool)
 
 
-def example(value: Any) -> Any:
-    """A symbol's value in the call that is being traced. Asking ties the graph to nothing."""
+def hint_of(value: Any) -> Any:
+    """Returns a symbol's value in the call that is being traced, without adding a guard."""
     if isinstance(value, list | tuple):
-        return [example(each) for each in value]
+        return [hint_of(each) for each in value]
     if not isinstance(value, _SYMBOLS):
         return value
     node = value.node
@@ -39,15 +39,15 @@ def placeholders(entry: TorchOperator, arguments: Mapping[str, Any], *, on_host:
 
     def placeholder(x: Tensor) -> core.Tensor:
         device = "cpu" if on_host or entry.signature.prepared else str(x.device)
-        layout = example([x.shape, x.stride(), x.storage_offset()])
+        layout = hint_of([x.shape, x.stride(), x.storage_offset()])
         return core.placeholder(layout[0], layout[1], layout[2], dtype_name(x.dtype), device)
 
     def pattern(indptr: Tensor, indices: Tensor, columns: int) -> core.Pattern:
-        return sparse.pattern_of_sizes(*example([indptr.numel() - 1, columns, indices.numel()]))
+        return sparse.pattern_of_sizes(*hint_of([indptr.numel() - 1, columns, indices.numel()]))
 
     arguments = entry.signature.with_patterns(arguments, pattern)
     described = {
-        name: placeholder(x) if isinstance(x, Tensor) else example(x) for name, x in arguments.items()
+        name: placeholder(x) if isinstance(x, Tensor) else hint_of(x) for name, x in arguments.items()
     }
     return entry.requests | described
 
@@ -81,7 +81,7 @@ def output_layouts(entry: TorchOperator, arguments: Arguments) -> list[tuple[Any
     shapes = [shape for _, shape, _, _ in described]
     if shapes and (symbols := _symbols_in(list(arguments.values()))):
         symbolic = _symbolic_shapes(entry, arguments)
-        if symbolic and example(symbolic) == example(shapes):
+        if symbolic and hint_of(symbolic) == hint_of(shapes):
             shapes = symbolic
         else:
             from torch.fx.experimental.symbolic_shapes import guard_scalar  # its SymPy takes seconds
@@ -116,11 +116,11 @@ def _symbolic_shapes(entry: TorchOperator, arguments: Arguments) -> list[Any] | 
 
 
 def _dense(shape: Sequence[Any], model: Sequence[int]) -> Sequence[Any]:
-    """Strides without gaps, in the order of the model's."""
+    """Returns dense strides whose dimensions are in the same order as in `model`."""
     if not _symbols_in(shape):
         return model
     strides, step = [0] * len(shape), 1
-    for axis in sorted(range(len(shape)), key=lambda axis: (model[axis], example(shape[axis]) != 1)):
+    for axis in sorted(range(len(shape)), key=lambda axis: (model[axis], hint_of(shape[axis]) != 1)):
         strides[axis] = step
         step = step * torch.sym_max(shape[axis], 1)
     return strides

@@ -98,7 +98,7 @@ class Signature:
         return f"{name}({', '.join(slots)}) -> {returned}"
 
     def canonical(self, arguments: Mapping[str, Any]) -> Arguments:
-        """With lists and dtypes as the schema has them."""
+        """Converts lists and dtypes to the types that the schema expects."""
         changed = dict(arguments)
         for name in self._lists:
             if name in changed and not isinstance(changed[name], list | tuple | str):
@@ -109,14 +109,14 @@ class Signature:
         return changed
 
     def call(self, overload: Any, types: Mapping[str, str], arguments: Mapping[str, Any]) -> Any:
-        """Through the dispatcher."""
+        """Calls an overload through PyTorch's dispatcher."""
         result = overload(*self.pack(arguments, types))
         if self.numbers and compat.is_jit_tracing():
             tracing.reconnect(overload, types, self.canonical(arguments))
         return result
 
     def pack(self, arguments: Mapping[str, Any], slots: Iterable[str] | None = None) -> list[Any]:
-        """In the schema's order."""
+        """Lists the arguments in the schema's order."""
         changed = self.canonical(arguments)
         for name in self.numbers:
             if name in changed:
@@ -135,7 +135,7 @@ class Signature:
         return arguments
 
     def results(self, result: Any) -> dict[str, torch.Tensor]:
-        """By name, from what a call returns."""
+        """Names the tensors that a call returned."""
         return dict(zip(self.outputs, as_tuple(result), strict=True))
 
     def tensors(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:

@@ -28,7 +28,7 @@ class ProductWatcher(compat.DispatchMode):  # type: ignore[misc]
         raise NotImplementedError
 
     def note_left(self, operator: str, problem: str, reason: str, needs_gradient: bool) -> None:
-        """Hears of a product that PyTorch has run."""
+        """Is called for each product that PyTorch has run."""
         raise NotImplementedError
 
     @classmethod

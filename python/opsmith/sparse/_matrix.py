@@ -28,7 +28,7 @@ class Matrix:
     ) -> None:
         """With a `source`, `values` is what that gives at present."""
         _expect_values(values, structure)
-        self._structure, self._source, values = structure, source, structure.suited(values)
+        self._structure, self._source, values = structure, source, structure.convert_values(values)
         # Of values that will be read again, only the framework is needed.
         is_torch = arrays.framework_of(values) == "torch"
         self._values = values.new_empty(0).detach() if source and is_torch else values
@@ -151,7 +151,7 @@ def coo(rows: Any, columns: Any, values: Any, shape: Sequence[int]) -> Matrix:
     _expect_values(values, structure)
     if is_learnt(values):
         return _following(structure, Learnt(values, structure.nnz, reordering.view("order", "torch")))
-    return Matrix(structure, reordering.reorder(structure.suited(values)))
+    return Matrix(structure, reordering.reorder(structure.convert_values(values)))
 
 
 def csr_structure(indptr: Any, indices: Any, shape: Sequence[int]) -> Structure:
@@ -163,7 +163,7 @@ def csr_structure(indptr: Any, indices: Any, shape: Sequence[int]) -> Structure:
 
 
 def coo_structures(rows: Any, columns: Any, shape: Sequence[int]) -> tuple[Structure, Structure]:
-    """One that knows the entries' former order, and one that doesn't keep that in memory."""
+    """Returns the sorted structure with its permutation, and without it to save memory."""
     if arrays.varies(rows, columns):
         from opsmith.sparse._traced import TracedStructure
 

@@ -96,7 +96,7 @@ class UnsortedSource:
 
 @dataclass(frozen=True)
 class Learnt:
-    """Values that are computed afresh from a parameter, so that each call has its own way back to it."""
+    """Values that are gathered from a parameter at each call, so that each has its own autograd graph."""
 
     source: Any  #: a dense tensor or a SparseSource
     entries: int
@@ -128,11 +128,11 @@ class Learnt:
         return values
 
     def reordered(self, order: Any) -> "Learnt":
-        with arrays.lasting():
+        with arrays.outside_inference_mode():
             return replace(self, order=order if self.order is None else self.order.index_select(0, order))
 
     def to(self, device: str, dtype: Any) -> "Learnt":
-        with arrays.lasting():
+        with arrays.outside_inference_mode():
             order = None if self.order is None else self.order.to(device)
         dtypes = self.dtypes if dtype is None else (*(x for x in self.dtypes if x != dtype), dtype)
         return replace(self, order=order, dtypes=dtypes)

@@ -75,16 +75,16 @@ class Structure:
             return self._array(name).to(self.device)
         original, array = self.view(name, framework), self._copies.get((name, framework))
         if framework == "torch" and original.is_cuda:  # Finding out whether it has changed would wait.
-            return self._lent(arrays.real_clone(original), name, original)
+            return self._track_copy(arrays.real_clone(original), name, original)
         if array is not None and _copies[id(array)].matches(array):
             return array
         array = arrays.adopt(self._array(name).to(self.device), framework)
         if framework == "numpy":
             array.flags.writeable = False  # SciPy would sort it in place, and the matrix's values with it.
         self._copies[name, framework] = array
-        return self._lent(array, name, original)
+        return self._track_copy(array, name, original)
 
-    def _lent(self, array: Any, name: str, original: Any) -> Any:
+    def _track_copy(self, array: Any, name: str, original: Any) -> Any:
         _copies[id(array)] = _Copy(self.pattern, name, original, getattr(array, "_version", None))
         weakref.finalize(array, _copies.pop, id(array))
         return array
@@ -94,12 +94,12 @@ class Structure:
         self.torch_indices = self.view("indptr", "torch"), self.view("indices", "torch")
         return self.torch_indices
 
-    def suited(self, values: Any) -> Any:
+    def convert_values(self, values: Any) -> Any:
         """The values, as a kind of array that goes with the indices."""
         return values
 
-    def settled(self) -> "Structure":
-        """Itself. A traced structure gives the real one, once its trace has ended."""
+    def resolved(self) -> "Structure":
+        """Returns itself. A traced structure returns the real one, once its trace has ended."""
         return self
 
     def transposed(self, like: object) -> "Structure":
@@ -111,7 +111,7 @@ class Structure:
         return Structure.of(self.pattern.to(device))
 
     def reorder(self, values: Any) -> Any:
-        """From the order of what the pattern was made from, to its own."""
+        """Permutes values from the order of the pattern's source into the pattern's own."""
         if arrays.framework_of(values) == "torch":  # so that a trace sees it
             order = self.view("order", "torch")
             arrays.keep_for_capture(values, order)

@@ -65,20 +65,20 @@ class TracedStructure(Structure):
     def make_torch_indices(self) -> tuple[Any, Any]:
         return self.torch_indices
 
-    def suited(self, values: Any) -> Any:
+    def convert_values(self, values: Any) -> Any:
         return as_tensor(values)
 
-    def settled(self) -> Structure:
+    def resolved(self) -> Structure:
         return self if arrays.varies(*self.torch_indices) else self._real
 
     def transposed(self, like: object) -> Structure:
-        if self.settled() is not self:
+        if self.resolved() is not self:
             return self._real.transposed(like)
         indptr, indices = self.torch_indices
         return TracedStructure.from_coo(indices, arrays.rows_of(indptr, self.nnz), self.shape[::-1])
 
     def to(self, device: object) -> Structure:
-        if self.settled() is not self:
+        if self.resolved() is not self:
             return self._real.to(device)
         indptr, indices = (each.to(str(device)) for each in self.torch_indices)
         return TracedStructure(indptr, indices, self.shape)
