@@ -4,7 +4,6 @@ import operator
 from collections.abc import Collection
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import torch
 from torch.fx import Node
@@ -75,7 +74,6 @@ class _Matcher:
         self._candidates = [copy(self._trial)]
         self._fusable = fusable_after(root)
         self._is_image = self._fusable.image
-        self._is_cast = partial(is_lossless_cast, dtype=value(root).dtype)
 
     def longest(self) -> Match:
         while self._fusable.bias and self._step_by_channel():
@@ -143,6 +141,9 @@ class _Matcher:
 
     def _sole_user(self, node: Node) -> Node | None:
         return users[0] if len(users := self._users(node)) == 1 else None
+
+    def _is_cast(self, node: Node) -> bool:
+        return is_lossless_cast(node, value(self._root).dtype)
 
     def _passes_through(self, node: Node) -> bool:
         return self._is_cast(node) or (node.target in RESHAPES and not self._is_image)
