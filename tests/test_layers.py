@@ -63,3 +63,11 @@ def test_the_host_api_is_light():
         and (HEAVY.match(name) or re.match(r"opsmith/(vendor/|cuda/|.*cuh)", name))
     ]
     assert not heavy
+
+
+def test_the_host_api_leaves_the_name_device_to_its_users():
+    """They write `using namespace opsmith`, and often have a `namespace device` of their own."""
+    reached = set((ROOT / "include/opsmith").glob("*.h"))
+    for _ in range(4):
+        reached |= {header for file, _, header in includes_in("include") if header and file in reached}
+    assert not [file.name for file in reached if re.search(r"namespace (opsmith::)?device", file.read_text())]

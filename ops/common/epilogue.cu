@@ -1,6 +1,7 @@
 #include "epilogue.h"
 #include "opsmith/device/each.cuh"
 #include "opsmith/device/fast_math.cuh"
+#include "opsmith/device/vector.h"
 #include "opsmith/element.h"
 
 namespace opsmith {

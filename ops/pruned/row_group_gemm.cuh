@@ -5,6 +5,7 @@
 #pragma once
 
 #include "opsmith/cuda/launch.h"
+#include "opsmith/device/vector.h"
 #include "opsmith/device/warp_specialized.cuh"
 #include "opsmith/device/wgmma.cuh"
 #include "row_groups.h"

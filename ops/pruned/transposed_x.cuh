@@ -7,6 +7,7 @@
 
 #include "opsmith/device/hopper_parameters.h"
 #include "opsmith/device/shared_tile.cuh"
+#include "opsmith/device/vector.h"
 #include "used_columns.h"
 
 namespace opsmith::sparse {

@@ -65,13 +65,14 @@ def test_example(example):
 def test_the_epilogue_example_refuses_what_its_functor_would_misread(example):
     (operator,) = resolve(example)
     good = spec_of(operator).from_sizes(4, 16, 8).arguments(torch.bfloat16)
+    function = getattr(opsmith.load(example), operator.name)
     for name, tensor in good.items():
         with pytest.raises(TypeError, match=f"{name} has dtype float64"):
-            operator(**good | {name: tensor.double()})
+            function(**good | {name: tensor.double()})
         with pytest.raises(ValueError, match=f"{name} has shape"):
-            operator(**good | {name: tensor[None]})
+            function(**good | {name: tensor[None]})
         with pytest.raises(ValueError, match="but must have shape"):
-            operator(**good | {name: tensor[..., 1:]})
+            function(**good | {name: tensor[..., 1:]})
 
 
 def test_program_without_python(tmp_path):

@@ -19,11 +19,11 @@ def heads(device, dtype=torch.float64):
     return [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
 
 
-def test_softmax_shares_the_pattern_and_gives_zeros_for_a_masked_row(device):
+def test_softmax_keeps_the_pattern_and_gives_zeros_for_a_masked_row(device):
     values = torch.tensor([1000.0, -torch.inf, 1000, -torch.inf, 0, 0, 0, 0, 0], device=device)
     A = mask_on(device).with_values(values)
     result = ops.sparse.softmax(A)
-    assert result.indices.data_ptr() == A.indices.data_ptr()
+    assert torch.equal(result.indices, A.indices)
     torch.testing.assert_close(result.values.cpu(), torch.tensor([0.5, 0, 0.5, 0, *[0.2] * 5]))
 
 

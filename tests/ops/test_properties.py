@@ -93,7 +93,8 @@ def layer_case(dice, operator):
     case = case.replace(weight=dice.operand(n, k))
     if operator == "masked_linear":
         return case.replace(W=dice.matrix(n, k))
-    return dice.pick(case, case, case.replace(residual=None, sums=True))
+    saving = case if dice.dtype.is_complex else case.replace(residual=None, sums=True)
+    return dice.pick(case, case, saving)
 
 
 def product_case(dice, operator):

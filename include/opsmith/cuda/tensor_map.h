@@ -1,6 +1,7 @@
 #pragma once
 
 #include "opsmith/device/gemm_call.h"
+#include "opsmith/device/tensor_map.h"
 
 namespace opsmith::device {
 

@@ -61,13 +61,4 @@ OPSMITH_HOST_DEVICE inline void store_as(void* data, DType dtype, int64_t index,
   static_cast<A*>(data)[index] = value;
 }
 
-namespace device {
-
-/// Adjacent elements, aligned so that they move up to 16 bytes at a time.
-template <class T, int kWidth>
-struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Vector {
-  T values[kWidth];
-};
-
-}  // namespace device
 }  // namespace opsmith

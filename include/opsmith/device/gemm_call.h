@@ -33,13 +33,6 @@ struct MatrixView {
   }
 };
 
-namespace device {
-/// A CUtensorMap, which describes a tensor to TMA. opsmith/cuda/tensor_map.h makes them.
-struct alignas(64) TensorMap {
-  unsigned char bytes[128];
-};
-}  // namespace device
-
 struct GemmCall {
   int64_t m = 0;
   int64_t n = 0;

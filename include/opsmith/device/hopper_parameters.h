@@ -3,6 +3,7 @@
 #pragma once
 
 #include "opsmith/device/gemm_call.h"
+#include "opsmith/device/tensor_map.h"
 #include "opsmith/device/tile_scheduler.h"
 
 namespace opsmith::device {

@@ -3,6 +3,7 @@
 
 #include "opsmith/device/fast_math.cuh"
 #include "opsmith/device/gemm_call.h"
+#include "opsmith/device/vector.h"
 
 namespace opsmith::device {
 

@@ -5,6 +5,7 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "opsmith/device/gemm_call.h"
+#include "opsmith/device/tensor_map.h"
 
 namespace opsmith::device {
 

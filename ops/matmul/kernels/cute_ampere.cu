@@ -9,6 +9,7 @@
 #include "opsmith/cuda/row_store.cuh"
 #include "opsmith/device/cp_async.cuh"
 #include "opsmith/device/mma_sync.cuh"
+#include "opsmith/device/vector.h"
 
 namespace opsmith {
 namespace {

@@ -5,6 +5,7 @@
 #include "../portable.h"
 #include "opsmith/cuda/launch.h"
 #include "opsmith/cuda/row_store.cuh"
+#include "opsmith/device/vector.h"
 
 namespace opsmith {
 namespace {

@@ -8,6 +8,7 @@
 #include "opsmith/cuda/row_store.cuh"
 #include "opsmith/device/fast_divmod.h"
 #include "opsmith/device/mma_sync.cuh"
+#include "opsmith/device/vector.h"
 
 namespace opsmith {
 namespace {

@@ -5,6 +5,7 @@
 #include "../column_store.cuh"
 #include "opsmith/cuda/launch.h"
 #include "opsmith/device/cp_async.cuh"
+#include "opsmith/device/vector.h"
 #include "passes.h"
 
 namespace opsmith::sparse {

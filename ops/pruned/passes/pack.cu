@@ -1,6 +1,7 @@
 // Packs values into the order in which a kernel reads them. It runs at every call, since they may change.
 #include "../column_store.cuh"
 #include "opsmith/device/each.cuh"
+#include "opsmith/device/vector.h"
 #include "passes.h"
 
 namespace opsmith::sparse {

@@ -5,6 +5,7 @@
 #include "../estimate.h"
 #include "../passes/group.cuh"
 #include "opsmith/device/mma_sync.cuh"
+#include "opsmith/device/vector.h"
 
 namespace opsmith::sparse {
 namespace {

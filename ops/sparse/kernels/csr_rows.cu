@@ -5,6 +5,7 @@
 
 #include "../passes/group.cuh"
 #include "opsmith/device/fast_divmod.h"
+#include "opsmith/device/vector.h"
 
 namespace opsmith::sparse {
 namespace {

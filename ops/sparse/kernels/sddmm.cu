@@ -4,6 +4,7 @@
 
 #include "../estimate.h"
 #include "../passes/group.cuh"
+#include "opsmith/device/vector.h"
 
 namespace opsmith::sparse {
 namespace {
