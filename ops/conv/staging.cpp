@@ -40,6 +40,8 @@ Convolution Needs::inner(const Convolution& conv, const Problem& problem) const 
     inner.residual = {};
     const bool fuses_activation = fuses == Fuses::bias_and_relu && conv.activation == Activation::relu;
     if (!fuses_activation) inner.activation = Activation::none;
+    // Scaled sums could overflow the result's dtype on their way to the pass, where the result wouldn't.
+    if (inner.activation != conv.activation) inner.affine = {};
   }
   const auto meet = [&](Operand& operand, Format format, bool must_copy) {
     const bool fits =
@@ -75,7 +77,7 @@ StagedPlan::StagedPlan(const Problem& problem, Planner& planner, const Needs& ne
   y_ = stage(outer_.y, inner_.y);
   if (has_pass_) {
     // A fused ReLU is applied again, which changes nothing.
-    epilogue_ = Epilogue(outer_, inner_.y, needs.fuses == Needs::Fuses::nothing);
+    epilogue_ = Epilogue(outer_, inner_.y, !inner_.bias && !inner_.affine);
     planner.note("one more pass finishes the epilogue");
   }
 }

@@ -56,6 +56,7 @@ class ScaledPointwise : public StagedPlan {
     const Convolution conv(problem);
     conv.require_terms();
     require(is_half(conv.dtype), "dtype is ", conv.dtype, ", not float16 or bfloat16");
+    require(bool{kNeeds.inner(conv, problem).affine}, "it fuses no activation but relu");
     require(conv.groups == 1, "groups is ", conv.groups, ", not 1");
     for (const Axis& axis : {conv.depth, conv.height, conv.width}) {
       require(axis.taps == 1 && axis.stride == 1 && axis.padding_after == 0,
