@@ -10,6 +10,7 @@ PerAxis = int | Sequence[int]
 Padding = PerAxis | Literal["same", "valid"]
 
 _conv = Function("conv")
+_transposed = Function("conv_transpose")
 _grad_input = Function("conv_grad_input")
 _grad_weight = Function("conv_grad_weight")
 
@@ -47,6 +48,33 @@ def conv(
         precision,
         out=out,
         kernel=kernel,
+    )
+    return result
+
+
+def conv_transpose(
+    x: Array,
+    weight: Any,
+    bias: Any = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    activation: Activation | None = None,
+    residual: Any = None,
+    precision: Precision | None = None,
+    out: Array | None = None,
+    kernel: str | None = None,
+) -> Array:
+    """`activation(transposed convolution + bias) + residual`, as PyTorch's `conv_transpose2d` and its like.
+
+    The weight is [input channels, output channels / groups, *taps].
+    """
+    window = stride, padding, output_padding, groups, dilation
+    result: Array = _transposed(
+        x, weight, bias, *window, activation, residual, precision, out=out, kernel=kernel
     )
     return result
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from opsmith._ops.common.autograd import Gradients, forward_with_epilogue
 from opsmith._torch.operator import Rules
@@ -21,10 +22,34 @@ def of_convolution(
         found["x"] = api.conv_grad_input(x.shape, weight, grad, **window)
     if "weight" in needs:
         found["weight"] = api.conv_grad_weight(x, weight.shape, grad, **window)
-    if "bias" in needs:
-        channels = grad.dim() - weight.dim() + 1
-        found["bias"] = grad.sum([axis for axis in range(grad.dim()) if axis != channels])
-    return found
+    return found | _of_bias(grad, weight, needs)
+
+
+def of_transposed(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    needs: Collection[str],
+    output_padding: Any = 0,
+    activation: Any = None,
+    **window: Any,
+) -> Gradients:
+    """`grad` is from before the activation."""
+    found, axes = {"residual": grad}, weight.dim() - 2
+    # An output_padding of a stride or more adds windows that belong to no position of x.
+    extra, strides = (reference.per_axis(each, axes) for each in (output_padding, window.get("stride", 1)))
+    unused = [padding // stride for padding, stride in zip(extra, strides, strict=True)]
+    if "x" in needs:
+        found["x"] = api.conv(grad, weight, **window)[(..., *map(slice, x.shape[-axes:]))]
+    if "weight" in needs:
+        padded = pad(x, [side for count in unused[::-1] for side in (0, count)]) if any(unused) else x
+        found["weight"] = api.conv_grad_weight(grad, weight.shape, padded, **window)
+    return found | _of_bias(grad, weight, needs)
+
+
+def _of_bias(grad: Tensor, weight: Tensor, needs: Collection[str]) -> Gradients:
+    others = [axis for axis in range(grad.dim()) if axis != grad.dim() - weight.dim() + 1]
+    return {"bias": grad.sum(others)} if "bias" in needs else {}
 
 
 def of_input_gradient(
@@ -74,6 +99,9 @@ RULES = {
     "conv": Rules(of_convolution, reference.fused, forward=forward_with_epilogue, vmap=_batch_images),
     # The compiler backend calls it after autograd has had its turn, so it needs no backward.
     "_scaled_conv": Rules(meta=reference.scaled, shown_as="conv"),
+    "conv_transpose": Rules(
+        of_transposed, reference.transposed, forward=forward_with_epilogue, vmap=_batch_images
+    ),
     "conv_grad_input": Rules(of_input_gradient, reference.input_gradient, vmap=_batch_images),
     "conv_grad_weight": Rules(of_weight_gradient, reference.weight_gradient),
 }

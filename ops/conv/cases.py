@@ -68,6 +68,10 @@ class Layer:
             **more,
         )
 
+    def transposed(self, **more: Any) -> Case:
+        """Its result is the smallest image that this convolution's output could have come from."""
+        return self._case(x=self.output(), weight=self.layouts[1](tensor(*self.weight)), **more)
+
     def _case(self, **given: Any) -> Case:
         return Case(**given, **self.window).only(*self.dtypes, device=self.device)
 
@@ -174,6 +178,23 @@ def epilogue_cases() -> Iterator[Case]:
             yield case.only(*FLOATS)
     wide = tensor(DENSE.weight[0], dtype="int32")
     yield DENSE.forward(bias=wide, residual=replace(DENSE.output(), dtype=torch.int32)).only(torch.int8)
+
+
+def transposed_cases() -> Iterator[Case]:
+    """Few on a GPU, since its sums are those of `conv_grad_input`."""
+    layers = (*window_layers(), *layout_layers())
+    yield from (layer.transposed() for layer in layers if not isinstance(layer.window.get("padding"), str))
+    for layer, activation in zip(KINDS, filter(None, ACTIVATIONS), strict=True):
+        bias = tensor(layer.weight[1] * layer.window.get("groups", 1))
+        yield layer.transposed(bias=bias, activation=activation, residual=tensor(*bias.shape, 1, 1))
+    yield STEM.transposed(output_padding=(1, 0), bias=tensor(3).sliced(2))
+    yield dense((2, 8, 8, 8), (12, 2, 3, 3), stride=2, groups=4).transposed(output_padding=1)
+    yield dense((4, 9, 9), (8, 4, 3, 2), dilation=3).laid_out(contiguous).transposed(output_padding=(2, 1))
+    yield DENSE.transposed(residual=tensor(*DENSE.x), out=tensor(*DENSE.x).sliced(2).offset(1))
+    yield DENSE.transposed(
+        residual=tensor(*DENSE.x).channels_last(), out=SameAs("residual"), activation="relu"
+    )
+    yield DENSE.transposed(precision="tf32").only(torch.float32)
 
 
 def scaled_cases() -> Iterator[Case]:

@@ -21,6 +21,8 @@ struct Shape {
     for (const int64_t size : dims) expect(size >= 0, text, ", but no size may be negative");
   }
 
+  explicit Shape(const Dims& result) : dims(result), text("the result has shape ", dims) {}
+
   Dims dims;
   Text text;
 };
@@ -33,6 +35,13 @@ int64_t setting(const Problem& problem, const char* name, int axes, int axis, in
   expect(value >= least, name, " is ", values, ", but must be at least ", least);
   expect(value <= kLargestSetting, name, " is ", values, ", but must be at most ", kLargestSetting);
   return value;
+}
+
+int64_t setting_of_groups(const Problem& problem) {
+  const int64_t groups = problem.integer("groups");
+  expect(groups >= 1, "groups is ", groups, ", but must be at least 1");
+  expect(groups <= kLargestSetting, "groups is ", groups, ", but must be at most ", kLargestSetting);
+  return groups;
 }
 
 Axis axis_of(const Problem& problem, const Shape& x, const Shape& weight, int index) {
@@ -61,6 +70,33 @@ Axis axis_of(const Problem& problem, const Shape& x, const Shape& weight, int in
          reach + 1, ", which is more than the padded input's ", padded);
   axis.out = (padded - reach - 1) / axis.stride + 1;
   return axis;
+}
+
+/// The shape of a transposed convolution's result.
+Shape transposed_shape(const Problem& problem, const Shape& weight, int axes) {
+  const Shape x(problem, "x", "");
+  expect(x.dims.size() == axes + 1 || x.dims.size() == axes + 2, x.text, " and ", weight.text,
+         ": the input must have ", axes + 2, " dimensions, or ", axes + 1, " without a batch");
+  expect(x.dims[-axes - 1] == weight.dims[0], x.text, " and ", weight.text, ": the input must have ",
+         weight.dims[0], " channels");
+  Dims shape = x.dims;
+  shape[-axes - 1] = weight.dims[1] * setting_of_groups(problem);
+  for (int i = 0; i < axes; ++i) {
+    const int64_t stride = setting(problem, "stride", axes, i, 1);
+    const int64_t dilation = setting(problem, "dilation", axes, i, 1);
+    const int64_t extra = setting(problem, "output_padding", axes, i, 0);
+    expect(extra < std::max(stride, dilation), "output_padding is ", problem.integers("output_padding"),
+           ", but must be less than the stride or the dilation");
+    int64_t& size = shape[i - axes];
+    const int64_t taps = weight.dims[i - axes];
+    expect(size >= 1 && std::max(size, taps) <= kLargestSetting, x.text, " and ", weight.text,
+           ", but their spatial sizes must be from 1 to ", kLargestSetting);
+    size =
+        (size - 1) * stride + dilation * (taps - 1) + extra + 1 - 2 * setting(problem, "padding", axes, i, 0);
+    expect(size >= 1, x.text, " and ", weight.text, ": the padding leaves no result in spatial dimension ",
+           i);
+  }
+  return Shape(shape);
 }
 
 void expect_dtype(const Problem& problem, const char* name, DType dtype, const char* like) {
@@ -108,10 +144,11 @@ void lower_epilogue(const Problem& problem, Convolution& conv) {
   expect_dtype(problem, "residual", out.dtype, "the result");
   if (problem.has("bias")) {
     const Layout& bias = problem["bias"];
-    expect(bias.shape == Dims{conv.out_channels}, "bias has shape ", bias.shape, ", but must have shape [",
-           conv.out_channels, "]: one value for each output channel");
+    const int64_t channels = conv.result().shape[1];
+    expect(bias.shape == Dims{channels}, "bias has shape ", bias.shape, ", but must have shape [", channels,
+           "]: one value for each output channel");
     conv.bias = lift("bias", bias, 0);
-    conv.bias.shape = conv.y.shape;
+    conv.bias.shape = conv.result().shape;
   }
   if (problem.has("affine")) {
     const Layout& affine = problem["affine"];
@@ -157,29 +194,30 @@ bool Operand::is_packed(Format format) const {
 }
 
 Convolution::Convolution(const Problem& problem) : activation(activation_of(problem)) {
-  direction = problem.op().state<Direction>();
+  const bool transposed = problem.op().state<Direction>() == Direction::transposed;
+  direction = transposed ? Direction::grad_input : problem.op().state<Direction>();
+  const char* name_of_y = transposed ? "x" : "grad_output";
   const bool forward = direction == Direction::forward;
   const char* first = direction == Direction::grad_input ? "weight" : "x";
   dtype = problem[first].dtype;
   expect<WrongType>((is_floating(dtype) && !is_fp8(dtype)) || (forward && dtype == DType::int8), first,
                     " has dtype ", dtype, ", but must be float16, bfloat16, float32",
                     forward ? ", float64 or int8" : " or float64");
-  expect_dtype(problem, forward ? "weight" : "grad_output", dtype, first);
+  expect_dtype(problem, forward ? "weight" : name_of_y, dtype, first);
 
-  const Shape in(problem, "x", "input_shape");
   const Shape filter(problem, "weight", "weight_shape");
   axes = filter.dims.size() - 2;
   expect(axes >= 1 && axes <= 3, filter.text, ", but a weight must have 3, 4 or 5 dimensions");
+  const Shape in = transposed ? transposed_shape(problem, filter, axes) : Shape(problem, "x", "input_shape");
   const bool batched = in.dims.size() == axes + 2;
   expect(batched || in.dims.size() == axes + 1, in.text, " and ", filter.text, ": the input must have ",
          axes + 2, " dimensions, or ", axes + 1, " without a batch");
   batch = batched ? in.dims[0] : 1;
   in_channels = in.dims[-axes - 1];
   out_channels = filter.dims[0];
-  groups = problem.integer("groups");
-  expect(groups >= 1, "groups is ", groups, ", but must be at least 1");
-  expect(out_channels % groups == 0, filter.text, ": its ", out_channels,
-         " output channels don't divide into ", groups, " groups");
+  groups = setting_of_groups(problem);
+  expect(out_channels % groups == 0, filter.text, ": its ", out_channels, transposed ? " input" : " output",
+         " channels don't divide into ", groups, " groups");
   expect(in_channels % groups == 0 && in_channels / groups == filter.dims[1], in.text, " and ", filter.text,
          ": the input has ", in_channels, " channels, but groups=", groups, " needs ", groups, " × ",
          filter.dims[1]);
@@ -189,7 +227,10 @@ Convolution::Convolution(const Problem& problem) : activation(activation_of(prob
   Axis* const all[] = {&depth, &height, &width};
   for (int i = 0; i < axes; ++i)
     out_shape.push_back((*all[3 - axes + i] = axis_of(problem, in, filter, i)).out);
-  if (!forward) {
+  if (transposed) {
+    // With an output_padding of a stride or more, x has fewer positions than would fit.
+    for (int i = 0; i < axes; ++i) all[3 - axes + i]->out = problem["x"].shape[i - axes];
+  } else if (!forward) {
     expect(problem["grad_output"].shape == out_shape, "grad_output has shape ", problem["grad_output"].shape,
            ", but the convolution's output has shape ", out_shape);
   }
@@ -197,9 +238,9 @@ Convolution::Convolution(const Problem& problem) : activation(activation_of(prob
   const auto given = [&](const char* name) {
     return problem.has(name) ? lift(name, problem[name], axes) : Operand();
   };
-  x = given("x");
+  x = transposed ? Operand() : given("x");
   weight = given("weight");
-  y = given("grad_output");
+  y = given(name_of_y);
   Operand& written = forward ? y : x ? weight : x;
   new_result = in_format(dtype == DType::int8 ? DType::int32 : dtype, problem.device(),
                          forward ? out_shape

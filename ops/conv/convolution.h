@@ -8,9 +8,12 @@
 namespace opsmith::conv {
 
 inline constexpr const char* kAllDirections = "conv _scaled_conv conv_grad_input conv_grad_weight";
+inline constexpr const char* kAllOperators =
+    "conv _scaled_conv conv_grad_input conv_grad_weight conv_transpose";
 
-/// Which of y, x and the weight is computed from the other two.
-enum class Direction : uint8_t { forward, grad_input, grad_weight };
+/// Which of y, x and the weight is computed from the other two. An operator that declares `transposed` is
+/// lowered to `grad_input` with an epilogue: its input is y, and its result is x.
+enum class Direction : uint8_t { forward, grad_input, grad_weight, transposed };
 
 /// Output position `o` reads input position `o * stride - padding + tap * dilation`.
 struct Axis {
@@ -58,7 +61,7 @@ struct Convolution : Geometry {
   DType dtype = DType::float32;  ///< of the two factors
   int axes = 0;                  ///< how many the call has: the last ones of depth, height and width
   Operand x, weight, y;
-  Operand bias, residual;  ///< broadcast to the shape of y
+  Operand bias, residual;  ///< broadcast to the shape of the result
   Operand affine;          ///< its first row, broadcast in the same way
   Activation activation = Activation::none;
   Layout new_result;  ///< what the call returns when it is given no `out`

@@ -1,6 +1,7 @@
 """How the convolutions stand for PyTorch's `convolution` and `convolution_backward`."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +13,20 @@ from opsmith._torch.graphs import CAST, aten
 from opsmith._torch.lowering import Emitter, Epilogue, Fallbacks, Form, Fusable, Lowering
 from opsmith._torch.signature import Arguments
 
+from .reference import per_axis, transposed
+
 _EPILOGUE = ("bias", "affine", "activation", "residual")
 
 
+def _has_unused_windows(values: Arguments) -> bool:
+    """Whether a transposed convolution's result is larger than any that `conv_grad_input` would give."""
+    extra, strides = per_axis(values.get("output_padding", 0), 3), per_axis(values.get("stride", 1), 3)
+    return any(padding >= stride for padding, stride in zip(extra, strides, strict=False))
+
+
 def _objection(values: Arguments) -> str:
-    if values["transposed"]:
-        return "it is a transposed convolution"
+    if values["transposed"] and _has_unused_windows(values):
+        return "its output_padding isn't less than its stride"
     if any(name.startswith("out") and isinstance(each, Tensor) for name, each in values.items()):
         return "it is given its outputs"
     # PyTorch has shapes and errors of its own for these. A size that is a symbol is at least 2.
@@ -49,9 +58,16 @@ def _lower(named: Arguments, emit: Emitter, epilogue: Epilogue) -> Any:
         scales = [target is aten.mul.Tensor for target, _ in steps]
         fused = ["scale"] * any(scales) + ["bias"] * (bias is not None or not all(scales))
         return emit.operator("_scaled_conv", arguments | {"affine": _affine(named, emit, epilogue)}, fused)
+    arguments |= {} if bias is None else {"bias": bias}
+    arguments |= {"output_padding": named["output_padding"]} if named["transposed"] else {}
     return _as_pytorchs(
-        emit.operator("conv", arguments | ({} if bias is None else {"bias": bias})), named, emit
+        emit.operator("conv_transpose" if named["transposed"] else "conv", arguments), named, emit
     )
+
+
+def _fusable(named: Arguments) -> Fusable:
+    scale = not named["transposed"]
+    return Fusable(bias=scale or "bias" not in named, scale=scale, activation=True, residual=True, image=True)
 
 
 def _affine(named: Arguments, emit: Emitter, epilogue: Epilogue) -> Any:
@@ -82,17 +98,18 @@ def _affine(named: Arguments, emit: Emitter, epilogue: Epilogue) -> Any:
 
 def _lower_gradients(named: Arguments, emit: Emitter, _epilogue: Epilogue) -> tuple[Any, ...]:
     x, weight, grad = named["input"], named["weight"], emit.channels_last(named["grad_output"])
-    shared = {"grad_output": grad, **_window(named)}
+    window, is_transposed = _window(named), named["transposed"]
 
     def of_input() -> Any:
-        result = emit.operator(
-            "conv_grad_input", {"input_shape": emit.shape_of(x), "weight": weight, **shared}
-        )
-        return _as_pytorchs(result, named, emit)
+        given = {"x": grad} if is_transposed else {"input_shape": emit.shape_of(x), "grad_output": grad}
+        name = "conv" if is_transposed else "conv_grad_input"
+        return _as_pytorchs(emit.operator(name, given | {"weight": weight, **window}), named, emit)
 
     def of_weight() -> Any:
-        arguments = {"x": emit.channels_last(x), "weight_shape": emit.shape_of(weight), **shared}
-        return _as_pytorchs(emit.operator("conv_grad_weight", arguments), named, emit)
+        image = emit.channels_last(x)
+        image, output = (grad, image) if is_transposed else (image, grad)
+        given = {"x": image, "weight_shape": emit.shape_of(weight), "grad_output": output, **window}
+        return _as_pytorchs(emit.operator("conv_grad_weight", given), named, emit)
 
     def of_bias() -> Any:
         return emit(aten.sum.dim_IntList, grad, [0, *range(2, emit.value(grad).dim())])
@@ -102,16 +119,12 @@ def _lower_gradients(named: Arguments, emit: Emitter, _epilogue: Epilogue) -> tu
 
 
 LOWERINGS = {
-    aten.convolution: Lowering(
-        _lower,
-        _objection,
-        lambda _: Fusable(bias=True, scale=True, activation=True, residual=True, image=True),
-    ),
+    aten.convolution: Lowering(_lower, _objection, _fusable),
     aten.convolution_backward: Lowering(_lower_gradients, _objection),
 }
 
 
-def _without_epilogue(arguments: Arguments) -> Iterator[Form]:
+def _without_epilogue(arguments: Arguments, is_transposed: bool = False) -> Iterator[Form]:
     bias, affine, activation, residual = map(arguments.get, _EPILOGUE)
     over_pixels = (..., *[None] * (arguments["weight"].dim() - 2))
 
@@ -121,13 +134,21 @@ def _without_epilogue(arguments: Arguments) -> Iterator[Form]:
         before, scale, shift = affine[over_pixels]
         return result.copy_(apply_epilogue((result + before) * scale, shift, activation, residual))
 
-    if arguments.keys() & _EPILOGUE:
-        yield Form("conv", {name: x for name, x in arguments.items() if name not in _EPILOGUE}, finish)
+    bare = {name: x for name, x in arguments.items() if name not in _EPILOGUE}
+    if is_transposed:
+        window = {name: x for name, x in bare.items() if name not in ("x", "weight", "precision")}
+        shape = transposed(bare["x"].to("meta"), bare["weight"].to("meta"), **window).shape
+        rest = {name: x for name, x in bare.items() if name not in ("x", "output_padding")}
+        if not _has_unused_windows(bare):
+            yield Form("conv_grad_input", rest | {"input_shape": shape, "grad_output": bare["x"]}, finish)
+    elif len(bare) < len(arguments):
+        yield Form("conv", bare, finish)
 
 
 FALLBACKS = {
     "conv": Fallbacks(_without_epilogue),
     "_scaled_conv": Fallbacks(_without_epilogue),
+    "conv_transpose": Fallbacks(partial(_without_epilogue, is_transposed=True)),
     "conv_grad_input": Fallbacks(),
     "conv_grad_weight": Fallbacks(),
 }

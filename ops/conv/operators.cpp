@@ -22,6 +22,7 @@ Parameter residual() { return input("residual").optional().in_place().as(Role::r
 constexpr Direction kForward = Direction::forward;
 constexpr Direction kGradInput = Direction::grad_input;
 constexpr Direction kGradWeight = Direction::grad_weight;
+constexpr Direction kTransposed = Direction::transposed;
 
 const Operator forward{"conv",
                        {input("x"), input("weight"), input("bias").optional().as(Role::bias), stride(),
@@ -48,6 +49,13 @@ const Operator grad_weight{"conv_grad_weight",
                             dilation(), groups(), precision("conv")},
                            describe,
                            {.state = &kGradWeight}};
+
+const Operator transposed{"conv_transpose",
+                          {input("x"), input("weight"), input("bias").optional().as(Role::bias), stride(),
+                           integers("padding").defaults_to(0), integers("output_padding").defaults_to(0),
+                           groups(), dilation(), fused_activation(), residual(), precision("conv")},
+                          describe,
+                          {.state = &kTransposed}};
 
 }  // namespace
 }  // namespace opsmith::conv

@@ -15,7 +15,7 @@ class Epilogue {
       : bias_(by_channel ? conv.bias : Operand()),
         affine_(by_channel ? conv.affine : Operand()),
         residual_(conv.residual),
-        pass_(conv.y, acc, conv.activation, affine_ ? affine_ : bias_, affine_ ? conv.out_channels : 0,
+        pass_(conv.result(), acc, conv.activation, affine_ ? affine_ : bias_, affine_ ? conv.out_channels : 0,
               residual_) {}
 
   void run(const Context& context, const Call& call, const void* acc) const {

@@ -58,6 +58,26 @@ def fused(
     return result if residual is None else result + residual
 
 
+def transposed(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    **window: Any,
+) -> Tensor:
+    sums = getattr(functional, f"conv_transpose{weight.dim() - 2}d")(x, weight, bias, **window)
+    return ACTIVATIONS[activation](sums) if residual is None else ACTIVATIONS[activation](sums) + residual
+
+
+def transposed_scale(x: Tensor, weight: Tensor, **others: Any) -> ErrorScale:
+    bias, activation, residual = (others.pop(name, None) for name in ("bias", "activation", "residual"))
+    terms = weight.shape[0] // others.get("groups", 1) * math.prod(weight.shape[2:])
+    by_channel = None if bias is None else bias.reshape(-1, *[1] * (weight.dim() - 2))
+    value, summed = transposed(x, weight, **others), transposed(x.abs(), weight.abs(), **others)
+    return epilogue_scale(value, summed, terms, by_channel, activation, residual)
+
+
 def affine_rows(affine: Tensor, weight: Tensor) -> Tensor:
     return affine.reshape(*affine.shape, *[1] * (weight.dim() - 2))
 

@@ -9,7 +9,17 @@ import torch
 from opsmith.spec import Case, Spec, tensor
 
 from . import autograd, reference
-from .cases import FLOATS, HALVES, Layer, dense, depthwise, epilogue_cases, plain_cases, scaled_cases
+from .cases import (
+    FLOATS,
+    HALVES,
+    Layer,
+    dense,
+    depthwise,
+    epilogue_cases,
+    plain_cases,
+    scaled_cases,
+    transposed_cases,
+)
 
 TIMED = (
     dense((64, 64, 56, 56), (64, 64, 3, 3), padding=1).on_gpu(*HALVES),
@@ -21,7 +31,7 @@ TIMED = (
 
 
 def shared(direction: Callable[[Layer], Case]) -> dict[str, Any]:
-    """The fields that the three specs make in the same way."""
+    """The fields that the specs make in the same way."""
 
     def from_sizes(batch: int, channels: int, height: int, width: int, filters: int, taps: int) -> Case:
         return direction(
@@ -34,9 +44,16 @@ def shared(direction: Callable[[Layer], Case]) -> dict[str, Any]:
     }
 
 
+def transposed_from_sizes(
+    batch: int, channels: int, height: int, width: int, filters: int, taps: int
+) -> Case:
+    x, weight = tensor(batch, channels, height, width), tensor(channels, filters, taps, taps)
+    return Case(x=x.channels_last(), weight=weight.channels_last(), padding=(taps - 1) // 2)
+
+
 def mixes_groups(kernel: str, case: Case) -> bool:
     """cuDNN's engines for groups multiply by zeros that the definition lacks, which spreads a NaN."""
-    return kernel == "cudnn" and case.given.get("groups", 1) > 1
+    return kernel in ("cudnn", "cuda.dgrad") and case.given.get("groups", 1) > 1
 
 
 # Whether an infinite factor times the padding counts as NaN differs even among PyTorch's own backends.
@@ -60,6 +77,16 @@ _scaled_conv = Spec(
     **shared(
         lambda layer: layer.forward(affine=tensor(3, layer.weight[0], dtype="float32"), activation="relu")
     ),
+)
+conv_transpose = Spec(
+    reference.transposed,
+    list(transposed_cases()),
+    FLOATS,
+    backward=autograd.of_transposed,
+    error_scale=reference.transposed_scale,
+    finite=["weight"],
+    needs_finite=mixes_groups,
+    **shared(Layer.transposed) | {"from_sizes": transposed_from_sizes},
 )
 conv_grad_input = Spec(
     reference.input_gradient,

@@ -143,6 +143,10 @@ def conv_case(dice, operator):
         return window.replace(input_shape=x, weight=dice.operand(*weight), grad_output=dice.operand(*y))
     if operator == "conv_grad_weight":
         return window.replace(x=dice.operand(*x), weight_shape=weight, grad_output=dice.operand(*y))
+    if operator == "conv_transpose":
+        extra = [(size - least) % step for size, least, step in zip(image, reach, stride, strict=True)]
+        given = {"x": dice.operand(*y), "weight": dice.operand(*weight), "output_padding": tuple(extra)}
+        return window.replace(**given, **dice.epilogue(groups * channels, x))
     case = window.replace(x=dice.operand(*x), weight=dice.operand(*weight), **dice.epilogue(weight[0], y))
     if operator == "_scaled_conv":
         wide = torch.promote_types(dice.dtype, torch.float32)
@@ -187,6 +191,7 @@ MAKERS = {
     **dict.fromkeys(("matmul", "addmm", "scaled_matmul"), product_case),
     **dict.fromkeys(LAYERS, layer_case),
     **dict.fromkeys(("conv", "_scaled_conv", "conv_grad_input", "conv_grad_weight"), conv_case),
+    "conv_transpose": conv_case,
     **dict.fromkeys(("spmm", "sddmm", "sparse_softmax"), graph_case),
     "_spmm_transposed": lambda dice, _operator: transposed_case(dice, "A", lambda rows, n: (rows, n)),
     "_sparse_linear_transposed": lambda dice, _operator: transposed_case(

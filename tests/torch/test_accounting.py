@@ -32,7 +32,9 @@ def capturable_products():
         "addr": lambda: torch.addr(x, x[0], x[1]),
         "outer": lambda: torch.outer(x[0], x[1]),
         "trilinear": lambda: F.bilinear(x, x, batch),
-        "convolution": lambda: F.conv_transpose1d(batch, batch.transpose(0, 1).mT[:, :2, :2]),
+        "convolution": lambda: F.conv_transpose1d(
+            batch, batch.permute(1, 0, 2), output_padding=1, dilation=2
+        ),
         "attention": lambda: F.scaled_dot_product_attention(batch[None], batch[None], batch[None]),
     }
 

@@ -120,7 +120,7 @@ class Images(nn.Module):
         super().__init__()
         self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU())
         self.depthwise = nn.Conv2d(8, 8, 3, padding=1, groups=8)
-        self.up = nn.ConvTranspose2d(8, 8, 2, stride=2)
+        self.up = nn.ConvTranspose2d(8, 8, 2, 2, padding=2, output_padding=2, dilation=3)
         self.head = nn.Linear(8 * 12 * 12, 24)
         for statistic in (*self.stem[1].parameters(), self.stem[1].running_mean, self.stem[1].running_var):
             nn.init.uniform_(statistic, 0.5, 2)
@@ -153,8 +153,9 @@ def test_the_report_says_what_is_taken_and_left(device):
     assert calls(report) == ["conv + scale + bias + relu", "conv + bias + silu + residual", "linear + bias"]
     assert [taken.module for taken in report.taken] == ["stem.0", "depthwise", "head"]
     assert all(taken.kernel in ops.kernels(taken.operator) for taken in report.taken)
-    assert [(left.module, left.reason) for left in report.left] == [("up", "it is a transposed convolution")]
-    assert "up: aten.convolution, because it is a transposed convolution" in str(report)
+    reason = "its output_padding isn't less than its stride"
+    assert [(left.module, left.reason) for left in report.left] == [("up", reason)]
+    assert f"up: aten.convolution, because {reason}" in str(report)
 
 
 def test_a_convolution_takes_no_more_than_saves_a_pass():

@@ -61,18 +61,19 @@ def test_every_spelling_is_routed(device, mode):
 
 def test_what_we_dont_support_stays_with_pytorch_and_so_do_its_errors():
     whole, x = torch.randint(-9, 9, (8, 8), dtype=torch.int8), torch.randn(1, 2, 4)
+    window = {"output_padding": 1, "dilation": 2}
     with ops.use() as usage:
-        product, upsampled = whole @ whole, F.conv_transpose1d(x, x.transpose(0, 1))
+        product, upsampled = whole @ whole, F.conv_transpose1d(x, x.transpose(0, 1), **window)
         with pytest.raises(RuntimeError, match="must be a matrix"):
             torch.mm(x, x.mT)
         with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
             x[0] @ x[0]
     assert torch.equal(product, whole @ whole)
-    assert torch.equal(upsampled, F.conv_transpose1d(x, x.transpose(0, 1)))
+    assert torch.equal(upsampled, F.conv_transpose1d(x, x.transpose(0, 1), **window))
     assert not usage.taken
     assert [(decline.reason, decline.ran_by) for decline in usage.declined] == [
         ("int8 isn't a floating-point dtype", "PyTorch"),
-        ("it is a transposed convolution", "PyTorch"),
+        ("its output_padding isn't less than its stride", "PyTorch"),
     ]
 
 

@@ -23,7 +23,7 @@ class CpuConv : public Plan {
 };
 
 const KernelOf<CpuConv> kernel(
-    {.name = "cpu", .operators = kAllDirections, .device = DeviceKind::cpu, .baseline = true});
+    {.name = "cpu", .operators = kAllOperators, .device = DeviceKind::cpu, .baseline = true});
 
 }  // namespace
 }  // namespace opsmith::conv

@@ -49,7 +49,7 @@ class DirectConv : public Plan {
 };
 
 const KernelOf<DirectConv> kernel(
-    {.name = "cuda.direct", .operators = kAllDirections, .rank = 100, .baseline = true});
+    {.name = "cuda.direct", .operators = kAllOperators, .rank = 100, .baseline = true});
 
 }  // namespace
 }  // namespace opsmith::conv
