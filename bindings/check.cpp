@@ -8,6 +8,7 @@
 #include "check/delay.h"
 #include "check/error_model.h"
 #include "check/passes.h"
+#include "check/shared_memory.h"
 #include "measure/timer.h"
 #include "operands.h"
 #include "opsmith/error.h"
@@ -95,6 +96,12 @@ void measure_changes(nb::handle figures, int64_t place, nb::handle now, nb::hand
   check::measure_changes(arrays.context(), later.data, earlier.data, placement, writable, found);
 }
 
+void fill_shared_memory_of(nb::handle array, uint8_t byte) {
+  Arrays arrays;
+  arrays.view(array, "array");
+  check::fill_shared_memory(arrays.context(), byte);
+}
+
 /// The stream that a call with this array would run on.
 void delay_stream_of(nb::handle array) {
   Arrays arrays;
@@ -133,6 +140,7 @@ void bind_check(nb::module_& module) {
   module.def("measure_errors", measure_errors, "figures"_a, "place"_a, "answer"_a, "output"_a, "exact"_a,
              "details"_a.none());
   module.def("measure_changes", measure_changes);
+  module.def("fill_shared_memory", fill_shared_memory_of);
   module.def("delay_stream_of", delay_stream_of);
 }
 

@@ -25,6 +25,9 @@ def bench(
     target: Annotated[
         str | None, typer.Argument(help="An operator's name or path, a workload file, or a record to show.")
     ] = None,
+    like: options.Like = None,
+    examples: options.Examples = None,
+    backward: Annotated[bool, typer.Option("--backward", help="Time the backward pass too.")] = False,
     workloads: options.Workloads = None,
     group: options.Group = None,
     shape: options.Shape = None,
@@ -79,6 +82,9 @@ def bench(
             compile=compile,
             rounds=rounds,
             seed=seed,
+            like=like,
+            examples=examples,
+            backward=backward,
         )
         _run(session, recorder)
         results = session.record

@@ -1,5 +1,6 @@
 import signal
-from typing import Annotated
+from dataclasses import replace
+from typing import Annotated, Literal
 
 import typer
 from rich.console import Console
@@ -22,14 +23,16 @@ def check(
     shape: options.Shape = None,
     matrix: options.Matrix = None,
     seed: options.Seed = 0,
-    like: Annotated[
-        str | None,
-        typer.Option(help="Check TARGET, given as FILE.py:FUNCTION, as this operator or as FILE.py:SPEC."),
-    ] = None,
+    like: options.Like = None,
+    examples: options.Examples = None,
     operator: Annotated[str | None, typer.Option(help="Only this one of a path's operators.")] = None,
     all_configs: Annotated[
         bool, typer.Option("--all-configs", help="Run every configuration on every case, not in turns.")
     ] = False,
+    explore: Annotated[bool, typer.Option(help="Also try other layouts, sizes and values.")] = True,
+    precision: Annotated[
+        Literal["highest", "tf32", "fp16"] | None, typer.Option(help="The precision that every case allows.")
+    ] = None,
     sanitize: Annotated[
         bool, typer.Option("--sanitize", help="Also run compute-sanitizer's memcheck and racecheck.")
     ] = False,
@@ -47,6 +50,7 @@ def check(
     device = device_of(device) if device is not None or sanitize else ""
     cases = with_matrices(shape, matrix, widths=(1, 33, 64)) or None
     request = Request(target, like, device, dtype or None, seed, kernel, cases, all_configs, operator)
+    request = replace(request, explore=explore, examples=examples, precision=precision)
     with Console(stderr=True).status("Starting") as status:
 
         def progress(started: Started) -> None:

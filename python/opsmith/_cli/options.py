@@ -51,6 +51,11 @@ Compile = Annotated[
     typer.Option("--compile/--no-compile", help="Time torch.compile on fused cases. Default: on a GPU."),
 ]
 Seed = Annotated[int, typer.Option("--seed", min=0, help="The seed of the generated data.")]
+Like = Annotated[
+    str | None,
+    typer.Option(help="What FILE.py:FUNCTION computes: an operator, or FILE.py:NAME of a reference or spec."),
+]
+Examples = Annotated[str | None, typer.Option(help="FILE.py:NAME of a list of calls, for a plain reference.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 
 # Markup is off so that names from users, and shapes such as [4,8], stay text.

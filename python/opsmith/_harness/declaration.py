@@ -48,6 +48,10 @@ class Declaration:
             dtype_options=named("kind", "dtype"),
         )
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.operator is not None and not self.operator.source
+
     def outputs_of(self, arguments: Mapping[str, Any]) -> list[str]:
         """A call returns an output that is saved for backward only if it asks for it."""
         asked = [name for name, value in arguments.items() if value is not None and value is not False]
@@ -73,7 +77,9 @@ class Declaration:
         free = [
             name
             for name, operand in case._operands().items()
-            if not operand._values and name not in self.outputs and "int" in dtype_name(tensors[name].dtype)
+            if not operand._has_own_values
+            and name not in self.outputs
+            and "int" in dtype_name(tensors[name].dtype)
         ]
         if not free or self.operator is None:
             return

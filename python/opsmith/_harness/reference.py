@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opsmith._harness.declaration import Declaration, as_list
+from opsmith._harness.widening import in_float64
 from opsmith._runtime.random import fill
 from opsmith._spec.case import Arguments
 from opsmith._spec.discovery import Spec, arguments_for, parameter_names
@@ -82,6 +83,10 @@ class Reference:
         returned = self._call("reference", function or self.spec.reference, copies, wide)
         return self.declaration.results(returned, copies)
 
+    def call(self, arguments: Arguments) -> Any:
+        """Returns just what the reference does. It may change the arguments."""
+        return self._call("reference", self.spec.reference, arguments, wide=False)
+
     def error_scales(self, arguments: Arguments) -> list[Any]:
         assert self.spec.error_scale
         scales = self._call("error_scale", self.spec.error_scale, self._with_copies(arguments), wide=True)
@@ -121,7 +126,8 @@ class Reference:
         return arguments | {name: arguments[name].clone() for name in self.declaration.mutated_in(arguments)}
 
     def _call(self, role: str, function: Callable[..., Any], arguments: Arguments, wide: bool) -> Any:
-        with self._blaming(role):
+        widens = wide and not self.declaration.is_built_in
+        with self._blaming(role), in_float64() if widens else contextlib.nullcontext():
             return function(**self.inputs_for(function, arguments, wide=wide))
 
     @contextlib.contextmanager
@@ -129,9 +135,8 @@ class Reference:
         try:
             yield
         except Exception as error:
-            raise BadCase(
-                f"the spec's {role} fails on {self.case}: {type(error).__name__}: {error}"
-            ) from error
+            owner = "the spec's" if self.declaration.operator or role != "reference" else "the"
+            raise BadCase(f"{owner} {role} fails on {self.case}: {type(error).__name__}: {error}") from error
 
 
 @contextlib.contextmanager

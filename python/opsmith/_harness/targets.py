@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from opsmith._harness import workload_file
 from opsmith._harness.workload import Workload
@@ -11,6 +12,9 @@ from opsmith._jit.load import load
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import Function, operator_of, selects
+
+if TYPE_CHECKING:
+    from opsmith._spec.discovery import Spec
 
 
 def resolve(target: object) -> list[core.Operator]:
@@ -26,6 +30,11 @@ def resolve(target: object) -> list[core.Operator]:
             return found
         raise TypeError(f"module {target.__name__} did not come from opsmith.load")
     return [operator_of(target)]
+
+
+def is_function(target: object, like: object) -> bool:
+    """Whether the target is someone else's callable, or names one as FILE.py or FILE.py:FUNCTION."""
+    return like is not None or (isinstance(target, str) and (target.endswith(".py") or ".py:" in target))
 
 
 def source_of(target: object) -> str:
@@ -69,9 +78,11 @@ def workloads_of(
         raise ValueError("the cases come from the workload file, so shapes can't be given")
     operators = [] if target is None else resolve(target)
     if not file:
-        return [
-            each for op in operators for each in _from_spec(op, source_of(target), device, shapes, dtypes)
-        ]
+        from opsmith._spec.discovery import spec_if_any, spec_of  # These import PyTorch.
+
+        specs = [(spec_if_any if shapes else spec_of)(op, source_of(target)) for op in operators]
+        pairs = zip(operators, specs, strict=True)
+        return [each for op, spec in pairs for each in from_spec(op, spec, device, shapes, dtypes)]
     names, dtypes = [op.name for op in operators], [core.Tensor.empty([0], each).dtype for each in dtypes]
     return [
         each
@@ -80,14 +91,16 @@ def workloads_of(
     ]
 
 
-def _from_spec(
-    operator: core.Operator, source: str, device: str, shapes: Sequence[str], dtypes: Sequence[object]
+def from_spec(
+    operator: core.Operator | None,
+    spec: "Spec | None",
+    device: str,
+    shapes: Sequence[str],
+    dtypes: Sequence[object],
 ) -> list[Workload]:
     """The default is the spec's benchmarks, or else its largest case, each at its first dtype."""
-    from opsmith._spec.discovery import spec_if_any, spec_of  # These import PyTorch.
-    from opsmith._spec.parsing import parse_case
+    from opsmith._spec.parsing import parse_case  # This imports PyTorch.
 
-    spec = spec_if_any(operator, source) if shapes else spec_of(operator, source)
     cases = [parse_case(text, operator, spec) for text in shapes]
     if spec and not cases:
         cases = [case for case in spec.benchmarks if device.startswith(case.device or "")]
@@ -95,7 +108,7 @@ def _from_spec(
         cases = cases or sorted(here, key=lambda case: case._elements())[-1:]
     usual = spec.dtypes if spec else ("float32",)
     return [
-        Workload(operator, case, dtype, f"{case} {dtype}", operator.name)
+        Workload(operator or "", case, dtype, f"{case} {dtype}", operator.name if operator else "")
         for case in cases
         for dtype in map(dtype_name, dtypes or (case.dtypes or usual)[:1])
     ]

@@ -13,7 +13,8 @@ from opsmith._spec.operand import allocate, draw, strides_of
 
 @dataclass(frozen=True)
 class Workload:
-    operator: core.Operator | str  #: A file gives a name, and that operator may not be loaded.
+    #: A file gives a name, and that operator may not be loaded. It is empty for a plain function.
+    operator: core.Operator | str
     case: Case
     dtype: str
     name: str
@@ -45,5 +46,6 @@ class Workload:
         return self._bind(tensors, 0)
 
     def _bind(self, tensors: Arguments, seed: int) -> Arguments:
-        Declaration.of(operator_of(self.operator)).draw_integers(self.case, tensors, seed)
+        if self.operator:
+            Declaration.of(operator_of(self.operator)).draw_integers(self.case, tensors, seed)
         return self.case._bind(tensors)

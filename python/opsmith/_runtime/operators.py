@@ -57,6 +57,13 @@ def stands_for(name: str, main_call: MainCall | None = None) -> Callable[[Marked
     return mark
 
 
+def is_ours(function: object) -> bool:
+    """Whether a callable stands for an operator, and not for code of the user's own."""
+    if isinstance(function, core.Operator) or hasattr(function, "_operator"):
+        return True
+    return str(getattr(function, "__module__", "")).startswith("opsmith.")
+
+
 def operator_of(target: object) -> core.Operator:
     """The operator that a name, one of Opsmith's functions or a loaded callable stands for."""
     if isinstance(target, core.Operator):

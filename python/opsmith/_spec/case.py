@@ -76,7 +76,9 @@ class Case:
         self.device: str | None = None
         for name, value in self.given.items():
             if (loaded := sys.modules.get("torch")) and isinstance(value, loaded.Tensor):
-                raise TypeError(f"{name} is a PyTorch tensor, but a Case describes one: tensor(*shape)")
+                raise TypeError(
+                    f"{name} is a PyTorch tensor, but a Case describes one: tensor(*shape).filled(values)"
+                )
             if isinstance(value, SameAs) and not isinstance(given.get(value.argument), Operand):
                 raise ValueError(f"{name} is the same as {value.argument}, which isn't a tensor of this case")
 
@@ -127,7 +129,8 @@ class Case:
         self, dtype: object, device: object, seed: int, *, small_integers: bool = False
     ) -> Arguments:
         tensors = {}
-        for index, (name, operand) in enumerate(self._operands().items()):
+        for index, (name, varied) in enumerate(self._operands().items()):
+            operand = varied._as_given()
             made = tensors[name] = allocate(operand, dtype, device)
             if small_integers and not is_inexact(made):
                 low, high = -8 * made.dtype.is_signed, 1 if dtype_name(made.dtype) == "bool" else 8

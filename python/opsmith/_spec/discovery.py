@@ -80,12 +80,18 @@ class Spec:
     extended: Callable[..., Iterable[Variant]] | None = None
     #: The operator's kernels that wrap a vendor's library. `bench` times their first algorithms as peers.
     vendor_kernels: Collection[str] = ()
+    #: Comparisons of your own, by a result's index, or one for all. Each takes the result, the reference's,
+    #: and by name any arguments. It gives True, a mask of the right elements, or None unless it raises.
+    compare: Callable[..., Any] | Mapping[int, Callable[..., Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not callable(self.reference):
             raise TypeError(f"reference is {self.reference!r}, but must be a function")
         if self.backward is not None and not callable(self.backward):
             raise TypeError(f"backward is {self.backward!r}, but must be a function")
+        each = self.compare.items() if isinstance(self.compare, Mapping) else [(0, self.compare)]
+        if not all(isinstance(index, int) and callable(function) for index, function in each):
+            raise TypeError(f"compare is {self.compare!r}, but must be a function, or functions by index")
         if isinstance(self.dtypes, str | torch.dtype):
             raise TypeError(f"dtypes is {self.dtypes!r}, but must be a list")
         object.__setattr__(self, "dtypes", tuple(map(torch_dtype, self.dtypes)))

@@ -1,10 +1,12 @@
 """A tensor described by its shape and layout, before it has a dtype, a device or values."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from opsmith._runtime.frameworks import dtype_name
+from opsmith._runtime.native import core
 from opsmith._runtime.random import Distribution, fill, generate
 
 if TYPE_CHECKING:
@@ -18,6 +20,46 @@ def torch_dtype(dtype: object) -> "torch.dtype":
     if not isinstance(found, torch.dtype):
         raise ValueError(f"dtype is {dtype!r}, but must be one such as float32, bfloat16 or int8")
     return found
+
+
+#: The methods that give an integer tensor its range, and what the engine draws for each.
+INDEX_RANGES = {
+    "indices_into": core.IndexKind.indices,
+    "sorted_indices_into": core.IndexKind.indices,
+    "unique_indices_into": core.IndexKind.unique_indices,
+    "offsets_into": core.IndexKind.offsets,
+    "lengths_of": core.IndexKind.lengths,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """Values of the user's own: a tensor, or a function that makes one of a given shape."""
+
+    values: "torch.Tensor | Callable[[tuple[int, ...]], torch.Tensor]"
+    #: If it isn't 0, the checker also draws other values, whose usual size is this.
+    scale: float = 0.0
+    #: A module's parameter or buffer, whose shape and layout are the module's to choose.
+    is_state: bool = False
+
+    def fitted(self, shape: tuple[int, ...], seed: int) -> "torch.Tensor":
+        """A tensor is cropped or repeated along each dimension that has been resized."""
+        import torch
+
+        if callable(self.values):
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed)
+                made = torch.as_tensor(self.values(shape))
+            if made.shape != shape:
+                raise ValueError(f"a tensor's generator gave shape {list(made.shape)} for {list(shape)}")
+            return made
+        values = self.values.detach()
+        for axis, size in enumerate(shape):
+            if size != values.shape[axis]:
+                values = values.index_select(
+                    axis, torch.arange(size, device=values.device) % values.shape[axis]
+                )
+        return values
 
 
 @dataclass(frozen=True)
@@ -34,6 +76,8 @@ class Operand:
     _broadcast: tuple[int, ...] = ()
     _strides: tuple[int, ...] | None = None
     _values: tuple[Distribution, tuple[tuple[str, float], ...]] | None = None
+    _range: tuple[str, int] | None = None
+    _example: Example | None = None
 
     def transposed(self) -> "Operand":
         """The last two dimensions are swapped in memory."""
@@ -71,10 +115,54 @@ class Operand:
             )
         return replace(self, _strides=strides or None)
 
-    def filled(self, distribution: Distribution, **parameters: float) -> "Operand":
-        """Its values always come from this distribution of `opsmith.fill`, as indices or variances must."""
-        generate([0], "float32", distribution, seed=0, device="cpu", **parameters)  # refuses bad parameters
-        return replace(self, _values=(distribution, tuple(parameters.items())))
+    def filled(
+        self, distribution: "Distribution | torch.Tensor | Callable[..., torch.Tensor]", **parameters: float
+    ) -> "Operand":
+        """Its values always come from a distribution of `fill`, a tensor, or a function of the shape."""
+        if isinstance(distribution, str):
+            generate([0], "float32", distribution, seed=0, device="cpu", **parameters)  # refuses bad ones
+            return replace(self, _values=(distribution, tuple(parameters.items())))
+        if callable(distribution):
+            return replace(self, _example=Example(distribution))
+        if tuple(distribution.shape) != self.shape:
+            raise ValueError(f"the values have shape {list(distribution.shape)}, not {list(self.shape)}")
+        dtype = self.dtype or (None if is_inexact(distribution) else distribution.dtype)
+        return replace(self, dtype=dtype, _example=Example(distribution))
+
+    def indices_into(self, limit: int) -> "Operand":
+        """Its values are below `limit`. Like the next four methods, it makes int64 the default dtype."""
+        return self._ranged("indices_into", limit)
+
+    def sorted_indices_into(self, limit: int) -> "Operand":
+        """Its values are below `limit`, and ascend along the last dimension."""
+        return self._ranged("sorted_indices_into", limit)
+
+    def unique_indices_into(self, limit: int) -> "Operand":
+        """Its values are below `limit`, and all different."""
+        return self._ranged("unique_indices_into", limit)
+
+    def offsets_into(self, limit: int) -> "Operand":
+        """Its values ascend along the last dimension, from 0 up to `limit`."""
+        return self._ranged("offsets_into", limit)
+
+    def lengths_of(self, limit: int) -> "Operand":
+        """Its values go from 0 up to `limit`."""
+        return self._ranged("lengths_of", limit)
+
+    def _ranged(self, kind: str, limit: int) -> "Operand":
+        return replace(
+            self, dtype=self.dtype or torch_dtype("int64"), _range=(kind, _at_least(0, "limit", limit))
+        )
+
+    @property
+    def _has_own_values(self) -> bool:
+        return bool(self._values or self._range or (self._example and not self._example.scale))
+
+    def _as_given(self) -> "Operand":
+        """It holds its example's very values."""
+        return (
+            replace(self, _example=replace(self._example, scale=0.0), _values=None) if self._example else self
+        )
 
     def __str__(self) -> str:
         parts = [
@@ -86,6 +174,7 @@ class Operand:
             f"offset={self._offset}" if self._offset else "",
             "broadcast=" + "x".join(map(str, self._broadcast)) if self._broadcast else "",
             "strided=" + "x".join(map(str, self._strides)) if self._strides else "",
+            "{}={}".format(*self._range) if self._range else "",
         ]
         if self._values:
             parts += [self._values[0], *(f"{name}={value}" for name, value in self._values[1])]
@@ -110,6 +199,26 @@ def strides_of(operand: Operand) -> tuple[int, ...]:
             stride += 3 if operand._step else 0
             stride = math.ceil(stride / operand._multiple) * operand._multiple
     return tuple(strides)
+
+
+def operand_of(tensor: "torch.Tensor") -> Operand:
+    """Describes a real tensor's layout in the plainest words that fit. A floating one's values may vary."""
+    shape, offset = tuple(tensor.shape), tensor.data_ptr() % 16 // tensor.itemsize
+    scale = 0.0
+    if is_inexact(tensor) and tensor.numel():
+        sizes = (
+            tensor.detach().to("cpu", torch_dtype("complex128" if tensor.is_complex() else "float32")).abs()
+        )
+        is_mask = sizes.isinf().any() and not sizes.isnan().any()
+        scale = 0.0 if is_mask else min(float(sizes.nan_to_num(1).mean()), 1.0) or 1.0
+    plain = Operand(shape, tensor.dtype, _offset=offset, _example=Example(tensor, scale))
+    used = [axis for axis, size in enumerate(shape) if size > 1 and tensor.numel()]
+    if repeated := [axis for axis in used if not tensor.stride(axis)]:
+        plain = plain.broadcast(*repeated)
+    for each in (plain, plain.transposed(), plain.channels_last()):
+        if all(strides_of(each)[axis] == tensor.stride(axis) for axis in used):
+            return each
+    return plain.strided(*tensor.stride())
 
 
 def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
@@ -141,12 +250,27 @@ def distinct_elements(tensor: "torch.Tensor") -> "torch.Tensor":
 def draw(
     operand: Operand, tensor: "torch.Tensor", seed: int, distribution: Distribution, **parameters: float
 ) -> None:
-    """Fills `tensor` from the operand's own distribution if it has one, else from the given one."""
+    """Fills `tensor` with the operand's own values if it has any, else from the given distribution."""
     if operand._values:
         distribution, parameters = operand._values[0], dict(operand._values[1])
+    elif operand._has_own_values:
+        elements = distinct_elements(tensor)
+        elements.copy_(_own_values(operand, tensor, seed % 2**63)[tuple(map(slice, elements.shape))])
+        return
+    elif operand._example and distribution == "normal" and "mean" not in parameters:
+        parameters["deviation"] = parameters.get("deviation", 1) * operand._example.scale
     if operand._strides:  # Its elements may overlap, so all the memory between its ends is filled.
         tensor = tensor.as_strided((span_of(operand.shape, operand._strides),), (1,))
     fill(distinct_elements(tensor), distribution, seed=seed % 2**64, **parameters)
+
+
+def _own_values(operand: Operand, like: "torch.Tensor", seed: int) -> "torch.Tensor":
+    if operand._range is None:
+        assert operand._example
+        return operand._example.fitted(operand.shape, seed)
+    (kind, limit), values = operand._range, like.new_empty(operand.shape)
+    core.fill_indices(values, INDEX_RANGES[kind], limit, seed)
+    return values.sort().values if kind == "sorted_indices_into" else values
 
 
 def _at_least(least: int, name: str, value: int) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 import re
 from dataclasses import replace
 from typing import Any, cast, get_args
@@ -13,7 +14,7 @@ from opsmith._runtime.native import core
 from opsmith._runtime.random import Distribution
 from opsmith._spec.case import Built, Case, SameAs, sparse, tensor
 from opsmith._spec.discovery import Spec
-from opsmith._spec.operand import Operand, torch_dtype
+from opsmith._spec.operand import INDEX_RANGES, Operand, torch_dtype
 
 _LAYOUTS = ("transposed", "channels_last", "sliced", "padded", "offset", "broadcast", "strided")
 _SHORT = {"t": "transposed", "T": "transposed", "cl": "channels_last"}
@@ -70,13 +71,29 @@ def _parse(text: str, operator: core.Operator | None, spec: Spec | None) -> Case
     given |= {name: _operand(item) for name, item in zip(free, unnamed, strict=False)}
     if missing := [name for name in needed if name not in given]:
         raise ValueError(f"it has no shape for {', '.join(missing)}")
+    if spec and not operator:
+        given = {name: _with_example(name, value, spec) for name, value in given.items()}
     return Case(**{name: given[name] for name in kinds if name in given})
+
+
+def _with_example(name: str, value: object, spec: Spec) -> object:
+    """Text can't hold a user's own values, so they come from the spec's operand of that name."""
+    if not isinstance(value, Operand):
+        return value
+    known = [x for case in spec.cases if isinstance(x := case.given.get(name), Operand) and x._example]
+    known = [x for x in known if len(x.shape) == len(value.shape) and 0 not in x.shape]
+    nearest = min(known, key=lambda x: abs(math.prod(x.shape) - math.prod(value.shape)), default=value)
+    return replace(value, _example=nearest._example)
 
 
 def _kinds_in(spec: Spec | None) -> dict[str, str]:
     """A spec that has no operator shows its parameters only through its cases."""
     kinds = {Operand: "input", SameAs: "output", Built: "prepared", torch.dtype: "dtype", bool: "flag"}
-    given = (item for case in (spec.cases if spec else ()) for item in case.given.items())
+    given = [item for case in (spec.cases if spec else ()) for item in case.given.items()]
+    if spec and not given:  # Then a parameter is a tensor, unless its default or annotation says otherwise.
+        for name, each in inspect.signature(spec.reference).parameters.items():
+            is_option = each.default not in (None, each.empty) or each.annotation in (int, float)
+            given.append((name, each.default if is_option else tensor()))
     return {name: "choice" if isinstance(x, str) else kinds.get(type(x), "integers") for name, x in given}
 
 
@@ -126,7 +143,7 @@ def _operand(text: str) -> Operand:
     for modifier in modifiers:
         word, _, value = modifier.partition("=")
         word = _SHORT.get(word, word)
-        if word in _LAYOUTS:
+        if word in _LAYOUTS or word in INDEX_RANGES:
             operand = getattr(operand, word)(*(_integers(value) if value else ()))
         elif word in get_args(Distribution):
             operand = operand.filled(cast(Distribution, word))

@@ -11,6 +11,9 @@ def bench(
     target: object,
     arguments: Sequence[Any] | Mapping[str, Any] | None = None,
     *,
+    like: object = None,
+    examples: Sequence[Any] | None = None,
+    backward: bool = False,
     against: Mapping[str, Callable[..., Any]] | str | os.PathLike[str] | None = None,
     kernel: str | Sequence[str] = (),
     workloads: str | os.PathLike[str] | None = None,
@@ -31,6 +34,9 @@ def bench(
     `target` is an operator, its name or its path, a workload file, or any callable. Its cases are the one
     call with these `arguments` (PyTorch tensors, which are only copied), or `shapes` as `--shape` takes them,
     or the `groups` of the `workloads` file, or else the benchmarks of its spec.
+
+    With `like` and `examples`, a function is timed against its reference, as `check` takes them. `backward`
+    times the forward and backward passes together.
 
     `against` replaces the peers: callables by name, or the path of an older version of the target's source.
     Each `kernel`, a name or a family, is also timed alone. With `tune`, problems without a stored winner are

@@ -1,7 +1,7 @@
 """Tests quickly that what was timed computed the right thing. `check` is the thorough test."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,16 +9,30 @@ import torch.utils.dlpack
 
 from opsmith._harness.bench.operands import Operands, bytes_of, tensors_in
 from opsmith._harness.declaration import Declaration
-from opsmith._harness.reference import Untouched, same_values, unit_roundoff
+from opsmith._harness.reference import Reference, Untouched, same_values, unit_roundoff
+from opsmith._harness.ties import judge_for
 from opsmith._runtime.native import core
+from opsmith._spec.case import Arguments
 from opsmith._spec.operand import is_inexact
+
+_ARRAY_LIBRARIES = ("numpy", "cupy", "jax", "jaxlib", "opsmith")
 
 
 def results_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, tuple | list):
+    """Raises ValueError for a result that could do its work only when it is read."""
+    kind = type(value)
+    if isinstance(value, tuple | list) and kind.__iter__ in (tuple.__iter__, list.__iter__):
         return [tensor for item in value for tensor in results_in(item)]
-    if hasattr(value, "__dlpack__") and not isinstance(value, torch.Tensor):
+    if kind.__module__.partition(".")[0] in _ARRAY_LIBRARIES and hasattr(value, "__dlpack__"):
         return [torch.utils.dlpack.from_dlpack(value)]
+    if kind not in (torch.Tensor, torch.nn.Parameter) and (
+        hasattr(value, "__dlpack__") or isinstance(value, tuple | list)
+    ):
+        raise ValueError(
+            f"it returns a {kind.__name__}, which might compute when it is read, and not a tensor"
+        )
+    if isinstance(value, dict):
+        return results_in(list(value.values()))
     return [torch.tensor(value)] if isinstance(value, int | float | complex) else list(tensors_in(value))
 
 
@@ -38,7 +52,10 @@ def _error(got: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 class Expected:
-    """`exact` holds the right results. `usual` holds PyTorch's at the working precision, if there are any."""
+    """`exact` holds the right results. `usual` holds PyTorch's at the working precision, if there are any.
+
+    `recompute` gives such results for other arguments, which it leaves as they are.
+    """
 
     def __init__(
         self,
@@ -47,8 +64,11 @@ class Expected:
         usual: Any = None,
         precision: str = "highest",
         untouched: Sequence[Untouched] = (),
+        recompute: Callable[[Arguments], Any] | None = None,
+        reference: Reference | None = None,
     ) -> None:
         self.declaration, self._precision, self._untouched = declaration, precision, untouched
+        self.recompute, self._reference = recompute, reference
         self._exact = results_in(exact)
         self._usual = list(map(_error, results_in(usual), self._exact)) or [0.0] * len(self._exact)
 
@@ -57,17 +77,28 @@ class Expected:
         if not self._exact:
             return None
         results = results_in(self.declaration.results(result, operands.sets[0]))
-        shapes, wanted = ([list(tensor.shape) for tensor in each] for each in (results, self._exact))
-        if shapes != wanted:
-            raise ValueError(f"its results have the shapes {shapes}, not {wanted}")
-        errors = [_error(got, exact) for got, exact in zip(results, self._exact, strict=True)]
-        for got, error, usual in zip(results, errors, self._usual, strict=True):
-            limit = 0.0
-            if is_inexact(got):
-                limit = core.normwise_tolerance(unit_roundoff(got.dtype), self._precision, usual)
-            if error > limit:
-                raise ValueError(f"its result is wrong: the relative error is {error:.2g}, above {limit:.2g}")
+        error = self.compare(results, self._exact, operands.original)
         self._expect_no_stray_writes(operands)
+        return error
+
+    def compare(
+        self, results: list[torch.Tensor], wanted: list[torch.Tensor], arguments: Arguments, slack: float = 1
+    ) -> float:
+        """Returns the largest error. Raises ValueError if one is past `slack` times its limit."""
+        shapes = [[list(tensor.shape) for tensor in each] for each in (results, wanted)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(f"its results have the shapes {shapes[0]}, not {shapes[1]}")
+        errors = [0.0]
+        for index, (got, exact, usual) in enumerate(zip(results, wanted, self._usual, strict=True)):
+            judge = self._reference and judge_for(self._reference, arguments, index, exact.to(got.dtype))
+            if judge and got.numel() and not judge(got).any():
+                continue
+            limit = 0.0
+            if is_inexact(got) and not judge:
+                limit = slack * core.normwise_tolerance(unit_roundoff(got.dtype), self._precision, usual)
+            if (error := _error(got, exact)) > limit:
+                raise ValueError(f"its result is wrong: the relative error is {error:.2g}, above {limit:.2g}")
+            errors.append(error)
         return max(errors)
 
     def _expect_no_stray_writes(self, operands: Operands) -> None:

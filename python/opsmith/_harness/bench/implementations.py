@@ -13,16 +13,25 @@ from opsmith._harness.bench.accuracy import Expected, results_in
 from opsmith._harness.bench.operands import duplicate, map_tensors, tensors_in
 from opsmith._harness.bench.roofline import Work
 from opsmith._harness.bench.runner import Benchmark
+from opsmith._harness.bench.training import with_backward
 from opsmith._harness.declaration import Declaration
 from opsmith._harness.reference import BadCase, Reference, torch_flags, torch_precision, widened
-from opsmith._harness.subjects import Call, Convention, FunctionSubject, KernelSubject, Subject, selector_of
+from opsmith._harness.subjects import (
+    Call,
+    Convention,
+    FunctionSubject,
+    KernelSubject,
+    Subject,
+    convention_like,
+    selector_of,
+)
 from opsmith._harness.workload import Workload
 from opsmith._jit.load import binary_of
 from opsmith._runtime.explain import Plan
 from opsmith._runtime.modes import _mode
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import has_kernel, operator_of
-from opsmith._spec.case import Arguments
+from opsmith._spec.case import Arguments, Case
 from opsmith._spec.discovery import spec_if_any
 from opsmith._torch import compat
 
@@ -44,6 +53,7 @@ class Implementations:
     against: Functions | str | os.PathLike[str]
     #: The functions take the arguments in order, not by name.
     positional: bool
+    backward: bool
 
     def for_operator(self, workload: Workload, device: str, seed: int) -> Benchmark:
         operator, arguments = operator_of(workload.operator), workload.arguments(device, seed)
@@ -55,8 +65,9 @@ class Implementations:
             description = operator.describe(**arguments)
         except (ValueError, TypeError) as error:
             raise type(error)(f"{error} (in the case {workload.name})") from None
+        reference = None
         if spec := spec_if_any(operator, self.source):
-            pytorch = _PyTorch(Reference(spec, declaration, workload.name), arguments)
+            pytorch = _PyTorch(reference := Reference(spec, declaration, workload.name), arguments)
             expected = pytorch.expected
             if not self.against:
                 peers += pytorch.eager()
@@ -80,8 +91,55 @@ class Implementations:
         dtypes = (arguments[name].dtype for name in required if name not in description["index_ranges"])
         dtype = min(dtypes, key=lambda each: each.itemsize, default=torch.float32)
         lowered = arguments.get("precision", "highest") != "highest"
-        work = Work(description["flops"], description["bytes"], dtype, tf32=lowered)
-        return Benchmark(workload.group, workload.name, arguments, peers, ours, expected, work, omissions)
+        whole = sum(arguments[name].nbytes for name in required if isinstance(arguments[name], torch.Tensor))
+        guessed = bool(operator.source) and description["bytes"] >= whole
+        work = Work(description["flops"], description["bytes"], dtype, tf32=lowered, guessed=guessed)
+        audited = bool(self.source or operator.source or self.against)
+        found = Benchmark(
+            workload.group, workload.name, arguments, peers, ours, expected, work, omissions, audited
+        )
+        return self._finished(found, reference, workload.case)
+
+    def for_function(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        reference: Reference,
+        case: Case,
+        arguments: Arguments,
+        work: Work,
+    ) -> Benchmark:
+        """The function is someone else's, and PyTorch's running of the reference is its peer."""
+        spec = reference.spec
+        pytorch, omissions = _PyTorch(reference, arguments), []
+        peers = self._given(self.against, arguments) or pytorch.eager()
+        if pytorch.fused and not self.against and self.compile:
+            peers.append(pytorch.compiled())
+        elif pytorch.fused and not self.against:
+            omissions.append("torch.compile as a peer of fused cases")
+        name += " (target)" * any(peer.name == name for peer in peers)
+        scope = partial(torch_precision, arguments.get("precision", "highest"), fastest=True)
+        ours = [FunctionSubject(name, function, partial(convention_like, spec.reference, function), scope)]
+        if not work.bytes:
+            touched = [*tensors_in(arguments), *pytorch.outputs]
+            work = replace(work, bytes=sum(each.numel() * each.itemsize for each in touched), guessed=True)
+        found = Benchmark(
+            name, reference.case, arguments, peers, ours, pytorch.expected, work, omissions, True
+        )
+        return self._finished(found, reference, case)
+
+    def _finished(self, benchmark: Benchmark, reference: Reference | None, case: Case) -> Benchmark:
+        operands = case._operands().items()
+        fixed = [name for name, x in operands if x._has_own_values or (x._example and x._example.is_state)]
+        benchmark = replace(benchmark, fixed=fixed)
+        if not self.backward:
+            return benchmark
+        if reference is None:
+            raise ValueError(f"backward needs a reference, but {benchmark.group} has no spec")
+        wanted = [
+            name for name, x in operands if x._example and getattr(x._example.values, "requires_grad", False)
+        ]
+        return with_backward(benchmark, reference, wanted)
 
     def for_callable(self, function: Callable[..., Any], arguments: Arguments, work: Work) -> Benchmark:
         """The first baseline's result counts as the right one."""
@@ -89,12 +147,20 @@ class Implementations:
         peers = self._given(self.against, arguments)
         name += " (target)" * any(peer.name == name for peer in peers)
         ours = self._given({name: function}, arguments)
-        first = results_in(peers[0].bind(arguments)(duplicate(arguments))) if peers else []
-        expected = Expected(Declaration(), [x.clone() for x in first])  # The functions may share a buffer.
+        if self.backward:
+            raise ValueError("backward needs a reference for the gradients: give like= and examples=")
+
+        def by_first_peer(given: Arguments) -> list[torch.Tensor]:
+            results = results_in(peers[0].bind(given)(duplicate(given)))
+            return [each.clone() for each in results]  # The functions may share a buffer.
+
+        expected = Expected(Declaration())
+        if peers:
+            expected = Expected(Declaration(), by_first_peer(arguments), recompute=by_first_peer)
         shapes = ", ".join("x".join(map(str, tensor.shape)) for tensor in tensors_in(arguments))
         work = replace(work, dtype=next((tensor.dtype for tensor in tensors_in(arguments)), torch.int8))
         omissions = [] if peers else ["the check of results, as there is no baseline to compare with"]
-        return Benchmark(name, f"{name}({shapes})", arguments, peers, ours, expected, work, omissions)
+        return Benchmark(name, f"{name}({shapes})", arguments, peers, ours, expected, work, omissions, True)
 
     def _given(self, functions: object, arguments: Arguments) -> list[Subject]:
         if not isinstance(functions, Mapping):
@@ -196,14 +262,25 @@ class _PyTorch:
         self._scope = partial(torch_precision, precision, fastest=True)
         wide = {n: x if n in declaration.outputs else map_tensors(widened, x) for n, x in arguments.items()}
         with torch_flags((torch.backends.cudnn, "benchmark", False)):
-            exact = reference.results(wide, wide=True)
+            try:
+                exact = reference.results(wide, wide=True)
+            except BadCase:
+                if declaration.operator:
+                    raise
+                exact = reference.results(arguments)  # A plain reference needn't run in float64.
             untouched = reference.untouched(wide, exact)
         usual = None
         with suppress(BadCase), self._scope(), _StageCounter() as counter:  # The peer's own timing says why.
             usual = reference.results(arguments, function=self._functions["torch"])
-        self.expected = Expected(declaration, exact, usual, precision, untouched)
+        self.outputs = list(tensors_in(usual))[: len(exact) - len(declaration.mutated_in(arguments))]
+        recompute = self._recompute if usual is not None else None
+        self.expected = Expected(declaration, exact, usual, precision, untouched, recompute, reference)
         #: PyTorch needs several operations, which `torch.compile` might fuse unless they are sparse.
         self.fused = counter.stages > 1 and not declaration.prepared
+
+    def _recompute(self, arguments: Arguments) -> Any:
+        with self._scope():
+            return self._reference.results(arguments, function=self._functions["torch"])
 
     def eager(self) -> list[Subject]:
         return [self._subject(name, function) for name, function in self._functions.items()]

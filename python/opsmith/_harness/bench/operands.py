@@ -87,10 +87,10 @@ class Operands:
             self.cache = "cold" if count == wanted else "partly cold"
         self.sets = [duplicate(arguments) for _ in range(count)]
 
-    def restore_first(self) -> None:
-        """Undoes what in-place calls did to the set whose results are checked."""
-        pairs = zip(storages_of(self.sets[0]).values(), storages_of(self.original).values(), strict=True)
-        for copy, original in pairs:
+    def restore(self, index: int = 0, values: Arguments | None = None) -> None:
+        """Undoes what in-place calls did to a set."""
+        sets = self.sets[index], self.original if values is None else values
+        for copy, original in zip(*(storages_of(each).values() for each in sets), strict=True):
             copy.copy_(original)
 
     def writes(self) -> int:

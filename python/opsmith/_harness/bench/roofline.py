@@ -35,6 +35,8 @@ class Work:
     dtype: torch.dtype = torch.float32  #: of the operands
     tf32: bool = False
     tensor_cores: bool = True
+    #: Whether `bytes` only adds up the operands, of which a kernel may need a small part.
+    guessed: bool = False
 
 
 def _best_seconds(call: Call, arguments: Arguments, device: torch.device) -> float:
@@ -97,7 +99,7 @@ def refuse_impossible(card: str, work: Work, seconds: float, cold: bool) -> None
         return
     for amount, peak, unit in (
         (work.flops, peaks[0] * {1: 2, 2: 1}.get(work.dtype.itemsize, 1 / 2), "TFLOP/s"),
-        (work.bytes if cold else None, peaks[1], "TB/s"),
+        (work.bytes if cold and not work.guessed else None, peaks[1], "TB/s"),
     ):
         if amount and amount / seconds > _BEYOND_BELIEF * peak:
             raise Refusal(

@@ -1,13 +1,14 @@
 """Runs one case: every implementation is warmed up, checked, and then timed against the others."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from opsmith._harness.bench import roofline
 from opsmith._harness.bench.accuracy import Expected
+from opsmith._harness.bench.audit import Audit
 from opsmith._harness.bench.operands import Operands, tensors_in, unprepared
 from opsmith._harness.bench.results import Race, Role, Timing
 from opsmith._harness.bench.timers import HostTimer, Refusal, Replay, timer_on, wall_seconds
@@ -34,6 +35,9 @@ class Benchmark:
     expected: Expected
     work: roofline.Work
     omissions: Sequence[str] = ()
+    #: Whether a user's code is timed. All implementations are then audited, so that they meet equal terms.
+    audited: bool = False
+    fixed: Collection[str] = ()  #: the arguments whose values an audit must leave alone
 
 
 @dataclass
@@ -43,6 +47,7 @@ class _Measurement:
     plan: Plan | None = None
     replay: Replay | None = None  #: None if the subject has declined or failed
     far_behind: bool = False
+    audit: Audit | None = None
 
 
 def run(benchmark: Benchmark, device: torch.device, cold: bool, rounds: int, seed: int) -> Race:
@@ -52,7 +57,13 @@ def run(benchmark: Benchmark, device: torch.device, cold: bool, rounds: int, see
         operands = Operands(arguments, device, touched, cold, expected.declaration.mutated_in(arguments))
 
         def prepare(subject: Subject, role: Role, suffix: str = "") -> _Measurement:
-            return _prepare(subject, Timing(subject.name + suffix, role), operands, expected, timer, on_gpu)
+            audit = (
+                Audit(expected, operands, benchmark.fixed)
+                if benchmark.audited and expected.recompute
+                else None
+            )
+            found = _Measurement(subject, Timing(subject.name + suffix, role), audit=audit)
+            return _prepare(found, operands, expected, timer, on_gpu)
 
         everyone = [prepare(each, "peer") for each in benchmark.peers]
         everyone += (candidates := [prepare(each, "candidate") for each in benchmark.candidates])
@@ -77,12 +88,12 @@ def run(benchmark: Benchmark, device: torch.device, cold: bool, rounds: int, see
 
 
 def _prepare(
-    subject: Subject, timing: Timing, operands: Operands, expected: Expected, timer: HostTimer, on_gpu: bool
+    found: _Measurement, operands: Operands, expected: Expected, timer: HostTimer, on_gpu: bool
 ) -> _Measurement:
-    found, first = _Measurement(subject, timing), operands.sets[0]
+    subject, timing, first = found.subject, found.timing, operands.sets[0]
     try:
         with subject.scope():
-            operands.restore_first()
+            operands.restore()
             if plan := subject.plan(first):
                 found.plan = plan
                 timing.plan, timing.workspace_bytes = selector_of(plan), plan.workspace_bytes
@@ -94,7 +105,7 @@ def _prepare(
                     call(arguments)
             if not plan and on_gpu:
                 timing.workspace_bytes = _peak_workspace(call, first)
-            replay, result = timer.prepare(call, operands, subject.scope)
+            replay, result = timer.prepare(call, operands, subject.scope, found.audit)
             timing.launched, timing.note = replay.launched, replay.note
             timing.error = expected.measure(result, operands)
             found.replay = replay
@@ -169,6 +180,8 @@ def _conclude(found: _Measurement, work: roofline.Work, device: torch.device, co
     if not (replay := found.replay):
         return
     try:
+        if found.audit and found.audit.complaint:
+            raise Refusal(found.audit.complaint)
         if device.type == "cuda":
             roofline.refuse_impossible(torch.cuda.get_device_name(device), work, replay.seconds, cold)
         found.timing.seconds, found.timing.spread = replay.seconds, replay.spread

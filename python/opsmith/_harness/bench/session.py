@@ -3,24 +3,28 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.utils.dlpack
 
-from opsmith._harness import targets, workload_file
+from opsmith._harness import foreign, targets, workload_file
 from opsmith._harness.bench import records, roofline, runner
 from opsmith._harness.bench.implementations import Functions, Implementations
 from opsmith._harness.bench.operands import tensors_in
 from opsmith._harness.bench.results import Race, Record
-from opsmith._harness.reference import torch_precision
+from opsmith._harness.declaration import Declaration
+from opsmith._harness.examples import device_of_examples, infer, observe
+from opsmith._harness.reference import Reference, torch_precision
 from opsmith._harness.workload import Workload
 from opsmith._runtime.machine import device_of
 from opsmith._runtime.modes import deterministic, tuning
 from opsmith._runtime.native import core
-from opsmith._runtime.operators import operator_of
+from opsmith._runtime.operators import is_ours, operator_of
 from opsmith._spec.case import Case
+from opsmith._spec.discovery import Spec, spec_of
+from opsmith._spec.operand import torch_dtype
 from opsmith.sparse._matrix import Matrix
 
 Given = Sequence[Any] | Mapping[str, Any]
@@ -46,6 +50,9 @@ class Session:
     seed: int = 0
     flops: float | None = None
     bytes: float | None = None
+    like: object = None
+    examples: Any = None
+    backward: bool = False
 
     def __post_init__(self) -> None:
         if self.cache not in ("cold", "warm"):
@@ -54,13 +61,20 @@ class Session:
             raise ValueError(f"rounds is {self.rounds!r}, but must be an integer of at least 3")
         if str(self.target).endswith(".toml") and not self.workloads:
             self.target, self.workloads = None, str(self.target)
-        self._device = _device_for(self.device, self.arguments)
+        self._device = _device_for(self.device, self.arguments, self.examples)
         on_gpu = self._device.type == "cuda"
         self.cache = self.cache if on_gpu else "warm"
         self.compile = on_gpu if self.compile is None else self.compile
         self._skipped: list[str] = []
-        self._function = self.target if _is_plain_callable(self.target) else None
-        self.pending = self._for_callable() if self._function is not None else self._for_operators()
+        self._function = self.target if callable(self.target) and not is_ours(self.target) else None
+        #: For a function with a reference: what to call for each workload, and what it should compute.
+        self._functions: dict[int, tuple[Callable[..., Any], Reference]] = {}
+        if targets.is_function(self.target, self.like):
+            self.pending = self._for_function()
+        elif self.examples is not None:
+            raise ValueError("examples go with like=, which gives a plain function's reference")
+        else:
+            self.pending = self._for_callable() if self._function is not None else self._for_operators()
         settings = {name: getattr(self, name) for name in ("cache", "rounds", "seed", "tune", "compile")}
         machine = records.describe_machine(self._device.index if on_gpu else None)
         #: It holds whatever has finished.
@@ -76,13 +90,20 @@ class Session:
 
     def _race(self, workload: Workload) -> Race:
         positional = self.arguments is not None and not isinstance(self.arguments, Mapping)
-        source = targets.source_of(self.target)
+        source = "" if self._functions else targets.source_of(self.target)
         chosen = Implementations(
-            self.tune, bool(self.compile), source, self.kernel, self.against or {}, positional
+            self.tune, bool(self.compile), source, self.kernel, self.against or {}, positional, self.backward
         )
         determinism = deterministic() if workload.deterministic else nullcontext()
         with torch.no_grad(), torch_precision("highest", fastest=True), tuning(False), determinism:
-            if callable(self._function):
+            if self._functions:
+                function, reference = self._functions[id(workload)]
+                arguments = workload.arguments(str(self._device), self.seed)
+                work = roofline.Work(self.flops, self.bytes, torch_dtype(workload.dtype))
+                benchmark = chosen.for_function(
+                    workload.group, function, reference, workload.case, arguments, work
+                )
+            elif callable(self._function):
                 work = roofline.Work(self.flops, self.bytes)
                 benchmark = chosen.for_callable(self._function, dict(workload.case.given), work)
             else:
@@ -92,6 +113,42 @@ class Session:
 
     def _skip(self, *notes: str) -> None:
         self._skipped += [note for note in notes if note not in self._skipped]
+
+    def _for_function(self) -> list[Workload]:
+        if self.kernel or self.against or self.workloads or self.groups:
+            raise ValueError(
+                "kernel, against, workloads and groups don't go with a function and its reference"
+            )
+        device = str(self._device)
+        examples = self.examples if self.arguments is None else [self.arguments]
+        found, workloads = foreign.find(self.target, self.like, examples, device), []
+
+        def add(
+            function: Callable[..., Any], spec: Spec, declaration: Declaration, chosen: list[Workload]
+        ) -> None:
+            for each in chosen:
+                workloads.append(workload := replace(each, group=found.name))
+                self._functions[id(workload)] = function, Reference(spec, declaration, workload.name)
+
+        like, choice = found.like, (device, self.shapes, self.dtypes)
+        if isinstance(like, Spec | core.Operator) and found.examples is not None:
+            raise ValueError("examples go with a plain reference. With an operator or a spec, give shapes")
+        if isinstance(like, core.Operator):
+            add(found.function, spec_of(like), Declaration.of(like), targets.workloads_of(like, *choice))
+        elif isinstance(like, Spec):
+            for each in targets.from_spec(None, like, *choice):
+                add(found.function, like, observe(like, each.case, torch_dtype(each.dtype), device), [each])
+        else:
+            for group in infer(found.function, like, found.examples or self.shapes, device, self.dtypes):
+                spec = replace(group.spec, benchmarks=group.spec.cases, compare=found.compare or {})
+                shapes = self.shapes if found.examples else ()
+                add(
+                    group.function,
+                    spec,
+                    group.declaration,
+                    targets.from_spec(None, spec, device, shapes, self.dtypes),
+                )
+        return workloads
 
     def _for_callable(self) -> list[Workload]:
         if self.kernel or self.workloads or self.groups or self.shapes or self.dtypes:
@@ -139,12 +196,6 @@ def _workload_of(operator: core.Operator, given: Given) -> Workload:
     return Workload.of_arguments(operator, arguments, operator.describe(**arguments)["problem"])
 
 
-def _is_plain_callable(target: object) -> bool:
-    if not callable(target) or isinstance(target, core.Operator) or hasattr(target, "_operator"):
-        return False
-    return not str(getattr(target, "__module__", "")).startswith("opsmith.")
-
-
 def _named(given: Given, names: Sequence[str]) -> dict[str, Any]:
     if not isinstance(given, Mapping | tuple | list):
         raise TypeError(f"arguments has type {type(given).__name__}, but must be a tuple, a list or a dict")
@@ -161,10 +212,10 @@ def _in_torch(value: Any) -> Any:
     return value
 
 
-def _device_for(wanted: object, arguments: Given | None) -> torch.device:
+def _device_for(wanted: object, arguments: Given | None, examples: object) -> torch.device:
     places = {str(tensor.device) for tensor in tensors_in(arguments)}
     held = max(places, default=None)  # A GPU sorts last. A scalar may lie on the CPU.
-    device = torch.device(device_of(wanted or held))
+    device = torch.device(device_of(wanted or held or device_of_examples(examples)))
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.device(held or "cpu").index or torch.cuda.current_device())
     if held and held != str(device):

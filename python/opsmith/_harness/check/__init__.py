@@ -1,6 +1,8 @@
 """The checker. PyTorch is imported only when it runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from opsmith._harness.check.request import Collector, DeviceLost, Request
 from opsmith._harness.check.result import Result
@@ -12,27 +14,39 @@ def check(
     target: object,
     *,
     like: object = None,
+    examples: Sequence[Any] | None = None,
     device: object = None,
     dtypes: Sequence[object] | None = None,
     seed: int | None = None,
     kernel: str | None = None,
     cases: Sequence[Case | str] | None = None,
     all_configs: bool = False,
+    explore: bool = True,
+    compare: Callable[..., Any] | Mapping[int, Callable[..., Any]] | None = None,
+    precision: str | None = None,
 ) -> Result:
-    """Tests kernels against PyTorch in float64. The result has `.ok`, `.failures` and `.summaries`.
+    """Tests kernels against PyTorch in float64. The result has `.ok`, `.failures` and `.untested`.
 
-    `target` is an operator, its name, a loaded module or a path. With `like`, which is an operator or a
-    Spec, it is any Python callable on PyTorch tensors. `cases` replaces the spec's, and takes text as
-    `--shape` does. A kernel's configurations take turns over the cases, unless `all_configs` is set.
+    `target` is an operator, its name, a loaded module or a path. With `like`, it is any callable on PyTorch
+    tensors, and `like` is an operator, a Spec, or a plain reference with `examples` of its arguments.
+
+    `cases` replaces the spec's, and takes text as `--shape` does. Other layouts, sizes and values are derived
+    from them, unless `explore` is off. A kernel's configurations take turns, unless `all_configs` is set.
+    `compare` is as in a Spec, and `precision` is the one that every case allows.
     """
     if seed is not None and (not isinstance(seed, int) or not 0 <= seed < 2**64):
         raise ValueError(f"seed is {seed!r}, but must be an integer from 0 to 2**64 - 1")
     for name, value in (("dtypes", dtypes), ("cases", cases)):
         if value is not None and (isinstance(value, str) or not isinstance(value, Sequence)):
             raise TypeError(f"{name} is {value!r}, but must be a list")
+    if precision not in (None, "highest", "tf32", "fp16"):
+        raise ValueError(f"precision is {precision!r}, but must be 'highest', 'tf32' or 'fp16'")
     from opsmith._harness.check.runner import run
+    from opsmith._harness.examples import device_of_examples
 
-    request = Request(target, like, device_of(device), dtypes, seed or 0, kernel, cases, all_configs)
+    place = device_of(device or device_of_examples(examples))
+    request = Request(target, like, place, dtypes, seed or 0, kernel, cases, all_configs)
+    request = replace(request, explore=explore, examples=examples, compare=compare, precision=precision)
     collector = Collector(request)
     try:
         run(request, collector.record)

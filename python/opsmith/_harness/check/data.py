@@ -1,5 +1,6 @@
 """The kinds of values that inputs are given."""
 
+import math
 import random
 from typing import Literal
 
@@ -7,8 +8,19 @@ import torch
 
 from opsmith._spec.operand import Operand, distinct_elements, draw
 
-Data = Literal["normal", "integer", "special", "positive", "small", "large"]
+Data = Literal[
+    "normal", "integer", "special", "positive", "small", "large", "given", "shifted", "negative", "extreme"
+]
 ALL_DATA: tuple[Data, ...] = ("normal", "integer", "special", "positive", "small", "large")
+#: A mean far above the spread; values far below 0; and values below any likely stand-in for -inf.
+HARSH_DATA: tuple[Data, ...] = ("shifted", "negative", "extreme")
+LIKELY_CAUSES: dict[Data, str] = {
+    "shifted": "the mean is far above the spread: is a variance E[x²] - E[x]², or a sum too narrow?",
+    "negative": "all values are far below 0: does a maximum start at 0, or is none subtracted?",
+    "extreme": "all values are hugely negative: does a finite number stand in for -inf?",
+}
+#: By the bits of precision: the largest mean that leaves a spread of 2 its meaning.
+_SHIFTS = {8: 384.0, 11: 3072.0}
 _FEWEST_FOR_SPECIAL = 8  # In a smaller operand, one NaN would hide every other result.
 
 
@@ -17,9 +29,19 @@ def data_for(index: int) -> tuple[Data, ...]:
     return "normal", "integer", *ALL_DATA[2 : 2 + index % 2], ALL_DATA[3 + index % 3]
 
 
-def fill_input(operand: Operand, tensor: torch.Tensor, data: Data, seed: int, *, finite: bool) -> None:
+def fill_input(
+    operand: Operand, tensor: torch.Tensor, data: Data, seed: int, *, finite: bool, leads: bool
+) -> None:
+    """Only the operand that `leads` gets harsh values. The others keep them harsh, by being positive."""
     dtype = tensor.dtype
-    if data == "integer":
+    if data in HARSH_DATA and not (leads and dtype.is_floating_point and dtype.itemsize > 1):
+        data = "normal" if data == "shifted" else "positive"
+    if data in HARSH_DATA:
+        mean, deviation = _harsh(data, dtype)
+        draw(operand, tensor, seed, "normal", mean=mean, deviation=deviation)
+    elif data == "given":
+        draw(operand._as_given(), tensor, seed, "normal")
+    elif data == "integer":
         draw(operand, tensor, seed, "small_integers")
     elif dtype == torch.bool:
         draw(operand, tensor, seed, "small_integers", low=0, high=1)
@@ -31,8 +53,18 @@ def fill_input(operand: Operand, tensor: torch.Tensor, data: Data, seed: int, *,
         draw(operand, tensor, seed, "uniform")
     else:
         draw(operand, tensor, seed, "normal", deviation=_deviation(data, dtype))
-        if data == "special" and not finite and not operand._values:
+        if data == "special" and not finite and not operand._has_own_values:
             _plant_special_values(distinct_elements(tensor), seed)
+
+
+def _harsh(data: Data, dtype: torch.dtype) -> tuple[float, float]:
+    """Returns the mean and the deviation."""
+    if data == "shifted":
+        return _SHIFTS.get(1 - int(math.log2(torch.finfo(dtype).eps)), 8192.0), 2.0
+    if data == "negative":
+        return -384.0, 2.0
+    size = 2.0**15 if dtype == torch.float16 else 2.0**104  # Long sums of the second still fit.
+    return -size, size / 16
 
 
 def _deviation(data: Data, dtype: torch.dtype) -> float:

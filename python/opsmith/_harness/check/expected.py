@@ -11,6 +11,7 @@ import torch
 from opsmith._harness.check.guarded import count_differences
 from opsmith._harness.check.statistics import Pending, Statistics
 from opsmith._harness.reference import unit_roundoff, widened
+from opsmith._harness.ties import Judge
 from opsmith._runtime.native import core
 from opsmith.spec import ErrorScale
 
@@ -51,6 +52,20 @@ class Exactly:
 
     def wanted(self, index: tuple[int, ...], bound: float) -> torch.Tensor:
         return self.truth[index]
+
+
+class Judged(Exactly):
+    """An output that a user's comparison, or the rule for ties, decides on."""
+
+    def __init__(self, statistics: Statistics, truth: torch.Tensor, judge: Judge) -> None:
+        super().__init__(statistics, truth)
+        self._judge = judge
+
+    def measure(self, got: torch.Tensor) -> Pending:
+        return functools.cache(lambda: [math.inf if self._judge(got).any() else 0, 0])
+
+    def details(self, got: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return torch.where(self._judge(got), math.inf, 0), None
 
 
 @dataclass(frozen=True)

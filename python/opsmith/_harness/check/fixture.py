@@ -3,18 +3,20 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, get_args
 
 import torch
 
-from opsmith._harness.check.data import ALL_DATA, Data, fill_input
-from opsmith._harness.check.expected import Exactly, Expected, WithinBounds
+from opsmith._harness.check.data import ALL_DATA, HARSH_DATA, Data, fill_input
+from opsmith._harness.check.expected import Exactly, Expected, Judged, WithinBounds
 from opsmith._harness.check.guarded import NAN_BYTE, PLAIN_BYTE, Guarded
 from opsmith._harness.check.memory import Intercept, Memory
 from opsmith._harness.check.statistics import Statistics
 from opsmith._harness.declaration import Declaration
 from opsmith._harness.reference import BadCase, Reference, Untouched, noise_like, unit_roundoff, widened
 from opsmith._harness.subjects import FunctionSubject, KernelSubject, Subject, signature_of
+from opsmith._harness.ties import judge_for
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
 from opsmith._spec.operand import is_inexact, strides_of, torch_dtype
@@ -31,6 +33,8 @@ class Sample:
     storages: Tensors
     expected: list[Expected]  #: the outputs, and then the mutated inputs
     untouched: list[Untouched]
+    #: False if the values are so harsh that PyTorch overflows, or loses every digit.
+    is_fair: bool = True
 
     @property
     def telling(self) -> bool:
@@ -50,16 +54,21 @@ class Fixture:
         seed: int,
         *,
         banded: bool = True,
+        derived: bool = False,
     ) -> None:
         self.spec, self.declaration, self.case = spec, declaration, case
         self.dtype, self.device, self.seed, self.on_gpu = dtype, device, seed, device != "cpu"
         self.precision: str = case.given.get("precision", "highest")
         self.reference = Reference(spec, declaration, f"{case} at {dtype_name(dtype)}")
         self._operands = case._operands()
+        self.derived = derived
+        #: True once the reference has failed in float64, so that its own result must do as the truth.
+        self.lacks_float64 = False
+        # A kernel may take a derived operand for as large as any other, and must not fault for that.
+        reach = max((math.prod(x.shape) for x in self._operands.values()), default=0) if derived else 0
+        guarded = partial(Guarded, device=device, banded=banded, reach=reach)
         self.buffers = {
-            name: Guarded(
-                x.shape, strides_of(x), torch_dtype(x.dtype or dtype), device, offset=x._offset, banded=banded
-            )
+            name: guarded(x.shape, strides_of(x), torch_dtype(x.dtype or dtype), offset=x._offset)
             for name, x in self._operands.items()
         }
         self.arguments = case._bind({name: buffer.tensor for name, buffer in self.buffers.items()})
@@ -73,11 +82,13 @@ class Fixture:
 
     def twin(self, case: Case | None = None) -> "Fixture":
         """Makes other buffers, for the same case unless another is given."""
-        return Fixture(self.spec, self.declaration, case or self.case, self.dtype, self.device, self.seed)
+        place = self.dtype, self.device, self.seed
+        return Fixture(self.spec, self.declaration, case or self.case, *place, derived=self.derived)
 
     def call(self, subject: Subject, memory: Memory) -> Any:
         """Runs a subject on whatever is loaded. What it allocates comes from `memory`."""
         memory.in_use.clear()
+        memory.spoil_shared()
         if isinstance(subject, KernelSubject):
             return subject.bind(self.arguments, memory.empty)(self.arguments)
         assert isinstance(subject, FunctionSubject)
@@ -98,7 +109,8 @@ class Fixture:
             raise
 
     def storages(self, data: Data) -> Tensors:
-        made, seed = {}, self.seed * len(ALL_DATA) + ALL_DATA.index(data)
+        made, seed = {}, self.seed * len(ALL_DATA) + get_args(Data).index(data)
+        leader = self._leader()
         for index, (name, buffer) in enumerate(self.buffers.items()):
             if name in self.declaration.outputs:
                 made[name] = buffer.poisoned()
@@ -106,7 +118,9 @@ class Fixture:
             nan_around = is_inexact(buffer.tensor) and name not in self.written
             made[name] = buffer.blank(NAN_BYTE if nan_around else PLAIN_BYTE)
             tensor, finite = buffer.view_of(made[name]), name.partition(".")[0] in self.spec.finite
-            fill_input(self._operands[name], tensor, data, seed * 64 + index, finite=finite)
+            fill_input(
+                self._operands[name], tensor, data, seed * 64 + index, finite=finite, leads=name == leader
+            )
         self.declaration.draw_integers(self.case, self._views(made), seed)
         return made
 
@@ -127,11 +141,34 @@ class Fixture:
             self.statistics.wait()
 
     def reference_results(self, tensors: Tensors, *, wide: bool = False) -> list[torch.Tensor]:
-        results = self.reference.results(self.case._bind(tensors), wide=wide)
+        try:
+            results = self.reference.results(self.case._bind(tensors), wide=wide)
+        except BadCase:
+            if not wide or self.declaration.operator or self.spec.error_scale:
+                raise
+            narrow = {name: x.to(self.buffers[name].tensor.dtype) for name, x in tensors.items()}
+            results, self.lacks_float64 = list(map(widened, self.reference_results(narrow))), True
         for result in results:
             if not isinstance(result, torch.Tensor):
                 raise BadCase(f"the spec's reference must return tensors, but gave {type(result).__name__}")
         return results
+
+    def _leader(self) -> str | None:
+        """The first of the largest floating operands, and one that is only read if there is any."""
+
+        def rank(name: str) -> tuple[bool, int, bool]:
+            example = self._operands[name]._example
+            return (
+                not (example and example.is_state),
+                self.buffers[name].tensor.numel(),
+                name not in self.written,
+            )
+
+        free = (name for name, x in self._operands.items() if not x._has_own_values)
+        floating = [name for name in free if self.buffers[name].tensor.is_floating_point()]
+        return max(
+            (name for name in floating if name not in self.declaration.outputs), key=rank, default=None
+        )
 
     def _views(self, storages: Tensors) -> Tensors:
         return {name: buffer.view_of(storages[name]) for name, buffer in self.buffers.items()}
@@ -153,25 +190,31 @@ class Fixture:
         if data == "special" and self.on_gpu and not self.spec.error_scale:
             peers = self._with_second_opinion(peers, truths, tensors)
         repeats = any(0 in (x._strides or ()) or x._broadcast for x in self._operands.values())
-        expected: list[Expected] = [
-            WithinBounds(
+        harsh, arguments = data in (*HARSH_DATA, "given"), self.case._bind(tensors)
+
+        def expect(index: int, truth: torch.Tensor, peer: torch.Tensor, scale: Any) -> Expected:
+            rounded = truth.to(peer.dtype)
+            if truth.numel() and (judge := judge_for(self.reference, arguments, index, rounded)):
+                return Judged(self.statistics, rounded, judge)
+            if not truth.numel() or not is_inexact(peer):
+                return Exactly(self.statistics, rounded)
+            return WithinBounds(
                 self.statistics,
                 truth,
                 peer,
                 scale,
                 lambda terms: core.summation(self.dtype, self.precision, self.on_gpu, terms),
                 terms=self._likely_terms(truth),
-                sensitivity=0 if scale else self._sensitivity(tensors, index, truth),
+                sensitivity=0 if scale else self._sensitivity(tensors, index, truth, harsh),
                 whole_inputs=data == "integer",
                 zero_mean=data in ("normal", "small", "large") and not repeats,
             )
-            if truth.numel() and is_inexact(peer)
-            else Exactly(self.statistics, truth.to(peer.dtype))
-            for index, (truth, peer, scale) in enumerate(zip(truths, peers, scales, strict=True))
-        ]
-        if not self.declaration.mutated:
-            return Sample(storages, expected, [])
-        return Sample(storages, expected, self.reference.untouched(self.case._bind(wide), truths))
+
+        expected = [expect(i, *each) for i, each in enumerate(zip(truths, peers, scales, strict=True))]
+        untouched = self.reference.untouched(self.case._bind(wide), truths)
+        return Sample(
+            storages, expected, untouched, data not in HARSH_DATA or all(map(_is_fair, truths, peers))
+        )
 
     def _with_second_opinion(
         self, peers: list[torch.Tensor], truths: list[torch.Tensor], tensors: Tensors
@@ -196,16 +239,22 @@ class Fixture:
         reduced = (math.prod(shape) // max(truth.numel(), 1) for shape in shapes)
         return max([1, *reduced, *(max(shape) for shape in shapes if len(shape) > 1)])
 
-    def _sensitivity(self, tensors: Tensors, index: int, truth: torch.Tensor) -> float:
-        """Measures how far one more rounding of each input moves a small output."""
-        if not 0 < truth.numel() < _FEW_ELEMENTS or not is_inexact(truth):
+    def _sensitivity(self, tensors: Tensors, index: int, truth: torch.Tensor, harsh: bool) -> float:
+        """Measures how far one more rounding of each input moves a small output.
+
+        Harsh values can be ill-conditioned, so there the roundings of a float32 sum count for any output.
+        """
+        small = truth.numel() < _FEW_ELEMENTS
+        if not (small or harsh) or not is_inexact(truth):
             return 0
 
         def nudged(tensor: torch.Tensor, seed: int) -> torch.Tensor:
             if not is_inexact(tensor):
                 return tensor.clone()
-            wide = widened(tensor)
-            return wide * (1 + noise_like(wide.real, seed) * unit_roundoff(tensor.dtype) / 2)
+            wide, unit = widened(tensor), unit_roundoff(tensor.dtype)
+            roundings = max(4, math.sqrt(self._likely_terms(truth)) / 4)
+            step = roundings * min(unit, 2.0**-24) if harsh else unit / 2
+            return wide * (1 + noise_like(wide.real, seed) * step)
 
         moves = []
         for trial in range(4):
@@ -213,3 +262,10 @@ class Fixture:
             moved = self.reference_results(others, wide=True)[index]
             moves.append((moved - truth).abs().nan_to_num(0, 0, 0).max())
         return float(torch.stack(moves).max())
+
+
+def _is_fair(truth: torch.Tensor, peer: torch.Tensor) -> bool:
+    if not is_inexact(peer) or not truth.numel():
+        return True
+    size, error = float(truth.abs().max()), float((widened(peer) - truth).abs().max())
+    return error <= size / 8 and size < torch.finfo(peer.dtype).max / 16

@@ -1,5 +1,6 @@
 """Compares a subject's gradients with those that autograd derives from the spec's reference in float64."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -36,34 +37,42 @@ class Gradients:
         self._skipped = {
             case
             for index, case in enumerate(cases)
-            if not every_case
-            and (case._elements() > _MOST_ELEMENTS or (sparingly and (index + seed) % _PERIOD))
+            if sparingly
+            and not every_case
+            and (case._elements() > _MOST_ELEMENTS or (index + seed) % _PERIOD)
         }
+        self._sparingly, self._turns = sparingly, itertools.cycle((True, False))
         self._last: Fixture | None = None
 
     def add_to(self, outcome: Outcome, subject: Subject, fixture: Fixture) -> Outcome:
         given_outputs = any(isinstance(fixture.arguments.get(x), Tensor) for x in fixture.declaration.outputs)
         if outcome.finding or fixture.case in self._skipped or fixture is self._last or given_outputs:
             return outcome
+        if fixture.derived and (self._sparingly or not outcome.run or outcome.run.data != "normal"):
+            return outcome
         self._last = fixture
         try:
             with torch.enable_grad():
-                comparison = _Comparison(subject, fixture)
+                comparison = _Comparison(subject, fixture, fixture.derived and next(self._turns))
                 # An input may lie within a rounding of a kink, such as ReLU's, but not in two draws running.
                 outcome.finding = comparison.run(0) and comparison.run(1)
                 outcome.gradients_checked = comparison.compared
+                outcome.untested = () if fixture.derived else tuple(comparison.untested)
         except core.Unsupported:  # The backward may need outputs that only another kernel saves.
             self._last = None
         except Exception as error:
             failure = finding_for(error, fixture.device)
-            outcome.finding = Finding("wrong-gradient", f"computing gradients raised {failure.message}")
+            if not fixture.derived:
+                outcome.finding = Finding("wrong-gradient", f"computing gradients raised {failure.message}")
         return outcome
 
 
 class _Comparison:
-    def __init__(self, subject: Subject, fixture: Fixture) -> None:
-        self._subject, self._fixture = subject, fixture
+    def __init__(self, subject: Subject, fixture: Fixture, transposes: bool) -> None:
+        self._subject, self._fixture, self._transposes = subject, fixture, transposes
         self.compared = False
+        self.untested: list[str] = []
+        self._is_function = not isinstance(subject, KernelSubject)
 
     def run(self, attempt: int) -> Finding | None:
         fixture, seed = self._fixture, (self._fixture.seed * 2 + attempt + 1) * 4096 % 2**63
@@ -73,9 +82,12 @@ class _Comparison:
             draw(operand, tensors[name], seed + index, "normal")
         fixture.declaration.draw_integers(fixture.case, tensors, seed)
         names = [name for name, x in tensors.items() if is_inexact(x) and x.element_size() > 1]
-        names = [name for name in names if name not in fixture.declaration.mutated]
+        names = [name for name in names if _may_have_gradient(name, fixture, self._is_function)]
         outputs = self._differentiable_outputs(_leaves(tensors, names)) if names else {}
-        if not (weights := {index: noise_like(x, seed + 64 + index) for index, x in outputs.items()}):
+        weights = {index: self._weight(x, seed + 64 + index) for index, x in outputs.items()}
+        if self._is_function:
+            names, weights = self._claimed(tensors, names, weights)
+        if not weights or not names or fixture.lacks_float64:
             return None
         ours = self._ours(tensors, names, weights)
         try:
@@ -92,14 +104,40 @@ class _Comparison:
                     f"element {list(at)} of the gradient of {name} is {ours[name][at].item():.9g}, "
                     f"and should be {truth[at].item():.9g} within {bound[at].item():.2g}"
                 )
+                message += ", when the result's gradient is transposed" * self._transposes
                 return Finding("wrong-gradient", message, ratio=ratio)
         return None
 
-    def _call(self, tensors: Tensors) -> list[Tensor]:
+    def _weight(self, output: Tensor, seed: int) -> Tensor:
+        """Autograd hands a backward any layout, as after a transpose."""
+        noise = noise_like(output, seed)
+        return noise.mT.contiguous().mT if self._transposes and noise.dim() > 1 else noise
+
+    def _claimed(self, tensors: Tensors, names: list[str], weights: Weights) -> tuple[list[str], Weights]:
+        """A function says only by what it does that a statistic, or a table, has no gradient."""
+        operands, first = self._fixture.case._operands(), min(weights, default=0)
+        reached: set[str] = set()
+        for index, weight in list(weights.items()):
+            found = _gradients(self._call, tensors, names, {index: weight}, zeros=False)
+            reached |= found.keys()
+            if index != first and weight.numel() and not any(each.any() for each in found.values()):
+                self.untested.append(f"the gradient through output {index}: it has none")
+                del weights[index]
+        for name in [name for name in names if weights and name not in reached]:
+            example = operands[name]._example
+            if example and not getattr(example.values, "requires_grad", False):
+                self.untested.append(
+                    f"the gradient of {name}: it has none, and the example doesn't require one"
+                )
+                names = [other for other in names if other != name]
+        return names, weights
+
+    def _call(self, tensors: Tensors) -> list[Any]:
         declaration = self._fixture.declaration
         copies = {name: tensors[name].clone() for name in declaration.mutated_in(tensors)}
         arguments = self._fixture.case._bind(tensors | copies)
-        return declaration.returned(self._subject.bind(arguments)(arguments), arguments)
+        results = declaration.results if self._is_function else declaration.returned
+        return results(self._subject.bind(arguments)(arguments), arguments)
 
     def _differentiable_outputs(self, leaves: Tensors) -> dict[int, Tensor]:
         """Returns them by index. There are none if the subject makes no claim to have gradients."""
@@ -121,10 +159,18 @@ class _Comparison:
             except Exception:  # It has passed without gradients, so it is those that it refuses.
                 return {}
             # Otherwise a gradient is PyTorch's own, of whatever part of the function happens to be PyTorch.
-            if not _has_custom_backward(outputs):
+            operands = self._fixture.case._operands()
+            state = [x for name, x in leaves.items() if (own := operands[name]._example) and own.is_state]
+            if not _has_own_backward(outputs, [x for x in state if x.requires_grad]):
+                self.untested.append("gradients: it has no backward of its own")
                 return {}
+            outputs = [x if getattr(x, "requires_grad", False) else None for x in outputs]
         skipped = [index for index, name in enumerate(names) if name in without]
-        return {index: output for index, output in enumerate(outputs) if index not in skipped}
+        return {
+            index: output
+            for index, output in enumerate(outputs)
+            if index not in skipped and output is not None
+        }
 
     def _ours(self, tensors: Tensors, names: list[str], weights: Weights) -> Tensors:
         try:
@@ -170,16 +216,34 @@ class _Comparison:
         return found
 
 
+def _may_have_gradient(name: str, fixture: Fixture, is_function: bool) -> bool:
+    """An operator's mutated input has none. Nor has a module's buffer, or its frozen parameter."""
+    example = fixture.case._operands()[name]._example
+    if example and example.is_state:
+        return getattr(example.values, "requires_grad", False)
+    return is_function or name not in fixture.declaration.mutated
+
+
 def _gradients(
-    function: Callable[[Tensors], list[Tensor]], tensors: Tensors, names: list[str], weights: Weights
+    function: Callable[[Tensors], list[Tensor]],
+    tensors: Tensors,
+    names: list[str],
+    weights: Weights,
+    *,
+    zeros: bool = True,
 ) -> Tensors:
-    """Returns the gradients of the weighted sum of the function's outputs."""
+    """Returns the gradients of the weighted sum of the outputs. `zeros` stand for any that are missing."""
     leaves = _leaves(tensors, names)
     outputs = function(leaves)
-    pairs = ((outputs[index], weight) for index, weight in weights.items())
-    parts = [(output * weight.conj()).sum().real for output, weight in pairs if output.requires_grad]
-    wanted = [leaves[name] for name in names]
-    return dict(zip(names, torch.autograd.grad(parts, wanted, materialize_grads=True), strict=True))
+    used = [index for index in weights if outputs[index].requires_grad]
+    found = torch.autograd.grad(
+        [outputs[index] for index in used],
+        [leaves[name] for name in names],
+        [weights[index].clone() for index in used],  # A backward may work in place.
+        allow_unused=True,
+        materialize_grads=zeros,
+    )
+    return {name: each for name, each in zip(names, found, strict=True) if each is not None}
 
 
 def _leaves(tensors: Tensors, names: list[str]) -> Tensors:
@@ -190,11 +254,18 @@ def _largest(tensor: Tensor) -> float:
     return float(tensor.abs().nan_to_num(0, 0, 0).max())
 
 
-def _has_custom_backward(outputs: list[Any]) -> bool:
+def _has_own_backward(outputs: list[Any], parameters: list[Tensor]) -> bool:
+    """A module also counts if gradients reach all of its parameters, since it would then seem to train."""
     pending: list[Any] = [getattr(output, "grad_fn", None) for output in outputs]
-    seen = {None}
+    seen: set[Any] = set()
     while pending:
-        if (node := pending.pop()) not in seen:
+        if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
-    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in seen)
+    if any(
+        isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
+        for node in seen
+    ):
+        return True
+    reached = {id(getattr(node, "variable", None)) for node in seen}
+    return bool(parameters) and all(id(parameter) in reached for parameter in parameters)

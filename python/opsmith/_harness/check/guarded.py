@@ -46,11 +46,13 @@ class Guarded:
         *,
         offset: int = 0,
         banded: bool = True,
+        reach: int = 0,
     ) -> None:
+        """The band after the tensor has at least `reach` elements."""
         size = dtype.itemsize
         # A kernel that ignores a ragged edge overshoots by up to a tile, and must not reach other tensors.
         overshoot = min(_ROWS_IN_A_TILE * max(strides[-2:], default=1) * size, _WIDEST_BAND)
-        before, after = (_BAND, max(_BAND, overshoot)) if banded else (0, 0)
+        before, after = (_BAND, max(_BAND, overshoot, reach * size)) if banded else (0, 0)
         length = before + (offset + span_of(shape, strides)) * size + after
         self.storage = torch.empty(length, dtype=torch.uint8, device=str(device))
         self._geometry = shape, strides, before // size + offset

@@ -18,6 +18,7 @@ from typing import IO, Any
 from opsmith._harness.check import sanitize
 from opsmith._harness.check.request import Collector, DeviceLost, Request, Started
 from opsmith._harness.check.result import Failure, Result
+from opsmith._harness.targets import is_function
 from opsmith._runtime.native import core
 
 _PLANNING_ALLOWANCE = 10  # Planning may compile.
@@ -61,7 +62,9 @@ def check_isolated(
             raise ValueError("--sanitize runs compute-sanitizer, which needs a GPU, but the device is cpu")
         sanitize.launcher("memcheck", Path())  # This fails now if the program is missing.
     count = _process_count(request, jobs)
-    shares = [Collector(replace(request, share=(place, count))) for place in range(count)]
+    shares = [
+        Collector(replace(request, share=(place, count), sanitized=sanitized)) for place in range(count)
+    ]
     further: list[Failure] = []
     try:
         _check_shares(shares, _Watch(timeout, progress))
@@ -97,8 +100,8 @@ def _check_shares(shares: Sequence[Collector], watch: _Watch) -> None:
 def _shrunk(failure: Failure, request: Request, watch: _Watch) -> Failure:
     """Shrinks a crash or a hang, at the cost of one more process."""
     request = replace(request, share=(0, 1), first_step=0, left_out=frozenset())
-    request = replace(request, dtypes=[failure.dtype], cases=[failure.case], growing=True)
-    if request.like is None:
+    request = replace(request, dtypes=[failure.dtype], cases=[failure.case], growing=True, explore=False)
+    if not is_function(request.target, request.like):
         request = replace(request, operator=failure.operator, kernel=failure.kernel)
     collector = Collector(request)
     with contextlib.suppress(ValueError):  # The operator takes none of the smaller cases.

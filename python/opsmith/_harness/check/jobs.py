@@ -1,31 +1,33 @@
 """Finds the operators, subjects, cases and dtypes that a request covers."""
 
+import contextlib
 import inspect
-import os
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 
+from opsmith._harness import foreign
 from opsmith._harness.check.request import Request
 from opsmith._harness.check.shrink import growing
 from opsmith._harness.declaration import Declaration
+from opsmith._harness.examples import infer, observe
+from opsmith._harness.reference import BadCase
 from opsmith._harness.subjects import FunctionSubject, KernelSubject, Subject, convention_like
-from opsmith._harness.targets import kernels_of, resolve, selected
+from opsmith._harness.targets import is_function, kernels_of, selected
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
-from opsmith._runtime.operators import operator_of
-from opsmith._spec.discovery import run_file, spec_of
+from opsmith._spec.discovery import spec_of
 from opsmith._spec.operand import torch_dtype
 from opsmith._spec.parsing import parse_case
 from opsmith.spec import Case, Spec
 
 _USUAL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_PROBES = 4
 
 
 @dataclass(frozen=True)
@@ -40,16 +42,19 @@ class Job:
     declaration: Declaration
     #: (configuration, dtype, case) -> a command that checks just that
     reproduce: Callable[[str, torch.dtype, Case], str]
+    untested: Sequence[str] = ()
 
 
 def jobs_for(request: Request) -> list[Job]:
-    if request.like is not None:
-        return [_callable_job(request)]
+    if is_function(request.target, request.like):
+        return _function_jobs(request)
+    if request.examples is not None:
+        raise ValueError("examples go with like=, which gives a plain function's reference")
     try:
         kernels = kernels_of(request.target)
     except TypeError as error:
         if callable(request.target):
-            raise TypeError(f"{error}: say what it computes, as in like='matmul'") from None
+            raise TypeError(f"{error}: say what it computes, as in like='matmul' or like=reference") from None
         raise
     if request.operator:
         names = dict.fromkeys(op.name for op, _ in kernels)
@@ -61,6 +66,9 @@ def jobs_for(request: Request) -> list[Job]:
     for op, kernel in kernels:
         if request.device.startswith(kernel.device):
             groups.setdefault((op.name, kernel.source), []).append(kernel)
+    if not groups and request.device == "cpu" and kernels:
+        lacking = "" if core.gpus() else ", and this machine has none"
+        raise ValueError(f"{kernels[0][0].name} has only CUDA kernels to check, so it needs a GPU{lacking}")
     by_name = {op.name: op for op, _ in kernels}
     return [_kernel_job(request, by_name[name], group) for (name, _), group in groups.items()]
 
@@ -68,6 +76,7 @@ def jobs_for(request: Request) -> list[Job]:
 def _kernel_job(request: Request, operator: core.Operator, kernels: list[core.Kernel]) -> Job:
     source = kernels[0].source
     spec = spec_of(operator, source)
+    spec = replace(spec, compare=request.compare) if request.compare else spec
     settings = "".join((request.kernel or "").partition(":")[1:])
 
     served = {op.name for op in core.operators() if source and any(k.source == source for k in op.kernels())}
@@ -81,51 +90,84 @@ def _kernel_job(request: Request, operator: core.Operator, kernels: list[core.Ke
     return Job(operator.name, spec, subjects, cases, dtypes, Declaration.of(operator), reproduce)
 
 
-def _callable_job(request: Request) -> Job:
-    function = _function_at(request.target) if isinstance(request.target, str) else request.target
-    if not callable(function):
-        raise TypeError(f"with like=, the target must be a Python callable, but it is {function!r}")
+def _function_jobs(request: Request) -> list[Job]:
     if request.kernel:
         raise ValueError(f"kernel is {request.kernel!r}, but a Python callable has no kernels to choose from")
-    like = request.like
-    if isinstance(like, str) and ".py:" in like:
-        like = _function_at(like)
-    operator = None if isinstance(like, Spec) else _only_operator(like)
-    spec = like if operator is None else spec_of(operator)
-    name = getattr(function, "__name__", type(function).__name__)
-    place = request.target if isinstance(request.target, str) else _place_of(function)
-    like_text = (operator.source or operator.name) if operator else request.like
+    found = foreign.find(request.target, request.like, request.examples, request.device)
+    if not isinstance(found.like, Spec | core.Operator):
+        examples = request.cases if found.examples is None else found.examples
+        if not examples:
+            raise ValueError("a plain reference needs examples=[(x, weight), ...], or --shape or --examples")
+        inferred = infer(found.function, found.like, examples, request.device, request.dtypes)
+        request = replace(request, cases=None) if found.examples is None else request
+        jobs = []
+        for each in inferred:
+            try:
+                jobs.append(
+                    _function_job(request, found, each.function, each.spec, each.declaration, each.untested)
+                )
+            except ValueError:  # A case that is given as text may suit another group of examples.
+                if not jobs and each is inferred[-1]:
+                    raise
+        return jobs
+    if found.examples is not None:
+        raise ValueError("examples go with a plain reference. With an operator or a spec, give cases")
+    if isinstance(found.like, core.Operator):
+        spec = spec_of(found.like)
+        usual = request.dtypes or [dtype for dtype in spec.dtypes if dtype in _USUAL_DTYPES] or None
+        return [
+            _function_job(
+                replace(request, dtypes=usual), found, found.function, spec, Declaration.of(found.like)
+            )
+        ]
+    job = _function_job(request, found, found.function, found.like, Declaration())
+    calls = [
+        (case, dtype) for dtype in job.dtypes for case in job.cases if case.applies(dtype, request.device)
+    ]
+    calls.sort(
+        key=lambda call: (any(0 in x.shape for x in call[0]._operands().values()), call[0]._elements())
+    )
+    for case, dtype in calls[:_PROBES]:
+        with contextlib.suppress(BadCase):  # The run reports it, unless the case suits another dtype.
+            return [replace(job, declaration=observe(job.spec, case, dtype, request.device))]
+    return [job]
+
+
+def _function_job(
+    request: Request,
+    found: foreign.Foreign,
+    function: Callable[..., Any],
+    spec: Spec,
+    declaration: Declaration,
+    untested: Sequence[str] = (),
+) -> Job:
+    operator, name = declaration.operator, found.name
+    place = request.target if isinstance(request.target, str) else _place_of(found.function)
+    like = (operator.source or operator.name) if operator else request.like
+    is_text = all(each is None or isinstance(each, str) for each in (like, request.examples, request.compare))
 
     def reproduce(_config: str, dtype: torch.dtype, case: Case) -> str:
-        if place and isinstance(like_text, str):
-            return _command(request, [place, "--like", like_text], dtype, case)
+        if place and is_text:
+            options = {"--like": like, "--examples": request.examples}
+            named = [word for option, value in options.items() if value for word in (option, value)]
+            return _command(request, [place, *named], dtype, case)
+        reference = repr(like) if isinstance(like, str) else "spec" if isinstance(like, Spec) else "reference"
+        others = "".join(
+            f"{key}={key}, " for key in ("examples", "compare") if getattr(request, key) is not None
+        )
         return (
-            f"opsmith.check({name if name.isidentifier() else 'function'}, "
-            f"like={repr(like_text) if isinstance(like_text, str) else 'spec'}, device={request.device!r}, "
-            f"dtypes=[{dtype_name(dtype)!r}], seed={request.seed}, cases=[{str(case)!r}])"
+            f"opsmith.check({name if name.isidentifier() else 'function'}, like={reference}, {others}"
+            f"device={request.device!r}, dtypes=[{dtype_name(dtype)!r}], seed={request.seed}, "
+            f"cases=[{str(case)!r}])"
         )
 
-    borrowed = [dtype for dtype in spec.dtypes if dtype in _USUAL_DTYPES] if operator else []
+    if compare := request.compare or found.compare:
+        spec = replace(spec, compare=compare)
     subjects = [FunctionSubject(name, function, partial(convention_like, spec.reference, function))]
-    cases, dtypes = _cases(request, operator, spec), _dtypes(request, borrowed or spec.dtypes)
-    operator_name = operator.name if operator else ""
-    return Job(operator_name, spec, subjects, cases, dtypes, Declaration.of(operator), reproduce)
-
-
-def _only_operator(like: object) -> core.Operator:
-    operators = resolve(like) if isinstance(like, str | os.PathLike | ModuleType) else [operator_of(like)]
-    if len(operators) > 1:
-        raise ValueError(f"like is {like!r}, which has several operators, but must be one")
-    return operators[0]
-
-
-def _function_at(place: str) -> Any:
-    path, _, name = place.rpartition(":")
-    if not path.endswith(".py"):
-        raise ValueError(f"the target is {place!r}, but with --like it must be FILE.py:FUNCTION")
-    if not hasattr(module := run_file(Path(path)), name):
-        raise ValueError(f"{path} doesn't define {name}")
-    return getattr(module, name)
+    cases, dtypes = _cases(request, operator, spec), _dtypes(request, spec.dtypes)
+    return Job(
+        operator.name if operator else "", spec, subjects, cases, dtypes, declaration, reproduce, untested
+    )
 
 
 def _place_of(function: Any) -> str:
@@ -141,12 +183,13 @@ def _dtypes(request: Request, default: Sequence[object]) -> list[torch.dtype]:
 
 
 def _cases(request: Request, operator: core.Operator | None, spec: Spec) -> list[Case]:
-    if request.cases is None:
-        return list(spec.cases)
-    for case in request.cases:
+    cases = list(spec.cases if request.cases is None else request.cases)
+    for case in cases:
         if not isinstance(case, Case | str):
             raise TypeError(f"cases holds {case!r}, but must hold Case objects or text such as '64x32,32x16'")
-    cases = [case if isinstance(case, Case) else parse_case(case, operator, spec) for case in request.cases]
+    cases = [case if isinstance(case, Case) else parse_case(case, operator, spec) for case in cases]
+    if request.precision:
+        cases = [case.replace(precision=request.precision) for case in cases]
     return [part for case in cases for part in growing(case)] if request.growing else cases
 
 

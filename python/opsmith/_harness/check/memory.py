@@ -7,17 +7,20 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from opsmith._harness.check.guarded import Guarded
+from opsmith._harness.check.guarded import NAN_BYTE, Guarded
+from opsmith._runtime.native import core
 from opsmith._spec.operand import torch_dtype
 
 _FACTORIES = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 
 
 class Memory:
-    """Its tensors hold `value` when they are handed out, or else NaN."""
+    """Its tensors hold `value` when they are handed out, or else NaN. Shared memory holds `shared_byte`."""
 
-    def __init__(self, device: str, *, value: float | None = None, banded: bool = True) -> None:
-        self._device, self._value, self._banded = device, value, banded
+    def __init__(
+        self, device: str, *, value: float | None = None, shared_byte: int = NAN_BYTE, banded: bool = True
+    ) -> None:
+        self._device, self._value, self._shared_byte, self._banded = device, value, shared_byte, banded
         self._kept: dict[object, Guarded] = {}
         self.in_use: list[Guarded] = []
 
@@ -39,6 +42,11 @@ class Memory:
             return tensor
         self.in_use.append(self._new(tuple(tensor.shape), tensor.stride(), tensor.dtype))
         return self.in_use[-1].tensor
+
+    def spoil_shared(self) -> None:
+        """The next kernel finds on each SM whatever the last one left in shared memory."""
+        if self._device != "cpu" and self._banded and not torch.cuda.is_current_stream_capturing():
+            core.fill_shared_memory(torch.empty(1, device=self._device), self._shared_byte)
 
     def spoil_next(self, shape: Sequence[int], dtype: torch.dtype) -> None:
         """Frees a poisoned block, which a C++ extension that allocates this much is likely to be given."""

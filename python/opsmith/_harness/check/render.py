@@ -26,6 +26,8 @@ def render(result: Result, details: bool) -> Iterator[RenderableType]:
         notes.append(f"Gradients were checked on {gradients} of the cases.")
     if ran and result.device == "cpu":
         notes.append("These ran on the CPU: no GPU kernel was checked.")
+    if ran and result.untested:
+        notes.append(result.omissions())
     yield from (text(note, "dim") for note in notes)
 
 
@@ -50,14 +52,22 @@ def summary_rows(summaries: list[Summary]) -> Rows:
         [
             f"{each.operator} {each.kernel}" if several else each.kernel,
             each.dtype,
-            *map(str, (each.checked, each.failed, each.declined)),
+            *map(str, (each.checked, each.failed, each.declined, each.explored)),
             f"{len(each.configs_checked)}/{max(len(each.configs_offered), len(each.configs_checked))}",
             f"{each.error_over_bound:.3g}",
             "–" if each.error_over_torch is None else f"{each.error_over_torch:.3g}",
         ]
         for each in ran
     ]
-    figures = (">Checked", ">Failed", ">Declined", ">Configs", ">Error /\nbound", ">Error /\nPyTorch")
+    figures = (
+        ">Checked",
+        ">Failed",
+        ">Declined",
+        ">Explored",
+        ">Configs",
+        ">Error /\nbound",
+        ">Error /\nPyTorch",
+    )
     return Rows(["Kernel", "Dtype", *figures], rows, [index for index, each in enumerate(ran) if each.failed])
 
 

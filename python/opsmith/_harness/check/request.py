@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, get_args
 
-from opsmith._harness.check.result import Failure, Kind, Result, Summary
+from opsmith._harness.check.result import Failure, Kind, Result, Summary, Topic
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,11 @@ class Request:
     cases: Sequence[Any] | None = None
     all_configs: bool = False
     operator: str | None = None  #: one of the several that a path may have
+    explore: bool = True
+    examples: Any = None
+    compare: Any = None
+    precision: str | None = None
+    sanitized: bool = False  #: whether runs under compute-sanitizer follow
     growing: bool = False  #: whether to run ever larger parts of the cases in their place
     #: compute-sanitizer's tool and its log, if the process runs under it. Values then aren't compared.
     sanitizer: tuple[str, str] | None = None
@@ -106,7 +111,29 @@ class Collector:
     def result(self) -> Result:
         summaries = list(self.summaries.values())
         failures = self.failures or self._nothing_checked(summaries)
-        return Result(not failures, failures, summaries, self.request.device, self.request.seed)
+        return Result(
+            not failures, failures, summaries, self.request.device, self.request.seed, self._untested()
+        )
+
+    def _untested(self) -> list[str]:
+        request, total = self.request, Summary("", "", "")
+        for summary in self.summaries.values():
+            total.add(summary)
+        by_reason: dict[str, list[str]] = {}
+        for topic in get_args(Topic):
+            if not request.explore:
+                reason = "exploring is off"
+            elif topic not in total.topics:
+                reason = "the given cases fail" if total.failed else "no such case follows from those given"
+            else:
+                reason = total.topics[topic] and f"declined ({total.topics[topic]})"
+            by_reason.setdefault(reason, []).append(topic)
+        by_reason.pop("", None)
+        found = [f"{', '.join(topics)}: {reason}" for reason, topics in by_reason.items()] + total.untested
+        if request.device == "cpu":
+            return [*found, "streams, graphs, shared memory, races, 2³¹ elements: the check ran on the CPU"]
+        found += [] if request.sanitized else ["races: they need `opsmith check --sanitize`"]
+        return [*found, "2³¹ elements: no case is made that large"]
 
     def _add(self, summary: Summary) -> None:
         key = summary.operator, summary.kernel, summary.dtype

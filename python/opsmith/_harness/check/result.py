@@ -29,6 +29,18 @@ Kind = Literal[
     "nothing-checked",
     "interrupted",
 ]
+#: What the checker explores beyond the cases that are given.
+Topic = Literal[
+    "transposed operands",
+    "sliced operands",
+    "unaligned operands",
+    "broadcast operands",
+    "a batch of 1",
+    "nearby sizes",
+    "empty tensors",
+    "long rows",
+    "harsh values",
+]
 ErrorMap = tuple[tuple[float, ...], ...]
 
 
@@ -64,6 +76,11 @@ class Summary:
     checked: int = 0  #: cases, the failed ones included
     failed: int = 0
     declined: int = 0
+    #: How many derived cases ran. Only those that failed count in the fields above.
+    explored: int = 0
+    #: For each topic that was explored, "" if a case ran, or else why the kernel declined.
+    topics: dict[str, str] = field(default_factory=dict)
+    untested: list[str] = field(default_factory=list)
     #: How many of the checked cases an output of zeros would have failed.
     telling: int = 0
     #: How many of them also had their gradients checked.
@@ -88,6 +105,9 @@ class Summary:
         self.checked += other.checked
         self.failed += other.failed
         self.declined += other.declined
+        self.explored += other.explored
+        self.topics |= {topic: self.topics.get(topic, why) and why for topic, why in other.topics.items()}
+        self.untested = list(dict.fromkeys(self.untested + other.untested))
         self.telling += other.telling
         self.gradients_checked += other.gradients_checked
         for reason, count in other.decline_reasons.items():
@@ -106,16 +126,23 @@ class Result:
     summaries: list[Summary]
     device: str
     seed: int
+    #: What wasn't tried, each with the reason after a colon.
+    untested: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
-        return "\n\n".join([self.verdict(), *map(str, self.failures)])
+        return "\n\n".join([self.verdict(), *map(str, self.failures), *filter(None, [self.omissions()])])
+
+    def omissions(self) -> str:
+        return "\n  ".join(["Not tried:", *self.untested]) if self.untested else ""
 
     def verdict(self) -> str:
         checked = sum(summary.checked for summary in self.summaries)
         declined = sum(summary.declined for summary in self.summaries)
         failed = sum(summary.failed for summary in self.summaries)
         counts = f"{counted(checked, 'case')} checked, {failed} failed, {declined:,} declined"
+        if explored := sum(summary.explored for summary in self.summaries):
+            counts += f", {explored:,} derived from them explored"
         return f"{'passed' if self.ok else 'FAILED'} on {self.device} with seed {self.seed}: {counts}"

@@ -1,16 +1,19 @@
 """Loops over dtypes, cases, kernels and their configurations."""
 
 import contextlib
+import itertools
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from opsmith._harness.check import sanitize
 from opsmith._harness.check.compare import Finding
-from opsmith._harness.check.data import ALL_DATA, Data, data_for
+from opsmith._harness.check.data import ALL_DATA, LIKELY_CAUSES, Data, data_for
+from opsmith._harness.check.explore import Derived, Explorer
 from opsmith._harness.check.fixture import Fixture
 from opsmith._harness.check.gradients import Gradients
 from opsmith._harness.check.jobs import Job, jobs_for
@@ -20,7 +23,7 @@ from opsmith._harness.check.request import Event, Finished, Paused, Request, Sta
 from opsmith._harness.check.result import Failure, Summary
 from opsmith._harness.check.shrink import shrink
 from opsmith._harness.check.trial import Outcome, Trial, finding_for
-from opsmith._harness.reference import BadCase, torch_precision
+from opsmith._harness.reference import BadCase, Reference, torch_precision
 from opsmith._harness.subjects import KernelSubject, Subject
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
@@ -35,21 +38,28 @@ _REPORTS = 3  # Further failures of one kernel at one dtype are only counted.
 
 
 def run(request: Request, emit: Callable[[Event], None]) -> None:
-    steps = (
-        (runner, dtype, index)
-        for runner in [Runner(request, job, emit) for job in jobs_for(request)]
+    runners = [Runner(request, job, emit) for job in jobs_for(request)]
+    place, shares = request.share
+    given = (
+        (runner, dtype, partial(runner.given, dtype, index))
+        for runner in runners
         for dtype in runner.job.dtypes
         for index, case in enumerate(runner.job.cases)
         if case.applies(dtype, request.device)
     )
-    place, shares = request.share
+    derived = (
+        (runner, dtype, partial(runner.derived, dtype, each))
+        for runner in (runners if request.explore and not request.sanitizer else ())
+        for dtype in runner.job.dtypes[place::shares]
+        for each in runner.explore(dtype)
+    )
     refusal, ran = None, request.first_step > 0
     with contextlib.nullcontext() if request.device == "cpu" else torch.cuda.device(request.device):
-        for step, (runner, dtype, index) in enumerate(steps):
+        for step, (runner, dtype, take) in enumerate(itertools.chain(given, derived)):
             if step < request.first_step or dtype not in runner.job.dtypes[place::shares]:
                 continue
             try:
-                emit(Finished(step, *runner.step(dtype, index)))
+                emit(Finished(step, *take()))
                 ran = True
             except BadCase as error:
                 if request.cases is None:
@@ -76,50 +86,122 @@ class Runner:
         self._uses: Counter[tuple[str, torch.dtype]] = Counter()
         self._runs: Counter[tuple[str, torch.dtype]] = Counter()
         self._reported: dict[tuple[str, torch.dtype], set[tuple[str, str]]] = {}
+        self._failed: set[tuple[str, torch.dtype]] = set()
         self._mapped: Counter[tuple[str, torch.dtype]] = Counter()
         self._chances = {dtype: random.Random(f"{request.seed} {dtype}") for dtype in job.dtypes}
         self._gradients = Gradients(job.cases, request.seed, every_case=request.cases is not None)
         self._log = sanitize.Log(request.sanitizer[1]) if request.sanitizer else None
 
-    def step(self, dtype: torch.dtype, index: int) -> tuple[list[Summary], list[Failure]]:
+    def given(self, dtype: torch.dtype, index: int) -> tuple[list[Summary], list[Failure]]:
         request, job, case = self._request, self.job, self.job.cases[index]
-        summaries: list[Summary] = []
-        failures: list[Failure] = []
         limit = sanitize.TOOLS[request.sanitizer[0]] if request.sanitizer and not request.cases else None
         if limit and case._elements() > limit:
-            return summaries, failures
+            return [], []
         kinds = ALL_DATA if len(job.cases) <= _FEW_CASES else data_for(index + request.seed)
+        if any(operand._example and operand._example.scale for operand in case._operands().values()):
+            kinds = (*kinds, "given")
         fixture = Fixture(
             job.spec, job.declaration, case, dtype, request.device, request.seed, banded=not self._log
         )
+        summaries, failures = self._step(fixture, job.subjects, kinds, None)
+        self._failed |= {(summary.kernel, dtype) for summary in summaries if summary.failed}
+        return summaries, failures
+
+    def explore(self, dtype: torch.dtype) -> Iterator[Derived]:
+        job, request = self.job, self._request
+        cases = [case for case in job.cases if case.applies(dtype, request.device)]
+        explorer, place = (
+            Explorer(job.declaration, partial(self._is_valid, dtype), request.device),
+            job.dtypes.index(dtype),
+        )
+        # Examples of different dtypes are different cases, and each is the first of its own.
+        whole = not any(
+            case.applies(earlier, request.device) for case in cases for earlier in job.dtypes[:place]
+        )
+        return explorer.derive(cases, place + request.seed, whole=whole, many=len(job.cases) > _FEW_CASES)
+
+    def derived(self, dtype: torch.dtype, derived: Derived) -> tuple[list[Summary], list[Failure]]:
+        """A kernel may refuse a derived case in any way, but must not get it wrong."""
+        job, request = self.job, self._request
+        if not (subjects := [each for each in job.subjects if (each.name, dtype) not in self._failed]):
+            return [], []
+        fixture = Fixture(
+            job.spec, job.declaration, derived.case, dtype, request.device, request.seed, derived=True
+        )
+        try:
+            with torch_precision(fixture.precision), torch.no_grad():
+                kinds = [data for data in derived.kinds if fixture.sample(data).is_fair]
+            summaries, failures = self._step(fixture, subjects, kinds, derived) if kinds else ([], [])
+        except BadCase:
+            return [], []
+        for each in summaries:
+            each.topics = {derived.topic: next(iter(each.decline_reasons), "")[:100]}
+            each.explored, each.checked = each.checked, each.failed
+            each.declined, each.decline_reasons, each.telling, each.gradients_checked = 0, {}, 0, 0
+            each.configs_offered = []
+        return summaries, failures
+
+    def _is_valid(self, dtype: torch.dtype, case: Case) -> bool:
+        declaration = self.job.declaration
+        try:
+            tensors = case._tensors(dtype, self._request.device, 0)
+            declaration.draw_integers(case, tensors, 0)
+            if declaration.operator:
+                declaration.operator.describe(**case._bind(tensors))
+            with torch.no_grad():
+                Reference(self.job.spec, declaration, "").results(case._bind(tensors))
+        except (ValueError, TypeError, RuntimeError):
+            return False
+        return True
+
+    def _step(
+        self, fixture: Fixture, subjects: Sequence[Subject], kinds: Sequence[Data], derived: Derived | None
+    ) -> tuple[list[Summary], list[Failure]]:
+        summaries: list[Summary] = []
+        failures: list[Failure] = []
         with torch_precision(fixture.precision), torch.no_grad():
-            for subject in job.subjects:
-                if (job.operator, subject.name) in request.left_out:
+            for subject in subjects:
+                if (self.job.operator, subject.name) in self._request.left_out:
                     continue
-                summaries.append(summary := Summary(job.operator, subject.name, dtype_name(dtype)))
+                summaries.append(
+                    summary := Summary(self.job.operator, subject.name, dtype_name(fixture.dtype))
+                )
                 try:
-                    failures += self._check(subject, fixture, kinds, summary)
+                    failures += self._check(subject, fixture, kinds, summary, derived)
                 except core.Unsupported as decline:
                     summary.declined = 1
                     summary.decline_reasons[str(decline).strip().splitlines()[-1].strip()] = 1
         return summaries, failures
 
     def _check(
-        self, subject: Subject, fixture: Fixture, kinds: Sequence[Data], summary: Summary
+        self,
+        subject: Subject,
+        fixture: Fixture,
+        kinds: Sequence[Data],
+        summary: Summary,
+        derived: Derived | None,
     ) -> list[Failure]:
         failures = []
         for config, outcome in self._outcomes(subject, fixture, kinds, summary):
+            if derived and outcome.finding and outcome.finding.kind == "error":
+                raise core.Unsupported(outcome.finding.message.splitlines()[0])
             found = Summary(summary.operator, summary.kernel, summary.dtype, configs_checked=[config])
-            found.error_over_bound, found.error_over_torch = outcome.over_bound, outcome.over_torch
-            found.gradients_checked = int(outcome.gradients_checked)
+            found.gradients_checked, found.untested = int(outcome.gradients_checked), list(outcome.untested)
+            if not derived or outcome.finding:
+                found.error_over_bound, found.error_over_torch = outcome.over_bound, outcome.over_torch
+                if not summary.failed:
+                    self._map(subject, fixture, outcome, summary)
             summary.add(found)
             summary.checked = 1
-            if not summary.failed:
-                self._map(subject, fixture, outcome, summary)
             if outcome.finding:
                 summary.failed = 1
-                failures += self._report(subject, fixture, config, outcome.finding)
-        summary.telling = int(bool(self._log or summary.failed) or fixture.sample("normal").telling)
+                failures += self._report(subject, fixture, config, outcome.finding, derived)
+        summary.telling = int(
+            bool(self._log or summary.failed or derived) or fixture.sample("normal").telling
+        )
+        summary.untested += self.job.untested
+        if fixture.lacks_float64:
+            summary.untested.append("float64: the reference fails in it, so its own rounding counts as right")
         return failures
 
     def _outcomes(
@@ -135,11 +217,11 @@ class Runner:
             for config, needed in self._in_turn(summary.configs_offered, fixture.dtype):
                 if ran and not needed:
                     break
-                on_streams = self._count_use(subject, config, fixture.dtype)
+                on_streams = self._count_use(subject, config, fixture.dtype) and not fixture.derived
                 try:
                     yield config, self._try(subject, fixture, config, kinds, on_streams=on_streams)
                     ran += 1
-                    if not self._log and not fixture.sample("normal").telling:
+                    if not self._log and not fixture.sample(kinds[0]).telling:
                         self._uses[config, fixture.dtype] -= 1  # An empty case mustn't use up its turn.
                 except core.Unsupported as refusal:  # Some decline only once they try to plan.
                     decline = decline or refusal
@@ -213,12 +295,16 @@ class Runner:
             summary.error_map, summary.error_map_case = error_map(run.ratio()), str(fixture.case)
             self._mapped[key] = summary.error_map_elements = run.elements
 
-    def _report(self, subject: Subject, fixture: Fixture, config: str, finding: Finding) -> list[Failure]:
+    def _report(
+        self, subject: Subject, fixture: Fixture, config: str, finding: Finding, derived: Derived | None
+    ) -> list[Failure]:
+        # A wrong layout, a dropped tail and a cancellation are three faults, although all give wrong values.
+        fault = f"{finding.kind} {derived.family if derived else ''}"
         reported = self._reported.setdefault((subject.name, fixture.dtype), set())
-        if len(reported) >= _REPORTS or (config, finding.kind) in reported:
+        if len(reported) >= _REPORTS or (config, fault) in reported:
             return []
-        first_of_its_kind = all(kind != finding.kind for _, kind in reported)
-        reported.add((config, finding.kind))
+        first_of_its_kind = all(other != fault for _, other in reported)
+        reported.add((config, fault))
         where = "" if finding.ratio is None else locate(finding.ratio > 1)
         kinds: list[Data] = list(dict.fromkeys(("normal", finding.data)))
         on_streams = finding.kind in ("wrong-stream", "graph-capture")
@@ -234,4 +320,6 @@ class Runner:
 
         smallest = shrink(fixture.case, still_fails) if first_of_its_kind and not self._log else fixture.case
         failure = self._failure(fixture, config, smallest)
-        return [replace(failure, kind=finding.kind, message=finding.message, where=where)]
+        causes = [f"it passes the given cases, and fails {derived.change}"] if derived else []
+        message = "\n".join([*causes, *filter(None, [LIKELY_CAUSES.get(finding.data)]), finding.message])
+        return [replace(failure, kind=finding.kind, message=message, where=where)]

@@ -15,7 +15,7 @@ from opsmith._harness.check.guarded import count_differences
 from opsmith._harness.check.memory import Memory
 from opsmith._harness.check.request import DeviceLost
 from opsmith._harness.check.result import Kind
-from opsmith._harness.reference import BadCase
+from opsmith._harness.reference import BadCase, same_values, widened
 from opsmith._harness.subjects import Subject
 from opsmith._runtime.explain import Plan
 from opsmith._runtime.native import core
@@ -30,6 +30,7 @@ class Outcome:
     over_torch: float | None = None
     run: Run | None = None  #: the one that failed, or else the first
     gradients_checked: bool = False
+    untested: tuple[str, ...] = ()
 
 
 def finding_for(error: Exception, device: str) -> Finding:
@@ -120,6 +121,13 @@ class Trial:
             return _explained(finding, "nondeterministic", "it is right on some runs and wrong on others")
         if keeps(_MARKER) and keeps(_MARKER + 1):
             return _explained(finding, "unwritten-output", "it leaves part of its output as it found it")
+        if self._left_alone(finding, wrong):
+            return _explained(
+                finding, "unwritten-output", "it leaves alone elements that the reference writes"
+            )
+        if fixture.on_gpu and not self._once(data, memory=Memory(fixture.device, shared_byte=0)).finding:
+            cause = "it is right only if shared memory starts as zeros"
+            return _explained(finding, "uninitialized-read", cause)
         if not self._in_memory_holding(0, data).finding:
             cause = "it is right only if its output and workspace start as zeros"
             return _explained(finding, "uninitialized-read", cause)
@@ -132,6 +140,14 @@ class Trial:
             cause = "it is right in new buffers, and wrong when their values change"
             return _explained(finding, "stale-state", cause)
         return finding
+
+    def _left_alone(self, finding: Finding, wrong: torch.Tensor) -> bool:
+        """Whether the wrong elements belong to a mutated input, and still have their old values."""
+        untouched, outputs = self._fixture.sample(finding.data).untouched, self._once(finding.data).outputs
+        place = finding.output - len(outputs) + len(untouched)
+        if not 0 <= place < len(untouched):
+            return False
+        return bool(same_values(widened(outputs[finding.output]), untouched[place].before)[wrong].all())
 
     def _on_a_side_stream(self) -> Finding | None:
         self._fixture.prepare(["normal", "integer"])  # They are made on the stream that will free them.
