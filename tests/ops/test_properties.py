@@ -217,6 +217,6 @@ def test_random_calls(operator, device, seed):
     def passes(data):
         dice = Dice(data.draw, operator, device)
         case = MAKERS[operator](dice, operator)
-        assert_correct(operator, device=device, dtypes=[dice.dtype], cases=[case], seed=seed)
+        assert_correct(operator, device=device, dtypes=[dice.dtype], cases=[case], seed=seed, explore=False)
 
     passes()

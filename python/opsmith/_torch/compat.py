@@ -63,6 +63,7 @@ PRIVATE = {
     "torch._dispatch.python": {"enable_python_dispatcher": "enable_python_dispatcher"},
     "torch._dynamo": {
         "dynamo_config": "config",
+        "ConstantVariable": "variables.ConstantVariable",
         "GuardBuilder": "guards.GuardBuilder",
         "InstructionTranslator": "symbolic_convert.InstructionTranslator",
         "OptimizedModule": "eval_frame.OptimizedModule",

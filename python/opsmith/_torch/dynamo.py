@@ -66,6 +66,12 @@ def _read(number: Any) -> Any:
     return number.item() if isinstance(number, torch.Tensor) and not number.requires_grad else number
 
 
+class _Packing(compat.WrapperVariable):  # type: ignore[misc]
+    def call_obj_hasattr(self, _translator: Any, name: str) -> Any:
+        """`vmap` asks whether a function has a name."""
+        return compat.ConstantVariable.create(hasattr(self.wrapper_obj, name))
+
+
 def _as_packing(builder: Any, function: Any) -> Any:
     builder.install_guards(compat.GuardBuilder.ID_MATCH)
-    return compat.WrapperVariable(function, "_packing", source=builder.source)
+    return _Packing(function, "_packing", source=builder.source)

@@ -1,5 +1,10 @@
 """Plain functions and modules, checked from a reference and example calls."""
 
+import json
+import shlex
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -31,7 +36,7 @@ def randn(device):
 def test_examples_may_be_tuples_dicts_or_one_tensor_and_are_left_alone(randn):
     x, copy = (x := randn(9, 33)), x.clone()
     result = passes(
-        lambda a, eps=1: a.mul_(1) * 0 + a.add(eps), lambda x, eps=1: x.mul_(1) + eps, x, (x, 2), {"x": x}
+        lambda a, eps=1: a.mul_(1).add(eps), lambda x, eps=1: x.mul_(1) + eps, x, (x, 2), {"x": x}
     )
     assert sum(summary.checked for summary in result.summaries) == 3
     assert torch.equal(x, copy)
@@ -173,7 +178,7 @@ class Norm(nn.Module):
         self.gain, self.fault = nn.Parameter(torch.ones(24)), fault
 
     def forward(self, x):
-        gain = {"unused": self.gain * 0 + 1, "gradient": self.gain * 2 - self.gain.detach()}
+        gain = {"unused": self.gain * 0 + 1, "gradient": self.gain / 2 + self.gain.detach() / 2}
         return norm(x, gain.get(self.fault, self.gain))[0]
 
 
@@ -222,3 +227,80 @@ def test_a_module_that_updates_its_buffers(randn, device):
 def test_bad_input_gets_one_message(function, like, examples, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ops.check(function, like=like, examples=examples)
+
+
+KERNELS = """
+import torch
+
+def reference(x, by=2.0):
+    return x.softmax(-1) * by
+
+def right(x, by=2.0):
+    return x.log_softmax(-1).exp() * by
+
+def packed_only(x, by=2.0):
+    return reference(x.as_strided(x.shape, (x.shape[1], 1)), by)
+
+examples = [(torch.randn(8, 64), 3.0)]
+"""
+
+
+def cli(*arguments):
+    return subprocess.run([sys.executable, "-m", "opsmith", *arguments], capture_output=True, check=False)
+
+
+def test_a_file_gives_its_own_reference_and_examples(tmp_path):
+    (file := tmp_path / "kernels.py").write_text(KERNELS)
+    assert cli("check", f"{file}:right", "--device", "cpu").returncode == 0
+    assert cli("bench", f"{file}:right", "--device", "cpu", "--rounds", "3").returncode == 0
+    failed = cli("check", f"{file}:packed_only", "--device", "cpu", "--json")
+    command = shlex.split(json.loads(failed.stdout)["failures"][0]["reproduce"])
+    assert cli(*command[1:], "--no-explore").returncode == 1
+
+
+def test_shapes_can_stand_for_examples(device):
+    result = ops.check(torch.relu, like=lambda x: x.clamp_min(0), cases=["4x9"], device=device, explore=False)
+    assert result.ok and result.summaries[0].checked == 1
+
+
+KERNELBENCH = """
+import torch
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layer = nn.Linear(width, width)
+
+    def forward(self, x):
+        return self.layer(x).relu()
+
+def get_inputs():
+    return [torch.rand(6, 16)]
+
+def get_init_inputs():
+    return [16]
+"""
+ANSWER = """
+import torch
+
+class ModelNew(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.fused = torch.nn.Linear(width, width)
+
+    def forward(self, x):
+        return torch.addmm(self.fused.bias, x, self.fused.weight.T).%s()
+"""
+
+
+def test_a_kernelbench_answer(tmp_path, device):
+    problem, apart, together = (tmp_path / f"{name}.py" for name in ("problem", "apart", "together"))
+    problem.write_text(KERNELBENCH)
+    apart.write_text(ANSWER % "relu")
+    together.write_text(KERNELBENCH + ANSWER % "abs")
+    assert ops.check(str(apart), like=str(problem), device=device).ok
+    assert not ops.check(str(together), device=device).ok
+    assert ops.bench(str(apart), like=str(problem), device=device, rounds=3, compile=False).ok
+    with pytest.raises(ValueError, match="it lacks Model, get_inputs"):
+        ops.check(str(apart))

@@ -146,8 +146,10 @@ const Operator op("stale_shared", {input("x")}, [](const Problem& problem) {
 struct Stale : Plan {
   Stale(const Problem& problem, Planner& planner) {
     require(problem["x"].contiguous() && problem["x"].shape == Dims{256}, "it takes 256 elements");
-    kernel = planner.compile("__global__ void add(const float* x, float* y) { __shared__ volatile float s[256];"
-                             " y[threadIdx.x] = x[threadIdx.x] + s[threadIdx.x]; }", "add");
+    kernel = planner.compile(R"(__global__ void add(const float* x, float* y) {
+      __shared__ volatile float never_written[256];
+      y[threadIdx.x] = x[threadIdx.x] + never_written[threadIdx.x];
+    })", "add");
   }
   void run(const Context& context, const Call& call) const override {
     device::launch(context, {1, 256}, kernel, call["x"].data, call["out"].data);

@@ -45,7 +45,7 @@ class Audit:
             )
 
     def check_twice(self, index: int, timed: Callable[[], Any]) -> None:
-        """`timed` gives the result for the set at `index`: on new values, and then after a few have changed."""
+        """`timed` gives the result for that set. It runs on new values, and again after a few change."""
         arguments = self.operands.sets[index]
         self.renew(index)
         before = duplicate(arguments)

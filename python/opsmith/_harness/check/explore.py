@@ -47,6 +47,9 @@ class Explorer:
         seen = set(map(str, cases))
         for place, base in enumerate(filter(None, map(self._small_enough, chosen))):
             yield Derived(base, "harsh values", "on harsh values", HARSH_DATA)
+            if not place and (unasked := [name for name in self.declaration.saved if name not in base.given]):
+                saving = base.replace(**dict.fromkeys(unasked, True))
+                yield Derived(saving, "saved outputs", f"when it is asked for {' and '.join(unasked)}")
             for index, choices in enumerate(self._changes(base, cases)):
                 if (whole and not place) or (index + turn + place) % _SHARE == 0:
                     found = next((each for each in choices if self._fits(each.case)), None)
@@ -92,12 +95,14 @@ class Explorer:
                 yield [Derived(case, "a batch of 1", f"when {name} has a batch of 1")] if case else []
 
     def _sizes(self, base: Case, size: int) -> Iterator[Iterable[Derived]]:
-        prime = next(
-            n for n in itertools.count(size * 3 // 2) if all(n % d for d in range(2, math.isqrt(n) + 1))
-        )
-        for new in (size + 1, size - 1, size + 8, prime, 1):
-            change = f"when the size {size} becomes {new}"
-            yield (Derived(case, "nearby sizes", change) for case in _with_size(base, size, new))
+        # A size may have to stay a multiple of something, as a width that is cut in halves does.
+        units = [unit for unit in (1, 2, 3, 4) if size % unit == 0]
+        for move in (lambda n: n + 1, lambda n: n - 1, lambda n: n + 8, _prime_beyond, lambda _: 1):
+            yield (
+                Derived(case, "nearby sizes", f"when the size {size} becomes {new}")
+                for new in (unit * move(size // unit) for unit in units)
+                for case in (_with_size(base, size, new) if new else ())
+            )
         # Launchers often divide by a width, and that would end the process.
         is_width = any(len(x.shape) > 1 and x.shape[-1] == size for x in base._operands().values())
         if self.declaration.operator or not is_width:
@@ -146,6 +151,12 @@ def _with_size(base: Case, size: int, new: int) -> Iterator[Case]:
     for followers in [[], *([each] for each in multiples), *([multiples] * (len(multiples) > 1))]:
         if case := resized(base, {old: old // size * new for old in (size, *followers)}):
             yield case
+
+
+def _prime_beyond(size: int) -> int:
+    return next(
+        n for n in itertools.count(size * 3 // 2 + 1) if all(n % d for d in range(2, math.isqrt(n) + 1))
+    )
 
 
 def _only(operand: str | None, axis: int) -> Callable[[str, int], bool]:

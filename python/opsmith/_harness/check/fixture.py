@@ -150,7 +150,14 @@ class Fixture:
             results, self.lacks_float64 = list(map(widened, self.reference_results(narrow))), True
         for result in results:
             if not isinstance(result, torch.Tensor):
-                raise BadCase(f"the spec's reference must return tensors, but gave {type(result).__name__}")
+                hint = ". If it writes to an input, declare that one .mutated()" * (result is None)
+                raise BadCase(
+                    f"the spec's reference must return tensors, but gave {type(result).__name__}{hint}"
+                )
+        declared, arguments = self.declaration, self.case.given
+        wanted = len(declared.outputs_of(arguments)) + len(declared.mutated_in(arguments))
+        if declared.saved and len(results) < wanted:
+            raise BadCase("the spec's reference doesn't return the saved outputs")
         return results
 
     def _leader(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -50,21 +51,40 @@ class Gradients:
             return outcome
         if fixture.derived and (self._sparingly or not outcome.run or outcome.run.data != "normal"):
             return outcome
-        self._last = fixture
+        self._last, transposes = fixture, fixture.derived and next(self._turns)
         try:
             with torch.enable_grad():
-                comparison = _Comparison(subject, fixture, fixture.derived and next(self._turns))
+                comparison = _Comparison(_for_training(subject, fixture), fixture, transposes)
                 # An input may lie within a rounding of a kink, such as ReLU's, but not in two draws running.
                 outcome.finding = comparison.run(0) and comparison.run(1)
                 outcome.gradients_checked = comparison.compared
                 outcome.untested = () if fixture.derived else tuple(comparison.untested)
-        except core.Unsupported:  # The backward may need outputs that only another kernel saves.
+        except core.Unsupported as refusal:
             self._last = None
+            if fixture.declaration.saved and not fixture.declaration.is_built_in and not fixture.derived:
+                outcome.finding = Finding(
+                    "wrong-gradient", f"computing gradients raised Unsupported: {refusal}"
+                )
         except Exception as error:
             failure = finding_for(error, fixture.device)
             if not fixture.derived:
                 outcome.finding = Finding("wrong-gradient", f"computing gradients raised {failure.message}")
         return outcome
+
+
+def _for_training(subject: Subject, fixture: Fixture) -> Subject:
+    """A backward may need outputs that only another kernel saves, so then dispatch chooses."""
+    if (
+        isinstance(subject, KernelSubject)
+        and fixture.declaration.saved
+        and not fixture.declaration.is_built_in
+    ):
+        saving = fixture.arguments | dict.fromkeys(fixture.declaration.saved, True)
+        try:
+            subject.plan(saving)
+        except core.Unsupported:
+            return replace(subject, selector=None)
+    return subject
 
 
 class _Comparison:

@@ -121,6 +121,8 @@ class Collector:
             total.add(summary)
         by_reason: dict[str, list[str]] = {}
         for topic in get_args(Topic):
+            if topic == "saved outputs" and topic not in total.topics:  # Few operators have any.
+                continue
             if not request.explore:
                 reason = "exploring is off"
             elif topic not in total.topics:

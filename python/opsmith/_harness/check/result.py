@@ -40,6 +40,7 @@ Topic = Literal[
     "empty tensors",
     "long rows",
     "harsh values",
+    "saved outputs",
 ]
 ErrorMap = tuple[tuple[float, ...], ...]
 

@@ -132,8 +132,11 @@ class Runner:
             with torch_precision(fixture.precision), torch.no_grad():
                 kinds = [data for data in derived.kinds if fixture.sample(data).is_fair]
             summaries, failures = self._step(fixture, subjects, kinds, derived) if kinds else ([], [])
-        except BadCase:
-            return [], []
+        except BadCase as error:
+            reasons = {derived.topic: str(error)[:100]} if derived.topic == "saved outputs" else {}
+            return [
+                Summary(job.operator, each.name, dtype_name(dtype), topics=reasons) for each in subjects
+            ], []
         for each in summaries:
             each.topics = {derived.topic: next(iter(each.decline_reasons), "")[:100]}
             each.explored, each.checked = each.checked, each.failed
@@ -292,7 +295,9 @@ class Runner:
     def _map(self, subject: Subject, fixture: Fixture, outcome: Outcome, summary: Summary) -> None:
         key, run = (subject.name, fixture.dtype), outcome.run
         if run and run.elements > (0 if outcome.finding else self._mapped[key]):
-            summary.error_map, summary.error_map_case = error_map(run.ratio()), str(fixture.case)
+            ratio = outcome.finding.ratio if outcome.finding else None  # It may be of any output.
+            summary.error_map = error_map(run.ratio() if ratio is None else ratio)
+            summary.error_map_case = str(fixture.case)
             self._mapped[key] = summary.error_map_elements = run.elements
 
     def _report(
