@@ -42,7 +42,7 @@ def test_the_right_kernels_pass(mine, name, gradients):
     [
         ("add_rows", "nudges_a_row", "input-changed", "of cache, which the reference leaves alone"),
         ("add_rows", "writes_a_gap", "out-of-bounds-write", "between the elements of cache"),
-        ("add_rows", "does_nothing", "wrong-values", "of cache is"),
+        ("add_rows", "does_nothing", "unwritten-output", "of cache is"),
         ("sum_nibbles", "drops_high_bits", "wrong-values", "should be"),
         ("squash", "saves_wrongly", "wrong-gradient", "gradient of x"),
         ("squash", "saves_wrongly", "wrong-values", "of slope is"),
@@ -56,6 +56,40 @@ def test_check_finds_each_fault(mine, name, kernel, kind, words):
 def test_a_failure_with_a_saved_output_can_be_given_as_text(mine):
     result = opsmith.check("squash", kernel="wrong", device="cpu", cases=["x=7,slope=True"])
     assert result.failures[0].case == "x=1,slope=True"
+
+
+UNSAVED = """
+#include <opsmith/kernel.h>
+using namespace opsmith;
+const Operator op("unsaved", {input("x"), output("out"), output("copy").saved_for_backward()},
+                  [](const Problem& problem) {
+                    const Layout like(problem["x"].dtype, problem.device(), problem["x"].shape);
+                    return Result{.outputs = {like, like}};
+                  });
+struct Copy : Plan {
+  static void offer(const Problem& problem, Offers& offers) {
+    require(problem["x"].contiguous(), "x is strided");
+    offers.add();
+  }
+  void run(const Context&, const Call& call) const override {
+    for (int64_t i = 0; i < call["x"].numel(); ++i) call["out"].as<float>()[i] = call["x"].as<float>()[i];
+  }
+};
+const KernelOf<Copy> kernel({.name = "cpu", .operators = "unsaved", .device = DeviceKind::cpu, .saves = %s});
+"""
+
+
+@pytest.mark.parametrize(
+    ("saves", "backward", "kind"),
+    [("true", "None", "unwritten-output"), ("false", "lambda grad, copy: {'x': grad}", "wrong-gradient")],
+)
+def test_a_saved_output_is_checked_although_no_case_asks_for_it(tmp_path, saves, backward, kind):
+    (source := tmp_path / "unsaved.cpp").write_text((UNSAVED % saves).replace("unsaved", f"saves_{saves}"))
+    source.with_suffix(".py").write_text(
+        "from opsmith.spec import *\n"
+        f"spec = Spec(lambda x: (x + 0, x + 0), [Case(x=tensor(40))], backward={backward})"
+    )
+    assert [failure.kind for failure in opsmith.check(source, device="cpu").failures] == [kind]
 
 
 def test_a_function_is_held_to_what_the_operator_mutates(mine):

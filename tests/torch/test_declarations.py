@@ -164,6 +164,12 @@ def test_vmap_makes_one_call_of_a_batched_operator(mine, size):
     torch.testing.assert_close(each, x.exp())
 
 
+def test_vmap_of_an_operator_itself_is_traced_whole(mine):
+    x = torch.randn(5, 3, 4)
+    compiled = torch.compile(lambda x: torch.vmap(mine.sum_exp)(x)[0], backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), x.exp().sum(2))
+
+
 def test_autocast_follows_the_policy_and_the_roles(mine):
     left, right, last = torch.randn(3, 8, 8)
     with torch.autocast("cpu", torch.bfloat16):
