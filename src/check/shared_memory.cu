@@ -22,7 +22,8 @@ void fill_shared_memory(const Context& context, uint8_t byte) {
   const DeviceGuard guard(context.device);
   device::allow_full_shared_memory(context, reinterpret_cast<const void*>(fill_shared));
   const int bytes = context.gpu().shared_memory_per_block;
-  fill_shared<<<context.gpu().multiprocessors, kThreads, bytes, context.stream>>>(byte * 0x01010101U, bytes / 4);
+  fill_shared<<<context.gpu().multiprocessors, kThreads, bytes, context.stream>>>(byte * 0x01010101U,
+                                                                                  bytes / 4);
   OPSMITH_CUDA(cudaGetLastError());
 }
 
