@@ -85,7 +85,7 @@ def _family_of(kernel: core.Kernel) -> Path:
 @functools.cache
 def _shared_files(family: Path) -> set[Path]:
     """What serves all of its kernels: its spec, and the sources that register no kernel."""
-    own = {_in_tree(kernel.file) for operator in core.operators() for kernel in operator.kernels()}
+    own = {_in_tree(k.file) for operator in core.operators() for k in operator.kernels() if not k.source}
     files = {path for path in family.rglob("*") if path.suffix in (".cpp", ".cu", ".py")}
     return {path for path in files - own if "extended" not in path.relative_to(family).parts}
 
@@ -107,7 +107,8 @@ def _files_behind(operators: set[str]) -> set[Path]:
     """Those of every GPU kernel that may serve the operators, as a child plan too."""
     files: set[Path] = set()
     while True:
-        kernels = [k for name in operators for k in core.find_operator(name).kernels() if k.device == "cuda"]
+        kernels = [k for name in operators for k in core.find_operator(name).kernels() if not k.source]
+        kernels = [kernel for kernel in kernels if kernel.device == "cuda"]
         files = files.union(*map(_files_of, kernels))
         text = "".join(_source(path) for path in files if path.suffix != ".py" and path.stem != "operators")
         named = {operator.name for operator in core.operators() if f'"{operator.name}"' in text}

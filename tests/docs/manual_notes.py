@@ -94,7 +94,11 @@ NOTES = {
         },
         on_cpu=ON_CPU
         | {"bfloat16": "float32", "--like matmul": "--like matmul --shape 30x4x5", "512x64x256": "51x6x25"},
-        not_run={"check conv": "tests/ops/test_kernels.py makes that check, a kernel at a time"},
+        not_run={
+            "check conv": "tests/ops/test_kernels.py makes that check, a kernel at a time",
+            "kernels.py": "tests/harness/check/test_examples.py runs these on files of its own",
+            "answer.py": "tests/harness/check/test_examples.py checks such an answer",
+        },
     ),
     "convolution": Notes(
         on_cpu={"64x64x56x56x128x3": "1x4x8x8x8x3"},

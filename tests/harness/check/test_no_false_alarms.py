@@ -24,10 +24,13 @@ def test_pytorch(name, seed, device):
     @functools.wraps(reference)
     def in_float32(**arguments):
         wide = {key: x.float() if isinstance(x, torch.Tensor) else x for key, x in arguments.items()}
-        return reference(**wide).to(arguments["grad_output"].dtype)
+        return reference(**wide).to(arguments.get("grad_output", arguments.get("x")).dtype)
 
     # PyTorch may sum half-precision gradients in half precision: an alarm there would be true.
-    sums_in_half = name == "conv_grad_input" or (name, device) == ("conv_grad_weight", "cpu")
+    sums_in_half = name in ("conv_grad_input", "conv_transpose") or (name, device) == (
+        "conv_grad_weight",
+        "cpu",
+    )
     assert_correct(in_float32 if sums_in_half else reference, like=name, device=device, seed=seed)
 
 

@@ -37,7 +37,8 @@ def check_product(wrong):
     products = run_file(wrong / "products.py")
 
     def check(name, dtype="float32", device="cpu", **options):
-        return opsmith.check(getattr(products, name), like="matmul", device=device, dtypes=[dtype], **options)
+        options |= {"device": device, "dtypes": [dtype], "explore": False}
+        return opsmith.check(getattr(products, name), like="matmul", **options)
 
     return check
 

@@ -255,14 +255,10 @@ def _gradients(
     """Returns the gradients of the weighted sum of the outputs. `zeros` stand for any that are missing."""
     leaves = _leaves(tensors, names)
     outputs = function(leaves)
-    used = [index for index in weights if outputs[index].requires_grad]
-    found = torch.autograd.grad(
-        [outputs[index] for index in used],
-        [leaves[name] for name in names],
-        [weights[index].clone() for index in used],  # A backward may work in place.
-        allow_unused=True,
-        materialize_grads=zeros,
-    )
+    # Giving the weights to autograd instead would import SymPy, which takes a second.
+    pairs = ((outputs[index], weight) for index, weight in weights.items())
+    parts = [(output * weight.conj()).sum().real for output, weight in pairs if output.requires_grad]
+    found = torch.autograd.grad(parts, [leaves[x] for x in names], allow_unused=True, materialize_grads=zeros)
     return {name: each for name, each in zip(names, found, strict=True) if each is not None}
 
 

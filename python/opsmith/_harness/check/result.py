@@ -77,11 +77,6 @@ class Summary:
     checked: int = 0  #: cases, the failed ones included
     failed: int = 0
     declined: int = 0
-    #: How many derived cases ran. Only those that failed count in the fields above.
-    explored: int = 0
-    #: For each topic that was explored, "" if a case ran, or else why the kernel declined.
-    topics: dict[str, str] = field(default_factory=dict)
-    untested: list[str] = field(default_factory=list)
     #: How many of the checked cases an output of zeros would have failed.
     telling: int = 0
     #: How many of them also had their gradients checked.
@@ -97,6 +92,11 @@ class Summary:
     error_map: ErrorMap = ()
     error_map_case: str = ""
     error_map_elements: int = 0
+    #: How many derived cases ran. Only those that failed count in the fields above.
+    explored: int = 0
+    #: For each topic that was explored, "" if a case ran, or else why the kernel declined.
+    topics: dict[str, str] = field(default_factory=dict)
+    untested: list[str] = field(default_factory=list)
 
     def add(self, other: "Summary") -> None:
         larger = other.error_map_elements > self.error_map_elements

@@ -20,7 +20,9 @@ template <void (*Body)(const Arrays&)>
 class Twice : public opsmith::Plan {
  public:
   Twice(const opsmith::Problem& problem, opsmith::Planner& planner)
-      : workspace_(planner.reserve(problem["x"].bytes())) {}
+      : workspace_(planner.reserve(problem["x"].bytes())) {
+    opsmith::require(problem["x"].contiguous(), "x is strided");
+  }
 
   void run(const opsmith::Context& context, const opsmith::Call& call) const override {
     Body({call["x"].as<float>(), call["out"].as<float>(), context.scratch<float>(workspace_),
