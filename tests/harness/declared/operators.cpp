@@ -59,6 +59,10 @@ const Operator sum_nibbles("sum_nibbles", {input("words").packed(4), input("offs
 
 template <Fault kFault>
 struct SumNibbles : Plan {
+  static void offer(const Problem& problem, Offers& offers) {
+    require(problem["words"].contiguous() && problem["offsets"].contiguous(), "an input is strided");
+    offers.add();
+  }
   void run(const Context&, const Call& call) const override {
     const int32_t* offsets = call["offsets"].as<int32_t>();
     const int64_t segments = call["out"].numel();
@@ -86,6 +90,10 @@ const Operator squash("squash",
 
 template <Fault kFault>
 struct Squash : Plan {
+  static void offer(const Problem& problem, Offers& offers) {
+    require(problem["x"].contiguous(), "x is strided");
+    offers.add();
+  }
   void run(const Context&, const Call& call) const override {
     for (int64_t i = 0; i < call["x"].numel(); ++i) {
       const float x = call["x"].as<float>()[i];

@@ -80,7 +80,8 @@ void prints(const Arrays& a) {
 /// Only the last of its configurations is wrong.
 class Configured : public Plan {
  public:
-  static void offer(const Problem& /*problem*/, Offers& offers) {
+  static void offer(const Problem& problem, Offers& offers) {
+    require(problem["x"].contiguous(), "x is strided");
     for (int unroll = 1; unroll <= 12; ++unroll) offers.add({{"unroll", unroll}});
   }
   Configured(const Problem& /*problem*/, Planner& planner)
