@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opsmith._cli import options
+from opsmith._cli.compiling import compiling
 from opsmith._cli.options import console, leave_stdout_to, print_json, with_matrices
 from opsmith._harness import tables
 from opsmith._harness.bench import records
@@ -13,6 +14,7 @@ from opsmith._harness.bench.compare import change_rows
 from opsmith._harness.bench.compare import compare as compare_records
 from opsmith._harness.bench.records import Recorder
 from opsmith._harness.bench.results import Race
+from opsmith._jit.options import BuildOptions
 
 if TYPE_CHECKING:
     from opsmith._harness.bench.session import Session
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 _WIDE_COLUMNS = 150  # A narrower terminal has no room for each case's rates.
 
 
+@compiling
 def bench(
     context: typer.Context,
     target: Annotated[
@@ -51,6 +54,8 @@ def bench(
         tuple[Path, Path] | None, typer.Option(metavar="OLD NEW", help="Compare two records instead.")
     ] = None,
     json: options.Json = False,
+    *,
+    build: BuildOptions,
 ) -> None:
     """Time operators against PyTorch and the vendor's libraries."""
     if record and (compare or (target or "").endswith(".json")):
@@ -85,6 +90,7 @@ def bench(
             like=like,
             examples=examples,
             backward=backward,
+            build=build,
         )
         _run(session, recorder)
         results = session.record

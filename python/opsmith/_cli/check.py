@@ -7,14 +7,17 @@ from rich.console import Console
 from rich.text import Text
 
 from opsmith._cli import options
+from opsmith._cli.compiling import compiling
 from opsmith._cli.options import console, print_json, with_matrices
 from opsmith._harness.check.isolate import Interrupted, check_isolated
 from opsmith._harness.check.render import render
 from opsmith._harness.check.request import Request, Started
 from opsmith._harness.tables import show
+from opsmith._jit.options import BuildOptions
 from opsmith._runtime.machine import device_of
 
 
+@compiling
 def check(
     target: options.Target,
     device: options.Device = None,
@@ -45,12 +48,14 @@ def check(
         bool, typer.Option("--details", help="Show each dtype, and why cases were declined.")
     ] = False,
     json: options.Json = False,
+    *,
+    build: BuildOptions,
 ) -> None:
     """Test kernels against PyTorch."""
     device = device_of(device) if device is not None or sanitize else ""
     cases = with_matrices(shape, matrix, widths=(1, 33, 64)) or None
     request = Request(target, like, device, dtype or None, seed, kernel, cases, all_configs, operator)
-    request = replace(request, explore=explore, examples=examples, precision=precision)
+    request = replace(request, explore=explore, examples=examples, precision=precision, build=build)
     with Console(stderr=True).status("Starting") as status:
 
         def progress(started: Started) -> None:

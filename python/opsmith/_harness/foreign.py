@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from opsmith._harness.targets import resolve
+from opsmith._jit.options import BuildOptions
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import is_ours, operator_of
 from opsmith._spec.discovery import Spec, run_file
@@ -24,8 +25,9 @@ class Foreign:
     compare: Any = None
 
 
-def find(target: object, like: object, examples: object, device: str) -> Foreign:
+def find(target: object, like: object, examples: object, device: str, build: BuildOptions) -> Foreign:
     """A target in a file takes what isn't given from that file's `reference`, `examples` and `compare`."""
+    build.expect_none(target)
     defined: dict[str, Any] = {}
     if isinstance(target, str):
         if target.endswith(".py"):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from opsmith._harness import workload_file
 from opsmith._harness.workload import Workload
 from opsmith._jit.load import load
+from opsmith._jit.options import BuildOptions
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import Function, operator_of, selects
@@ -30,6 +31,14 @@ def resolve(target: object) -> list[core.Operator]:
             return found
         raise TypeError(f"module {target.__name__} did not come from opsmith.load")
     return [operator_of(target)]
+
+
+def built(target: object, build: BuildOptions) -> object:
+    """Loads a path with these options, and returns its module. Without any, the target stays as it is."""
+    if build and (source := source_of(target)):
+        return load(source, **build.keywords())
+    build.expect_none(target)
+    return target
 
 
 def is_function(target: object, like: object) -> bool:

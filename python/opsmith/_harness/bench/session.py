@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from opsmith._harness.declaration import Declaration
 from opsmith._harness.examples import device_of_examples, infer, observe
 from opsmith._harness.reference import Reference, torch_precision
 from opsmith._harness.workload import Workload
+from opsmith._jit.options import BuildOptions
 from opsmith._runtime.machine import device_of
 from opsmith._runtime.modes import deterministic, tuning
 from opsmith._runtime.native import core
@@ -53,6 +54,7 @@ class Session:
     like: object = None
     examples: Any = None
     backward: bool = False
+    build: BuildOptions = field(default_factory=BuildOptions)
 
     def __post_init__(self) -> None:
         if self.cache not in ("cold", "warm"):
@@ -74,6 +76,7 @@ class Session:
         elif self.examples is not None:
             raise ValueError("examples go with like=, which gives a plain function's reference")
         else:
+            self.target = targets.built(self.target, self.build)
             self.pending = self._for_callable() if self._function is not None else self._for_operators()
         settings = {name: getattr(self, name) for name in ("cache", "rounds", "seed", "tune", "compile")}
         machine = records.describe_machine(self._device.index if on_gpu else None)
@@ -121,7 +124,7 @@ class Session:
             )
         device = str(self._device)
         examples = self.examples if self.arguments is None else [self.arguments]
-        found, workloads = foreign.find(self.target, self.like, examples, device), []
+        found, workloads = foreign.find(self.target, self.like, examples, device, self.build), []
 
         def add(
             function: Callable[..., Any], spec: Spec, declaration: Declaration, chosen: list[Workload]

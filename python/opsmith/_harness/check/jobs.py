@@ -18,7 +18,7 @@ from opsmith._harness.declaration import Declaration
 from opsmith._harness.examples import infer, observe
 from opsmith._harness.reference import BadCase
 from opsmith._harness.subjects import FunctionSubject, KernelSubject, Subject, convention_like
-from opsmith._harness.targets import is_function, kernels_of, selected
+from opsmith._harness.targets import built, is_function, kernels_of, selected
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
 from opsmith._spec.discovery import spec_of
@@ -51,7 +51,7 @@ def jobs_for(request: Request) -> list[Job]:
     if request.examples is not None:
         raise ValueError("examples go with like=, which gives a plain function's reference")
     try:
-        kernels = kernels_of(request.target)
+        kernels = kernels_of(built(request.target, request.build))
     except TypeError as error:
         if callable(request.target):
             raise TypeError(f"{error}: say what it computes, as in like='matmul' or like=reference") from None
@@ -93,7 +93,7 @@ def _kernel_job(request: Request, operator: core.Operator, kernels: list[core.Ke
 def _function_jobs(request: Request) -> list[Job]:
     if request.kernel:
         raise ValueError(f"kernel is {request.kernel!r}, but a Python callable has no kernels to choose from")
-    found = foreign.find(request.target, request.like, request.examples, request.device)
+    found = foreign.find(request.target, request.like, request.examples, request.device, request.build)
     if not isinstance(found.like, Spec | core.Operator):
         examples = request.cases if found.examples is None else found.examples
         if not examples:
@@ -196,4 +196,6 @@ def _cases(request: Request, operator: core.Operator | None, spec: Spec) -> list
 def _command(request: Request, subject: list[str], dtype: torch.dtype, case: Case) -> str:
     options = ["--device", request.device, "--dtype", dtype_name(dtype), "--seed", str(request.seed)]
     sanitize = ["--sanitize"] if request.sanitizer else []
-    return shlex.join(["opsmith", "check", *subject, *options, "--shape", str(case), *sanitize])
+    return shlex.join(
+        ["opsmith", "check", *subject, *request.build.words(), *options, "--shape", str(case), *sanitize]
+    )

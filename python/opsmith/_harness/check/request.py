@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 from opsmith._harness.check.result import Failure, Kind, Result, Summary, Topic
+from opsmith._jit.options import BuildOptions
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Request:
     examples: Any = None
     compare: Any = None
     precision: str | None = None
+    build: BuildOptions = field(default_factory=BuildOptions)
     sanitized: bool = False  #: whether runs under compute-sanitizer follow
     growing: bool = False  #: whether to run ever larger parts of the cases in their place
     #: compute-sanitizer's tool and its log, if the process runs under it. Values then aren't compared.
