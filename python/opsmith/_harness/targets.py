@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from opsmith._harness import workload_file
+from opsmith._harness.foreign.formats import is_foreign
 from opsmith._harness.workload import Workload
 from opsmith._jit.load import load
 from opsmith._jit.options import BuildOptions
@@ -42,8 +43,9 @@ def built(target: object, build: BuildOptions) -> object:
 
 
 def is_function(target: object, like: object) -> bool:
-    """Whether the target is someone else's callable, or names one as FILE.py or FILE.py:FUNCTION."""
-    return like is not None or (isinstance(target, str) and (target.endswith(".py") or ".py:" in target))
+    """Whether the target is someone else's callable, or a path to one in any of the `foreign` formats."""
+    is_path = isinstance(target, os.PathLike) or (isinstance(target, str) and _is_path(target))
+    return like is not None or (is_path and is_foreign(str(target)))
 
 
 def source_of(target: object) -> str:

@@ -46,6 +46,7 @@ PRIVATE = {
         "JitInt": "IntType",
         "JitNumber": "NumberType",
         "next_sequence_number": "_autograd._get_sequence_nr",
+        "operator_names": "_dispatch_get_all_op_names",
         "push_dispatch_mode": "_push_on_torch_dispatch_stack",
         "reset_compiled_code": "_dynamo.eval_frame.reset_code",
         "set_jit_tracing_state": "_set_tracing_state",
