@@ -10,7 +10,7 @@ rm -f bundle/*.whl
 mv dist/opsmith-*.whl bundle/
 cp build/tests/cpp/opsmith_tests bundle/
 strip bundle/opsmith_tests
-# PyTorch's operator samples and the sweep need them, and a host set up for PyTorch may lack them.
-.venv/bin/python -m pip download --quiet --no-deps --dest bundle expecttest pyelftools
+# The checker, PyTorch's operator samples and the sweep need them, and a host set up for PyTorch may lack them.
+.venv/bin/python -m pip download --quiet --no-deps --dest bundle cloudpickle expecttest pyelftools
 git describe --always --dirty --abbrev=12 > bundle/commit
 du -sh bundle

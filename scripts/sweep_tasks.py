@@ -2,7 +2,7 @@
 
 import multiprocessing
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 
 from opsmith._harness.check.request import Collector, Request
@@ -68,15 +68,17 @@ def _work(task: Task, reply: Connection) -> None:
 
 def _results(task: Task) -> Iterator[Result]:
     from opsmith._harness.check import runner
-    from opsmith._harness.check.isolate import under_sanitizer
+    from opsmith._harness.check.supervise import Supervisor, checking_workers
 
     others = frozenset((task.operator, name) for name in kernels(task.operator) if name not in task.kernels)
     for seed in range(task.seeds):
         request = Request(task.operator, None, task.device, [task.dtype], seed, left_out=others)
         if task.stage == "check":
-            runner.run(request, (collector := Collector(request)).record)
+            # Tasks share the GPU, so none may take most of its memory for a huge case.
+            runner.run(replace(request, brief=True), (collector := Collector(request)).record)
         else:
             # The other tasks have the other cores.
             options = ["--racecheck-num-workers", "1"] if task.stage == "racecheck" else []
-            collector = under_sanitizer(request, task.stage, _CASE_SECONDS, lambda _: None, options)
+            supervisor = Supervisor(checking_workers(task.device), _CASE_SECONDS)
+            collector = supervisor.under_sanitizer(request, task.stage, options)
         yield collector.result()

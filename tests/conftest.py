@@ -23,6 +23,14 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def light_checks(request, monkeypatch):
+    """Tests share the GPU, so only those marked `timing` get the huge case and a racecheck."""
+    if request.node.get_closest_marker("gpu") and not request.node.get_closest_marker("timing"):
+        monkeypatch.setattr("opsmith._harness.check.huge.DEVICES", ())
+        monkeypatch.setattr("opsmith._harness.check.races.DEVICES", ())
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

@@ -1,23 +1,24 @@
 import sys
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any, NoReturn
 
 import typer
 
-from opsmith._cli import options
+from opsmith._cli import bench_batch, options
 from opsmith._cli.compiling import compiling
 from opsmith._cli.options import console, leave_stdout_to, print_json, with_matrices
+from opsmith._cli.watch import Say, watch_sources
 from opsmith._harness import tables
 from opsmith._harness.bench import records
 from opsmith._harness.bench.compare import change_rows
 from opsmith._harness.bench.compare import compare as compare_records
+from opsmith._harness.bench.isolate import bench_isolated, timing_workers
 from opsmith._harness.bench.records import Recorder
-from opsmith._harness.bench.results import Race
+from opsmith._harness.bench.results import Race, Record
+from opsmith._harness.foreign import is_solution
 from opsmith._jit.options import BuildOptions
-
-if TYPE_CHECKING:
-    from opsmith._harness.bench.session import Session
 
 _WIDE_COLUMNS = 150  # A narrower terminal has no room for each case's rates.
 
@@ -53,12 +54,18 @@ def bench(
     compare: Annotated[
         tuple[Path, Path] | None, typer.Option(metavar="OLD NEW", help="Compare two records instead.")
     ] = None,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=A,B,...", help="Time a build for each value of a macro. May be repeated."),
+    ] = None,
+    watch: options.Watch = False,
     json: options.Json = False,
     *,
     build: BuildOptions,
 ) -> None:
     """Time operators against PyTorch and the vendor's libraries."""
-    if record and (compare or (target or "").endswith(".json")):
+    is_record = (target or "").endswith(".json") and not like and not is_solution(str(target))
+    if record and (compare or is_record):
         raise ValueError("--record saves a new run, but showing or comparing records times nothing")
     recorder = Recorder(record) if record else None
     leave_stdout_to(recorder.output if recorder else None, context)
@@ -68,42 +75,76 @@ def bench(
         raise typer.Exit(_compare(*compare, json))
     if not target and not workloads:
         raise ValueError("name an operator or a workload file, as in `opsmith bench matmul`")
-    if target and target.endswith(".json"):
-        results = records.read(Path(target))
-    else:
-        from opsmith._harness.bench.session import Session
+    settings: dict[str, Any] = {
+        "target": target,
+        "against": against,
+        "kernel": kernel or (),
+        "workloads": workloads,
+        "groups": group or (),
+        "shapes": with_matrices(shape, matrix),
+        "dtypes": dtype or (),
+        "device": device,
+        "cache": "cold" if cold else "warm",
+        "tune": tune,
+        "compile": compile,
+        "rounds": rounds,
+        "seed": seed,
+        "like": like,
+        "examples": examples,
+        "backward": backward,
+        "build": build,
+    }
 
-        session = Session(
-            target,
-            against=against,
-            kernel=kernel or (),
-            workloads=workloads,
-            groups=group or (),
-            shapes=with_matrices(shape, matrix),
-            dtypes=dtype or (),
-            device=device,
-            cache="cold" if cold else "warm",
-            tune=tune,
-            compile=compile,
-            rounds=rounds,
-            seed=seed,
-            like=like,
-            examples=examples,
-            backward=backward,
-            build=build,
-        )
-        _run(session, recorder)
-        results = session.record
+    def show(results: Record) -> None:
+        from_file = bool(workloads or is_record or (target or "").endswith(".toml"))
+        narrow = console.is_terminal and console.width < _WIDE_COLUMNS
+        tables.show(console, results.render(not from_file if details is None else details, narrow))
+
+    several = bench_batch.runs_of(settings, sweep or ())
+    if watch and (json or several):
+        raise ValueError("--watch shows one run on the terminal, so it takes no --json, --sweep or batch")
+    if (watch or several) and (record or is_record):
+        raise ValueError("a record holds one run, so it doesn't go with --watch, --sweep or a batch")
+    if watch:
+        _watch(settings, show)
+    if several:
+        raise typer.Exit(0 if bench_batch.run(several, device, json=json, is_sweep=bool(sweep)) else 1)
+    results = records.read(Path(str(target))) if is_record else _run(settings, recorder)
     if json:
         print(records.to_json(results), end="")
     else:
-        from_file = bool(workloads or (target or "").endswith((".toml", ".json")))
-        narrow = console.is_terminal and console.width < _WIDE_COLUMNS
-        tables.show(console, results.render(not from_file if details is None else details, narrow))
+        show(results)
     raise typer.Exit(0 if results.ok else 1)
 
 
-def _run(session: "Session", recorder: Recorder | None) -> None:
+def _watch(settings: dict[str, Any], show: Callable[[Record], None]) -> NoReturn:
+    workers = timing_workers(settings["device"] or "")
+    last: dict[str, Race] = {}
+
+    def attempt(say: Say) -> None:
+        def finished(race: Race) -> None:
+            earlier, last[race.name] = last.get(race.name), race
+            was = f", was {_time_text(earlier)}" if earlier else ""
+            say(f"{race.name}: {_time_text(race)}{was}")
+
+        refused = [name for name, race in last.items() if race.leader and race.leader.status == "refused"]
+        show(bench_isolated(workers, settings | {"first": refused}, finished))
+
+    named = [settings[name] for name in ("target", "like", "examples", "workloads", "against")]
+    watch_sources([*named, *settings["build"].include_paths], workers, 1, attempt)
+
+
+def _time_text(race: Race) -> str:
+    if race.leader and race.leader.seconds:
+        return f"{tables.figure(race.leader.seconds, 1e-6)} µs"
+    return race.leader.status if race.leader else "not timed"
+
+
+def _run(settings: dict[str, Any], recorder: Recorder | None) -> Record:
+    from opsmith._harness.bench.session import Session
+
+    session = Session(**settings)
+
     def finished(race: Race) -> None:
         if recorder:
             recorder.update(session.record)
@@ -120,6 +161,7 @@ def _run(session: "Session", recorder: Recorder | None) -> None:
         raise
     if recorder and not recorder.finish(session.record):
         print(f"nothing was timed, so {recorder.output.path} was left as it is", file=sys.stderr)
+    return session.record
 
 
 def _compare(old: Path, new: Path, json: bool) -> int:

@@ -56,6 +56,7 @@ Like = Annotated[
     typer.Option(help="What FILE.py:FUNCTION computes: an operator, or FILE.py:NAME of a reference or spec."),
 ]
 Examples = Annotated[str | None, typer.Option(help="FILE.py:NAME of a list of calls, for a plain reference.")]
+Watch = Annotated[bool, typer.Option("--watch", help="Stay, and run again whenever a source is saved.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 
 # Markup is off so that names from users, and shapes such as [4,8], stay text.

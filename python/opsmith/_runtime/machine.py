@@ -18,7 +18,7 @@ _TOOLS = {
     "c++": "Needed to build your own operators: install g++ 12 or later.",
     "cuobjdump": "Needed by `inspect`: pip install nvidia-cuda-cuobjdump",
     "nvdisasm": "Needed by `inspect`: pip install nvidia-cuda-nvdisasm",
-    "compute-sanitizer": "Needed by `check --sanitize`: it comes with the CUDA toolkit.",
+    "compute-sanitizer": "Needed by `check` to find races: it comes with the CUDA toolkit.",
     "ncu": "Needed by `profile`: install Nsight Compute.",
 }
 

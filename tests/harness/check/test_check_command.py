@@ -7,8 +7,9 @@ import pytest
 from typer.testing import CliRunner
 
 from opsmith._cli import app
-from opsmith._harness.check import isolate, sanitize
+from opsmith._harness.check import sanitize
 from opsmith._harness.check.request import Request
+from opsmith._harness.check.supervise import Supervisor, checking_workers
 
 
 def opsmith(*arguments):
@@ -85,7 +86,7 @@ def test_sanitize(wrong, kernel, tool):
 )
 def test_threads_that_read_a_stage_are_done_before_it_is_refilled(operator, case):
     request = Request(operator, None, "cuda:0", ["bfloat16"], 0, kernel="cute", cases=[case])
-    result = isolate.under_sanitizer(request, "racecheck", 30, lambda _: None).result()
+    result = Supervisor(checking_workers("cuda:0"), 30).under_sanitizer(request, "racecheck").result()
     assert result.ok, str(result)
 
 
@@ -96,8 +97,8 @@ def test_threads_that_read_a_stage_are_done_before_it_is_refilled(operator, case
 def test_only_racecheck_of_a_built_in_operator_skips_any_function(monkeypatch, target, tool, narrowed):
     commands = []
     monkeypatch.setattr(sanitize, "find_tool", lambda name: name)
-    monkeypatch.setattr(isolate, "_supervise", lambda _ledger, _watch, command: not commands.append(command))
-    isolate.under_sanitizer(Request(target, None, "cuda:0", None, 0), tool, 1, print)
+    monkeypatch.setattr(Supervisor, "run", lambda _self, _collector, command: not commands.append(command))
+    Supervisor(checking_workers("cuda:0"), 1).under_sanitizer(Request(target, None, "cuda:0", None, 0), tool)
     (command,) = commands
     assert ("--kernel-name-exclude" in command) == narrowed and "--kernel-name" not in command
 

@@ -27,6 +27,7 @@ from opsmith._harness.subjects import (
 )
 from opsmith._harness.workload import Workload
 from opsmith._jit.load import binary_of
+from opsmith._jit.options import BuildOptions
 from opsmith._runtime.explain import Plan
 from opsmith._runtime.modes import _mode
 from opsmith._runtime.native import core
@@ -54,6 +55,7 @@ class Implementations:
     #: The functions take the arguments in order, not by name.
     positional: bool
     backward: bool
+    build: BuildOptions
 
     def for_operator(self, workload: Workload, device: str, seed: int) -> Benchmark:
         operator, arguments = operator_of(workload.operator), workload.arguments(device, seed)
@@ -199,7 +201,8 @@ class _Version:
     def __init__(self, name: str, path: str, operator: str, chosen: Implementations) -> None:
         self.name, self._operator, self._source, self._tune = name, operator, chosen.source, chosen.tune
         self._kernel = next(iter(chosen.kernels), None)
-        self._binary, self._current_binary = binary_of(path), binary_of(chosen.source)
+        options = chosen.build.keywords()
+        self._binary, self._current_binary = binary_of(path, **options), binary_of(chosen.source, **options)
         self._chosen: tuple[KernelSubject, Arguments] | None = None
 
     @contextmanager

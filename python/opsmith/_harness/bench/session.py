@@ -55,6 +55,7 @@ class Session:
     examples: Any = None
     backward: bool = False
     build: BuildOptions = field(default_factory=BuildOptions)
+    first: Sequence[str] = ()  #: the names of cases to time before the others
 
     def __post_init__(self) -> None:
         if self.cache not in ("cold", "warm"):
@@ -84,7 +85,7 @@ class Session:
         self.record = Record(machine, settings, roofline.bytes_per_second(self._device), [], self._skipped)
 
     def run(self, finished: Callable[[Race], object] = lambda _: None) -> Record:
-        for workload in self.pending:
+        for workload in sorted(self.pending, key=lambda each: each.name not in self.first):
             self.record.races.append(self._race(workload))
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()  # Nothing can be freed once a capture has begun.
@@ -95,7 +96,14 @@ class Session:
         positional = self.arguments is not None and not isinstance(self.arguments, Mapping)
         source = "" if self._functions else targets.source_of(self.target)
         chosen = Implementations(
-            self.tune, bool(self.compile), source, self.kernel, self.against or {}, positional, self.backward
+            self.tune,
+            bool(self.compile),
+            source,
+            self.kernel,
+            self.against or {},
+            positional,
+            self.backward,
+            self.build,
         )
         determinism = deterministic() if workload.deterministic else nullcontext()
         with torch.no_grad(), torch_precision("highest", fastest=True), tuning(False), determinism:
@@ -192,6 +200,11 @@ class Session:
         for _, files in known:
             self._skip(*(f"the cases on {file}, which was not found" for file in files[:1]))
         return [each for each, files in known if not files]
+
+
+def work(settings: Mapping[str, Any], send: Callable[[Race | Record], None]) -> None:
+    """A worker's process starts here."""
+    send(Session(**settings).run(send))
 
 
 def _workload_of(operator: core.Operator, given: Given) -> Workload:

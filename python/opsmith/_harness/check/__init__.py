@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opsmith._harness.check.request import Collector, DeviceLost, Request
+from opsmith._harness.check.request import Collector, Request
 from opsmith._harness.check.result import Result
+from opsmith._harness.workers import DeviceLost
 from opsmith._runtime.machine import device_of
 from opsmith._spec.case import Case
 
@@ -41,16 +42,20 @@ def check(
             raise TypeError(f"{name} is {value!r}, but must be a list")
     if precision not in (None, "highest", "tf32", "fp16"):
         raise ValueError(f"precision is {precision!r}, but must be 'highest', 'tf32' or 'fp16'")
+    from opsmith._harness.check.races import short_racecheck
     from opsmith._harness.check.runner import run
     from opsmith._harness.examples import device_of_examples
+    from opsmith._harness.portable import Portable
 
     place = device_of(device or device_of_examples(examples))
     request = Request(target, like, place, dtypes, seed or 0, kernel, cases, all_configs)
     request = replace(request, explore=explore, examples=examples, compare=compare, precision=precision)
     collector = Collector(request)
-    try:
-        run(request, collector.record)
-    except DeviceLost as fault:
-        advice = "This process can't use the GPU again, so the check stopped. The command line would go on."
-        collector.blame_running_kernel("crash", f"{fault}\n{advice}")
+    with short_racecheck(request, Portable) as add_races:
+        try:
+            run(request, collector.record)
+        except DeviceLost as fault:
+            advice = "This process can't use the GPU again, so the check stopped. The command would go on."
+            collector.blame_running_kernel("crash", f"{fault}\n{advice}")
+        add_races(collector)
     return collector.result()

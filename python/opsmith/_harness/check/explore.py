@@ -9,12 +9,13 @@ from opsmith._harness.check.data import HARSH_DATA, Data
 from opsmith._harness.check.resize import describes_layout, resized, sizes_of
 from opsmith._harness.check.result import Topic
 from opsmith._harness.declaration import Declaration
+from opsmith._runtime.frameworks import dtype_name
 from opsmith._spec.operand import strides_of
 from opsmith.spec import Case, Operand, SameAs
 
 _BASES = 3
 _HANDY_ELEMENTS = 20_000  # Such a case spans several tiles, and takes milliseconds.
-_MOST_ELEMENTS = {"cpu": 2**19, "cuda": 2**24}
+MOST_ELEMENTS = {"cpu": 2**19, "cuda": 2**24}
 _MOST_OPERANDS = 6
 _LONG = 4096  # A half-precision sum of positive terms stops growing well before this.
 _SHARE = 3  # After the first case and dtype, one derived case in this many is run.
@@ -37,12 +38,11 @@ class Derived:
 class Explorer:
     declaration: Declaration
     is_valid: Callable[[Case], bool]  #: asks the operator and the reference
-    device: str
+    most_elements: int
 
     def derive(self, cases: Sequence[Case], turn: int, *, whole: bool, many: bool) -> Iterator[Derived]:
         """Each `turn` has another share of the derived cases and, among `many` cases, another base."""
-        filled = [case for case in cases if case._elements() and 0 not in sizes_of(case)]
-        filled.sort(key=lambda case: (_is_flat(case), abs(math.log(case._elements() / _HANDY_ELEMENTS))))
+        filled = _handiest_first(cases)
         chosen = [filled[turn % min(len(filled), 16)]] if many and filled else filled[:_BASES]
         seen = set(map(str, cases))
         for place, base in enumerate(filter(None, map(self._small_enough, chosen))):
@@ -57,12 +57,16 @@ class Explorer:
                         seen.add(str(found.case))
                         yield found
 
+    def handy(self, cases: Sequence[Case]) -> Iterator[Case]:
+        """Yields a few cases that span several tiles, made smaller if they are large."""
+        return filter(None, map(self._small_enough, _handiest_first(cases)[:_BASES]))
+
     def _fits(self, case: Case) -> bool:
-        return case._elements() <= 2 * _MOST_ELEMENTS[self.device[:4]] and self.is_valid(case)
+        return case._elements() <= 2 * self.most_elements and self.is_valid(case)
 
     def _small_enough(self, case: Case, kept: int = 0) -> Case | None:
         """The leading sizes shrink first, since a kernel is more often made for one width."""
-        most = _MOST_ELEMENTS[self.device[:4]]
+        most = self.most_elements
         for axis in range(max(len(operand.shape) for operand in case._operands().values())):
             if case._elements() > most and axis < len(shape := _largest(case).shape) and shape[axis] != kept:
                 new = max(shape[axis] * most // case._elements(), 2)
@@ -127,6 +131,13 @@ class Explorer:
                 yield Derived(case, "long rows", change, ("normal", "positive", "shifted"))
 
 
+def _handiest_first(cases: Sequence[Case]) -> list[Case]:
+    filled = [case for case in cases if case._elements() and 0 not in sizes_of(case)]
+    return sorted(
+        filled, key=lambda case: (_is_flat(case), abs(math.log(case._elements() / _HANDY_ELEMENTS)))
+    )
+
+
 def _layouts(base: Case, name: str, operand: Operand, is_read: bool) -> Iterator[Derived]:
     others: list[tuple[Topic, str, Operand]] = [
         ("transposed operands", "is transposed", operand.transposed()),
@@ -135,7 +146,8 @@ def _layouts(base: Case, name: str, operand: Operand, is_read: bool) -> Iterator
     ]
     if len(operand.shape) > 2:
         others.append(("transposed operands", "is channels-last", operand.channels_last()))
-    if is_read and operand.shape and not operand._has_own_values:
+    is_index = dtype_name(operand.dtype or "") in ("int32", "int64")  # It may have to ascend, or be unique.
+    if is_read and operand.shape and not operand._has_own_values and not is_index:
         others.append(("broadcast operands", "has a stride of 0", operand.broadcast()))
     for topic, change, other in others:
         if strides_of(other) != strides_of(operand):

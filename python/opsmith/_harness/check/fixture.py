@@ -121,8 +121,11 @@ class Fixture:
             fill_input(
                 self._operands[name], tensor, data, seed * 64 + index, finite=finite, leads=name == leader
             )
-        self.declaration.draw_integers(self.case, self._views(made), seed)
+        self.declaration.draw_integers(self.case, self.views(made), seed)
         return made
+
+    def views(self, storages: Tensors) -> Tensors:
+        return {name: buffer.view_of(storages[name]) for name, buffer in self.buffers.items()}
 
     def load(self, storages: Mapping[str, torch.Tensor]) -> None:
         for name, buffer in self.buffers.items():
@@ -177,11 +180,8 @@ class Fixture:
             (name for name in floating if name not in self.declaration.outputs), key=rank, default=None
         )
 
-    def _views(self, storages: Tensors) -> Tensors:
-        return {name: buffer.view_of(storages[name]) for name, buffer in self.buffers.items()}
-
     def _new_sample(self, data: Data) -> Sample:
-        tensors = self._views(storages := self.storages(data))
+        tensors = self.views(storages := self.storages(data))
         # The reference gets copies, since it may work in place or return its input.
         wide = {name: widened(tensor, copy=True) for name, tensor in tensors.items()}
         peers = self.reference_results({name: tensor.clone() for name, tensor in tensors.items()})

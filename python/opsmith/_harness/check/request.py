@@ -24,7 +24,8 @@ class Request:
     compare: Any = None
     precision: str | None = None
     build: BuildOptions = field(default_factory=BuildOptions)
-    sanitized: bool = False  #: whether runs under compute-sanitizer follow
+    #: Whether to leave out what is slow: all but a few cases under a sanitizer, and otherwise the huge one.
+    brief: bool = False
     growing: bool = False  #: whether to run ever larger parts of the cases in their place
     #: compute-sanitizer's tool and its log, if the process runs under it. Values then aren't compared.
     sanitizer: tuple[str, str] | None = None
@@ -67,10 +68,6 @@ class Finished:
 Event = Placed | Started | Paused | Finished
 
 
-class DeviceLost(RuntimeError):
-    """A fault has left the GPU unusable by this process."""
-
-
 @dataclass
 class Collector:
     """Adds events up to a Result."""
@@ -79,17 +76,18 @@ class Collector:
     running: Started | None = None
     failures: list[Failure] = field(default_factory=list)
     summaries: dict[tuple[str, str, str], Summary] = field(default_factory=dict)
+    untested: list[str] = field(default_factory=list)  #: besides what the summaries tell
     #: The step at which each summary began.
     began: dict[tuple[str, str, str], int] = field(default_factory=dict)
 
     @classmethod
-    def joined(cls, shares: Sequence["Collector"], further: Sequence[Failure]) -> "Collector":
+    def joined(cls, shares: Sequence["Collector"]) -> "Collector":
         """The summaries keep the order that one process would have given."""
         found = [(share.began[key], key, each) for share in shares for key, each in share.summaries.items()]
         summaries = {key: each for _, key, each in sorted(found, key=lambda entry: entry[0])}
         failures = [failure for share in shares for failure in share.failures]
         request = next((share.request for share in shares if share.request.device), shares[0].request)
-        return cls(request, None, [*failures, *further], summaries)
+        return cls(request, None, failures, summaries)
 
     def record(self, event: Event) -> None:
         self.running = event if isinstance(event, Started) else None
@@ -105,10 +103,19 @@ class Collector:
         if self.running is None:
             raise RuntimeError(f"the check stopped while no kernel was running: {message}")
         blame, kernel = self.running.blame, self.running.kernel
-        self.failures.append(replace(blame, kind=kind, message=message))
+        self.failures.append(replace(blame, kind=kind, message=f"{blame.message}\n{message}".strip()))
         self._add(Summary(blame.operator, kernel, blame.dtype, checked=1, failed=1))
         self.request = replace(self.request, left_out=self.request.left_out | {(blame.operator, kernel)})
         self.running = None
+
+    def add_failures(self, failures: Sequence[Failure]) -> None:
+        """Adds what a sanitizer found in another process."""
+        self.failures += failures
+        for each in failures:
+            if each.kernel:
+                self._add(
+                    Summary(each.operator, each.kernel.partition(":")[0], each.dtype, checked=1, failed=1)
+                )
 
     def result(self) -> Result:
         summaries = list(self.summaries.values())
@@ -123,7 +130,9 @@ class Collector:
             total.add(summary)
         by_reason: dict[str, list[str]] = {}
         for topic in get_args(Topic):
-            if topic == "saved outputs" and topic not in total.topics:  # Few operators have any.
+            # Few operators have saved outputs, and the last line speaks for the CPU.
+            is_moot = topic == "saved outputs" or (topic == "2³¹ elements" and request.device == "cpu")
+            if is_moot and topic not in total.topics:
                 continue
             if not request.explore:
                 reason = "exploring is off"
@@ -136,8 +145,7 @@ class Collector:
         found = [f"{', '.join(topics)}: {reason}" for reason, topics in by_reason.items()] + total.untested
         if request.device == "cpu":
             return [*found, "streams, graphs, shared memory, races, 2³¹ elements: the check ran on the CPU"]
-        found += [] if request.sanitized else ["races: they need `opsmith check --sanitize`"]
-        return [*found, "2³¹ elements: no case is made that large"]
+        return found + self.untested
 
     def _add(self, summary: Summary) -> None:
         key = summary.operator, summary.kernel, summary.dtype

@@ -18,6 +18,7 @@ Kind = Literal[
     "out-of-bounds-write",
     "input-changed",
     "stale-state",
+    "index-overflow",
     "nondeterministic",
     "wrong-stream",
     "graph-capture",
@@ -41,6 +42,7 @@ Topic = Literal[
     "long rows",
     "harsh values",
     "saved outputs",
+    "2³¹ elements",
 ]
 ErrorMap = tuple[tuple[float, ...], ...]
 

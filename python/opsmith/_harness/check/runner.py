@@ -1,7 +1,6 @@
 """Loops over dtypes, cases, kernels and their configurations."""
 
 import contextlib
-import itertools
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -10,22 +9,24 @@ from functools import partial
 
 import torch
 
-from opsmith._harness.check import sanitize
+from opsmith._harness.check import huge, sanitize
 from opsmith._harness.check.compare import Finding
 from opsmith._harness.check.data import ALL_DATA, LIKELY_CAUSES, Data, data_for
-from opsmith._harness.check.explore import Derived, Explorer
+from opsmith._harness.check.explore import MOST_ELEMENTS, Derived, Explorer
 from opsmith._harness.check.fixture import Fixture
 from opsmith._harness.check.gradients import Gradients
 from opsmith._harness.check.jobs import Job, jobs_for
 from opsmith._harness.check.locate import error_map, locate
 from opsmith._harness.check.memory import Memory
-from opsmith._harness.check.request import Event, Finished, Paused, Request, Started
+from opsmith._harness.check.request import Event, Finished, Paused, Placed, Request, Started
 from opsmith._harness.check.result import Failure, Summary
 from opsmith._harness.check.shrink import shrink
 from opsmith._harness.check.trial import Outcome, Trial, finding_for
+from opsmith._harness.portable import Portable
 from opsmith._harness.reference import BadCase, Reference, torch_precision
 from opsmith._harness.subjects import KernelSubject, Subject
 from opsmith._runtime.frameworks import dtype_name
+from opsmith._runtime.machine import default_device
 from opsmith._runtime.native import core
 from opsmith.spec import Case
 
@@ -34,28 +35,30 @@ _FEW_CASES = 16  # Up to this many, each gets every kind of data.
 _EARLY_RUNS = 32  # In a kernel's first runs at a dtype, every new configuration is tried on streams.
 _STREAM_PERIOD = 7  # After those, one run in this many is.
 _NEW_CONFIGS_PER_CASE = 3
+_BRIEF_CASES = 2  # for each kernel, in a short racecheck
+_REPEATED_ELEMENTS = 2**17
 _REPORTS = 3  # Further failures of one kernel at one dtype are only counted.
+
+
+Findings = tuple[list[Summary], list[Failure]]
+Step = tuple["Runner", torch.dtype, Callable[[], Findings]]
+
+
+def work(request: Request | Portable, send: Callable[[Event], None]) -> None:
+    """A worker's process starts here."""
+    given: Request = request.unpacked() if isinstance(request, Portable) else request
+    if not given.device:
+        given = replace(given, device=default_device())
+        send(Placed(given.device))
+    run(given, send)
 
 
 def run(request: Request, emit: Callable[[Event], None]) -> None:
     runners = [Runner(request, job, emit) for job in jobs_for(request)]
     place, shares = request.share
-    given = (
-        (runner, dtype, partial(runner.given, dtype, index))
-        for runner in runners
-        for dtype in runner.job.dtypes
-        for index, case in enumerate(runner.job.cases)
-        if case.applies(dtype, request.device)
-    )
-    derived = (
-        (runner, dtype, partial(runner.derived, dtype, each))
-        for runner in (runners if request.explore and not request.sanitizer else ())
-        for dtype in runner.job.dtypes[place::shares]
-        for each in runner.explore(dtype)
-    )
     refusal, ran = None, request.first_step > 0
     with contextlib.nullcontext() if request.device == "cpu" else torch.cuda.device(request.device):
-        for step, (runner, dtype, take) in enumerate(itertools.chain(given, derived)):
+        for step, (runner, dtype, take) in enumerate(_steps(request, runners)):
             if step < request.first_step or dtype not in runner.job.dtypes[place::shares]:
                 continue
             try:
@@ -71,6 +74,30 @@ def run(request: Request, emit: Callable[[Event], None]) -> None:
         raise refusal
 
 
+def _steps(request: Request, runners: Sequence["Runner"]) -> Iterator[Step]:
+    everything = [(runner, dtype) for runner in runners for dtype in runner.job.dtypes]
+    if request.sanitizer and request.brief:
+        for runner, dtype in everything:
+            for case in runner.handy(dtype, sanitize.TOOLS[request.sanitizer[0]]) if runner.waiting() else ():
+                yield runner, dtype, partial(runner.briefly, dtype, case)
+        return
+    for runner, dtype in everything:
+        for index, case in enumerate(runner.job.cases):
+            if case.applies(dtype, request.device):
+                yield runner, dtype, partial(runner.given, dtype, index)
+    if not request.explore or request.sanitizer:
+        return
+    place, shares = request.share
+    for runner in runners:
+        for dtype in runner.job.dtypes[place::shares]:
+            yield from ((runner, dtype, partial(runner.derived, dtype, x)) for x in runner.explore(dtype))
+    for runner in runners if request.device.startswith(huge.DEVICES) and not request.brief else ():
+        used = [x for x in runner.job.dtypes if runner.cases_at(x)]
+        # The narrowest needs the least memory, but few kernels take 8 bits.
+        for dtype in sorted(used, key=lambda dtype: (dtype.itemsize == 1, dtype.itemsize))[:1]:
+            yield runner, dtype, partial(runner.past_the_limit, dtype)
+
+
 def _configurations(subject: Subject, fixture: Fixture) -> list[str]:
     if not isinstance(subject, KernelSubject):
         return [subject.name]
@@ -78,6 +105,10 @@ def _configurations(subject: Subject, fixture: Fixture) -> list[str]:
         return subject.configurations(fixture.arguments)
     except (ValueError, TypeError) as error:
         raise BadCase(str(error)) from error
+
+
+def _configured(subject: Subject, config: str) -> Subject:
+    return replace(subject, selector=config) if isinstance(subject, KernelSubject) else subject
 
 
 class Runner:
@@ -88,11 +119,28 @@ class Runner:
         self._reported: dict[tuple[str, torch.dtype], set[tuple[str, str]]] = {}
         self._failed: set[tuple[str, torch.dtype]] = set()
         self._mapped: Counter[tuple[str, torch.dtype]] = Counter()
+        self._brief_cases: Counter[str] = Counter()
         self._chances = {dtype: random.Random(f"{request.seed} {dtype}") for dtype in job.dtypes}
         self._gradients = Gradients(job.cases, request.seed, every_case=request.cases is not None)
         self._log = sanitize.Log(request.sanitizer[1]) if request.sanitizer else None
 
-    def given(self, dtype: torch.dtype, index: int) -> tuple[list[Summary], list[Failure]]:
+    def cases_at(self, dtype: torch.dtype) -> list[Case]:
+        return [case for case in self.job.cases if case.applies(dtype, self._request.device)]
+
+    def handy(self, dtype: torch.dtype, most_elements: int) -> Iterator[Case]:
+        explorer = Explorer(self.job.declaration, partial(self._is_valid, dtype), most_elements)
+        return explorer.handy(self.cases_at(dtype))
+
+    def waiting(self) -> list[Subject]:
+        """Lists the subjects that a short racecheck isn't done with."""
+        return [each for each in self.job.subjects if self._brief_cases[each.name] < _BRIEF_CASES]
+
+    def briefly(self, dtype: torch.dtype, case: Case) -> Findings:
+        summaries, failures = self._step(self._fixture(case, dtype), self.waiting(), ("normal",), None)
+        self._brief_cases.update({x.kernel: _BRIEF_CASES if x.failed else x.checked for x in summaries})
+        return summaries, failures
+
+    def given(self, dtype: torch.dtype, index: int) -> Findings:
         request, job, case = self._request, self.job, self.job.cases[index]
         limit = sanitize.TOOLS[request.sanitizer[0]] if request.sanitizer and not request.cases else None
         if limit and case._elements() > limit:
@@ -100,19 +148,15 @@ class Runner:
         kinds = ALL_DATA if len(job.cases) <= _FEW_CASES else data_for(index + request.seed)
         if any(operand._example and operand._example.scale for operand in case._operands().values()):
             kinds = (*kinds, "given")
-        fixture = Fixture(
-            job.spec, job.declaration, case, dtype, request.device, request.seed, banded=not self._log
-        )
-        summaries, failures = self._step(fixture, job.subjects, kinds, None)
+        summaries, failures = self._step(self._fixture(case, dtype), job.subjects, kinds, None)
         self._failed |= {(summary.kernel, dtype) for summary in summaries if summary.failed}
         return summaries, failures
 
     def explore(self, dtype: torch.dtype) -> Iterator[Derived]:
         job, request = self.job, self._request
-        cases = [case for case in job.cases if case.applies(dtype, request.device)]
-        explorer, place = (
-            Explorer(job.declaration, partial(self._is_valid, dtype), request.device),
-            job.dtypes.index(dtype),
+        cases, place = self.cases_at(dtype), job.dtypes.index(dtype)
+        explorer = Explorer(
+            job.declaration, partial(self._is_valid, dtype), MOST_ELEMENTS[request.device[:4]]
         )
         # Examples of different dtypes are different cases, and each is the first of its own.
         whole = not any(
@@ -120,14 +164,12 @@ class Runner:
         )
         return explorer.derive(cases, place + request.seed, whole=whole, many=len(job.cases) > _FEW_CASES)
 
-    def derived(self, dtype: torch.dtype, derived: Derived) -> tuple[list[Summary], list[Failure]]:
+    def derived(self, dtype: torch.dtype, derived: Derived) -> Findings:
         """A kernel may refuse a derived case in any way, but must not get it wrong."""
-        job, request = self.job, self._request
-        if not (subjects := [each for each in job.subjects if (each.name, dtype) not in self._failed]):
+        job = self.job
+        if not (subjects := self._passing(dtype)):
             return [], []
-        fixture = Fixture(
-            job.spec, job.declaration, derived.case, dtype, request.device, request.seed, derived=True
-        )
+        fixture = self._fixture(derived.case, dtype, derived=True)
         try:
             with torch_precision(fixture.precision), torch.no_grad():
                 kinds = [data for data in derived.kinds if fixture.sample(data).is_fair]
@@ -144,6 +186,59 @@ class Runner:
             each.configs_offered = []
         return summaries, failures
 
+    def past_the_limit(self, dtype: torch.dtype) -> Findings:
+        """Each subject runs the first huge case that it takes."""
+        summaries = {
+            x.name: Summary(self.job.operator, x.name, dtype_name(dtype)) for x in self._passing(dtype)
+        }
+        subjects, failures = self._passing(dtype), []
+        for case in self.handy(dtype, _REPEATED_ELEMENTS) if subjects else ():
+            fixture = self._fixture(case, dtype, derived=True)
+            with contextlib.suppress(BadCase), torch_precision(fixture.precision), torch.no_grad():
+                self._emit(Paused())
+                found = huge.HugeCase.repeating(fixture)
+                for subject in subjects if found else ():
+                    assert found
+                    failures += self._run_huge(found, subject, case, summaries[subject.name])
+            if not (subjects := [x for x in subjects if summaries[x.name].topics.get(huge.TOPIC) != ""]):
+                break
+        return list(summaries.values()), failures
+
+    def _run_huge(self, case: huge.HugeCase, subject: Subject, base: Case, summary: Summary) -> list[Failure]:
+        fixture = case.fixture
+        try:
+            self._require_claimed(fixture)
+            config = _configurations(subject, fixture)[0]
+            blame = replace(self._failure(fixture, config, base), found_in=str(base))
+            cause = f"it passes the given cases, and fails past 2³¹ elements: {huge.QUESTION}"
+            self._emit(Started(replace(blame, message=cause), subject.name, planning=True))
+            finding = case.run(_configured(subject, config))
+        except core.Unsupported as decline:
+            summary.topics[huge.TOPIC] = str(decline).strip().splitlines()[-1].strip()[:100]
+            return []
+        except huge.TooCostly as reason:
+            summary.topics[huge.TOPIC], summary.untested = "", [f"{huge.TOPIC}: {reason}"]
+            return []
+        summary.topics[huge.TOPIC], summary.explored = "", 1
+        if not finding:
+            return []
+        summary.checked = summary.failed = 1
+        return [
+            replace(
+                blame, kind=finding.kind, message=f"it passes the given cases, and fails {finding.message}"
+            )
+        ]
+
+    def _passing(self, dtype: torch.dtype) -> list[Subject]:
+        crashed = {name for operator, name in self._request.left_out if operator == self.job.operator}
+        return [x for x in self.job.subjects if (x.name, dtype) not in self._failed and x.name not in crashed]
+
+    def _fixture(self, case: Case, dtype: torch.dtype, *, derived: bool = False) -> Fixture:
+        place = dtype, self._request.device, self._request.seed
+        return Fixture(
+            self.job.spec, self.job.declaration, case, *place, banded=not self._log, derived=derived
+        )
+
     def _is_valid(self, dtype: torch.dtype, case: Case) -> bool:
         declaration = self.job.declaration
         try:
@@ -159,7 +254,7 @@ class Runner:
 
     def _step(
         self, fixture: Fixture, subjects: Sequence[Subject], kinds: Sequence[Data], derived: Derived | None
-    ) -> tuple[list[Summary], list[Failure]]:
+    ) -> Findings:
         summaries: list[Summary] = []
         failures: list[Failure] = []
         with torch_precision(fixture.precision), torch.no_grad():
@@ -262,8 +357,7 @@ class Runner:
         self, subject: Subject, fixture: Fixture, config: str, kinds: Sequence[Data], *, on_streams: bool
     ) -> Outcome:
         self._start(subject, fixture, config, planning=True)
-        if isinstance(subject, KernelSubject):
-            subject = replace(subject, selector=config)
+        subject = _configured(subject, config)
         plan = subject.plan(fixture.arguments)
         if plan and plan.kernel not in (subject.name, None):
             raise core.Unsupported(f"its name is a family's too, and selects {plan.kernel}")
@@ -279,7 +373,8 @@ class Runner:
     def _sanitized(self, fixture: Fixture, subject: Subject, log: sanitize.Log) -> Outcome:
         fixture.load(fixture.storages("normal"))
         fixture.call(subject, Memory(fixture.device, banded=False))
-        torch.cuda.synchronize()
+        if fixture.on_gpu:
+            torch.cuda.synchronize()
         complaint = log.news()
         return Outcome(Finding("sanitizer", complaint) if complaint else None)
 

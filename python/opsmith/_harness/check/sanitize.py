@@ -18,14 +18,14 @@ _MOST_LINES = 8
 _SKIP_INPUTS = ["--kernel-name-exclude", "kns=at6native", "--kernel-name-exclude", "kns=fill_kernel"]
 
 
-def launcher(tool: str, log: Path, *, built_in: bool = False) -> list[str]:
+def launcher(tool: str, log: Path, *, skip_inputs: bool = False) -> list[str]:
     if (program := find_tool("compute-sanitizer")) is None:
-        raise ValueError("--sanitize needs compute-sanitizer, which comes with the CUDA toolkit")
+        raise ValueError(f"{tool} needs compute-sanitizer, which comes with the CUDA toolkit")
     # Libraries probe the driver with calls that are meant to fail, so errors from calls aren't findings.
     options = ["--tool", tool, "--report-api-errors", "no", "--show-backtrace", "device"]
     if tool == "racecheck":
         options += ["--print-limit", "0"]  # cuBLAS's hazards could use up any limit.
-        options += _SKIP_INPUTS if built_in else []
+        options += _SKIP_INPUTS if skip_inputs else []
     return [str(program), *options, "--log-file", str(log).replace("%", "%%")]
 
 

@@ -13,10 +13,10 @@ from opsmith._harness.check.data import Data
 from opsmith._harness.check.fixture import Fixture
 from opsmith._harness.check.guarded import count_differences
 from opsmith._harness.check.memory import Memory
-from opsmith._harness.check.request import DeviceLost
 from opsmith._harness.check.result import Kind
 from opsmith._harness.reference import BadCase, same_values, widened
 from opsmith._harness.subjects import Subject
+from opsmith._harness.workers import DeviceLost
 from opsmith._runtime.explain import Plan
 from opsmith._runtime.native import core
 
