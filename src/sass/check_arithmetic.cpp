@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "sass/findings.h"
+#include "sass/float64_flow.h"
 #include "sass/text.h"
 
 namespace opsmith::sass {
@@ -10,35 +11,36 @@ namespace {
 // A division takes about 20 issue slots. It is reported only if it is at least 5% of its loop.
 constexpr int kLoopInstructionsPerDivision = 400;
 
-bool converts_float64(const Instruction& each) {
-  return each.is({"F2F"}) && each.has("F64") && each.has("F32");
-}
-
 // Every integer division starts from a reciprocal of the divisor, rounded up.
 bool starts_integer_division(const Instruction& each) { return each.is({"I2F"}) && each.has("RP"); }
 
-// Functions such as tanh(double) widen a power of two that they made in fp32, which is not the kernel's data.
-bool widens_data(const std::vector<Instruction>& code, int at) {
-  constexpr int kLookBack = 64;
-  const Instruction& each = code[at];
-  if (!each.is({"F2F"}) || !each.modifiers.starts_with(".F64.F32") || each.operands.empty()) return false;
-  for (int i = at - 1; i >= std::max(at - kLookBack, 0); --i) {
-    const std::vector<Operand>& operands = code[i].operands;
-    if (!operands.empty() && operands[0].is(Operand::Kind::kRegister) &&
-        operands[0].reg == each.operands.back().reg) {
-      return !code[i].is({"FRND", "MUFU"});
-    }
-  }
-  return true;
+bool converts_float64(const Instruction& each) { return each.is({"F2F"}) && each.has("F64"); }
+
+// An integer kernel may use float64 for its 53 exact bits, which fp32 can't replace.
+bool has_narrower_floats(const std::vector<Instruction>& code) {
+  return std::ranges::any_of(code, converts_float64) ||
+         std::ranges::count_if(code, &Instruction::is_float32_arithmetic) >
+             std::ranges::count_if(code, &Instruction::is_float64_arithmetic);
 }
 
-// A float64 kernel's library calls use some fp32 too, but don't widen fp32 data.
-bool is_float32_kernel(const std::vector<Instruction>& code) {
-  for (int i = 0; i < static_cast<int>(code.size()); ++i) {
-    if (widens_data(code, i)) return true;
+// Finds the float64 instructions of hot loops that serve no float64 data. A kernel that has such data also
+// computes its scales and coordinates in float64, so there only a loop that promotes narrower data counts.
+std::vector<int> find_promotions(const Analysis& analysis) {
+  const auto& code = analysis.code;
+  if (analysis.hot_loops.empty() || std::ranges::none_of(code, uses_float64) || !has_narrower_floats(code))
+    return {};
+  const std::vector<Float64Use> uses = trace_float64(code, analysis.graph);
+  const bool has_float64_data = std::ranges::any_of(uses, &Float64Use::on_float64_data);
+  const auto is_promoted = [&](int i) {
+    return !converts_float64(code[i]) && (!has_float64_data || uses[i].on_widened_data);
+  };
+  std::vector<int> found;
+  for (const LoopNode& loop : analysis.hot_loops) {
+    std::vector<int> body = analysis.unguarded_body(loop);
+    std::erase_if(body, [&](int i) { return !uses_float64(code[i]) || uses[i].on_float64_data; });
+    if (std::ranges::any_of(body, is_promoted)) found.insert(found.end(), body.begin(), body.end());
   }
-  return std::ranges::count_if(code, &Instruction::is_float32_arithmetic) >
-         std::ranges::count_if(code, &Instruction::is_float64_arithmetic);
+  return found;
 }
 
 struct Divisions {
@@ -92,15 +94,7 @@ Divisions find_divisions(const Analysis& analysis) {
 }  // namespace
 
 void check_float64(const Analysis& analysis, KernelReport& report) {
-  if (!is_float32_kernel(analysis.code)) return;
-  std::vector<int> found;
-  for (const LoopNode& loop : analysis.hot_loops) {
-    std::vector<int> body = analysis.unguarded_body(loop);
-    if (std::ranges::none_of(body, [&](int i) { return analysis.code[i].is_float64_arithmetic(); })) continue;
-    std::ranges::copy_if(body, std::back_inserter(found), [&](int i) {
-      return analysis.code[i].is_float64_arithmetic() || converts_float64(analysis.code[i]);
-    });
-  }
+  const std::vector<int> found = find_promotions(analysis);
   if (found.empty()) return;
   Finding& finding = add_finding(analysis, report, kFloat64, found);
   finding.summary =

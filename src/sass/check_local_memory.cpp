@@ -276,7 +276,7 @@ void check_local_memory(const Analysis& analysis, KernelReport& report) {
   report_spills(analysis, spills, spills_certain, report);
   if (has_slow_path) {
     report.notes.emplace_back(
-        "sinf, cosf or tanf uses the stack frame for arguments above 105615; that path is not counted.");
+        "A sine, cosine or tangent uses the stack frame for huge arguments; that path is not counted.");
   }
 }
 

@@ -19,6 +19,8 @@ bool is_global_access(const Instruction& instruction) {
   return instruction.is({"LDG", "STG", "LDGSTS"}) && instruction.memory() != nullptr;
 }
 
+bool is_atomic(const Instruction& instruction) { return instruction.is({"ATOM", "ATOMG", "RED", "REDG"}); }
+
 // A predicated access handles a boundary, and a volatile or atomic one must keep its width.
 bool is_narrow(const Instruction& instruction) {
   return is_global_access(instruction) && !instruction.is({"LDGSTS"}) &&
@@ -58,6 +60,7 @@ std::vector<int> streaming_accesses(const Analysis& analysis, const std::vector<
   for (const int i : body) {
     const Instruction& instruction = analysis.code[i];
     if (instruction.is({"MUFU", "SHFL", "LDS", "LDL", "STL"}) || instruction.is_tensor_core()) return {};
+    if (is_atomic(instruction)) return {};  // it, and not the loads, sets the loop's pace
     if (is_narrow(instruction)) narrow.push_back(i);
     flops += instruction.is_float32_arithmetic() || instruction.is_float64_arithmetic() ? 1 : 0;
   }
@@ -70,6 +73,20 @@ std::vector<int> streaming_accesses(const Analysis& analysis, const std::vector<
   const bool streams =
       loads && (stores || !whole_words) && flops <= kStreamingFlopsPerAccess * std::ssize(narrow);
   return streams ? narrow : std::vector<int>();
+}
+
+// Libraries write flags and emulated atomics in generic PTX, which the user can't change and which waits on
+// L2 anyway. An emulated atomic loads the old value, and then loops on a compare-and-swap of that address.
+bool synchronises(const std::vector<Instruction>& code, int load) {
+  constexpr int kLookAhead = 48;
+  const Operand* address = code[load].memory();
+  if (code[load].has("STRONG")) return true;
+  for (int i = load + 1; address != nullptr && i < std::min<int>(load + kLookAhead, std::ssize(code)); ++i) {
+    const Operand* other = code[i].memory();
+    if (is_atomic(code[i]) && code[i].has("CAS") && other != nullptr && other->reg == address->reg)
+      return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -115,7 +132,8 @@ void check_generic_loads(const Analysis& analysis, KernelReport& report) {
   std::vector<int> loads;
   for (const LoopNode& loop : analysis.hot_loops) {
     for (const int i : analysis.unguarded_body(loop)) {
-      if (analysis.code[i].is({"LD"}) && !into_frame.contains(i)) loads.push_back(i);
+      if (analysis.code[i].is({"LD"}) && !into_frame.contains(i) && !synchronises(analysis.code, i))
+        loads.push_back(i);
     }
   }
   if (loads.empty()) return;

@@ -13,8 +13,12 @@ Analysis::Analysis(const Listing& listing, const Function& function)
       facts(listing.metadata.facts(function.arch, function.symbol)),
       graph(build_flow_graph(function)),
       forest(find_loops(function, graph)),
-      frame(analyze_frame(function, graph, forest)) {
+      frame(analyze_frame(function, graph, forest)),
+      first_calls(graph.roots.size(), kNone) {
   std::ranges::copy_if(forest.loops, std::back_inserter(hot_loops), &LoopNode::hot);
+  for (const auto& [call, callee] : graph.callees) {
+    if (first_calls[callee] == kNone || call < first_calls[callee]) first_calls[callee] = call;
+  }
 }
 
 std::uint64_t Analysis::offset_of(int instruction) const {
@@ -25,9 +29,15 @@ std::uint64_t Analysis::offset_of(int instruction) const {
 }
 
 std::optional<SourceLine> Analysis::source_of(int instruction) const {
-  const Instruction& at = code[instruction];
-  if (at.source_file == kNone || at.source_line == 0) return std::nullopt;
-  return SourceLine{source_files[at.source_file], at.source_line};
+  constexpr int kDeepestCall = 8;  // recursion has no outermost call
+  const Instruction* best = &code[instruction];
+  for (int depth = 0; depth < kDeepestCall; ++depth) {
+    instruction = first_calls[graph.root_of(instruction)];
+    if (instruction == kNone) break;
+    if (code[instruction].source_owner < best->source_owner) best = &code[instruction];
+  }
+  if (best->source_owner == SourceOwner::kUnknown) return std::nullopt;
+  return SourceLine{source_files[best->source_file], best->source_line};
 }
 
 std::vector<int> Analysis::body(const LoopNode& loop) const {

@@ -32,8 +32,10 @@ struct Analysis {
   LoopForest forest;
   Frame frame;
   std::vector<LoopNode> hot_loops;
+  std::vector<int> first_calls;  ///< For each root of the graph, the first call of it, or kNone.
 
   std::uint64_t offset_of(int instruction) const;
+  /// In a library function that wasn't inlined, this returns the line of the user's call.
   std::optional<SourceLine> source_of(int instruction) const;
   /// Returns the loop's own instructions in execution order.
   std::vector<int> body(const LoopNode& loop) const;

@@ -88,8 +88,15 @@ std::vector<int> jump_targets(const Instruction& instruction, const Targets& tar
   return found;
 }
 
+// Such a call adds a register to its label, which is therefore not the callee.
+bool is_indirect_call(const Instruction& instruction) {
+  return instruction.is({"CALL"}) && !instruction.operands.empty() &&
+         instruction.operands[0].is(Kind::kRegister);
+}
+
 int call_target(const Instruction& instruction, const Targets& targets) {
-  return instruction.is({"CALL"}) && !instruction.has("ABS") ? targets.of(instruction) : kNone;
+  const bool direct = instruction.is({"CALL"}) && !instruction.has("ABS") && !is_indirect_call(instruction);
+  return direct ? targets.of(instruction) : kNone;
 }
 
 void split_into_blocks(const std::vector<Instruction>& code, const Targets& targets, FlowGraph& graph) {
@@ -112,15 +119,17 @@ void split_into_blocks(const std::vector<Instruction>& code, const Targets& targ
 void find_subroutines(const std::vector<Instruction>& code, const Targets& targets, FlowGraph& graph) {
   graph.roots = {0};
   for (int i = 0; i < std::ssize(code); ++i) {
-    if (const int callee = call_target(code[i], targets); callee != kNone) {
-      graph.callees[i] = graph.block_of[callee];
+    if (const int callee = call_target(code[i], targets); callee != kNone)
       graph.roots.push_back(graph.block_of[callee]);
-    }
   }
   std::ranges::sort(graph.roots);
   graph.roots.erase(std::unique(graph.roots.begin(), graph.roots.end()), graph.roots.end());
-  for (auto& [call, callee] : graph.callees) {
-    callee = static_cast<int>(std::ranges::lower_bound(graph.roots, callee) - graph.roots.begin());
+}
+
+void find_callees(const std::vector<Instruction>& code, const Targets& targets, FlowGraph& graph) {
+  for (int i = 0; i < std::ssize(code); ++i) {
+    if (const int callee = call_target(code[i], targets); callee != kNone)
+      graph.callees[i] = static_cast<int>(graph.root_of(callee));
   }
 }
 
@@ -149,15 +158,18 @@ void link_blocks(const std::vector<Instruction>& code, const Targets& targets, F
   }
 }
 
+bool is_orphan(const Block& block, const std::vector<Instruction>& code) {
+  return block.predecessors.empty() && !code[block.begin].is({"NOP"});
+}
+
 // Only nvdisasm names a switch's cases. Elsewhere they show as blocks that nothing else leads to.
 void link_switch_cases(const std::vector<Instruction>& code, FlowGraph& graph) {
   int open_switch = kNone;
   for (int index = 0; index < std::ssize(graph.blocks); ++index) {
     const Block& block = graph.blocks[index];
-    const bool orphan = block.predecessors.empty() && !code[block.begin].is({"NOP"});
     if (std::ranges::binary_search(graph.roots, index)) {
       open_switch = kNone;
-    } else if (orphan && open_switch != kNone) {
+    } else if (is_orphan(block, code) && open_switch != kNone) {
       link(graph, open_switch, index);
     }
     if (is_indirect_branch(code[block.end - 1]) && code[block.end - 1].branch_targets.empty()) {
@@ -165,6 +177,17 @@ void link_switch_cases(const std::vector<Instruction>& code, FlowGraph& graph) {
       graph.has_indirect_branch = true;
     }
   }
+}
+
+// Nothing leads to a function that is called only through a pointer.
+void find_indirect_subroutines(const std::vector<Instruction>& code, FlowGraph& graph) {
+  if (std::ranges::none_of(code, is_indirect_call)) return;
+  std::vector<int> roots;
+  for (int index = 0; index < std::ssize(graph.blocks); ++index) {
+    if (is_orphan(graph.blocks[index], code) || std::ranges::binary_search(graph.roots, index))
+      roots.push_back(index);
+  }
+  graph.roots = std::move(roots);
 }
 
 // The search is iterative, since recursion would overflow the stack on a long kernel.
@@ -206,6 +229,8 @@ FlowGraph build_flow_graph(const Function& function) {
   find_subroutines(function.code, targets, graph);
   link_blocks(function.code, targets, graph);
   link_switch_cases(function.code, graph);
+  find_indirect_subroutines(function.code, graph);
+  find_callees(function.code, targets, graph);
   number_depth_first(graph);
   return graph;
 }

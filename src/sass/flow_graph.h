@@ -1,6 +1,7 @@
 // The control-flow graph holds a function's basic blocks and the branches between them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <unordered_map>
 #include <vector>
@@ -35,6 +36,10 @@ struct FlowGraph {
   bool is_ancestor(int ancestor, int block) const {
     return blocks[ancestor].first_visit <= blocks[block].first_visit &&
            blocks[block].first_visit <= blocks[ancestor].last_descendant;
+  }
+  /// Returns the position in `roots` of the function that holds the instruction.
+  size_t root_of(int instruction) const {
+    return std::ranges::upper_bound(roots, block_of[instruction]) - roots.begin() - 1;
   }
   /// Returns one past the last instruction of roots[root]'s code.
   int end_of_root(size_t root) const {

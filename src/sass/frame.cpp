@@ -5,6 +5,7 @@
 #include <set>
 #include <unordered_set>
 
+#include "sass/callee_saves.h"
 #include "sass/induction.h"
 
 namespace opsmith::sass {
@@ -155,13 +156,11 @@ class FrameAnalysis {
   std::vector<std::optional<Registers>> entries_;
 };
 
-// nvdisasm annotates spills. Other listings show them by the last-use hint on a refill.
+// One access that shows a spill marks all the others to its slot.
 void mark_spills(const std::vector<Instruction>& code, Frame& frame) {
   std::unordered_set<std::int64_t> slots;
   for (const FrameAccess& access : frame.accesses) {
-    const Instruction& instruction = code[access.instruction];
-    if (access.fixed() && (instruction.marked_spill || instruction.has("LU")))
-      slots.insert(access.address.low);
+    if (access.fixed() && code[access.instruction].shows_spill()) slots.insert(access.address.low);
   }
   for (FrameAccess& access : frame.accesses) {
     access.spill =
@@ -208,6 +207,7 @@ Frame analyze_frame(const Function& function, const FlowGraph& graph, const Loop
   });
   if (!uses_frame) return {};
   Frame frame = FrameAnalysis(function, graph, forest).collect();
+  drop_callee_saves(function.code, graph, frame);
   mark_spills(function.code, frame);
   assign_extents(function.code, frame);
   return frame;

@@ -45,6 +45,7 @@ int result_registers(const Instruction& instruction) {
   if (instruction.is({"CS2R"})) return instruction.has("32") ? 1 : 2;
   if (instruction.is({"F2F"})) return instruction.modifiers.starts_with(".F64") ? 2 : 1;
   if (instruction.is({"I2F"})) return instruction.has("F64") ? 2 : 1;
+  if (instruction.is({"F2I"})) return instruction.has("S64") || instruction.has("U64") ? 2 : 1;
   if (instruction.is({"SHF", "USHF"})) return 1;
   if (instruction.has("WIDE") || instruction.is_float64_arithmetic()) return 2;
   return std::max(1, instruction.access_bytes() / 4);

@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "sass/source_owner.h"
+
 namespace opsmith::sass {
 
 // R0..R255 and UR0..UR255 share one numbering, as do P0..P6, PT, UP0..UP6 and UPT.
@@ -61,11 +63,14 @@ struct Instruction {
   int listing_line = 0;
   int source_file = -1;  ///< Index into the listing's files.
   int source_line = 0;
+  SourceOwner source_owner = SourceOwner::kUnknown;
 
   bool is(std::initializer_list<std::string_view> opcodes) const;
   bool has(std::string_view modifier) const;
   bool predicated() const { return guard != kTruePredicate; }
   bool never_runs() const { return guard == kTruePredicate && guard_negated; }
+  /// nvdisasm annotates spills. Other listings show them by the last-use hint on a refill.
+  bool shows_spill() const { return marked_spill || has("LU"); }
 
   bool is_warpgroup_mma() const { return opcode.ends_with("GMMA"); }
   bool is_tensor_core() const { return opcode.ends_with("MMA"); }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "sass/text.h"
 
@@ -40,14 +41,6 @@ bool is_decoration(std::string_view line) {
          ((line.starts_with('#') || line.starts_with("Address")) && contains(line, "Source"));
 }
 
-// A finding is more useful at the user's line than inside an inlined library function.
-bool is_library_header(std::string_view path) {
-  static constexpr std::string_view kFolders[] = {
-      "/include/cute/", "/include/cutlass/",    "/targets/",         "/cuda/include/",
-      "/nvidia/",       "/nvidia_cutlass_dsl/", "/triton/language/", "/usr/include/"};
-  return std::ranges::any_of(kFolders, [&](std::string_view folder) { return contains(path, folder); });
-}
-
 // Recognises a symbol, or a demangled signature such as "void scale<float>(float*, int)".
 bool is_function_name(std::string_view line) {
   if (line.empty() || is_digit(line[0]) || !is_symbol_char(line[0])) return false;
@@ -74,6 +67,12 @@ class Parser {
   struct Line {
     int number = 0;
     std::string text;
+  };
+
+  struct Position {
+    int file = -1;
+    int line = 0;
+    SourceOwner owner = SourceOwner::kUnknown;
   };
 
   void read_line(std::string_view line) {
@@ -132,6 +131,7 @@ class Parser {
     const bool local = name[0] == '.' || name[0] == '$' || name.starts_with("LBB");
     const bool at_start = function_.code.empty() && function_.symbol.empty();
     if (!local && !in_section_ && (at_start || ends_in_padding())) start_function(name);
+    if (name[0] == '$' && contains(name.substr(1), "$")) position_ = {};  // a subroutine may have no lines
     if (!in_data_) function_.labels[std::string(name)] = static_cast<int>(function_.code.size());
     line = trim(rest.substr(1));
     return line.empty();
@@ -157,16 +157,27 @@ class Parser {
     }
   }
 
-  // nvdisasm prints an inlined position as a run of comments, innermost first.
+  // nvdisasm prints an inlined position as a run of comments, innermost first. The one that is kept is the
+  // innermost in the user's files, or failing that in the most telling library.
   void read_comment(std::string_view comment) {
     listing_.metadata.read_comment(comment);
-    if (!consume(comment, "//## File \"") || source_settled_) return;
-    const std::string path(before(comment, "\""));
+    if (!consume(comment, "//## File \"")) return;
+    if (!std::exchange(in_position_, true)) position_ = {};
+    read_position(comment);
+    if (contains(comment, " inlined at \"")) read_position(after(comment, " inlined at \""));
+  }
+
+  // Reads `path", line 12`.
+  void read_position(std::string_view text) {
+    const std::string path(before(text, "\""));
     const auto [entry, added] = file_numbers_.try_emplace(path, static_cast<int>(file_numbers_.size()));
-    if (added) listing_.source_files.push_back(path);
-    source_file_ = entry->second;
-    source_line_ = leading_count(after(comment, ", line ")).value_or(0);
-    source_settled_ = !is_library_header(path);
+    if (added) {
+      listing_.source_files.push_back(path);
+      owners_.push_back(owner_of_source(path));
+    }
+    const int line = leading_count(after(text, ", line ")).value_or(0);
+    const SourceOwner owner = owners_[entry->second];
+    if (line != 0 && owner < position_.owner) position_ = {entry->second, line, owner};
   }
 
   void add(Instruction instruction, std::string_view line) {
@@ -175,10 +186,11 @@ class Parser {
     saw_known_opcode_ |= is_known_opcode(instruction.opcode);
     if (first_doubt_.number == 0) first_doubt_ = {line_number_, std::string(line)};
     instruction.listing_line = line_number_;
-    instruction.source_file = source_file_;
-    instruction.source_line = source_line_;
+    instruction.source_file = position_.file;
+    instruction.source_line = position_.line;
+    instruction.source_owner = position_.owner;
     function_.code.push_back(std::move(instruction));
-    source_settled_ = false;
+    in_position_ = false;
     unconfirmed_name_ = {};
   }
 
@@ -187,8 +199,7 @@ class Parser {
     if (!function_.code.empty()) listing_.functions.push_back(std::move(function_));
     function_ = {};
     function_.symbol = symbol;
-    source_file_ = -1;
-    source_settled_ = false;
+    position_ = {};
   }
 
   bool ends_in_padding() const { return !function_.code.empty() && function_.code.back().is({"NOP"}); }
@@ -202,12 +213,12 @@ class Parser {
   Listing listing_;
   Function function_;
   std::unordered_map<std::string, int> file_numbers_;
-  Line unconfirmed_name_;  // taken for a kernel's name, until an instruction follows
-  Line first_doubt_;       // the line to report if no opcode is recognised
+  std::vector<SourceOwner> owners_;  // of each source file
+  Line unconfirmed_name_;            // taken for a kernel's name, until an instruction follows
+  Line first_doubt_;                 // the line to report if no opcode is recognised
   int line_number_ = 0;
-  int source_file_ = -1;
-  int source_line_ = 0;
-  bool source_settled_ = false;
+  Position position_;
+  bool in_position_ = false;  // no instruction has followed the last position's comments
   bool saw_known_opcode_ = false;
   bool in_section_ = false;
   bool in_data_ = false;

@@ -5,6 +5,8 @@
 #include <limits>
 #include <numeric>
 
+#include "sass/text.h"
+
 namespace opsmith::sass {
 namespace {
 
@@ -124,6 +126,23 @@ void mark_argument_reductions(const Function& function, const FlowGraph& graph, 
   }
 }
 
+// sin, cos and tan call the same reduction for |x| >= 2^31. Listings may not name the subroutine, so it is
+// known by the low word of its pi/4.
+void mark_float64_reductions(const Function& function, const FlowGraph& graph, LoopForest& forest) {
+  for (size_t root = 0; root < graph.roots.size(); ++root) {
+    const int begin = graph.blocks[graph.roots[root]].begin;
+    const int end = graph.end_of_root(root);
+    const auto any = [&](auto matches) {
+      return std::any_of(function.code.begin() + begin, function.code.begin() + end, matches);
+    };
+    if (any([](const Instruction& each) { return each.is({"RET"}); }) &&
+        any([](const Instruction& each) { return contains(each.text, "0x2168c235"); })) {
+      std::fill(forest.slow_path.begin() + begin, forest.slow_path.begin() + end, true);
+    }
+  }
+  for (LoopNode& loop : forest.loops) loop.incidental |= forest.slow_path[graph.blocks[loop.header].begin];
+}
+
 void assign_depths(LoopForest& forest) {
   auto& loops = forest.loops;
   std::vector<int> owner(loops.size(), kNone);
@@ -169,6 +188,7 @@ LoopForest find_loops(const Function& function, const FlowGraph& graph) {
   mark_guarded_blocks(graph, forest);
   for (LoopNode& loop : forest.loops) loop.incidental = is_poll(loop, function, graph);
   mark_argument_reductions(function, graph, forest);
+  mark_float64_reductions(function, graph, forest);
   assign_depths(forest);
   mark_hot_loops(function, graph, forest);
   return forest;

@@ -26,7 +26,7 @@ struct LoopForest {
   std::vector<int> loop_of;     ///< For each block, the innermost loop around it, or kNone.
   std::vector<int> owner_of;    ///< Like loop_of, but it skips incidental loops.
   std::vector<bool> guarded;    ///< For each block: some iteration of its loop may skip it.
-  std::vector<bool> slow_path;  ///< For each instruction: it reduces a huge argument of sinf or cosf.
+  std::vector<bool> slow_path;  ///< For each instruction: it reduces a huge argument of sin, cos or tan.
 
   int depth_of(int block) const { return owner_of[block] == kNone ? 0 : loops[owner_of[block]].depth; }
   bool in_inner_loop(int block) const { return owner_of[block] != kNone && loops[owner_of[block]].innermost; }

@@ -95,6 +95,34 @@ TEST(SassLocalMemory, SpillsAreToldFromAnArrayInTheSameFrame) {
   EXPECT_EQ(reported(body, "register-spill"), (Lines{"STL [R1+0x40], R5", "LDL.LU R5, [R1+0x40]"}));
 }
 
+TEST(SassLocalMemory, ACalleeSaveIsNoSpill) {
+  const auto spills = [](const std::string& body) { return reported(body, "register-spill", false).size(); };
+  EXPECT_EQ(spills("STL [R1], R16|MOV R16, R4|LDL R16, [R1]|RET.ABS.NODEC R20 0x0"), 0);
+  EXPECT_EQ(spills("BMOV.32.CLEAR R4, B6|STL [R1], R4|LDL R5, [R1]|BMOV.32 B6, R5|RET.ABS.NODEC R20 0x0"), 0);
+  EXPECT_EQ(spills("MOV R16, R4|STL [R1], R16|LDL R16, [R1]|RET.ABS.NODEC R20 0x0"), 2);
+  EXPECT_EQ(spills("STL [R1], R4|.top:|LDL R4, [R1]|@P0 BRA `(.top)|RET.ABS.NODEC R20 0x0"), 2);
+  EXPECT_EQ(reported("STL [R1], R4|LDL.LU R4, [R1]|RET.ABS.NODEC R20 0x0", "register-spill").size(), 2);
+}
+
+TEST(SassGenericLoads, FlagsAndEmulatedAtomicsAreLeftAlone) {
+  const auto loads = [](const std::string& body) {
+    return reported(".top:|FFMA R8, R8, R8, R8|" + body + "|@P0 BRA `(.top)|EXIT", "generic-load").size();
+  };
+  EXPECT_EQ(loads("LD.E.64.STRONG.GPU R4, [R2.64]"), 0);
+  EXPECT_EQ(loads("LD.E R4, [R2.64]|ATOM.E.CAS.STRONG.GPU PT, R5, [R2], R4, R5"), 0);
+  EXPECT_EQ(loads("LD.E R4, [R2.64]|ATOM.E.CAS.STRONG.GPU PT, R5, [R6], R4, R5"), 1);
+}
+
+TEST(SassFloat64, AReusedRegisterIsNoFloat64Store) {
+  const auto found = [](const std::string& store) {
+    const std::string product = ".top:|LDG.E R4, [R2.64]|F2F.F64.F32 R4, R4|DMUL R4, R4, UR6|";
+    return reported(product + store + "|@P0 BRA `(.top)|EXIT", "float64-in-loop").size();
+  };
+  EXPECT_EQ(found("@P1 STG.E.64 [R2.64], R4"), 0);
+  EXPECT_EQ(found("@P1 F2F.F32.F64 R4, R4|@P1 STG.E [R2.64], R4"), 3);
+  EXPECT_EQ(found("F2F.F32.F64 R6, R4|@P1 F2FP.F16.F32.PACK_AB R5, RZ, R6|@P1 STG.E.U16 [R2.64], R5"), 3);
+}
+
 TEST(SassLoops, ABarrierPollIsNoInnerLoop) {
   const KernelReport kernel = with_frame(
       ".top:|SYNCS.PHASECHK.TRANS64.TRYWAIT P0, [R2+URZ], R3|@!P0 BRA `(.retry)|.ready:|FFMA R4, R5, R6, "
