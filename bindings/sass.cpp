@@ -1,4 +1,4 @@
-// Hands the SASS analysis to Python as dicts, whose keys are the fields of opsmith._tools.inspect.results.
+// Hands the SASS analysis to Python as dicts, whose keys are the fields of opsmith._tools.inspect.records.
 #include "opsmith/sass.h"
 
 #include <nanobind/stl/optional.h>

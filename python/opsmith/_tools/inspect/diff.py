@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from opsmith._tools.inspect.results import Finding, Inspection, KernelReport
+from opsmith._tools.inspect.records import Finding, Inspected, KernelReport
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class KernelChange:
     remaining_findings: tuple[Finding, ...]
 
 
-def compare(old: Inspection, new: Inspection) -> list[KernelChange]:
+def compare(old: Inspected, new: Inspected) -> list[KernelChange]:
     return [_change(before, after) for before, after in _pairs(old.kernels, new.kernels)]
 
 

@@ -1,29 +1,49 @@
 """Shows inspections as text for a terminal."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich.console import RenderableType
 from rich.text import Text
 
-from opsmith._harness.tables import Facts, counted, text, verdict
+from opsmith._harness.tables import Facts, Rows, counted, text, verdict
 from opsmith._tools.inspect.diff import KernelChange
-from opsmith._tools.inspect.results import Finding, Inspection, Instruction, KernelReport, Loop, Occupancy
+from opsmith._tools.inspect.groups import FindingGroup, grouped, template_of
+from opsmith._tools.inspect.records import Finding, Inspected, Instruction, KernelReport, Loop, Occupancy
 
 _MOST_INSTRUCTIONS = 8
+_MOST_KERNELS = 12
 _MOST_OPCODES = 8
+_MOST_TEMPLATES = 4
 _MOST_SOURCE_LINES = 4
 _LONGEST_NAME = 400
 
 
-def render_inspection(inspection: Inspection) -> Iterator[RenderableType]:
-    """The verdict comes first, and then the kernels that have findings."""
-    findings = counted(len(inspection.findings), "finding") if inspection.findings else "no findings"
-    yield verdict(f"{counted(len(inspection.kernels), 'kernel')}, {findings}", inspection.ok)
+def render_inspection(inspection: Inspected) -> Iterator[RenderableType]:
+    """The verdict comes first, then the findings from the most costly, and then the kernels."""
+    groups = grouped(inspection.kernels)
+    total = sum(len(group.findings) for group in groups)
+    findings = counted(len(groups), "finding") if groups else "no findings"
+    repeats = f" ({total:,} with repeats)" if total > len(groups) else ""
+    yield verdict(f"{counted(len(inspection.kernels), 'kernel')}, {findings}{repeats}", not groups)
     yield from inspection.notes
-    for kernel in sorted(inspection.kernels, key=lambda kernel: not kernel.findings):
+    explained: set[tuple[str, str]] = set()
+    for group in groups:
+        worst = group.findings[0]
+        yield ""
+        yield from _finding(
+            group.findings, _where(group), explain=(worst.cause, worst.remedy) not in explained
+        )
+        explained.add((worst.cause, worst.remedy))
+
+    kernels = sorted(inspection.kernels, key=lambda kernel: not kernel.findings)
+    # `kernel` can't single out one function of an operator's kernel, so those are always shown whole.
+    if len(kernels) > _MOST_KERNELS and not any(kernel.registered_as for kernel in kernels):
+        yield from ("", _overview(kernels))
+        yield text(f"Narrow --kernel to {_MOST_KERNELS} functions or fewer to see their loops.", "dim")
+        return
+    for kernel in kernels:
         yield from ("", _title(kernel.name, kernel.arch, *kernel.registered_as))
-        for finding in kernel.findings:
-            yield from _finding(finding)
         yield Facts(_facts(kernel))
 
 
@@ -38,7 +58,7 @@ def render_changes(changes: list[KernelChange]) -> Iterator[RenderableType]:
             continue
         yield from ("", _title(change.name, change.arch, change.status))
         for finding in change.new_findings:
-            yield from _finding(finding, "new ")
+            yield from _finding([finding], prefix="  new ")
         rows = [(name.replace("_", " "), _old_and_new(*values)) for name, values in change.figures.items()]
         if change.hot_loop_mix:
             mix = (f"{opcode} {_old_and_new(*counts)}" for opcode, counts in change.hot_loop_mix.items())
@@ -52,10 +72,35 @@ def _old_and_new(old: int | None, new: int | None) -> str:
     return " -> ".join("unknown" if value is None else f"{value:,}" for value in (old, new))
 
 
+def _shortened(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..."
+
+
 def _title(name: str, *tags: str) -> Text:
-    shown = name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..."
     tagged = ", ".join(filter(None, tags))
-    return text(shown, "bold") + text(f"  [{tagged}]" if tagged else "", "not bold")
+    return text(_shortened(name), "bold") + text(f"  [{tagged}]" if tagged else "", "not bold")
+
+
+def _overview(kernels: list[KernelReport]) -> Rows:
+    def span(values: list[int]) -> str:
+        return "–".join(f"{value:,}" for value in sorted({min(values), max(values)}))
+
+    templates: dict[tuple[str, str], list[KernelReport]] = {}
+    for kernel in kernels:
+        templates.setdefault((template_of(kernel), kernel.arch), []).append(kernel)
+    rows = [
+        [
+            *key,
+            str(len(each)),
+            span([kernel.instructions for kernel in each]),
+            span([kernel.registers for kernel in each]),
+            span([kernel.stack_bytes for kernel in each]),
+            str(sum(len(kernel.findings) for kernel in each)),
+        ]
+        for key, each in templates.items()
+    ]
+    figures = (">Functions", ">Instructions", ">Registers", ">Stack bytes", ">Findings")
+    return Rows(["Kernel", "Arch", *figures], rows)
 
 
 def _facts(kernel: KernelReport) -> Iterator[tuple[str, str]]:
@@ -100,14 +145,32 @@ def _first(lines: list[str], most: int) -> str:
     return "\n".join(lines[:most] + ([f"and {len(lines) - most} more"] if len(lines) > most else []))
 
 
-def _finding(finding: Finding, prefix: str = "") -> Iterator[RenderableType]:
+def _tally(names: Iterable[str]) -> list[str]:
+    return [name if count == 1 else f"{name} ({count:,} times)" for name, count in Counter(names).items()]
+
+
+def _where(group: FindingGroup) -> list[tuple[str, str]]:
+    worst = group.kernels[0]
+    name = _title(worst.name, worst.arch, *worst.registered_as).plain
+    if len(group.kernels) == 1:
+        return [("in", name)]
+    return [("in", _first(_tally(map(template_of, group.kernels)), _MOST_TEMPLATES)), ("worst", name)]
+
+
+def _finding(
+    alike: Sequence[Finding], where: Iterable[tuple[str, str]] = (), prefix: str = "", explain: bool = True
+) -> Iterator[RenderableType]:
+    """Shows the first of the findings, with the source lines of them all."""
+    finding = alike[0]
     heading = Text(f"{prefix}{finding.kind}", "bold red" if finding.certain else "bold yellow")
-    yield Text.assemble("  ", heading, text(f": {finding.summary}"))
-    sources = list(dict.fromkeys(str(site.source) for site in finding.instructions if site.source))
+    times = f" ({len(alike):,} times)" if len(alike) > 1 else ""
+    yield Text.assemble(heading, text(f"{times}: {finding.summary}"))
+    sources = dict.fromkeys(str(site.source) for each in alike for site in each.instructions if site.source)
     rows = [
-        ("source", _first(sources, _MOST_SOURCE_LINES)),
+        *where,
+        ("source", _first(list(sources), _MOST_SOURCE_LINES)),
         ("code", _first(list(map(_instruction, finding.instructions)), _MOST_INSTRUCTIONS)),
-        ("cause", finding.cause),
-        ("remedy", finding.remedy),
+        ("cause", finding.cause if explain else ""),
+        ("remedy", finding.remedy if explain else f"As for {finding.kind} above."),
     ]
-    yield Facts((row for row in rows if row[1]), indent=4)
+    yield Facts((row for row in rows if row[1]), indent=4 if prefix else 2)
