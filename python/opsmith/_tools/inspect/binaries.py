@@ -22,6 +22,9 @@ ELF_MAGIC = b"\x7fELF"
 #: The magic number, version 1 and a header of 16 bytes. The payload's size follows.
 FATBIN_MAGIC = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 _CUDA_MACHINE = struct.pack("<H", 190)
+#: An entry of a fat binary starts with its kind, its header's and payload's sizes, and its capability.
+_ENTRY = struct.Struct("<H2xIQ12xI")
+_ELF_ENTRY = 2
 _CACHE_LIMIT_BYTES = 256 << 20
 
 
@@ -85,21 +88,37 @@ def local_capability() -> int | None:
     return gpus[0]["capability"] if gpus else None
 
 
+def _capabilities_in(fatbin: bytes) -> set[int]:
+    """Reads the headers of its entries, which is far quicker than unpacking them."""
+    found, start = set(), 16
+    while start + _ENTRY.size <= len(fatbin):
+        kind, header_bytes, payload_bytes, each = _ENTRY.unpack_from(fatbin, start)
+        if kind == _ELF_ENTRY:
+            found.add(each)
+        start += max(header_bytes + payload_bytes, _ENTRY.size)
+    return found
+
+
 def cubins(fatbin: bytes, arch: str | None) -> list[bytes]:
     """Returns its machine code for `arch` or "all". The default is this machine's GPU, or the newest."""
+    present = _capabilities_in(fatbin)
+    if not present:
+        return []
+    if arch is None:
+        local = local_capability() or 0
+        runnable = [each for each in present if each <= local and each // 10 == local // 10]
+        arch = f"sm_{max(runnable or present)}"
+    if arch != "all" and capability(arch) not in present:
+        return []
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "code.fatbin").write_bytes(fatbin)
-        run_tool("cuobjdump", "--extract-elf", "all", "code.fatbin", cwd=folder)
+        part_of_name = arch if arch == "all" else f"sm_{capability(arch)}"
+        run_tool("cuobjdump", "--extract-elf", part_of_name, "code.fatbin", cwd=folder)
         found = sorted(
             (capability(path.suffixes[-2][1:]), path.read_bytes()) for path in folder.glob("*.sm_*.cubin")
         )
-    if arch == "all" or not found:
-        return [cubin for _, cubin in found]
-    local = local_capability() or 0
-    runnable = [each for each, _ in found if each <= local and each // 10 == local // 10]
-    wanted = capability(arch) if arch else max(runnable, default=found[-1][0])
-    return [cubin for each, cubin in found if each == wanted]
+    return [cubin for _, cubin in found]
 
 
 def disassemble(cubin: bytes) -> str:
