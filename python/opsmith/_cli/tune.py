@@ -8,9 +8,11 @@ from typing import Annotated
 import typer
 
 from opsmith._cli import options
+from opsmith._cli.compiling import compiling
 from opsmith._cli.options import leave_stdout_to, print_json, with_matrices
 from opsmith._harness import targets
 from opsmith._harness.workload import Workload
+from opsmith._jit.options import BuildOptions
 from opsmith._jit.recipe import is_loadable
 from opsmith._runtime.native import core
 from opsmith._runtime.paths import cache_folder
@@ -20,6 +22,7 @@ from opsmith._tools.tune.distributed import join_ranks
 from opsmith._tools.tune.extended import LoadedVariants, load_variants
 
 
+@compiling
 def tune(
     context: typer.Context,
     target: Annotated[
@@ -43,6 +46,8 @@ def tune(
         Path | None, typer.Option(help="Afterwards write the whole store to this file.")
     ] = None,
     json: options.Json = False,
+    *,
+    build: BuildOptions,
 ) -> None:
     """Autotune: time the kernels, and store the winners. Under torchrun, the ranks share the problems."""
     if not (target or workloads or merge or export):
@@ -59,11 +64,11 @@ def tune(
 
     with warnings.catch_warnings(), join_ranks() as ranks:
         warnings.showwarning = lambda text, *_, **__: print(f"opsmith: warning: {text}", file=sys.stderr)
-        device = ranks.device(device)
+        device, loaded = ranks.device(device), targets.built(target, build)
         wanted: list[Workload] = []
         if target or workloads or shape or matrix or group:  # Otherwise the command only merges or exports.
             shapes = with_matrices(shape, matrix)
-            wanted = targets.workloads_of(target, device, shapes, dtype or (), workloads, group or ())
+            wanted = targets.workloads_of(loaded, device, shapes, dtype or (), workloads, group or ())
         if workloads and not (wanted := list({repr(each): each for each in wanted}.values())):
             narrowed = " that was asked for" if target or dtype or group else ""
             raise ValueError(f"{workloads} has no problem{narrowed}")

@@ -50,7 +50,8 @@ class Wheel:
     winners: int
 
 
-def build_wheel(source: Path, folder: Path, name: str | None, version: str) -> Wheel:
+def build_wheel(source: Path, folder: Path, name: str | None, version: str, **options: Any) -> Wheel:
+    """It takes `load`'s options."""
     name = source.resolve().stem if name is None else name
     _expect_importable(name)
     if not _VERSION.fullmatch(version):
@@ -59,7 +60,7 @@ def build_wheel(source: Path, folder: Path, name: str | None, version: str) -> W
     tag, info = f"py3-none-{sysconfig.get_platform().replace('-', '_')}", f"{project}-{version}.dist-info"
     output = Output(folder / f"{project}-{version}-{tag}.whl", "a wheel of `opsmith build`", _is_our_wheel)
 
-    binary = binary_of(source)
+    binary = binary_of(source, **options)
     operators = core.load_library(binary, str(source.expanduser().resolve()))
     winners = _winners_of(binary.stem)
 
