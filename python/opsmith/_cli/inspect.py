@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
-from opsmith._cli import options
+from opsmith._cli import options, users_output
+from opsmith._cli.compiling import compiling
 from opsmith._cli.options import console, print_json
 from opsmith._harness.tables import show
+from opsmith._jit.options import BuildOptions
 from opsmith._runtime.native import core
 from opsmith._tools import inspect as _inspect
 from opsmith._tools.inspect.diff import compare
@@ -16,11 +18,13 @@ from opsmith._tools.inspect.results import FORMAT_VERSION, Finding, Inspection
 from opsmith._tools.inspect.targets import read_listing
 
 _TARGET_HELP = (
-    "An operator, a kernel, a .cu file, a cubin, a library or a SASS listing; - for standard input."
+    "An operator, a kernel, a function as `check` takes one, a .cu file, a cubin, a library or a SASS "
+    "listing; - for standard input."
 )
 _FAIL_ON_HELP = f"Fail only for this kind: any, none, {', '.join(core.finding_kinds())}. May be repeated."
 
 
+@compiling
 def inspect(
     target: Annotated[str | None, typer.Argument(help=_TARGET_HELP, show_default=False)] = None,
     diff: Annotated[
@@ -36,7 +40,16 @@ def inspect(
     dynamic_shared: Annotated[
         int | None, typer.Option(help="A block's dynamic shared memory, in bytes.")
     ] = None,
+    like: options.Like = None,
+    examples: options.Examples = None,
+    shape: options.Shape = None,
+    dtype: options.Dtype = None,
+    device: Annotated[
+        str | None, typer.Option(help="Where a function is called. On cpu, its kernels are only compiled.")
+    ] = None,
     json: options.Json = False,
+    *,
+    build: BuildOptions,
 ) -> None:
     """Say what is wrong with a kernel's machine code, and on which source line. Needs no GPU."""
     failing = _failing_kinds(fail_on or ["any"])
@@ -44,9 +57,20 @@ def inspect(
     def read(name: str) -> Inspection:
         source = read_listing(sys.stdin.buffer, "standard input") if name == "-" else name
         try:
-            result = _inspect.inspect(
-                source, kernel=kernel, arch=arch, threads=threads, dynamic_shared=dynamic_shared
-            )
+            with users_output.on_stderr():
+                result = _inspect.inspect(
+                    source,
+                    kernel=kernel,
+                    arch=arch,
+                    threads=threads,
+                    dynamic_shared=dynamic_shared,
+                    like=like,
+                    examples=examples,
+                    shapes=shape or (),
+                    dtypes=dtype or (),
+                    device=device,
+                    **build.keywords(),
+                )
         except ValueError as error:
             if name in str(error) or name == "-":
                 raise

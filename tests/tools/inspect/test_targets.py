@@ -1,7 +1,6 @@
 """Everything that `opsmith.inspect` can be pointed at."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -166,7 +165,7 @@ def test_a_missing_tool_is_named(cubin, monkeypatch):
         (LISTING, {"arch": "hopper"}, ValueError, "arch is 'hopper'"),
         (LISTING, {"threads": 2048}, ValueError, "threads is 2048"),
         (LISTING, {"dynamic_shared": "48K"}, TypeError, "dynamic_shared is '48K'"),
-        (os.__file__, {}, ValueError, "line 1 is not SASS"),
+        (KERNELS.parents[3] / "README.md", {}, ValueError, "is not SASS"),
         (shutil.which("sh"), {}, ValueError, "no machine code for a GPU"),
         (3.5, {}, TypeError, "target is a float"),
     ],

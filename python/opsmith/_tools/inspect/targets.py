@@ -3,16 +3,19 @@
 import os
 import re
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from opsmith._harness import targets
+from opsmith._harness.foreign.extension import library_of
+from opsmith._harness.foreign.formats import is_extension, is_solution, split_name
 from opsmith._jit import toolchain
-from opsmith._jit.recipe import SOURCE_SUFFIXES
+from opsmith._jit.options import BuildOptions
+from opsmith._jit.recipe import _NAMES_A_TARGET, SOURCE_SUFFIXES, _define_flags, _strings
 from opsmith._runtime import files as _files
 from opsmith._runtime.native import PACKAGE_FOLDER, core
-from opsmith._runtime.operators import selects
+from opsmith._runtime.operators import is_ours, selects
 from opsmith._tools.inspect import binaries
 
 _LISTING_LIMIT = 256 << 20
@@ -28,6 +31,7 @@ class Code:
     dynamic_shared: int | None = None
     ptx: str = ""
     compiler_log: str = ""
+    settings: str = ""  #: what tells it from other versions of the same Triton function
 
 
 @dataclass(frozen=True)
@@ -38,25 +42,54 @@ class Target:
     notes: list[str] = field(default_factory=list)
 
 
-def resolve(target: object, kernel: str | None, arch: str | None) -> Target:
+def must_be_called(target: object, like: object) -> bool:
+    """Whether the target is a function whose kernels show only when it runs."""
+    if callable(target) and like is None:
+        return not (is_ours(target) or hasattr(target, "ir_module"))
+    return not _is_listing(target) and targets.is_function(target, like) and not _extension_in(target)
+
+
+def _extension_in(target: object) -> Path | None:
+    if not isinstance(target, str | os.PathLike) or not targets.is_function(target, None):
+        return None
+    source, _ = split_name(str(target))
+    return source if is_extension(source) and not is_solution(source) else None
+
+
+def _is_listing(target: object) -> bool:
+    return isinstance(target, str) and bool(re.search(r"[\r\n]", target))
+
+
+def resolve(target: object, kernel: str | None, arch: str | None, build: BuildOptions) -> Target:
     if isinstance(target, bytes | bytearray | memoryview):
+        build.expect_none("a listing or a binary")
         return Target("bytes", _from_bytes(bytes(target)))
-    if isinstance(target, str) and re.search(r"[\r\n]", target):
+    if isinstance(target, str) and _is_listing(target):
+        build.expect_none("a listing")
         return Target("listing", [Code(target)])
-    if isinstance(target, str) and (registered := _registered(target)):
-        return _from_kernels(target, registered, kernel)
+    # Once a folder is loaded, its name may be an operator's too.
+    if (
+        isinstance(target, str)
+        and (registered := _registered(target))
+        and not (build and Path(target).is_dir())
+    ):
+        build.expect_none(target)
+        return from_kernels(target, registered, kernel)
+    if source := _extension_in(target):
+        return _from_extension(source, arch, build)
     if isinstance(target, str | os.PathLike):
-        return _from_path(Path(target), kernel, arch)
+        return _from_path(Path(target), kernel, arch, build)
+    build.expect_none(f"a {type(target).__name__}")
     if hasattr(target, "asm"):
-        return _from_triton(target)
+        return from_triton(target)
     if hasattr(target, "ir_module"):
-        return _from_cute_dsl(target)
+        return from_cute_dsl(target)
     try:
         targets.resolve(target)
     except TypeError:
         raise TypeError(
-            f"target is a {type(target).__name__}; expected an operator, a path, a listing, a cubin, what a "
-            "Triton kernel's launch or warmup returns, or what cute.compile returns"
+            f"target is a {type(target).__name__}; expected an operator, a function, a path, a listing, a "
+            "cubin, what a Triton kernel's launch or warmup returns, or what cute.compile returns"
         ) from None
     return _from_operators(target, kernel)
 
@@ -78,7 +111,7 @@ def _compiled_from(source: str, kernel_file: str) -> bool:
     return same_folder and (built.stem == wanted.stem or built.stem.startswith(f"{wanted.stem}_"))
 
 
-def _from_kernels(name: str, kernels: list[core.Kernel], chosen: str | None) -> Target:
+def from_kernels(name: str, kernels: list[core.Kernel], chosen: str | None) -> Target:
     kernels = targets.selected(kernels, chosen)
     files = {kernel.file for operator in core.operators() for kernel in operator.kernels()}
     code = []
@@ -102,14 +135,15 @@ def _from_kernels(name: str, kernels: list[core.Kernel], chosen: str | None) -> 
     return Target(name, code, is_operator=True, notes=notes)
 
 
-def _from_path(path: Path, kernel: str | None, arch: str | None) -> Target:
+def _from_path(path: Path, kernel: str | None, arch: str | None, build: BuildOptions) -> Target:
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
         operators = ", ".join(sorted(operator.name for operator in core.operators()))
         raise ValueError(f"{str(path)!r} is not a file, a kernel or an operator ({operators})")
     if path.suffix in (".cu", ".ptx") and not path.is_dir():
-        return Target(str(path), [_compile(path, arch)])
+        return Target(str(path), [_compile(path, arch, build)])
     if path.is_dir() or path.suffix.lower() in SOURCE_SUFFIXES:
-        return _from_operators(path, kernel)
+        return replace(_from_operators(targets.built(path, build), kernel), name=str(path))
+    build.expect_none(path)
     with path.open("rb") as file:
         head = file.read(20)
         if binaries.is_binary(head) and not binaries.is_cubin(head) and path.is_file():
@@ -118,14 +152,26 @@ def _from_path(path: Path, kernel: str | None, arch: str | None) -> Target:
         return Target(str(path), _from_bytes(head + read_listing(file, path)))
 
 
+def _from_extension(source: Path, arch: str | None, build: BuildOptions) -> Target:
+    if arch not in (None, "all"):
+        build = replace(build, nvcc_flags=[*build.nvcc_flags, f"-arch={arch}"])
+    return from_library(str(source), library_of(source, build))
+
+
+def from_library(name: str, library: Path) -> Target:
+    """Nothing is called, so the kernels that only other functions launch are among these."""
+    code = list(map(Code, binaries.fatbins_in(library)))
+    note = "These are all the kernels in its library." if code else f"{name} has no kernel of its own."
+    return Target(name, code, notes=[note])
+
+
 def read_listing(stream: BinaryIO, name: object) -> bytes:
     return _files.read_stream(stream, _LISTING_LIMIT, name, _TOO_LONG)
 
 
 def _from_operators(target: object, kernel: str | None) -> Target:
     found = targets.kernels_of(target)
-    name = str(target) if isinstance(target, Path) else targets.resolve(target)[0].name
-    return _from_kernels(name, [each for _, each in found], kernel)
+    return from_kernels(targets.resolve(target)[0].name, [each for _, each in found], kernel)
 
 
 def _from_bytes(data: bytes) -> list[Code]:
@@ -136,11 +182,16 @@ def _from_bytes(data: bytes) -> list[Code]:
     return [Code(_files.decode(data))]
 
 
-def _compile(source: Path, arch: str | None) -> Code:
-    if arch in (None, "all"):
+def _compile(source: Path, arch: str | None, build: BuildOptions) -> Code:
+    if source.suffix == ".ptx":
+        replace(build, nvcc_flags=()).expect_none(f"{source}, which no preprocessor reads")
+    given = _strings("nvcc_flags", build.nvcc_flags)
+    flags = ["-cubin", "-std=c++20", "-lineinfo", "--expt-relaxed-constexpr", "-Xptxas=-v", *given]
+    if arch not in (None, "all"):
+        flags.append(f"-arch={arch}")
+    elif not any(map(_NAMES_A_TARGET.match, given)):
         capability = binaries.local_capability() or 90
-        arch = "sm_90a" if capability == 90 else f"sm_{capability}"
-    flags = ["-cubin", f"-arch={arch}", "-std=c++20", "-lineinfo", "--expt-relaxed-constexpr", "-Xptxas=-v"]
+        flags.append("-arch=sm_90a" if capability == 90 else f"-arch=sm_{capability}")
     with tempfile.TemporaryDirectory() as scratch:
         # nvcc pastes paths into shell commands, so it sees the user's only through links with plain names.
         folder = Path(scratch)
@@ -148,6 +199,9 @@ def _compile(source: Path, arch: str | None) -> Code:
         for index, include in enumerate(includes):
             (folder / f"include{index}").symlink_to(include.resolve())
             flags.append(f"-Iinclude{index}")
+        # For the same reason, macros and further folders go to the preprocessor in a file of options.
+        (folder / "host.options").write_bytes(_host_options(build))
+        flags.append("-Xcompiler=@host.options")
         original = str(source.resolve()).replace("\\", "\\\\").replace('"', '\\"')
         marker = f'#line 1 "{original}"\n' if source.suffix == ".cu" else ""
         copy = folder / f"source{source.suffix}"
@@ -156,14 +210,23 @@ def _compile(source: Path, arch: str | None) -> Code:
         return Code((folder / "code.cubin").read_bytes(), compiler_log=log)
 
 
-def _from_triton(compiled: Any) -> Target:
+def _host_options(build: BuildOptions) -> bytes:
+    folders = [Path(each).resolve() for each in _strings("include_paths", build.include_paths)]
+    if missing := [each for each in folders if not each.is_dir()]:
+        raise FileNotFoundError(f"include_paths has {str(missing[0])!r}, which is not a folder")
+    flags = [*_define_flags(build.defines), *_strings("cxx_flags", build.cxx_flags)]
+    flags += [f"-I{each}" for each in folders]
+    return os.fsencode("\n".join(re.sub(r"""([\s'"\\])""", r"\\\1", flag) for flag in flags))
+
+
+def from_triton(compiled: Any) -> Target:
     if "cubin" not in compiled.asm:
         raise ValueError("the Triton kernel has no cubin: it was not compiled for an NVIDIA GPU")
     code = Code(compiled.asm["cubin"], dynamic_shared=compiled.metadata.shared, ptx=compiled.asm["ptx"])
     return Target(compiled.name, [code])
 
 
-def _from_cute_dsl(compiled: Any) -> Target:
+def from_cute_dsl(compiled: Any) -> Target:
     name, ptx = str(compiled.function_name), getattr(compiled, "__ptx__", None) or ""
     if isinstance(cubin := getattr(compiled, "__cubin__", None), bytes):
         return Target(name, [Code(cubin, ptx=ptx)])
