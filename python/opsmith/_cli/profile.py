@@ -8,10 +8,13 @@ from typing import Annotated
 import typer
 
 from opsmith._cli import options
+from opsmith._cli.compiling import compiling
 from opsmith._cli.options import console, print_json
 from opsmith._cli.profiled_call import Call
+from opsmith._harness.foreign.listing import is_answer
 from opsmith._harness.tables import Facts, show, text
-from opsmith._harness.targets import resolve
+from opsmith._harness.targets import built, is_function, resolve
+from opsmith._jit.options import BuildOptions
 from opsmith._jit.recipe import is_loadable
 from opsmith._runtime.native import core
 from opsmith._tools.profile import FORMAT_VERSION, CannotProfile, Launch, profile_command
@@ -29,10 +32,14 @@ _ROWS = {
 }
 
 
+@compiling
 def profile(
     target: Annotated[
         str,
-        typer.Argument(help="An operator or its path, a Python script, or a program.", show_default=False),
+        typer.Argument(
+            help="An operator or its path, a function as `check` takes one, a Python script, or a program.",
+            show_default=False,
+        ),
     ],
     arguments: Annotated[
         list[str] | None,
@@ -40,26 +47,36 @@ def profile(
     ] = None,
     kernel: options.KernelOrFunction = None,
     shape: Annotated[
-        str | None, typer.Option(help="The call, as for `check`. Default: the operator's first benchmark.")
+        str | None, typer.Option(help="The call, as for `check`. Default: the first benchmark or example.")
     ] = None,
     dtype: Annotated[str | None, typer.Option(help="The dtype of the call.")] = None,
     device: Annotated[str, typer.Option(help="cuda or cuda:N.")] = "cuda",
     seed: options.Seed = 0,
+    like: options.Like = None,
+    examples: options.Examples = None,
     json: options.Json = False,
+    *,
+    build: BuildOptions,
 ) -> None:
     """Run Nsight Compute on one kernel, and print the few figures that say what bounds it."""
-    if program := _program(target):
+    program = None if like else _program(target)
+    function = not program and is_function(target, like)
+    if examples and not function:
+        raise ValueError(f"--examples is for a function, as in FILE.py:FUNCTION, but the target is {target}")
+    if program:
+        build.expect_none(target)
         launches = profile_command([*program, *(arguments or [])], function=kernel, from_start=True)
     else:
         if not device.startswith("cuda"):
             raise ValueError(f"--device is {device!r}; only cuda or cuda:N can be profiled")
         if arguments:
-            raise ValueError(f"got {arguments[0]!r}, but an operator's arguments go in --shape")
-        resolve(target)
+            raise ValueError(f"got {arguments[0]!r}, but only a script or a program takes it: give --shape")
+        if not function:
+            resolve(built(target, build))
         if not core.gpus():
             raise CannotProfile(f"can't profile: {core.why_no_gpu()}. `opsmith inspect` needs no GPU")
-        call = Call(target, shape, dtype, kernel, device, seed)
-        launches = profile_command(call.command(), function=None, from_start=False)
+        call = Call(target, shape, dtype, kernel, device, seed, like, examples, build.keywords())
+        launches = profile_command(call.command(), function=kernel if function else None, from_start=False)
 
     if json:
         print_json({"version": FORMAT_VERSION, "target": target, "launches": launches})
@@ -72,7 +89,9 @@ def _program(target: str) -> list[str] | None:
     if not path.is_file() or is_loadable(path):
         return None
     if path.suffix == ".py":
-        return [sys.executable, str(path)]
+        return None if is_answer(path) else [sys.executable, str(path)]
+    if is_function(target, None):
+        return None
     if not os.access(path, os.X_OK):
         raise ValueError(f"{target} can't be run; `opsmith inspect` reads listings and cubins")
     return [str(path)]

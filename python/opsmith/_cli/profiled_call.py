@@ -1,13 +1,15 @@
-"""The program that Nsight Compute runs for an operator: one call on generated inputs, after a warm-up."""
+"""The program that Nsight Compute runs for an operator or a function: one call, after a warm-up."""
 
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
+from typing import Any
 
 from opsmith._harness.subjects import KernelSubject
-from opsmith._harness.targets import workloads_of
+from opsmith._harness.targets import built, is_function, workloads_of
+from opsmith._jit.options import BuildOptions
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import operator_of
 
@@ -20,6 +22,9 @@ class Call:
     kernel: str | None
     device: str
     seed: int
+    like: str | None = None
+    examples: str | None = None
+    build: dict[str, Any] = field(default_factory=dict)  #: the keywords of BuildOptions
 
     def command(self) -> list[str]:
         program = "import sys; from opsmith._cli.profiled_call import main; main(sys.argv[1])"
@@ -27,7 +32,13 @@ class Call:
 
     def prepare(self) -> Callable[[], object]:
         shapes, dtypes = ([each] if each else [] for each in (self.shape, self.dtype))
-        if not (workloads := workloads_of(self.target, self.device, shapes, dtypes)):
+        build = BuildOptions(**self.build)
+        if is_function(self.target, self.like):
+            from opsmith._tools import calls  # This imports PyTorch.
+
+            found = calls.find(self.target, self.like, self.examples, self.device, build)
+            return calls.first_calls(found, shapes, dtypes, self.device, self.seed)[0]
+        if not (workloads := workloads_of(built(self.target, build), self.device, shapes, dtypes)):
             raise ValueError(f"{self.target} has no case for {self.device}: give a --shape")
         operator = operator_of(workloads[0].operator)
         arguments = workloads[0].arguments(self.device, self.seed)
@@ -42,7 +53,7 @@ def main(request: str) -> None:
 
     call = Call(**json.loads(request))
     try:
-        run = call.prepare()
+        run = torch.no_grad()(call.prepare())
         run()
     except (ValueError, TypeError, OSError, core.Unsupported) as error:
         sys.exit(str(error))

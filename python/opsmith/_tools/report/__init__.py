@@ -1,4 +1,4 @@
-"""A report holds an operator's accuracy, speed and machine code. It leads with the verdict."""
+"""A report holds a target's accuracy, speed and machine code. It leads with the verdict."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -44,6 +44,8 @@ class Report:
         if self.code and self.code.kernels and not self.built_in:
             functions = counted(len(self.code.kernels), "device function")
             lines["Machine code"] = f"{counted(len(self.faults), 'finding')} in {functions}"
+        elif self.code and not self.built_in:
+            lines["Machine code"] = "no device function of its own"
         return lines
 
     def concerns(self) -> list[str]:
