@@ -2,6 +2,7 @@
 
 nvcc's command lines mean nothing to clang, and examples and templates have none, so all get the same flags.
 Sources under extended/ are left out, since they mean nothing without their macros.
+So is the PyTorch extension in examples/bring/, which needs PyTorch's headers.
 Parsing headers is most of the cost, so a pass is remembered until the file, a header or the checks change.
 """
 
@@ -69,7 +70,7 @@ def tidy(name: str) -> bool:
 
 
 PASSES.mkdir(parents=True, exist_ok=True)
-list_files = ["git", "ls-files", "*.cpp", "*.cu", ":!*/extended/*"]
+list_files = ["git", "ls-files", "*.cpp", "*.cu", ":!*/extended/*", ":!examples/bring/*"]
 files = sys.argv[1:] or subprocess.check_output(list_files, cwd=ROOT, text=True).splitlines()
 with ThreadPoolExecutor(os.cpu_count()) as pool:
     sys.exit(0 if all(list(pool.map(tidy, files))) else 1)

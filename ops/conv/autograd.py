@@ -40,7 +40,7 @@ def of_transposed(
     extra, strides = (reference.per_axis(each, axes) for each in (output_padding, window.get("stride", 1)))
     unused = [padding // stride for padding, stride in zip(extra, strides, strict=True)]
     if "x" in needs:
-        found["x"] = api.conv(grad, weight, **window)[(..., *map(slice, x.shape[-axes:]))]
+        found["x"] = api.conv(grad, weight, **window)[tuple(map(slice, x.shape))]
     if "weight" in needs:
         padded = pad(x, [side for count in unused[::-1] for side in (0, count)]) if any(unused) else x
         found["weight"] = api.conv_grad_weight(grad, weight.shape, padded, **window)

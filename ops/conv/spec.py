@@ -86,7 +86,8 @@ conv_transpose = Spec(
     error_scale=reference.transposed_scale,
     finite=["weight"],
     needs_finite=mixes_groups,
-    **shared(Layer.transposed) | {"from_sizes": transposed_from_sizes},
+    from_sizes=transposed_from_sizes,
+    benchmarks=list(map(Layer.transposed, TIMED)),
 )
 conv_grad_input = Spec(
     reference.input_gradient,

@@ -97,6 +97,7 @@ NOTES = {
         not_run={
             "check conv": "tests/ops/test_kernels.py makes that check, a kernel at a time",
             "kernels.py": "tests/harness/check/test_examples.py runs these on files of its own",
+            "answers/": "tests/harness/test_batch_and_watch.py runs such folders",
             "answer.py": "tests/harness/check/test_examples.py checks such an answer",
         },
     ),

@@ -32,6 +32,7 @@ def bench(
     like: options.Like = None,
     examples: options.Examples = None,
     backward: Annotated[bool, typer.Option("--backward", help="Time the backward pass too.")] = False,
+    precision: options.Precision = None,
     workloads: options.Workloads = None,
     group: options.Group = None,
     shape: options.Shape = None,
@@ -92,6 +93,7 @@ def bench(
         "like": like,
         "examples": examples,
         "backward": backward,
+        "precision": precision,
         "build": build,
     }
 

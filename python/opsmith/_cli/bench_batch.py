@@ -61,7 +61,7 @@ def run(runs: dict[str, Settings], device: str | None, *, json: bool, is_sweep: 
 
 
 def _combinations(sweeps: Sequence[str]) -> list[dict[str, str]]:
-    values = {}
+    values: dict[str, list[str]] = {}
     for sweep in sweeps:
         name, _, listed = sweep.partition("=")
         if not name.isidentifier() or not all(parts := [part.strip() for part in listed.split(",")]):

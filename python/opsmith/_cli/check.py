@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Literal, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 from rich.console import Console
@@ -41,9 +41,7 @@ def check(
         bool, typer.Option("--all-configs", help="Run every configuration on every case, not in turns.")
     ] = False,
     explore: Annotated[bool, typer.Option(help="Also try other layouts, sizes and values.")] = True,
-    precision: Annotated[
-        Literal["highest", "tf32", "fp16"] | None, typer.Option(help="The precision that every case allows.")
-    ] = None,
+    precision: options.Precision = None,
     sanitize: Annotated[
         bool, typer.Option("--sanitize", help="Also run compute-sanitizer's memcheck and racecheck.")
     ] = False,
@@ -96,10 +94,10 @@ def _watch(request: Request, run: Callable[..., Result], processes: int, details
     last: list[Failure] = []
 
     def attempt(say: Say) -> None:
-        said = set()
+        said: set[bool] = set()  # whether each verdict so far was a failure
 
         def progress(event: Event) -> None:
-            if isinstance(event, Finished) and any(each.checked for each in event.summaries):
+            if isinstance(event, Finished) and any(each.telling or each.failed for each in event.summaries):
                 news = f"fails: {event.failures[0]}" if event.failures else "passes its first case"
                 if not any(said) and bool(event.failures) not in said:
                     said.add(bool(event.failures))

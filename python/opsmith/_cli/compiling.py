@@ -24,7 +24,7 @@ def compiling(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapped(**arguments: Any) -> None:
         given: dict[str, Any] = {name: arguments.pop(name) or () for name in _OPTIONS}
-        command(**arguments, build=BuildOptions(**given | {"defines": _macros(given["defines"])}))
+        command(**arguments, build=BuildOptions(_macros(given.pop("defines")), **given))
 
     signature = inspect.signature(command)
     parameters = [each for each in signature.parameters.values() if each.name != "build"]

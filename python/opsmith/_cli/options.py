@@ -6,7 +6,7 @@ import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from rich.console import Console
@@ -56,6 +56,9 @@ Like = Annotated[
     typer.Option(help="What FILE.py:FUNCTION computes: an operator, or FILE.py:NAME of a reference or spec."),
 ]
 Examples = Annotated[str | None, typer.Option(help="FILE.py:NAME of a list of calls, for a plain reference.")]
+Precision = Annotated[
+    Literal["highest", "tf32", "fp16"] | None, typer.Option(help="The precision that every case allows.")
+]
 Watch = Annotated[bool, typer.Option("--watch", help="Stay, and run again whenever a source is saved.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 

@@ -39,6 +39,7 @@ def report(
     seed: options.Seed = 0,
     like: options.Like = None,
     examples: options.Examples = None,
+    precision: options.Precision = None,
     workloads: options.Workloads = None,
     group: options.Group = None,
     compile: options.Compile = None,
@@ -61,9 +62,9 @@ def report(
     if workloads:  # A mistake in the file shouldn't wait for the check to end.
         workload_file.read(workloads, group or ())
     request = Request(target, like, device, dtype or None, seed, kernel, shape or None)
-    request = replace(request, examples=examples, build=build)
+    request = replace(request, examples=examples, precision=precision, build=build)
     with Console(stderr=True).status("Checking"):
-        found = Report(target, check_isolated(request, _HANG_SECONDS, lambda _: None), speed)
+        found = Report(target, check_isolated(request, _HANG_SECONDS), speed)
     function = is_function(target, like)
     found.built_in = not function and not source_of(target)
     danger = next((failure for failure in found.accuracy.failures if failure.kind in _DANGEROUS), None)
@@ -86,6 +87,7 @@ def report(
                 seed=seed,
                 like=like,
                 examples=examples,
+                precision=precision,
                 build=build,
             ).run()
     if function and danger:

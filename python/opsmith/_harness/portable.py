@@ -3,12 +3,13 @@
 import gc
 import importlib.util
 import io
+import marshal
 import pickle
 import site
 import sys
 import sysconfig
 from pathlib import Path
-from types import BuiltinFunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -55,6 +56,8 @@ class Portable:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle would drop its file's name, and Triton reads that file.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, Function):
             return Function, (value._operator.name,)
         if isinstance(value, core.Operator):

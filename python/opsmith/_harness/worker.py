@@ -27,9 +27,10 @@ def main(module: str, device: str | None = None) -> None:
 
     with _starting_the_gpu(device), _without_collections(), contextlib.suppress(ImportError):
         importlib.import_module(module)
-    if not sys.stdin.buffer.peek():  # type: ignore[attr-defined]
-        os._exit(0)  # The command has ended without needing this process.
-    request = pickle.load(sys.stdin.buffer)
+    try:
+        request = pickle.load(sys.stdin.buffer)
+    except EOFError:  # The command has ended without needing this process.
+        os._exit(0)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         importlib.import_module(module).work(request, send)

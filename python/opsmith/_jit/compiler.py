@@ -15,7 +15,7 @@ from pathlib import Path
 
 from opsmith._jit.dependencies import dependencies
 from opsmith._jit.progress import Progress
-from opsmith._jit.recipe import Recipe, Unit
+from opsmith._jit.recipe import Recipe, Unit, options_file
 from opsmith._runtime.native import PACKAGE_FOLDER
 
 # All other symbols are local, so two versions of a library share no static variable.
@@ -77,7 +77,7 @@ class _Build:
             *(f"-isystem{self._alias(folder)}" for folder in recipe.system_includes),
         ]
         options = stem.with_suffix(".options")
-        options.write_bytes(os.fsencode("\n".join(re.sub(r"""([\s'"\\])""", r"\\\1", f) for f in flags)))
+        options.write_bytes(options_file(flags))
         files: list[str | Path] = ["-c", stub, "-o", f"{stem}.o", "-MD", "-MF", f"{stem}.d"]
         if recipe.nvcc and unit.nvcc_flags:
             return [recipe.nvcc, "-ccbin", recipe.cxx, f"-Xcompiler=@{options}", *unit.nvcc_flags, *files]

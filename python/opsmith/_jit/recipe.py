@@ -59,21 +59,38 @@ def make_recipe(
     link_flags: Sequence[str] = (),
     cutlass: StrPath | None = None,
 ) -> Recipe:
-    host_flags = [*_define_flags(defines or {}), *_strings("cxx_flags", cxx_flags)]
+    host_flags = host_flags_of(defines or {}, cxx_flags)
     units = tuple(_unit(file, host_flags, _strings("nvcc_flags", nvcc_flags)) for file in _files_of(source))
-    folders = [Path(folder).resolve() for folder in _strings("include_paths", include_paths)]
-    for folder in folders:
-        if not folder.is_dir():
-            raise FileNotFoundError(f"include_paths has {str(folder)!r}, which is not a folder")
     return Recipe(
         source=source,
         units=units,
-        include_paths=(source if source.is_dir() else source.parent, *folders),
+        include_paths=(source if source.is_dir() else source.parent, *folders_of(include_paths)),
         system_includes=tuple(toolchain.system_includes(Path(cutlass).resolve() if cutlass else None)),
         link_flags=(*_strings("link_flags", link_flags), *toolchain.link_arguments()),
         cxx=toolchain.cxx(),
         nvcc=toolchain.nvcc() if any(unit.nvcc_flags for unit in units) else None,
     )
+
+
+def host_flags_of(defines: Mapping[str, object], cxx_flags: Sequence[str]) -> list[str]:
+    return [*_define_flags(defines), *_strings("cxx_flags", cxx_flags)]
+
+
+def folders_of(include_paths: Sequence[StrPath]) -> list[Path]:
+    folders = [Path(folder).resolve() for folder in _strings("include_paths", include_paths)]
+    for folder in folders:
+        if not folder.is_dir():
+            raise FileNotFoundError(f"include_paths has {str(folder)!r}, which is not a folder")
+    return folders
+
+
+def names_a_gpu(nvcc_flags: Sequence[str]) -> bool:
+    return any(map(_NAMES_A_TARGET.match, _strings("nvcc_flags", nvcc_flags)))
+
+
+def options_file(flags: Sequence[str]) -> bytes:
+    """Returns the content of a file that GCC reads these flags from."""
+    return os.fsencode("\n".join(re.sub(r"""([\s'"\\])""", r"\\\1", flag) for flag in flags))
 
 
 def is_loadable(path: Path) -> bool:
@@ -107,7 +124,7 @@ def _unit(file: Path, host_flags: list[str], nvcc_flags: list[str]) -> Unit:
     host = (optimisation, "-DNDEBUG", "-fPIC", "-fvisibility=hidden", *host_flags)
     if file.suffix.lower() != ".cu":
         return Unit(file, ("-std=c++20", *host), None)
-    if any(map(_NAMES_A_TARGET.match, nvcc_flags)):
+    if names_a_gpu(nvcc_flags):
         targets = []
     else:
         targets = [toolchain.HOPPER] if "hopper" in file.name else toolchain.gpu_targets()

@@ -153,6 +153,11 @@ class Case:
         return {name: argument(name, value) for name, value in self.given.items()}
 
 
+def expect_precision(precision: object) -> None:
+    if precision not in (None, "highest", "tf32", "fp16"):
+        raise ValueError(f"precision is {precision!r}, but must be 'highest', 'tf32' or 'fp16'")
+
+
 def _option_text(value: object) -> str:
     if isinstance(value, list | tuple):
         return "x".join(map(str, value))

@@ -304,3 +304,12 @@ def test_a_kernelbench_answer(tmp_path, device):
     assert ops.bench(str(apart), like=str(problem), device=device, rounds=3, compile=False).ok
     with pytest.raises(ValueError, match="it lacks Model, get_inputs"):
         ops.check(str(apart))
+
+
+def test_a_lower_precision_can_be_allowed_in_bench_too():
+    def rounded(a, b):
+        return a.half().float() @ b.half().float()
+
+    given = {"like": lambda a, b: a @ b, "examples": [(torch.randn(40, 64), torch.randn(64, 48))]}
+    assert not ops.bench(rounded, **given, rounds=3).ok
+    assert ops.bench(rounded, **given, rounds=3, precision="tf32").ok

@@ -87,6 +87,17 @@ def summary(listing):
     ]
 
 
+def test_a_line_in_the_users_header_has_its_real_path(tmp_path):
+    (folder := tmp_path / "a $b `c`").mkdir()
+    (header := folder / "scale.cuh").write_text("__device__ float scale(float x) { return x * 0.1; }\n")
+    (source := folder / "main.cu").write_text(
+        '#include "scale.cuh"\n\n'
+        "__global__ void all(float* x, int n) { for (int i = 0; i < n; ++i) x[i] = scale(x[i]); }\n"
+    )
+    (finding,) = (each for each in opsmith.inspect(source).findings if each.kind == "float64-in-loop")
+    assert Path(finding.source.file) == header
+
+
 def test_instantiations_are_grouped_with_the_worst_first():
     listing = (
         function("void ns::scale<float>(float*)", DIVISION + PADDING, line=3)

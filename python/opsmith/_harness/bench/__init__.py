@@ -14,6 +14,7 @@ def bench(
     like: object = None,
     examples: Sequence[Any] | None = None,
     backward: bool = False,
+    precision: str | None = None,
     against: Mapping[str, Callable[..., Any]] | str | os.PathLike[str] | None = None,
     kernel: str | Sequence[str] = (),
     workloads: str | os.PathLike[str] | None = None,
@@ -36,7 +37,7 @@ def bench(
     or the `groups` of the `workloads` file, or else the benchmarks of its spec.
 
     With `like` and `examples`, a function is timed against its reference, as `check` takes them. `backward`
-    times the forward and backward passes together.
+    times the forward and backward passes together. `precision` is the one that every case allows.
 
     `against` replaces the peers: callables by name, or the path of an older version of the target's source.
     Each `kernel`, a name or a family, is also timed alone. With `tune`, problems without a stored winner are

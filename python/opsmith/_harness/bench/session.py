@@ -23,7 +23,7 @@ from opsmith._runtime.machine import device_of
 from opsmith._runtime.modes import deterministic, tuning
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import is_ours, operator_of
-from opsmith._spec.case import Case
+from opsmith._spec.case import Case, expect_precision
 from opsmith._spec.discovery import Spec, spec_of
 from opsmith._spec.operand import torch_dtype
 from opsmith.sparse._matrix import Matrix
@@ -54,6 +54,7 @@ class Session:
     like: object = None
     examples: Any = None
     backward: bool = False
+    precision: str | None = None
     build: BuildOptions = field(default_factory=BuildOptions)
     first: Sequence[str] = ()  #: the names of cases to time before the others
 
@@ -62,6 +63,7 @@ class Session:
             raise ValueError(f"cache is {self.cache!r}, but must be 'cold' or 'warm'")
         if not isinstance(self.rounds, int) or self.rounds < 3:
             raise ValueError(f"rounds is {self.rounds!r}, but must be an integer of at least 3")
+        expect_precision(self.precision)
         if str(self.target).endswith(".toml") and not self.workloads:
             self.target, self.workloads = None, str(self.target)
         self._device = _device_for(self.device, self.arguments, self.examples)
@@ -93,6 +95,11 @@ class Session:
         return self.record
 
     def _race(self, workload: Workload) -> Race:
+        known = self._functions.get(id(workload))
+        if self.precision:
+            workload = replace(
+                workload, case=Case._holding({**workload.case.given, "precision": self.precision})
+            )
         positional = self.arguments is not None and not isinstance(self.arguments, Mapping)
         source = "" if self._functions else targets.source_of(self.target)
         chosen = Implementations(
@@ -107,8 +114,8 @@ class Session:
         )
         determinism = deterministic() if workload.deterministic else nullcontext()
         with torch.no_grad(), torch_precision("highest", fastest=True), tuning(False), determinism:
-            if self._functions:
-                function, reference = self._functions[id(workload)]
+            if known:
+                function, reference = known
                 arguments = workload.arguments(str(self._device), self.seed)
                 work = roofline.Work(self.flops, self.bytes, torch_dtype(workload.dtype))
                 benchmark = chosen.for_function(
@@ -162,8 +169,10 @@ class Session:
         return workloads
 
     def _for_callable(self) -> list[Workload]:
-        if self.kernel or self.workloads or self.groups or self.shapes or self.dtypes:
-            raise ValueError("kernel, workloads, groups, shapes and dtypes need an operator as the target")
+        if self.kernel or self.workloads or self.groups or self.shapes or self.dtypes or self.precision:
+            raise ValueError(
+                "kernel, workloads, groups, shapes, dtypes and precision need an operator or like="
+            )
         if not isinstance(self.against or {}, Mapping):
             raise TypeError(f"against is {self.against!r}, but for a callable it must map names to callables")
         given = () if self.arguments is None else self.arguments

@@ -8,7 +8,7 @@ from opsmith._harness.check.request import Collector, Request
 from opsmith._harness.check.result import Result
 from opsmith._harness.workers import DeviceLost
 from opsmith._runtime.machine import device_of
-from opsmith._spec.case import Case
+from opsmith._spec.case import Case, expect_precision
 
 
 def check(
@@ -40,8 +40,7 @@ def check(
     for name, value in (("dtypes", dtypes), ("cases", cases)):
         if value is not None and (isinstance(value, str) or not isinstance(value, Sequence)):
             raise TypeError(f"{name} is {value!r}, but must be a list")
-    if precision not in (None, "highest", "tf32", "fp16"):
-        raise ValueError(f"precision is {precision!r}, but must be 'highest', 'tf32' or 'fp16'")
+    expect_precision(precision)
     from opsmith._harness.check.races import short_racecheck
     from opsmith._harness.check.runner import run
     from opsmith._harness.examples import device_of_examples

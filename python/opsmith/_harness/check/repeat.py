@@ -56,7 +56,7 @@ class Known:
         """Stacks the repeats that are known along a new first dimension."""
         if self.axis is None:
             return result[None]
-        stacked = result.unflatten(self.axis, (times, -1)).movedim(self.axis, 0)
+        stacked: Tensor = result.unflatten(self.axis, (times, -1)).movedim(self.axis, 0)
         return stacked if self.every_repeat else stacked[-1:]
 
 

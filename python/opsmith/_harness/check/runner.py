@@ -175,7 +175,7 @@ class Runner:
                 kinds = [data for data in derived.kinds if fixture.sample(data).is_fair]
             summaries, failures = self._step(fixture, subjects, kinds, derived) if kinds else ([], [])
         except BadCase as error:
-            reasons = {derived.topic: str(error)[:100]} if derived.topic == "saved outputs" else {}
+            reasons = {str(derived.topic): str(error)[:100]} if derived.topic == "saved outputs" else {}
             return [
                 Summary(job.operator, each.name, dtype_name(dtype), topics=reasons) for each in subjects
             ], []

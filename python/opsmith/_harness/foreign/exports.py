@@ -69,7 +69,7 @@ def exports_of(library: Path, source: Path, code: str) -> Exports:
     """Returns the module's functions by name, and the operators as NAMESPACE::NAME."""
     if library not in _LOADED:
         before = set(compat.operator_names())
-        _expect_unregistered(source, code, before)
+        _expect_unregistered(library, source, code, before)
         try:
             functions = _imported(library)
         except (ImportError, OSError) as error:
@@ -111,9 +111,12 @@ def _imported(library: Path) -> Exports:
     return {key: value for key, value in public.items() if callable(value) and not isinstance(value, type)}
 
 
-def _expect_unregistered(source: Path, code: str, operators: set[str]) -> None:
+def _expect_unregistered(library: Path, source: Path, code: str, operators: set[str]) -> None:
     """PyTorch ends the process if a library registers a namespace or an operator for a second time."""
     owned = set(re.findall(r"TORCH_LIBRARY(?:_EXPAND)?\s*\(\s*(\w+)", code))
+    # A macro may hide the namespace, but an earlier version of the library shows it.
+    versions = [functions for other, functions in _LOADED.items() if other.parent == library.parent]
+    owned |= {name.partition("::")[0] for functions in versions for name in functions if "::" in name}
     extended = set(re.findall(r"TORCH_LIBRARY_FRAGMENT\s*\(\s*(\w+)", code))
     defined = set(re.findall(r'\bdef\s*\(\s*"([\w.]+)', code))
     for namespace, _, name in (each.partition("::") for each in sorted(operators)):

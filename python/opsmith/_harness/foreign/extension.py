@@ -12,7 +12,7 @@ from opsmith._jit import toolchain
 from opsmith._jit.compiler import BuildError
 from opsmith._jit.load import _ATTEMPTS, _cache_for, _existing, _locked
 from opsmith._jit.options import BuildOptions
-from opsmith._jit.recipe import _NAMES_A_TARGET, SOURCE_SUFFIXES, Recipe, StrPath, Unit, _define_flags
+from opsmith._jit.recipe import SOURCE_SUFFIXES, Recipe, StrPath, Unit, host_flags_of, names_a_gpu
 
 __all__ = ["is_extension", "library_of"]
 
@@ -41,8 +41,8 @@ def _recipe(source: Path, files: Sequence[Path], build: BuildOptions) -> Recipe:
     folders = [Path(folder).resolve() for folder in build.include_paths]
     if missing := [folder for folder in folders if not folder.is_dir()]:
         raise FileNotFoundError(f"-I names {missing[0]}, which is not a folder")
-    host = ("-O3", *_define_flags(build.defines), *_anchored(build.cxx_flags))
-    targets = [] if any(map(_NAMES_A_TARGET.match, build.nvcc_flags)) else toolchain.gpu_targets()
+    host = ("-O3", *host_flags_of(build.defines, _anchored(build.cxx_flags)))
+    targets = [] if names_a_gpu(build.nvcc_flags) else toolchain.gpu_targets()
     nvcc = ("-lineinfo", *targets, *_anchored(build.nvcc_flags))
     with_cuda = any(file.suffix == ".cu" or _USES_CUDA.search(code_of(file)) for file in files)
     own = [source, source / "include"] if source.is_dir() else [source.parent]

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from opsmith._harness.foreign.formats import has_bindings, is_operator, solutions_in, sources_of
-from opsmith._jit.recipe import StrPath
+from opsmith._jit.recipe import SOURCE_SUFFIXES, StrPath
 from opsmith._runtime.files import decode, read_bytes
 
 _SKIPPED = ("__pycache__", "build", "node_modules", "site-packages", "third_party")
@@ -62,6 +62,8 @@ def functions_in(file: Path) -> list[str]:
 
 
 def _python(file: Path) -> list[str]:
+    if file.name == "spec.py" or any(is_operator(file.with_suffix(each)) for each in SOURCE_SUFFIXES):
+        return []  # It is an operator's spec.
     return [str(file)] if is_answer(file) else [f"{file}:{name}" for name in functions_in(file)]
 
 

@@ -27,6 +27,9 @@ def find(target: str, like: object, examples: object, device: str, build: BuildO
     fills = spec.get("destination_passing_style", bool, default=True)
     definition = Definition(dataset.definition_of(solution, like))
     module = _reference_module(definition)
+    # The order of `inputs` is the call's, but a tool that sorts a file's keys loses it.
+    if (names := inspect.signature(module["run"]).parameters).keys() == definition.inputs.keys():
+        definition.inputs = {name: definition.inputs[name] for name in names}
     contract = _Contract(definition)
     if examples is None or isinstance(examples, str):
         workloads = dataset.workloads_of(solution, definition.fields, examples)

@@ -12,7 +12,7 @@ from opsmith._harness.foreign.extension import library_of
 from opsmith._harness.foreign.formats import is_extension, is_solution, split_name
 from opsmith._jit import toolchain
 from opsmith._jit.options import BuildOptions
-from opsmith._jit.recipe import _NAMES_A_TARGET, SOURCE_SUFFIXES, _define_flags, _strings
+from opsmith._jit.recipe import SOURCE_SUFFIXES, folders_of, host_flags_of, names_a_gpu, options_file
 from opsmith._runtime import files as _files
 from opsmith._runtime.native import PACKAGE_FOLDER, core
 from opsmith._runtime.operators import is_ours, selects
@@ -185,22 +185,19 @@ def _from_bytes(data: bytes) -> list[Code]:
 def _compile(source: Path, arch: str | None, build: BuildOptions) -> Code:
     if source.suffix == ".ptx":
         replace(build, nvcc_flags=()).expect_none(f"{source}, which no preprocessor reads")
-    given = _strings("nvcc_flags", build.nvcc_flags)
-    flags = ["-cubin", "-std=c++20", "-lineinfo", "--expt-relaxed-constexpr", "-Xptxas=-v", *given]
+    chooses_gpu = names_a_gpu(build.nvcc_flags)
+    flags = ["-cubin", "-std=c++20", "-lineinfo", "--expt-relaxed-constexpr", "-Xptxas=-v", *build.nvcc_flags]
     if arch not in (None, "all"):
         flags.append(f"-arch={arch}")
-    elif not any(map(_NAMES_A_TARGET.match, given)):
+    elif not chooses_gpu:
         capability = binaries.local_capability() or 90
         flags.append("-arch=sm_90a" if capability == 90 else f"-arch=sm_{capability}")
     with tempfile.TemporaryDirectory() as scratch:
-        # nvcc pastes paths into shell commands, so it sees the user's only through links with plain names.
-        folder = Path(scratch)
-        includes = [source.parent, PACKAGE_FOLDER / "include", *toolchain.system_includes(None)]
-        for index, include in enumerate(includes):
-            (folder / f"include{index}").symlink_to(include.resolve())
-            flags.append(f"-Iinclude{index}")
-        # For the same reason, macros and further folders go to the preprocessor in a file of options.
-        (folder / "host.options").write_bytes(_host_options(build))
+        # nvcc pastes its arguments into shell commands, so paths and macros go in a file of options.
+        folder, own = Path(scratch), [source.parent, PACKAGE_FOLDER / "include"]
+        includes = [*own, *folders_of(build.include_paths), *toolchain.system_includes(None)]
+        host = [*host_flags_of(build.defines, build.cxx_flags), *(f"-I{x.resolve()}" for x in includes)]
+        (folder / "host.options").write_bytes(options_file(host))
         flags.append("-Xcompiler=@host.options")
         original = str(source.resolve()).replace("\\", "\\\\").replace('"', '\\"')
         marker = f'#line 1 "{original}"\n' if source.suffix == ".cu" else ""
@@ -208,15 +205,6 @@ def _compile(source: Path, arch: str | None, build: BuildOptions) -> Code:
         copy.write_text(marker + _files.decode(_files.read_bytes(source)), encoding="utf-8")
         log = binaries.run_tool("nvcc", *flags, copy.name, "-o", "code.cubin", cwd=folder).stderr
         return Code((folder / "code.cubin").read_bytes(), compiler_log=log)
-
-
-def _host_options(build: BuildOptions) -> bytes:
-    folders = [Path(each).resolve() for each in _strings("include_paths", build.include_paths)]
-    if missing := [each for each in folders if not each.is_dir()]:
-        raise FileNotFoundError(f"include_paths has {str(missing[0])!r}, which is not a folder")
-    flags = [*_define_flags(build.defines), *_strings("cxx_flags", build.cxx_flags)]
-    flags += [f"-I{each}" for each in folders]
-    return os.fsencode("\n".join(re.sub(r"""([\s'"\\])""", r"\\\1", flag) for flag in flags))
 
 
 def from_triton(compiled: Any) -> Target:
