@@ -84,7 +84,7 @@ def solution_at(path: Path) -> Fields:
 def definition_of(solution: Fields, like: object) -> Fields:
     """It is `like`, or lies beside the solution, or is in the dataset's definitions/."""
     if like is not None:
-        if not (isinstance(like, str) and like.endswith(".json")):
+        if not (isinstance(like, str) and like.lower().endswith(".json")):
             raise ValueError(f"like is {like!r}, but for a solution it must be a definition's JSON file")
         return _read(Path(like))
     name, folder = solution.get("definition", str), solution.file.parent
@@ -92,9 +92,11 @@ def definition_of(solution: Fields, like: object) -> Fields:
     for file in _existing(beside, _in_dataset(folder, ["definitions"], f"{name}.json")):
         if not file.samefile(solution.file) and (found := _read(file)).get("name", str, default=name) == name:
             return found
+    if beside[0].is_file():  # SOL-ExecBench doesn't compare the names.
+        return _read(beside[0])
     raise FileNotFoundError(
-        f"{solution.file} solves {name}, but no definition of that name is beside it or in a definitions/ "
-        "folder above it: give --like definition.json"
+        f"{solution.file} solves {name}, but no such definition is beside it or in a definitions/ folder "
+        "above it: give --like definition.json"
     )
 
 
