@@ -162,3 +162,13 @@ def test_load_inline_builds_into_the_cache_without_a_gpu(tmp_path):
     (library.parent / "lock").touch()  # as a killed build leaves it
     file.write_text(f"{INLINE}\n")
     assert check(file, cases=["4x9"]).ok
+
+
+def test_an_answer_with_only_cuda_kernels_is_not_run_on_the_cpu(tmp_path):
+    (file := tmp_path / "answer.py").write_text(
+        "from torch.nn import Identity as Model, Identity as ModelNew\n"
+        "get_inputs = get_init_inputs = list\n"
+        "source = '__global__ void copy() {}'\n"
+    )
+    with pytest.raises(ValueError, match="only CUDA kernels, so it needs a GPU"):
+        check(file)

@@ -25,7 +25,7 @@ from opsmith._torch import compat
 
 Exports = dict[str, Callable[..., Any]]
 
-_HAS_CPU_PATH = re.compile(r"\bis_cpu\b|\bkCPU\b|,\s*CPU\s*,|\bif\s*\([^;{]*\bis_cuda\b(?![^;]*\bthrow\b)")
+_HAS_CPU_PATH = re.compile(r"\bis_cpu\b|\bkCPU\b|,\s*CPU\s*,|\bif\b[^;{\n]*\bis_cuda\b(?![^;]*\bthrow\b)")
 #: Each library's functions. A library can't be unloaded.
 _LOADED: dict[Path, Exports] = {}
 

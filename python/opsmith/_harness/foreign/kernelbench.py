@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from opsmith._harness.foreign.exports import expect_device
 from opsmith._harness.foreign.found import Foreign
 from opsmith._harness.foreign.functions import module_of, running
+from opsmith._runtime.files import decode, read_bytes
 
 
 def find(answer: str, problem: object, device: str) -> Foreign:
@@ -33,5 +35,6 @@ def find(answer: str, problem: object, device: str) -> Foreign:
         ours, theirs = (
             seeded(name, *seeded("get_init_inputs")).to(device).eval() for name in ("ModelNew", "Model")
         )
+    expect_device(Path(answer), decode(read_bytes(Path(answer))), device)
     inputs = tuple(x.to(device) if isinstance(x, torch.Tensor) else x for x in seeded("get_inputs"))
     return Foreign("ModelNew", ours, theirs, [inputs])
