@@ -5,7 +5,7 @@ The function has a backward of its own, so the checker compares its gradients wi
 opsmith check examples/bring/add_rms_norm.py
 opsmith bench examples/bring/add_rms_norm.py --backward
 
-Without a GPU, set TRITON_INTERPRET=1 and add --no-explore, since the interpreter is slow.
+Without a GPU, set TRITON_INTERPRET=1.
 """
 
 import torch

@@ -2,7 +2,7 @@
 
 opsmith check examples/bring/softmax.py
 
-Without a GPU, set TRITON_INTERPRET=1 and add --no-explore, since the interpreter is slow.
+Without a GPU, set TRITON_INTERPRET=1.
 """
 
 import torch

@@ -4,7 +4,7 @@ The reference mutates the caches, so the checker compares them, and sees that no
 
 opsmith check examples/bring/write_kv_cache.py
 
-Without a GPU, set TRITON_INTERPRET=1 and add --no-explore, since the interpreter is slow.
+Without a GPU, set TRITON_INTERPRET=1.
 """
 
 import torch

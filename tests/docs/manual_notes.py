@@ -69,7 +69,7 @@ WHOLE_WORKLOAD = {"workloads.toml": "it takes minutes on a GPU, where scripts/sw
 RECORD = min(ROOT.glob("benchmarks/results/**/*matmul*.json"))
 
 NOTES = {
-    "README": Notes(on_cpu=ON_CPU | SMALL | {"3072": "24"}),
+    "README": Notes(on_cpu=ON_CPU | SMALL | {"3072": "24"}, needs_gpu={"examples/bring": "it is Triton's"}),
     "benchmarking": Notes(
         before={
             "bench my_op/": NEW_OPERATOR,
@@ -97,6 +97,8 @@ NOTES = {
         not_run={
             "check conv": "tests/ops/test_kernels.py makes that check, a kernel at a time",
             "kernels.py": "tests/harness/check/test_examples.py runs these on files of its own",
+            "ext.cu": "tests/harness/foreign builds such extensions",
+            "solution.json": "tests/harness/foreign runs such solutions",
             "answers/": "tests/harness/test_batch_and_watch.py runs such folders",
             "answer.py": "tests/harness/check/test_examples.py checks such an answer",
         },

@@ -4,6 +4,7 @@ import torch
 
 import opsmith
 from opsmith._runtime.native import core
+from opsmith._runtime.operators import Function
 
 # An outer product of 3 by 5, and nothing else, so that other tests' matmul is undisturbed.
 OUTER = """\
@@ -42,14 +43,14 @@ def test_a_changed_static_constant_is_seen_and_old_functions_keep_theirs(source)
     assert source.factor(old) == 2
     new = source.write(3).load()
     assert (source.factor(old), source.factor(new)) == (2, 3)
-    assert source.factor(core.find_operator(source.name)) == 3
+    assert source.factor(Function(source.name)) == 3
 
 
 def test_a_failed_build_leaves_the_last_version(source):
     source.write(2).load()
     with pytest.raises(opsmith.BuildError):
         source.write("misspelt").load()
-    assert source.factor(core.find_operator(source.name)) == 2
+    assert source.factor(Function(source.name)) == 2
 
 
 def test_loading_an_unchanged_file_keeps_its_plans(source):

@@ -93,7 +93,7 @@ def layer_case(dice, operator):
     case = case.replace(weight=dice.operand(n, k))
     if operator == "masked_linear":
         return case.replace(W=dice.matrix(n, k))
-    saving = case if dice.dtype.is_complex else case.replace(residual=None, sums=True)
+    saving = case.replace(residual=None, sums=True) if dice.dtype.is_floating_point else case
     return dice.pick(case, case, saving)
 
 

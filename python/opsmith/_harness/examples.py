@@ -60,6 +60,17 @@ def infer(
     return list(groups.values())
 
 
+def flattened(
+    function: Function, reference: Function, example: Any, label: str
+) -> tuple[FlatCall, FlatCall, Case, torch.dtype, tuple[str, ...]]:
+    """Runs nothing. Returns both as flat calls, the example's case and dtype, and what is left untested."""
+    flat = Flattener()
+    ours, theirs = _calls(function, reference, *_split(example, reference), flat, label)
+    untested = _share_state(ours, theirs, flat)
+    # New copies have the state in their signatures.
+    return replace(ours), replace(theirs), *_case_of(flat.given), untested
+
+
 def _infer_one(
     function: Function,
     reference: Function,
@@ -68,11 +79,7 @@ def _infer_one(
     device: str,
     dtypes: Sequence[object] | None,
 ) -> Inferred:
-    flat = Flattener()
-    ours, theirs = _calls(function, reference, *_split(example, reference), flat, label)
-    untested = _share_state(ours, theirs, flat)
-    ours, theirs = replace(ours), replace(theirs)  # Their signatures now have the state.
-    case, own_dtype = _case_of(flat.given)
+    ours, theirs, case, own_dtype, untested = flattened(function, reference, example, label)
     chosen = [torch_dtype(each) for each in dtypes or [own_dtype]]
     spec = Spec(theirs, [case], chosen)
     declaration = observe(spec, case, chosen[0], device, ours.outputs, label)
@@ -143,22 +150,20 @@ def _calls(
         return ours, theirs
     if model and list(misfits) == ["function"] and list(given) == list(model.parameters)[: len(given)]:
         # The function has other names for the same parameters.
-        if _fits(function, list(given.values()), {}):
+        if fits(function, list(given.values()), {}):
             return replace(ours, args=tuple(given.values()), kwargs={}), theirs
     elif model and list(misfits) == ["reference"] and named["function"]:
         # The function also takes its outputs, which the reference returns.
         taken = {name: value for name, value in given.items() if name in model.parameters}
         extra = names_in([value for name, value in given.items() if name not in taken])
-        if outputs := [
-            x for x in extra if isinstance(flat.given[x], Operand) and _fits(reference, (), taken)
-        ]:
+        if outputs := [x for x in extra if isinstance(flat.given[x], Operand) and fits(reference, (), taken)]:
             return replace(ours, outputs=outputs), FlatCall(reference, (), taken)
     role, misfit = next(iter(misfits.items()))
     hint = ". Each example is a tuple of one call's arguments" if len(args) == 1 else ""
     raise ValueError(f"{label} doesn't fit the {role}'s parameters: {misfit}{hint}")
 
 
-def _fits(function: Function, args: Sequence[Any], kwargs: Arguments) -> bool:
+def fits(function: Function, args: Sequence[Any], kwargs: Arguments) -> bool:
     try:
         _bound(function, args, kwargs)
     except TypeError:

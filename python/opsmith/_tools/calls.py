@@ -1,13 +1,11 @@
 """Prepares calls of someone else's function, for the tools that run it but compare it with nothing."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from opsmith._harness import foreign, targets
-from opsmith._harness.examples import _calls, _case_of, _fits, _share_state, _split
-from opsmith._harness.flattening import Flattener
+from opsmith._harness.examples import fits, flattened
 from opsmith._harness.foreign.functions import module_of
 from opsmith._harness.subjects import FunctionSubject, convention_like
 from opsmith._jit.options import BuildOptions
@@ -47,11 +45,8 @@ def _first_example(
     found: foreign.Foreign, reference: Callable[..., object], shapes: Sequence[str]
 ) -> tuple[Callable[..., object], Spec]:
     """Unlike `examples.infer`, this doesn't run the reference, which can take minutes without a GPU."""
-    examples = found.examples or shapes or ([()] if _fits(found.function, (), {}) else None)
+    examples = found.examples or shapes or ([()] if fits(found.function, (), {}) else None)
     if not isinstance(examples, list | tuple):
         raise ValueError(f"{found.name} needs arguments: give a list of examples, or a shape")
-    flat = Flattener()
-    ours, theirs = _calls(found.function, reference, *_split(examples[0], reference), flat, "examples[0]")
-    _share_state(ours, theirs, flat)
-    case, dtype = _case_of(flat.given)
-    return replace(ours), Spec(replace(theirs), [case], [dtype])
+    ours, theirs, case, dtype, _ = flattened(found.function, reference, examples[0], "examples[0]")
+    return ours, Spec(theirs, [case], [dtype])

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -88,7 +89,9 @@ class Explorer:
             yield from ([each] for each in _layouts(base, name, operand, name in read))
         for size in (size for size in sizes_of(base)[:_MOST_OPERANDS] if size > 1):
             yield from self._sizes(base, size)
-        for size in {*_largest(base).shape[:1], *_largest(base).shape[-1:]} - {1}:
+        # Triton's interpreter runs programs one by one, so thousands of rows would look like a hang.
+        first = () if os.environ.get("TRITON_INTERPRET") == "1" else _largest(base).shape[:1]
+        for size in {*first, *_largest(base).shape[-1:]} - {1}:
             yield self._long(base, size)
         broadcasts = self.declaration.operator is not None or any(map(_broadcasts, cases))
         for name in read:

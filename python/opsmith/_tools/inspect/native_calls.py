@@ -48,7 +48,7 @@ class NativeCalls:
             self._modules.add(callee.__module__)
         elif event == "call" and frame.f_code.co_name in ("__call__", "run_compiled_program", "to"):
             module = frame.f_globals.get("__name__", "")
-            if module == "torch._ops":
+            if module == type(torch.ops).__module__:
                 self._namespaces.add(str(frame.f_locals.get("self")).partition(".")[0])
             elif module.startswith("cutlass.") and hasattr(owner := frame.f_locals.get("self"), "ir_module"):
                 self.cute_functions[id(owner)] = owner
