@@ -11,7 +11,8 @@ run: build
 
 test: build
 	ctest --test-dir build --output-on-failure
-	pytest
+	OMP_NUM_THREADS=1 pytest -q -n auto --maxprocesses 8 --dist loadfile -m "not timing"
+	pytest -q -m timing
 
 # ccache tells g++ from c++, so the compiler is named as pip's build names it. The test of scaling is about speed,
 # and would take minutes here. The CUDA driver maps memory in ASan's shadow gap.
