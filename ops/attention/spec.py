@@ -4,7 +4,7 @@ import torch
 
 from opsmith.spec import Case, Spec, sparse
 
-from . import autograd, cases, reference
+from . import autograd, cases, draws, reference
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 LONG = sparse("generated:window:length=2048:reach=256")
@@ -22,6 +22,7 @@ sparse_softmax = Spec(
     backward=autograd.of_softmax,
     error_scale=reference.softmax_scale,
     benchmarks=[Case(A=LONG).only(device="cuda"), Case(A=cases.WINDOW).only(device="cpu")],
+    draw=draws.SOFTMAX,
 )
 sparse_attention = Spec(
     reference.attention,
@@ -36,4 +37,5 @@ sparse_attention = Spec(
         *(cases.attention(4, 16, dim, mask=LONG).only(*FLOATS[:2], device="cuda") for dim in (64, 128)),
         cases.attention(1, 2, 32, mask=cases.WINDOW).only(torch.float32, device="cpu"),
     ],
+    draw=draws.ATTENTION,
 )

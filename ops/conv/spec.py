@@ -8,7 +8,7 @@ import torch
 
 from opsmith.spec import Case, Spec, tensor
 
-from . import autograd, reference
+from . import autograd, draws, reference
 from .cases import (
     FLOATS,
     HALVES,
@@ -41,6 +41,7 @@ def shared(direction: Callable[[Layer], Case]) -> dict[str, Any]:
     return {
         "from_sizes": from_sizes,
         "benchmarks": list(map(direction, TIMED)),
+        "draw": draws.kinds(direction),
     }
 
 
@@ -65,6 +66,7 @@ conv = Spec(
     error_scale=reference.layer_scale,
     finite=["weight"],
     needs_finite=mixes_groups,
+    draw_weight=1,
     **shared(Layer.forward),
 )
 _scaled_conv = Spec(
@@ -88,6 +90,7 @@ conv_transpose = Spec(
     needs_finite=mixes_groups,
     from_sizes=transposed_from_sizes,
     benchmarks=list(map(Layer.transposed, TIMED)),
+    draw=draws.transposed,
 )
 conv_grad_input = Spec(
     reference.input_gradient,
@@ -97,6 +100,7 @@ conv_grad_input = Spec(
     error_scale=reference.input_gradient_scale,
     finite=["weight"],
     needs_finite=mixes_groups,
+    draw_weight=1,
     **shared(Layer.grad_input),
 )
 conv_grad_weight = Spec(
@@ -107,5 +111,6 @@ conv_grad_weight = Spec(
     error_scale=reference.weight_gradient_scale,
     finite=["grad_output"],
     needs_finite=mixes_groups,
+    draw_weight=1,
     **shared(Layer.grad_weight),
 )

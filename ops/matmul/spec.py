@@ -6,7 +6,7 @@ import torch
 
 from opsmith.spec import Case, Spec, tensor
 
-from . import autograd, cases, reference, variants
+from . import autograd, cases, draws, reference, variants
 from .cases import dense, gated, plain, scaled
 from .reference import COMPLEX, FLOATS, FP8, HALVES, INTEGERS
 
@@ -34,6 +34,8 @@ matmul = Spec(
     ],
     extended=variants.for_product,
     vendor_kernels=["cublaslt"],
+    draw={"plain": draws.product, "batched": draws.batch},
+    draw_weight=6,
 )
 addmm = Spec(
     reference.add_product,
@@ -45,6 +47,7 @@ addmm = Spec(
     benchmarks=timed(lambda m, k, n: plain(m, k, n, c=tensor(m, n))),
     extended=variants.for_product,
     vendor_kernels=["cublaslt"],
+    draw=draws.added_product,
 )
 linear = Spec(
     reference.layer,
@@ -56,6 +59,8 @@ linear = Spec(
     benchmarks=timed(lambda m, k, n: dense(m, k, n, bias=tensor(n), activation="gelu")),
     extended=variants.for_layer,
     vendor_kernels=["cublaslt"],
+    draw=draws.layer,
+    draw_weight=3,
 )
 gated_linear = Spec(
     reference.gated_layer,
@@ -66,6 +71,7 @@ gated_linear = Spec(
     finite=("up_weight",),  # an infinity times a gate within a rounding of 0 may be NaN or infinite
     from_sizes=lambda m, k, n: gated(m, k, n),
     benchmarks=timed(gated),
+    draw=draws.gated_layer,
 )
 scaled_matmul = Spec(
     reference.scaled_product,
@@ -79,4 +85,5 @@ scaled_matmul = Spec(
     benchmarks=timed(scaled, torch.float8_e4m3fn),
     extended=variants.for_product,
     vendor_kernels=["cublaslt"],
+    draw=draws.scaled_layer,
 )

@@ -4,7 +4,7 @@ import torch
 
 from opsmith.spec import Case, Spec, tensor
 
-from . import autograd, cases, reference, variants
+from . import autograd, cases, draws, reference, variants
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -23,6 +23,7 @@ sparse_linear = Spec(
         cases.layer(64, W=cases.MIXED).only(torch.float32, device="cpu"),
     ],
     extended=variants.for_layer,
+    draw=draws.kinds(masked=False),
 )
 masked_linear = Spec(
     reference.masked_layer,
@@ -34,6 +35,7 @@ masked_linear = Spec(
     from_sizes=lambda rows, *, W: cases.masked(cases.layer(rows, W=W)),
     peers={"torch": reference.dense_layer},
     benchmarks=[cases.masked(case) for case in sparse_linear.benchmarks],
+    draw=draws.kinds(masked=True),
 )
 _sparse_linear_transposed = Spec(
     reference.transposed_layer,
@@ -49,4 +51,5 @@ quantize_rows = Spec(
     list(cases.quantize_cases()),
     FLOATS[:3],
     benchmarks=[Case(x=tensor(4096, 4096)).only(device="cuda"), Case(x=tensor(64, 256)).only(device="cpu")],
+    draw=draws.activations,
 )

@@ -6,7 +6,7 @@ import torch
 
 from opsmith.spec import Case, Spec, sparse
 
-from . import autograd, cases, reference
+from . import autograd, cases, draws, reference
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -30,6 +30,7 @@ spmm = Spec(
     peers={"torch": reference.fast_product},
     benchmarks=timed(cases.product),
     vendor_kernels=["cusparse"],
+    draw=draws.product,
 )
 _spmm_transposed = Spec(
     reference.transposed_product,
@@ -49,4 +50,5 @@ sddmm = Spec(
     peers={"torch": reference.fast_sampled},
     benchmarks=timed(cases.sampled),
     vendor_kernels=["cusparse"],
+    draw=draws.sampled,
 )

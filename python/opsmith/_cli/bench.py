@@ -2,7 +2,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
@@ -14,11 +14,14 @@ from opsmith._harness import tables
 from opsmith._harness.bench import records
 from opsmith._harness.bench.compare import change_rows
 from opsmith._harness.bench.compare import compare as compare_records
-from opsmith._harness.bench.isolate import bench_isolated, timing_workers
+from opsmith._harness.bench.isolate import IsolatedDraws, bench_isolated, timing_workers
 from opsmith._harness.bench.records import Recorder
 from opsmith._harness.bench.results import Race, Record
 from opsmith._harness.foreign import is_solution
 from opsmith._jit.options import BuildOptions
+
+if TYPE_CHECKING:
+    from opsmith._harness.bench.session import Session
 
 _WIDE_COLUMNS = 150  # A narrower terminal has no room for each case's rates.
 
@@ -37,6 +40,12 @@ def bench(
     group: options.Group = None,
     shape: options.Shape = None,
     matrix: options.Matrix = None,
+    draw: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Time N problems drawn by --seed: untuned, against eager PyTorch."
+        ),
+    ] = None,
     dtype: options.Dtype = None,
     kernel: Annotated[
         list[str] | None, typer.Option(help="Also time this kernel or family alone. May be repeated.")
@@ -44,7 +53,9 @@ def bench(
     against: Annotated[Path | None, typer.Option(help="Time against an older version of the source.")] = None,
     device: options.Device = None,
     cold: Annotated[bool, typer.Option("--cold/--warm", help="Keep operands out of the L2 cache.")] = True,
-    tune: Annotated[bool, typer.Option(help="Tune the problems that have no stored winner.")] = True,
+    tune: Annotated[
+        bool | None, typer.Option(help="Tune the problems that have no stored winner. Default: unless drawn.")
+    ] = None,
     compile: options.Compile = None,
     rounds: Annotated[int, typer.Option(min=3, help="How many samples each implementation gets.")] = 15,
     seed: options.Seed = 0,
@@ -68,13 +79,15 @@ def bench(
     is_record = (target or "").endswith(".json") and not like and not is_solution(str(target))
     if record and (compare or is_record):
         raise ValueError("--record saves a new run, but showing or comparing records times nothing")
+    if draw and (compare or is_record):
+        raise ValueError("--draw starts a new run, but showing or comparing records times nothing")
     recorder = Recorder(record) if record else None
     leave_stdout_to(recorder.output if recorder else None, context)
     if compare:
         if target:
             raise ValueError(f"--compare times nothing, so it takes no target, but {target} was given")
         raise typer.Exit(_compare(*compare, json))
-    if not target and not workloads:
+    if not target and not workloads and not draw:
         raise ValueError("name an operator or a workload file, as in `opsmith bench matmul`")
     settings: dict[str, Any] = {
         "target": target,
@@ -98,7 +111,7 @@ def bench(
     }
 
     def show(results: Record) -> None:
-        from_file = bool(workloads or is_record or (target or "").endswith(".toml"))
+        from_file = bool(draw or workloads or is_record or (target or "").endswith(".toml"))
         narrow = console.is_terminal and console.width < _WIDE_COLUMNS
         tables.show(console, results.render(not from_file if details is None else details, narrow))
 
@@ -107,11 +120,13 @@ def bench(
         raise ValueError("--watch shows one run on the terminal, so it takes no --json, --sweep or batch")
     if (watch or several) and (record or is_record):
         raise ValueError("a record holds one run, so it doesn't go with --watch, --sweep or a batch")
+    if draw and (watch or several):
+        raise ValueError("--draw doesn't go with --watch, --sweep or a batch")
     if watch:
         _watch(settings, show)
     if several:
         raise typer.Exit(0 if bench_batch.run(several, device, json=json, is_sweep=bool(sweep)) else 1)
-    results = records.read(Path(str(target))) if is_record else _run(settings, recorder)
+    results = records.read(Path(str(target))) if is_record else _run(settings, draw, recorder)
     if json:
         print(records.to_json(results), end="")
     else:
@@ -142,17 +157,22 @@ def _time_text(race: Race) -> str:
     return race.leader.status if race.leader else "not timed"
 
 
-def _run(settings: dict[str, Any], recorder: Recorder | None) -> Record:
-    from opsmith._harness.bench.session import Session
+def _run(settings: dict[str, Any], draw: int | None, recorder: Recorder | None) -> Record:
+    if draw:
+        session: IsolatedDraws | Session = IsolatedDraws(settings | {"draw": draw})
+        total = draw
+    else:
+        from opsmith._harness.bench import session as sessions  # This imports PyTorch.
 
-    session = Session(**settings)
+        session = sessions.Session(**settings)
+        total = len(session.pending)
 
     def finished(race: Race) -> None:
         if recorder:
             recorder.update(session.record)
-        if len(session.pending) > 1:
+        if total > 1:
             ratios = (f"{each.name} {race.speedup_text(each.name)}" for each in race.having("candidate"))
-            count = f"[{len(session.record.races)}/{len(session.pending)}]"
+            count = f"[{len(session.record.races)}/{total}]"
             print(f"{count} {race.name}: {', '.join(ratios)}", file=sys.stderr, flush=True)
 
     try:

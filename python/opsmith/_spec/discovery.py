@@ -11,6 +11,7 @@ import types
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import torch
@@ -83,6 +84,11 @@ class Spec:
     #: Comparisons of your own, by a result's index, or one for all. Each takes the result, the reference's,
     #: and by name any arguments. It gives True, a mask of the right elements, or None unless it raises.
     compare: Callable[..., Any] | Mapping[int, Callable[..., Any]] = field(default_factory=dict)
+    #: Makes one realistic case from a random generator, for `bench --draw`. Several such functions, by the
+    #: name of their kind of problem, are equally likely.
+    draw: Callable[[Random], Case] | Mapping[str, Callable[[Random], Case]] | None = None
+    #: A built-in operator's weight in the mix that `bench --draw` takes when it has no target.
+    draw_weight: float = 0
 
     def __post_init__(self) -> None:
         if not callable(self.reference):
@@ -92,6 +98,9 @@ class Spec:
         each = self.compare.items() if isinstance(self.compare, Mapping) else [(0, self.compare)]
         if not all(isinstance(index, int) and callable(function) for index, function in each):
             raise TypeError(f"compare is {self.compare!r}, but must be a function, or functions by index")
+        draws = self.draw.values() if isinstance(self.draw, Mapping) else [self.draw]
+        if self.draw is not None and not all(map(callable, draws)):
+            raise TypeError(f"draw is {self.draw!r}, but must be a function, or functions by name")
         if isinstance(self.dtypes, str | torch.dtype):
             raise TypeError(f"dtypes is {self.dtypes!r}, but must be a list")
         object.__setattr__(self, "dtypes", tuple(map(torch_dtype, self.dtypes)))

@@ -8,7 +8,7 @@ from opsmith._harness.bench.results import Record
 
 
 def bench(
-    target: object,
+    target: object = None,
     arguments: Sequence[Any] | Mapping[str, Any] | None = None,
     *,
     like: object = None,
@@ -23,12 +23,13 @@ def bench(
     dtypes: Sequence[object] = (),
     device: object = None,
     cache: str = "cold",
-    tune: bool = True,
+    tune: bool | None = None,
     compile: bool | None = None,
     rounds: int = 15,
     seed: int = 0,
     flops: float | None = None,
     bytes: float | None = None,
+    draw: int | None = None,
 ) -> Record:
     """Times `target` against its peers, and checks what it timed. Print the result for the tables.
 
@@ -40,14 +41,22 @@ def bench(
     times the forward and backward passes together. `precision` is the one that every case allows.
 
     `against` replaces the peers: callables by name, or the path of an older version of the target's source.
-    Each `kernel`, a name or a family, is also timed alone. With `tune`, problems without a stored winner are
-    tuned. `compile` says whether `torch.compile` is a peer of fused cases; by default it is on a GPU.
-    `flops` and `bytes` state the work of a plain callable.
+    Each `kernel`, a name or a family, is also timed alone. Unless `tune` is False, problems without a stored
+    winner are tuned. `compile` says whether `torch.compile` is a peer of fused cases; by default it is on a
+    GPU. `flops` and `bytes` state the work of a plain callable.
+
+    `draw` times that many problems, which `seed` draws from the target's spec, or without a target from a mix
+    of products and convolutions. `tune` and `compile` are then off by default, so that untuned dispatch meets
+    eager PyTorch.
     """
     options = dict(locals())
     options |= {name: _several(options[name]) for name in ("kernel", "groups", "shapes", "dtypes")}
+    from opsmith._harness.bench.draw_session import DrawSession
     from opsmith._harness.bench.session import Session
 
+    if draw is not None:
+        return DrawSession(**options).run()
+    del options["draw"]
     return Session(**options).run()
 
 

@@ -56,6 +56,8 @@ class Implementations:
     positional: bool
     backward: bool
     build: BuildOptions
+    #: Stored winners count only if `tune`, and eager PyTorch is the only baseline unless `compile`.
+    defaults: bool = False
 
     def for_operator(self, workload: Workload, device: str, seed: int) -> Benchmark:
         operator, arguments = operator_of(workload.operator), workload.arguments(device, seed)
@@ -71,7 +73,9 @@ class Implementations:
         if spec := spec_if_any(operator, self.source):
             pytorch = _PyTorch(reference := Reference(spec, declaration, workload.name), arguments)
             expected = pytorch.expected
-            if not self.against:
+            if not self.against and self.defaults and not self.compile:
+                peers += pytorch.eager()[:1]
+            elif not self.against:
                 peers += pytorch.eager()
                 if not pytorch.fused:
                     peers += _vendor_algorithms(operator, arguments)
@@ -179,6 +183,8 @@ class Implementations:
             ]
         tuned = KernelSubject("tuned" if self.tune else "stored", operator, tune=self.tune, public=True)
         untuned = replace(tuned, name="untuned", tune=False, scope=partial(_mode, "untuned", True))
+        if self.defaults and not self.tune:
+            return [untuned, *(replace(untuned, name=each, selector=each) for each in alone)]
         return [untuned, tuned, *(replace(tuned, name=each, selector=each) for each in alone)]
 
 

@@ -20,6 +20,8 @@ from opsmith._runtime.native import core
 from opsmith._runtime.outputs import Output
 
 VERSION = 1
+#: These fields are written even if they are empty, since they have no default.
+_ALWAYS = ("group", "name", "machine", "settings")
 #: A long record is saved less often, so that saving takes at most about this share of the run.
 _SHARE_OF_TIME = 0.05
 
@@ -59,7 +61,7 @@ def to_json(record: Record) -> str:
 
 def _trimmed(value: Any) -> Any:
     if isinstance(value, dict):
-        kept = (key for key, item in value.items() if item not in (None, [], "") or key in ("group", "name"))
+        kept = (key for key, item in value.items() if item not in (None, [], {}, "") or key in _ALWAYS)
         return {key: _trimmed(value[key]) for key in kept}
     if isinstance(value, list):
         return [_trimmed(item) for item in value]

@@ -1,7 +1,7 @@
 """What a benchmark finds, and how it is shown. Only measurements are stored, and ratios are derived."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,6 +16,9 @@ Cache = Literal["cold", "partly cold", "warm"]
 
 #: A gap this small is a tie even if the control happened to agree better.
 LEAST_NOISE = 0.02
+#: A drawn problem with a smaller speedup counts as a loss.
+_LOSS = 0.9
+_WORST_SHOWN = 10
 _RATES = (">TFLOP/s", ">GB/s", ">Floor")
 
 
@@ -45,6 +48,10 @@ class Race:
     peak_flops: float | None = None  #: the measured arithmetic rate that its floor uses
     floor_seconds: float | None = None
     control: float | None = None  #: the relative gap between two timings of the same candidate
+    #: These three are for refitting estimates. This is the problem as `explain` prints it.
+    problem: str = ""
+    estimates: dict[str, float] = field(default_factory=dict)  #: seconds, by each value for `kernel=`
+    trials: dict[str, float] = field(default_factory=dict)  #: the seconds that the autotuner measured
 
     def __getitem__(self, name: str) -> Timing:
         return {timing.name: timing for timing in self.timings}[name]
@@ -129,6 +136,23 @@ def _size(count: int | None) -> str:
     return f"{count / 2**20:.1f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
 
 
+def _speedups(races: Sequence[Race], name: str) -> list[float]:
+    return [ratio for race in races if (ratio := race.speedup(name))]
+
+
+def _summary(speedups: Sequence[float]) -> list[str]:
+    """Returns the geometric mean, the share of losses and the worst."""
+    if not speedups:
+        return ["–"] * 3
+    losses = sum(ratio < _LOSS for ratio in speedups) / len(speedups)
+    return [f"{statistics.geometric_mean(speedups):.3f}×", percent(losses), f"{min(speedups):.3f}×"]
+
+
+def _floor_share(race: Race, name: str) -> float | None:
+    seconds = next((each.seconds for each in race.timings if each.name == name), None)
+    return race.floor_seconds / seconds if race.floor_seconds and seconds else None
+
+
 @dataclass(frozen=True)
 class Score:
     mean: float  #: geometric
@@ -190,9 +214,16 @@ class Record:
             return None
         return Score(statistics.geometric_mean(ratio for ratio, _ in speedups), *min(speedups), len(speedups))
 
+    @property
+    def is_drawn(self) -> bool:
+        return "draw" in self.settings
+
     def verdict(self) -> str:
         if not self.ok:
             return f"FAILED: {counted(len(self.refusals), 'timing')} refused"
+        if self.is_drawn:
+            drawn = f"{self.settings['draw']} drawn with seed {self.settings.get('seed')}"
+            return f"{counted(len(self.races), 'problem')} timed, of {drawn}"
         if not (compared := self.compared):
             return f"{counted(len(self.races), 'case')}, and none has times for both a candidate and a peer"
         extremes = f"from {compared[0][0]:.2f}× to {compared[-1][0]:.2f}×"
@@ -249,19 +280,55 @@ class Record:
         headings = (heading for name in self.candidates for heading in (f">{name}", ">worst"))
         return Rows(["Group", ">Cases", *headings, ">Control"], rows)
 
+    def draw_lines(self) -> Iterator[str]:
+        """Sums up each candidate over all the drawn problems."""
+        for name in self.candidates:
+            if speedups := _speedups(self.races, name):
+                mean, losses, worst = _summary(speedups)
+                cases = f"{len(speedups)} of {counted(len(self.races), 'problem')}"
+                yield f"{name}: geometric mean {mean}, {losses} under {_LOSS}×, worst {worst}, on {cases}"
+
+    def kind_rows(self) -> Rows:
+        """Gives the first candidate's figures for each kind of problem, and the other candidates' means."""
+        rows, (first, *others) = [], self.candidates
+        for group, races in sorted(self.groups.items()):
+            shares = [share for race in races if (share := _floor_share(race, first))]
+            floor = percent(statistics.geometric_mean(shares) if shares else None, 0)
+            means = (_summary(_speedups(races, name))[0] for name in others)
+            rows.append([group, str(len(races)), *_summary(_speedups(races, first)), floor, *means])
+        headings = ["Kind", ">Problems", f">{first}", f">Under {_LOSS}×", ">Worst", ">Floor"]
+        return Rows([*headings, *(f">{name}" for name in others)], rows)
+
+    def worst_rows(self, measure: Callable[[Race, str], float | None]) -> Rows:
+        """Lists the problems on which the first candidate measures least."""
+        rows, name = [], self.candidates[0]
+        measured = (race for race in self.races if measure(race, name))
+        for race in sorted(measured, key=lambda race: measure(race, name) or 0)[:_WORST_SHOWN]:
+            ours, peer = race[name], race.best_peer or Timing("–", "peer")
+            times = figure(peer.seconds, 1e-6), figure(ours.seconds, 1e-6)
+            figures = race.speedup_text(name), percent(_floor_share(race, name)), *times
+            rows.append([*figures, ours.plan.partition(":")[0], race.group.partition(".")[0], race.name])
+        return Rows([">Speedup", ">Floor", ">Peer's µs", ">Our µs", "Kernel", "Operator", "Shape"], rows)
+
     def render(self, details: bool, narrow: bool = False) -> Iterator[RenderableType]:
         yield text(self.verdict(), "bold" if self.ok else "bold red")
+        if self.is_drawn:
+            yield from (text(line, "bold") for line in self.draw_lines())
         yield from (text(line, "dim") for line in self.method())
-        if len(self.races) > 1:
+        if self.is_drawn and self.candidates:
+            yield from ("", self.kind_rows())
+            yield from ("\nThe worst against the peer", self.worst_rows(Race.speedup))
+            yield from ("\nThe worst against the floor", self.worst_rows(_floor_share))
+        elif len(self.races) > 1:
             yield from ("", self.group_rows())
         if remarks := self.remarks():
             yield from ("", *remarks)
         for group, races in self.groups.items():
-            if not details:
+            if not details and not self.is_drawn:
                 yield from (f"\n{group}", self.case_rows(races, rates=not narrow))
             for race in races if details else ():
                 yield from (f"\n{race.title()}", race.rows())
                 yield from (f"  {note}" for note in race.notes())
 
     def __repr__(self) -> str:
-        return as_text(self.render(details=len(self.groups) == 1))
+        return as_text(self.render(details=len(self.groups) == 1 and not self.is_drawn))

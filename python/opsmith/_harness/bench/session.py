@@ -45,7 +45,7 @@ class Session:
     dtypes: Sequence[object] = ()
     device: object = None
     cache: str = "cold"
-    tune: bool = True
+    tune: bool | None = None
     compile: bool | None = None
     rounds: int = 15
     seed: int = 0
@@ -69,6 +69,7 @@ class Session:
         self._device = _device_for(self.device, self.arguments, self.examples)
         on_gpu = self._device.type == "cuda"
         self.cache = self.cache if on_gpu else "warm"
+        self.tune = True if self.tune is None else self.tune
         self.compile = on_gpu if self.compile is None else self.compile
         self._skipped: list[str] = []
         self._function = self.target if callable(self.target) and not is_ours(self.target) else None
@@ -100,18 +101,7 @@ class Session:
             workload = replace(
                 workload, case=Case._holding({**workload.case.given, "precision": self.precision})
             )
-        positional = self.arguments is not None and not isinstance(self.arguments, Mapping)
-        source = "" if self._functions else targets.source_of(self.target)
-        chosen = Implementations(
-            self.tune,
-            bool(self.compile),
-            source,
-            self.kernel,
-            self.against or {},
-            positional,
-            self.backward,
-            self.build,
-        )
+        chosen = self._implementations()
         determinism = deterministic() if workload.deterministic else nullcontext()
         with torch.no_grad(), torch_precision("highest", fastest=True), tuning(False), determinism:
             if known:
@@ -127,7 +117,22 @@ class Session:
             else:
                 benchmark = chosen.for_operator(workload, str(self._device), self.seed)
             self._skip(*benchmark.omissions)
-            return runner.run(benchmark, self._device, self.cache == "cold", self.rounds, self.seed)
+            return self._measure(benchmark, workload)
+
+    def _implementations(self) -> Implementations:
+        return Implementations(
+            tune=bool(self.tune),
+            compile=bool(self.compile),
+            source="" if self._functions else targets.source_of(self.target),
+            kernels=self.kernel,
+            against=self.against or {},
+            positional=self.arguments is not None and not isinstance(self.arguments, Mapping),
+            backward=self.backward,
+            build=self.build,
+        )
+
+    def _measure(self, benchmark: runner.Benchmark, workload: Workload) -> Race:
+        return runner.run(benchmark, self._device, self.cache == "cold", self.rounds, self.seed)
 
     def _skip(self, *notes: str) -> None:
         self._skipped += [note for note in notes if note not in self._skipped]
@@ -178,11 +183,14 @@ class Session:
         given = () if self.arguments is None else self.arguments
         return [Workload("", Case._holding(_named(given, list(map(str, range(len(given)))))), "", "")]
 
-    def _for_operators(self) -> list[Workload]:
+    def _expect_operator_options(self) -> None:
         if self.flops or self.bytes:
             raise ValueError("flops and bytes are for a plain callable: an operator states its own")
         if not isinstance(self.against or {}, Mapping) and not targets.source_of(self.target):
             raise ValueError(f"against is the source {self.against}, so the target must be one too")
+
+    def _for_operators(self) -> list[Workload]:
+        self._expect_operator_options()
         if self.arguments is None:
             choice = self.shapes, self.dtypes, self.workloads, self.groups
             workloads = self._runnable(targets.workloads_of(self.target, str(self._device), *choice))
