@@ -77,7 +77,7 @@ NOTES = {
             "bench old.json": copy(RECORD, "old.json") + copy(RECORD, "new.json"),
         },
         on_cpu=ON_CPU | SMALL | {"cute": "cpu", "my_op.cu": "my_op.cpp", "--html": "--shape 8x8x8 --html"},
-        not_run=WHOLE_WORKLOAD,
+        not_run=WHOLE_WORKLOAD | {"--draw": "it takes minutes"},
     ),
     "building": Notes(
         before={
