@@ -1,17 +1,22 @@
 """Whole models in bfloat16 with random weights: backend="opsmith" against plain torch.compile and eager.
 
 Usage: python benchmarks/models.py [MODEL ...] [--step forward|training] [--tune] [--json FILE]
-It needs torchvision and transformers. `--small` shrinks everything, to try it without a GPU.
+       python benchmarks/models.py [ARCHITECTURE ...] --draw N [--seed S] [--tune] [--json FILE]
+`--draw` times the forward passes of timm and transformers models at random sizes, and ignores stored winners.
+It needs timm, torchvision and transformers. `--small` shrinks everything, to try it without a GPU.
 """
 
 import argparse
 import copy
+import os
 import statistics
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import architectures
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -119,11 +124,13 @@ def errors_of(results: list[Tensor], truths: list[Tensor]) -> list[float]:
     return [float(part.norm()) for part in (distances[:1], distances[1:]) if len(part)]
 
 
-def prepare(name: str, kind: str, device: str, options: argparse.Namespace) -> Callable[[], Row]:
+def prepare(
+    name: str | architectures.Drawn, kind: str, device: str, options: argparse.Namespace
+) -> Callable[[], Row]:
     torch.manual_seed(0)
     training = kind == "training"
     with torch.device(device):
-        model, x = MODELS[name](options.small)
+        model, x = (MODELS[name] if isinstance(name, str) else name.build)(options.small)
     model, x = model.bfloat16().train(training), x.bfloat16() if x.is_floating_point() else x
     exact, exact_x = copy.deepcopy(model).float(), x.float() if x.is_floating_point() else x
     with torch.no_grad():
@@ -138,23 +145,47 @@ def prepare(name: str, kind: str, device: str, options: argparse.Namespace) -> C
         backend: [error / eager for error, eager in zip(found, errors["eager"], strict=True)]
         for backend, found in errors.items()
     }
-    return lambda: Row(name, kind, median_milliseconds(steps, options.rounds, device), relative)
+    return lambda: Row(str(name), kind, median_milliseconds(steps, options.rounds, device), relative)
+
+
+def conclude(rows: list[Row]) -> None:
+    for step in dict.fromkeys(row.step for row in rows):
+        speeds = [(row.speed_over("inductor"), row.model) for row in rows if row.step == step]
+        mean, (worst, model) = statistics.geometric_mean(speed for speed, _ in speeds), min(speeds)
+        print(f"\n{step}: {mean:.3f}× plain torch.compile's speed, as a geometric mean of {len(speeds)}")
+        print(f"The worst is {model}, at {worst:.3f}×")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--step", choices=["forward", "training"], action="append")
     parser.add_argument("--tune", action="store_true", help="autotune our kernels first")
-    options, device, machine = start(parser, __doc__, MODELS)
+    parser.add_argument("--draw", type=int, metavar="N", help="draw N architectures and sizes")
+    parser.add_argument("--seed", type=int, default=0)
+    options, device, machine = start(parser, __doc__, dict.fromkeys([*MODELS, *architectures.NAMES]))
+    facts = {"machine": machine, "tuned": options.tune}
+    if options.draw is None:
+        if unlisted := set(options.models) - set(MODELS):
+            parser.error(f"{min(unlisted)} needs --draw")
+        kinds, models = options.step or ["forward", "training"], options.models or MODELS
+        choice = "stored winners only"
+    else:
+        if options.draw < 1 or "training" in (options.step or ()):
+            parser.error("--draw takes a count of at least 1, and times only the forward pass")
+        if listed := set(options.models) - set(architectures.NAMES):
+            parser.error(f"{min(listed)} can't be drawn")
+        kinds, models = ["forward"], architectures.draw(options.draw, options.seed, options.models)
+        choice, facts["seed"] = "untuned", options.seed
+        # Each case would otherwise start a Triton compiler for every core.
+        compilers = max(2 * len(os.sched_getaffinity(0)) // options.draw, 2)
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(compilers, 16)))
 
-    print(f"{machine}, PyTorch {torch.__version__}, {'tuned' if options.tune else 'stored winners only'}\n")
-    kinds, names = options.step or ["forward", "training"], options.models or MODELS
-    cases = [partial(prepare, name, kind, device, options) for kind in kinds for name in names]
-    rows = print_table(HEADINGS, cases, options.json, machine=machine, tuned=options.tune)
-    for step in dict.fromkeys(row.step for row in rows):
-        speed = statistics.geometric_mean(row.speed_over("inductor") for row in rows if row.step == step)
-        print(f"\n{step}: {speed:.3f}× plain torch.compile's speed, as a geometric mean", end="")
-    print()
+    print(f"{machine}, PyTorch {torch.__version__}, {'tuned' if options.tune else choice}\n")
+    cases = [partial(prepare, model, kind, device, options) for kind in kinds for model in models]
+    with tempfile.TemporaryDirectory() as empty:
+        if options.draw and not options.tune:
+            os.environ["OPSMITH_CACHE"] = empty  # The cases' processes then find no stored winner.
+        print_table(HEADINGS, cases, options.json, conclude, **facts)
 
 
 if __name__ == "__main__":

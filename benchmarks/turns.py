@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import importlib
 import multiprocessing
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -19,6 +20,7 @@ Preparation = Callable[[], Callable[[], Row]]
 #: A case would otherwise make these during its turn.
 _SLOW_IMPORTS = [
     "torch._inductor.compile_fx",
+    "timm",
     "torchvision",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "hubert")),
 ]
@@ -26,6 +28,17 @@ _lock: list[IO[str]] = []  # one, in a case's process
 
 
 def measure_all(cases: Sequence[Preparation[Row]]) -> Iterator[Row]:
+    """Takes a case for each core at a time, since each process needs gigabytes. Fails only at the end."""
+    at_once, failures = max(len(os.sched_getaffinity(0)), 2), len(cases)
+    for first in range(0, len(cases), at_once):
+        for row in _measure_together(cases[first : first + at_once]):
+            failures -= 1
+            yield row
+    if failures:
+        raise SystemExit(f"{failures} of the {len(cases)} cases failed: see the errors above")
+
+
+def _measure_together(cases: Sequence[Preparation[Row]]) -> Iterator[Row]:
     """Nothing is timed until all are prepared, so that the host is quiet too."""
     context = multiprocessing.get_context("spawn")
     # Given all the cores each, the cases' threads spin while they wait for those that have none.
@@ -37,16 +50,11 @@ def measure_all(cases: Sequence[Preparation[Row]]) -> Iterator[Row]:
             context.Process(target=_serve, args=(case, threads, Path(lock.name), theirs)).start()
             theirs.close()
             pipes.append(ours)
-        failures = len(pipes)
         for pipe in [pipe for pipe in pipes if _receive(pipe)]:
             pipe.send("time it")
-            rows: list[Row] = _receive(pipe)
-            failures -= len(rows)
-            yield from rows
+            yield from _receive(pipe)
         for pipe in pipes:
             pipe.close()
-    if failures:
-        raise SystemExit(f"{failures} of the {len(cases)} cases failed: see the errors above")
 
 
 @contextlib.contextmanager

@@ -37,17 +37,27 @@ def start(parser: ArgumentParser, usage: str, models: Collection[str]) -> tuple[
 
 
 def print_table(
-    headings: Sequence[str], cases: Sequence[Preparation[Any]], file: Path | None, **facts: Any
+    headings: Sequence[str],
+    cases: Sequence[Preparation[Any]],
+    file: Path | None,
+    conclude: Callable[[list[Any]], None] = lambda _: None,
+    **facts: Any,
 ) -> list[Any]:
-    """Prints each case's row as it is measured, and keeps the record in `file` up to date."""
+    """Prints each case's row as it is measured, and keeps the record in `file` up to date.
+
+    `conclude` gets the rows that were measured, even if other cases failed.
+    """
     print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     rows = []
-    for row in measure_all(cases):
-        rows.append(row)
-        print(f"| {' | '.join(row.cells())} |", flush=True)
-        if file:
-            record = {"version": 1, **facts, "torch": torch.__version__, "rows": list(map(asdict, rows))}
-            file.write_text(json.dumps(record, indent=1))
+    try:
+        for row in measure_all(cases):
+            rows.append(row)
+            print(f"| {' | '.join(row.cells())} |", flush=True)
+            if file:
+                record = {"version": 1, **facts, "torch": torch.__version__, "rows": list(map(asdict, rows))}
+                file.write_text(json.dumps(record, indent=1))
+    finally:
+        conclude(rows)
     return rows
 
 
