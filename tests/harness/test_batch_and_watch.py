@@ -94,7 +94,12 @@ def test_wrong_use(arguments, words):
     [
         (
             "check",
-            {CRASH: ["crash: twice"], WRONG: ["still fails: wrong-values"], RIGHT: ["passes its last"]},
+            {
+                CRASH: ["crash: twice"],
+                WRONG: ["still fails: wrong-values"],
+                "x +": ["SyntaxError"],
+                RIGHT: ["passes its last"],
+            },
         ),
         ("bench", {CRASH: ["signal 11"], RIGHT: [" µs", "best peer"]}),
     ],

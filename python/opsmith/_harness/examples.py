@@ -9,16 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from opsmith._harness.declaration import Declaration, as_list
+from opsmith._harness.domain import Probe
 from opsmith._harness.flattening import FlatCall, Flattener, leaves_of, names_in
 from opsmith._harness.reference import BadCase, Reference, same_values, widened
 from opsmith._harness.subjects import signature_of
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._spec.case import Arguments, Case
 from opsmith._spec.discovery import Spec
-from opsmith._spec.operand import Operand, draw, is_inexact, torch_dtype
+from opsmith._spec.operand import Operand, is_inexact, torch_dtype
 from opsmith._spec.parsing import parse_case
 
 Function = Callable[..., Any]
+
+UNPAIRED = "other parameters: the two modules' tensors"
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ def _infer_one(
     chosen = [torch_dtype(each) for each in dtypes or [own_dtype]]
     spec = Spec(theirs, [case], chosen)
     declaration = observe(spec, case, chosen[0], device, ours.outputs, label)
-    probe = _Probe(Reference(spec, declaration, label), chosen[0], device)
+    probe = Probe(Reference(spec, declaration, label), chosen[0], device)
     if (
         theirs.state
         and not isinstance(reference, nn.Module)
@@ -93,10 +96,9 @@ def _infer_one(
         case = case.replace(**dict.fromkeys(names_in(theirs.state)))
         ours, theirs = replace(ours, state={}), replace(theirs, state={})
         untested = ("other parameters: the reference doesn't read them through the module",)
-        probe = _Probe(Reference(replace(spec, reference=theirs), declaration, label), chosen[0], device)
-    return Inferred(
-        ours, Spec(theirs, [probe.within_domain(case).only(*chosen)], chosen), declaration, untested
-    )
+        probe = Probe(Reference(replace(spec, reference=theirs), declaration, label), chosen[0], device)
+    case, narrowed = probe.within_domain(case)
+    return Inferred(ours, Spec(theirs, [case.only(*chosen)], chosen), declaration, (*untested, *narrowed))
 
 
 def _split(example: Any, reference: Function) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -182,13 +184,8 @@ def _share_state(ours: FlatCall, theirs: FlatCall, flat: Flattener) -> tuple[str
         _state_of(own if own is not None else other),
         _state_of(other if other is not None else own),
     )
-    shapes = [[tensor.shape for tensor in each.values()] for each in (mine, wanted)]
-    if all(name in mine and mine[name].shape == tensor.shape for name, tensor in wanted.items()):
-        pairs = {name: name for name in wanted}
-    elif shapes[0] == shapes[1]:
-        pairs = dict(zip(mine, wanted, strict=True))
-    else:
-        return ("other parameters: the two modules' differ in their names and their shapes",)
+    if (pairs := _paired(mine, wanted)) is None:
+        return (f"{UNPAIRED} can't be paired by name or by shape, so each keeps its own values",)
     if pairs and own is None and not _asked_for(ours, pairs):
         return ("other parameters: the function doesn't take them by name",)
     slots = {name: flat.add_state(name, wanted[name]) for name in pairs.values()}
@@ -200,6 +197,15 @@ def _share_state(ours: FlatCall, theirs: FlatCall, flat: Flattener) -> tuple[str
         call.kwargs = call.kwargs | {name: state[name] for name in asked}
         call.module, call.state = module if module is not None else own, state
     return ()
+
+
+def _paired(mine: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, str] | None:
+    """Pairs tensors by name, and the rest in order."""
+    pairs = {name: name for name, x in wanted.items() if name in mine and mine[name].shape == x.shape}
+    ours, theirs = ([name for name in each if name not in pairs] for each in (mine, wanted))
+    if theirs and [mine[name].shape for name in ours] != [wanted[name].shape for name in theirs]:
+        return None
+    return pairs | dict(zip(ours, theirs, strict=False))
 
 
 def _asked_for(call: FlatCall, state: Mapping[str, Any]) -> list[str]:
@@ -269,46 +275,3 @@ def _agree(one: Any, other: Any) -> bool:
         return True
     one, other = (widened(each).nan_to_num(0, 0, 0) for each in (one, other))
     return one.shape == other.shape and bool((one - other).abs().max() <= one.abs().max() / 8)
-
-
-@dataclass(frozen=True)
-class _Probe:
-    """Asks what the reference does when some operands get other values than the example's."""
-
-    reference: Reference
-    dtype: torch.dtype
-    device: str
-
-    def results(self, case: Case, redrawn: Sequence[str]) -> list[Tensor]:
-        tensors = case._tensors(self.dtype, self.device, 0)
-        for seed, name in enumerate(redrawn):
-            draw(case.given[name], tensors[name], seed, "normal")
-        with torch.no_grad():
-            found = self.reference.results(case._bind(tensors))
-        return [widened(each) for each in found if isinstance(each, Tensor)]
-
-    def reads(self, case: Case, names: Sequence[str]) -> bool:
-        pairs = zip(self.results(case, ()), self.results(case, names), strict=True)
-        return not all(same_values(*pair).all() for pair in pairs)
-
-    def within_domain(self, case: Case) -> Case:
-        """Where other values give NaN, as under a logarithm, an operand keeps its range or its values."""
-        known = sum(int(each.isnan().sum()) for each in self.results(case, ()))
-
-        def accepts(case: Case, *redrawn: str) -> bool:
-            try:
-                return sum(int(each.isnan().sum()) for each in self.results(case, redrawn)) <= known
-            except BadCase:
-                return False
-
-        varied = {name: x for name, x in case._operands().items() if x._example and x._example.scale}
-        for name, operand in {} if accepts(case, *varied) else varied.items():
-            assert operand._example
-            values = widened(operand._example.fitted(operand.shape, 0))
-            if accepts(case, name):
-                continue
-            case = case.replace(**{name: operand._as_given()})
-            if not values.is_complex() and values.isfinite().all():
-                bounded = operand.filled("uniform", low=float(values.min()), high=float(values.max()))
-                case = wider if accepts(wider := case.replace(**{name: bounded}), name) else case
-        return case

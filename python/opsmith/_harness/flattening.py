@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class Flattener:
     def add_state(self, name: str, tensor: Tensor) -> Slot:
         slot: Slot = self.add(name, tensor)
         if isinstance(operand := self.given[slot.name], Operand) and operand._example:
-            self.given[slot.name] = replace(operand, _example=replace(operand._example, is_state=True))
+            self.given[slot.name] = operand._with_example(is_state=True)
         return slot
 
 

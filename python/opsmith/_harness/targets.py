@@ -1,7 +1,6 @@
 """Finds the operators, kernels and workloads that a user names."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +14,6 @@ from opsmith._jit.options import BuildOptions
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import Function, operator_of, selects
-from opsmith._spec.case import Case
 
 if TYPE_CHECKING:
     from opsmith._spec.discovery import Spec
@@ -112,7 +110,9 @@ def from_spec(
     dtypes: Sequence[object],
 ) -> list[Workload]:
     """The default is the spec's benchmarks, or else its largest case, each at its first dtype."""
-    cases = [_case_named(text, operator, spec) for text in shapes]
+    from opsmith._spec.parsing import parse_case  # This imports PyTorch.
+
+    cases = [parse_case(text, operator, spec) for text in shapes]
     if spec and not cases:
         cases = [case for case in spec.benchmarks if device.startswith(case.device or "")]
         here = [case for case in spec.cases if device.startswith(case.device or "")]
@@ -123,15 +123,6 @@ def from_spec(
         for case in cases
         for dtype in map(dtype_name, dtypes or (case.dtypes or usual)[:1])
     ]
-
-
-def _case_named(text: str, operator: core.Operator | None, spec: "Spec | None") -> Case:
-    """The text may end in a dtype, as a workload's name does, so that any timed case can be run again."""
-    from opsmith._spec.parsing import parse_case  # This imports PyTorch.
-
-    if named := re.fullmatch(r"(.+) ((?:b?float|u?int|complex)\d\w*|bool)", text):
-        return parse_case(named[1], operator, spec).only(named[2])
-    return parse_case(text, operator, spec)
 
 
 def _is_path(text: str) -> bool:

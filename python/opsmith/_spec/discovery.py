@@ -175,6 +175,7 @@ def _run(path: Path, content: bytes) -> types.ModuleType:
     module.__package__, module.__path__ = module.__name__, [str(path.parent)]
     sys.modules[module.__name__] = module
     sys.path.append(str(path.parent))  # It can also import them as a script does.
+    arguments, sys.argv = sys.argv, [str(path)]  # It may parse a command line of its own.
     try:
         exec(compile(content, path, "exec"), vars(module))
     except Exception as error:
@@ -185,5 +186,6 @@ def _run(path: Path, content: bytes) -> types.ModuleType:
         place = f"{path}:{lines[-1]}" if lines else path
         raise ValueError(f"{place}: {type(error).__name__}: {error}") from error
     finally:
+        sys.argv = arguments
         sys.path.remove(str(path.parent))
     return module

@@ -41,6 +41,9 @@ class Example:
     scale: float = 0.0
     #: A module's parameter or buffer, whose shape and layout are the module's to choose.
     is_state: bool = False
+    #: Other values stay positive, as a variance must, or ascend, as boundaries do.
+    is_positive: bool = False
+    is_sorted: bool = False
 
     def fitted(self, shape: tuple[int, ...], seed: int) -> "torch.Tensor":
         """A tensor is cropped or repeated along each dimension that has been resized."""
@@ -154,6 +157,10 @@ class Operand:
             self, dtype=self.dtype or torch_dtype("int64"), _range=(kind, _at_least(0, "limit", limit))
         )
 
+    def _with_example(self, **changes: bool) -> "Operand":
+        assert self._example
+        return replace(self, _example=replace(self._example, **changes))  # type: ignore[arg-type]
+
     @property
     def _has_own_values(self) -> bool:
         return bool(self._values or self._range or (self._example and not self._example.scale))
@@ -261,7 +268,11 @@ def draw(
         parameters["deviation"] = parameters.get("deviation", 1) * operand._example.scale
     if operand._strides:  # Its elements may overlap, so all the memory between its ends is filled.
         tensor = tensor.as_strided((span_of(operand.shape, operand._strides),), (1,))
-    fill(distinct_elements(tensor), distribution, seed=seed % 2**64, **parameters)
+    fill(elements := distinct_elements(tensor), distribution, seed=seed % 2**64, **parameters)
+    if operand._example and not operand._values and operand._example.is_positive:
+        elements.abs_().add_(parameters.get("deviation", 8) / 8)
+    if operand._example and operand._example.is_sorted:
+        elements.copy_(elements.sort().values)
 
 
 def _own_values(operand: Operand, like: "torch.Tensor", seed: int) -> "torch.Tensor":

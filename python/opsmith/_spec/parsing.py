@@ -22,6 +22,8 @@ _SHORT = {"t": "transposed", "T": "transposed", "cl": "channels_last"}
 
 def parse_case(text: str, operator: core.Operator | None, spec: Spec | None = None) -> Case:
     """Reads `a=64x32:transposed,b=32x16,precision=tf32`. Unnamed shapes go to the inputs in order."""
+    if named := re.fullmatch(r"(.+) ((?:b?float|u?int|complex)\d\w*|bool)", text):  # as `bench` names it
+        return parse_case(named[1], operator, spec).only(named[2])
     if known := [case for case in (spec.cases if spec else ()) if str(case) == text]:
         return Case(**known[0].given)  # Some have arguments that no text can describe.
     try:

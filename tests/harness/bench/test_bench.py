@@ -39,7 +39,7 @@ def test_an_operator_meets_pytorch_and_a_control(device):
     assert race.flops == 2 * 96 * 64 * 80 and race.floor_seconds > 0 and race.control >= 0
     assert race.speedup("tuned") == race.best_peer.seconds / race["tuned"].seconds
     assert race[family].plan.startswith(family)
-    assert ("The cpu kernels ran" in str(record)) == (device == "cpu")
+    assert ("This ran on the CPU" in str(record)) == (device == "cpu")
 
 
 def test_the_command_runs_a_file_and_records_it(device, workloads, tmp_path, monkeypatch):

@@ -238,9 +238,7 @@ class Record:
             "Speedup is the best peer's time over ours; ≈ marks a tie.",
         ]
         if machine.get("device", "").endswith("CPU"):
-            lines.append(
-                "The cpu kernels ran. They are simple on purpose, and say nothing of speed on a GPU."
-            )
+            lines.append("This ran on the CPU, so it says nothing of speed on a GPU.")
         return lines
 
     def remarks(self) -> list[str]:

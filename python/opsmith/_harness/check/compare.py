@@ -16,6 +16,7 @@ from opsmith._harness.check.locate import HUGE
 from opsmith._harness.check.memory import Memory
 from opsmith._harness.check.result import Kind
 from opsmith._harness.reference import widened
+from opsmith._harness.tables import counted
 from opsmith._runtime.frameworks import dtype_name
 
 
@@ -51,6 +52,8 @@ class Run:
             returned = []
         #: The outputs and the mutated inputs are copied, since the next run will use the same memory.
         self.outputs = [x.detach().clone(memory_format=torch.contiguous_format) for x in returned]
+        if data == "special" and not declaration.operator:
+            self.outputs = list(map(_as_irregular_as, self.outputs, self._expected))
         self._errors = {i: self._expected[i].measure(x) for i, x in enumerate(self.outputs) if x.numel()}
         addresses = {output.data_ptr() for output in returned}
         watched = [(buffer, name, name in fixture.written) for name, buffer in fixture.buffers.items()]
@@ -133,6 +136,15 @@ class Run:
         return (rms, overall) if overall and rms < HUGE * overall.of_torch else None
 
 
+def _as_irregular_as(got: torch.Tensor, expected: Expected) -> torch.Tensor:
+    """Whether an infinity stays one or becomes NaN depends on a function's order of operations."""
+    if not got.is_floating_point():
+        return got
+    ours, truth = widened(got), widened(expected.truth)
+    alike = (ours.isnan() & truth.isinf()) | (ours.isinf() & truth.isnan())
+    return torch.where(alike, truth, ours).to(got.dtype)
+
+
 def _substitute(fixture: Fixture, outputs: list[torch.Tensor], data: Data) -> Finding | None:
     for name, output in zip(fixture.declaration.outputs_of(fixture.arguments), outputs, strict=False):
         given = fixture.arguments.get(name)
@@ -143,7 +155,7 @@ def _substitute(fixture: Fixture, outputs: list[torch.Tensor], data: Data) -> Fi
 
 def _form(outputs: list[Any], expected: list[Expected]) -> Finding | None:
     if len(outputs) != len(expected):
-        return Finding("wrong-shape", f"it returned {len(outputs)} outputs, and should {len(expected)}")
+        return Finding("wrong-shape", f"it returned {counted(len(outputs), 'output')}, not {len(expected)}")
     for got, wanted in zip(outputs, expected, strict=True):
         if not isinstance(got, torch.Tensor):
             return Finding("wrong-dtype", f"it returned {type(got).__name__}, which is not a PyTorch tensor")

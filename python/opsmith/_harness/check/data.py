@@ -53,7 +53,8 @@ def fill_input(
         draw(operand, tensor, seed, "uniform")
     else:
         draw(operand, tensor, seed, "normal", deviation=_deviation(data, dtype))
-        if data == "special" and not finite and not operand._has_own_values:
+        is_bound = operand._example and (operand._example.is_sorted or operand._example.is_positive)
+        if data == "special" and not (finite or is_bound or operand._has_own_values):
             _plant_special_values(distinct_elements(tensor), seed)
 
 

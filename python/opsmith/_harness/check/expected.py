@@ -59,13 +59,13 @@ class Judged(Exactly):
 
     def __init__(self, statistics: Statistics, truth: torch.Tensor, judge: Judge) -> None:
         super().__init__(statistics, truth)
-        self._judge = judge
+        self.judge = judge
 
     def measure(self, got: torch.Tensor) -> Pending:
-        return functools.cache(lambda: [math.inf if self._judge(got).any() else 0, 0])
+        return functools.cache(lambda: [math.inf if self.judge(got).any() else 0, 0])
 
     def details(self, got: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return torch.where(self._judge(got), math.inf, 0), None
+        return torch.where(self.judge(got), math.inf, 0), None
 
 
 @dataclass(frozen=True)

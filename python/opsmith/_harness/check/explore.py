@@ -110,9 +110,10 @@ class Explorer:
                 for new in (unit * move(size // unit) for unit in units)
                 for case in (_with_size(base, size, new) if new else ())
             )
-        # Launchers often divide by a width, and that would end the process.
-        is_width = any(len(x.shape) > 1 and x.shape[-1] == size for x in base._operands().values())
-        if self.declaration.operator or not is_width:
+        # Launchers often divide by an inner size, and so does PyTorch's attention. That ends the process.
+        is_inner = any(size in x.shape[1:] for x in base._operands().values())
+        is_heads = any(size in x.shape[1:-2] for x in base._operands().values())
+        if self.declaration.is_built_in or not (is_heads if self.declaration.operator else is_inner):
             change = f"when the size {size} becomes 0"
             yield (Derived(case, "empty tensors", change) for case in _with_size(base, size, 0))
         # Sizes that are equal by chance hide a kernel that mixes them up.

@@ -16,7 +16,7 @@ from opsmith._harness.check.statistics import Statistics
 from opsmith._harness.declaration import Declaration
 from opsmith._harness.reference import BadCase, Reference, Untouched, noise_like, unit_roundoff, widened
 from opsmith._harness.subjects import FunctionSubject, KernelSubject, Subject, signature_of
-from opsmith._harness.ties import judge_for
+from opsmith._harness.ties import UpToTies, judge_for
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
 from opsmith._spec.operand import is_inexact, strides_of, torch_dtype
@@ -136,6 +136,11 @@ class Fixture:
             self._samples[data] = self._new_sample(data)
         return self._samples[data]
 
+    @property
+    def has_excused_ties(self) -> bool:
+        judges = (x.judge for each in self._samples.values() for x in each.expected if isinstance(x, Judged))
+        return any(isinstance(judge, UpToTies) and judge.has_excused for judge in judges)
+
     def prepare(self, kinds: Sequence[Data]) -> None:
         """Waits for the references, so that a fault or a delay in one isn't blamed on a kernel."""
         if new := [data for data in kinds if data not in self._samples]:
@@ -161,7 +166,7 @@ class Fixture:
         wanted = len(declared.outputs_of(arguments)) + len(declared.mutated_in(arguments))
         if declared.saved and len(results) < wanted:
             raise BadCase("the spec's reference doesn't return the saved outputs")
-        return results
+        return list(map(widened, results)) if wide else results
 
     def _leader(self) -> str | None:
         """The first of the largest floating operands, and one that is only read if there is any."""
@@ -198,9 +203,16 @@ class Fixture:
             peers = self._with_second_opinion(peers, truths, tensors)
         repeats = any(0 in (x._strides or ()) or x._broadcast for x in self._operands.values())
         harsh, arguments = data in (*HARSH_DATA, "given"), self.case._bind(tensors)
+        # Libraries don't agree on where a NaN sorts. Extreme values may tie as they underflow, so there
+        # the floating results must do, if there are any.
+        has_loose_integers = not self.declaration.operator and (
+            data == "special" or (data == "extreme" and any(map(is_inexact, peers)))
+        )
 
         def expect(index: int, truth: torch.Tensor, peer: torch.Tensor, scale: Any) -> Expected:
             rounded = truth.to(peer.dtype)
+            if has_loose_integers and not is_inexact(peer) and peer.dtype != torch.bool:
+                return Judged(self.statistics, rounded, partial(torch.zeros_like, dtype=torch.bool))
             if truth.numel() and (judge := judge_for(self.reference, arguments, index, rounded)):
                 return Judged(self.statistics, rounded, judge)
             if not truth.numel() or not is_inexact(peer):

@@ -83,12 +83,13 @@ def _check_shares(shares: Sequence[Collector], supervisor: Supervisor) -> None:
             collector.failures[-1] = _shrunk(collector.failures[-1], collector.request, supervisor)
 
     with ThreadPoolExecutor(len(shares)) as pool:
+        running = [pool.submit(check, share) for share in shares]
         try:
-            for finished in as_completed([pool.submit(check, share) for share in shares]):
+            for finished in as_completed(running):
                 finished.result()
-        except BaseException:
-            supervisor.workers.cancel()
-            raise
+        finally:
+            if not all(each.done() for each in running):
+                supervisor.workers.cancel()
 
 
 def _shrunk(failure: Failure, request: Request, supervisor: Supervisor) -> Failure:

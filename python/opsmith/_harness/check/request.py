@@ -101,7 +101,7 @@ class Collector:
 
     def blame_running_kernel(self, kind: Kind, message: str) -> None:
         if self.running is None:
-            raise RuntimeError(f"the check stopped while no kernel was running: {message}")
+            raise RuntimeError(f"the reference, or its file's own code, stopped the check: {message}")
         blame, kernel = self.running.blame, self.running.kernel
         self.failures.append(replace(blame, kind=kind, message=f"{blame.message}\n{message}".strip()))
         self._add(Summary(blame.operator, kernel, blame.dtype, checked=1, failed=1))
@@ -137,7 +137,8 @@ class Collector:
             if not request.explore:
                 reason = "exploring is off"
             elif topic not in total.topics:
-                reason = "the given cases fail" if total.failed else "no such case follows from those given"
+                is_blocked = total.failed and not total.explored
+                reason = "the given cases fail" if is_blocked else "no such case follows from those given"
             else:
                 reason = total.topics[topic] and f"declined ({total.topics[topic]})"
             by_reason.setdefault(reason, []).append(topic)

@@ -22,6 +22,7 @@ from opsmith._harness.check.request import Event, Finished, Paused, Placed, Requ
 from opsmith._harness.check.result import Failure, Summary
 from opsmith._harness.check.shrink import shrink
 from opsmith._harness.check.trial import Outcome, Trial, finding_for
+from opsmith._harness.examples import UNPAIRED
 from opsmith._harness.portable import Portable
 from opsmith._harness.reference import BadCase, Reference, torch_precision
 from opsmith._harness.subjects import KernelSubject, Subject
@@ -148,9 +149,7 @@ class Runner:
         kinds = ALL_DATA if len(job.cases) <= _FEW_CASES else data_for(index + request.seed)
         if any(operand._example and operand._example.scale for operand in case._operands().values()):
             kinds = (*kinds, "given")
-        summaries, failures = self._step(self._fixture(case, dtype), job.subjects, kinds, None)
-        self._failed |= {(summary.kernel, dtype) for summary in summaries if summary.failed}
-        return summaries, failures
+        return self._step(self._fixture(case, dtype), job.subjects, kinds, None)
 
     def explore(self, dtype: torch.dtype) -> Iterator[Derived]:
         job, request = self.job, self._request
@@ -293,11 +292,17 @@ class Runner:
             summary.checked = 1
             if outcome.finding:
                 summary.failed = 1
+                if not derived and outcome.finding.kind != "special-values":  # Derived cases have none.
+                    self._failed.add((subject.name, fixture.dtype))
                 failures += self._report(subject, fixture, config, outcome.finding, derived)
         summary.telling = int(
             bool(self._log or summary.failed or derived) or fixture.sample("normal").telling
         )
         summary.untested += self.job.untested
+        if fixture.has_excused_ties:
+            summary.untested.append(
+                "how ties fall: it differs from the reference at some, which only compare= can judge"
+            )
         if fixture.lacks_float64:
             summary.untested.append("float64: the reference fails in it, so its own rounding counts as right")
         return failures
@@ -421,5 +426,6 @@ class Runner:
         smallest = shrink(fixture.case, still_fails) if first_of_its_kind and not self._log else fixture.case
         failure = self._failure(fixture, config, smallest)
         causes = [f"it passes the given cases, and fails {derived.change}"] if derived else []
+        causes += [each for each in self.job.untested if each.startswith(UNPAIRED)]
         message = "\n".join([*causes, *filter(None, [LIKELY_CAUSES.get(finding.data)]), finding.message])
         return [replace(failure, kind=finding.kind, message=message, where=where)]

@@ -41,9 +41,12 @@ def finding_for(error: Exception, device: str) -> Finding:
             torch.cuda.synchronize(device)
         except RuntimeError as fault:
             raise DeviceLost(str(fault).splitlines()[0]) from error
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    ours = Path(frame.filename).is_relative_to(Path(__file__).parents[1])
-    return Finding("error", message if ours else f"{message} (at {frame.filename}:{frame.lineno})")
+    elif "0 active drivers" in message:
+        raise BadCase("Triton needs a GPU. Without one, set TRITON_INTERPRET=1") from error
+    libraries = Path(__file__).parents[2], Path(torch.__file__).parent
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [each for each in frames if not any(map(Path(each.filename).is_relative_to, libraries))]
+    return Finding("error", f"{message} (at {own[-1].filename}:{own[-1].lineno})" if own else message)
 
 
 def _explained(finding: Finding, kind: Kind, cause: str) -> Finding:

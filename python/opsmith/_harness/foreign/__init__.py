@@ -39,7 +39,11 @@ def find(target: object, like: object, examples: object, device: str, build: Bui
     build.expect_none(target)
     if isinstance(target, str) and target.endswith(".py"):
         file = Path(target)
-        if is_answer(file) or len(names := functions_in(file)) != 1:
+        if is_answer(file) or not (names := functions_in(file)):
             return kernelbench.find(target, like, device)
+        if len(names) > 1:
+            raise ValueError(
+                f"{target} has the functions {', '.join(names)}: name one, as in {target}:{names[0]}"
+            )
         target += f":{names[0]}"
     return functions.find(target, like, examples)
