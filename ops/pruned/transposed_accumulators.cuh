@@ -24,7 +24,7 @@ struct TransposedAccumulators {
   /// Transposes the accumulators in shared memory, applies the epilogue and stores them.
   __device__ void finish(char* shared, const GemmCall& call, const device::RowStore<4>& store,
                          int64_t first_row, int64_t first_column) const {
-    auto* const staged = reinterpret_cast<float(*)[kPitch]>(shared);
+    auto* const staged = reinterpret_cast<float (*)[kPitch]>(shared);
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < kSlices * kGroups * 4; ++i) {
