@@ -42,9 +42,12 @@ def _as_pytorchs(result: Any, named: Arguments, emit: Emitter) -> Any:
     """An eager result gets the very strides that PyTorch would give it, which compiled callers rely on."""
     if emit.compiling:
         return result
-    x, weight = named["input"], named["weight"]
-    more = {name: named[name] for name in ("transposed", "output_padding")}
-    backend = compat.conv_backend(x, weight, None, **_window(named), **more)
+    options = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+    return emit(_in_pytorchs_format, result, named["input"], named["weight"], *map(named.get, options))
+
+
+def _in_pytorchs_format(result: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Tensor:
+    backend = compat.conv_backend(x, weight, None, *options)
     return result.contiguous(memory_format=compat.conv_memory_format(x, weight, backend))
 
 

@@ -24,12 +24,8 @@ def use(kernel: str | None = None) -> Iterator[Usage]:
         raise TypeError(f"use: kernel is {kernel!r}, but must be a string")
     from opsmith._torch.routing import Router
 
-    router = Router(usage := Usage(kernel))
-    try:
-        with router:
-            yield usage
-    finally:
-        router.attach_to_backward()
+    with Router(usage := Usage(kernel)):
+        yield usage
     if kernel is not None and usage.declined:
         warnings.warn("\n".join(str(usage).splitlines()[:_WARNING_LINES]), RuntimeWarning, stacklevel=3)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
+from opsmith._runtime.native import core
 from opsmith._runtime.usage import PartitionReport
 from opsmith._torch import compat, lowering, modes
 from opsmith._torch.library import registered, registered_as
@@ -32,7 +33,8 @@ def compile_graph(
             return compiled(*args)
         start = compat.next_sequence_number()
         outputs = compiled(*args)
-        modes.attach_since(start, outputs)
+        for node in modes.nodes_since(start, outputs):
+            modes.attach(node)
         return outputs
 
     return run
@@ -90,7 +92,7 @@ class _Callables:
         count = signature.slots.index("kernel")
 
         def call(*packed: Any, **named: Any) -> Any:
-            if compat.dispatch_mode_count():  # a mode, such as that of `use`
+            if core.is_traced():  # as it is under a dispatch mode or `use`
                 return entry.overload(*packed, **named)
             if named:
                 packed += tuple(map(named.get, signature.schema_names[len(packed) :]))

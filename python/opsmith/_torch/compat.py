@@ -25,18 +25,23 @@ PRIVATE = {
         "conv_memory_format": "_conv_determine_backend_memory_format",
         "current_autograd_node": "_current_autograd_node",
         "demangle": "_demangle",
+        "dispatch_keys_after": "_dispatch_keyset_full_after",
         "dispatch_mode": "_get_dispatch_mode",
         "dispatch_mode_count": "_len_torch_dispatch_stack",
         "empty_strided_cpu": "_dynamo.guards._empty_strided_cpu",
         "empty_strided_cuda": "_dynamo.guards._empty_strided_cuda",
         "excluded_dispatch_keys": "_dispatch_tls_local_exclude_set",
+        "ExcludeDispatchKeys": "_ExcludeDispatchKeyGuard",
         "ForceDispatchKeys": "_ForceDispatchKeyGuard",
         "fp32_precision": "_get_fp32_precision_getter",
+        "FrameAction": "_dynamo.eval_frame._FrameAction",
+        "FrameStrategy": "_dynamo.eval_frame._FrameExecStrategy",
         "function_mode_count": "_len_torch_function_stack",
         "has_kernel_for": "_dispatch_has_kernel_for_dispatch_key",
         "included_dispatch_keys": "_dispatch_tls_local_include_set",
         "is_any_autocast_enabled": "_is_any_autocast_enabled",
         "is_deterministic": "_get_deterministic_algorithms",
+        "is_dispatch_key_excluded": "_dispatch_tls_is_dispatch_key_excluded",
         "is_dispatch_key_included": "_dispatch_tls_is_dispatch_key_included",
         "is_functorch_wrapped": "_functorch.is_functorch_wrapped_tensor",
         "is_jit_tracing": "_is_tracing",
@@ -47,17 +52,22 @@ PRIVATE = {
         "JitNumber": "NumberType",
         "next_sequence_number": "_autograd._get_sequence_nr",
         "operator_names": "_dispatch_get_all_op_names",
+        "parse_dispatch_key": "_parse_dispatch_key",
+        "pop_dispatch_mode": "_pop_torch_dispatch_stack",
         "push_dispatch_mode": "_push_on_torch_dispatch_stack",
         "reset_compiled_code": "_dynamo.eval_frame.reset_code",
+        "set_dispatch_key_included": "_dispatch_tls_set_dispatch_key_included",
+        "set_frame_strategy": "_dynamo.eval_frame.set_code_exec_strategy",
         "set_jit_tracing_state": "_set_tracing_state",
+        "set_thread_object": "_stash_obj_in_tls",
         "shares_storage": "_is_alias_of",
+        "thread_object": "_get_obj_in_tls",
     },
     "torch": {
         "from_functional": "_from_functional_tensor",
         "InductorWrapper": "_TorchCompileInductorWrapper",
         "int_mm": "_int_mm",
         "is_functional": "_is_functional_tensor",
-        "is_view": "Tensor._is_view",
         "scaled_mm": "_scaled_mm",
         "sync_functional": "_functionalize_sync",
     },
@@ -76,7 +86,7 @@ PRIVATE = {
     "torch._functorch.config": {"patch_aot_config": "patch"},
     "torch._functorch.pyfunctorch": {"outside_transforms": "temporarily_clear_interpreter_stack"},
     "torch._functorch.utils": {"allow_single_level_function": "enable_single_level_autograd_function"},
-    "torch._guards": {"detect_fake_mode": "detect_fake_mode"},
+    "torch._guards": {"compile_context": "CompileContext.try_get", "detect_fake_mode": "detect_fake_mode"},
     "torch._higher_order_ops.auto_functionalize": {"functional_base": "get_base"},
     "torch._inductor": {"inductor_config": "config"},
     "torch._inductor.compile_fx": {"compile_fx": "compile_fx", "subgraph_names": "_get_subgraph_names"},
@@ -94,6 +104,8 @@ PRIVATE = {
     "torch._inductor.select_algorithm": {"extern_kernels": "extern_kernels"},
     "torch._inductor.virtualized": {"inductor_state": "V"},
     "torch._ops": {
+        "higher_order_fallthroughs": "_HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS",
+        "higher_order_operators": "_higher_order_ops",
         "HigherOrderOperator": "HigherOrderOperator",
         "OperatorBase": "OperatorBase",
         "OpOverload": "OpOverload",
@@ -102,12 +114,13 @@ PRIVATE = {
     "torch._prims_common": {"physical_order": "compute_elementwise_output_logical_to_physical_perm"},
     "torch._subclasses.fake_tensor": {"is_fake": "is_fake"},
     "torch._subclasses.functional_tensor": {"FunctionalTensor": "FunctionalTensor"},
+    "torch.autograd": {"run_backward": "_engine_run_backward"},
     "torch.autograd.forward_ad": {"set_forward_grad_enabled": "_set_fwd_grad_enabled"},
-    "torch.autograd.function": {"SingleLevelFunction": "_SingleLevelFunction"},
+    "torch.autograd.function": {"FunctionNode": "BackwardCFunction", "SingleLevelFunction": "_SingleLevelFunction"},
     "torch.backends": {"allow_flag_changes": "__allow_nonbracketed_mutation"},
     "torch.cuda": {"gpu_sleep": "_sleep"},
+    "torch.library": {"python_definitions": "_defs"},
     "torch.utils._python_dispatch": {
-        "dispatch_modes": "_get_current_dispatch_mode_stack",
         "DispatchMode": "TorchDispatchMode",
         "outside_dispatch_modes": "_disable_current_modes",
     },
@@ -118,6 +131,7 @@ PRIVATE = {
         "tree_leaves": "tree_leaves",
         "tree_unflatten": "tree_unflatten",
     },
+    "torch.utils.checkpoint": {"CheckpointFrame": "_CheckpointFrame"},
 }
 if torch.version.cuda:
     PRIVATE["torch._C"] |= {
@@ -138,6 +152,12 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+def replace(name: str, value: Any) -> None:
+    """Puts the value in PyTorch's module, where the name's own was."""
+    module = next(module for module, names in PRIVATE.items() if name in names)
+    setattr(sys.modules[module], PRIVATE[module][name], value)
+
+
 def in_forward_ad() -> bool:
     return bool(vars(torch.autograd.forward_ad)[FORWARD_AD_LEVEL] >= 0)
 
@@ -152,6 +172,17 @@ def call_at_key(overload: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def sequence_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def holder_of_hook(hook: Any) -> torch.Tensor:
+    holder = torch.empty(0, device="cpu")
+    holder._backward_hooks = {0: hook}
+    return holder
+
+
+def add_hooks_of(holder: torch.Tensor, node: Any) -> None:
+    """The node will call the tensor's hooks before it runs."""
+    node._register_hook_dict(holder)
 
 
 def fake_of(fake_mode: Any, tensor: torch.Tensor) -> Any:

@@ -1,6 +1,7 @@
 """The calls that the engine sends here, since they may need a gradient, a subclass, autocast or a tracer."""
 
 import contextlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,8 +21,14 @@ from opsmith._torch.sparse import slots_of
 from opsmith.sparse._matrix import Matrix
 
 
-def attach() -> None:
-    core.attach_torch(dispatch, compat, can_read_dispatch_keys())
+def attach(mode_count: Callable[[], int] | None = None) -> None:
+    """The engine sends every call here while `mode_count`, or else PyTorch's count of modes, isn't zero."""
+
+    class Names:
+        dispatch_mode_count = staticmethod(mode_count or compat.dispatch_mode_count)
+        __getattr__ = staticmethod(partial(getattr, compat))
+
+    core.attach_torch(dispatch, Names(), can_read_dispatch_keys())
 
 
 def can_read_dispatch_keys() -> bool:

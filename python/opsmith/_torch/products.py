@@ -54,7 +54,10 @@ def name_of(target: Any) -> str:
 @functools.lru_cache(maxsize=4096)
 def reason_to_leave(target: Any) -> str:
     """For a product that none of Opsmith's operators stands for. It is empty if the target is no product."""
-    name = name_of(target).partition(".")[2]
+    return reason_for_name(name_of(target).partition(".")[2])
+
+
+def reason_for_name(name: str) -> str:
     return next((why for words, why in _REASONS.items() if re.search(rf"(^|_)({words})($|_)", name)), "")
 
 

@@ -1,7 +1,8 @@
-"""`opsmith.use`: a dispatch mode that sends PyTorch's products and convolutions to our kernels."""
+"""`opsmith.use`: sending each of PyTorch's products and convolutions to our kernels, or counting it as left."""
 
-import weakref
-from collections.abc import Mapping, Sequence
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,69 +11,126 @@ from torch import Tensor
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import has_kernel, kernels
 from opsmith._runtime.usage import Decline, Usage
-from opsmith._torch import compat, modes, products
+from opsmith._torch import compat, inheritance, interception, products, scope
 from opsmith._torch.library import registered, registered_as
 from opsmith._torch.lowering import Declined, Epilogue, Form, by_name, fallbacks, lowering_of, objection
+from opsmith._torch.replay import Replay, Tape
 from opsmith._torch.signature import Arguments
 from opsmith._torch.watching import ProductWatcher
 
+_REFUSALS = (TypeError, ValueError, core.Unsupported, Declined)
+_MOST_REPLAYS = 4096
+#: By the named kernel and the operators that it serves, and then by a call's signature. They outlive a block,
+#: since a training loop enters one for each step.
+_replays: defaultdict[object, dict[object, Replay]] = defaultdict(dict)
 
-class Router(ProductWatcher, modes.InheritedMode):
+
+class Router:
     def __init__(self, usage: Usage) -> None:
-        super().__init__()
-        self._usage, self._emitter = usage, _EagerEmitter(usage)
-        self._first_node = compat.next_sequence_number()
-        self._results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._latest: list[int] = []  #: the keys of the last operator's results
+        self.usage = usage
+        self.served = [name for name in fallbacks() if has_kernel(name, usage.kernel)] if usage.kernel else []
+        if usage.kernel is not None and not self.served:
+            known = sorted({kernel for name in fallbacks() for kernel in kernels(name)})
+            raise ValueError(
+                f"use: kernel is {usage.kernel!r}, which is not one of {', '.join(known)}, nor their family"
+            )
+        self._replays = _replays[usage.kernel, *self.served]
 
-    def attach_to_backward(self) -> None:
-        """Call it after the block. Any node that was made there may run products, as a checkpoint's does."""
-        modes.attach_since(self._first_node, list(self._results.values()), self)
+    @scope.never_compiled
+    def __enter__(self) -> None:
+        interception.cover_new_operators()
+        self._outer = inheritance.switch_to(scope.Scope(self))
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        # A result gets its node only after we return it. The next call is the first chance to find that,
-        # while `tuning` and `deterministic` are still as they were for it.
-        while self._latest:
-            tensor = self._results.get(self._latest.pop())
-            if tensor is not None and not compat.is_view(tensor) and (node := tensor.grad_fn):
-                modes.attach(node, self)
-        result = super().__torch_dispatch__(func, types, args, kwargs)
-        for each in result if isinstance(result, tuple | list) else [result]:
-            if isinstance(each, Tensor) and not isinstance(each, torch.nn.Parameter):
-                self._results[id(each)] = each
-                self._latest.append(id(each))
+    @scope.never_compiled
+    def __exit__(self, *_: object) -> None:
+        inheritance.switch_to(self._outer)
+
+    def run(self, signature: object, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Repeats what was decided for the last call with this signature, if the engine still accepts that."""
+        if replay := self._replays.get(signature):
+            try:
+                return replay(self.usage, *args, **kwargs)
+            except _REFUSALS:  # such as a kernel that takes only some strides
+                pass
+        result, replay = scope.call_unrouted(self.decide, func, args, kwargs)
+        if replay:
+            if len(self._replays) >= _MOST_REPLAYS:
+                self._replays.clear()
+            self._replays[signature] = replay
         return result
 
-    def note_left(self, operator: str, problem: str, reason: str, needs_gradient: bool) -> None:
-        self._usage.declined[Decline(operator, problem, reason, "PyTorch")] += 1
+    def run_beneath_modes(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Dispatch modes must see the call before it is routed, so for this one call we are the last mode."""
+        theirs = [compat.pop_dispatch_mode(None) for _ in range(compat.dispatch_mode_count())][::-1]
+        for mode in (_LastMode(self), *theirs):
+            compat.push_dispatch_mode(mode)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            for _ in range(len(theirs) + 1):
+                compat.pop_dispatch_mode(None)
+            for mode in theirs:
+                compat.push_dispatch_mode(mode)
 
-    def run_product(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        named = by_name(func, args, kwargs)
+    def note_left(self, operator: str, problem: str, reason: str) -> None:
+        self.usage.declined[Decline(operator, problem, reason, "PyTorch")] += 1
+
+    def decide(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Replay | None]:
+        """Makes the call, and gives a way to repeat it if the signature alone decided how."""
+        named, tape = by_name(func, args, kwargs), Tape(args, kwargs)
+        emitter = _EagerEmitter(self, tape)
         plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in named.values() if isinstance(x, Tensor))
-        if lowering := lowering_of(func):
-            if not (reason := objection(lowering, named) if plain else "a tensor is a subclass"):
-                try:
-                    with torch.no_grad():
-                        return lowering.lower(named, self._emitter, Epilogue())
-                except (TypeError, ValueError, core.Unsupported, Declined) as error:
-                    reason = str(error)
-            return self.run_left(func, args, kwargs, reason)
+        if products.is_own_product(func):
+            return self._run_own(func, args, kwargs, emitter if plain else None), None
+        is_refused = False
+        if not (lowering := lowering_of(func)):
+            reason = products.reason_to_leave(func)
+        elif not (reason := objection(lowering, named) if plain else "a tensor is a subclass"):
+            try:
+                with torch.no_grad():
+                    result = lowering.lower(named, emitter, Epilogue())
+                return result, tape.finish(result)
+            except _REFUSALS as error:
+                reason, is_refused = str(error), True
+        decline = Decline(products.name_of(func), products.summary(named), reason, "PyTorch")
+        leave = functools.partial(_leave, func, decline)
+        return leave(self.usage, *args, **kwargs), None if is_refused else leave
+
+    def _run_own(
+        self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], emitter: "_EagerEmitter | None"
+    ) -> Any:
         entry = registered_as(func)
-        if entry and plain and (ways := fallbacks().get(entry.name)):
+        if entry and emitter and (ways := fallbacks().get(entry.name)):
             with torch.no_grad():  # autograd has had its turn, and will record the result
                 arguments = entry.signature.unpack(args)
                 if entry.saves and ways.unfused:
-                    return ways.unfused(self._emitter.operator, arguments)
-                return self._emitter.operator(entry.name, arguments)
+                    return ways.unfused(emitter.operator, arguments)
+                return emitter.operator(entry.name, arguments)
         result, name = func(*args, **kwargs), products.public_name(func)
-        if self._usage.kernel is None:
-            self._usage.taken[name] += 1
+        if self.usage.kernel is None:
+            self.usage.taken[name] += 1
         else:
             reason = "`use` chooses kernels only for dense products of plain tensors"
-            self._usage.declined[Decline(name, products.summary(named), reason, "Opsmith")] += 1
+            self.usage.declined[Decline(name, products.problem_of(func, args, kwargs), reason, "Opsmith")] += 1
         return result
+
+
+def _leave(func: Any, decline: Decline, usage: Usage, /, *args: Any, **kwargs: Any) -> Any:
+    result = scope.call_unrouted(func, *args, **kwargs)  # The products inside it aren't counted again.
+    usage.declined[decline] += 1
+    return result
+
+
+class _LastMode(ProductWatcher):
+    def __init__(self, router: Router) -> None:
+        super().__init__()
+        self._router = router
+
+    def run_product(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self._router.decide(func, args, kwargs)[0]
+
+    def note_left(self, operator: str, problem: str, reason: str, needs_gradient: bool) -> None:
+        self._router.note_left(operator, problem, reason)
 
 
 class _EagerEmitter:
@@ -80,17 +138,13 @@ class _EagerEmitter:
 
     compiling = False
 
-    def __init__(self, usage: Usage) -> None:
-        self._usage = usage
-        self._served = [name for name in fallbacks() if usage.kernel and has_kernel(name, usage.kernel)]
-        if usage.kernel is not None and not self._served:
-            known = sorted({kernel for name in fallbacks() for kernel in kernels(name)})
-            raise ValueError(
-                f"use: kernel is {usage.kernel!r}, which is not one of {', '.join(known)}, nor their family"
-            )
+    def __init__(self, router: Router, tape: Tape) -> None:
+        self._usage, self._served, self._tape = router.usage, router.served, tape
 
-    def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Any:
-        return target(*args, **kwargs)
+    def __call__(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = target(*args, **kwargs)
+        self._tape.add_call(result, target, args, kwargs)
+        return result
 
     def value(self, operand: Any) -> Any:
         return operand
@@ -111,19 +165,36 @@ class _EagerEmitter:
                 continue
             settings = {"kernel": usage.kernel, "out": None if form.finish else out}
             try:
-                result = registered(form.operator).run(form.arguments | settings)
-            except core.Unsupported as decline:
-                reason = str(decline).splitlines()[-1].strip()
+                result = self._run(form.operator, form.arguments | settings)
+            except core.Unsupported as decline:  # It may accept the next call, whose strides may differ.
+                reason, self._tape.is_repeatable = str(decline).splitlines()[-1].strip(), False
                 continue
-            usage.taken[registered(form.operator).public_name] += 1
+            self._count("taken", registered(form.operator).public_name)
             if form.finish is None:
                 return result
-            return form.finish(result) if out is None else out.resize_as_(result).copy_(form.finish(result))
+            result = self._finish(form.finish, result)
+            return result if out is None else self(Tensor.copy_, self(Tensor.resize_as_, out, result), result)
         if chosen and ways.unfused and "up_weight" in entry.signature.roles:
             return ways.unfused(self.operator, arguments)[0]
-        result = entry.run(arguments | {"out": out})
+        result = self._run(name, arguments | {"out": out})
         if chosen:
-            usage.declined[Decline(entry.public_name, products.summary(arguments), reason, "Opsmith")] += 1
+            self._count("declined", Decline(entry.public_name, products.summary(arguments), reason, "Opsmith"))
         else:
-            usage.taken[entry.public_name] += 1
+            self._count("taken", entry.public_name)
         return result
+
+    def _run(self, name: str, arguments: Arguments) -> Any:
+        entry = registered(name)
+        result = entry.run(arguments)
+        self._tape.add_call(result, entry.function, (), arguments)
+        return result
+
+    def _finish(self, finish: Callable[[Tensor], Tensor], result: Tensor) -> Any:
+        if isinstance(finish, functools.partial):
+            return self(finish.func, *finish.args, result, **finish.keywords)
+        self._tape.is_repeatable = False  # A closure hides its tensors.
+        return finish(result)
+
+    def _count(self, counter: str, key: object) -> None:
+        getattr(self._usage, counter)[key] += 1
+        self._tape.add_count(counter, key)

@@ -44,7 +44,7 @@ class ProductWatcher(compat.DispatchMode):  # type: ignore[misc]
                 return func(*(self._watched(each) if callable(each) else each for each in args), **kwargs)
         elif lowering_of(func) or products.is_own_product(func):
             return self.run_product(func, args, kwargs)
-        elif not types and _is_composite(func) and not any(getattr(x, "is_nested", False) for x in args):
+        elif not types and is_composite(func) and not any(getattr(x, "is_nested", False) for x in args):
             self._column = column
             with self:  # where autograd is off, as under inference_mode, linear and its like come whole
                 return compat.call_at_key(func, _COMPOSITE, *args, **kwargs)
@@ -77,7 +77,7 @@ class ProductWatcher(compat.DispatchMode):  # type: ignore[misc]
 
 
 @functools.cache
-def _is_composite(func: Any) -> bool:
+def is_composite(func: Any) -> bool:
     """Whether it is nothing but calls of other operators."""
     has = functools.partial(compat.has_kernel_for, func.name())
     return func.namespace == "aten" and has(_COMPOSITE) and not has("CPU") and not has("CUDA")

@@ -1,0 +1,107 @@
+"""A backward pass runs under the `use` of its forward, on any thread and after the block.
+
+Most operators never reach us, so only what can run a product later is marked: the node of a product or of a
+matrix decomposition, a custom autograd function, and a checkpoint. PyTorch has no hooks for the last two, or
+for the start of a backward pass, so the first `use` wraps those three.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsmith._runtime.native import core
+from opsmith._torch import compat, modes, scope
+from opsmith._torch.scope import Scope, never_compiled
+
+_KEY = "opsmith_use"
+#: Autograd gives a result its node only after our kernel has returned, so the latest results wait here. Each
+#: has its thread, its node's sequence number and its scope.
+waiting: dict[int, tuple[Tensor, int, int, Scope]] = {}
+
+
+def mark_later(results: Any, router: Any) -> None:
+    details = threading.get_ident(), compat.next_sequence_number() - 1, Scope(router, core.current_modes())
+    for result in results if isinstance(results, tuple | list) else (results,):
+        if isinstance(result, Tensor):
+            waiting[id(result)] = result, *details
+
+
+def mark_waiting() -> None:
+    """It is called before each product and backward pass, and wherever a thread's scope changes."""
+    for place, (result, thread, number, found) in waiting.copy().items():
+        node = modes.node_of(result)
+        if node is None and thread != threading.get_ident():
+            continue  # That thread may still be inside the operator.
+        waiting.pop(place, None)
+        # Steps in place may have put their own nodes in front.
+        is_own = node is not None and compat.sequence_number(node) <= number
+        for each in (node,) if is_own else modes.nodes_since(number, [result]):
+            if each.metadata.setdefault(_KEY, found) is found:
+                compat.add_hooks_of(_hook_holder, each)
+
+
+def switch_to(new: Scope | None) -> Scope | None:
+    """Gives the scope that the thread had."""
+    if waiting:
+        mark_waiting()
+    before = scope.current()
+    scope.switch_to(new)
+    return before
+
+
+@never_compiled
+def _enter_for_one_node(_grad: Tensor | None) -> None:
+    # Nothing need leave it: the engine restores the thread's state after each node, even one that raises.
+    if node := compat.current_autograd_node():
+        scope.switch_to(node.metadata[_KEY])
+
+
+# Nodes share this tensor's hook, since `register_prehook` takes longer than a small product.
+with compat.outside_dispatch_modes(), compat.outside_transforms(), compat.DisableTorchFunction():
+    _hook_holder = compat.holder_of_hook(_enter_for_one_node)
+
+
+def _bound(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    """The function under this thread's scope and modes, or None if it has no scope."""
+    if (now := scope.current()) is None:
+        return None
+    return functools.partial(_call_under, Scope(now.router), modes.joined(now.inherited), function)
+
+
+@never_compiled
+def _call_under(new: Scope, kept: modes.Modes, function: Callable[..., Any], *args: Any) -> Any:
+    before = switch_to(new)
+    try:
+        return modes.call_in(kept, function, *args)
+    finally:
+        switch_to(before)
+
+
+def wrap_autograd() -> None:
+    start_checkpoint, run_backward = compat.CheckpointFrame.__init__, compat.run_backward
+
+    @never_compiled
+    def start_function(ctx: Any) -> None:
+        if scope.current() and torch.is_grad_enabled():
+            node = weakref.ref(ctx)  # A cycle would keep its saved tensors alive.
+            ctx.apply = _bound(lambda *grads: type(node()).apply(node(), *grads))  # type: ignore[union-attr]
+
+    @never_compiled
+    def checkpoint(frame: Any, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        start_checkpoint(frame, _bound(recompute) or recompute, *args, **kwargs)
+
+    @never_compiled
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        mark_waiting()
+        try:
+            return run_backward(*args, **kwargs)
+        finally:
+            mark_waiting()  # It may have made a graph of its own.
+
+    compat.FunctionNode.__init__, compat.CheckpointFrame.__init__ = start_function, checkpoint
+    compat.replace("run_backward", backward)

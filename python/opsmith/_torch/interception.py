@@ -1,0 +1,141 @@
+"""Kernels for the products alone, at dispatch keys that every other operator falls through.
+
+Importing this registers them, so only a program that calls `use` has them. They run only on a thread that
+includes the keys.
+"""
+
+import functools
+import re
+import sys
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsmith._runtime.native import core
+from opsmith._runtime.operators import for_every_function
+from opsmith._torch import compat, dispatch, inheritance, modes, products, scope
+from opsmith._torch.lowering import lowering_of
+from opsmith._torch.watching import is_composite
+
+# These aren't products themselves. The first kind has some in its gradients. The second is made of them, but
+# without autograd it would reach a mode or a subclass whole, and our keys are off in there.
+_NEAR_PRODUCTS = re.compile(
+    r"aten::_?(linalg_(?!vector_norm|cross|check)|cholesky|triangular_solve|ormqr|"
+    r"einsum|tensordot|inner$|matrix_power|cov$|corrcoef)"
+)
+_PLAIN = frozenset((Tensor, torch.nn.Parameter))
+_TRACING_MODES = compat.DispatchModeKey.FAKE, compat.DispatchModeKey.PROXY, compat.DispatchModeKey.FUNCTIONAL
+_LOWER_KEYS = compat.dispatch_keys_after(scope.KEYS[0])
+
+_library, _fallthrough = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+_libraries = {"aten": _library}
+_seen: set[str] = set()
+_scanned_at: object = None
+_lock = threading.RLock()
+
+
+def cover_new_operators() -> None:
+    """Listing the operators takes milliseconds, so it waits for a sign that there may be more."""
+    global _scanned_at
+    with _lock:
+        signs = len(sys.modules), len(torch.ops.loaded_libraries), len(compat.python_definitions)
+        if signs == _scanned_at:
+            return
+        for name in set(compat.operator_names()) - _seen:
+            _cover(name)
+        _scanned_at = signs
+
+
+def _cover(name: str) -> None:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    is_outer = name.partition(".")[0] == "aten::outer"
+    if is_outer or products.reason_for_name(packet) or _NEAR_PRODUCTS.match(name):
+        func = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
+        if func is None:  # It has kernels, but no definition yet.
+            return
+        if namespace not in _libraries:
+            _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+        if is_outer:  # Autograd would turn it into elementwise work before we saw it.
+            _library.impl(rest, functools.partial(_outer, func), scope.ABOVE_AUTOGRAD)
+        else:
+            _libraries[namespace].impl(rest, _kernel_for(func), scope.BELOW_AUTOGRAD, with_keyset=True)
+    _seen.add(name)
+
+
+def _kernel_for(func: Any) -> Any:
+    is_product = bool(lowering_of(func) or (products.reason_to_leave(func) and not is_composite(func)))
+    name = func.name()
+
+    @scope.never_compiled
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        now, is_dense = scope.current(), _is_dense(keys.raw_repr())
+        if now is None or compat.compile_context() or (not is_dense and _is_tracing()):
+            return scope.call_unrouted(func, *args, **kwargs)
+        router, inherited = now
+        if inherited != modes.DEFAULTS and modes.joined(inherited) != core.current_modes():
+            return modes.call_in(inherited, kernel, keys, *args, **kwargs)
+        if inheritance.waiting:
+            inheritance.mark_waiting()
+        if not is_dense:
+            result = scope.call_unrouted(router.run_beneath_modes, func, args, kwargs)
+        elif is_product:
+            values = (*args, *kwargs, *kwargs.values()) if kwargs else args
+            signature = (
+                name,
+                *[(x.dtype, x.shape) if type(x) in _PLAIN else _described(x) for x in values],
+            )
+            result = router.run(signature, func, args, kwargs)
+        else:
+            result = func.redispatch(keys & _LOWER_KEYS, *args, **kwargs)
+        if torch.is_grad_enabled() and compat.any_requires_grad(*args):
+            inheritance.mark_later(result, router)
+        return result
+
+    return kernel
+
+
+def _described(value: Any) -> Any:
+    """All that a decision may depend on, in a form that can be hashed and that keeps no tensor alive."""
+    if isinstance(value, list):
+        return tuple(map(_described, value))
+    if isinstance(value, Tensor):
+        return type(value), value.dtype, value.shape
+    return value if value is None or isinstance(value, (int, float, complex, str, torch.dtype)) else type(value)
+
+
+@scope.never_compiled
+def _outer(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = scope.call_unrouted(func, *args, **kwargs)
+    if (now := scope.current()) and scope.is_routing() and not (compat.compile_context() or _is_tracing()):
+        now.router.note_left(products.OUTER, products.problem_of(func, args, kwargs), products.ELEMENTWISE)
+    return result
+
+
+@functools.cache
+def _is_dense(keys: int) -> bool:
+    """Whether only the CPU's or the GPU's own kernel is left: no mode, no subclass, no other layout."""
+    rest = compat.DispatchKeySet.from_raw_repr(keys) & _LOWER_KEYS
+    return rest.highestPriorityTypeId() in (compat.DispatchKey.CPU, compat.DispatchKey.CUDA)
+
+
+def _is_tracing() -> bool:
+    return any(compat.dispatch_mode(key) is not None for key in _TRACING_MODES)
+
+
+@scope.never_compiled
+def _modes_and_use() -> int:
+    return int(compat.dispatch_mode_count() + scope.is_routing())
+
+
+for _name, _key in zip(scope.KEY_NAMES, scope.KEYS, strict=True):
+    _fallthrough.fallback(torch.library.fallthrough_kernel, _name)
+    # Control-flow operators have a dispatcher of their own.
+    compat.higher_order_fallthroughs.append(_key)
+    for _operator in compat.higher_order_operators.values():
+        _operator.fallthrough(_key)
+inheritance.wrap_autograd()
+dispatch.attach(_modes_and_use)  # Our own functions must reach the dispatcher, as they do under a mode.
+for_every_function(lambda _: cover_new_operators())
