@@ -93,7 +93,7 @@ class _Callables:
 
         def call(*packed: Any, **named: Any) -> Any:
             if core.is_traced():  # as it is under a dispatch mode or `use`
-                return entry.overload(*packed, **named)
+                return modes.call_in_inherited(entry.overload, *packed, **named)
             if named:
                 packed += tuple(map(named.get, signature.schema_names[len(packed) :]))
             if not (signature.prepared or any(packed[count:])):  # The slots are then the parameters.

@@ -16,16 +16,18 @@ from torch import Tensor
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import for_every_function
 from opsmith._torch import compat, dispatch, inheritance, modes, products, scope
-from opsmith._torch.lowering import lowering_of
 from opsmith._torch.watching import is_composite
 
-# These aren't products themselves. The first kind has some in its gradients. The second is made of them, but
-# without autograd it would reach a mode or a subclass whole, and our keys are off in there.
+aten = torch.ops.aten
+
+# These aren't products themselves. Those of the first line have some in their gradients. The others are made
+# of products, but without autograd they would reach a mode whole, and our keys are off in there.
 _NEAR_PRODUCTS = re.compile(
-    r"aten::_?(linalg_(?!vector_norm|cross|check)|cholesky|triangular_solve|ormqr|"
+    r"aten::_?(linalg_(?!vector_norm|cross|check)|cholesky|triangular_solve|ormqr|affine_grid_generator$|"
     r"einsum|tensordot|inner$|matrix_power|cov$|corrcoef)"
 )
 _PLAIN = frozenset((Tensor, torch.nn.Parameter))
+_OPTIONS = frozenset((bool, int, float, complex, str, torch.dtype))
 _TRACING_MODES = compat.DispatchModeKey.FAKE, compat.DispatchModeKey.PROXY, compat.DispatchModeKey.FUNCTIONAL
 _LOWER_KEYS = compat.dispatch_keys_after(scope.KEYS[0])
 
@@ -65,14 +67,15 @@ def _cover(name: str) -> None:
     _seen.add(name)
 
 
+@functools.cache
 def _kernel_for(func: Any) -> Any:
-    is_product = bool(lowering_of(func) or (products.reason_to_leave(func) and not is_composite(func)))
-    name = func.name()
+    is_product, comes_apart = bool(products.reason_to_leave(func)), is_composite(func)
+    name, is_linear = func.name(), func is aten.linear.default
 
     @scope.never_compiled
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         now, is_dense = scope.current(), _is_dense(keys.raw_repr())
-        if now is None or compat.compile_context() or (not is_dense and _is_tracing()):
+        if now is None or _is_compiling() or (not is_dense and _is_tracing()):
             return scope.call_unrouted(func, *args, **kwargs)
         router, inherited = now
         if inherited != modes.DEFAULTS and modes.joined(inherited) != core.current_modes():
@@ -81,15 +84,16 @@ def _kernel_for(func: Any) -> Any:
             inheritance.mark_waiting()
         if not is_dense:
             result = scope.call_unrouted(router.run_beneath_modes, func, args, kwargs)
-        elif is_product:
+        elif is_product and not comes_apart:
             values = (*args, *kwargs, *kwargs.values()) if kwargs else args
-            signature = (
-                name,
-                *[(x.dtype, x.shape) if type(x) in _PLAIN else _described(x) for x in values],
-            )
-            result = router.run(signature, func, args, kwargs)
-        else:
+            facts = [(x.dtype, x.shape) if type(x) in _PLAIN else _described(x) for x in values]
+            result = router.run((name, *facts), func, args, kwargs)
+        elif is_linear and _is_one_product(*args):
+            return _linear(keys, *args)
+        elif comes_apart:
             result = func.redispatch(keys & _LOWER_KEYS, *args, **kwargs)
+        else:  # A decomposition may turn TF32 off for its own products, in a way that we can't see.
+            result = scope.call_unrouted(func, *args, **kwargs)
         if torch.is_grad_enabled() and compat.any_requires_grad(*args):
             inheritance.mark_later(result, router)
         return result
@@ -97,20 +101,35 @@ def _kernel_for(func: Any) -> Any:
     return kernel
 
 
+def _is_one_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    is_layer = x.ndim >= weight.ndim == 2 and (bias is None or bias.ndim == 1)
+    return is_layer and x.is_contiguous() and x.numel() > 0
+
+
+def _linear(keys: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """It arrives whole under `inference_mode`. These are PyTorch's steps, without more trips to Python."""
+    rows = x if x.ndim == 2 else x.flatten(0, -2)
+    if bias is None:
+        result = _kernel_for(aten.mm.default)(keys, rows, weight.t())
+    else:
+        result = _kernel_for(aten.addmm.default)(keys, bias, rows, weight.t())
+    return result if rows is x else result.view(*x.shape[:-1], weight.shape[0])
+
+
 def _described(value: Any) -> Any:
     """All that a decision may depend on, in a form that can be hashed and that keeps no tensor alive."""
-    if isinstance(value, list):
-        return tuple(map(_described, value))
-    if isinstance(value, Tensor):
-        return type(value), value.dtype, value.shape
-    return value if value is None or isinstance(value, (int, float, complex, str, torch.dtype)) else type(value)
+    if (kind := type(value)) in _OPTIONS:
+        return value
+    if kind is list:
+        return tuple(value if value and type(value[0]) is int else map(_described, value))
+    return (kind, value.dtype, value.shape) if isinstance(value, Tensor) else kind
 
 
 @scope.never_compiled
 def _outer(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = scope.call_unrouted(func, *args, **kwargs)
-    if (now := scope.current()) and scope.is_routing() and not (compat.compile_context() or _is_tracing()):
-        now.router.note_left(products.OUTER, products.problem_of(func, args, kwargs), products.ELEMENTWISE)
+    if (now := scope.current()) and scope.is_routing() and not (_is_compiling() or _is_tracing()):
+        now[0].note_left(products.OUTER, products.problem_of(func, args, kwargs), products.ELEMENTWISE)
     return result
 
 
@@ -119,6 +138,11 @@ def _is_dense(keys: int) -> bool:
     """Whether only the CPU's or the GPU's own kernel is left: no mode, no subclass, no other layout."""
     rest = compat.DispatchKeySet.from_raw_repr(keys) & _LOWER_KEYS
     return rest.highestPriorityTypeId() in (compat.DispatchKey.CPU, compat.DispatchKey.CUDA)
+
+
+def _is_compiling() -> bool:
+    """A compiler's own products, as when it times them, aren't the model's."""
+    return compat.compiler_state.__dict__.get("compile_context") is not None
 
 
 def _is_tracing() -> bool:

@@ -15,7 +15,12 @@ class Tape:
     """It writes Python, since a loop over the steps would take longer than a small product does."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        given = {f"arg{place}": each for place, each in enumerate(args)} | dict(kwargs)
+        #: The arguments to record with. A tensor that is given twice must be told apart from itself.
+        self.args: list[Any] = []
+        for each in args:
+            is_repeated = isinstance(each, Tensor) and any(each is x for x in (*self.args, *kwargs.values()))
+            self.args.append(each.detach() if is_repeated else each)
+        given = {f"arg{place}": each for place, each in enumerate(self.args)} | dict(kwargs)
         tensors = {name: each for name, each in given.items() if isinstance(each, Tensor)}
         self._names = {id(each): name for name, each in tensors.items()}
         self._kept: list[object] = []  #: so that no id is used again
@@ -36,7 +41,9 @@ class Tape:
         self._counts.append(f"usage.{counter}[{self._spelt(key)}] += 1")
 
     def finish(self, result: Any) -> Replay | None:
-        spelt = f"{', '.join(map(self._spelt, result))}," if isinstance(result, tuple) else self._spelt(result)
+        spelt = (
+            f"{', '.join(map(self._spelt, result))}," if isinstance(result, tuple) else self._spelt(result)
+        )
         if not self.is_repeatable:
             return None
         exec(_compiled("\n ".join([*self._steps, *self._counts, f"return {spelt}"])), self._constants)

@@ -1,4 +1,4 @@
-"""`opsmith.use`: sending each of PyTorch's products and convolutions to our kernels, or counting it as left."""
+"""`opsmith.use`: sending each of PyTorch's products to our kernels, or counting it as left."""
 
 import functools
 from collections import defaultdict
@@ -11,7 +11,7 @@ from torch import Tensor
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import has_kernel, kernels
 from opsmith._runtime.usage import Decline, Usage
-from opsmith._torch import compat, inheritance, interception, products, scope
+from opsmith._torch import compat, inheritance, interception, modes, products, scope
 from opsmith._torch.library import registered, registered_as
 from opsmith._torch.lowering import Declined, Epilogue, Form, by_name, fallbacks, lowering_of, objection
 from opsmith._torch.replay import Replay, Tape
@@ -39,14 +39,16 @@ class Router:
     @scope.never_compiled
     def __enter__(self) -> None:
         interception.cover_new_operators()
-        self._outer = inheritance.switch_to(scope.Scope(self))
+        inheritance.mark_waiting()
+        self._leave = scope.enter((self, modes.DEFAULTS))
 
     @scope.never_compiled
     def __exit__(self, *_: object) -> None:
-        inheritance.switch_to(self._outer)
+        self._leave()
+        inheritance.mark_waiting()
 
     def run(self, signature: object, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Repeats what was decided for the last call with this signature, if the engine still accepts that."""
+        """Repeats what was decided for the last call with this signature, if the engine still accepts it."""
         if replay := self._replays.get(signature):
             try:
                 return replay(self.usage, *args, **kwargs)
@@ -77,18 +79,20 @@ class Router:
 
     def decide(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Replay | None]:
         """Makes the call, and gives a way to repeat it if the signature alone decided how."""
-        named, tape = by_name(func, args, kwargs), Tape(args, kwargs)
-        emitter = _EagerEmitter(self, tape)
-        plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in named.values() if isinstance(x, Tensor))
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors)
         if products.is_own_product(func):
-            return self._run_own(func, args, kwargs, emitter if plain else None), None
+            return self._decide_own(func, args, kwargs, plain)
+        named = by_name(func, args, kwargs)
         is_refused = False
         if not (lowering := lowering_of(func)):
             reason = products.reason_to_leave(func)
         elif not (reason := objection(lowering, named) if plain else "a tensor is a subclass"):
+            tape = Tape(args, kwargs)
+            emitter = _EagerEmitter(self, tape)
             try:
                 with torch.no_grad():
-                    result = lowering.lower(named, emitter, Epilogue())
+                    result = lowering.lower(by_name(func, tape.args, kwargs), emitter, Epilogue())
                 return result, tape.finish(result)
             except _REFUSALS as error:
                 reason, is_refused = str(error), True
@@ -96,23 +100,27 @@ class Router:
         leave = functools.partial(_leave, func, decline)
         return leave(self.usage, *args, **kwargs), None if is_refused else leave
 
-    def _run_own(
-        self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], emitter: "_EagerEmitter | None"
-    ) -> Any:
+    def _decide_own(
+        self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], plain: bool
+    ) -> tuple[Any, Replay | None]:
         entry = registered_as(func)
-        if entry and emitter and (ways := fallbacks().get(entry.name)):
+        if entry and plain and (ways := fallbacks().get(entry.name)):
+            tape = Tape(args, kwargs)
+            emitter, arguments = _EagerEmitter(self, tape), entry.signature.unpack(tape.args)
             with torch.no_grad():  # autograd has had its turn, and will record the result
-                arguments = entry.signature.unpack(args)
                 if entry.saves and ways.unfused:
-                    return ways.unfused(emitter.operator, arguments)
-                return emitter.operator(entry.name, arguments)
+                    return ways.unfused(emitter.operator, arguments), None
+                result = emitter.operator(entry.name, arguments)
+            return result, tape.finish(result)
         result, name = func(*args, **kwargs), products.public_name(func)
         if self.usage.kernel is None:
             self.usage.taken[name] += 1
         else:
             reason = "`use` chooses kernels only for dense products of plain tensors"
-            self.usage.declined[Decline(name, products.problem_of(func, args, kwargs), reason, "Opsmith")] += 1
-        return result
+            self.usage.declined[
+                Decline(name, products.problem_of(func, args, kwargs), reason, "Opsmith")
+            ] += 1
+        return result, None
 
 
 def _leave(func: Any, decline: Decline, usage: Usage, /, *args: Any, **kwargs: Any) -> Any:
@@ -175,10 +183,13 @@ class _EagerEmitter:
             result = self._finish(form.finish, result)
             return result if out is None else self(Tensor.copy_, self(Tensor.resize_as_, out, result), result)
         if chosen and ways.unfused and "up_weight" in entry.signature.roles:
+            self._tape.is_repeatable = False  # It makes calls of its own between ours.
             return ways.unfused(self.operator, arguments)[0]
         result = self._run(name, arguments | {"out": out})
         if chosen:
-            self._count("declined", Decline(entry.public_name, products.summary(arguments), reason, "Opsmith"))
+            self._count(
+                "declined", Decline(entry.public_name, products.summary(arguments), reason, "Opsmith")
+            )
         else:
             self._count("taken", entry.public_name)
         return result

@@ -1,13 +1,12 @@
-"""Which `use` a thread is under.
+"""Which `use` a call is under.
 
-PyTorch keeps that with the thread's dispatch keys. So it goes to autograd's threads too, and the engine puts
-it back after each node.
+Two dispatch keys say that there is one. PyTorch carries them to autograd's threads, and puts them back after
+each node. It could carry a Python object too, but a thread that ends with one may abort the process.
 """
 
-import ctypes
-import sys
+import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from opsmith._torch import compat, modes
 
@@ -15,58 +14,61 @@ from opsmith._torch import compat, modes
 #: autocast and `torch.func`, and just above dispatch modes and subclasses. The second is above autograd.
 BELOW_AUTOGRAD, ABOVE_AUTOGRAD = KEY_NAMES = "Fake", "DeferredInit"
 KEYS = tuple(map(compat.parse_dispatch_key, KEY_NAMES))
-_ALL_KEYS = compat.DispatchKeySet(KEYS[0]).add(KEYS[1])
-_NAME = "opsmith_use"
+_BOTH_KEYS = compat.DispatchKeySet(KEYS[0]).add(KEYS[1])
+
+#: A router, and the modes that a node's backward pass inherits from its forward besides the thread's own.
+Scope = tuple[Any, modes.Modes]
 Function = TypeVar("Function", bound=Callable[..., Any])
+#: A node that was made under a `use` has that scope in its metadata, by this name.
+METADATA = "opsmith_use"
+#: By its id, the scope in which each running backward pass was started. It holds for the other nodes.
+of_backward_pass: dict[int, Scope] = {}
 
 
-class Scope(NamedTuple):
-    router: Any
-    #: What a node's backward pass inherits from its forward, besides the thread's own modes.
-    inherited: modes.Modes = modes.DEFAULTS
+class _Thread(threading.local):
+    #: The latest scope that the thread entered, and the node that was running then.
+    entered: tuple[Scope | None, Any] = None, None
+
+
+_thread = _Thread()
 
 
 def current() -> Scope | None:
-    try:
-        scope: Scope | None = compat.thread_object(_NAME)
-    except RuntimeError:  # this thread has never had one
-        return None
-    return scope
+    scope, entered_in = _thread.entered
+    if (node := compat.current_autograd_node()) is entered_in or node is None:
+        return scope
+    return node.metadata.get(METADATA) or of_backward_pass.get(compat.current_backward_pass(), scope)
+
+
+def enter(scope: Scope) -> Callable[[], None]:
+    """Gives the function that leaves it."""
+    before, was_on = _thread.entered, compat.is_dispatch_key_included(KEYS[0])
+
+    def leave() -> None:
+        _thread.entered = before
+        switch_keys(was_on)
+
+    _thread.entered = scope, compat.current_autograd_node()
+    switch_keys(True)
+    return leave
+
+
+def switch_keys(on: bool) -> None:
+    for key in KEYS:
+        compat.set_dispatch_key_included(key, on)
 
 
 def is_routing() -> bool:
     return bool(compat.is_dispatch_key_included(KEYS[0]) and not compat.is_dispatch_key_excluded(KEYS[0]))
 
 
-def _storing_steals_a_reference() -> bool:
-    """PyTorch 2.11 releases the thread's object without having taken a reference to it."""
-    probe = object()
-    before = sys.getrefcount(probe)
-    compat.set_thread_object("opsmith_probe", probe)
-    if steals := sys.getrefcount(probe) == before:
-        _add_reference(probe)
-    return steals
-
-
-_add_reference = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
-_STEALS = _storing_steals_a_reference()
-
-
-def switch_to(scope: Scope | None) -> None:
-    if _STEALS:
-        _add_reference(scope)
-    compat.set_thread_object(_NAME, scope)
-    for key in KEYS:
-        compat.set_dispatch_key_included(key, scope is not None)
-
-
 def call_unrouted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with compat.ExcludeDispatchKeys(_ALL_KEYS):
+    with compat.ExcludeDispatchKeys(_BOTH_KEYS):
         return function(*args, **kwargs)
 
 
 def never_compiled(function: Function) -> Function:
-    """Keeps Dynamo out of a function that PyTorch calls, and out of all that it calls, at no cost per call."""
+    """Keeps Dynamo out of a function that PyTorch calls, and out of all that it calls, at no cost."""
     skip = compat.FrameAction.SKIP
     compat.set_frame_strategy(function.__code__, compat.FrameStrategy(skip, skip))
     return function
