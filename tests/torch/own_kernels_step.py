@@ -28,10 +28,7 @@ for backend in (None, "opsmith", "inductor"):
     with warnings.catch_warnings(record=True) as caught, opsmith.use(kernel="mine") as usage:
         warnings.simplefilter("always", RuntimeWarning)
         finish = step(model, torch.compile(model, backend=backend) if backend else model)
-        if backend == "inductor":
-            finish()
-    if backend != "inductor":
-        finish()  # after the block
+    finish()  # after the block
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
     assert usage.taken == {"conv": 1, "matmul": 3}, (backend, usage)
     assert {(decline.operator, decline.reason) for decline in usage.declined} == {
@@ -41,3 +38,4 @@ for backend in (None, "opsmith", "inductor"):
     }, (backend, usage)
     assert any("it doesn't pad" in str(warning.message) for warning in caught)
     assert torch._C._len_torch_dispatch_stack() == 0
+    assert not opsmith._core.is_traced()

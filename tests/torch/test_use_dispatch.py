@@ -15,12 +15,14 @@ import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
+from torch.nn.attention.flex_attention import flex_attention
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import opsmith as ops
 from opsmith._runtime.native import core
+from opsmith._torch import scope
 from opsmith._torch.library import registered
 
 
@@ -193,6 +195,8 @@ def test_each_node_keeps_its_own_block(device):
 def test_a_backward_pass_inside_it_takes_older_nodes_too(device):
     x = torch.randn(4, 4, device=device, requires_grad=True)
     loss = (x @ x).sum()
+    # On a GPU the nodes run on a thread that has entered no block. This has the CPU's forget its own.
+    loss.register_hook(lambda _: vars(scope._thread).clear())
     with ops.use() as usage:
         loss.backward(retain_graph=True)
     loss.backward()
@@ -249,6 +253,22 @@ def test_it_works_inside_a_compiled_function_and_between_its_graphs():
             result, usage = function(x)
         assert (usage.taken.total(), usage.declined.total()) == (1, 1)
         torch.testing.assert_close(result, lstm(x @ x)[0] @ x)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_is_listed_whole():
+    x = torch.randn(1, 1, 4, 16)
+    with ops.use() as usage:
+        flex_attention(x, x, x)
+    assert (usage.taken, [each.operator for each in usage.declined]) == ({}, ["higher_order.flex_attention"])
+
+
+def test_a_compiled_graph_runs_backward_under_it_whatever_the_backend():
+    x = torch.randn(4, 4, requires_grad=True)
+    with ops.use() as usage:
+        y = torch.compile(lambda x: (x @ x).sin(), backend="aot_eager")(x)
+    y.sum().backward()
+    assert usage.taken == {"matmul": 3}
 
 
 def test_an_operator_that_is_defined_later_is_listed():

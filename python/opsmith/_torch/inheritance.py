@@ -49,7 +49,8 @@ def mark_waiting() -> None:
 @never_compiled
 def _switch_on_for_one_node(_grad: Tensor | None) -> None:
     # Nothing need undo it: the engine restores the thread's keys after each node, even one that raises.
-    scope.switch_keys(True)
+    if not torch.compiler.is_dynamo_compiling():  # Compiled autograd traces hooks.
+        scope.switch_keys(True)
 
 
 # Nodes share this tensor's hook, since `register_prehook` takes longer than a small product.
@@ -81,8 +82,9 @@ def _passing_on(now: Scope, outputs: Sequence[Any]) -> Iterator[None]:
 
     @never_compiled
     def note(_grads: object) -> None:
-        started.append(compat.current_backward_pass())
-        scope.of_backward_pass[started[-1]] = now
+        if not torch.compiler.is_dynamo_compiling():
+            started.append(compat.current_backward_pass())
+            scope.of_backward_pass[started[-1]] = now
 
     roots = (each.grad_fn if isinstance(each, Tensor) else each.node for each in outputs)
     hooks = [root.register_prehook(note) for root in roots if root]

@@ -31,8 +31,6 @@ _OPTIONS = frozenset((bool, int, float, complex, str, torch.dtype))
 _TRACING_MODES = compat.DispatchModeKey.FAKE, compat.DispatchModeKey.PROXY, compat.DispatchModeKey.FUNCTIONAL
 _LOWER_KEYS = compat.dispatch_keys_after(scope.KEYS[0])
 
-_library, _fallthrough = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-_libraries = {"aten": _library}
 _seen: set[str] = set()
 _scanned_at: object = None
 _lock = threading.RLock()
@@ -47,7 +45,16 @@ def cover_new_operators() -> None:
             return
         for name in set(compat.operator_names()) - _seen:
             _cover(name)
+        for name, func in list(compat.higher_order_operators.items()):  # such as flex_attention
+            if (reason := products.reason_for_name(name)) and scope.KEYS[0] not in func.py_kernels:
+                func.py_impl(scope.KEYS[0])(functools.partial(_leave, func, reason))
         _scanned_at = signs
+
+
+@functools.cache
+def _library(namespace: str) -> torch.library.Library:
+    """Its kernels last as long as it does."""
+    return torch.library.Library(namespace, "IMPL")
 
 
 def _cover(name: str) -> None:
@@ -58,12 +65,11 @@ def _cover(name: str) -> None:
         func = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
         if func is None:  # It has kernels, but no definition yet.
             return
-        if namespace not in _libraries:
-            _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+        library = _library(namespace)
         if is_outer:  # Autograd would turn it into elementwise work before we saw it.
-            _library.impl(rest, functools.partial(_outer, func), scope.ABOVE_AUTOGRAD)
+            library.impl(rest, functools.partial(_leave, func, products.ELEMENTWISE), scope.ABOVE_AUTOGRAD)
         else:
-            _libraries[namespace].impl(rest, _kernel_for(func), scope.BELOW_AUTOGRAD, with_keyset=True)
+            library.impl(rest, _kernel_for(func), scope.BELOW_AUTOGRAD, with_keyset=True)
     _seen.add(name)
 
 
@@ -85,7 +91,7 @@ def _kernel_for(func: Any) -> Any:
         if not is_dense:
             result = scope.call_unrouted(router.run_beneath_modes, func, args, kwargs)
         elif is_product and not comes_apart:
-            values = (*args, *kwargs, *kwargs.values()) if kwargs else args
+            values: Any = (*args, *kwargs, *kwargs.values()) if kwargs else args
             facts = [(x.dtype, x.shape) if type(x) in _PLAIN else _described(x) for x in values]
             result = router.run((name, *facts), func, args, kwargs)
         elif is_linear and _is_one_product(*args):
@@ -126,10 +132,10 @@ def _described(value: Any) -> Any:
 
 
 @scope.never_compiled
-def _outer(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _leave(func: Any, reason: str, /, *args: Any, **kwargs: Any) -> Any:
     result = scope.call_unrouted(func, *args, **kwargs)
     if (now := scope.current()) and scope.is_routing() and not (_is_compiling() or _is_tracing()):
-        now[0].note_left(products.OUTER, products.problem_of(func, args, kwargs), products.ELEMENTWISE)
+        now[0].note_left(products.name_of(func), products.problem_of(func, args, kwargs), reason)
     return result
 
 
@@ -142,7 +148,7 @@ def _is_dense(keys: int) -> bool:
 
 def _is_compiling() -> bool:
     """A compiler's own products, as when it times them, aren't the model's."""
-    return compat.compiler_state.__dict__.get("compile_context") is not None
+    return compat.compiler_state.__dict__.get("tracing_context") is not None
 
 
 def _is_tracing() -> bool:
@@ -155,7 +161,7 @@ def _modes_and_use() -> int:
 
 
 for _name, _key in zip(scope.KEY_NAMES, scope.KEYS, strict=True):
-    _fallthrough.fallback(torch.library.fallthrough_kernel, _name)
+    _library("_").fallback(torch.library.fallthrough_kernel, _name)
     # Control-flow operators have a dispatcher of their own.
     compat.higher_order_fallthroughs.append(_key)
     for _operator in compat.higher_order_operators.values():

@@ -149,7 +149,7 @@ class _EagerEmitter:
     def __init__(self, router: Router, tape: Tape) -> None:
         self._usage, self._served, self._tape = router.usage, router.served, tape
 
-    def __call__(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Any:
         result = target(*args, **kwargs)
         self._tape.add_call(result, target, args, kwargs)
         return result
