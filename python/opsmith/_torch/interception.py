@@ -5,6 +5,7 @@ includes the keys.
 """
 
 import functools
+import os
 import re
 import sys
 import threading
@@ -34,6 +35,7 @@ _LOWER_KEYS = compat.dispatch_keys_after(scope.KEYS[0])
 _seen: set[str] = set()
 _scanned_at: object = None
 _lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def cover_new_operators() -> None:
