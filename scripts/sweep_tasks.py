@@ -12,7 +12,7 @@ from opsmith._runtime.operators import kernels
 _CASE_SECONDS = 30
 #: Forks share one import of PyTorch. The server never touches the GPU, so each can start it afresh.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["opsmith._harness.check.runner"])
+_FORKS.set_forkserver_preload(["opsmith._harness.check.schedule"])
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def _work(task: Task, reply: Connection) -> None:
 
 
 def _results(task: Task) -> Iterator[Result]:
-    from opsmith._harness.check import runner
+    from opsmith._harness.check import schedule
     from opsmith._harness.check.supervise import Supervisor, checking_workers
 
     others = frozenset((task.operator, name) for name in kernels(task.operator) if name not in task.kernels)
@@ -75,7 +75,7 @@ def _results(task: Task) -> Iterator[Result]:
         request = Request(task.operator, None, task.device, [task.dtype], seed, left_out=others)
         if task.stage == "check":
             # Tasks share the GPU, so none may take most of its memory for a huge case.
-            runner.run(replace(request, brief=True), (collector := Collector(request)).record)
+            schedule.run(replace(request, brief=True), (collector := Collector(request)).record)
         else:
             # The other tasks have the other cores.
             options = ["--racecheck-num-workers", "1"] if task.stage == "racecheck" else []

@@ -20,7 +20,7 @@ from opsmith._harness.foreign.formats import is_foreign, is_operator
 from opsmith._harness.tables import counted, text, verdict
 from opsmith._harness.targets import source_of
 from opsmith._harness.workers import Workers
-from opsmith._tools.tune.distributed import join_ranks
+from opsmith._tools.distributed import join_ranks
 
 FORMAT_VERSION = 1
 _MOST_SECONDS = 900  # A file may hang as it is imported, before any kernel can be blamed.

@@ -16,9 +16,9 @@ from opsmith._jit.options import BuildOptions
 from opsmith._jit.recipe import is_loadable
 from opsmith._runtime.native import core
 from opsmith._runtime.paths import cache_folder
+from opsmith._tools.distributed import join_ranks
 from opsmith._tools.tune import autotune, exports
 from opsmith._tools.tune.autotune import Result
-from opsmith._tools.tune.distributed import join_ranks
 from opsmith._tools.tune.extended import LoadedVariants, load_variants
 
 

@@ -42,7 +42,7 @@ def check(
             raise TypeError(f"{name} is {value!r}, but must be a list")
     expect_precision(precision)
     from opsmith._harness.check.races import short_racecheck
-    from opsmith._harness.check.runner import run
+    from opsmith._harness.check.schedule import run
     from opsmith._harness.examples import device_of_examples
     from opsmith._harness.portable import Portable
 

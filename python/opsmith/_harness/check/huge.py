@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from opsmith._harness.check.fixture import Fixture
 from opsmith._harness.check.guarded import NAN_BYTE
 from opsmith._harness.check.repeat import Known, Repetition, known_results, repetitions
 from opsmith._harness.check.trial import finding_for
-from opsmith._harness.subjects import Subject
+from opsmith._harness.subjects import KernelSubject, Subject
 from opsmith._runtime.native import core
 
 LIMIT = 2**31
@@ -96,6 +96,10 @@ class HugeCase:
                 fixture.case, fixture.views(fixture.sample("normal").storages), times
             )
             arguments = repetition.case(fixture.case, times)._bind(tensors)
+            if not fixture.reference.accepts(arguments):
+                raise core.Unsupported("its spec doesn't accept the case")
+            if isinstance(subject, KernelSubject):  # This is the untuned choice, so nothing is raced.
+                subject = replace(subject, selector=subject.configurations(arguments)[0])
             call = subject.bind(arguments)
             _synchronize(fixture.device)
             start = time.perf_counter()
@@ -105,6 +109,8 @@ class HugeCase:
             wrong = next(filter(None, (self._wrong(known, results, times) for known in self.known)), None)
         except torch.OutOfMemoryError:
             raise TooCostly("the GPU ran out of memory") from None
+        except core.Unsupported:
+            raise
         except Exception as error:
             raise core.Unsupported(finding_for(error, fixture.device).message.splitlines()[0]) from None
         change = f"when the first size of {repetition.names[0]} becomes {repetition.period * times:,}"

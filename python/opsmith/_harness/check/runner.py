@@ -1,4 +1,4 @@
-"""Loops over dtypes, cases, kernels and their configurations."""
+"""Puts a job's kernels and their configurations through one case at a time."""
 
 import contextlib
 import random
@@ -15,19 +15,17 @@ from opsmith._harness.check.data import ALL_DATA, LIKELY_CAUSES, Data, data_for
 from opsmith._harness.check.explore import MOST_ELEMENTS, Derived, Explorer
 from opsmith._harness.check.fixture import Fixture
 from opsmith._harness.check.gradients import Gradients
-from opsmith._harness.check.jobs import Job, jobs_for
+from opsmith._harness.check.jobs import Job
 from opsmith._harness.check.locate import error_map, locate
 from opsmith._harness.check.memory import Memory
-from opsmith._harness.check.request import Event, Finished, Paused, Placed, Request, Started
+from opsmith._harness.check.request import Event, Paused, Request, Started
 from opsmith._harness.check.result import Failure, Summary
 from opsmith._harness.check.shrink import shrink
 from opsmith._harness.check.trial import Outcome, Trial, finding_for
 from opsmith._harness.examples import UNPAIRED
-from opsmith._harness.portable import Portable
 from opsmith._harness.reference import BadCase, Reference, torch_precision
 from opsmith._harness.subjects import KernelSubject, Subject
 from opsmith._runtime.frameworks import dtype_name
-from opsmith._runtime.machine import default_device
 from opsmith._runtime.native import core
 from opsmith.spec import Case
 
@@ -42,61 +40,6 @@ _REPORTS = 3  # Further failures of one kernel at one dtype are only counted.
 
 
 Findings = tuple[list[Summary], list[Failure]]
-Step = tuple["Runner", torch.dtype, Callable[[], Findings]]
-
-
-def work(request: Request | Portable, send: Callable[[Event], None]) -> None:
-    """A worker's process starts here."""
-    given: Request = request.unpacked() if isinstance(request, Portable) else request
-    if not given.device:
-        given = replace(given, device=default_device())
-        send(Placed(given.device))
-    run(given, send)
-
-
-def run(request: Request, emit: Callable[[Event], None]) -> None:
-    runners = [Runner(request, job, emit) for job in jobs_for(request)]
-    place, shares = request.share
-    refusal, ran = None, request.first_step > 0
-    with contextlib.nullcontext() if request.device == "cpu" else torch.cuda.device(request.device):
-        for step, (runner, dtype, take) in enumerate(_steps(request, runners)):
-            if step < request.first_step or dtype not in runner.job.dtypes[place::shares]:
-                continue
-            try:
-                emit(Finished(step, *take()))
-                ran = True
-            except BadCase as error:
-                if request.cases is None:
-                    raise
-                # A case that the caller gave may make sense for only some of the dtypes.
-                refusal = refusal or error
-                emit(Paused())
-    if refusal and not ran:
-        raise refusal
-
-
-def _steps(request: Request, runners: Sequence["Runner"]) -> Iterator[Step]:
-    everything = [(runner, dtype) for runner in runners for dtype in runner.job.dtypes]
-    if request.sanitizer and request.brief:
-        for runner, dtype in everything:
-            for case in runner.handy(dtype, sanitize.TOOLS[request.sanitizer[0]]) if runner.waiting() else ():
-                yield runner, dtype, partial(runner.briefly, dtype, case)
-        return
-    for runner, dtype in everything:
-        for index, case in enumerate(runner.job.cases):
-            if case.applies(dtype, request.device):
-                yield runner, dtype, partial(runner.given, dtype, index)
-    if not request.explore or request.sanitizer:
-        return
-    place, shares = request.share
-    for runner in runners:
-        for dtype in runner.job.dtypes[place::shares]:
-            yield from ((runner, dtype, partial(runner.derived, dtype, x)) for x in runner.explore(dtype))
-    for runner in runners if request.device.startswith(huge.DEVICES) and not request.brief else ():
-        used = [x for x in runner.job.dtypes if runner.cases_at(x)]
-        # The narrowest needs the least memory, but few kernels take 8 bits.
-        for dtype in sorted(used, key=lambda dtype: (dtype.itemsize == 1, dtype.itemsize))[:1]:
-            yield runner, dtype, partial(runner.past_the_limit, dtype)
 
 
 def _configurations(subject: Subject, fixture: Fixture) -> list[str]:
@@ -106,10 +49,6 @@ def _configurations(subject: Subject, fixture: Fixture) -> list[str]:
         return subject.configurations(fixture.arguments)
     except (ValueError, TypeError) as error:
         raise BadCase(str(error)) from error
-
-
-def _configured(subject: Subject, config: str) -> Subject:
-    return replace(subject, selector=config) if isinstance(subject, KernelSubject) else subject
 
 
 class Runner:
@@ -207,11 +146,10 @@ class Runner:
         fixture = case.fixture
         try:
             self._require_claimed(fixture)
-            config = _configurations(subject, fixture)[0]
-            blame = replace(self._failure(fixture, config, base), found_in=str(base))
+            blame = replace(self._failure(fixture, subject.name, base), found_in=str(base))
             cause = f"it passes the given cases, and fails past 2³¹ elements: {huge.QUESTION}"
             self._emit(Started(replace(blame, message=cause), subject.name, planning=True))
-            finding = case.run(_configured(subject, config))
+            finding = case.run(subject)
         except core.Unsupported as decline:
             summary.topics[huge.TOPIC] = str(decline).strip().splitlines()[-1].strip()[:100]
             return []
@@ -362,7 +300,8 @@ class Runner:
         self, subject: Subject, fixture: Fixture, config: str, kinds: Sequence[Data], *, on_streams: bool
     ) -> Outcome:
         self._start(subject, fixture, config, planning=True)
-        subject = _configured(subject, config)
+        if isinstance(subject, KernelSubject):
+            subject = replace(subject, selector=config)
         plan = subject.plan(fixture.arguments)
         if plan and plan.kernel not in (subject.name, None):
             raise core.Unsupported(f"its name is a family's too, and selects {plan.kernel}")

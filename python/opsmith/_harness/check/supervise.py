@@ -18,7 +18,7 @@ Progress = Callable[[Event], None]
 
 
 def checking_workers(device: str) -> Workers:
-    return Workers("opsmith._harness.check.runner", device)
+    return Workers("opsmith._harness.check.schedule", device)
 
 
 @dataclass(frozen=True)

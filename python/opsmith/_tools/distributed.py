@@ -1,4 +1,4 @@
-"""Shares tuning among the ranks that `torchrun` started. Without it, there is one rank."""
+"""Shares work among the ranks that `torchrun` started. Without it, there is one rank."""
 
 import datetime
 import os
