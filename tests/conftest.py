@@ -56,6 +56,8 @@ def example(request, tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not core.gpus():
         pytest.skip("no GPU")
+    if torch := sys.modules.get("torch"):  # A test's values mustn't depend on which ran before it.
+        torch.manual_seed(0)
 
 
 def pytest_runtest_teardown(item):

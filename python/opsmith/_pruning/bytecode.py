@@ -24,7 +24,8 @@ def is_straight_line(code: CodeType) -> bool:
     """Whether it has no branch, loop, handler or computed subscript, and stores nothing but its locals."""
     for before, step in pairwise(dis.get_instructions(code)):
         subscript = step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == ("BINARY_OP", "[]")
-        if subscript and before.opname not in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        # Python 3.11 takes a slice as a subscript too.
+        if subscript and before.opname not in ("LOAD_CONST", "LOAD_SMALL_INT", "BUILD_SLICE"):
             return False
         if step.opcode in dis.hasjrel or step.opname in _STORES:
             return False
