@@ -137,5 +137,5 @@ def test_print_and_repr_give_the_commands_report(cli):
 def test_many_functions_get_a_row_for_each_template():
     listing = "".join(function(f"void tile<{size}>(float*)", DIVISION + PADDING * size) for size in range(13))
     text = str(opsmith.inspect(listing + function("copy", PADDING), arch="sm_90"))
-    assert re.search(r"\ntile +sm_90 +13 +5–365 .* 13\ncopy +sm_90 +1 +34 .* 0\n", text)
+    assert re.search(r"\ntile +sm_90 +13 +5–365 .* slow-division\ncopy +sm_90 +1 +34 .* none\n", text)
     assert len(text.splitlines()) < 20

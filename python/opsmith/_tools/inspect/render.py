@@ -1,7 +1,7 @@
 """Shows inspections as text for a terminal."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from rich.console import RenderableType
 from rich.text import Text
@@ -39,7 +39,7 @@ def render_inspection(inspection: Inspected) -> Iterator[RenderableType]:
     kernels = sorted(inspection.kernels, key=lambda kernel: not kernel.findings)
     # `kernel` can't single out one function of an operator's kernel, so those are always shown whole.
     if len(kernels) > _MOST_KERNELS and not any(kernel.registered_as for kernel in kernels):
-        yield from ("", _overview(kernels))
+        yield from ("", overview(kernels))
         yield text(f"Narrow --kernel to {_MOST_KERNELS} functions or fewer to see their loops.", "dim")
         return
     for kernel in kernels:
@@ -81,13 +81,15 @@ def _title(name: str, *tags: str) -> Text:
     return text(_shortened(name), "bold") + text(f"  [{tagged}]" if tagged else "", "not bold")
 
 
-def _overview(kernels: list[KernelReport]) -> Rows:
+def overview(kernels: Iterable[KernelReport], name_of: Callable[[KernelReport], str] = template_of) -> Rows:
+    """Functions with one name and architecture share a row."""
+
     def span(values: list[int]) -> str:
         return "–".join(f"{value:,}" for value in sorted({min(values), max(values)}))
 
-    templates: dict[tuple[str, str], list[KernelReport]] = {}
+    alike: dict[tuple[str, str], list[KernelReport]] = {}
     for kernel in kernels:
-        templates.setdefault((template_of(kernel), kernel.arch), []).append(kernel)
+        alike.setdefault((name_of(kernel), kernel.arch), []).append(kernel)
     rows = [
         [
             *key,
@@ -95,11 +97,11 @@ def _overview(kernels: list[KernelReport]) -> Rows:
             span([kernel.instructions for kernel in each]),
             span([kernel.registers for kernel in each]),
             span([kernel.stack_bytes for kernel in each]),
-            str(sum(len(kernel.findings) for kernel in each)),
+            ", ".join(sorted({finding.kind for kernel in each for finding in kernel.findings})) or "none",
         ]
-        for key, each in templates.items()
+        for key, each in alike.items()
     ]
-    figures = (">Functions", ">Instructions", ">Registers", ">Stack bytes", ">Findings")
+    figures = (">Functions", ">Instructions", ">Registers", ">Stack bytes", "Findings")
     return Rows(["Kernel", "Arch", *figures], rows)
 
 

@@ -9,6 +9,7 @@ from opsmith._harness.bench.results import Record
 from opsmith._harness.check.render import render as render_check
 from opsmith._harness.check.result import Result
 from opsmith._harness.tables import Facts, Rows, counted, text, verdict
+from opsmith._tools.inspect.render import overview
 from opsmith._tools.inspect.results import Finding, Inspection, KernelReport
 
 #: This versions the JSON that `opsmith report` prints.
@@ -130,22 +131,4 @@ def faults_in(code: Inspection) -> list[Fault]:
 
 
 def code_rows(code: Inspection) -> Rows:
-    def span(values: list[int]) -> str:
-        return "–".join(f"{value:,}" for value in sorted({min(values), max(values)}))
-
-    kernels: dict[tuple[str, str], list[KernelReport]] = {}
-    for function in code.kernels:
-        kernels.setdefault((owner_of(function), function.arch), []).append(function)
-    rows = [
-        [
-            *key,
-            str(len(functions)),
-            span([function.instructions for function in functions]),
-            span([function.registers for function in functions]),
-            span([function.stack_bytes for function in functions]),
-            ", ".join(sorted({finding.kind for each in functions for finding in each.findings})) or "none",
-        ]
-        for key, functions in kernels.items()
-    ]
-    figures = (">Functions", ">Instructions", ">Registers", ">Stack bytes")
-    return Rows(["Kernel", "Arch", *figures, "Findings"], rows)
+    return overview(code.kernels, owner_of)
