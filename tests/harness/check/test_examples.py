@@ -102,6 +102,17 @@ def test_a_cache_write(randn, device, slots):
     assert kinds(lambda cache, rows, slots: None, write, example, **options) == {"unwritten-output"}
 
 
+def test_a_generators_indices_stay_in_range(randn, device):
+    def reference(table, slots):
+        lengths.add(len(table))
+        return table[slots]
+
+    lengths = set()
+    slots = tensor(3, dtype="int64").filled(lambda shape: torch.randint(20, shape))
+    passes(lambda table, slots: table[slots], reference, (randn(20, 16), slots), device=device)
+    assert min(lengths) == 20 < max(lengths)
+
+
 def test_a_function_may_fill_what_the_reference_returns(randn):
     def fills(out, x):
         torch.exp(x, out=out)

@@ -22,6 +22,7 @@ FAULTS = {
     "stale_shared": (SOFTMAXES + NORMS, "shared memory starts as zeros"),
     "no_barrier": (SOFTMAXES + NORMS, "no barrier"),
     "narrow_offsets": (SOFTMAXES + NORMS, "32-bit offset"),
+    "broadcast": (("add",), "x has a batch of 1"),
 }
 IN_SHARED_MEMORY = ("stale_shared", "no_barrier")
 NEED_THE_WHOLE_GPU = ("honest", "no_barrier", "narrow_offsets")

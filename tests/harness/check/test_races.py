@@ -59,6 +59,13 @@ def test_a_race_in_a_users_function_is_reported(stand_in, tmp_path, monkeypatch)
     assert failure.kind == "sanitizer" and "no barrier" in failure.message and "outer+0x10" in failure.message
 
 
+def test_a_race_that_is_logged_late_is_reported(stand_in, tmp_path):
+    late = '"$@"\necho "========= Error: Race reported between Read access at late+0x10" >> "$RACE_LOG"'
+    (tmp_path / "tool").write_text(TOOL.replace('exec "$@"', late))
+    (failure,) = ops.check(lambda x: x + x, like=lambda x: 2 * x, examples=[torch.randn(8, 40)]).failures
+    assert failure.kind == "sanitizer" and "late+0x10" in failure.message
+
+
 def test_a_loaded_operator_reaches_another_process(wrong):
     request = Request(ops.load(wrong / "on_cpu.cpp"), None, "cpu", None, 0, "right", explore=False)
     assert Supervisor(checking_workers("cpu"), 30).run(collector := Collector(request), (), Portable(request))

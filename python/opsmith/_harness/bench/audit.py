@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import statistics
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -19,8 +20,8 @@ from opsmith.sparse._matrix import Matrix
 
 _FEW = 4  # elements of each operand
 _SLACK = 3  # The result and what it is compared with are both rounded, and the values are new.
-_LAG_SECONDS = 50e-6  # Waiting for an idle GPU takes a fifth of this.
-_LAGS = 6  # The host may be interrupted now and then.
+_LAG_SECONDS = 50e-6
+_LAGS = 6  # The host may be interrupted now and then, so the median of at least this many counts.
 
 
 @dataclass
@@ -33,7 +34,9 @@ class Audit:
     #: It is unseeded, so that no implementation can learn which calls are checked.
     chance: random.Random = field(default_factory=random.Random)
     complaint: str = ""
-    _lags: int = 0
+    #: Whether the calls are a graph's replays, which end only when all of their work has.
+    is_captured: bool = False
+    _lags: list[float] = field(default_factory=list)
 
     def renew(self, index: int) -> None:
         """Scales each element of a set, which keeps its sign, its zeros and its range."""
@@ -88,13 +91,12 @@ class Audit:
         return copies, wanted
 
     def _wait_for_other_streams(self, results: list[Tensor]) -> None:
-        if not any(each.is_cuda for each in results):
+        if self.is_captured or not (on_gpu := [each for each in results if each.is_cuda]):
             return
-        torch.cuda.current_stream().synchronize()
-        began = time.perf_counter()
-        torch.cuda.synchronize()
-        self._lags += time.perf_counter() - began > _LAG_SECONDS
-        if self._lags >= _LAGS:
+        lag = _wait_beyond_the_stream()
+        on_gpu[0].new_zeros(1)  # The same wait after honest work takes long on a GPU that others share.
+        self._lags.append(lag - 2 * _wait_beyond_the_stream())
+        if len(self._lags) >= _LAGS and statistics.median_low(self._lags) > _LAG_SECONDS:
             raise ValueError("it left work running on another stream")
 
     def _varied(self, arguments: Arguments) -> list[Tensor]:
@@ -106,6 +108,13 @@ class Audit:
 
     def _generator(self, like: Tensor) -> torch.Generator:
         return torch.Generator(like.device).manual_seed(self.chance.getrandbits(63))
+
+
+def _wait_beyond_the_stream() -> float:
+    torch.cuda.current_stream().synchronize()
+    began = time.perf_counter()
+    torch.cuda.synchronize()
+    return time.perf_counter() - began
 
 
 def _is_stale(old: Tensor, new: Tensor, old_wanted: Tensor, new_wanted: Tensor) -> bool:

@@ -82,7 +82,7 @@ def _audited_calls(call: Call, audit: Audit, most: int, timed: Timed) -> None:
 
 
 def _audited_replays(graph: torch.cuda.CUDAGraph, results: list[Any], audit: Audit, timed: Timed) -> None:
-    index = audit.chance.randrange(len(results))
+    index, audit.is_captured = audit.chance.randrange(len(results)), True
 
     def once() -> Any:
         compat.gpu_sleep(100_000)  # Checking has left the GPU idle, and the launch must not be timed.

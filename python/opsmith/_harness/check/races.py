@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from opsmith._harness.check import sanitize
-from opsmith._harness.check.request import Collector, Request
+from opsmith._harness.check.request import Collector, Request, Started
 from opsmith._harness.check.result import Failure
 from opsmith._harness.check.supervise import Supervisor, checking_workers
 from opsmith._runtime.machine import default_device
@@ -45,7 +45,13 @@ def short_racecheck(
 def _run(supervisor: Supervisor, request: Request, launcher: list[str], packed: object) -> list[Failure]:
     if not request.device and default_device() == "cpu":
         return []
+    started: list[Started] = []
+    supervisor = replace(supervisor, progress=lambda x: started.append(x) if isinstance(x, Started) else None)
     supervisor.run(collector := Collector(request), launcher, packed)
+    assert request.sanitizer
+    # The tool writes from another process, so a finding may arrive after the last case has been judged.
+    if started and not collector.failures and (late := sanitize.Log(request.sanitizer[1]).news()):
+        collector.failures.append(replace(started[-1].blame, kind="sanitizer", message=late))
     if races := [each for each in collector.failures if "Race reported" in each.message]:
         return [replace(each, message=f"{_CAUSE}\n{each.message}") for each in races]
     if collector.failures:  # The kernel passes without the tool, so this is no fault of its own.

@@ -70,6 +70,9 @@ def _may_become(old: Operand, new: Operand, sizes: Mapping[int, int], known: lis
         return True
     values = old._example.fitted(old.shape, 0).long()
     largest, total = int(values.max()), int(values.sum())
+    shrinks_a_limit = any(after < before and largest < before for before, after in sizes.items())
+    if callable(old._example.values) and shrinks_a_limit:  # Another seed may come nearer to the limit.
+        return False
     if old.shape[1:] != new.shape[1:] or {largest, total} & sizes.keys():  # Offsets and counts end at a size.
         return False
     if old.shape != new.shape:

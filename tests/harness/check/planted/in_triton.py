@@ -40,7 +40,25 @@ def normalize(x, out, width, row_stride, step, KIND: tl.constexpr, FAULT: tl.con
     tl.store(out + row * width + columns, result, inside)
 
 
+@triton.jit
+def add_batches(x, y, out, size, y_step, BLOCK: tl.constexpr):
+    batch, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.load(x + batch * size + at, at < size) + tl.load(y + batch * y_step + at, at < size)
+    tl.store(out + batch * size + at, total, at < size)
+
+
+def add(x, y):
+    """It remembers that y may have a batch of 1, and forgets that x may."""
+    assert x.is_contiguous() and y.is_contiguous()
+    out, size = x.new_empty(torch.broadcast_shapes(x.shape, y.shape)), x.shape[1] * x.shape[2]
+    add_batches[len(out), triton.cdiv(size, 256)](x, y, out, size, size * (len(y) > 1), 256)
+    return out
+
+
 def launcher(kind, fault):
+    if kind == "add":
+        return add
+
     def launch(x):
         out, width = torch.empty(x.shape, dtype=x.dtype, device=x.device), x.shape[1]
         strides = (width, 1) if fault == "contiguous" else x.stride()
