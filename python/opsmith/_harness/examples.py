@@ -217,16 +217,21 @@ def _asked_for(call: FlatCall, state: Mapping[str, Any]) -> list[str]:
 
 def _case_of(given: Arguments) -> tuple[Case, torch.dtype]:
     """The largest floating argument's dtype is the case's, and tensors of that dtype change with it."""
+    given = given | {
+        name: replace(x, dtype=x._example.values.dtype)
+        for name, x in given.items()
+        if isinstance(x, Operand) and not x.dtype and x._example and isinstance(x._example.values, Tensor)
+    }
     operands = [x for x in given.values() if isinstance(x, Operand)]
-    if any(x.dtype is None for x in operands):
-        return Case(**given), torch.float32
-    floating = [x for x in operands if is_inexact(torch.empty(0, dtype=torch_dtype(x.dtype)))]
+    floating = [x for x in operands if not x.dtype or is_inexact(torch.empty(0, dtype=torch_dtype(x.dtype)))]
     lead = max(
         floating,
         key=lambda x: (not (x._example and x._example.is_state), torch.Size(x.shape).numel()),
         default=None,
     )
-    dtype = torch_dtype(lead.dtype) if lead else torch.float32
+    if not lead or not lead.dtype:
+        return Case(**given), torch.float32
+    dtype = torch_dtype(lead.dtype)
     free = {
         n: replace(x, dtype=None) for n, x in given.items() if isinstance(x, Operand) and x.dtype == dtype
     }

@@ -113,6 +113,36 @@ def test_a_generators_indices_stay_in_range(randn, device):
     assert min(lengths) == 20 < max(lengths)
 
 
+@pytest.mark.parametrize("culprit", ["the call", "its backward"])
+def test_an_input_that_is_reused_for_gradients_is_reported_as_changed(randn, culprit):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.x, result = x.data, x * x
+            ctx.slope = ctx.x.mul_(2) if culprit == "the call" and x.requires_grad else 2 * ctx.x
+            return result
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.slope if culprit == "the call" else ctx.x.copy_(grad * ctx.slope)
+
+    (failure,) = check(lambda x: Square.apply(x), lambda x: x * x, randn(8, 16), explore=False).failures
+    assert failure.kind == "input-changed" and f"{culprit} changes x" in failure.message
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_filled_table_keeps_its_dtype_and_the_examples(randn, dtype):
+    def scale(x, table):
+        seen.add((x.dtype, table.dtype))
+        return x * table
+
+    seen, table = set(), randn(16).to(dtype)
+    passes(
+        scale, lambda x, table: x * table, (randn(8, 16).bfloat16(), tensor(16).filled(table)), explore=False
+    )
+    assert seen == {(torch.bfloat16, dtype)}
+
+
 def test_a_function_may_fill_what_the_reference_returns(randn):
     def fills(out, x):
         torch.exp(x, out=out)

@@ -12,7 +12,7 @@ from torch import Tensor
 from opsmith._harness.check.compare import Finding
 from opsmith._harness.check.fixture import Fixture, Tensors
 from opsmith._harness.check.trial import Outcome, finding_for
-from opsmith._harness.reference import noise_like, unit_roundoff, widened
+from opsmith._harness.reference import noise_like, same_values, unit_roundoff, widened
 from opsmith._harness.subjects import KernelSubject, Subject
 from opsmith._runtime.native import core
 from opsmith._spec.operand import allocate, draw, is_inexact
@@ -92,6 +92,7 @@ class _Comparison:
         self._subject, self._fixture, self._transposes = subject, fixture, transposes
         self.compared = False
         self.untested: list[str] = []
+        self._last_inputs: Tensors = {}
         self._is_function = not isinstance(subject, KernelSubject)
 
     def run(self, attempt: int) -> Finding | None:
@@ -104,16 +105,18 @@ class _Comparison:
         names = [name for name, x in tensors.items() if is_inexact(x) and x.element_size() > 1]
         names = [name for name in names if _may_have_gradient(name, fixture, self._is_function)]
         outputs = self._differentiable_outputs(_leaves(tensors, names)) if names else {}
+        changed_by_forward = self._changed_input(tensors, "the call")
         weights = {index: self._weight(x, seed + 64 + index) for index, x in outputs.items()}
         if self._is_function:
             names, weights = self._claimed(tensors, names, weights)
         if not weights or not names or fixture.lacks_float64:
             return None
         ours = self._ours(tensors, names, weights)
+        changed = self._changed_input(tensors, "its backward")
         try:
             expected = self._expected(tensors, list(ours), weights, seed)
         except (RuntimeError, ValueError):  # A reference needn't be differentiable.
-            return None
+            return changed
         self.compared = bool(expected)
         for name, (truth, bound) in expected.items():
             ratio = ((widened(ours[name]) - truth).abs() / bound).nan_to_num(torch.inf)
@@ -126,6 +129,13 @@ class _Comparison:
                 )
                 message += ", when the result's gradient is transposed" * self._transposes
                 return Finding("wrong-gradient", message, ratio=ratio)
+        return changed_by_forward or changed
+
+    def _changed_input(self, originals: Tensors, by: str) -> Finding | None:
+        """A function may reuse an input's memory only when gradients are wanted, which no other run sees."""
+        for name, given in self._last_inputs.items():
+            if not same_values(widened(given.detach()), widened(originals[name])).all():
+                return Finding("input-changed", f"when gradients are wanted, {by} changes {name}")
         return None
 
     def _weight(self, output: Tensor, seed: int) -> Tensor:
@@ -153,7 +163,7 @@ class _Comparison:
         return names, weights
 
     def _call(self, tensors: Tensors) -> list[Any]:
-        declaration = self._fixture.declaration
+        declaration, self._last_inputs = self._fixture.declaration, tensors
         copies = {name: tensors[name].clone() for name in declaration.mutated_in(tensors)}
         arguments = self._fixture.case._bind(tensors | copies)
         results = declaration.results if self._is_function else declaration.returned
@@ -263,7 +273,12 @@ def _gradients(
 
 
 def _leaves(tensors: Tensors, names: list[str]) -> Tensors:
-    return {name: x.detach().requires_grad_(name in names) for name, x in tensors.items()}
+    """They are copies in the same layout, since a backward may write into its saved inputs."""
+
+    def copy(x: Tensor) -> Tensor:
+        return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+
+    return {name: copy(x).requires_grad_(name in names) for name, x in tensors.items()}
 
 
 def _largest(tensor: Tensor) -> float:

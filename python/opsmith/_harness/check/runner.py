@@ -1,6 +1,7 @@
 """Puts a job's kernels and their configurations through one case at a time."""
 
 import contextlib
+import os
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -249,6 +250,12 @@ class Runner:
         self, subject: Subject, fixture: Fixture, kinds: Sequence[Data], summary: Summary
     ) -> Iterator[tuple[str, Outcome]]:
         self._require_claimed(fixture)
+        if (
+            os.environ.get("TRITON_INTERPRET") == "1"
+            and fixture.dtype == torch.bfloat16
+            and not isinstance(subject, KernelSubject)
+        ):
+            raise core.Unsupported("Triton's interpreter computes bfloat16 wrongly")
         if fixture.spec.needs_finite and fixture.spec.needs_finite(subject.name, fixture.case):
             kinds = [data for data in kinds if data != "special"]
         config, ran, decline = subject.name, 0, None
