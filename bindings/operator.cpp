@@ -85,12 +85,19 @@ nb::dict candidates(const Operator& op, const nb::args& args, const nb::kwargs& 
   const Candidates answers =
       Dispatcher::candidates(invocation.context(), problem, invocation.selector(), true);
   nb::list accepted;
-  for (const Candidate& candidate : answers.accepted)
+  nb::dict costs;
+  for (const Candidate& candidate : answers.accepted) {
     accepted.append(nb::make_tuple(candidate.selector(), known(candidate.estimated_seconds)));
+    if (!*candidate.cost.model) continue;
+    nb::list terms;
+    for (const double seconds : candidate.cost.terms().seconds) terms.append(seconds);
+    costs[candidate.selector().c_str()] = nb::make_tuple(candidate.cost.model, terms);
+  }
   nb::dict declines;
   for (const auto& [kernel, reason] : answers.declines) declines[kernel->info.name] = reason;
   nb::dict fields = describe(problem);
   fields["candidates"] = accepted;
+  fields["costs"] = costs;
   fields["declines"] = declines;
   return fields;
 }

@@ -13,6 +13,7 @@ struct Candidate {
   const Kernel* kernel = nullptr;
   Config config;
   double estimated_seconds = Offers::kNoEstimate;
+  Cost cost;  ///< behind the estimate, if the kernel gave one
 
   /// "name" or "name:configuration", which `kernel=` takes to force exactly this candidate.
   std::string selector() const;

@@ -1,6 +1,7 @@
 // All that an operator's source file needs. It includes no standard container, so it builds quickly.
 #pragma once
 
+#include "opsmith/cost.h"
 #include "opsmith/operator.h"
 #include "opsmith/plan.h"
 #include "opsmith/prepared.h"
@@ -21,6 +22,8 @@ class Offers {
   virtual bool exhaustive() const = 0;
   /// Untuned, the lowest estimate runs; ties go to the kernel's rank, its name, then the order of offering.
   virtual void add(const Config& config = {}, double estimated_seconds = kNoEstimate) = 0;
+  /// The same, with the estimate that the model of the GPU gives.
+  virtual void add(const Config& config, const Cost& cost) = 0;
 };
 
 struct KernelInfo {

@@ -1,15 +1,13 @@
 #include <algorithm>
 
-#include "copy.h"
 #include "opsmith/cuda/launch.h"
+#include "tile_copy.cuh"
 
 namespace opsmith {
 namespace {
 
 constexpr int kThreads = 256;
 constexpr int kUnroll = 4;
-constexpr int kTile = TileCopy::kTile;
-constexpr int kSplitRun = TileCopy::kSplitRun;
 constexpr int kMinToTranspose = 16;  // a thinner matrix leaves most of a tile's threads idle
 constexpr int64_t kMaxBlocks = 1 << 20;
 
@@ -35,93 +33,17 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-struct TileJob : TileCopy {
-  uint32_t tiles_across, tiles_down, tiles, blocks;
-};
-
-/// The blocks of one launch serve the first job and then the second.
-struct TileJobs {
-  TileJob each[2];
-};
-
-TileJob job_for(const TileCopy& copy) {
-  const auto across = static_cast<uint32_t>(ceil_div(copy.columns, kTile));
-  const auto down = static_cast<uint32_t>(ceil_div(copy.rows, kTile));
-  const auto tiles = static_cast<uint32_t>(across * down * copy.batch.steps());
-  return {copy, across, down, tiles,
-          copy.unsplittable ? std::min<uint32_t>(tiles, TileCopy::kMaxSplitBlocks) : tiles};
-}
-
-__device__ float round_to_tf32(float x) {
-  return __uint_as_float((__float_as_uint(x) + 0x1000) & 0xffffe000);
-}
-
-/// Infinities and NaN would meet zeros in the cross terms, the largest values would round to infinity, and
-/// the low parts of the smallest would lose bits.
-__device__ bool survives_splitting(float x) {
-  return x == 0 || (fabsf(x) >= 0x1p-110f && fabsf(x) < 0x1.fp127f);
-}
-
-template <class Bits, bool kSplit>
-__global__ void __launch_bounds__(kThreads, sizeof(Bits) <= 4 ? 5 : 2)
+template <class Bits>
+__global__ void __launch_bounds__(kTileCopyThreads, sizeof(Bits) <= 4 ? 5 : 2)
     copy_tile(const __grid_constant__ TileJobs jobs) {
-  constexpr int kStep = kThreads / kTile;
-  constexpr int kPerThread = kTile / kStep;
-  __shared__ Bits staging[kTile][kTile + (sizeof(Bits) < 4 ? 4 / sizeof(Bits) : 1)];
-  const bool second = blockIdx.x >= jobs.each[0].blocks;
-  const TileJob& job = jobs.each[second];
-  const uint32_t block = blockIdx.x - (second ? jobs.each[0].blocks : 0);
-  const int fast = threadIdx.x % kTile;
-  const int slow = threadIdx.x / kTile;
-  const bool transposes = job.from_column_stride != 1 && job.from_row_stride == 1;
-  bool any_unsplittable = false;
   device::pdl_wait();
-
-  for (uint32_t tile = block; tile < job.tiles; tile += job.blocks) {
-    int64_t matrix[2];
-    job.batch.locate(tile / job.tiles_across / job.tiles_down, matrix);
-    const int64_t row = int64_t{tile / job.tiles_across % job.tiles_down} * kTile;
-    const int64_t column = int64_t{tile % job.tiles_across} * kTile;
-    const int rows = static_cast<int>(min(job.rows - row, int64_t{kTile}));
-    const int columns = static_cast<int>(min(job.columns - column, int64_t{kTile}));
-
-    const Bits* from = static_cast<const Bits*>(job.from) + matrix[1] +
-                       (row + (transposes ? fast : slow)) * job.from_row_stride +
-                       (column + (transposes ? slow : fast)) * job.from_column_stride;
-    const int64_t from_step = kStep * (transposes ? job.from_column_stride : job.from_row_stride);
-    const int slow_end = fast < (transposes ? rows : columns) ? (transposes ? columns : rows) : 0;
-    Bits held[kPerThread];
+  for_each_column<Bits>(jobs, [](const TileJob& job, const TileColumn<Bits>& mine) {
+    Bits* to = static_cast<Bits*>(job.to) + mine.row_offset + mine.first_column + mine.column;
 #pragma unroll
-    for (int i = 0; i < kPerThread; ++i) held[i] = slow + i * kStep < slow_end ? from[i * from_step] : Bits{};
-    if (transposes) {
-      __syncthreads();
-#pragma unroll
-      for (int i = 0; i < kPerThread; ++i) staging[fast][slow + i * kStep] = held[i];
-      __syncthreads();
-#pragma unroll
-      for (int i = 0; i < kPerThread; ++i) held[i] = staging[slow + i * kStep][fast];
+    for (int i = 0; i < mine.kCount; ++i, to += mine.kStep * job.to_row_stride) {
+      if (mine.has_column && i * mine.kStep < mine.rows_left) *to = mine.values[i];
     }
-
-    // A split run is written whole, zeros included, since the GEMM reads it whole.
-    const int64_t to_column = kSplit ? 2 * column + fast + fast / kSplitRun * kSplitRun : column + fast;
-    const int row_end = (kSplit ? fast / kSplitRun * kSplitRun : fast) < columns ? rows : 0;
-    Bits* to = static_cast<Bits*>(job.to) + matrix[0] + (row + slow) * job.to_row_stride + to_column;
-#pragma unroll
-    for (int i = 0; i < kPerThread; ++i, to += kStep * job.to_row_stride) {
-      if (slow + i * kStep >= row_end) break;
-      if constexpr (kSplit) {
-        any_unsplittable |= !survives_splitting(held[i]);
-        to[0] = round_to_tf32(held[i]);
-        to[kSplitRun] = round_to_tf32(held[i] - round_to_tf32(held[i]));
-      } else {
-        *to = held[i];
-      }
-    }
-  }
-  if constexpr (kSplit) {
-    const int any = __syncthreads_or(any_unsplittable);
-    if (threadIdx.x == 0) job.unsplittable[block] = any;
-  }
+  });
 }
 
 template <class Function>
@@ -136,12 +58,10 @@ void visit_word(int bytes, Function&& function) {
 }  // namespace
 
 void copy_tiles(const Context& context, int element_bytes, const TileCopy& first, const TileCopy& second) {
-  const TileJobs jobs{{job_for(first), job_for(second)}};
-  const device::Grid grid{int64_t{jobs.each[0].blocks} + jobs.each[1].blocks, kThreads};
-  if (first.unsplittable || second.unsplittable)
-    return device::launch(context, grid, copy_tile<float, true>, jobs);
+  const TileJobs jobs{{{first, INT32_MAX}, {second, INT32_MAX}}};
   visit_word(element_bytes, [&]<class Word>(Word) {
-    if constexpr (sizeof(Word) <= 8) device::launch(context, grid, copy_tile<Word, false>, jobs);
+    if constexpr (sizeof(Word) <= 8)
+      device::launch(context, {jobs.blocks(), kTileCopyThreads}, copy_tile<Word>, jobs);
   });
 }
 

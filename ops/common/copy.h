@@ -10,17 +10,12 @@ namespace opsmith {
 /// column-major source is transposed in shared memory, so that both sides are coalesced.
 struct TileCopy {
   static constexpr int kTile = 64;
-  static constexpr int kSplitRun = 32;
-  static constexpr int kMaxSplitBlocks = 2048;
 
   const void* from = nullptr;
   void* to = nullptr;
   StridedIndexer<2> batch;  ///< over the destination and the source
   int64_t rows = 0, columns = 0;
   int64_t from_row_stride = 0, from_column_stride = 0, to_row_stride = 0;
-  /// If set, float32 is split for 3xTF32: each kSplitRun values of a row become their high parts and then
-  /// their low parts. Each block writes a flag here, which is nonzero if the split lost one of its values.
-  int* unsplittable = nullptr;
 };
 
 /// Runs two copies in one launch. Elements have up to 8 bytes, and an empty copy is skipped.

@@ -144,6 +144,20 @@ def depthwise_layers() -> Iterator[Layer]:
     yield depthwise((16, 144, 57, 30), 3, stride=2).on_gpu(torch.bfloat16)
 
 
+def grouped_layers() -> Iterator[Layer]:
+    for width, groups, stride in ((2, 7, 1), (4, 18, 2), (8, 11, 1), (24, 3, 2), (56, 2, 1)):
+        channels = width * groups
+        layer = dense((3, channels, 13, 18), (channels, width, 3, 3), stride=stride, padding=1, groups=groups)
+        yield (layer if width % 3 else layer.laid_out(contiguous)).on_gpu(*FLOATS[:3])
+    for layer in (
+        dense((40, 128, 30, 28), (128, 4, 3, 3), padding=1, groups=32),  # several tiles for each block
+        dense((2, 150, 9, 7), (42, 75, 3, 2), stride=3, groups=2),  # several chunks of channels
+        dense((2, 3, 5, 20, 22), (40, 3, 3, 7, 7), stride=(1, 2, 2), padding=(1, 3, 3)).laid_out(contiguous),
+        dense((2, 44, 5, 9, 10), (44, 1, 3, 3, 3), stride=(2, 1, 2), padding=1, groups=44),
+    ):
+        yield layer.on_gpu(*FLOATS[:3])
+
+
 def layout_layers() -> Iterator[Layer]:
     last = Operand.channels_last
     for layer in KINDS:
@@ -154,7 +168,14 @@ def layout_layers() -> Iterator[Layer]:
     yield dense((2, 1, 8, 8), (8, 1, 3, 3)).laid_out(contiguous, last, contiguous)
 
 
-LAYERS = (*window_layers(), *product_layers(), *stem_layers(), *depthwise_layers(), *layout_layers())
+LAYERS = (
+    *window_layers(),
+    *product_layers(),
+    *stem_layers(),
+    *depthwise_layers(),
+    *grouped_layers(),
+    *layout_layers(),
+)
 
 
 def plain_cases(direction: Callable[..., Case], result: Callable[[Layer], Shape]) -> Iterator[Case]:

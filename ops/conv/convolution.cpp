@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "../common/h100.h"
+#include "opsmith/h100.h"
 
 namespace opsmith::conv {
 namespace {
@@ -274,8 +274,11 @@ void Convolution::require_plain_images() const {
           " elements is too large for its 32-bit indices");
 }
 
-double estimate_seconds(double flops, double flops_per_second, double bytes) {
-  return 1.5 * h100::kLaunchSeconds + std::max(flops / flops_per_second, bytes / h100::kBytesPerSecond);
+Cost cost_at(const char* model, const Problem& problem, double flops_per_second) {
+  return {.model = model,
+          .trips = 4,
+          .bytes = problem.bytes(),
+          .math_clocks = h100::clocks_for(problem.flops(), flops_per_second)};
 }
 
 double matrix_flops_per_second(const Problem& problem, DType dtype) {

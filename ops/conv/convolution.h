@@ -78,8 +78,8 @@ struct Convolution : Geometry {
   void require_plain_images() const;
 };
 
-/// The model behind every kernel's estimate, with an H100's rates. Only the order of estimates matters.
-double estimate_seconds(double flops, double flops_per_second, double bytes);
+/// The cost of a kernel that moves each operand once, and reaches this rate.
+Cost cost_at(const char* model, const Problem& problem, double flops_per_second);
 /// What a well-fed matrix product reaches at the problem's dtype and precision.
 double matrix_flops_per_second(const Problem& problem, DType dtype);
 

@@ -48,15 +48,15 @@ void offer_segments(const Problem& problem, Offers& offers, int64_t rows, int64_
   constexpr int kSetupRows = 1;
   // Large filters are bound by FMAs, and small ones need more threads to hide their loads.
   const double full = problem.gpu().multiprocessors * (conv.width.taps >= 5 ? 260.0 : 768.0);
-  const double extra = kNeeds.extra_seconds(conv, problem);
+  const char* model = conv.direction == Direction::grad_weight ? "depthwise.grad_weight" : "depthwise";
   for (int segments = 1; segments <= kMaxSegments; segments *= 2) {
     const double filled = std::min(1.0, static_cast<double>(threads) * segments / full);
     const double work =
         (1 + static_cast<double>((segments - 1) * (halo + kSetupRows)) / static_cast<double>(rows) / 2) /
         filled;
-    offers.add(
-        {{"segments", segments}},
-        estimate_seconds(problem.flops() * work, kFlopsPerSecond, problem.bytes() * work * 0.9) + extra);
+    Cost cost = cost_at(model, problem, kFlopsPerSecond / work);
+    cost.trips = static_cast<double>(ceil_div(rows, segments) + halo) / 2;
+    offers.add({{"segments", segments}}, kNeeds.with_passes(cost, conv, problem));
     if (rows < 2 * segments * kMinSegmentRows || static_cast<double>(threads) * segments > 4 * full) break;
   }
 }

@@ -28,12 +28,14 @@ class Epilogue {
   EpiloguePass pass_;
 };
 
-/// Reduces the float32 partial sums of a 2-D weight gradient in a fixed order, which is deterministic.
+/// Reduces the float32 partial sums of a weight gradient in a fixed order, which is deterministic.
 class PartialSums {
  public:
   PartialSums() = default;
+  /// Each part is packed, with these strides.
+  PartialSums(const Layout& weight, const Dims& strides, int parts, Planner& planner);
+  /// Each part is [filter row][filter column][input channel][output channel].
   PartialSums(const Layout& weight, int parts, Planner& planner);
-  /// The partial sums, as [part][filter row][filter column][input channel][output channel].
   float* partials(const Context& context) const { return context.scratch<float>(partials_); }
   void run(const Context& context, void* weight) const;
 

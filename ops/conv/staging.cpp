@@ -57,14 +57,13 @@ Convolution Needs::inner(const Convolution& conv, const Problem& problem) const 
   return inner;
 }
 
-double Needs::extra_seconds(const Convolution& conv, const Problem& problem) const {
+Cost Needs::with_passes(Cost cost, const Convolution& conv, const Problem& problem) const {
   const Convolution staged = inner(conv, problem);
-  double seconds = 0;
   for (const Operand* operand : {&staged.x, &staged.weight, &staged.y}) {
     if (operand->argument == kCopy || (operand == &staged.y && leaves_work(conv, staged)))
-      seconds += estimate_seconds(0, 1, 2.0 * static_cast<double>(operand->bytes()));
+      cost.add_pass(2.0 * static_cast<double>(operand->bytes()));
   }
-  return seconds;
+  return cost;
 }
 
 StagedPlan::StagedPlan(const Problem& problem, Planner& planner, const Needs& needs)

@@ -37,11 +37,11 @@ struct Needs {
 
   /// The convolution that the kernel itself runs: on the copies, and with only the epilogue that it fuses.
   Convolution inner(const Convolution& conv, const Problem& problem) const;
-  /// An estimate for the passes around the kernel.
-  double extra_seconds(const Convolution& conv, const Problem& problem) const;
+  /// A kernel's cost, with the passes around it.
+  Cost with_passes(Cost cost, const Convolution& conv, const Problem& problem) const;
 };
 
-/// Hands each offer to `relay(config, seconds)`, which may pass it on to `outer`.
+/// Hands each offer to `relay(config, cost)`, which may pass it on to `outer`.
 template <class Relay>
 class RelayedOffers : public Offers {
  public:
@@ -49,7 +49,8 @@ class RelayedOffers : public Offers {
   const Context& context() const override { return outer_.context(); }
   const Kernel& kernel() const override { return outer_.kernel(); }
   bool exhaustive() const override { return outer_.exhaustive(); }
-  void add(const Config& config, double estimated_seconds) override { relay_(config, estimated_seconds); }
+  void add(const Config& config, double /*seconds*/) override { relay_(config, Cost()); }
+  void add(const Config& config, const Cost& cost) override { relay_(config, cost); }
 
  private:
   Offers& outer_;

@@ -64,11 +64,12 @@ void require_shared(const Problem& problem, int64_t bytes) {
   require(bytes <= limit, "a tile needs ", bytes, " bytes of shared memory, and a block may have ", limit);
 }
 
-double estimate_seconds(const Problem& problem) {
+Cost cost_of(const Problem& problem) {
   constexpr double kFlopsPerSecond = 240e12;
   const Convolution conv(problem);
-  return conv::estimate_seconds(problem.flops(), kFlopsPerSecond, problem.bytes()) +
-         needs_of(conv).extra_seconds(conv, problem);
+  constexpr const char* kModels[] = {"stem.forward", "stem.grad_input", "stem.grad_weight"};
+  const char* model = kModels[static_cast<int>(conv.direction)];
+  return needs_of(conv).with_passes(cost_at(model, problem, kFlopsPerSecond), conv, problem);
 }
 
 int blocks_for(const void* kernel, int threads, int shared_bytes, const Context& context, int tiles,

@@ -46,7 +46,7 @@ Needs needs_of(const Convolution& conv);
 void require_stem(const Convolution& conv);
 /// Declines unless a block may have that much shared memory.
 void require_shared(const Problem& problem, int64_t bytes);
-double estimate_seconds(const Problem& problem);
+Cost cost_of(const Problem& problem);
 
 /// Allows a kernel full shared memory. It returns how many persistent blocks should share the tiles when
 /// `groups` such sets of blocks run at once.

@@ -84,10 +84,11 @@ void BlasForm::after(const Context& context, const Call& call) const {
   if (second_pass) second_pass.run(context, given, given.bind(call));
 }
 
-double BlasForm::estimated_seconds(const Problem& problem) const {
-  return estimate::vendor(problem, gemm, std::min({a.alignment, b.alignment, out.alignment})) +
-         estimate::copy(a_packing) + estimate::copy(b_packing) +
-         (second_pass ? estimate::pass(second_pass.traffic()) : 0);
+Cost BlasForm::cost(const Problem& problem) const {
+  return estimate::vendor(problem, gemm, std::min({a.alignment, b.alignment, out.alignment}))
+      .add_pass(a_packing.traffic())
+      .add_pass(b_packing.traffic())
+      .add_pass(second_pass.traffic());
 }
 
 }  // namespace opsmith

@@ -45,7 +45,7 @@ struct BlasForm {
   /// Copies the operands that need it. The result is what BLAS is to be called with.
   GemmCall before(const Context& context, const Call& call) const;
   void after(const Context& context, const Call& call) const;
-  double estimated_seconds(const Problem& problem) const;
+  Cost cost(const Problem& problem) const;
 
   Gemm given;
   Gemm gemm;  ///< whose output is column-major

@@ -1,10 +1,10 @@
-// The models from which the matmul kernels estimate their times.
+// What the matmul kernels' costs have in common.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 
-#include "../common/h100.h"
+#include "opsmith/h100.h"
 #include "passes/pack.h"
 
 namespace opsmith::estimate {
@@ -18,34 +18,43 @@ inline double overlapped(std::initializer_list<double> times) {
   return std::sqrt(std::sqrt(sum));
 }
 
-/// The time of a kernel that reaches `flops_per_second` on whole tiles of this size, once every SM has one.
-inline double tiled(const Problem& problem, const Gemm& gemm, int tile_m, int tile_n,
-                    double flops_per_second) {
+/// The cost of a kernel that reaches `flops_per_second` on whole tiles of this size, once every SM has one.
+inline Cost tiled(const char* model, const Problem& problem, const Gemm& gemm, int tile_m, int tile_n,
+                  double flops_per_second) {
   const int processors = problem.gpu().multiprocessors;
   const int64_t tiles =
       ceil_div(gemm.m, tile_m) * ceil_div(gemm.n, tile_n) * gemm.batches() * (gemm.up ? 2 : 1);
-  const double flops = 2.0 * tile_m * tile_n * static_cast<double>(round_up(gemm.k, 32) + 16) *
-                       static_cast<double>(round_up(tiles, processors)) * (is_complex(gemm.a.dtype) ? 4 : 1);
-  return kLaunchSeconds + std::max(flops / flops_per_second, problem.bytes() / kBytesPerSecond);
+  const auto waves = static_cast<double>(ceil_div(tiles, processors));
+  const double flops = 2.0 * tile_m * tile_n * static_cast<double>(round_up(gemm.k, 32)) * waves *
+                       processors * (is_complex(gemm.a.dtype) ? 4 : 1);
+  return {.model = model,
+          .trips = static_cast<double>(ceil_div(gemm.k, 32)) / 4,
+          .serial_clocks = waves * tile_m * tile_n / (has_aligned_rows(gemm.out) && gemm.bare() ? 16 : 4),
+          .bytes = problem.bytes(),
+          .math_clocks = clocks_for(flops, flops_per_second)};
 }
 
-/// The time of a vendor's library, which has a tile for every shape but is slow on unaligned operands.
-inline double vendor(const Problem& problem, const Gemm& gemm, int alignment) {
-  const double peak = peak_flops(gemm.a.dtype, gemm.precision);
-  const double rate = alignment < 16 ? std::min(peak, 120e12) : peak;
-  const double padded = static_cast<double>(round_up(gemm.m, 32) * round_up(gemm.n, 32) * gemm.batches());
-  const double flops =
-      problem.flops() * padded /
-      static_cast<double>(std::max<int64_t>(gemm.out.rows * gemm.out.columns * gemm.batches(), 1));
-  const double per_matrix = 3e-9 * static_cast<double>(gemm.batches());
-  const double streaming = (alignment < 16 ? 3 : 1.12) * problem.bytes() / kBytesPerSecond;
-  const double starting = (size_of(gemm.a.dtype) < 4 ? 1.6 : 2.1) * kLaunchSeconds;
-  return starting + overlapped({flops / rate, streaming, per_matrix});
+/// The cost of a vendor's library, which has a tile for every shape but is slow on unaligned operands.
+inline Cost vendor(const Problem& problem, const Gemm& gemm, int alignment) {
+  const DType dtype = gemm.a.dtype;
+  const bool has_tensor_cores =
+      peak_flops(dtype, gemm.precision) > peak_flops(DType::float64, gemm.precision);
+  const bool is_slow = has_tensor_cores && alignment < 16;
+  const double rate = is_slow ? 120e12 : peak_flops(dtype, gemm.precision);
+  const auto tiles = static_cast<double>(ceil_div(gemm.m, 32) * ceil_div(gemm.n, 32) * gemm.batches());
+  const double flops = 2.0 * 32 * 32 * tiles * static_cast<double>(round_up(gemm.k, 8)) * (gemm.up ? 2 : 1) *
+                       (is_complex(dtype) ? 4 : 1);
+  const bool is_vector = std::min(gemm.m, gemm.n) == 1;
+  return {.model = !has_tensor_cores     ? "cublas.fma"
+                   : is_slow             ? "cublas.unaligned"
+                   : is_half(dtype)      ? "cublas.half"
+                   : size_of(dtype) == 1 ? "cublas.8bit"
+                                         : "cublas.tf32",
+          // It splits a long K, so the waits grow more slowly than K does.
+          .trips = 3 + std::sqrt(static_cast<double>(gemm.k)) / (has_tensor_cores && !is_slow ? 32 : 4),
+          .bytes = (is_slow ? 2 : 1.1) * problem.bytes(),
+          .math_clocks = clocks_for(is_vector ? problem.flops() : flops, rate),
+          .issue_clocks = 5.0 * static_cast<double>(gemm.batches())};
 }
-
-/// The time of an extra pass that moves this many bytes.
-inline double pass(double bytes) { return 0.8 * kLaunchSeconds + bytes / (0.8 * kBytesPerSecond); }
-
-inline double copy(const Packing& operand) { return operand.traffic() > 0 ? pass(operand.traffic()) : 0; }
 
 }  // namespace opsmith::estimate

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "../common/h100.h"
 #include "opsmith/gemm.h"
+#include "opsmith/h100.h"
 #include "opsmith/sparse/tiles.h"
 
 namespace opsmith::sparse::estimate {

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "../common/h100.h"
+#include "opsmith/h100.h"
 #include "opsmith/sparse/format.h"
 
 namespace opsmith::sparse {

@@ -21,19 +21,24 @@ class Collector final : public Offers {
   const Context& context() const override { return context_; }
   const Kernel& kernel() const override { return kernel_; }
   bool exhaustive() const override { return exhaustive_ || !wanted_.text().empty(); }
-  void add(const Config& config, double estimated_seconds) override {
-    if (!config.includes(wanted_)) return;
-    if (config.has(kFiniteOnly) && !wanted_.has(kFiniteOnly)) {
-      withheld = true;
-    } else {
-      candidates.push_back({&kernel_, config, estimated_seconds});
-    }
+  void add(const Config& config, double seconds) override { keep({&kernel_, config, seconds}); }
+  void add(const Config& config, const Cost& cost) override {
+    keep({&kernel_, config, cost.seconds(), cost});
   }
 
   std::vector<Candidate> candidates;
   bool withheld = false;
 
  private:
+  void keep(Candidate candidate) {
+    if (!candidate.config.includes(wanted_)) return;
+    if (candidate.config.has(kFiniteOnly) && !wanted_.has(kFiniteOnly)) {
+      withheld = true;
+    } else {
+      candidates.push_back(std::move(candidate));
+    }
+  }
+
   const Context& context_;
   const Kernel& kernel_;
   const Config& wanted_;

@@ -48,3 +48,18 @@ def test_infinities_and_nan_fall_where_float32_puts_them():
     a[3, 5], a[7, 9], b[11, 13] = torch.inf, torch.nan, -torch.inf
     result = ops.matmul(a, b, kernel="cute.hopper_fp32")
     torch.testing.assert_close(result, a @ b, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("exponent", [-12, -20, -28, -31, -34, -45])
+def test_values_far_below_the_largest_keep_their_precision(exponent):
+    """They are all that most results sum, and the last few are too small for float16 parts."""
+    a, b = operands(512, "uniform")
+    a = (1 + a.abs()) * (b[:384].sign() * 2.0**exponent)
+    a[0, 0] = 2
+    assert_as_good_as_cublas(a, b)
+
+
+@pytest.mark.parametrize("largest", [65504, 65519.9, 65535.99, 2.0**-40, 2.0**40 - 2.0**17])
+def test_the_largest_value_never_overflows_its_part(largest):
+    a, b = operands(512, "uniform")
+    assert_as_good_as_cublas(a / a.abs().max() * largest, b)

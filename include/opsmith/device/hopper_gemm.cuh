@@ -39,6 +39,12 @@ struct HopperGemm {
     return {outer, inner};
   }
 
+  /// A stage of float16 parts covers twice as much of K. Only call it after `pdl_wait`.
+  __device__ int k_tiles() const {
+    if constexpr (std::is_same_v<Math, FloatMath>) return p.k_tiles >> int{Math::has_halves(p)};
+    return p.k_tiles;
+  }
+
   __device__ int cluster_size() const { return p.scheduler.cluster_size(); }
   __device__ CtaTiles scheduler(int consumer) const {
     return {p.scheduler, consumer != kProducer && p.pingpong, consumer};
@@ -64,18 +70,18 @@ struct HopperGemm {
     template <class Work>
     __device__ void load(const Work& tile) {
       boxes.begin_tile(gemm.batch(tile), boxes.loads_b() ? tile.n * gemm.tile_n() : tile.m * p.tile_m);
-      const int first_k = tile.split * p.k_tiles * p.tile_k;
       if (tile.is_first) {
         // Prefetch to L2 while the previous kernel ends. CTAs that share an operand take different K tiles.
         const auto sharers = static_cast<int>(boxes.loads_b() ? p.scheduler.tiles_m : p.scheduler.tiles_n);
         int k_tile = boxes.loads_b() ? tile.m : tile.n;
 #pragma unroll 1
         for (int i = 0; i < p.prefetched && k_tile < p.k_tiles; ++i, k_tile += sharers)
-          boxes.prefetch(first_k + k_tile * p.tile_k);
+          boxes.prefetch((tile.split * p.k_tiles + k_tile) * p.tile_k);
         pdl_wait();
       }
+      const int k_tiles = gemm.k_tiles();
 #pragma unroll 1
-      for (int left = p.k_tiles, k = first_k; left > 0; --left, k += p.tile_k) {
+      for (int left = k_tiles, k = tile.split * k_tiles * p.tile_k; left > 0; --left, k += p.tile_k) {
         char* stage = gemm.stage(state.stage);
         gemm.pipeline().producer_acquire(state);
         if (warp == 0) gemm.pipeline().producer_expect_bytes(state, gemm.stage_bytes());
@@ -105,8 +111,9 @@ struct HopperGemm {
     template <class Work>
     __device__ void run(const Work& tile, Acc& acc) {
       using cutlass::arch::NamedBarrier;
+      consumer.k_tiles = gemm.k_tiles();
       if (p.pingpong && !tile.is_first) {
-        consumer.state.skip(p.k_tiles, p.stages);
+        consumer.state.skip(consumer.k_tiles, p.stages);
         NamedBarrier::sync(kConsumerThreads, warp / 4);
       }
       Math::run(p, consumer, acc, [&] {

@@ -2,6 +2,7 @@
 // the kernels few and the build short.
 #pragma once
 
+#include "opsmith/device/float_split.h"
 #include "opsmith/device/gemm_call.h"
 #include "opsmith/device/tensor_map.h"
 #include "opsmith/device/tile_scheduler.h"
@@ -27,7 +28,7 @@ enum class Math : uint8_t {
   f16,
   f16_acc_f16,
   tf32,
-  split_tf32,  ///< 3xTF32: a high and a low TF32 part, in alternate stages
+  split,  ///< float32 as a high and a low part, in alternate stages
   int8,
   e4m3_e4m3,
   e4m3_e5m2,
@@ -75,7 +76,8 @@ struct HopperParameters {
   bool pingpong = false;      ///< consumers take whole tiles, and one stores while the other multiplies
   bool partial_sums = false;  ///< split-K: `out` is indexed by (split, batch)
   bool tma_store = false;
-  bool bare = false;  ///< the epilogue only rounds to 16 bits and stores by TMA
+  bool bare = false;                    ///< the epilogue only rounds to 16 bits and stores by TMA
+  const FloatSplit* verdict = nullptr;  ///< for Math::split; it may be read only after `pdl_wait`
   GemmCall call;
 };
 

@@ -73,6 +73,44 @@ __device__ void promoting_mainloop(PipelineConsumer& consumer, typename Mma::Reg
   issued();
 }
 
+/// Three products of float16 parts, in alternate stages. The cross terms are too small for truncation to
+/// matter, so they stay on the tensor cores, which work on them while high × high is promoted.
+template <class Mma, class Issued>
+__device__ void halves_mainloop(PipelineConsumer& consumer, typename Mma::Registers& acc, float unscale,
+                                const Issued& issued) {
+  const Mma mma(consumer);
+  typename Mma::Registers partial = {};
+  typename Mma::Registers cross = {};
+#pragma unroll
+  for (float& value : acc) value = 0;
+  int k_tile = 0;
+#pragma unroll 1
+  do {
+    const int high = consumer.wait();
+    const int low = consumer.wait();
+    Mma::fence(partial);
+    Mma::fence(cross);
+    cute::warpgroup_arrive();
+    mma.gemm(partial, 0, high, high, false);
+    cute::warpgroup_commit_batch();
+    mma.gemm(cross, 0, low, high, true);
+    mma.gemm(cross, 0, high, low, true);
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<1>();
+    Mma::fence(partial);
+#pragma unroll
+    for (int i = 0; i < Mma::kRegisters; ++i) acc[i] += partial[i];
+    cute::warpgroup_wait<0>();
+    Mma::fence(cross);
+    consumer.release(high);
+    consumer.release(low);
+  } while ((k_tile += 2) < consumer.k_tiles);
+  issued();
+#pragma unroll
+  for (int i = 0; i < Mma::kRegisters; ++i)
+    acc[i] = fmaf(cross[i], 1 / FloatSplit::kLowScale, acc[i]) * unscale;
+}
+
 /// A mainloop with int32 or float16 accumulators. `unpack(register, floats, index)` converts them at its end.
 template <class Mma, class Acc, class Issued, class Unpack>
 __device__ void converting_mainloop(PipelineConsumer& consumer, Acc& acc, const Issued& issued,
@@ -161,16 +199,25 @@ struct ByteMath {
   }
 };
 
-/// float32, which must be contiguous along K: as TF32, or as 3xTF32 for full accuracy.
+/// float32, which must be contiguous along K: as TF32, or as three products for full accuracy.
 struct FloatMath {
   static constexpr bool kScaled = false;
+
+  static __device__ bool has_halves(const HopperParameters& p) {
+    return p.math == Math::split && p.verdict->route == FloatSplit::Route::halves;
+  }
 
   template <class Acc, class Issued>
   static __device__ void run(const HopperParameters& p, PipelineConsumer& consumer, Acc& acc,
                              const Issued& issued) {
     using Mma = Wgmma<cute::tfloat32_t, cute::tfloat32_t, float, Acc::kColumns>;
     if constexpr (Acc::kColumns <= kWidestPromoted) {
-      if (p.math == Math::split_tf32) return promoting_mainloop<Mma, true>(consumer, acc.values, issued);
+      static_assert(Acc::kSlices == 1);
+      if (consumer.k_tiles < p.k_tiles) {
+        using Halves = Wgmma<cute::half_t, cute::half_t, float, Acc::kColumns>;
+        return halves_mainloop<Halves>(consumer, acc.values[0], p.verdict->unscale, issued);
+      }
+      if (p.math == Math::split) return promoting_mainloop<Mma, true>(consumer, acc.values, issued);
     }
     mainloop<Mma>(consumer, acc.values, issued);
   }

@@ -16,6 +16,14 @@ __device__ void mma_sync(float (&acc)[4], const uint32_t (&a)[4], uint32_t b0, u
   Atom::fma(acc[0], acc[1], acc[2], acc[3], a[0], a[1], a[2], a[3], b0, b1, acc[0], acc[1], acc[2], acc[3]);
 }
 
+/// The same for a 16×8 a and an 8×8 b in TF32. a holds (g, t), (g+8, t), (g, t+4) and (g+8, t+4), and b holds
+/// (t, g) and (t+4, g).
+template <>
+__device__ inline void mma_sync<float>(float (&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  cute::SM80_16x8x8_F32TF32TF32F32_TN::fma(acc[0], acc[1], acc[2], acc[3], a[0], a[1], a[2], a[3], b0, b1,
+                                           acc[0], acc[1], acc[2], acc[3]);
+}
+
 /// The 2:4 sparse MMA: a holds the nonzeros of a 16×32 matrix, and b the pairs at (2t + 8i, g). `metadata`
 /// has a 2-bit index for each nonzero in 16 columns, with row g in its low half and row g+8 in its high half.
 /// Lanes with t = 2·kSelector supply the first 16 columns, and their neighbours the rest.

@@ -1,7 +1,7 @@
 // The general GPU kernels: a group of lanes for each row. They take every call, and need no format.
-#include "../../common/h100.h"
 #include "../direct.h"
 #include "opsmith/device/each.cuh"
+#include "opsmith/h100.h"
 
 namespace opsmith::sparse {
 namespace {

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "../staging.h"
 
@@ -98,6 +99,36 @@ bool may_fuse(const Convolution& conv, Precision precision) {
          (!conv.residual || conv.residual.is_packed(Format::channels_last));
 }
 
+/// Only its first engine is measured, and that is taken to stand for the rest.
+Cost cost_of(const Problem& problem, const Convolution& conv, Format format) {
+  constexpr const char* kModels[2][3][2] = {{{"cudnn.dense", "cudnn.dense.fma"},
+                                             {"cudnn.grouped", "cudnn.grouped.fma"},
+                                             {"cudnn.depthwise", "cudnn.depthwise"}},
+                                            {{"cudnn.grad_weight.dense", "cudnn.grad_weight.dense.fma"},
+                                             {"cudnn.grad_weight.grouped", "cudnn.grad_weight.grouped.fma"},
+                                             {"cudnn.grad_weight.depthwise", "cudnn.grad_weight.depthwise"}}};
+  const int64_t channels = conv.weight.shape[1];
+  const bool is_depthwise = conv.groups > 1 && channels == 1;
+  const bool is_weight = conv.direction == Direction::grad_weight;
+  const bool is_fma =
+      !is_half(conv.dtype) && (conv.dtype != DType::float32 || problem.precision() == Precision::highest);
+  // With few channels in a group, most of each of its tiles is padding.
+  const auto filled = [&](int64_t count) { return std::min(1.0, static_cast<double>(count) / 32); };
+  const double rate = is_depthwise ? 10e12
+                                   : matrix_flops_per_second(problem, conv.dtype) * filled(channels) *
+                                         filled(conv.out_channels / conv.groups);
+  Cost cost = cost_at(kModels[is_weight][is_depthwise ? 2 : conv.groups > 1][is_fma], problem, rate);
+  const int64_t terms = (is_weight ? conv.y : conv.weight).numel() / conv.out_channels;
+  cost.trips += std::sqrt(static_cast<double>(terms)) / (is_fma ? 1 : 8);
+  // Its engines for tensor cores transpose channels-first tensors.
+  if (format == Format::channels_first && !is_depthwise && !is_fma) {
+    for (const Operand* tensor : {&conv.x, &conv.weight, &conv.y})
+      cost.add_pass(2.0 * static_cast<double>(tensor->bytes()));
+  }
+  if (format == Format::channels_first && is_depthwise) cost.issue_clocks = 4 * cost.math_clocks;
+  return cost;
+}
+
 class CudnnConv : public StagedPlan {
  public:
   static void offer(const Problem& problem, Offers& offers) {
@@ -107,26 +138,21 @@ class CudnnConv : public StagedPlan {
     require(conv.groups == 1 || elements <= INT32_MAX,
             "cuDNN's grouped engines aren't reliable past 2^31 elements, and a tensor has ", elements);
 
-    // With few channels in a group, most of each of its tiles is padding.
-    const double filled = std::min(1.0, static_cast<double>(conv.weight.shape[1]) / 64);
-    const double seconds = estimate_seconds(
-        problem.flops(), matrix_flops_per_second(problem, conv.dtype) * filled, problem.bytes() * 1.1);
-    const auto offer_engines = [&](bool fused, Offers& to) {
+    const auto offer_engines = [&](bool fused, int most) {
       const Needs needs = needs_of(conv, fused);
-      graph_of(needs.inner(conv, problem), needs.x)
-          .offer(problem, to, seconds + needs.extra_seconds(conv, problem), {{"fused", fused}});
+      const Cost cost = needs.with_passes(cost_of(problem, conv, needs.x), conv, problem);
+      RelayedOffers likeliest(offers, [&](const Config& config, const Cost& /*none*/) {
+        if (most-- > 0) offers.add(config, cost);
+      });
+      graph_of(needs.inner(conv, problem), needs.x).offer(problem, likeliest, 0, {{"fused", fused}});
     };
     if (may_fuse(conv, problem.precision())) {
       try {
-        int left = kFusedEngines;
-        RelayedOffers likeliest(offers, [&](const Config& config, double estimate) {
-          if (left-- > 0) offers.add(config, estimate);
-        });
-        offer_engines(true, likeliest);
+        offer_engines(true, kFusedEngines);
       } catch (const Unsupported&) {  // NOLINT(bugprone-empty-catch): the extra pass serves instead
       }
     }
-    offer_engines(false, offers);
+    offer_engines(false, INT32_MAX);
   }
 
   CudnnConv(const Problem& problem, Planner& planner)

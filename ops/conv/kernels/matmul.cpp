@@ -4,6 +4,9 @@
 // with an affine step is a pass of its own.
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
+#include <array>
+#include <cmath>
 #include <cstdlib>
 #include <optional>
 
@@ -41,6 +44,11 @@ class Unfolded {
     Layout merged(tensor.dtype, tensor.device, shape, strides);
     merged.alignment = tensor.alignment;
     return merged;
+  }
+
+  bool is_aligned() const {
+    const int64_t pitch = std::max(matrix.strides[-1], matrix.strides[-2]) * size_of(matrix.dtype);
+    return matrix.alignment == kMaxAlignment && pitch % kMaxAlignment == 0;
   }
 
   Operand given;
@@ -105,6 +113,8 @@ struct Matrices {
   explicit Matrices(const Convolution& conv)
       : Matrices(conv, conv.format() == Format::channels_last, conv.direction != Direction::grad_weight) {}
 
+  std::array<const Unfolded*, 3> all() const { return {&patches, &weight, &y}; }
+
   Unfolded patches, weight, y;
 
  private:
@@ -140,13 +150,22 @@ class MatmulConv : public Plan {
     require(conv.affine || !conv.residual || residual_of(conv, matrices),
             "the residual's strides don't make it a matrix");
 
-    double seconds =
-        estimate_seconds(problem.flops(), matrix_flops_per_second(problem, conv.dtype), problem.bytes());
-    for (const Unfolded* operand : {&matrices.patches, &matrices.weight, &matrices.y}) {
-      if (operand->copy) seconds += estimate_seconds(0, 1, 2.0 * static_cast<double>(operand->copy->bytes()));
+    const bool is_aligned = std::ranges::all_of(matrices.all(), &Unfolded::is_aligned);
+    const bool is_weight = conv.direction == Direction::grad_weight;
+    Cost cost = cost_at(!is_half(conv.dtype) ? "conv_matmul.float"
+                        : is_weight          ? "conv_matmul.grad_weight"
+                        : is_aligned         ? "conv_matmul"
+                                             : "conv_matmul.unaligned",
+                        problem, matrix_flops_per_second(problem, conv.dtype));
+    const int64_t terms = (is_weight ? conv.y : conv.weight).numel() /
+                          (conv.direction == Direction::grad_input ? conv.in_channels : conv.out_channels);
+    cost.trips = 1 + std::sqrt(static_cast<double>(terms)) / 16;
+    for (const Unfolded* operand : matrices.all()) {
+      if (operand->copy) cost.add_pass(2.0 * static_cast<double>(operand->copy->bytes()));
     }
-    if (conv.affine) seconds += estimate_seconds(0, 1, 2.0 * static_cast<double>(conv.y.bytes()));
-    offers.add({}, seconds);
+    if (leaves_gaps(conv)) cost.add_pass(static_cast<double>(conv.x.bytes()));
+    if (conv.affine) cost.add_pass(2.0 * static_cast<double>(conv.y.bytes()));
+    offers.add({}, cost);
   }
 
   MatmulConv(const Problem& problem, Planner& planner) : conv_(problem), matrices_(conv_) {

@@ -62,12 +62,9 @@ class ScaledPointwise : public StagedPlan {
       require(axis.taps == 1 && axis.stride == 1 && axis.padding_after == 0,
               "it takes only a 1×1 filter at stride 1, without padding");
     }
-    const double seconds =
-        estimate_seconds(problem.flops(), matrix_flops_per_second(problem, conv.dtype), problem.bytes());
-    // The GEMM's model is finer than convolution's, so its tilings keep their order but take this estimate.
-    const double total = seconds + kNeeds.extra_seconds(conv, problem);
-    RelayedOffers fixed(offers,
-                        [&](const Config& config, double /*estimate*/) { offers.add(config, total); });
+    RelayedOffers fixed(offers, [&](const Config& config, const Cost& cost) {
+      offers.add(config, kNeeds.with_passes(cost, conv, problem));
+    });
     ScaledGemm::offer(product_problem(conv), fixed, kKernels);
   }
 

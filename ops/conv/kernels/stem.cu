@@ -176,8 +176,8 @@ class StemForward : public StagedPlan {
     // Wide blocks load the input less often, unless half of one would be idle or few would fit.
     const bool wide_is_better = ceil_div(stem.filters, kGroup) % 2 == 0 &&
                                 2 * SharedLayout(stem, 2).bytes <= problem.gpu().shared_memory_per_block;
-    if (wide_is_better) offers.add({{"filters", kFilters}}, estimate_seconds(problem));
-    offers.add({{"filters", kGroup}}, estimate_seconds(problem));
+    if (wide_is_better) offers.add({{"filters", kFilters}}, cost_of(problem));
+    offers.add({{"filters", kGroup}}, cost_of(problem));
   }
 
   StemForward(const Problem& problem, Planner& planner)

@@ -162,7 +162,7 @@ class StemGradInput : public StagedPlan {
     const bool few_terms = layout.blocks == 1;
     for (const int warps : {few_terms ? kMinWarps : most, few_terms ? most : kMinWarps}) {
       if (SharedLayout(stem, warps).bytes <= problem.gpu().shared_memory_per_block)
-        offers.add({{"warps", warps}}, estimate_seconds(problem));
+        offers.add({{"warps", warps}}, cost_of(problem));
     }
   }
 

@@ -130,7 +130,7 @@ class StemGradWeight : public StagedPlan {
     const Convolution conv(problem);
     require_stem(conv);
     require_shared(problem, SharedLayout(Stem(conv, {})).bytes);
-    offers.add({}, estimate_seconds(problem));
+    offers.add({}, cost_of(problem));
   }
 
   StemGradWeight(const Problem& problem, Planner& planner)

@@ -11,7 +11,7 @@ using device::ClusterShape;
 
 /// The clocks that one block spends on a stage.
 double clocks_per_stage(const Product& product, const Tiling& t, const Schedule& schedule) {
-  const double products = product.math == device::Math::split_tf32 ? 1.5 : 1;
+  const double products = product.math == device::Math::split ? 1.5 : 1;
   // Promotion overlaps only with the other warpgroup's WGMMAs.
   const double stalled = product.promotes() ? (t.pingpong ? 1.8 : 1.2) : 1;
   const double between_slices = t.tile_n > 2 * t.tile_m ? 110 : 40;
@@ -43,36 +43,42 @@ double epilogue_clocks(const Product& product, const Tiling& t, bool finishes, b
   return (gemm.bare() ? 490 : 790) + values * per_value;
 }
 
-double starting_seconds(const Gpu& gpu, const Tiling& t, const Schedule& schedule) {
+double starting_clocks(const Gpu& gpu, const Tiling& t, const Schedule& schedule) {
   const int shared_bytes = schedule.shared_bytes(t.stages, schedule.wanted_buffers());
   const bool starts_early =
       schedule.waves == 1 && t.tile_n <= 64 && shared_bytes <= half_of_shared_memory(gpu);
   const double cluster_launch = t.cluster_shape == ClusterShape::m1n1   ? 0
-                                : t.cluster_shape == ClusterShape::m1n2 ? 0.2e-6
-                                                                        : 0.3e-6;
-  return (starts_early ? 0.85e-6 : 1.05e-6) + cluster_launch;
+                                : t.cluster_shape == ClusterShape::m1n2 ? 350
+                                                                        : 525;
+  return (starts_early ? 0 : 350) + cluster_launch;
 }
 
 }  // namespace
 
-double estimated_seconds(const Problem& problem, const Product& product, const Tiling& t) {
+Cost cost_of(const Problem& problem, const Product& product, const Tiling& t) {
   const Schedule schedule(product, t, problem.gpu());
   const auto waves = static_cast<double>(schedule.waves);
-  const double loop = schedule.k_tiles * clocks_per_stage(product, t, schedule);
+  const double loop =
+      (schedule.k_tiles >> int{schedule.allows_halves}) * clocks_per_stage(product, t, schedule);
   const bool stages_source =
       schedule.buffers_within(problem.gpu().shared_memory_per_block, t.stages) == schedule.subtiles;
   const double epilogue = epilogue_clocks(product, t, schedule.second_pass, stages_source);
   const double clocks =
       t.pingpong ? waves * std::max(loop + 15, (loop + epilogue) / 2) + epilogue : waves * (loop + epilogue);
-  const double bandwidth =
-      std::min(estimate::kBytesPerSecond, 49.0 * std::max(schedule.blocks, 1) * estimate::kClockHertz);
-
-  double seconds = starting_seconds(problem.gpu(), t, schedule) +
-                   estimate::overlapped({clocks / estimate::kClockHertz, problem.bytes() / bandwidth});
-  seconds += estimate::copy(product.a) + estimate::copy(product.b) + estimate::copy(product.up);
-  if (schedule.second_pass)
-    seconds += 1.3e-6 + estimate::pass(SplitKPass(product.gemm, t.splits).traffic() / 2);
-  return seconds;
+  const Gemm& gemm = product.gemm;
+  const bool is_aligned = has_aligned_rows(gemm.out) && !product.a.traffic() && !product.b.traffic();
+  Cost cost{.model = product.promotes()       ? (is_fp8(gemm.a.dtype) ? "hopper.fp8" : "hopper.split")
+                     : !is_half(gemm.a.dtype) ? "hopper.other"
+                     : is_aligned             ? "hopper.half"
+                                              : "hopper.unaligned",
+            .serial_clocks = starting_clocks(problem.gpu(), t, schedule),
+            .bytes = problem.bytes(),
+            .cached_bytes = problem.bytes() / std::max(schedule.blocks, 1),
+            .math_clocks = clocks};
+  for (const Packing* operand : {&product.a, &product.b, &product.up}) cost.add_pass(operand->traffic());
+  if (!schedule.second_pass) return cost;
+  cost.trips = 3;
+  return cost.add_pass(SplitKPass(gemm, t.splits).traffic() / 2);
 }
 
 }  // namespace opsmith::hopper

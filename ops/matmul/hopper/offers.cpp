@@ -56,7 +56,9 @@ void enumerate(const Product& product, const device::HopperKernel& kernel, const
       add_stage_counts(product, kernel, gpu, tiling, tilings);
       if (!may_split || filling < 2) continue;
       tiling.splits = static_cast<int>(ceil_div(product.k_tiles(), ceil_div(product.k_tiles(), filling)));
-      add_stage_counts(product, kernel, gpu, tiling, tilings);
+      while (product.math == device::Math::split && !Schedule(product, tiling, gpu).allows_halves)
+        --tiling.splits;
+      if (tiling.splits > 1) add_stage_counts(product, kernel, gpu, tiling, tilings);
     }
   }
 }
@@ -68,7 +70,12 @@ namespace opsmith::device {
 
 void HopperPlan::offer(const Problem& problem, Offers& offers, HopperKernels kernels) {
   using namespace hopper;
-  std::vector<std::pair<double, Tiling>> estimated;
+  struct Estimated {
+    Cost cost;
+    Tiling tiling;
+    double seconds = cost.seconds();
+  };
+  std::vector<Estimated> estimated;
   const char* why_none = "there would be too many";
   const auto estimate_all = [&](const Product& product) {
     std::vector<Tiling> tilings;
@@ -79,8 +86,7 @@ void HopperPlan::offer(const Problem& problem, Offers& offers, HopperKernels ker
         enumerate(product, kernel, problem.gpu(), !kernels.has_functor && !product.gemm.up, tilings);
       }
     }
-    for (const Tiling& tiling : tilings)
-      estimated.emplace_back(estimated_seconds(problem, product, tiling), tiling);
+    for (const Tiling& tiling : tilings) estimated.push_back({cost_of(problem, product, tiling), tiling});
   };
 
   const Product product(problem, false);
@@ -97,20 +103,20 @@ void HopperPlan::offer(const Problem& problem, Offers& offers, HopperKernels ker
     estimate_all(Product(problem, true));
 
   require(!estimated.empty(), "no compiled tile will do: ", why_none);
-  std::ranges::stable_sort(estimated, {}, &std::pair<double, Tiling>::first);
-  for (const auto& [seconds, tiling] : estimated) {
-    if (seconds > kMaxSlowdown * estimated.front().first) break;
-    offers.add(tiling.config(), seconds);
+  std::ranges::stable_sort(estimated, {}, &Estimated::seconds);
+  for (const auto& [cost, tiling, seconds] : estimated) {
+    if (seconds > kMaxSlowdown * estimated.front().seconds) break;
+    offers.add(tiling.config(), cost);
     if (!offers.exhaustive()) return;
   }
   // The best raster group depends on how L2's partitions share the operands, so autotuning decides.
-  for (auto [seconds, tiling] : estimated | std::views::take(kRasterCandidates)) {
+  for (auto [cost, tiling, seconds] : estimated | std::views::take(kRasterCandidates)) {
     if (tiling.swap) continue;
     const Schedule schedule(product, tiling, problem.gpu());
     for (const int raster_group : {1, 2, 4}) {
       tiling.raster_group = raster_group;
       if (schedule.waves > 1 && std::cmp_greater(schedule.scheduler.tiles_m, 2 * raster_group))
-        offers.add(tiling.config(), seconds);
+        offers.add(tiling.config(), cost);
     }
   }
 }

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "../passes/split_float.h"
 #include "opsmith/cuda/launch.h"
 #include "opsmith/cuda/tensor_map.h"
 #include "tiling.h"
@@ -80,6 +81,8 @@ class HopperPlan::Steps {
 
     gemm.explain(planner);
     for (Packing* operand : {&product_.a, &product_.b, &product_.up}) operand->reserve(planner);
+    if (product_.math == Math::split) split_.reserve(planner);
+    allows_halves_ = schedule.allows_halves;
     second_pass_.reserve(planner);
     if (half_acc) planner.note("accumulates in float16");
     planner.uses_tensor_cores();
@@ -92,7 +95,11 @@ class HopperPlan::Steps {
     p.call = second_pass_ ? second_pass_.without_epilogue(context, given) : given;
     p.alpha = static_cast<float>(p.call.alpha.real);
     p.beta = static_cast<float>(p.call.beta.real);
-    product_.a.run_with(context, p.call.a, product_.b, p.call.b);
+    if (p.math == Math::split) {
+      p.verdict = split_.run(context, product_.a, product_.b, p.call, allows_halves_);
+    } else {
+      product_.a.run_with(context, p.call.a, product_.b, p.call.b);
+    }
     product_.up.run(context, p.call.up);
     p.a = make_tensor_map(p.call.a, a_map_);
     p.b = make_tensor_map(p.call.b, b_map_);
@@ -102,8 +109,7 @@ class HopperPlan::Steps {
     const void* arguments[] = {&p, functor};
     launch_untyped(context, grid_, kernel_.function, arguments);
     if (second_pass_) second_pass_.run(context, product_.gemm, given);
-    if (p.math == Math::split_tf32)
-      redo_in_float32(context, given, product_.a.unsplittable(), product_.b.unsplittable());
+    if (p.verdict) redo_in_float32(context, given, p.verdict);
   }
 
  private:
@@ -120,6 +126,8 @@ class HopperPlan::Steps {
 
   Product product_;
   HopperKernel kernel_;
+  SplitFloatPass split_;
+  bool allows_halves_;
   SplitKPass second_pass_;
   Grid grid_{};
   HopperParameters fixed_{};

@@ -18,7 +18,7 @@ Math math_of(const Gemm& gemm) {
     case DType::float16:
       return Math::f16;
     case DType::float32:
-      return gemm.precision == Precision::highest ? Math::split_tf32 : Math::tf32;
+      return gemm.precision == Precision::highest ? Math::split : Math::tf32;
     case DType::int8:
       return Math::int8;
     case DType::float8_e4m3fn:
@@ -58,7 +58,7 @@ Product::Product(const Problem& problem, bool swap)
 
   // WGMMA transposes only 16-bit operands.
   const bool any_major = is_half(gemm.a.dtype);
-  const bool split = math == Math::split_tf32;
+  const bool split = math == Math::split;
   const Packing::Rule b_rule{any_major && !gemm.up ? Packing::Need::either : Packing::Need::columns,
                              kMaxAlignment, split};
   a = Packing(gemm.a, gemm.batch,
@@ -124,8 +124,9 @@ Schedule::Schedule(const Product& product, const Tiling& tiling, const Gpu& gpu)
   // CTAs that would idle through the last wave aren't launched, which leaves more power for the others.
   waves = std::max<int64_t>(ceil_div(tile_count, in_flight), 1);
   blocks = static_cast<int>(ceil_div(tile_count, waves)) * cluster;
-  const int stages_together = product.math == Math::split_tf32 ? 2 : 1;
+  const int stages_together = product.math == Math::split ? 2 : 1;
   k_tiles = static_cast<int>(round_up(ceil_div(product.k_tiles(), tiling.splits), stages_together));
+  allows_halves = product.math == Math::split && product.k_tiles() % (4 * tiling.splits) == 0;
   stage_bytes = (tiling.tile_m + tiling.tile_n) * device::kSwizzleBytes;
 
   second_pass = tiling.splits > 1 || !product.epilogue_fits;

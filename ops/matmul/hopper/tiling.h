@@ -14,7 +14,7 @@ namespace opsmith::hopper {
 struct Product {
   Product(const Problem& problem, bool swap);
 
-  bool promotes() const { return math == device::Math::split_tf32 || is_fp8(gemm.a.dtype); }
+  bool promotes() const { return math == device::Math::split || is_fp8(gemm.a.dtype); }
   /// The number of K tiles, before any split.
   int64_t k_tiles() const {
     return ceil_div(a.matrix().columns * size_of(gemm.a.dtype), device::kSwizzleBytes);
@@ -57,8 +57,9 @@ struct Schedule {
   int k_tiles;  ///< for each tile
   int64_t waves;
   int stage_bytes;
-  int subtiles;      ///< that a warp stores for each tile, a buffer each
-  bool second_pass;  ///< whether a SplitKPass applies the epilogue
+  int subtiles;        ///< that a warp stores for each tile, a buffer each
+  bool allows_halves;  ///< whether float32 may be split into float16 parts, whose K has no padding to spare
+  bool second_pass;    ///< whether a SplitKPass applies the epilogue
 
   int wanted_buffers() const { return std::min(subtiles, device::kMaxBuffers); }
   /// The stages that fit in this much shared memory beside so many buffers for each warp.
@@ -74,7 +75,7 @@ inline int half_of_shared_memory(const Gpu& gpu) { return (gpu.shared_memory_per
 /// Why a kernel's shape doesn't suit a product, or null if it does.
 const char* mismatch(const Product& product, const device::HopperKernel& kernel);
 
-/// How long a tiling takes, with operands that aren't in L2.
-double estimated_seconds(const Problem& problem, const Product& product, const Tiling& tiling);
+/// The cost of a tiling, with operands that aren't in L2.
+Cost cost_of(const Problem& problem, const Product& product, const Tiling& tiling);
 
 }  // namespace opsmith::hopper

@@ -24,7 +24,7 @@ class CublasGemm : public Plan {
  public:
   // cuBLASLt runs the same kernels with less work on the host, so it wins ties by rank.
   static void offer(const Problem& problem, Offers& offers) {
-    offers.add({}, form_of(problem).estimated_seconds(problem));
+    offers.add({}, form_of(problem).cost(problem));
   }
 
   CublasGemm(const Problem& problem, Planner& planner)

@@ -184,10 +184,10 @@ class CublasLtGemm : public Plan {
   static void offer(const Problem& problem, Offers& offers) {
     const LtProduct product(problem);
     cublasLtMatmulHeuristicResult_t results[kHeuristics];
-    const double seconds = product.form.estimated_seconds(problem);
+    const Cost cost = product.form.cost(problem);
     for (const auto& result :
          product.search(offers.context(), std::span(results).first(offers.exhaustive() ? kHeuristics : 1))) {
-      offers.add(config_of(result.algo), seconds);
+      offers.add(config_of(result.algo), cost);
     }
   }
 

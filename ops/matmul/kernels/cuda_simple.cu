@@ -69,8 +69,9 @@ class SimpleGemm : public Plan {
     const Gemm gemm(problem);
     require(tile_count(gemm, kTile, kTile) <= INT32_MAX, "it would need ", tile_count(gemm, kTile, kTile),
             " blocks");
-    const double launches = static_cast<double>(gemm.slices()) * 2 * estimate::kLaunchSeconds;
-    offers.add({}, launches + estimate::tiled(problem, gemm, kTile, kTile, 4e12));
+    Cost cost = estimate::tiled("simple", problem, gemm, kTile, kTile, 4e12);
+    cost.passes = 4.0 * static_cast<double>(gemm.slices());
+    offers.add({}, cost);
   }
 
   SimpleGemm(const Problem& problem, Planner& planner) : gemm_(problem) { gemm_.explain(planner); }

@@ -1,6 +1,5 @@
 // Products with a short K, such as huge batches of tiny matrices, which are bound by memory. Each thread
 // makes a few rows of one 16-byte column of the output straight from global memory, and L1 does the sharing.
-#include "../estimate.h"
 #include "../passes/pack.h"
 #include "../portable.h"
 #include "opsmith/cuda/launch.h"
@@ -77,13 +76,12 @@ class TinyGemm : public Plan {
       const double outputs = static_cast<double>(round_up(gemm.m, rows) * gemm.n * gemm.batches());
       const double per_term = (rows == 1 ? 4.5 : 2.8) * (has_aligned_rows(gemm.b) ? 1 : 2);
       const double instructions = outputs * (static_cast<double>(gemm.k) * per_term + epilogue);
-      const double issuing = instructions / (problem.gpu().multiprocessors * 128 * estimate::kClockHertz);
-      const double waiting = 16e-9 * static_cast<double>(gemm.k * (rows + 1));
       // With one thread across, its four rows each use half a sector.
-      const double traffic = problem.bytes() * (rows > 1 && gemm.n == width ? 2.5 : 1);
       offers.add({{"rows", rows}},
-                 estimate::kLaunchSeconds +
-                     estimate::overlapped({issuing, waiting, traffic / estimate::kBytesPerSecond}));
+                 Cost{.model = "tiny",
+                      .trips = 1 + static_cast<double>(gemm.k * (rows + 1)) / 32,
+                      .bytes = problem.bytes() * (rows > 1 && gemm.n == width ? 2.5 : 1),
+                      .issue_clocks = instructions / (problem.gpu().multiprocessors * 128)});
     }
   }
 

@@ -147,12 +147,10 @@ class AmpereGemm : public Plan {
     const Gemm gemm(problem);
     require(is_half(gemm.a.dtype), gemm.a.argument, " has dtype ", gemm.a.dtype, ", not float16 or bfloat16");
     require_one_grid(gemm, tile_count(gemm, kTile, kTile));
-    double seconds = estimate::tiled(problem, gemm, kTile, kTile, 240e12) + estimate::kLaunchSeconds;
-    if (!device::row_store_for<4>(gemm).bare())
-      seconds += 2e-12 * static_cast<double>(gemm.m * gemm.n * gemm.batches());
+    Cost cost = estimate::tiled("ampere", problem, gemm, kTile, kTile, 240e12);
     for (const Matrix& operand : {gemm.a, gemm.b})
-      seconds += estimate::copy(Packing(operand, gemm.batch, kRule));
-    offers.add({}, seconds);
+      cost.add_pass(Packing(operand, gemm.batch, kRule).traffic());
+    offers.add({}, cost);
   }
 
   AmpereGemm(const Problem& problem, Planner& planner)

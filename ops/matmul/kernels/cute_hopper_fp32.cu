@@ -1,4 +1,4 @@
-// The Hopper GEMM for float32: TF32 where that is allowed, and otherwise 3xTF32.
+// The Hopper GEMM for float32: TF32 where that is allowed, and otherwise three products of split operands.
 #include "opsmith/cuda/hopper_plan.h"
 
 namespace opsmith::device {

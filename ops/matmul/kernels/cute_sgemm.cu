@@ -2,6 +2,7 @@
 #include <cute/layout.hpp>
 
 #include "../estimate.h"
+#include "../passes/split_float.h"
 #include "../portable.h"
 #include "opsmith/cuda/launch.h"
 #include "opsmith/cuda/row_store.cuh"
@@ -153,14 +154,10 @@ __global__ __launch_bounds__(kThreads, 2 / kQuads) void sgemm(const __grid_const
 }
 
 __global__ __launch_bounds__(kThreads) void sgemm_if_unsplittable(const __grid_constant__ GemmCall call,
-                                                                  uint32_t tiles, const int* a_flags,
-                                                                  int a_count, const int* b_flags,
-                                                                  int b_count) {
+                                                                  uint32_t tiles,
+                                                                  const device::FloatSplit* verdict) {
   device::pdl_wait();
-  int any = 0;
-  for (int i = threadIdx.x; i < a_count + b_count; i += kThreads)
-    any |= i < a_count ? a_flags[i] : b_flags[i - a_count];
-  if (!__syncthreads_or(any)) return;
+  if (verdict->route != device::FloatSplit::Route::none) return;
   for (uint32_t index = blockIdx.x; index < tiles; index += gridDim.x) {
     multiply_tile<1>(call, index, {});
     __syncthreads();
@@ -173,8 +170,8 @@ class Sgemm : public Plan {
     const Gemm gemm(problem);
     require(gemm.a.dtype == DType::float32, gemm.a.argument, " has dtype ", gemm.a.dtype, ", not float32");
     require_one_grid(gemm, tile_count(gemm, 64, 64));
-    offers.add({{"tile", 128}}, estimate::tiled(problem, gemm, 128, 128, 38e12) + estimate::kLaunchSeconds);
-    offers.add({{"tile", 64}}, estimate::tiled(problem, gemm, 64, 64, 34e12) - estimate::kLaunchSeconds / 2);
+    offers.add({{"tile", 128}}, estimate::tiled("sgemm.128", problem, gemm, 128, 128, 38e12));
+    offers.add({{"tile", 64}}, estimate::tiled("sgemm.64", problem, gemm, 64, 64, 34e12));
   }
 
   Sgemm(const Problem& problem, Planner& planner)
@@ -199,14 +196,10 @@ const KernelOf<Sgemm> kernel({.name = "cute.sgemm", .operators = kPlainGemms, .r
 
 }  // namespace
 
-void redo_in_float32(const Context& context, const GemmCall& call, Scratch a_unsplittable,
-                     Scratch b_unsplittable) {
+void redo_in_float32(const Context& context, const GemmCall& call, const device::FloatSplit* verdict) {
   const int64_t tiles = ceil_div(call.m, 64) * ceil_div(call.n, 64) * call.batches;
-  const auto count = [](Scratch flags) { return static_cast<int>(flags.bytes / sizeof(int)); };
   device::launch(context, {std::min<int64_t>(tiles, 2 * context.gpu().multiprocessors), kThreads},
-                 sgemm_if_unsplittable, call, static_cast<uint32_t>(tiles),
-                 context.scratch<int>(a_unsplittable), count(a_unsplittable),
-                 context.scratch<int>(b_unsplittable), count(b_unsplittable));
+                 sgemm_if_unsplittable, call, static_cast<uint32_t>(tiles), verdict);
 }
 
 }  // namespace opsmith

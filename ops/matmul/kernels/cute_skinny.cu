@@ -1,7 +1,6 @@
 // Up to 16 rows times a large weight, as in decoding, which is bound by streaming the weight. The weight goes
 // from global memory straight into the MMA's A registers. The order of K doesn't matter if both operands use
 // the same one, so each thread loads 16 contiguous bytes. A block's warps split K.
-#include "../estimate.h"
 #include "../passes/pack.h"
 #include "../portable.h"
 #include "opsmith/cuda/launch.h"
@@ -123,12 +122,15 @@ class SkinnyGemm : public Plan {
         const double blocks = static_cast<double>(tile_count(gemm, kMaxRows, gemm.up ? 16 : 16 * strips));
         const double rounds = static_cast<double>(ceil_div(gemm.k, warps * kLoads * kLoadK));
         const double resident = problem.gpu().multiprocessors * 32.0 / strips;
-        const double waiting = 1.4e-6 * (1 + rounds * std::ceil(blocks * warps / resident));
+        const double trips = 1 + rounds * std::ceil(blocks * warps / resident);
         // Every block reads all the rows from L2.
-        const double traffic = problem.bytes() * (0.93 + 0.015 * static_cast<double>(gemm.m));
-        const double streaming = traffic / estimate::kBytesPerSecond;
+        const double each = 2.0 * static_cast<double>(gemm.k * (16 * strips + gemm.m));
         offers.add({{"strips", strips}, {"warps", warps}},
-                   0.8 * estimate::kLaunchSeconds + estimate::overlapped({waiting, streaming}));
+                   Cost{.model = "skinny",
+                        .trips = 1,
+                        .bytes = problem.bytes(),
+                        .cached_bytes = each * std::ceil(blocks / problem.gpu().multiprocessors),
+                        .latency_clocks = 2400 * trips});
       }
     }
   }

@@ -1,7 +1,6 @@
 // Half-precision products with a short K, such as large batches of small matrices, which are bound by memory.
 // Each warp computes one square tile, loading straight from global memory into MMA registers. K and the
 // tile's columns are permuted, so that each thread's loads and stores are contiguous.
-#include "../estimate.h"
 #include "../passes/pack.h"
 #include "../portable.h"
 #include "opsmith/cuda/launch.h"
@@ -124,10 +123,10 @@ class SmallGemm : public Plan {
       const double steps = static_cast<double>(ceil_div(gemm.k, size));
       const double tiles = static_cast<double>(tile_count(gemm, size, size));
       const double tile_clocks = size * size / 256.0 * (45 * steps + (gemm.bare() ? 10 : 90));
-      const double issuing = tiles * tile_clocks / (problem.gpu().multiprocessors * estimate::kClockHertz);
-      const double streaming = problem.bytes() / estimate::kBytesPerSecond;
-      offers.add({{"tile", size}},
-                 0.7 * estimate::kLaunchSeconds + estimate::overlapped({issuing, 0.5e-6 * steps, streaming}));
+      offers.add({{"tile", size}}, Cost{.model = "small",
+                                        .trips = steps,
+                                        .bytes = problem.bytes(),
+                                        .issue_clocks = tiles * tile_clocks / problem.gpu().multiprocessors});
     }
   }
 

@@ -17,10 +17,12 @@ class TwoPasses : public Plan {
               name, " isn't contiguous and aligned to 16 bytes");
     }
     if (!problem.device().is_cuda()) return offers.add({}, Offers::kNoEstimate);
-    const int alignment = std::min(gemm.a.row_alignment(), gemm.b.row_alignment());
-    const double layers =
-        estimate::vendor(problem, gemm, alignment) + (gemm.up ? estimate::kLaunchSeconds : 0);
-    offers.add({}, layers + estimate::pass(static_cast<double>(problem["out"].bytes()) * (gemm.up ? 3 : 2)));
+    const auto aligned = [](const Matrix& x) {
+      return (prefers_rows(x) ? x : x.transposed()).row_alignment();
+    };
+    Cost cost = estimate::vendor(problem, gemm, std::min(aligned(gemm.a), aligned(gemm.b)));
+    cost.passes += bool{gemm.up};
+    offers.add({}, cost.add_pass(static_cast<double>(problem["out"].bytes()) * (gemm.up ? 3 : 2)).seconds());
   }
 
   TwoPasses(const Problem& problem, Planner& planner)

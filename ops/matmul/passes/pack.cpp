@@ -33,7 +33,7 @@ Packing::Packing(const Matrix& operand, const Dims& batch, Rule rule) : matrix_(
           "], and ", operand.dtype, " isn't copied");
 
   Matrix copy = source_;
-  if (split_) copy.columns = 2 * round_up(copy.columns, TileCopy::kSplitRun);
+  if (split_) copy.columns = 2 * round_up(copy.columns, TileCopy::kTile);
   copy.alignment = kMaxAlignment;
   copy.column_stride = 1;
   // Long rows start on a cache line, which is how TMA reads them.
@@ -60,9 +60,7 @@ void Packing::reserve(Planner& planner) {
   if (!copied_) return;
   copy_ = planner.reserve(copy_bytes());
   if (split_) {
-    unsplittable_ = planner.reserve(
-        std::min<int64_t>(tile_count(source_, copies_), TileCopy::kMaxSplitBlocks) * sizeof(int));
-    planner.note("copies ", source_.argument, ", split into high and low TF32 parts");
+    planner.note("copies ", source_.argument, ", split into high and low parts");
   } else {
     planner.note("copies ", source_.argument, " to align its ", by_rows_ ? "rows" : "columns",
                  ": their length is ", source_.columns, ", their stride ", source_.row_stride,
@@ -89,8 +87,7 @@ TileCopy Packing::copy_for(const Context& context, MatrixView& view) const {
           .columns = source_.columns,
           .from_row_stride = by_rows_ ? from.row_stride : from.column_stride,
           .from_column_stride = by_rows_ ? from.column_stride : from.row_stride,
-          .to_row_stride = by_rows_ ? copy.row_stride : copy.column_stride,
-          .unsplittable = split_ ? context.scratch<int>(unsplittable_) : nullptr};
+          .to_row_stride = by_rows_ ? copy.row_stride : copy.column_stride};
 }
 
 void Packing::run(const Context& context, MatrixView& view) const {

@@ -26,8 +26,7 @@ class Packing {
   struct Rule {
     Need need = Need::either;
     int alignment = kMaxAlignment;
-    /// Splits float32 for 3xTF32. Each 32 values of a row (or column) become 32 high parts and 32 low parts,
-    /// so the copy is twice as long.
+    /// The copy is for a SplitFloatPass to write, and is twice as long.
     bool split = false;
     /// For a kernel that reads `alignment` bytes at a time even at a row's end, where the tensor may end too.
     bool whole_chunks = false;
@@ -46,15 +45,13 @@ class Packing {
   void reserve(Planner& planner);
   /// Makes the copy, if there is one, and points `view` at it.
   void run(const Context& context, MatrixView& view) const;
-  /// The same for two operands, in one launch. Their elements are of one size, and both are split or neither.
+  /// The same for two operands, in one launch. Their elements are of one size.
   void run_with(const Context& context, MatrixView& view, const Packing& other, MatrixView& other_view) const;
-
-  /// After a split, each block of the pass has an int here. It is nonzero if 3xTF32 can't represent a value.
-  Scratch unsplittable() const { return unsplittable_; }
+  /// Describes the copy without making it, and points `view` at it.
+  TileCopy copy_for(const Context& context, MatrixView& view) const;
 
  private:
   int64_t copy_bytes() const;
-  TileCopy copy_for(const Context& context, MatrixView& view) const;
 
   Matrix matrix_;
   Matrix source_;  ///< transposed if need be, so that its rows are what is packed
@@ -62,11 +59,7 @@ class Packing {
   bool by_rows_ = true;
   bool copied_ = false;
   bool split_ = false;
-  Scratch copy_, unsplittable_;
+  Scratch copy_;
 };
-
-/// The fallback of 3xTF32. It reruns the product on the FFMA kernel if any of the flags is nonzero.
-void redo_in_float32(const Context& context, const GemmCall& call, Scratch a_unsplittable,
-                     Scratch b_unsplittable);
 
 }  // namespace opsmith

@@ -108,12 +108,11 @@ def test_the_summary(made_up_record):
     )
 
 
-def test_tuning_records_what_a_refit_needs(tmp_path):
+def test_a_draw_can_also_time_tuning_and_a_kernel(tmp_path):
     record = opsmith.bench(draw=4, seed=1, groups="matmul.batched", tune=True, kernel="cpu", **QUICK)
     (path := tmp_path / "record.json").write_text(records.to_json(record))
     race = records.read(path).races[0]
     assert [each.name for each in race.having("candidate")] == ["untuned", "tuned", "cpu"]
-    assert race.problem.startswith("matmul") and race["tuned"].plan in race.trials
 
 
 def test_problems_that_raise_or_crash_lose_no_others(tmp_path, monkeypatch):

@@ -13,7 +13,6 @@ from opsmith._harness.bench.results import Race, Record, Timing
 from opsmith._harness.bench.runner import Benchmark
 from opsmith._harness.bench.session import Session
 from opsmith._harness.workload import Workload
-from opsmith._runtime.native import core
 from opsmith._runtime.operators import is_ours, operator_of
 from opsmith._spec.operand import torch_dtype
 
@@ -76,19 +75,8 @@ class DrawSession(Session):
         return replace(super()._implementations(), defaults=True)
 
     def _measure(self, benchmark: Benchmark, workload: Workload) -> Race:
-        operator, arguments = operator_of(workload.operator), benchmark.arguments
         # The count of bytes may include elements that are never read, as under a strided 1×1 convolution.
-        benchmark = replace(benchmark, work=replace(benchmark.work, guessed=True))
-        if not (self.tune or self.kernel) or self.backward or self.against:
-            return super()._measure(benchmark, workload)
-        offers = operator.candidates(**arguments)
-        trials = core.autotune(operator, **arguments) if self.tune else []
-        return replace(
-            super()._measure(benchmark, workload),
-            problem=offers["problem"],
-            estimates={selector: seconds for selector, seconds in offers["candidates"] if seconds},
-            trials={each["candidate"]: each["seconds"] for each in trials if each["seconds"]},
-        )
+        return super()._measure(replace(benchmark, work=replace(benchmark.work, guessed=True)), workload)
 
     def _suits_device(self, workload: Workload) -> bool:
         if workload.case.device not in (None, self._device.type):

@@ -48,10 +48,6 @@ class Race:
     peak_flops: float | None = None  #: the measured arithmetic rate that its floor uses
     floor_seconds: float | None = None
     control: float | None = None  #: the relative gap between two timings of the same candidate
-    #: These three are for refitting estimates. This is the problem as `explain` prints it.
-    problem: str = ""
-    estimates: dict[str, float] = field(default_factory=dict)  #: seconds, by each value for `kernel=`
-    trials: dict[str, float] = field(default_factory=dict)  #: the seconds that the autotuner measured
 
     def __getitem__(self, name: str) -> Timing:
         return {timing.name: timing for timing in self.timings}[name]

@@ -1,0 +1,136 @@
+"""Fits the factors of each model of cost to the output of scripts/measure_costs.py, for the engine.
+
+It first fits four problems in five, and reports on the rest how good the choices would be.
+"""
+
+import argparse
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import least_squares
+
+OUTPUT = Path(__file__).parents[1] / "src/dispatch/fitted_factors.inc"
+HEADING = "// scripts/fit_costs.py writes this file. Each row has a factor for each of Cost::terms().\n"
+ADDED_TERMS = 5  # as in Cost::seconds
+FEWEST_SAMPLES = 12
+PRIOR = 0.08  # Where the samples say little, this keeps a factor near 1.
+RANKING = 1.5  # Errors between one problem's candidates count this much more than those that they share.
+LOSS = 0.9
+#: Falling behind a vendor's own choice counts this many times as much as a gain.
+LOSS_WEIGHT = 4
+VENDORS = ("cublas", "cudnn")
+
+Vector = NDArray[np.float64]
+Problem = list[dict[str, Any]]
+Factors = dict[str, Vector]
+
+
+def seconds_of(terms: Vector, factors: Vector) -> Vector:
+    scaled = terms * factors
+    seconds: Vector = scaled[..., :ADDED_TERMS].sum(-1) + (scaled[..., ADDED_TERMS:] ** 4).sum(-1) ** 0.25
+    return seconds
+
+
+def fit_model(terms: Vector, seconds: Vector, problems: NDArray[np.int64]) -> Vector:
+    """Each problem counts alike, however many of its candidates were timed."""
+    counts = np.bincount(problems)
+
+    def residuals(logarithms: Vector) -> Vector:
+        errors = np.log(seconds_of(terms, np.exp(logarithms)) / seconds)
+        shared = np.bincount(problems, errors)[problems] / counts[problems]
+        weighted = (shared + RANKING * (errors - shared)) / np.sqrt(counts[problems])
+        return np.concatenate([weighted, PRIOR * logarithms])
+
+    factors: Vector = np.exp(
+        least_squares(residuals, np.zeros(terms.shape[1]), loss="soft_l1", f_scale=0.2).x
+    )
+    return factors
+
+
+def fit(problems: Sequence[Problem]) -> Factors:
+    samples = defaultdict(list)
+    for index, problem in enumerate(problems):
+        for each in problem:
+            samples[each["model"]].append((each["terms"], each["seconds"], index))
+    factors = {
+        model: fit_model(*map(np.array, zip(*rows, strict=True)))
+        for model, rows in sorted(samples.items())
+        if len(rows) >= FEWEST_SAMPLES
+    }
+    return with_margins(Choices(problems, factors), factors)
+
+
+class Choices:
+    """Holds each model's best candidate for each problem, since a margin can't change which that is."""
+
+    def __init__(self, problems: Sequence[Problem], factors: Factors) -> None:
+        self.models = sorted({each["model"] for problem in problems for each in problem})
+        self.estimates = np.full((len(problems), len(self.models)), np.inf)
+        self.seconds = self.estimates.copy()
+        for row, problem in enumerate(problems):
+            for each in problem:
+                place = row, self.models.index(each["model"])
+                estimate = seconds_of(np.array(each["terms"]), factors.get(each["model"], np.ones(1)))
+                if estimate < self.estimates[place]:
+                    self.estimates[place], self.seconds[place] = estimate, each["seconds"]
+        self.best = np.array([min(each["seconds"] for each in problem) for problem in problems])
+        vendors = self.seconds[:, [model.startswith(VENDORS) for model in self.models]].min(1)
+        self.vendors = np.where(np.isfinite(vendors), vendors, self.best)
+
+    def chosen(self, margins: Vector | float = 1) -> Vector:
+        seconds: Vector = self.seconds[np.arange(len(self.seconds)), (self.estimates * margins).argmin(1)]
+        return seconds
+
+    def score(self, margins: Vector) -> float:
+        gains = np.log(self.vendors / self.chosen(margins))
+        losses = np.minimum(gains, 0) - 0.1 * (gains < np.log(LOSS))
+        return float((gains + LOSS_WEIGHT * losses).sum() - 20 * (np.log(margins) ** 2).sum())
+
+
+def with_margins(choices: Choices, factors: Factors) -> Factors:
+    """Scales each model's estimates, so that a kernel that can't be sure to win gives way to the vendor."""
+    margins = np.ones(len(choices.models))
+    for column in 3 * [index for index, model in enumerate(choices.models) if model in factors]:
+        is_column = np.arange(len(margins)) == column
+        margins = max(
+            (np.where(is_column, x, margins) for x in np.geomspace(0.7, 1.4, 29)), key=choices.score
+        )
+    return {model: values * margins[choices.models.index(model)] for model, values in factors.items()}
+
+
+def report(choices: Choices) -> str:
+    speedups = choices.vendors / choices.chosen()
+    mean, possible = (np.exp(np.log(each).mean()) for each in (speedups, choices.vendors / choices.best))
+    return (
+        f"{len(speedups)} problems: {mean:.3f}× the vendor's own choice, of a possible {possible:.3f}×; "
+        f"{(speedups < LOSS).mean():.1%} under {LOSS}×, worst {speedups.min():.2f}×"
+    )
+
+
+def as_source(factors: Factors) -> str:
+    rows = (
+        f'{{"{model}", {{{", ".join(f"{x:.3g}" for x in values)}}}}},\n' for model, values in factors.items()
+    )
+    return HEADING + "".join(rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measurements", type=Path, nargs="+")
+    parser.add_argument("--output", type=Path, default=OUTPUT)
+    options = parser.parse_args()
+    lines = [line for path in options.measurements for line in path.read_text(encoding="utf-8").splitlines()]
+    problems = [candidates for line in lines if (candidates := json.loads(line)["candidates"])]
+    known = [problem for index, problem in enumerate(problems) if index % 5]
+    print("unseen:", report(Choices(problems[::5], fit(known))))
+    print("fitted:", report(Choices(problems, factors := fit(problems))))
+    options.output.write_text(as_source(factors), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+// scripts/fit_costs.py writes this file. Each row has a factor for each of Cost::terms().
