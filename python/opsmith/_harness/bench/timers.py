@@ -162,6 +162,8 @@ class GraphTimer(HostTimer):
         in_place = bool(operands.mutated or operands.writes() > writes or reuses_memory)
         single.replay()
         calls = self._calls_in_a_sample(single.replay, len(operands.sets))
+        for arguments in operands.sets[1:] if audit else ():
+            call(arguments)  # Whoever remembers results by address must have seen each, to be found out.
         if in_place and audit:
             calls = len(operands.sets)  # A set that is updated once can be checked.
         if not in_place:

@@ -239,6 +239,8 @@ class _Comparison:
             # Its sensitivity to the inputs gives the size of its terms, even where they cancel.
             size = max(_largest(other[name] - truth) for other in moved) / _NUDGE
             limits = torch.finfo(tensors[name].dtype)
+            if fixture.derived and not size:  # As a norm's over one element: any rounding would fail.
+                continue
             if _HEADROOM * size < limits.max:  # Otherwise partial sums may overflow in some orders.
                 slack = 4 * _largest(widened(peers[name]) - truth) + limits.tiny
                 bound = relative * (truth.abs() + size) + slack

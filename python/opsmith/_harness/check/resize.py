@@ -84,5 +84,5 @@ def _may_become(old: Operand, new: Operand, sizes: Mapping[int, int], known: lis
             or (new.shape > old.shape and (ascends or distinct))
         ):
             return False
-        return new.shape[0] >= old.shape[0] or not new.shape[0] <= largest < old.shape[0]
+        return not any(after <= largest < before for before, after in sizes.items())
     return largest < lowest

@@ -34,9 +34,10 @@ struct Rows {
   Kind kind;
 };
 
+__shared__ volatile float partial[kWarps + 1];
+
 template <Fault kFault, class Combine>
 __device__ float over_block(float value, Combine combine) {
-  __shared__ volatile float partial[kWarps + 1];
   for (int distance = 16; distance > 0; distance /= 2)
     value = combine(value, __shfl_xor_sync(~0U, value, distance));
   if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = value;
