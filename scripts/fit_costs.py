@@ -7,6 +7,7 @@ import argparse
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,10 @@ from scipy.optimize import least_squares
 OUTPUT = Path(__file__).parents[1] / "src/dispatch/fitted_factors.inc"
 HEADING = "// scripts/fit_costs.py writes this file. Each row has a factor for each of Cost::terms().\n"
 ADDED_TERMS = 5  # as in Cost::seconds
-FEWEST_SAMPLES = 12
-PRIOR = 0.08  # Where the samples say little, this keeps a factor near 1.
+FEWEST_PROBLEMS = 5
+PRIOR = 0.1  # Where the samples say little, this keeps a factor near that of the shorter name.
 RANKING = 1.5  # Errors between one problem's candidates count this much more than those that they share.
+MARGIN_WORDS = 3  # Longer names share a margin, as too few of their choices are close.
 LOSS = 0.9
 #: Falling behind a vendor's own choice counts this many times as much as a gain.
 LOSS_WEIGHT = 4
@@ -36,33 +38,46 @@ def seconds_of(terms: Vector, factors: Vector) -> Vector:
     return seconds
 
 
-def fit_model(terms: Vector, seconds: Vector, problems: NDArray[np.int64]) -> Vector:
+def fit_model(terms: Vector, seconds: Vector, problems: NDArray[np.int64], parent: Vector) -> Vector:
     """Each problem counts alike, however many of its candidates were timed."""
     counts = np.bincount(problems)
 
     def residuals(logarithms: Vector) -> Vector:
-        errors = np.log(seconds_of(terms, np.exp(logarithms)) / seconds)
+        errors = np.log(seconds_of(terms, parent * np.exp(logarithms)) / seconds)
         shared = np.bincount(problems, errors)[problems] / counts[problems]
         weighted = (shared + RANKING * (errors - shared)) / np.sqrt(counts[problems])
         return np.concatenate([weighted, PRIOR * logarithms])
 
-    factors: Vector = np.exp(
+    factors: Vector = parent * np.exp(
         least_squares(residuals, np.zeros(terms.shape[1]), loss="soft_l1", f_scale=0.2).x
     )
     return factors
 
 
 def fit(problems: Sequence[Problem]) -> Factors:
+    """A name's factors are fitted to all the names that extend it, and are the starting point for theirs."""
     samples = defaultdict(list)
     for index, problem in enumerate(problems):
         for each in problem:
-            samples[each["model"]].append((each["terms"], each["seconds"], index))
-    factors = {
-        model: fit_model(*map(np.array, zip(*rows, strict=True)))
-        for model, rows in sorted(samples.items())
-        if len(rows) >= FEWEST_SAMPLES
-    }
+            for name in accumulate(each["model"].split("."), "{}.{}".format):
+                samples[name].append((each["terms"], each["seconds"], index))
+    factors: Factors = {}
+    for name, rows in sorted(samples.items()):
+        terms, seconds, indices = map(np.array, zip(*rows, strict=True))
+        adds_nothing = len(rows) == len(samples.get(name.rpartition(".")[0], ()))
+        if len(set(indices)) >= FEWEST_PROBLEMS and not adds_nothing:
+            factors[name] = fit_model(terms, seconds, indices, factors_of(name, factors))
     return with_margins(Choices(problems, factors), factors)
+
+
+def factors_of(model: str, factors: Factors) -> Vector:
+    return (
+        factors[model]
+        if model in factors
+        else factors_of(model.rpartition(".")[0], factors)
+        if model
+        else np.ones(1)
+    )
 
 
 class Choices:
@@ -75,7 +90,7 @@ class Choices:
         for row, problem in enumerate(problems):
             for each in problem:
                 place = row, self.models.index(each["model"])
-                estimate = seconds_of(np.array(each["terms"]), factors.get(each["model"], np.ones(1)))
+                estimate = seconds_of(np.array(each["terms"]), factors_of(each["model"], factors))
                 if estimate < self.estimates[place]:
                     self.estimates[place], self.seconds[place] = estimate, each["seconds"]
         self.best = np.array([min(each["seconds"] for each in problem) for problem in problems])
@@ -89,18 +104,22 @@ class Choices:
     def score(self, margins: Vector) -> float:
         gains = np.log(self.vendors / self.chosen(margins))
         losses = np.minimum(gains, 0) - 0.1 * (gains < np.log(LOSS))
-        return float((gains + LOSS_WEIGHT * losses).sum() - 20 * (np.log(margins) ** 2).sum())
+        return float((gains + LOSS_WEIGHT * losses).sum() - 3 * (np.log(margins) ** 2).sum())
 
 
 def with_margins(choices: Choices, factors: Factors) -> Factors:
     """Scales each model's estimates, so that a kernel that can't be sure to win gives way to the vendor."""
-    margins = np.ones(len(choices.models))
-    for column in 3 * [index for index, model in enumerate(choices.models) if model in factors]:
-        is_column = np.arange(len(margins)) == column
-        margins = max(
-            (np.where(is_column, x, margins) for x in np.geomspace(0.7, 1.4, 29)), key=choices.score
-        )
-    return {model: values * margins[choices.models.index(model)] for model, values in factors.items()}
+    margins, scaled = np.ones(len(choices.models)), dict(factors)
+    for name in 2 * [name for name in factors if name.count(".") < MARGIN_WORDS]:
+        applies = np.array([extends(model, name) for model in choices.models])
+        margin = max(np.geomspace(0.75, 1 / 0.75, 21), key=lambda x: choices.score(margins * x**applies))
+        margins *= margin**applies
+        scaled |= {model: values * margin for model, values in scaled.items() if extends(model, name)}
+    return scaled
+
+
+def extends(model: str, name: str) -> bool:
+    return f"{model}.".startswith(f"{name}.")
 
 
 def report(choices: Choices) -> str:

@@ -2,11 +2,9 @@
 #pragma once
 
 #include "opsmith/device/mma_sync.cuh"
+#include "registers.cuh"
 
 namespace opsmith {
-
-/// The shuffle tells the compiler that all lanes agree, which spares it from guarding against divergence.
-__device__ inline int warp_index() { return __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0); }
 
 /// The largest values are cut, since they would round to infinity.
 __device__ inline uint32_t nearest_tf32(uint32_t bits) {

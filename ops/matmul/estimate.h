@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "../common/cost_models.h"
 #include "opsmith/h100.h"
 #include "passes/pack.h"
 
@@ -44,17 +45,25 @@ inline Cost vendor(const Problem& problem, const Gemm& gemm, int alignment) {
   const auto tiles = static_cast<double>(ceil_div(gemm.m, 32) * ceil_div(gemm.n, 32) * gemm.batches());
   const double flops = 2.0 * 32 * 32 * tiles * static_cast<double>(round_up(gemm.k, 8)) * (gemm.up ? 2 : 1) *
                        (is_complex(dtype) ? 4 : 1);
-  const bool is_vector = std::min(gemm.m, gemm.n) == 1;
-  return {.model = !has_tensor_cores     ? "cublas.fma"
-                   : is_slow             ? "cublas.unaligned"
-                   : is_half(dtype)      ? "cublas.half"
-                   : size_of(dtype) == 1 ? "cublas.8bit"
-                                         : "cublas.tf32",
-          // It splits a long K, so the waits grow more slowly than K does.
-          .trips = 3 + std::sqrt(static_cast<double>(gemm.k)) / (has_tensor_cores && !is_slow ? 32 : 4),
-          .bytes = (is_slow ? 2 : 1.1) * problem.bytes(),
-          .math_clocks = clocks_for(is_vector ? problem.flops() : flops, rate),
-          .issue_clocks = 5.0 * static_cast<double>(gemm.batches())};
+  const int64_t thinner = std::min(gemm.m, gemm.n);
+  static const CostModels kModels(
+      "cublas",
+      {{"fma", "unaligned", "half", "8bit", "tf32"}, {"single", "batch"}, {"vector", "thin", "wide"}});
+  const int math = !has_tensor_cores ? 0 : is_slow ? 1 : is_half(dtype) ? 2 : size_of(dtype) == 1 ? 3 : 4;
+  const auto terms = static_cast<double>(gemm.k);
+  // It splits a long K, so the waits grow more slowly than K does.
+  const double stride = has_tensor_cores && !is_slow ? 8 : 1;
+  return {
+      .model = kModels({math, gemm.batches() > 1,
+                        thinner == 1    ? 0
+                        : thinner <= 16 ? 1
+                                        : 2}),
+      .trips = std::sqrt(terms) / 4 / stride,
+      .serial_clocks = 1500 + 10 * std::min(terms, 128.0) / stride,
+      .bytes = (is_slow ? 2 : 1.1) * problem.bytes(),
+      .cached_bytes = static_cast<double>(gemm.m * gemm.n * gemm.batches()) * size_of(gemm.out.dtype) / 40,
+      .math_clocks = clocks_for(thinner == 1 ? problem.flops() : flops, rate),
+      .issue_clocks = static_cast<double>(gemm.batches() * ceil_div(gemm.k, 32)) * 2};
 }
 
 }  // namespace opsmith::estimate

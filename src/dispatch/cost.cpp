@@ -20,6 +20,15 @@ constexpr Factors kFitted[] = {
     {"", {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1}},
 #include "dispatch/fitted_factors.inc"
 };
+static_assert(std::ranges::is_sorted(kFitted, {}, &Factors::model));
+
+/// A name that isn't there is tried without its last word.
+const Factors& factors_of(std::string_view model) {
+  const Factors* found = std::ranges::lower_bound(kFitted, model, {}, &Factors::model);
+  if (found != std::end(kFitted) && found->model == model) return *found;
+  const size_t dot = model.rfind('.');
+  return factors_of(model.substr(0, dot == model.npos ? 0 : dot));
+}
 
 }  // namespace
 
@@ -32,8 +41,7 @@ Cost::Terms Cost::terms() const {
 }
 
 double Cost::seconds() const {
-  const Factors* found = std::ranges::find(kFitted, model, &Factors::model);
-  const Factors& factors = found == std::end(kFitted) ? kFitted[0] : *found;
+  const Factors& factors = factors_of(model);
   const Terms alone = terms();
   double added = 0;
   double overlapped = 0;  // A smooth maximum exceeds the slowest more as the others come close to it.

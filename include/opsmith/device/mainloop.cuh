@@ -88,18 +88,22 @@ __device__ void halves_mainloop(PipelineConsumer& consumer, typename Mma::Regist
   do {
     const int high = consumer.wait();
     const int low = consumer.wait();
-    Mma::fence(partial);
     Mma::fence(cross);
-    cute::warpgroup_arrive();
-    mma.gemm(partial, 0, high, high, false);
-    cute::warpgroup_commit_batch();
-    mma.gemm(cross, 0, low, high, true);
-    mma.gemm(cross, 0, high, low, true);
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<1>();
-    Mma::fence(partial);
+    // Promoting after all 64 terms would leave twice cuBLAS's error in sums of one sign.
+    const auto promote = [&]<int kFirst>(int a_stage, int b_stage) {
+      Mma::fence(partial);
+      cute::warpgroup_arrive();
+      mma.template gemm<kFirst, kFirst + 2>(partial, 0, high, high, false);
+      cute::warpgroup_commit_batch();
+      mma.gemm(cross, 0, a_stage, b_stage, true);
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      Mma::fence(partial);
 #pragma unroll
-    for (int i = 0; i < Mma::kRegisters; ++i) acc[i] += partial[i];
+      for (int i = 0; i < Mma::kRegisters; ++i) acc[i] += partial[i];
+    };
+    promote.template operator()<0>(low, high);
+    promote.template operator()<2>(high, low);
     cute::warpgroup_wait<0>();
     Mma::fence(cross);
     consumer.release(high);

@@ -61,13 +61,15 @@ struct Wgmma {
         b_(LayoutB::descriptor(consumer.b)),
         stage_step_(consumer.stage_bytes / 16) {}
 
-  /// Issues acc (+)= A·B over the K of one stage.
+  /// Issues acc (+)= A·B over the K of one stage, or over some of its steps.
+  template <int kFirst = 0, int kEnd = LayoutA::kSteps>
   __device__ void gemm(Registers& acc, int slice, int a_stage, int b_stage, bool accumulate) const {
 #pragma unroll
-    for (int step = 0; step < LayoutA::kSteps; ++step) {
+    for (int step = kFirst; step < kEnd; ++step) {
       issue(moved(a_, a_stage * stage_step_ + LayoutA::offset(slice, step)),
             moved(b_, b_stage * stage_step_ + LayoutB::offset(0, step)), acc,
-            static_cast<cute::GMMA::ScaleOut>(accumulate || step > 0), cute::make_int_sequence<kRegisters>{});
+            static_cast<cute::GMMA::ScaleOut>(accumulate || step > kFirst),
+            cute::make_int_sequence<kRegisters>{});
     }
   }
 

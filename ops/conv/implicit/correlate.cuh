@@ -106,23 +106,30 @@ class Correlator {
 };
 
 /// Copies a slab's rows of sums to their places.
-__device__ inline void store_rows(const Correlation& p, const float* rows, int part, int group,
-                                  int first_filter, int first_channel) {
+template <class T>
+__device__ void store_rows(const Correlation& p, const float* rows, int part, int group, int first_filter,
+                           int first_channel) {
   const int taps = p.taps.count();
-#pragma unroll 2
-  for (int i = threadIdx.x; i < p.x_slab.groups * p.filters.value() * p.row_length.value(); i += blockDim.x) {
-    const auto [row, position] = p.row_length.divmod(i);
+#pragma unroll 1
+  for (int row = warp_index(); row < p.x_slab.groups * p.filters.value(); row += blockDim.x / 32) {
     const auto [in_slab, in_group] = p.filters.divmod(row);
-    const auto [outer, inner] = p.inner_length.divmod(position);
-    const int channel = first_channel + (p.channels_last ? inner : outer);
     const int filter = (group + in_slab) * p.dy_slab.group_channels + first_filter + in_group;
-    if (channel >= p.group_channels || first_filter + in_group >= p.dy_slab.group_channels ||
-        filter >= p.dy_slab.all_channels)
-      continue;
-    const int offset = filter * taps * p.group_channels +
-                       (p.channels_last ? outer * p.group_channels + channel : channel * taps + inner);
-    store_as(p.out, p.out_dtype, part * p.out_elements + offset,
-             rows[row * (p.row_length.value() | 1) + position]);
+    if (first_filter + in_group >= p.dy_slab.group_channels || filter >= p.dy_slab.all_channels) continue;
+    const int64_t first = part * p.out_elements +
+                          (filter * p.group_channels * taps + first_channel * (p.channels_last ? 1 : taps));
+    const float* sums = rows + row * (p.row_length.value() | 1);
+    const int left = p.group_channels - first_channel;
+#pragma unroll 2
+    for (int position = threadIdx.x % 32; position < p.row_length.value(); position += 32) {
+      const auto [outer, inner] = p.inner_length.divmod(position);
+      if ((p.channels_last ? inner : outer) >= left) continue;
+      const int64_t offset = first + (p.channels_last ? outer * p.group_channels + inner : position);
+      if (p.has_parts) {
+        static_cast<float*>(p.out)[offset] = sums[position];
+      } else {
+        static_cast<T*>(p.out)[offset] = static_cast<T>(sums[position]);
+      }
+    }
   }
 }
 
@@ -131,9 +138,9 @@ template <class Worker>
 __global__ __launch_bounds__(32 *
                              kMaxWarps) void implicit_grad_weight(const __grid_constant__ Correlation p) {
   using T = typename Worker::Element;
-  extern __shared__ __align__(16) char shared[];
+  char* shared = dynamic_shared_memory();
   const auto [part, slab] = p.slabs.divmod(blockIdx.x);
-  const int parts = p.slabs.divmod(gridDim.x).quotient;
+  const int turns = min(p.tiles.run, p.tiles.count - static_cast<int>(part) * p.tiles.run);
   const auto [filter_slabs, channel_slab] = p.channel_slabs.divmod(slab);
   const auto [group_slab, filter_slab] = p.filter_slabs.divmod(filter_slabs);
   const int group = group_slab * p.x_slab.groups;
@@ -143,18 +150,22 @@ __global__ __launch_bounds__(32 *
   if (threadIdx.x == 0) at<uint4>(shared, 0) = {};
 
 #pragma unroll 1
-  for (int tile = part, turn = 0; tile < p.tiles.count() + parts; tile += parts, ++turn) {
-    if (tile < p.tiles.count()) {
+  for (int turn = 0, fresh_until = 0; turn <= turns; ++turn) {
+    if (turn < turns) {
+      const int tile = part * p.tiles.run + turn;
       const int to = p.first_stage + turn % 2 * p.stage_bytes;
-      const int64_t x = locate(p.x, p.tiles, tile, shared);
-      const int64_t dy = locate(p.dy, p.tiles, tile, shared);
+      if (turn == 0 || p.tiles.needs_new_tables(tile)) {
+        locate(p.x, p.tiles, tile, shared);
+        locate(p.dy, p.tiles, tile, shared);
+        fresh_until = turn + 1;  // Each stage has its own list of x's rows.
+      }
       __syncthreads();
-      for (int i = threadIdx.x; i < p.dy.pixels; i += blockDim.x)
+      for (int i = threadIdx.x; i < (turn <= fresh_until ? p.dy.pixels : 0); i += blockDim.x)
         at<int>(shared, to + p.rows_offset + 4 * i) =
             at<int>(shared, p.dy.table + 4 * i) < 0 ? 0 : to + p.tile.offset(i, p.x_steps);
       if (turn == 0) device::pdl_wait();
-      stage<T>(p.x, p.x_slab, x, group, channel, shared, to);
-      stage<T>(p.dy, p.dy_slab, dy, group, filter, shared, to + p.dy_offset);
+      stage<T>(p.x, p.x_slab, origin_of(p.x, p.tiles, tile), group, channel, shared, to);
+      stage<T>(p.dy, p.dy_slab, origin_of(p.dy, p.tiles, tile), group, filter, shared, to + p.dy_offset);
     }
     cute::cp_async_fence();
     cute::cp_async_wait<1>();
@@ -164,7 +175,7 @@ __global__ __launch_bounds__(32 *
   __syncthreads();
   if (worker.works()) worker.deposit(&at<float>(shared, 0));
   __syncthreads();
-  store_rows(p, &at<float>(shared, 0), part, group, filter, channel);
+  store_rows<T>(p, &at<float>(shared, 0), part, group, filter, channel);
 }
 
 }  // namespace opsmith::conv::implicit

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "../../common/cost_models.h"
 #include "../../common/occupancy.h"
 
 namespace opsmith::conv::implicit {
@@ -46,20 +47,23 @@ Cost cost_of(const Problem& problem, const Convolution& conv, const CorrelationT
   const double summing = steps * (6 + (is_float ? loads * (splits ? 7 : 5) : 2 * (rows + t.columns)) +
                                   rows * t.columns * (splits ? 7 : 1));
   const double results = 1.0 * t.groups * p.filters.value() * p.row_length.value();
-  const double ending = 200 + rows * (40 + 24 * t.columns) + 40 * std::ceil(results / threads);
+  const double ending = 300 + rows * (40 + 30 * t.columns) +
+                        std::ceil(t.groups * p.filters.value() * 32.0 / threads) *
+                            (30 + 20 * std::ceil(p.row_length.value() / 32.0));
   const auto warps = static_cast<double>(schedule.warps);
 
-  const auto tiles = static_cast<double>(ceil_div(p.tiles.count(), schedule.parts));
-  const double staging = x.instructions + dy.instructions + 30;
+  const double tiles = p.tiles.run;
+  const double staging =
+      x.instructions + dy.instructions + 30 + (x.locating + 2.5 * dy.locating) * locatings(p.tiles) / tiles;
   const double alone = 4 * ending + 900 + tiles * (4 * (staging + summing) + 900 * (x.trips + dy.trips));
   const auto on_sm =
       static_cast<double>(ceil_div(int64_t{p.slabs.value()} * schedule.parts, problem.gpu().multiprocessors));
   const double conflicts = !is_float && conv.width.stride % 2 == 0 ? 1.8 : 1;
+  static const CostModels kModels("implicit_grad_weight",
+                                  {{"half", "tf32", "split"}, {"copied", "gathered"}});
   Cost cost{
-      .model = is_float                    ? "implicit.grad_weight.tf32"
-               : p.x_slab.sharing.by_warps ? "implicit.grad_weight.gathered"
-                                           : "implicit.grad_weight",
-      .serial_clocks = 2 * (ending + staging + summing),
+      .model = kModels({is_float + splits, p.x_slab.sharing.by_warps}),
+      .serial_clocks = 2 * (staging + summing + ending * std::ceil(on_sm / resident)),
       .bytes = problem.bytes(),
       .cached_bytes = on_sm * (tiles * (x.bytes + dy.bytes) + 4 * results),
       .math_clocks = on_sm * tiles * warps * steps * rows * t.columns * (splits ? 4.5 : 1.5),
@@ -137,18 +141,17 @@ CorrelationSchedule::CorrelationSchedule(const Convolution& conv, const Correlat
                      is_float && conv.width.stride % 2 == 1 ? 32 : 16, threads());
   p.dy_slab = slab_of(conv.y, bundles.filters, t.groups, t.filters, is_float ? 32 : 16, threads());
   const Sides pitches = pitches_of(p.x, p.x_slab.pitch);
-  Sides tiles{}, taps{};
+  Sides taps{};
   for (int i = 0; const Axis& axis : axes_of(conv)) {
-    tiles[i] = static_cast<int>(ceil_div(axis.out, t.tile[i]));
     taps[i] = static_cast<int>(axis.taps);
     p.x_steps[i] = pitches[i] * static_cast<int>(axis.stride);
     p.tap_steps[i] = pitches[i] * static_cast<int>(axis.dilation);
     ++i;
   }
   p.tile = box_of(t.tile);
-  p.tiles = box_of(tiles);
+  p.tiles = tiles_covering(sizes_of(conv), t.tile, t.parts);
   p.taps = box_of(taps);
-  parts = even_part(p.tiles.count(), t.parts);
+  parts = p.tiles.blocks();
 
   p.group_mask = bundles.mask;
   p.group_channels = static_cast<int>(conv.weight.shape[1]);
@@ -157,7 +160,7 @@ CorrelationSchedule::CorrelationSchedule(const Convolution& conv, const Correlat
   p.slabs = FastDivmod(ceil_div(bundles.count, t.groups) * p.channel_slabs.value() * p.filter_slabs.value());
 
   const int kept = std::min(t.channels, p.group_channels);
-  p.out_dtype = parts > 1 ? DType::float32 : conv.dtype;
+  p.has_parts = parts > 1;
   p.out_elements = conv.weight.numel();
   p.channels_last = conv.weight.is_packed(Format::channels_last);
   p.filters = FastDivmod(std::min(t.filters, bundles.filters));
@@ -171,7 +174,7 @@ CorrelationSchedule::CorrelationSchedule(const Convolution& conv, const Correlat
   p.dy_offset = memory.take(int64_t{p.dy.pixels} * p.dy_slab.pitch) - p.first_stage;
   p.rows_offset = memory.take(4 * int64_t{p.dy.pixels}) - p.first_stage;
   p.stage_bytes = static_cast<int>(memory.bytes()) - p.first_stage;
-  if (p.tiles.count() > parts) memory.take(p.stage_bytes);
+  if (p.tiles.run > 1) memory.take(p.stage_bytes);
   shared_bytes =
       std::max(memory.bytes(), 4 * int64_t{t.groups} * p.filters.value() * (p.row_length.value() | 1));
 }
@@ -193,7 +196,7 @@ void offer_correlation_tilings(const Problem& problem, Offers& offers) {
     int last = 0;
     for (const double on_sm : {0.0, 0.5, 1.0, 2.0, 3.0, 4.0}) {
       const auto filling = static_cast<int64_t>(on_sm * gpu.multiprocessors / alone.fixed.slabs.value());
-      t.parts = even_part(alone.fixed.tiles.count(),
+      t.parts = even_part(alone.fixed.tiles.count,
                           std::max<int64_t>(std::min({filling, affordable, int64_t{kMostParts}}), 1));
       if (t.parts == std::exchange(last, t.parts)) continue;
       const CorrelationSchedule schedule(conv, t);

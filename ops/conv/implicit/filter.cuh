@@ -68,22 +68,26 @@ class Store {
       const bool by_channel = kFuses && (p_.bias || p_.affine);
       const Sums steps[] = {by_channel ? row(0, quad) : Sums{}, by_channel ? row(1, quad) : Sums{1, 1, 1, 1},
                             by_channel ? row(2, quad) : Sums{}};
-#pragma unroll(kFuses ? 1 : kVectors ? 4 : 2)
-      for (int pixel = share.pixel; pixel < p_.target.pixels; pixel += p_.store_sharing.pixels) {
-        const int offset = at<int>(shared_, p_.target.table + 4 * pixel);
-        Sums sums = at<Sums>(shared_, p_.sums + pixel * p_.sums_pitch + sizeof(Sums) * quad);
-        if constexpr (kFuses) {
-          if (offset >= 0) sums = fused<kVectors>(sums, steps, first + offset, left);
-        }
-        T* to = static_cast<T*>(p_.target.data) + first + offset;
-        Quad rounded;
+      T* const target = static_cast<T*>(p_.target.data) + first;
+      const int place = kept<int>(p_.sums + sizeof(Sums) * quad);
+      for_each_pixel<kFuses     ? 1
+                     : kVectors ? 4
+                                : 2>(p_.target, p_.store_sharing, share.pixel, shared_,
+                                     [&](int pixel, int offset) {
+                                       if (offset < 0) return;
+                                       Sums sums = at<Sums>(shared_, place + pixel * p_.sums_pitch);
+                                       if constexpr (kFuses)
+                                         sums = fused<kVectors>(sums, steps, first + offset, left);
+                                       T* to = moved(target, offset);
+                                       Quad rounded;
 #pragma unroll
-        for (int c = 0; c < 4; ++c) {
-          rounded.values[c] = static_cast<T>(sums.values[c]);
-          if (!kVectors) store_if(offset >= 0 && c < left, advance(to, stride), sums.values[c]);
-        }
-        if (kVectors && offset >= 0) *reinterpret_cast<Quad*>(to) = rounded;
-      }
+                                       for (int c = 0; c < 4; ++c) {
+                                         rounded.values[c] = static_cast<T>(sums.values[c]);
+                                         if (!kVectors)
+                                           store_if(c < left, advance(to, stride), sums.values[c]);
+                                       }
+                                       if (kVectors) *reinterpret_cast<Quad*>(to) = rounded;
+                                     });
     }
   }
 
@@ -152,9 +156,10 @@ template <class Worker>
 __global__ __launch_bounds__(kThreads,
                              Worker::kBlocks) void implicit_conv(const __grid_constant__ Filtering p) {
   using T = typename Worker::Element;
-  extern __shared__ __align__(16) char shared[];
-  const auto [first_tile, slab] = p.slabs.divmod(blockIdx.x);
-  const int tile_step = p.slabs.divmod(gridDim.x).quotient;
+  char* shared = dynamic_shared_memory();
+  const auto [run, slab] = p.slabs.divmod(blockIdx.x);
+  const int first_tile = run * p.tiles.run;
+  const int end = min(first_tile + p.tiles.run, p.tiles.count);
   const Origin origin(p, slab);
   const Store<T> store(p, origin, shared);
   if (threadIdx.x == 0) at<uint4>(shared, 0) = {};
@@ -162,32 +167,33 @@ __global__ __launch_bounds__(kThreads,
     at<int>(shared, p.step_table + 4 * i) = Worker::entry(p, i);
   for (int i = threadIdx.x; i < p.padded_pixels; i += kThreads) {
     at<int2>(shared, p.pixel_table + 8 * i) =
-        i < p.tile.count() ? int2{p.tile.offset(i, p.source_steps), p.tile.offset(i, p.sums_steps)}
+        i < p.tile.count() ? int2{p.tile.offset(i, p.source_steps), p.sums + p.tile.offset(i, p.sums_steps)}
                            : int2{0, -1};
   }
-  int64_t source = locate(p.source, p.tiles, first_tile, shared);
-  int64_t target = -1;
+  locate(p.source, p.tiles, first_tile, shared);
+  locate(p.target, p.tiles, first_tile, shared);
   device::pdl_wait();
   store.load_channels();
 
 #pragma unroll 1
   for (int tile = first_tile, chunk = 0;;) {
-    const bool has_tile = tile < p.tiles.count();
+    const bool has_tile = tile < end;
     __syncthreads();
     if (has_tile) {
-      stage<T>(p.source, p.slab, source, origin.group, chunk * p.slab.width, shared, p.patch);
+      stage<T>(p.source, p.slab, origin_of(p.source, p.tiles, tile), origin.group, chunk * p.slab.width,
+               shared, p.patch);
       if (tile == first_tile || p.chunks.value() > 1) stage_weights<Worker>(p, slab, chunk, shared);
       cute::cp_async_fence();
     }
-    if (chunk == 0 && target >= 0) store(target);
+    if (chunk == 0 && tile > first_tile) store(origin_of(p.target, p.tiles, tile - 1));
     if (!has_tile) return;
     cute::cp_async_wait<0>();
     __syncthreads();
     Worker::filter(p, shared, chunk > 0);
     if (++chunk < p.chunks.value()) continue;
     chunk = 0;
-    target = locate(p.target, p.tiles, tile, shared);
-    if ((tile += tile_step) < p.tiles.count()) source = locate(p.source, p.tiles, tile, shared);
+    if (tile > first_tile && p.tiles.needs_new_tables(tile)) locate(p.target, p.tiles, tile, shared);
+    if (++tile < end && p.tiles.needs_new_tables(tile)) locate(p.source, p.tiles, tile, shared);
   }
 }
 

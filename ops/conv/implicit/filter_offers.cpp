@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "../../common/cost_models.h"
 #include "filter_plan.h"
 
 namespace opsmith::conv::implicit {
@@ -50,27 +51,28 @@ Cost cost_of(const Problem& problem, const Convolution& conv, const FilterTiling
   const double packing = std::ceil(pieces / kThreads) * (t.packs ? 4 : 150);
   const double packing_trips = t.packs ? 0 : std::ceil(pieces / kThreads / 3);
   const double results = 1.0 * p.target.pixels * p.quads.value();
-  const double storing = 60 + 40 * std::ceil(1.0 * p.target.pixels / kThreads) +
-                         std::ceil(results / kThreads) *
-                             ((!p.store_sharing.by_warps ? 13 : 26) + (conv.has_epilogue() ? 35 : 0));
+  const double storing = 80 + std::ceil(results / kThreads) *
+                                  ((!p.store_sharing.by_warps ? 13 : 26) + (conv.has_epilogue() ? 35 : 0));
   const double row_bytes = 1.0 * size_of(conv.dtype) *
                            (!p.store_sharing.by_warps ? t.groups * t.filters : p.target.box.sides[3].value());
   const double stored_bytes =
       4 * results * size_of(conv.dtype) * (std::fmod(row_bytes, 32) == 0 ? 1 : 1 + 30 / row_bytes);
 
-  const auto tiles =
-      static_cast<double>(ceil_div(int64_t{p.tiles.count()} * p.slabs.value(), schedule.blocks));
+  const double tiles = p.tiles.run;
   const double stagings = chunks > 1 ? tiles * chunks : 1;
-  const double around = 150 + stagings * packing + tiles * (chunks * source.instructions + storing);
+  const double locating =
+      locatings(p.tiles) * (source.locating + 50 + 36 * std::ceil(1.0 * p.target.pixels / kThreads));
+  const double around =
+      300 + locating + stagings * packing + tiles * (chunks * source.instructions + storing);
   const double trips = stagings * packing_trips + tiles * chunks * (1 + source.trips);
   const double alone = 4 * (around + tiles * chunks * work.busiest) + 900 * trips;
   const auto on_sm = static_cast<double>(ceil_div(schedule.blocks, problem.gpu().multiprocessors));
   const bool gathers = p.slab.sharing.by_warps;
-  const char* model = t.columns == 0        ? (gathers ? "implicit.fma.gathered" : "implicit.fma")
-                      : is_half(conv.dtype) ? (gathers ? "implicit.half.gathered" : "implicit.half")
-                                            : "implicit.tf32";
+  static const CostModels kModels(
+      "implicit", {{"fma", "half", "tf32", "split"}, {"copied", "gathered"}, {"one_tile", "tiles"}});
+  const int math = t.columns == 0 ? 0 : is_half(conv.dtype) ? 1 : 2 + splits_floats(problem, conv);
   Cost cost{
-      .model = model,
+      .model = kModels({math, gathers, tiles > 1}),
       .serial_clocks = alone / tiles / chunks / 2,
       .bytes = problem.bytes(),
       .cached_bytes = on_sm * (stagings * pieces * 8 * (t.packs ? 1 : 3) +

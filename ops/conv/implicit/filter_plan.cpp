@@ -55,20 +55,17 @@ Reaches reaches_of(const Convolution& conv) {
 }
 
 void place_regions(Filtering& p, const Convolution& conv, const Reaches& reaches, const Sides& tile) {
-  const Sides sizes = tiled_sizes(conv);
-  Sides extents{}, steps{}, offsets{}, made{}, tiles{};
+  Sides extents{}, steps{}, offsets{}, made{};
   for (int i = 0; i < 4; ++i) {
     extents[i] = (tile[i] - 1) * reaches[i].pixel_step + reaches[i].highest - reaches[i].lowest + 1;
     steps[i] = tile[i] * reaches[i].pixel_step;
     offsets[i] = reaches[i].lowest;
     made[i] = tile[i] * reaches[i].phase_count;
-    tiles[i] = static_cast<int>(ceil_div(sizes[i], tile[i]));
   }
   const bool forward = conv.direction == Direction::forward;
   p.source = region_of(forward ? conv.x : conv.y, extents, steps, offsets);
   p.target = region_of(conv.result(), made, made);
   p.tile = box_of(tile);
-  p.tiles = box_of(tiles);
 }
 
 /// `steps_for` gives the steps of the kernel's loop that so many taps take.
@@ -232,7 +229,8 @@ FilterSchedule::FilterSchedule(const Problem& problem, const Convolution& conv, 
                              splits_floats(problem, conv) && t.columns > 1 ? 128 : 80, shared_bytes);
   const int64_t at_once =
       std::max<int64_t>(int64_t{resident} * problem.gpu().multiprocessors / p.slabs.value(), 1);
-  blocks = int64_t{even_part(p.tiles.count(), at_once)} * p.slabs.value();
+  p.tiles = tiles_covering(tiled_sizes(conv), t.tile, at_once);
+  blocks = int64_t{p.tiles.blocks()} * p.slabs.value();
 }
 
 }  // namespace opsmith::conv::implicit

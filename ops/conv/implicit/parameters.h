@@ -43,6 +43,20 @@ struct Box {
   }
 };
 
+/// Each block takes a run of tiles. Images come fastest, so most tiles can use the tables of the one before.
+struct Tiles {
+  Box places;  ///< in an image
+  FastDivmod image_groups;
+  int partial_group;  ///< the one with fewer images than the others, or 0
+  int count, run;
+
+  OPSMITH_HOST_DEVICE int blocks() const { return (count + run - 1) / run; }
+  OPSMITH_HOST_DEVICE bool needs_new_tables(int tile) const {
+    const int group = static_cast<int>(image_groups.divmod(tile).remainder);
+    return group == 0 || group == partial_group;
+  }
+};
+
 /// The pixels of a tensor that belong to each tile.
 struct Region {
   void* data;
@@ -86,7 +100,8 @@ struct Phase {
 struct Filtering {
   Region source, target;
   Slab slab;
-  Box tiles, tile;
+  Tiles tiles;
+  Box tile;
   int source_steps[4], sums_steps[4];  ///< in bytes, between a tile's pixels
 
   const void* weight;
@@ -121,7 +136,8 @@ struct Filtering {
 struct Correlation {
   Region x, dy;
   Slab x_slab, dy_slab;
-  Box tiles, tile, taps;
+  Tiles tiles;
+  Box tile, taps;
   int x_steps[4], tap_steps[4];  ///< in bytes
 
   /// Narrow groups are bundled into eight channels. A sum counts if its two channels differ only in these
@@ -134,7 +150,7 @@ struct Correlation {
   int first_stage, stage_bytes, dy_offset, rows_offset;
 
   void* out;  ///< the gradient, or partial sums of that layout for each run of tiles
-  DType out_dtype;
+  bool has_parts;
   int64_t out_elements;
   bool channels_last;
   FastDivmod filters, row_length, inner_length;  ///< of the staged result

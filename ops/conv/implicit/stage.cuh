@@ -14,10 +14,17 @@ __device__ T& at(char* shared, int offset) {
   return *reinterpret_cast<T*>(shared + offset);
 }
 
-/// Fills the region's table for a tile, and gives the offset in the tensor from which the table counts.
-__device__ inline int64_t locate(const Region& region, const Box& tiles, int tile, char* shared) {
+/// The offset in the tensor from which the region's table counts.
+__device__ inline int64_t origin_of(const Region& region, const Tiles& tiles, int tile) {
+  return int64_t{tiles.image_groups.divmod(tile).remainder * region.steps[0]} * region.strides[0];
+}
+
+/// Fills the region's table for a tile.
+__device__ inline void locate(const Region& region, const Tiles& tiles, int tile, char* shared) {
+  const auto [place_in_image, image_group] = tiles.image_groups.divmod(tile);
   int origin[4];
-  tiles.split(tile, origin);
+  tiles.places.split(place_in_image, origin);
+  origin[0] = image_group;
 #pragma unroll
   for (int axis = 0; axis < 4; ++axis)
     origin[axis] = origin[axis] * region.steps[axis] + region.offsets[axis];
@@ -35,7 +42,6 @@ __device__ inline int64_t locate(const Region& region, const Box& tiles, int til
     }
     at<int>(shared, region.table + 4 * pixel) = inside ? static_cast<int>(offset) : -1;
   }
-  return int64_t{origin[0]} * region.strides[0];
 }
 
 /// A thread's share of a region's pixels and of each pixel's pieces.
@@ -55,6 +61,33 @@ struct Share {
 
   int piece, pixel;
 };
+
+/// `pointer + elements`, in one instruction.
+template <class T>
+__device__ T* moved(T* pointer, int elements) {
+  advance(pointer, elements);
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+/// Calls `use(pixel, offset)` for a thread's pixels. It reads a few offsets at once, so that their waits
+/// overlap.
+template <int kTogether, class Use>
+__device__ void for_each_pixel(const Region& region, const Sharing& sharing, int first, char* shared,
+                               const Use& use) {
+  const int last = region.pixels - 1;
+#pragma unroll 1
+  for (; first <= last; first += kTogether * sharing.pixels) {
+    int offsets[kTogether];
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i)
+      offsets[i] = at<int>(shared, region.table + 4 * min(first + i * sharing.pixels, last));
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i) {
+      if (first + i * sharing.pixels <= last) use(first + i * sharing.pixels, offsets[i]);
+    }
+  }
+}
 
 /// Reads the elements of a unit that are `stride` apart, and zeros past the first `count`.
 template <class T, bool kIsWhole>
@@ -112,12 +145,10 @@ __device__ void stage(const Region& region, const Slab& slab, int64_t origin, in
                      : gather<T, false>(region, slab, share.pixel, from, count, shared, place);
       continue;
     }
-#pragma unroll 4
-    for (int pixel = share.pixel; pixel < region.pixels; pixel += slab.sharing.pixels) {
-      const int offset = at<int>(shared, region.table + 4 * pixel);
-      device::cp_async_zfill<false>(shared + place + pixel * slab.pitch, from + max(offset, 0),
+    for_each_pixel<4>(region, slab.sharing, share.pixel, shared, [&](int pixel, int offset) {
+      device::cp_async_zfill<false>(shared + (place + pixel * slab.pitch), moved(from, max(offset, 0)),
                                     offset >= 0 && count > 0 ? kUnitBytes : 0);
-    }
+    });
   }
 }
 

@@ -59,6 +59,14 @@ std::vector<Sides> tiles_of(const Sides& sizes, int pixels) {
   return found;
 }
 
+Tiles tiles_covering(const Sides& sizes, const Sides& tile, int64_t blocks) {
+  const auto along = [&](int axis) { return static_cast<int>(ceil_div(sizes[axis], tile[axis])); };
+  const Box places = box_of({1, along(1), along(2), along(3)});
+  const int count = places.count() * along(0);
+  return {places, FastDivmod(along(0)), sizes[0] % tile[0] == 0 ? 0 : along(0) - 1, count,
+          static_cast<int>(ceil_div(count, blocks))};
+}
+
 int setting(const Config& config, const char* name, int most) {
   require(config[name] >= 1 && config[name] <= most, name, " is ", config[name], ", but must be from 1 to ",
           most);
@@ -147,8 +155,8 @@ Traffic::Traffic(const Region& region, const Slab& slab, int threads) {
   const double size = 1.0 * slab_bytes / (slab.groups * slab.width);
   const auto pieces = static_cast<double>(ceil_div(slab.units(), slab.sharing.pieces.value()));
   const double rounds = std::ceil(pixels / slab.sharing.pixels / (gathers ? 3 : 1));
-  instructions =
-      60 + 36 * std::ceil(pixels / threads) + pieces * (30 + rounds * (gathers ? 40 + 170 / size : 10));
+  locating = 50 + 36 * std::ceil(pixels / threads);
+  instructions = 30 + pieces * (30 + rounds * (gathers ? 40 + 170 / size : 10));
   trips = gathers ? pieces * rounds : 0;
   double inside = pixels;
   for (int axis = 1; axis < 4; ++axis)

@@ -35,6 +35,8 @@ inline int even_part(int64_t size, int64_t limit, int multiple = 1) {
   return static_cast<int>(round_up(ceil_div(size, ceil_div(size, limit)), multiple));
 }
 
+/// The tiles that cover `sizes`, in a run for each of at most `blocks`.
+Tiles tiles_covering(const Sides& sizes, const Sides& tile, int64_t blocks);
 /// Tiles of about `pixels` pixels, in a few proportions.
 std::vector<Sides> tiles_of(const Sides& sizes, int pixels);
 Sides tile_from(const Config& config, const Sides& sizes);
@@ -58,11 +60,17 @@ Slab slab_of(const Operand& tensor, int group_channels, int groups, int width, i
 struct Traffic {
   Traffic(const Region& region, const Slab& slab, int threads);
 
+  double locating;      ///< the instructions of each warp for a new table
   double instructions;  ///< of each warp
   double trips;         ///< to memory, one after another
   double bytes;         ///< in whole sectors
   double shared_clocks;
 };
+
+/// How often a block makes new tables.
+inline double locatings(const Tiles& tiles) {
+  return 1 + (tiles.run - 1.0) * (1 + (tiles.partial_group > 0)) / tiles.image_groups.value();
+}
 
 /// Hands out parts of shared memory.
 class SharedMemory {

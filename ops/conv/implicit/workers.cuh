@@ -122,10 +122,12 @@ struct GroupWorker {
     char* shared;
     FastDivmod::Result place = p.column_tiles.divmod(column);  ///< the group and the tile
     int lane = threadIdx.x % 32;
+    int sums_offset = kept<int>(phase.sums_offset + 4 * (place.quotient * p.filters + first_filter()));
 
     template <bool kMasked>
     __device__ Mma sum(uint32_t mask) const {
       const int group_offset = place.quotient * p.slab.group_units.value() * kUnitBytes;
+      const int rows[] = {kept(sources[0] + group_offset), kept(sources[1] + group_offset)};
       const int* entry = &at<int>(shared, p.step_table) + 2 * phase.first_step + lane / 16;
       const uint2* weights =
           &at<uint2>(shared, p.weights) + (column * p.steps.value() + phase.first_step) * kN * 32 + lane;
@@ -135,8 +137,7 @@ struct GroupWorker {
         uint32_t a[2][4];
         uint32_t b[kN][2];
 #pragma unroll
-        for (int i = 0; i < 2; ++i)
-          load_matrices(a[i], shared + ((sources[i] + group_offset) * min(*entry, 1) + *entry));
+        for (int i = 0; i < 2; ++i) load_matrices(a[i], shared + (rows[i] * min(*entry, 1) + *entry));
 #pragma unroll
         for (int i = 0; i < 8 * kMasked; ++i) a[i / 4][i % 4] &= mask;
 #pragma unroll
@@ -167,17 +168,15 @@ struct GroupWorker {
     }
 
     __device__ int first_filter() const { return 8 * kN * place.remainder + 2 * (lane % 4); }
-    __device__ float* row_of_sums(int row) const {
-      return &at<float>(shared, p.sums + phase.sums_offset + targets[row]) + place.quotient * p.filters +
-             first_filter();
-    }
+    __device__ float* row_of_sums(int row) const { return &at<float>(shared, sums_offset + targets[row]); }
 
     __device__ void deposit_pairs(const Mma& sums) const {
+      const int left = kept(p.filters - first_filter());
 #pragma unroll
       for (int i = 0; i < 4 * kN; ++i) {
         const int row = i / kN;
         const int j = i % kN;
-        if (targets[row] >= 0 && first_filter() + 8 * j < p.filters)
+        if ((targets[row] >= 0) & (8 * j < left))
           *reinterpret_cast<float2*>(row_of_sums(row) + 8 * j) = {sums.sum(row / 2, j, row % 2 * 2),
                                                                   sums.sum(row / 2, j, row % 2 * 2 + 1)};
       }
@@ -252,8 +251,7 @@ struct ChannelWorker {
 #pragma unroll
         for (int i = 0; i < kThreadPixels; ++i) {
           if (pixels[i].y >= 0)
-            at<device::Vector<float, 4>>(shared, p.sums + phase->sums_offset + pixels[i].y + 16 * quad) =
-                sums[i];
+            at<device::Vector<float, 4>>(shared, phase->sums_offset + pixels[i].y + 16 * quad) = sums[i];
         }
       }
     }

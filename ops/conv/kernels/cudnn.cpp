@@ -4,8 +4,10 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
+#include "../../common/cost_models.h"
 #include "../staging.h"
 
 namespace opsmith::conv {
@@ -100,32 +102,40 @@ bool may_fuse(const Convolution& conv, Precision precision) {
 }
 
 /// Only its first engine is measured, and that is taken to stand for the rest.
-Cost cost_of(const Problem& problem, const Convolution& conv, Format format) {
-  constexpr const char* kModels[2][3][2] = {{{"cudnn.dense", "cudnn.dense.fma"},
-                                             {"cudnn.grouped", "cudnn.grouped.fma"},
-                                             {"cudnn.depthwise", "cudnn.depthwise"}},
-                                            {{"cudnn.grad_weight.dense", "cudnn.grad_weight.dense.fma"},
-                                             {"cudnn.grad_weight.grouped", "cudnn.grad_weight.grouped.fma"},
-                                             {"cudnn.grad_weight.depthwise", "cudnn.grad_weight.depthwise"}}};
+Cost cost_of(const Problem& problem, const Convolution& conv, Format format, bool fused) {
+  static const CostModels kModels("cudnn",
+                                  {{"dense", "pointwise", "stem", "depthwise", "even_groups", "odd_groups"},
+                                   {"half", "tf32", "fma"},
+                                   {"forward", "grad_input", "grad_weight", "fused"},
+                                   {"last", "first"}});
   const int64_t channels = conv.weight.shape[1];
   const bool is_depthwise = conv.groups > 1 && channels == 1;
   const bool is_weight = conv.direction == Direction::grad_weight;
-  const bool is_fma =
-      !is_half(conv.dtype) && (conv.dtype != DType::float32 || problem.precision() == Precision::highest);
+  const bool is_first = format == Format::channels_first;
+  const int math = is_half(conv.dtype)                                                         ? 0
+                   : conv.dtype == DType::float32 && problem.precision() != Precision::highest ? 1
+                                                                                               : 2;
+  // It has engines of their own for groups whose width is a power of two.
+  int kind = is_depthwise ? 3 : std::has_single_bit<uint64_t>(channels) ? 4 : 5;
+  if (conv.groups == 1) kind = channels < 8 ? 2 : conv.weight.numel() == channels * conv.out_channels;
   // With few channels in a group, most of each of its tiles is padding.
   const auto filled = [&](int64_t count) { return std::min(1.0, static_cast<double>(count) / 32); };
   const double rate = is_depthwise ? 10e12
                                    : matrix_flops_per_second(problem, conv.dtype) * filled(channels) *
                                          filled(conv.out_channels / conv.groups);
-  Cost cost = cost_at(kModels[is_weight][is_depthwise ? 2 : conv.groups > 1][is_fma], problem, rate);
+  Cost cost =
+      cost_at(kModels({kind, math, fused ? 3 : static_cast<int>(conv.direction), is_first}), problem, rate);
   const int64_t terms = (is_weight ? conv.y : conv.weight).numel() / conv.out_channels;
-  cost.trips += std::sqrt(static_cast<double>(terms)) / (is_fma ? 1 : 8);
+  cost.serial_clocks = std::sqrt(static_cast<double>(terms)) * (math == 2 ? 800 : 100);
+  cost.latency_clocks = kind == 5 ? 4000.0 * static_cast<double>(conv.groups) : 0;
   // Its engines for tensor cores transpose channels-first tensors.
-  if (format == Format::channels_first && !is_depthwise && !is_fma) {
+  if (is_first && !is_depthwise && math != 2) {
     for (const Operand* tensor : {&conv.x, &conv.weight, &conv.y})
       cost.add_pass(2.0 * static_cast<double>(tensor->bytes()));
   }
-  if (format == Format::channels_first && is_depthwise) cost.issue_clocks = 4 * cost.math_clocks;
+  // A strided input gradient visits every tap for each of its results.
+  if (conv.direction == Direction::grad_input)
+    cost.issue_clocks = cost.math_clocks * static_cast<double>(conv.height.stride * conv.width.stride - 1);
   return cost;
 }
 
@@ -140,7 +150,7 @@ class CudnnConv : public StagedPlan {
 
     const auto offer_engines = [&](bool fused, int most) {
       const Needs needs = needs_of(conv, fused);
-      const Cost cost = needs.with_passes(cost_of(problem, conv, needs.x), conv, problem);
+      const Cost cost = needs.with_passes(cost_of(problem, conv, needs.x, fused), conv, problem);
       RelayedOffers likeliest(offers, [&](const Config& config, const Cost& /*none*/) {
         if (most-- > 0) offers.add(config, cost);
       });

@@ -4,13 +4,13 @@
 // with an affine step is a pass of its own.
 #include <cuda_runtime_api.h>
 
-#include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstdlib>
 #include <optional>
 
+#include "../../common/child_estimate.h"
 #include "../staging.h"
+#include "opsmith/h100.h"
 
 namespace opsmith::conv {
 namespace {
@@ -44,11 +44,6 @@ class Unfolded {
     Layout merged(tensor.dtype, tensor.device, shape, strides);
     merged.alignment = tensor.alignment;
     return merged;
-  }
-
-  bool is_aligned() const {
-    const int64_t pitch = std::max(matrix.strides[-1], matrix.strides[-2]) * size_of(matrix.dtype);
-    return matrix.alignment == kMaxAlignment && pitch % kMaxAlignment == 0;
   }
 
   Operand given;
@@ -131,6 +126,47 @@ bool leaves_gaps(const Convolution& conv) {
   return conv.direction == Direction::grad_input && im2col_view(conv).numel() < conv.x.numel();
 }
 
+Layout bias_of(const Convolution& conv) {
+  Layout bias(conv.bias.dtype, conv.bias.device, {conv.out_channels}, {conv.bias.strides[1]});
+  bias.alignment = conv.bias.alignment;
+  return bias;
+}
+
+/// What the product computes. If there is an affine step, a pass does that and all that follows it.
+Convolution for_product(Convolution conv) {
+  if (!conv.affine) return conv;
+  conv.activation = Activation::none;
+  conv.residual = {};
+  return conv;
+}
+
+std::optional<Layout> residual_of(const Convolution& conv, const Matrices& matrices) {
+  return matrices.y.as_matrix(permuted(conv.residual, {0, 2, 3, 4, 1}));
+}
+
+/// Calls `use` with the child operator's name and arguments, for planning and running alike.
+template <class Use>
+void with_product(const Convolution& conv, const Matrices& matrices, const Addresses& at, Use&& use) {
+  const auto view = [](const Layout& layout, const void* data) {
+    return data ? Value(TensorView(layout, const_cast<void*>(data))) : Value(layout);
+  };
+  const Value patches = view(matrices.patches.matrix, at.x);
+  const Value weight = view(matrices.weight.matrix, at.weight);
+  const Layout& y = matrices.y.matrix;
+  if (conv.direction == Direction::forward) {
+    use("linear", {{"x", patches},
+                   {"weight", weight},
+                   {"bias", conv.bias ? view(bias_of(conv), at.bias) : Value()},
+                   {"activation", conv.activation == Activation::none ? nullptr : name_of(conv.activation)},
+                   {"residual", conv.residual ? view(*residual_of(conv, matrices), at.residual) : Value()},
+                   {"out", view(y, at.y)}});
+  } else if (conv.direction == Direction::grad_input) {
+    use("matmul", {{"a", view(y, at.y)}, {"b", weight}, {"out", patches}});
+  } else {
+    use("matmul", {{"a", view(transposed(y), at.y)}, {"b", patches}, {"out", weight}});
+  }
+}
+
 class MatmulConv : public Plan {
  public:
   static void offer(const Problem& problem, Offers& offers) {
@@ -150,16 +186,10 @@ class MatmulConv : public Plan {
     require(conv.affine || !conv.residual || residual_of(conv, matrices),
             "the residual's strides don't make it a matrix");
 
-    const bool is_aligned = std::ranges::all_of(matrices.all(), &Unfolded::is_aligned);
-    const bool is_weight = conv.direction == Direction::grad_weight;
-    Cost cost = cost_at(!is_half(conv.dtype) ? "conv_matmul.float"
-                        : is_weight          ? "conv_matmul.grad_weight"
-                        : is_aligned         ? "conv_matmul"
-                                             : "conv_matmul.unaligned",
-                        problem, matrix_flops_per_second(problem, conv.dtype));
-    const int64_t terms = (is_weight ? conv.y : conv.weight).numel() /
-                          (conv.direction == Direction::grad_input ? conv.in_channels : conv.out_channels);
-    cost.trips = 1 + std::sqrt(static_cast<double>(terms)) / 16;
+    Cost cost{.model = "im2col"};
+    with_product(for_product(conv), matrices, {}, [&](const char* op, ArgumentList arguments) {
+      cost.serial_clocks = child_seconds(offers, problem, op, arguments) * h100::kClockHertz;
+    });
     for (const Unfolded* operand : matrices.all()) {
       if (operand->copy) cost.add_pass(2.0 * static_cast<double>(operand->copy->bytes()));
     }
@@ -179,20 +209,18 @@ class MatmulConv : public Plan {
     if (conv_.affine) {
       epilogue_.emplace(conv_, conv_.y, true);
       planner.note("one more pass finishes the epilogue");
-      conv_.activation = Activation::none;
-      conv_.residual = {};
     }
-    if (conv_.bias) bias_ = problem["bias"];
-    if (conv_.residual) residual_ = *residual_of(conv_, matrices_);
+    conv_ = for_product(conv_);
     clears_ = leaves_gaps(conv_);
     if (clears_) planner.note("out is zeroed first, since the windows don't cover it");
-    with_product({},
+    with_product(conv_, matrices_, {},
                  [&](const char* op, ArgumentList arguments) { product_ = planner.child(op, arguments); });
   }
 
   void run(const Context& context, const Call& call) const override {
     if (clears_) OPSMITH_CUDA(cudaMemsetAsync(conv_.x.data(call), 0, conv_.x.bytes(), context.stream));
-    with_product({patches_.open(context, call), weight_.open(context, call), y_.open(context, call),
+    with_product(conv_, matrices_,
+                 {patches_.open(context, call), weight_.open(context, call), y_.open(context, call),
                   conv_.bias.data(call), nullptr, conv_.residual.data(call)},
                  [&](const char* /*op*/, ArgumentList arguments) { product_.run(context, arguments); });
     for (const Staged* tensor : {&patches_, &weight_, &y_}) tensor->close(context, call);
@@ -200,37 +228,8 @@ class MatmulConv : public Plan {
   }
 
  private:
-  static std::optional<Layout> residual_of(const Convolution& conv, const Matrices& matrices) {
-    return matrices.y.as_matrix(permuted(conv.residual, {0, 2, 3, 4, 1}));
-  }
-
-  /// Calls `use` with the child operator's name and arguments, for planning and running alike.
-  template <class Use>
-  void with_product(const Addresses& at, Use&& use) const {
-    const auto view = [](const Layout& layout, const void* data) {
-      return data ? Value(TensorView(layout, const_cast<void*>(data))) : Value(layout);
-    };
-    const Value patches = view(matrices_.patches.matrix, at.x);
-    const Value weight = view(matrices_.weight.matrix, at.weight);
-    const Layout& y = matrices_.y.matrix;
-    if (conv_.direction == Direction::forward) {
-      use("linear",
-          {{"x", patches},
-           {"weight", weight},
-           {"bias", conv_.bias ? view(bias_, at.bias) : Value()},
-           {"activation", conv_.activation == Activation::none ? nullptr : name_of(conv_.activation)},
-           {"residual", conv_.residual ? view(residual_, at.residual) : Value()},
-           {"out", view(y, at.y)}});
-    } else if (conv_.direction == Direction::grad_input) {
-      use("matmul", {{"a", view(y, at.y)}, {"b", weight}, {"out", patches}});
-    } else {
-      use("matmul", {{"a", view(transposed(y), at.y)}, {"b", patches}, {"out", weight}});
-    }
-  }
-
   Convolution conv_;
   Matrices matrices_;
-  Layout bias_, residual_;
   Staged patches_, weight_, y_;
   bool clears_ = false;
   Child product_;

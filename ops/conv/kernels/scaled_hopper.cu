@@ -62,7 +62,8 @@ class ScaledPointwise : public StagedPlan {
       require(axis.taps == 1 && axis.stride == 1 && axis.padding_after == 0,
               "it takes only a 1×1 filter at stride 1, without padding");
     }
-    RelayedOffers fixed(offers, [&](const Config& config, const Cost& cost) {
+    RelayedOffers fixed(offers, [&](const Config& config, Cost cost) {
+      cost.model = "hopper.scaled";
       offers.add(config, kNeeds.with_passes(cost, conv, problem));
     });
     ScaledGemm::offer(product_problem(conv), fixed, kKernels);

@@ -66,11 +66,15 @@ Cost cost_of(const Problem& problem, const Product& product, const Tiling& t) {
   const double clocks =
       t.pingpong ? waves * std::max(loop + 15, (loop + epilogue) / 2) + epilogue : waves * (loop + epilogue);
   const Gemm& gemm = product.gemm;
-  const bool is_aligned = has_aligned_rows(gemm.out) && !product.a.traffic() && !product.b.traffic();
-  Cost cost{.model = product.promotes()       ? (is_fp8(gemm.a.dtype) ? "hopper.fp8" : "hopper.split")
-                     : !is_half(gemm.a.dtype) ? "hopper.other"
-                     : is_aligned             ? "hopper.half"
-                                              : "hopper.unaligned",
+  static const CostModels kModels(
+      "hopper", {{"half", "split", "fp8", "other"}, {"aligned", "packed", "ragged"}, {"wide", "swapped"}});
+  const int math = is_half(gemm.a.dtype)                 ? 0
+                   : product.math == device::Math::split ? 1
+                   : product.promotes()                  ? 2
+                                                         : 3;
+  const int layout =
+      !has_aligned_rows(gemm.out) && !t.swap ? 2 : product.a.traffic() + product.b.traffic() > 0;
+  Cost cost{.model = kModels({math, layout, t.swap}),
             .serial_clocks = starting_clocks(problem.gpu(), t, schedule),
             .bytes = problem.bytes(),
             .cached_bytes = problem.bytes() / std::max(schedule.blocks, 1),

@@ -1,6 +1,7 @@
 // One block of `cuda.strided`: it stages its operands, lets its workers multiply, and stores their sums.
 #pragma once
 
+#include "copier.cuh"
 #include "opsmith/device/cp_async.cuh"
 #include "opsmith/device/pdl.cuh"
 #include "opsmith/device/vector.h"
@@ -8,44 +9,9 @@
 
 namespace opsmith::strided {
 
-template <class T>
-inline constexpr int kChunk = 16 / sizeof(T);
-
-/// How many elements an address lies past a multiple of 16 bytes.
-template <class T>
-__device__ int shift_of(const T* address) {
-  return reinterpret_cast<uintptr_t>(address) / sizeof(T) % kChunk<T>;
-}
-
 struct Extent {
   int matrices, rows, columns;
 };
-
-/// Calls `use(shared_offset, address, begin, end)` for the thread's chunks of a tile, whose elements from
-/// `begin` to `end` belong to it. Those two may lie outside the chunk.
-template <class T, class Use>
-__device__ void for_each_chunk(const TileLayout& layout, T* origin, Extent extent, const Use& use) {
-  int lines = layout.by_rows ? extent.rows : extent.columns;
-  int length = layout.by_rows ? extent.columns : extent.rows;
-  if (layout.run != TileLayout::Run::line) length *= lines, lines = 1;
-  if (layout.run == TileLayout::Run::tile) length *= extent.matrices, extent.matrices = 1;
-  const int shift = shift_of(origin);
-  const int runs = (extent.matrices - 1) * layout.runs.value() + lines;
-  const int step = layout.lanes.value() * kChunk<T>;
-  const auto [first_run, lane] = layout.lanes.divmod(threadIdx.x);
-#pragma unroll 1
-  for (int run = first_run < layout.runs_at_once ? first_run : runs; run < runs; run += layout.runs_at_once) {
-    const auto [matrix, line] = layout.runs.divmod(run);
-    const uint32_t start = shift + matrix * layout.matrix_pitch + line * layout.line_pitch;
-    const int position = lane * kChunk<T> - start % kChunk<T>;
-    T* address = origin + (matrix * layout.matrix_stride + line * layout.line_stride + position);
-    int offset = start + position;
-#pragma unroll 1
-    for (int end = line < lines ? length - position : 0; end > 0;
-         end -= step, address += step, offset += step)
-      use(offset, address, end - length, end);
-  }
-}
 
 template <class Worker>
 class Block {
@@ -59,73 +25,87 @@ class Block {
     const auto [outer, group] = p.groups.divmod(groups);
     split_ = split;
     batch_ = {outer, group * p.matrices};
-    row_ = tile_m * p.tile_m;
-    column_ = tile_n * p.tile_n;
-    extent_ = {min(p.matrices, static_cast<int>(p.call.inner_batches - batch_.inner)),
-               min(p.tile_m, static_cast<int>(p.call.m) - row_),
-               min(p.tile_n, static_cast<int>(p.call.n) - column_)};
-    const int64_t first_k = split * p.split_k;
-    terms_ = static_cast<int>(min(p.split_k, p.call.k - first_k));
-    a_ = p.call.a.at<T>(batch_, row_, first_k);
-    b_ = p.call.b.at<T>(batch_, first_k, column_);
+    row_ = kept<int>(tile_m * p.tile_m);
+    column_ = kept<int>(tile_n * p.tile_n);
+    extent_ = {kept(min(p.matrices, static_cast<int>(p.call.inner_batches) - static_cast<int>(batch_.inner))),
+               kept(min(p.tile_m, static_cast<int>(p.call.m) - row_)),
+               kept(min(p.tile_n, static_cast<int>(p.call.n) - column_))};
   }
 
+  /// All that can be worked out before `pdl_wait` is, since small products take little longer than that.
   __device__ void run() const {
-    const auto [rest, column] = p_.across.divmod(Worker::kThreads == 32 ? warp_index() : threadIdx.x);
-    const auto [parts, row] = p_.down.divmod(rest);
-    const auto [matrix, part] = p_.parts.divmod(parts);
-    const Place place{static_cast<int>(matrix), static_cast<int>(part), static_cast<int>(row),
-                      static_cast<int>(column)};
-    const bool works = place.matrix < extent_.matrices;
-    Worker worker(p_, place, shift_of(a_) + place.matrix * p_.a.matrix_pitch,
-                  p_.a.elements + shift_of(b_) + place.matrix * p_.b.matrix_pitch, extent_.rows,
-                  extent_.columns);
-    if (p_.finish == Finish::cluster) cluster_arrive();
+    const int first_k = split_ * p_.split_k;
+    const int terms = kept(min(p_.split_k, static_cast<int>(p_.call.k) - first_k));
+    const T* a = p_.call.a.at<T>(batch_, row_, first_k);
+    const T* b = p_.call.b.at<T>(batch_, first_k, column_);
+    const Input inputs[] = {{p_.a, a, 0, extent_.matrices, extent_.rows},
+                            {p_.b, b, p_.a.elements, extent_.matrices, extent_.columns}};
     if (blockIdx.x < p_.prefetching_blocks) {
-      for_each_input(0, [](int /*offset*/, const T* from, int /*end*/) { device::prefetch_to_l2(from); });
+      for_each_input(
+          inputs, 0, min(terms, p_.depth),
+          [](int /*offset*/, const T* from, int /*begin*/, int /*end*/) { device::prefetch_to_l2(from); });
+      if (p_.call.addend.data) prefetch_bias();
     }
-    if (p_.call.addend.data) prefetch_bias();
+    if (p_.finish == Finish::cluster) cluster_arrive();
+
+    const Place place = place_of_worker();
+    const bool works = place.matrix < extent_.matrices;
+    Worker worker(p_, place, shift_of(a) + place.matrix * p_.a.matrix_pitch,
+                  p_.a.elements + shift_of(b) + place.matrix * p_.b.matrix_pitch, extent_.rows,
+                  extent_.columns);
+    const bool stores_chunks = p_.finish == Finish::chunks;
+    const BatchIndex out_batch = p_.finish == Finish::partials
+                                     ? BatchIndex{split_, batch_.outer * p_.call.inner_batches + batch_.inner}
+                                     : batch_;
+    const int64_t out_offset = kept(p_.call.out.offset(out_batch, row_, column_));
+    T* out = static_cast<T*>(p_.call.out.data) + out_offset;
+    const int own_sums = kept(place.matrix * p_.out.matrix_pitch +
+                              (stores_chunks ? shift_of(out) : place.part * p_.out.elements));
     device::pdl_wait();
 
-    // The first turns only load.
+    // The first turns only load. A group of copies is committed for every turn, even one that has none.
+    int loaded = 0;
 #pragma unroll 1
-    for (int turn = 1 - kStages; turn * p_.depth < terms_; ++turn) {
+    for (int turn = 1 - kStages; turn * p_.depth < terms; ++turn) {
       if (turn >= 0) {
         cute::cp_async_wait<kStages - 2>();
         __syncthreads();
       }
-      load(turn + kStages - 1);
-      if (turn >= 0 && works) worker.multiply(stage(turn), place.part, p_.parts.value(), depth_of(turn));
+      if (loaded < terms) load(inputs, stage(turn + kStages - 1), loaded, min(p_.depth, terms - loaded));
+      cute::cp_async_fence();
+      loaded += p_.depth;
+      if (turn >= 0 && works)
+        worker.multiply(shared_, stage(turn), place.part, p_.parts.value(),
+                        min(p_.depth, terms - turn * p_.depth));
     }
     __syncthreads();
 
-    if (p_.finish == Finish::chunks) {
-      T* out = p_.call.out.at<T>(batch_, row_, column_);
-      if (works)
-        deposit(worker, reinterpret_cast<T*>(shared_) + shift_of(out) + place.matrix * p_.out.matrix_pitch);
-      __syncthreads();
+    if (stores_chunks) {
+      if (works) deposit(worker, reinterpret_cast<T*>(shared_) + own_sums);
       return store_chunks(out);
     }
-    if (works) deposit(worker, sums() + place.part * p_.out.elements + place.matrix * p_.out.matrix_pitch);
+    if (works) deposit(worker, sums() + own_sums);
     __syncthreads();
-    store_elements();
+    store_elements(out_offset);
   }
 
  private:
-  __device__ char* stage(int turn) const {
-    return shared_ + turn % kStages * (p_.a.elements + p_.b.elements) * sizeof(T);
+  using Input = Copier<const T>;
+
+  __device__ Place place_of_worker() const {
+    const auto [rest, column] = p_.across.divmod(Worker::kThreads == 32 ? warp_index() : threadIdx.x);
+    const auto [parts, row] = p_.down.divmod(rest);
+    const auto [matrix, part] = p_.parts.divmod(parts);
+    return {kept<int>(matrix), kept<int>(part), kept<int>(row), kept<int>(column)};
   }
-  __device__ int depth_of(int turn) const { return min(p_.depth, terms_ - turn * p_.depth); }
+
+  __device__ int stage(uint32_t turn) const { return kept<int>(turn % kStages * p_.stage_bytes); }
   __device__ float* sums() const { return reinterpret_cast<float*>(shared_); }
 
   template <class Use>
-  __device__ void for_each_input(int turn, const Use& use) const {
-    const int k = turn * p_.depth;
-    for_each_chunk(p_.a, a_ + k * p_.call.a.column_stride, {extent_.matrices, extent_.rows, depth_of(turn)},
-                   [&](int offset, const T* from, int /*begin*/, int end) { use(offset, from, end); });
-    for_each_chunk(
-        p_.b, b_ + k * p_.call.b.row_stride, {extent_.matrices, extent_.columns, depth_of(turn)},
-        [&](int offset, const T* from, int /*begin*/, int end) { use(p_.a.elements + offset, from, end); });
+  __device__ void for_each_input(const Input (&inputs)[2], int k, int depth, const Use& use) const {
+    inputs[0].for_each_chunk(depth, k * p_.call.a.column_stride, use);
+    inputs[1].for_each_chunk(depth, k * p_.call.b.row_stride, use);
   }
 
   /// The tile's diagonal covers a vector along either side.
@@ -139,14 +119,10 @@ class Block {
   }
 
   /// A chunk may begin before its tensor, but never before its allocation, which is aligned.
-  __device__ void load(int turn) const {
-    T* to = reinterpret_cast<T*>(stage(turn));
-    if (turn * p_.depth < terms_) {
-      for_each_input(turn, [&](int offset, const T* from, int end) {
-        device::cp_async_zfill(to + offset, from, min(end, kChunk<T>) * sizeof(T));
-      });
-    }
-    cute::cp_async_fence();
+  __device__ void load(const Input (&inputs)[2], int to, int k, int depth) const {
+    for_each_input(inputs, k, depth, [&](int offset, const T* from, int /*begin*/, int end) {
+      device::cp_async_zfill(shared_ + (to + offset * int{sizeof(T)}), from, min(end, kChunk<T>) * sizeof(T));
+    });
   }
 
   template <class Sum>
@@ -166,7 +142,9 @@ class Block {
 
   __device__ void store_chunks(T* out) const {
     using Chunk = device::Vector<T, kChunk<T>>;
-    for_each_chunk(p_.out, out, extent_, [&](int offset, T* to, int begin, int end) {
+    const Copier<T> copier(p_.out, out, 0, extent_.matrices, extent_.rows);
+    __syncthreads();
+    copier.for_each_chunk(extent_.columns, 0, [&](int offset, T* to, int begin, int end) {
       const uint4 bits = *reinterpret_cast<const uint4*>(shared_ + offset * sizeof(T));
       if (begin <= 0 && end >= kChunk<T>) return void(*reinterpret_cast<uint4*>(to) = bits);
 #pragma unroll
@@ -200,7 +178,7 @@ class Block {
   }
 
   /// A cluster's blocks own the results in turn, a warp's worth at a time.
-  __device__ void store_elements() const {
+  __device__ void store_elements(int64_t out_offset) const {
     const int count = extent_.matrices * p_.out_lines.value() * p_.out_length.value();
     const bool clustered = p_.finish == Finish::cluster;
     const int ranks = clustered ? p_.splits.value() : 1;
@@ -226,16 +204,14 @@ class Block {
       if (!result.exists) continue;
       const float sum = clustered ? total(inbox + i - 32 * rank, ranks, 32)
                                   : total(sums() + result.offset, p_.parts.value(), p_.out.elements);
-      const BatchIndex batch{batch_.outer, batch_.inner + result.matrix};
-      const int row = row_ + result.row;
-      const int column = column_ + result.column;
+      const int64_t offset = out_offset + p_.call.out.offset({0, result.matrix}, result.row, result.column);
       if (p_.finish == Finish::partials) {
-        *p_.call.out.at<float>({split_, batch.outer * p_.call.inner_batches + batch.inner}, row, column) =
-            sum;
+        static_cast<float*>(p_.call.out.data)[offset] = sum;
       } else if (p_.is_bare) {
-        *p_.call.out.at<T>(batch, row, column) = static_cast<T>(sum);
+        static_cast<T*>(p_.call.out.data)[offset] = static_cast<T>(sum);
       } else {
-        p_.call.finish(batch, row, column, sum);
+        p_.call.finish({batch_.outer, batch_.inner + result.matrix}, row_ + result.row,
+                       column_ + result.column, sum);
       }
     }
   }
@@ -260,19 +236,17 @@ class Block {
 
   const Parameters& p_;
   char* shared_;
-  const T *a_, *b_;
   BatchIndex batch_;
-  int split_, row_, column_, terms_;
+  int split_, row_, column_;
   Extent extent_;
 };
 
 template <class Worker>
 __global__ __launch_bounds__(kMaxThreads, Worker::kSums > 32 ? 2
-                                          : Worker::kSums > 16
+                                          : Worker::kSums >= 16
                                               ? 3
                                               : 4) void strided_gemm(const __grid_constant__ Parameters p) {
-  extern __shared__ __align__(16) char shared[];
-  Block<Worker>(p, shared).run();
+  Block<Worker>(p, dynamic_shared_memory()).run();
 }
 
 }  // namespace opsmith::strided

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "../../common/cost_models.h"
 #include "tiling.h"
 
 namespace opsmith::strided {
@@ -22,18 +23,14 @@ Step step_of(const Gemm& gemm, WorkerShape worker) {
   return {8, 6 + sides / 4 * 7 + sums / 128 * 7, sides / 4, 4.5 * sums / 128};
 }
 
-int runs_of(const Parameters& p, const TileLayout& layout) {
-  return static_cast<int>(layout.runs.value()) * (layout.run == TileLayout::Run::tile ? 1 : p.matrices);
-}
-
 double chunks_of(const Parameters& p, const TileLayout& layout) {
-  return 1.0 * layout.chunks * runs_of(p, layout);
+  return 1.0 * layout.chunks * layout.runs * (layout.run == TileLayout::Run::tile ? 1 : p.matrices);
 }
 
 /// The instructions of one warp, if each chunk takes so many.
-double copying(const Parameters& p, const TileLayout& layout, int each) {
-  return static_cast<double>(40 + ceil_div(runs_of(p, layout), layout.runs_at_once) *
-                                      (28 + each * ceil_div(layout.chunks, layout.lanes.value())));
+double copying(const TileLayout& layout, int each) {
+  return static_cast<double>(20 + ceil_div(layout.runs, layout.runs_at_once.value()) *
+                                      (12 + each * ceil_div(layout.chunks, layout.lanes.value())));
 }
 
 }  // namespace
@@ -52,12 +49,12 @@ Cost cost_of(const Problem& problem, const Gemm& gemm, const Tiling& t, const Sc
   const double steps =
       turns * static_cast<double>(ceil_div(std::min<int64_t>(p.depth, gemm.k), step.terms * t.parts));
   const double chunks = turns * (chunks_of(p, p.a) + chunks_of(p, p.b));
-  const double loading = turns * (30 + copying(p, p.a, 16) + copying(p, p.b, 16));
+  const double loading = turns * (30 + copying(p.a, 18) + copying(p.b, 18));
   const double sums = t.worker.rows * t.worker.columns / (t.worker.is_warp ? 32.0 : 1.0);
   const double multiplying = steps * step.instructions + 4 * sums;
   const double results = 1.0 * p.matrices * p.tile_m * p.tile_n;
   const double finishing = gemm.bare() || p.finish == Finish::partials ? 70 : 140;
-  const double storing = p.finish == Finish::chunks    ? copying(p, p.out, 35)
+  const double storing = p.finish == Finish::chunks    ? copying(p.out, 35)
                          : p.finish == Finish::cluster ? rounds(results) * (30 + 3 * t.parts) +
                                                              rounds(results / t.splits) * (finishing + 30)
                                                        : rounds(results) * (finishing + 3 * t.parts);
@@ -71,10 +68,10 @@ Cost cost_of(const Problem& problem, const Gemm& gemm, const Tiling& t, const Sc
   const auto on_sm = static_cast<double>(ceil_div(schedule.blocks, processors));
   const double waves = std::ceil(on_sm / schedule.resident);
   const bool is_float = gemm.a.dtype == DType::float32;
+  static const CostModels kModels("strided",
+                                  {{"fma", "mma"}, {"few", "many"}, {"half", "float"}, {"whole", "split"}});
   const bool clustered = p.finish == Finish::cluster;
-  Cost cost{.model = !t.worker.is_warp ? "strided.fma"
-                     : is_float        ? "strided.tf32"
-                                       : "strided.half",
+  Cost cost{.model = kModels({t.worker.is_warp, on_sm > 2, is_float, p.splits.value() > 1}),
             .trips = clustered ? 1.0 : 0.0,
             .serial_clocks = alone / turns / 2,
             .bytes = problem.bytes(),

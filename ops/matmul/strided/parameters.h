@@ -30,10 +30,11 @@ struct TileLayout {
   int line_pitch, matrix_pitch;
   int elements;  ///< of shared memory, a whole number of chunks
   int64_t line_stride, matrix_stride;
-  int chunks;                ///< in a run
-  device::FastDivmod lanes;  ///< threads that share a run
-  int runs_at_once;
-  device::FastDivmod runs;  ///< in a matrix
+  int chunks;                       ///< in a run
+  device::FastDivmod lanes;         ///< threads that share a run
+  device::FastDivmod runs_at_once;  ///< of each matrix
+  int runs;                         ///< in a matrix
+  int64_t run_step;                 ///< between the runs of a thread
 
   OPSMITH_HOST_DEVICE int row_pitch() const { return by_rows ? line_pitch : 1; }
   OPSMITH_HOST_DEVICE int column_pitch() const { return by_rows ? 1 : line_pitch; }
@@ -52,10 +53,11 @@ struct Parameters {
   TileLayout a, b, out;  ///< b is n × k
   int tile_m, tile_n, matrices;
   int depth;                                            ///< of a stage
-  int64_t split_k;                                      ///< of a block
+  int split_k;                                          ///< of a block
   device::FastDivmod splits, tiles_n, tiles_m, groups;  ///< of the grid, fastest first
   device::FastDivmod across, down, parts;               ///< of a block's workers, fastest first
   device::FastDivmod out_length, out_lines;
+  int stage_bytes;
   int inbox;  ///< the offset in bytes where a cluster's other blocks leave their sums
   uint32_t prefetching_blocks;
   Finish finish;

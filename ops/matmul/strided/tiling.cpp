@@ -32,7 +32,9 @@ struct Touch {
 using Touches = std::array<Touch, 32>;
 
 /// Lays out `matrices` tiles of rows × columns. The pitches are the least, or the best for `touches`.
-TileLayout lay_out(const Matrix& x, int matrices, int rows, int columns, const Touches* touches) {
+/// Copying line by line is taken to cost as much as `line_cost` bank conflicts.
+TileLayout lay_out(const Matrix& x, int matrices, int rows, int columns, const Touches* touches,
+                   int line_cost) {
   using Run = TileLayout::Run;
   const int size = size_of(x.dtype);
   const int chunk = kMaxAlignment / size;
@@ -57,7 +59,7 @@ TileLayout lay_out(const Matrix& x, int matrices, int rows, int columns, const T
                          (length % chunk == 0 || length == lined.columns);
     const int longest = run == Run::line ? length : run == Run::matrix ? matrix : matrices * matrix;
     layout.chunks = static_cast<int>(ceil_div(longest + (aligned ? 0 : chunk - 1), chunk));
-    layout.runs = FastDivmod(run == Run::line ? lines : 1);
+    layout.runs = run == Run::line ? lines : 1;
     return layout;
   };
   const bool packs_lines = length == lined.columns && (lined.rows == 1 || lined.row_stride == length);
@@ -74,7 +76,7 @@ TileLayout lay_out(const Matrix& x, int matrices, int rows, int columns, const T
                      std::min(at.column, columns - 1) * layout.column_pitch());
     });
     // Padding costs memory and copies, so it must pay for itself.
-    return (bank_conflicts(offsets) + 0.5) * layout.elements;
+    return (bank_conflicts(offsets) + (layout.run == Run::line ? line_cost : 0) + 0.5) * layout.elements;
   };
   for (const Run run : {Run::matrix, Run::line}) {
     for (int padding = 0; padding < 8 && (packs_lines || run == Run::line); ++padding) {
@@ -86,10 +88,12 @@ TileLayout lay_out(const Matrix& x, int matrices, int rows, int columns, const T
 
 /// A thread keeps to one run for as long as it can, but several must share it for whole sectors to move.
 TileLayout shared_among(TileLayout layout, int threads, int matrices) {
-  const int runs =
-      static_cast<int>(layout.runs.value()) * (layout.run == TileLayout::Run::tile ? 1 : matrices);
-  layout.lanes = FastDivmod(ceil_div(layout.chunks, ceil_div(layout.chunks, std::max(threads / runs, 8))));
-  layout.runs_at_once = threads / static_cast<int>(layout.lanes.value());
+  const int each = layout.run == TileLayout::Run::tile ? threads : threads / matrices;
+  const auto lanes = static_cast<int>(
+      ceil_div(layout.chunks, ceil_div(layout.chunks, std::max(each / layout.runs, std::min(each, 8)))));
+  layout.lanes = FastDivmod(lanes);
+  layout.runs_at_once = FastDivmod(std::min(each / lanes, layout.runs));
+  layout.run_step = layout.runs_at_once.value() * layout.line_stride;
   return layout;
 }
 
@@ -126,7 +130,7 @@ std::array<Touches, 3> touches_of(const Tiling& t) {
 int registers_of(const Gemm& gemm, WorkerShape worker) {
   const bool splits = worker.is_warp && gemm.a.dtype == DType::float32;
   const int sums = worker.rows * worker.columns * (splits ? 2 : 1) / (worker.is_warp ? 32 : 1);
-  return sums > 32 ? 128 : sums > 16 ? 80 : 64;
+  return sums > 32 ? 128 : sums >= 16 ? 80 : 64;
 }
 
 }  // namespace
@@ -136,7 +140,7 @@ Gemm product_of(const Problem& problem) {
   const DType dtype = gemm.a.dtype;
   require(is_half(dtype) || dtype == DType::float32, gemm.a.argument, " has dtype ", dtype,
           ", not float16, bfloat16 or float32");
-  require(gemm.k > 0, "K is 0");
+  require(gemm.m > 0 && gemm.n > 0 && gemm.k > 0 && gemm.batches() > 0, "a matrix is empty");
   require(gemm.batch.size() <= 2, "the batch dimensions ", gemm.batch, " don't merge into two");
   require(std::max({gemm.m, gemm.n, gemm.k, gemm.batches()}) < kLargestSize, "M, N, K and the batch are ",
           gemm.m, ", ", gemm.n, ", ", gemm.k, " and ", gemm.batches(), ", but must each be under 2^30");
@@ -182,8 +186,8 @@ Schedule::Schedule(const Gemm& gemm, const Tiling& t, const Gpu& gpu, bool avoid
   p.tile_m = static_cast<int>(std::min<int64_t>(t.down * t.worker.rows, gemm.m));
   p.tile_n = static_cast<int>(std::min<int64_t>(t.across * t.worker.columns, gemm.n));
   p.matrices = static_cast<int>(std::min<int64_t>(t.matrices, inner));
-  p.split_k = round_up(ceil_div(gemm.k, t.splits), 8);
-  p.depth = static_cast<int>(std::min<int64_t>(t.depth, p.split_k));
+  p.split_k = static_cast<int>(round_up(ceil_div(gemm.k, t.splits), 8));
+  p.depth = std::min(t.depth, p.split_k);
   p.splits = FastDivmod(ceil_div(gemm.k, p.split_k));
   p.tiles_n = FastDivmod(ceil_div(gemm.n, p.tile_n));
   p.tiles_m = FastDivmod(ceil_div(gemm.m, p.tile_m));
@@ -202,7 +206,8 @@ Schedule::Schedule(const Gemm& gemm, const Tiling& t, const Gpu& gpu, bool avoid
   if (splits > 1) p.finish = clusters ? Finish::cluster : Finish::partials;
   const auto touches = avoids_conflicts ? touches_of(t) : std::array<Touches, 3>();
   const auto layout = [&](const Matrix& x, int rows, int columns, int which) {
-    return shared_among(lay_out(x, p.matrices, rows, columns, avoids_conflicts ? &touches[which] : nullptr),
+    return shared_among(lay_out(x, p.matrices, rows, columns, avoids_conflicts ? &touches[which] : nullptr,
+                                which == 2 ? 4 : 0),
                         t.threads(), p.matrices);
   };
   const auto depth = static_cast<int>(std::min<int64_t>(p.depth, gemm.k));
@@ -215,7 +220,8 @@ Schedule::Schedule(const Gemm& gemm, const Tiling& t, const Gpu& gpu, bool avoid
   p.out_lines = FastDivmod(p.out.by_rows ? p.tile_m : p.tile_n);
 
   const int64_t size = size_of(gemm.a.dtype);
-  const int64_t stages = std::min<int64_t>(turns, kStages) * (p.a.elements + p.b.elements) * size;
+  p.stage_bytes = (p.a.elements + p.b.elements) * size_of(gemm.a.dtype);
+  const int64_t stages = std::min<int64_t>(turns, kStages) * p.stage_bytes;
   const int64_t sums =
       p.out.elements * (p.finish == Finish::chunks ? size : t.parts * int64_t{sizeof(float)});
   shared_bytes = std::max(stages, sums);

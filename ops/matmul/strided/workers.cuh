@@ -16,15 +16,17 @@ template <class T, int kCount>
 struct Rows {
   /// Rows past the tile's edge repeat its last one, and their sums are never stored.
   __device__ Rows(const TileLayout& layout, int origin, int first, int step, int rows)
-      : k_step(layout.column_pitch() * static_cast<int>(sizeof(T))) {
+      : k_step(kept<int>(layout.column_pitch() * sizeof(T))) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      offsets[i] = (origin + min(first + i * step, rows - 1) * layout.row_pitch()) * sizeof(T);
+      offsets[i] = kept<int>((origin + min(first + i * step, rows - 1) * layout.row_pitch()) * sizeof(T));
   }
 
+  /// The offset of term k in the stage that begins at `stage`.
+  __device__ int term(int stage, int k) const { return kept(stage + k * k_step); }
   template <class Value = T>
-  __device__ Value at(const char* stage, int row, int k) const {
-    return *reinterpret_cast<const Value*>(stage + k * k_step + offsets[row]);
+  __device__ Value at(const char* shared, int term, int row) const {
+    return *reinterpret_cast<const Value*>(shared + (term + offsets[row]));
   }
 
   int offsets[kCount];
@@ -46,11 +48,11 @@ class WarpWorker {
         a_(p.a, a_origin, row_, 8, rows),
         b_(p.b, b_origin, column_ + threadIdx.x % 32 / 4, 8, columns) {}
 
-  __device__ void multiply(const char* stage, int part, int parts, int depth) {
+  __device__ void multiply(const char* shared, int stage, int part, int parts, int depth) {
     int k = part * kStep;
 #pragma unroll(kM* kN > 4 ? 1 : 2)
-    for (; k + kStep <= depth; k += parts * kStep) step<false>(stage, k, depth);
-    if (k < depth) step<true>(stage, k, depth);
+    for (; k + kStep <= depth; k += parts * kStep) step<false>(shared, stage, k, depth);
+    if (k < depth) step<true>(shared, stage, k, depth);
   }
 
   __device__ int row(const Parameters& /*p*/, int i) const { return row_ + 8 * i; }
@@ -63,21 +65,29 @@ class WarpWorker {
   static constexpr int kStep = 32 / sizeof(T);
 
   template <bool kIsLast>
-  __device__ void step(const char* stage, int first_k, int depth) {
-    const auto word = [&](const auto& rows, int row, int half) {
-      const auto term = [&](int k) -> uint32_t {
-        using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
-        return !kIsLast || k < depth ? rows.template at<Bits>(stage, row, k) : 0;
-      };
-      const int k = first_k + half * kStep / 2 + threadIdx.x % 4;
-      return sizeof(T) == 2 ? __byte_perm(term(k), term(k + 4), 0x5410) : term(k);
-    };
+  __device__ void step(const char* shared, int stage, int first_k, int depth) {
     uint32_t a[kM][4];
     uint32_t b[kN][2];
 #pragma unroll
-    for (int i = 0; i < 4 * kM; ++i) a[i / 4][i % 4] = word(a_, i / 4 * 2 + i % 2, i / 2 % 2);
+    for (int half = 0; half < 2; ++half) {
+      const int k = first_k + half * kStep / 2 + threadIdx.x % 4;
+      const uint32_t mask = !kIsLast || k + (sizeof(T) == 2 ? 4 : 0) < depth ? ~0U : k < depth ? 0xffff : 0;
+      const auto words_of = [&](const auto& rows) {
+        const int low = rows.term(stage, kIsLast ? min(k, depth - 1) : k);
+        const int high = sizeof(T) == 2 ? rows.term(stage, kIsLast ? min(k + 4, depth - 1) : k + 4) : 0;
+        return [&rows, shared, low, high, mask](int row) {
+          if constexpr (sizeof(T) == 4) return mask & rows.template at<uint32_t>(shared, low, row);
+          return mask & __byte_perm(rows.template at<uint16_t>(shared, low, row),
+                                    rows.template at<uint16_t>(shared, high, row), 0x5410);
+        };
+      };
+      const auto a_word = words_of(a_);
+      const auto b_word = words_of(b_);
 #pragma unroll
-    for (int j = 0; j < 2 * kN; ++j) b[j / 2][j % 2] = word(b_, j / 2, j % 2);
+      for (int i = 0; i < 2 * kM; ++i) a[i / 2][2 * half + i % 2] = a_word(i);
+#pragma unroll
+      for (int j = 0; j < kN; ++j) b[j][half] = b_word(j);
+    }
     mma_.add(a, b);
   }
 
@@ -103,15 +113,17 @@ class ThreadWorker {
         b_(p.b, b_origin, column_, p.across.value(), columns) {}
 
   /// Each stage is summed on its own first, which keeps long sums accurate.
-  __device__ void multiply(const char* stage, int part, int parts, int depth) {
+  __device__ void multiply(const char* shared, int stage, int part, int parts, int depth) {
     float partial[kM][kN] = {};
 #pragma unroll(kSums > 4 ? 2 : 4)
     for (int k = part; k < depth; k += parts) {
+      const int a_term = a_.term(stage, k);
+      const int b_term = b_.term(stage, k);
 #pragma unroll
       for (int i = 0; i < kSums; ++i) {
         float& sum = partial[i / kN][i % kN];
-        sum = fmaf(static_cast<float>(a_.at(stage, i / kN, k)), static_cast<float>(b_.at(stage, i % kN, k)),
-                   sum);
+        sum = fmaf(static_cast<float>(a_.at(shared, a_term, i / kN)),
+                   static_cast<float>(b_.at(shared, b_term, i % kN)), sum);
       }
     }
 #pragma unroll
