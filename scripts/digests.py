@@ -21,6 +21,7 @@ from opsmith._tools.inspect import binaries
 
 ROOT = Path(__file__).resolve().parents[1]
 WORKLOADS = ROOT / "benchmarks/workloads.toml"
+FACTORS = ROOT / "src/dispatch/fitted_factors.inc"
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*")', re.DOTALL)
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 #: The instructions, and the constants that the compiler has moved out of them.
@@ -118,10 +119,10 @@ def _files_behind(operators: set[str]) -> set[Path]:
 
 
 def of_groups() -> dict[str, str]:
-    """For each benchmark group, of its cases and of the kernels that may run them."""
+    """For each benchmark group, of its cases, the kernels that may run them, and what chooses among those."""
     groups = tomllib.loads(WORKLOADS.read_text(encoding="utf-8"))["groups"]
     return {
-        name: _digest([repr(cases), _of_files(_files_behind({case["operator"] for case in cases}))])
+        name: _digest([repr(cases), _of_files({FACTORS} | _files_behind({c["operator"] for c in cases}))])
         for name, cases in groups.items()
     }
 

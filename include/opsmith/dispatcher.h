@@ -36,6 +36,9 @@ class Advisor {
   /// if it has met all of them as they are now.
   virtual std::optional<Candidate> recall(const Problem& problem, std::string_view selector,
                                           bool would_race) = 0;
+  /// The same for the nearest problem that differs only a little in its sizes.
+  virtual std::optional<Candidate> recall_nearby(const Problem& problem, std::string_view selector,
+                                                 bool would_race) = 0;
   /// Races those kernels and stores the winner. `call` holds the caller's tensors, or is null for a child.
   virtual std::optional<Candidate> race(const Context& context, const Problem& problem, const Call* call,
                                         std::string_view selector) = 0;
@@ -51,7 +54,7 @@ class Dispatcher {
 
   static Dispatcher& global();
 
-  /// The stored winner, else the best estimate. The call may lack its outputs: `problem` describes them.
+  /// The stored winner, else a nearby problem's, else the best estimate. The call may lack its outputs.
   /// `before_planning` is called only if no plan is cached, so that a caller can let go of a lock.
   std::shared_ptr<const Decision> decide(const Context& context, const Call& call,
                                          std::string_view selector = {},

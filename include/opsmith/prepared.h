@@ -22,6 +22,9 @@ class Prepared {
   /// Equal for equal structures, in every process. It stands for the argument in a Problem.
   virtual uint64_t fingerprint() const = 0;
   virtual Device device() const = 0;
+  /// Positive counts that decide which kernel is fastest. A tuned winner also serves the structures whose
+  /// counts are close. If there are none, it serves only its own structure.
+  virtual Dims statistics() const { return {}; }
 
   /// The format with this name and these parameters. On first use `make()` builds it with `new`; it may
   /// allocate and synchronise, so under graph capture a missing format is an Error that asks for a warm-up.

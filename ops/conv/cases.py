@@ -1,5 +1,6 @@
 """The convolutions that every kernel is checked on, in each direction."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -197,6 +198,8 @@ def epilogue_cases() -> Iterator[Case]:
             layer.laid_out(contiguous).forward(bias=bias.sliced(2), residual=tensor(y.shape[-1])),
         ):
             yield case.only(*FLOATS)
+    for layer, activation in itertools.product((STEM, DEPTHWISE), filter(None, ACTIVATIONS)):
+        yield layer.on_gpu(*FLOATS[:3]).forward(activation=activation)
     wide = tensor(DENSE.weight[0], dtype="int32")
     yield DENSE.forward(bias=wide, residual=replace(DENSE.output(), dtype=torch.int32)).only(torch.int8)
 
@@ -240,3 +243,4 @@ def scaled_cases() -> Iterator[Case]:
         depthwise((3, 36, 20, 26), 7),
     ):
         yield scaled(layer.on_gpu(*HALVES), activation="relu")
+        yield scaled(layer.on_gpu(*HALVES), activation="silu", residual=layer.output())

@@ -69,6 +69,10 @@ struct Convolution : Geometry {
   const Operand& result() const {
     return direction == Direction::forward ? y : direction == Direction::grad_input ? x : weight;
   }
+  /// Whether the epilogue has more than steps by channel and a ReLU, which cost a kernel next to nothing.
+  bool has_costly_epilogue() const {
+    return residual || (activation != Activation::none && activation != Activation::relu);
+  }
   bool has_epilogue() const { return bias || affine || residual || activation != Activation::none; }
   /// That of x, unless it could be either.
   Format format() const;

@@ -22,7 +22,7 @@ inline constexpr int kStrip = 7;
 inline constexpr Needs kNeeds{.x = Format::channels_last,
                               .weight = Format::channels_first,
                               .y = Format::channels_last,
-                              .fuses = Needs::Fuses::bias_and_relu};
+                              .fuses = Needs::Fuses::with_packed_residual};
 
 /// How a block's threads are divided among channels and strips, and an image's rows into segments.
 struct Tiling {

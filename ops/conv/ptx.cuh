@@ -1,6 +1,7 @@
 // The PTX that the convolution kernels use. All of it runs on Ampere and later.
 #pragma once
 
+#include "opsmith/device/fast_math.cuh"
 #include "opsmith/device/mma_sync.cuh"
 
 namespace opsmith::conv {
@@ -49,6 +50,17 @@ __device__ void store_if(uint32_t wanted, T* to, float value) {
 __device__ inline float at_least(float value, float least) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(least));
   return value;
+}
+
+/// Activates sums that will be rounded to T. The fast forms aren't accurate enough for float32.
+template <class T, int kCount>
+__device__ void activate_sums(Activation activation, float (&sums)[kCount]) {
+  if constexpr (sizeof(T) == 2) {
+    device::activate_registers<kCount>(activation, sums);
+  } else {
+#pragma unroll
+    for (float& sum : sums) sum = activate(activation, sum);
+  }
 }
 
 using device::pack;

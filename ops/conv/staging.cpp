@@ -36,9 +36,11 @@ void Staged::close(const Context& context, const Call& call) const {
 Convolution Needs::inner(const Convolution& conv, const Problem& problem) const {
   Convolution inner = conv;
   if (fuses == Fuses::nothing) inner.bias = inner.affine = {};
-  if (fuses != Fuses::everything) {
+  const bool residual_fits =
+      !conv.residual || (conv.residual.is_packed(y) && conv.residual.alignment >= alignment);
+  if (fuses == Fuses::nothing || (fuses == Fuses::with_packed_residual && !residual_fits)) {
     inner.residual = {};
-    const bool fuses_activation = fuses == Fuses::bias_and_relu && conv.activation == Activation::relu;
+    const bool fuses_activation = fuses != Fuses::nothing && conv.activation == Activation::relu;
     if (!fuses_activation) inner.activation = Activation::none;
     // Scaled sums could overflow the result's dtype on their way to the pass, where the result wouldn't.
     if (inner.activation != conv.activation) inner.affine = {};

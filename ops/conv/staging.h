@@ -32,8 +32,10 @@ struct Needs {
   Format weight = Format::either;
   Format y = Format::either;
   int alignment = 1;  ///< of the packed tensors
-  /// A kernel that fuses a bias also fuses the affine step that may take its place.
-  enum class Fuses : uint8_t { nothing, bias_and_relu, everything } fuses = Fuses::nothing;
+  /// A kernel that fuses a bias also fuses the affine step that may take its place. The second kind
+  /// fuses everything unless a residual is laid out otherwise than y must be, and then only a bias and a
+  /// ReLU.
+  enum class Fuses : uint8_t { nothing, with_packed_residual, everything } fuses = Fuses::nothing;
 
   /// The convolution that the kernel itself runs: on the copies, and with only the epilogue that it fuses.
   Convolution inner(const Convolution& conv, const Problem& problem) const;

@@ -41,7 +41,7 @@ Stem::Stem(const Convolution& conv, const Addresses& at)
 
 Needs needs_of(const Convolution& conv) {
   return {packed_format(conv.x), packed_format(conv.weight), Format::channels_last, kMaxAlignment,
-          Needs::Fuses::bias_and_relu};
+          Needs::Fuses::with_packed_residual};
 }
 
 void require_stem(const Convolution& conv) {

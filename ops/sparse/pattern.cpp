@@ -2,6 +2,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <cmath>
 #include <map>
 #include <mutex>
 
@@ -104,6 +105,35 @@ uint64_t mix(uint64_t bits) {
   return bits ^ bits >> 31;
 }
 
+/// A count that is small beside the matrix has a floor, so that chance doesn't tell two samples apart.
+Dims statistics_of(const Pattern& pattern, const Indices& indices) {
+  const Indices& indptr = pattern.host_indptr();
+  std::atomic<int64_t> runs = 0, beyond_two_four = 0, like_previous = 0, logarithms = 0;
+  in_parallel(pattern.rows(), pattern.nnz(), [&](int64_t first, int64_t last) {
+    int64_t own_runs = 0, own_beyond = 0, own_like = 0, own_logarithms = 0;
+    for (int64_t row = first; row < last; ++row) {
+      const int64_t begin = indptr[row], length = indptr[row + 1] - begin;
+      for (int64_t at = begin; at < begin + length; ++at) {
+        own_runs += at == begin || indices[at] - 1 != indices[at - 1];
+        own_beyond += at >= begin + 2 && indices[at] / 4 == indices[at - 2] / 4;
+      }
+      own_like += length > 0 && row > 0 && pattern.landmarks()[row] == pattern.landmarks()[row - 1];
+      if (length > 0) own_logarithms += length * std::lround(64 * std::log2(length));
+    }
+    runs += own_runs, beyond_two_four += own_beyond, like_previous += own_like, logarithms += own_logarithms;
+  });
+  const int64_t nnz = std::max<int64_t>(pattern.nnz(), 1);
+  // It is the geometric mean over the entries, which one hub doesn't sway.
+  const int64_t row_length = std::llround(16 * std::exp2(static_cast<double>(logarithms) / 64 / nnz));
+  return {pattern.rows(),
+          pattern.columns(),
+          nnz,
+          row_length,
+          runs,
+          beyond_two_four + nnz / 16,
+          like_previous + pattern.rows() / 2};
+}
+
 }  // namespace
 
 Pattern::Pattern(Indices indptr, const Indices& indices, int64_t columns, Device device)
@@ -138,6 +168,7 @@ Pattern::Pattern(Indices indptr, const Indices& indices, int64_t columns, Device
   canonical_ = canonical;
   for (int64_t row = 0; row < rows(); ++row)
     longest_row_ = std::max<int64_t>(longest_row_, host_indptr_[row + 1] - host_indptr_[row]);
+  statistics_ = statistics_of(*this, indices);
   const std::lock_guard lock(live().mutex);
   live().patterns[indptr_.data] = this;
 }

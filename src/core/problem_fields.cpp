@@ -114,6 +114,12 @@ void encode(const Problem& problem, std::string& bytes) {
   visit_fields(problem, encoder);
 }
 
+void write_argument(Text& text, const Problem& problem, int index) {
+  visit_fields(problem, [&](int at, const char* /*name*/, const auto&... parts) {
+    if (at == index) text.add(parts...);
+  });
+}
+
 bool Problem::operator==(const Problem& other) const { return encoded(*this) == encoded(other); }
 
 uint64_t Problem::hash() const { return std::hash<std::string>()(encoded(*this)); }

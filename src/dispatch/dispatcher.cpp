@@ -81,6 +81,19 @@ const char* why_first(const Candidates& answers, const Candidate& chosen, std::s
   return chosen.estimated_seconds < Offers::kNoEstimate ? "the best estimate" : "the first by rank";
 }
 
+/// A nearby problem's winner keeps its configuration if its kernel offers that here too, and its cost isn't
+/// far over the kernel's least, as when a few more tiles need another wave.
+Candidate adapted(const Context& context, const Problem& problem, const Candidate& winner,
+                  const Candidate& usual, std::string_view selector) {
+  constexpr double kFarOver = 1.3;
+  const std::string_view wanted = selector.find(':') == selector.npos ? winner.kernel->info.name : selector;
+  for (const Candidate& offer : Dispatcher::candidates(context, problem, wanted, true).accepted) {
+    if (offer.kernel != winner.kernel || offer.config != winner.config) continue;
+    if (!*offer.cost.model || offer.estimated_seconds <= kFarOver * usual.estimated_seconds) return offer;
+  }
+  return usual;
+}
+
 }  // namespace
 
 bool has_work(const Problem& problem) {
@@ -187,11 +200,22 @@ std::shared_ptr<Decision> Dispatcher::choose(const Context& context, const Probl
   };
 
   if (advisor && !answers.accepted.empty()) {
-    const auto still_accepts = [&](const Candidate& winner) {
-      return std::ranges::count(answers.accepted, winner.kernel, &Candidate::kernel) > 0;
+    const auto first_offer = [&](const std::optional<Candidate>& winner) {
+      const auto found =
+          std::ranges::find(answers.accepted, winner ? winner->kernel : nullptr, &Candidate::kernel);
+      return found == answers.accepted.end() ? nullptr : &*found;
     };
-    if (stored && still_accepts(*stored)) {
+    if (first_offer(stored)) {
       if (auto decision = attempt(*stored, "the stored winner")) return decision;
+    }
+    // A problem whose own winner has yet to meet a new kernel must race, not borrow another's.
+    if (!stored && !(may_race && advisor->recall(problem, selector, false))) {
+      const auto nearby = advisor->recall_nearby(problem, selector, may_race);
+      if (const Candidate* usual = first_offer(nearby)) {
+        Candidate candidate = adapted(context, problem, *nearby, *usual, selector);
+        candidate.estimated_seconds = nearby->estimated_seconds;  // Callers compare it with measured times.
+        if (auto decision = attempt(candidate, "a nearby problem's winner")) return decision;
+      }
     }
     if (may_race) {
       if (const auto winner = advisor->race(context, problem, has_memory(call) ? &call : nullptr, selector)) {

@@ -5,6 +5,7 @@
 
 #include "opsmith/config.h"
 #include "opsmith/error.h"
+#include "tune/likeness.h"
 
 namespace opsmith::tune {
 
@@ -20,6 +21,7 @@ std::string compact(const Json& fields) { return fields.dump(-1, ' ', true, Json
 Json fields_of(const Entry& entry) {
   Json fields = entry;
   fields["format"] = kStoreFormat;
+  if (!entry.likeness.empty()) fields["likeness"] = entry.likeness;
   return fields;
 }
 
@@ -47,7 +49,9 @@ Entry parse_entry(std::string_view line) {
     expect<Error>(format == kStoreFormat, "it has format ", format, ", and this Opsmith reads ",
                   kStoreFormat);
     Entry entry = fields;
+    entry.likeness = fields.value("likeness", "");
     expect<Error>(fields.at("checksum") == digest(compact(fields_of(entry))), "its checksum is wrong");
+    expect<Error>(entry.likeness.empty() || is_likeness(entry.likeness), "its likeness is malformed");
     for (const Entry::Place& place : entry.ranking) Config::parse(place.config.c_str());
     return entry;
   } catch (const Json::exception& error) {

@@ -25,6 +25,7 @@ struct Entry {
   Versions kernels;            ///< all that were asked, whatever they answered
   std::vector<Place> ranking;  ///< the best finalist of each kernel, the winner first
   int64_t time = 0;            ///< microseconds since 1970
+  std::string likeness;        ///< see likeness.h; without one, it serves only its own problem
 };
 
 /// One line of JSON, with the format's version and a checksum.

@@ -4,13 +4,16 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <optional>
 #include <random>
+#include <ranges>
 
 #include "core/fork.h"
 #include "core/messages.h"
 #include "jit/files.h"
 #include "opsmith/error.h"
+#include "tune/likeness.h"
 
 namespace opsmith::tune {
 namespace {
@@ -18,8 +21,13 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uintmax_t kLargestEntry = 1 << 20;
+constexpr int kMostNeighbours = 8;
 
 fs::path store_folder() { return jit::cache_folder() / "tuning" / Text("v", kStoreFormat).c_str(); }
+
+/// It has an empty file for each problem, named "<likeness>-<the problem's folder>", so that a search for
+/// nearby problems reads only names.
+fs::path index_folder() { return store_folder().parent_path() / "nearby"; }
 
 fs::path folder_for(const std::string& problem, const std::string& device) {
   return store_folder() / digest(problem + "\n" + device);
@@ -63,6 +71,10 @@ void write_entry(const Entry& entry) {
   fs::create_directories(path.parent_path(), error);
   if (!error) error = jit::write_atomically(path, draft, to_line(entry));
   if (error) throw Error("can't write tuning results in ", store_folder().string(), ": ", error.message());
+  if (entry.likeness.empty()) return;
+  const fs::path name = index_folder() / (entry.likeness + "-" + path.parent_path().filename().string());
+  fs::create_directories(name.parent_path(), error);
+  const std::ofstream created(name);
 }
 
 bool has_as_new(const Entry& entry) {
@@ -138,6 +150,32 @@ std::vector<Entry> find_entries(const std::string& problem, const std::string& d
     for (const Entry& entry : find_entries(*former, device)) entries.push_back(migrated(entry, problem));
   }
   std::ranges::stable_sort(entries, std::greater(), &Entry::time);
+  return entries;
+}
+
+std::vector<Entry> find_nearby_entries(const std::string& likeness) {
+  if (likeness.empty()) return {};
+  const std::string kind = likeness.substr(0, likeness.find('/') + 1);
+  std::multimap<int, std::string> folders;
+  for (const fs::path& path : jit::files_in(index_folder() / kind)) {
+    const std::string name = path.filename();
+    const size_t dash = name.find('-');
+    if (const auto distance = distance_between(likeness, kind + name.substr(0, dash)))
+      folders.emplace(*distance, name.substr(dash + 1));
+  }
+  std::vector<Entry> entries;
+  for (const std::string& folder : folders | std::views::values | std::views::take(kMostNeighbours))
+    std::ranges::move(read_folder(store_folder() / folder), std::back_inserter(entries));
+  const auto is_near = [&](const Entry& entry) {
+    return distance_between(likeness, entry.likeness).has_value();
+  };
+  std::erase_if(entries, std::not_fn(is_near));
+  const std::lock_guard lock(memory_mutex);
+  std::ranges::copy_if(unsaved | std::views::values, std::back_inserter(entries), is_near);
+  std::ranges::copy_if(shipped | std::views::values, std::back_inserter(entries), is_near);
+  std::ranges::stable_sort(entries, {}, [&](const Entry& entry) {
+    return std::pair(distance_between(likeness, entry.likeness), -entry.time);
+  });
   return entries;
 }
 

@@ -102,6 +102,11 @@ class Tuner final : public Advisor {
     return tune::stored_winner(problem, selector, would_race);
   }
 
+  std::optional<Candidate> recall_nearby(const Problem& problem, std::string_view selector,
+                                         bool would_race) override {
+    return tune::nearby_winner(problem, selector, would_race);
+  }
+
   std::optional<Candidate> race(const Context& context, const Problem& problem, const Call* call,
                                 std::string_view selector) override {
     const auto before = recall(problem, selector, true);  // if there is one, it failed to plan

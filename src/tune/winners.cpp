@@ -8,6 +8,7 @@
 #include "opsmith/registry.h"
 #include "opsmith/vendor/loader.h"
 #include "tune/kernel_cache.h"
+#include "tune/likeness.h"
 #include "tune/store.h"
 
 namespace opsmith::tune {
@@ -76,6 +77,24 @@ std::optional<Candidate> winner_in(const Entry& entry, const std::vector<const K
   return std::nullopt;
 }
 
+std::optional<Candidate> first_winner(const std::vector<Entry>& entries, const Problem& problem,
+                                      std::string_view selector_text, bool against_all) {
+  if (entries.empty()) return std::nullopt;
+  const Selector selector(selector_text);
+  for (const Entry& entry : entries) {
+    // A race among all kernels also found the best of each family.
+    const bool covers =
+        entry.selector == selector_text || (entry.selector.empty() && selector.settings.text().empty());
+    if (!covers || !has_current_libraries(entry)) continue;
+    load_cached_winner(problem.op(), entry, selector);
+    const std::vector<const Kernel*> allowed = allowed_kernels(problem, selector);
+    if (against_all && !std::ranges::all_of(allowed, [&](const Kernel* k) { return entered(entry, *k); }))
+      continue;
+    if (auto winner = winner_in(entry, allowed)) return winner;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 void store_winners(const Problem& problem, std::string_view selector, const std::vector<Trial>& trials) {
@@ -84,6 +103,7 @@ void store_winners(const Problem& problem, std::string_view selector, const std:
               .device = describe(problem.device()),
               .selector = std::string(selector),
               .time = std::chrono::duration_cast<std::chrono::microseconds>(now).count()};
+  entry.likeness = likeness_of(problem, entry.device);
   const std::vector<const Kernel*> kernels = allowed_kernels(problem, Selector(selector));
   for (const Kernel* kernel : kernels) entry.kernels[kernel->info.name] = version_of(*kernel);
   for (const auto& library : kLibraries) {
@@ -100,23 +120,19 @@ void store_winners(const Problem& problem, std::string_view selector, const std:
   save_entry(entry);
 }
 
-std::optional<Candidate> stored_winner(const Problem& problem, std::string_view selector_text,
-                                       bool against_all) {
-  const std::vector<Entry> entries = find_entries(Text(problem).c_str(), describe(problem.device()));
-  if (entries.empty()) return std::nullopt;
-  const Selector selector(selector_text);
-  for (const Entry& entry : entries) {
-    // A race among all kernels also found the best of each family.
-    const bool covers =
-        entry.selector == selector_text || (entry.selector.empty() && selector.settings.text().empty());
-    if (!covers || !has_current_libraries(entry)) continue;
-    load_cached_winner(problem.op(), entry, selector);
-    const std::vector<const Kernel*> allowed = allowed_kernels(problem, selector);
-    if (against_all && !std::ranges::all_of(allowed, [&](const Kernel* k) { return entered(entry, *k); }))
-      continue;
-    if (auto winner = winner_in(entry, allowed)) return winner;
-  }
-  return std::nullopt;
+std::optional<Candidate> stored_winner(const Problem& problem, std::string_view selector, bool against_all) {
+  return first_winner(find_entries(Text(problem).c_str(), describe(problem.device())), problem, selector,
+                      against_all);
+}
+
+std::optional<Candidate> nearby_winner(const Problem& problem, std::string_view selector, bool against_all) {
+  const std::vector<Entry> entries = find_nearby_entries(likeness_of(problem, describe(problem.device())));
+  const std::optional<Candidate> winner = first_winner(entries, problem, selector, against_all);
+  // A kernel that was added to the operator runs only on problems for which a race has checked its results.
+  const Registry& registry = Registry::global();
+  const bool is_own =
+      winner && registry.origin(*winner->kernel).source == registry.origin(problem.op()).source;
+  return is_own ? winner : std::nullopt;
 }
 
 }  // namespace opsmith::tune

@@ -11,6 +11,9 @@ namespace opsmith::device {
 /// The functor of a GEMM that has none of its own. See opsmith/device/fused_gemm.cuh.
 struct NoFunctor {};
 
+/// A functor that derives from this is applied before the activation, rather than last.
+struct BeforeActivation {};
+
 /// Passed as the functor, this also stores the activation's input and the up projection, in 16 bits.
 struct SavePreactivations {
   TensorMap preactivation, up;
@@ -58,9 +61,10 @@ class TileEpilogue {
       scale(fragment);
       if (p_.call.addend.data) add(false, subtile, fragment);
       if constexpr (kSaves) store_.store_as<uint16_t>(fragment, true, &functor_.preactivation);
+      if constexpr (kFunctorFirst) apply_functor(fragment);
       activate(acc, subtile, values);
       if (!kScaled && p_.call.residual.data) add(true, subtile, fragment);
-      apply_functor(fragment);
+      if constexpr (!kFunctorFirst) apply_functor(fragment);
       store_.store(fragment);
     }
   }
@@ -68,6 +72,7 @@ class TileEpilogue {
  private:
   static_assert(Acc::kSlices <= 2, "a warp's lanes take one row each");
   static constexpr bool kSaves = std::is_same_v<Functor, SavePreactivations>;
+  static constexpr bool kFunctorFirst = __is_base_of(BeforeActivation, Functor);
   static constexpr int kCount = Acc::kSubtileColumns / 2;
   /// In a gated tile, the up projection's accumulators start at this subtile.
   static constexpr int kHalfway = Acc::kSubtilesN / 2;

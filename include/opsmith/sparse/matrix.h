@@ -44,6 +44,8 @@ class Pattern final : public Prepared, public std::enable_shared_from_this<Patte
   bool canonical() const { return canonical_; }
   uint64_t fingerprint() const override { return fingerprint_; }
   Device device() const override { return indptr_.device; }
+  /// Its size, how uneven its rows are, and how far its entries form runs, blocks or a 2:4 pattern.
+  Dims statistics() const override { return statistics_; }
 
   /// int32, on the pattern's device. They must never be written.
   const TensorView& indptr() const { return indptr_; }
@@ -69,6 +71,7 @@ class Pattern final : public Prepared, public std::enable_shared_from_this<Patte
   int64_t longest_row_ = 0;
   bool canonical_ = true;
   uint64_t fingerprint_ = 0;
+  Dims statistics_;
   Tensor indptr_;
   Tensor indices_;
 };

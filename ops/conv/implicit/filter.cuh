@@ -48,12 +48,7 @@ class Store {
   }
 
   static __device__ __noinline__ Sums activated(Activation activation, Sums sums) {
-    if constexpr (sizeof(T) == 2) {
-      device::activate_registers<4>(activation, sums.values);
-    } else {
-#pragma unroll
-      for (float& sum : sums.values) sum = activate(activation, sum);
-    }
+    activate_sums<T>(activation, sums.values);
     return sums;
   }
 

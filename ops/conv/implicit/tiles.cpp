@@ -37,10 +37,8 @@ Needs needs_of(const Convolution& conv) {
   }
   require(conv.weight.numel() <= kMostElements / 32, "the weight's ", conv.weight.numel(),
           " elements are too many");
-  const Format y = packed_format(conv.y);
-  const bool fuses = !conv.residual || conv.residual.is_packed(y);
-  return {packed_format(conv.x), packed_format(conv.weight), y, 1,
-          fuses ? Needs::Fuses::everything : Needs::Fuses::bias_and_relu};
+  return {packed_format(conv.x), packed_format(conv.weight), packed_format(conv.y), 1,
+          Needs::Fuses::with_packed_residual};
 }
 
 std::vector<Sides> tiles_of(const Sides& sizes, int pixels) {

@@ -19,13 +19,15 @@ struct Span {
 };
 
 struct Filtering {
-  const void *source, *filter, *bias, *affine;
+  const void *source, *filter, *bias, *affine, *residual;
   void* target;
   int64_t bias_stride;
   Span rows, columns;
   int batch, channels, lanes, channel_blocks, strips, segment_rows, segments;
   bool flipped;
   float least;  ///< 0 for a ReLU
+  Activation activation;
+  bool costly;  ///< the epilogue has another activation or a residual
 };
 
 template <class T, int kTaps>
@@ -48,11 +50,25 @@ __device__ void load_filter(const Filtering& f, int first_channel, float (&filte
     filter[tap / kTaps][tap % kTaps] = staged[threadIdx.x & (f.lanes - 1)][tap];
 }
 
+/// The epilogue of a row of a strip, after its steps by channel. `pixel` is where the row will be stored.
+template <class T, int kWide>
+__device__ void finish_row(const Filtering& f, float (&values)[kWide], const T* pixel, uint32_t wanted) {
+  Row<T, kWide> residual;
+  const T* beside = static_cast<const T*>(f.residual) + (pixel - static_cast<const T*>(f.target));
+  if (f.residual) residual.fetch(beside, f.channels, wanted);
+  activate_sums<T>(f.activation, values);
+  if (!f.residual) return;
+  float terms[kWide];
+  residual.widen(terms);
+#pragma unroll
+  for (int j = 0; j < kWide; ++j) values[j] += terms[j];
+}
+
 /// Each step reads `kDown` source rows and completes `kUp` target rows. Slot `a` of `acc` holds the
 /// segment's row `kUp * step - a`, so each step's first FMA into a slot also moves the rows along.
-template <class T, int kTaps, int kDown, int kUp, bool kScaled = false>
+template <class T, int kTaps, int kDown, int kUp, bool kFuses = false>
 __global__ void __launch_bounds__(kThreads, blocks_for(kTaps* kTaps + slots_of(kTaps, kDown) * strip_of(kUp) +
-                                                       2 * kDown * read_of(kTaps, kDown, kUp) + 2 * kScaled))
+                                                       2 * kDown * read_of(kTaps, kDown, kUp) + 4 * kFuses))
     depthwise_filter(const Filtering f) {
   constexpr int kWide = strip_of(kUp);
   constexpr int kRead = read_of(kTaps, kDown, kUp);
@@ -79,10 +95,10 @@ __global__ void __launch_bounds__(kThreads, blocks_for(kTaps* kTaps + slots_of(k
                     (image * f.rows.source * f.columns.source + source_left) * f.channels + channel;
   T* target =
       static_cast<T*>(f.target) + (image * f.rows.target * f.columns.target + left) * f.channels + channel;
-  const auto affine = kScaled ? Affine<float>::load(f.affine, f.channels, channel) : Affine<float>{};
-  const float bias = kScaled  ? affine.bias
-                     : f.bias ? static_cast<float>(static_cast<const T*>(f.bias)[channel * f.bias_stride])
-                              : 0.0F;
+  const auto affine =
+      kFuses && f.affine ? Affine<float>::load(f.affine, f.channels, channel) : Affine<float>{0, 1, -0.0F};
+  const float bias =
+      f.bias ? static_cast<float>(static_cast<const T*>(f.bias)[channel * f.bias_stride]) : affine.bias;
 
   const uint32_t readable = inside<kRead>(source_left, f.columns.source);
   const uint32_t writable = inside<kWide>(left, f.columns.target);
@@ -114,11 +130,15 @@ __global__ void __launch_bounds__(kThreads, blocks_for(kTaps* kTaps + slots_of(k
     for (int slot = kSlots - 1; slot >= kSlots - kUp; --slot, ++oldest) {
       T* pixel = advance(target, target_pitch);
       const uint32_t wanted = oldest >= max(top, 0) && oldest < bottom ? writable : 0;
+      float values[kWide];
 #pragma unroll
       for (int j = 0; j < kWide; ++j) {
-        const float value = kScaled ? fmaf(acc[slot][j], affine.scale, affine.shift) : acc[slot][j];
-        store_if(wanted & 1U << j, advance(pixel, f.channels), kUp == 1 ? at_least(value, f.least) : value);
+        const float value = kFuses ? fmaf(acc[slot][j], affine.scale, affine.shift) : acc[slot][j];
+        values[j] = kUp == 1 ? at_least(value, f.least) : value;
       }
+      if (kFuses && f.costly) finish_row(f, values, pixel, wanted);
+#pragma unroll
+      for (int j = 0; j < kWide; ++j) store_if(wanted & 1U << j, advance(pixel, f.channels), values[j]);
     }
   };
 
@@ -197,6 +217,7 @@ class DepthwiseFilter : public StagedPlan {
                               .filter = at.weight,
                               .bias = at.bias,
                               .affine = at.affine,
+                              .residual = at.residual,
                               .target = forward ? at.y : at.x,
                               .bias_stride = c.bias ? c.bias.strides[1] : 0,
                               .rows = span_of(c, c.height),
@@ -209,11 +230,13 @@ class DepthwiseFilter : public StagedPlan {
                               .segment_rows = tiling_.segment_rows,
                               .segments = tiling_.segments,
                               .flipped = !forward,
-                              .least = c.activation == Activation::relu ? 0 : -INFINITY};
+                              .least = c.activation == Activation::relu ? 0 : -INFINITY,
+                              .activation = c.activation,
+                              .costly = c.has_costly_epilogue()};
     visit_variant(c, [&]<class T, int kTaps, int kStride>() {
-      const auto kernel = c.affine  ? depthwise_filter<T, kTaps, kStride, 1, true>
-                          : forward ? depthwise_filter<T, kTaps, kStride, 1>
-                                    : depthwise_filter<T, kTaps, 1, kStride>;
+      const auto kernel = c.affine || filtering.costly ? depthwise_filter<T, kTaps, kStride, 1, true>
+                          : forward                    ? depthwise_filter<T, kTaps, kStride, 1>
+                                                       : depthwise_filter<T, kTaps, 1, kStride>;
       device::launch(context, {tiling_.channel_blocks * tiling_.strip_blocks * tiling_.segments, kThreads},
                      kernel, filtering);
     });

@@ -6,15 +6,13 @@
 namespace opsmith::conv {
 namespace {
 
-struct ScaleColumns {
+struct ScaleColumns : device::BeforeActivation {
   __device__ float operator()(float sum, int /*row*/, int column) const {
-    const float value = Affine<float>::load(affine, channels, column)(sum);
-    return value < least ? least : value;
+    return Affine<float>::load(affine, channels, column)(sum);
   }
 
   const float* affine;
   int64_t channels;
-  float least;  ///< 0 for a ReLU
 };
 
 const device::HopperKernel kShapes[] = {
@@ -25,18 +23,22 @@ const device::HopperKernel kShapes[] = {
 const device::HopperKernels kKernels{kShapes, std::extent_v<decltype(kShapes)>, true};
 
 constexpr Needs kNeeds{Format::channels_last, Format::channels_last, Format::channels_last, kMaxAlignment,
-                       Needs::Fuses::bias_and_relu};
+                       Needs::Fuses::with_packed_residual};
 
-/// The call of `linear` that gives the sums of a convolution which meets `kNeeds`.
+/// The call of `linear` that gives the sums of a convolution which meets `kNeeds`, with its activation
+/// and residual.
 Call product_of(const Convolution& conv, const Addresses& at) {
   static const Operator& linear = Registry::global().find("linear");
   const auto matrix = [&](const Operand& tensor, void* data) {
     const int64_t channels = tensor.shape[1];
     return TensorView(Layout(tensor.dtype, tensor.device, {tensor.numel() / channels, channels}), data);
   };
-  return Call(linear, {{"x", matrix(conv.x, at.x)},
-                       {"weight", matrix(conv.weight, at.weight)},
-                       {"out", matrix(conv.y, at.y)}});
+  return Call(linear,
+              {{"x", matrix(conv.x, at.x)},
+               {"weight", matrix(conv.weight, at.weight)},
+               {"activation", conv.activation == Activation::none ? nullptr : name_of(conv.activation)},
+               {"residual", conv.residual ? matrix(conv.y, const_cast<void*>(at.residual)) : Value()},
+               {"out", matrix(conv.y, at.y)}});
 }
 
 Problem product_problem(const Convolution& conv) {
@@ -56,7 +58,8 @@ class ScaledPointwise : public StagedPlan {
     const Convolution conv(problem);
     conv.require_terms();
     require(is_half(conv.dtype), "dtype is ", conv.dtype, ", not float16 or bfloat16");
-    require(bool{kNeeds.inner(conv, problem).affine}, "it fuses no activation but relu");
+    const Convolution inner = kNeeds.inner(conv, problem);
+    require(bool{inner.affine}, "the residual isn't laid out as a channels-last result");
     require(conv.groups == 1, "groups is ", conv.groups, ", not 1");
     for (const Axis& axis : {conv.depth, conv.height, conv.width}) {
       require(axis.taps == 1 && axis.stride == 1 && axis.padding_after == 0,
@@ -66,7 +69,7 @@ class ScaledPointwise : public StagedPlan {
       cost.model = "hopper.scaled";
       offers.add(config, kNeeds.with_passes(cost, conv, problem));
     });
-    ScaledGemm::offer(product_problem(conv), fixed, kKernels);
+    ScaledGemm::offer(product_problem(inner), fixed, kKernels);
   }
 
   ScaledPointwise(const Problem& problem, Planner& planner)
@@ -74,8 +77,7 @@ class ScaledPointwise : public StagedPlan {
 
  private:
   void launch(const Context& context, const Addresses& at) const override {
-    const ScaleColumns functor{static_cast<const float*>(at.affine), conv().out_channels,
-                               conv().activation == Activation::relu ? 0 : -INFINITY};
+    const ScaleColumns functor{{}, static_cast<const float*>(at.affine), conv().out_channels};
     gemm_.run_with(context, product_of(conv(), at), &functor);
   }
 

@@ -2,6 +2,7 @@
 // four channels. Blocks are persistent and keep their filters in shared memory. Several share an SM, which
 // hides their loads.
 #include "../stem.h"
+#include "opsmith/device/vector.h"
 
 namespace opsmith::conv::stem {
 namespace {
@@ -11,10 +12,12 @@ constexpr int kThreads = 32 * kTile / kWarpRows;
 constexpr int kTapsPerStep = 4;
 constexpr int kGroup = 32;  // a block takes one or two groups of this many filters
 
-struct Bias {
-  const void* data;
-  int64_t stride;
+struct Finish {
+  const void* bias;
+  int64_t bias_stride;
   const void* affine;
+  const void* residual;
+  Activation activation;
   float least;  ///< 0 for a ReLU
 };
 
@@ -66,9 +69,9 @@ __device__ void scale_accumulators(const float2* scalings, float (&acc)[kWarpRow
   }
 }
 
-template <class T, int kProducts>
-__device__ void store_accumulators(const Stem& stem, Tile tile, int first_row, int filter, float least,
-                                   const float (&acc)[kWarpRows * 2][kProducts][4]) {
+template <class T, bool kCostly, int kProducts>
+__device__ void store_accumulators(const Stem& stem, Tile tile, int first_row, int filter,
+                                   const Finish& finish, const float (&acc)[kWarpRows * 2][kProducts][4]) {
   struct alignas(4 * kProducts) Filters {
     uint32_t pairs[kProducts];
   };
@@ -81,19 +84,30 @@ __device__ void store_accumulators(const Stem& stem, Tile tile, int first_row, i
   for (int i = 0; i < kWarpRows * 4; ++i) {
     const int row = i / 4;
     const int column = i / 2 % 2 * 8 + i % 2;
+    const bool inside = top + row < stem.rows.out && left + column < stem.columns.out;
+    uint16_t* const place = out + (row * stem.columns.out + column) * stem.filters;
+    float values[2 * kProducts];
+#pragma unroll
+    for (int f = 0; f < 2 * kProducts; ++f)
+      values[f] = at_least(acc[i / 2][f / 2][f % 2 * 2 + i % 2], finish.least);
+    if (kCostly) activate_sums<T>(finish.activation, values);
+    if (kCostly && finish.residual && inside) {
+      using Terms = device::Vector<T, 2 * kProducts>;
+      const Terms terms =
+          *reinterpret_cast<const Terms*>(static_cast<const T*>(finish.residual) + (place - stem.y));
+#pragma unroll
+      for (int f = 0; f < 2 * kProducts; ++f) values[f] += static_cast<float>(terms.values[f]);
+    }
     Filters packed;
 #pragma unroll
-    for (int m = 0; m < kProducts; ++m)
-      packed.pairs[m] =
-          pack<T>(at_least(acc[i / 2][m][i % 2], least), at_least(acc[i / 2][m][2 + i % 2], least));
-    if (top + row < stem.rows.out && left + column < stem.columns.out)
-      *reinterpret_cast<Filters*>(out + (row * stem.columns.out + column) * stem.filters) = packed;
+    for (int m = 0; m < kProducts; ++m) packed.pairs[m] = pack<T>(values[2 * m], values[2 * m + 1]);
+    if (inside) *reinterpret_cast<Filters*>(place) = packed;
   }
 }
 
-template <class T, int kGroups>
+template <class T, int kGroups, bool kCostly>
 __global__ void __launch_bounds__(kThreads, kGroups == 2 ? 3 : 4)
-    stem_forward(const Stem stem, const SharedLayout layout, const Bias bias) {
+    stem_forward(const Stem stem, const SharedLayout layout, const Finish finish) {
   extern __shared__ uint4 shared[];
 
   char* const bytes = reinterpret_cast<char*>(shared);
@@ -106,11 +120,11 @@ __global__ void __launch_bounds__(kThreads, kGroups == 2 ? 3 : 4)
 
   load_filters<kGroups>(stem, layout.steps, first_filter, shared);
   if (const int filter = first_filter + threadIdx.x; threadIdx.x < kGroups * kGroup) {
-    const bool present = bias.data && filter < stem.filters;
+    const bool present = finish.bias && filter < stem.filters;
     biases[threadIdx.x] =
-        present ? static_cast<float>(static_cast<const T*>(bias.data)[filter * bias.stride]) : 0.0F;
-    if (bias.affine && filter < stem.filters) {
-      const auto affine = Affine<float>::load(bias.affine, stem.filters, filter);
+        present ? static_cast<float>(static_cast<const T*>(finish.bias)[filter * finish.bias_stride]) : 0.0F;
+    if (finish.affine && filter < stem.filters) {
+      const auto affine = Affine<float>::load(finish.affine, stem.filters, filter);
       biases[threadIdx.x] = affine.bias;
       scalings[threadIdx.x] = {affine.scale, affine.shift};
     }
@@ -159,8 +173,8 @@ __global__ void __launch_bounds__(kThreads, kGroups == 2 ? 3 : 4)
         for (int m = 0; m < kProducts; ++m) mma<T>(acc[n][m], a[m], b);
       }
     }
-    if (bias.affine) scale_accumulators(scalings + lane_filter, acc);
-    store_accumulators<T>(stem, tile, first_row, first_filter + lane_filter, bias.least, acc);
+    if (finish.affine) scale_accumulators(scalings + lane_filter, acc);
+    store_accumulators<T, kCostly>(stem, tile, first_row, first_filter + lane_filter, finish, acc);
   }
 }
 
@@ -185,8 +199,11 @@ class StemForward : public StagedPlan {
         layout_(Stem(conv(), {}), groups_of(planner.config())) {
     const Stem stem(conv(), {});
     const int groups = groups_of(planner.config());
-    kernel_ = visit_half(conv().dtype,
-                         [&]<class T>(T) { return groups == 2 ? stem_forward<T, 2> : stem_forward<T, 1>; });
+    kernel_ = visit_half(conv().dtype, [&]<class T>(T) {
+      if (conv().has_costly_epilogue())
+        return groups == 2 ? stem_forward<T, 2, true> : stem_forward<T, 1, true>;
+      return groups == 2 ? stem_forward<T, 2, false> : stem_forward<T, 1, false>;
+    });
     grid_.y = ceil_div(stem.filters, groups * kGroup);
     grid_.x = blocks_for(reinterpret_cast<const void*>(kernel_), kThreads, layout_.bytes, planner.context(),
                          stem.tiles(), grid_.y);
@@ -195,13 +212,14 @@ class StemForward : public StagedPlan {
 
  private:
   void launch(const Context& context, const Addresses& at) const override {
-    const Bias bias{at.bias, conv().bias ? conv().bias.strides[1] : 0, at.affine,
-                    conv().activation == Activation::relu ? 0 : -INFINITY};
-    kernel_<<<grid_, kThreads, layout_.bytes, context.stream>>>(Stem(conv(), at), layout_, bias);
+    const Finish finish{at.bias,           conv().bias ? conv().bias.strides[1] : 0,
+                        at.affine,         at.residual,
+                        conv().activation, conv().activation == Activation::relu ? 0 : -INFINITY};
+    kernel_<<<grid_, kThreads, layout_.bytes, context.stream>>>(Stem(conv(), at), layout_, finish);
     OPSMITH_CUDA(cudaGetLastError());
   }
 
-  void (*kernel_)(Stem, SharedLayout, Bias);
+  void (*kernel_)(Stem, SharedLayout, Finish);
   dim3 grid_;
   SharedLayout layout_;
 };

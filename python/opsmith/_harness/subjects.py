@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from opsmith._runtime.explain import Plan, _to_plan
-from opsmith._runtime.modes import tuning
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import family_module
 from opsmith._spec.case import Arguments
@@ -58,9 +57,8 @@ class KernelSubject:
 
     def plan(self, arguments: Arguments) -> Plan:
         arguments = arguments | self.options(arguments)
-        if self.tune:
-            with tuning():
-                self.operator.decide(**arguments)
+        if self.tune and not core.stored_winner(self.operator, **arguments):  # A nearby one won't do.
+            core.autotune(self.operator, **arguments)
         return _to_plan(self.operator.decide(**arguments))
 
     def bind(self, arguments: Arguments, allocator: Callable[..., Any] | None = None) -> Call:

@@ -46,6 +46,13 @@ class Match:
     def scales(self) -> bool:
         return any(target is aten.mul.Tensor for target, _ in self.by_channel)
 
+    def cut_to(self, short: "Match") -> "Match":
+        """A start of this match, which leaves the other steps to Inductor."""
+        # A sum of two 16-bit values is often a tie. Unless its terms are rounded first, a scale just under 1,
+        # which is a new normalisation's, would break every such tie downward.
+        has_ties = self.scales and "residual" in self.epilogue
+        return replace(short, rounded=(self.nodes[len(short.nodes) :] if has_ties else ()) + self.rounded)
+
     def last_reshape(self) -> Node:
         return next(node for node in reversed(self.nodes) if node.target in RESHAPES)
 
@@ -105,11 +112,7 @@ class _Matcher:
             rounds = match.by_channel or match.epilogue.get("activation", "relu") != "relu"
             return not (is_narrow and rounds)
 
-        short = next(filter(is_better_here, reversed(self._candidates)))
-        # A sum of two 16-bit values is often a tie. Unless its terms are rounded first, a scale just under 1,
-        # which is a new normalisation's, would break every such tie downward.
-        has_ties = best.scales and "residual" in best.epilogue
-        return replace(short, rounded=best.nodes[len(short.nodes) :] if has_ties else ())
+        return best.cut_to(next(filter(is_better_here, reversed(self._candidates))))
 
     def _only_elementwise_work_reads(self, node: Node) -> bool:
         """If so, Inductor would fuse the node into its readers and never store it."""

@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 from opsmith._runtime.modes import tuning
 from opsmith._runtime.native import core
 from opsmith._runtime.usage import Left, PartitionReport, Taken
-from opsmith._torch import compat, products
+from opsmith._torch import compat, passes, products
 from opsmith._torch.graphs import RESHAPES, Builder, aten, is_tensor, same, value
 from opsmith._torch.layouts import Layouts
 from opsmith._torch.library import registered, registered_as
@@ -42,10 +42,13 @@ class Partitioner:
     def run(self) -> None:
         # A call takes the place of the last node that it covers, since only there are all its operands ready.
         matches = {match.last: match for match in self._matches()}
+        by_root = {match.root: match for match in matches.values()}
         for node in list(self._graph.nodes):
             if node._erased:
                 continue
             self._layouts.visit(node)
+            if (match := by_root.get(node)) and not self._gains_by_fusing(match):
+                matches[node] = matches.pop(match.last).cut_to(Match(node, (node,)))
             if match := matches.get(node):
                 self._take(match)
         self._graph.lint()
@@ -64,6 +67,25 @@ class Partitioner:
             if node not in claimed and isinstance(node.target, compat.OperatorBase):
                 self._note_other(node)
         return matches
+
+    def _gains_by_fusing(self, match: Match) -> bool:
+        """The kernel that fuses may be slower than the best that doesn't, or need a pass of its own."""
+        if len(match.nodes) == 1 or match.saved or "up" in match.epilogue or not value(match.root).is_cuda:
+            return True
+        fused, bare = self._seconds(match), self._seconds(Match(match.root, (match.root,)))
+        if fused is None or bare is None:
+            return fused is not None or bare is None
+        return fused + passes.seconds_if_fused(match) <= bare + passes.seconds_if_left(match)
+
+    def _seconds(self, match: Match) -> float | None:
+        build = GraphEmitter(match.last, self._layouts, saves=False)
+        try:
+            self._lower(match, build)
+        except Declined:
+            return None
+        finally:
+            build.undo()
+        return build.seconds
 
     def _note_other(self, node: Node) -> None:
         target = products.wrapped_by(node.target, node.args)
@@ -145,6 +167,7 @@ class GraphEmitter(Builder):
         super().__init__(before)
         self._layouts, self._saves = layouts, saves
         self.taken: list[Taken] = []
+        self.seconds = 0.0  #: the estimates of its calls, of which an unknown one counts as 0
 
     def channels_last(self, image: Node) -> Node:
         return self._layouts.channels_last(image, self)
@@ -152,7 +175,8 @@ class GraphEmitter(Builder):
     def operator(self, name: str, arguments: Arguments, fused: Sequence[str] = ()) -> Node:
         entry = registered(name)
         entry = entry.saving if self._saves and entry.saving else entry
-        taken = _described(entry, value(arguments))
+        taken, seconds = _described(entry, value(arguments))
+        self.seconds += seconds or 0
         baselines = [k.name for k in entry.operator.kernels() if k.baseline and k.device == "cuda"]
         if taken.kernel in baselines:
             raise Declined(f"only {taken.kernel} would run it, which is simple rather than fast")
@@ -168,12 +192,12 @@ def own_call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tak
     if entry is None or entry.signature.prepared:  # its kernel depends on a pattern, which a graph lacks
         return Taken("", False, products.public_name(target), (), None, problem)
     try:
-        return _described(entry, entry.signature.unpack(args) | dict(kwargs))
+        return _described(entry, entry.signature.unpack(args) | dict(kwargs))[0]
     except Declined as decline:
         return Left("", False, products.name_of(target), problem, str(decline))
 
 
-def _described(entry: TorchOperator, values: Arguments) -> Taken:
+def _described(entry: TorchOperator, values: Arguments) -> tuple[Taken, float | None]:
     signature, stated = entry.signature, {}
     # The engine reads PyTorch's setting for PyTorch's tensors, but not for placeholders.
     first = next((x for x in values.values() if isinstance(x, torch.Tensor)), None)
@@ -181,14 +205,16 @@ def _described(entry: TorchOperator, values: Arguments) -> Taken:
         stated["precision"] = "tf32"
     try:
         with tuning(False):
-            kernel = entry.operator.decide(**placeholders(entry, stated | values))["kernel"]
+            plan = entry.operator.decide(**placeholders(entry, stated | values))
     except (TypeError, ValueError, core.Unsupported) as error:
         raise Declined(str(error)) from error
     given = {role: values[name] for role, name in signature.roles.items() if name in values}
     labels = {"activation": given.get("activation"), "up_weight": "gate"}
     roles = ("bias", "activation", "up_weight", "residual")
     fused = tuple(str(labels.get(role, role)) for role in roles if role in given)
-    return Taken("", False, entry.public_name, fused, kernel, products.summary(values))
+    return Taken("", False, entry.public_name, fused, plan["kernel"], products.summary(values)), plan[
+        "seconds"
+    ]
 
 
 def _objection(node: Node) -> str:

@@ -102,6 +102,41 @@ def test_a_cache_write(randn, device, slots):
     assert kinds(lambda cache, rows, slots: None, write, example, **options) == {"unwritten-output"}
 
 
+def test_a_table_never_shrinks_below_its_indices_along_with_another_size(randn, device):
+    def reference(positions, x, table):
+        assert not len(positions) or positions.max() < len(table)
+        return x * table[positions]
+
+    result = passes(
+        reference, reference, (torch.tensor([3, 71, 9, 40, 0], device=device), randn(5, 8), randn(100, 8))
+    )
+    assert not any("AssertionError" in line for line in result.untested)
+
+
+def test_a_norm_over_one_element_may_leave_a_rounding_in_its_gradient(randn):
+    class Norm(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            scale = (x.var(-1, correction=0, keepdim=True) + 1e-5).rsqrt()
+            ctx.save_for_backward(normed := (x - x.mean(-1, keepdim=True)) * scale, scale, weight)
+            return normed * weight
+
+        @staticmethod
+        def backward(ctx, grad):
+            normed, scale, weight = ctx.saved_tensors
+            rounded = grad * weight
+            fused = (grad.double() * weight - rounded.mean(-1, keepdim=True)).float()  # as an FMA gives it
+            along = normed * (rounded * normed).mean(-1, keepdim=True)
+            return (fused - along) * scale, (grad * normed).sum(0)
+
+    def reference(x, weight):
+        return (
+            (x - x.mean(-1, keepdim=True)) * (x.var(-1, correction=0, keepdim=True) + 1e-5).rsqrt() * weight
+        )
+
+    passes(Norm.apply, reference, (randn(6, 32, requires_grad=True), randn(32, requires_grad=True)))
+
+
 def test_a_generators_indices_stay_in_range(randn, device):
     def reference(table, slots):
         lengths.add(len(table))

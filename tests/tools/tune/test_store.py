@@ -64,6 +64,14 @@ def test_an_entry_holds_the_problem_and_real_configurations(contest, store):
     assert entry["ranking"][0]["nanoseconds"] == pytest.approx(120e3, rel=0.5)
 
 
+def test_a_likeness_is_never_taken_for_a_path(store):
+    tune(8)
+    (path,) = files(store)
+    rewrite(path, likeness="../../outside")
+    with pytest.warns(RuntimeWarning, match="likeness is malformed"):
+        assert core.merge_into_store(path.read_bytes(), b"a file") == (0, 0, 1)
+
+
 def test_the_whole_problem_is_the_key():
     tune(8)
     a = square(8)
