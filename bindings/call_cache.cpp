@@ -62,6 +62,7 @@ class CallKey {
     return PyBool_Check(option) || std::strcmp(Py_TYPE(option)->tp_name, "torch.dtype") == 0;
   }
 
+  nb::bytes bytes() const { return nb::bytes(words_, size_ * sizeof *words_); }
   bool fits() const { return size_ <= kCapacity; }
   uint64_t slot() const { return hash_ >> (64 - kSlotBits); }
   bool operator==(const CallKey& other) const {
@@ -224,6 +225,24 @@ nb::object run_cached(const BoundArguments& arguments) {
   nb::object result = cached->run(keyed, arguments);
   slot = std::move(cached);
   return result;
+}
+
+nb::object key_of_arguments(nb::handle function, const nb::tuple& arguments) {
+  CallKey key;
+  key.add(function.ptr());
+  for (const nb::handle argument : arguments) {
+    key.add(argument.type().ptr());
+    if (argument.is_none()) continue;
+    const bool is_option =
+        PyLong_Check(argument.ptr()) || PyFloat_Check(argument.ptr()) || PyList_Check(argument.ptr());
+    const Framework* framework = is_option ? nullptr : Framework::find(argument.type());
+    DLTensor tensor;
+    if (framework ? !framework->peek(argument, tensor) : !key.add_option(argument.ptr())) return nb::none();
+    if (!framework) continue;
+    tensor.strides = tensor.shape;  // They play no part.
+    key.add(tensor, nullptr);
+  }
+  return key.fits() ? nb::object(key.bytes()) : nb::none();
 }
 
 }  // namespace opsmith::python

@@ -10,4 +10,8 @@ namespace opsmith::python {
 /// done nothing, unless the call is made of plain PyTorch tensors, prepared arguments and plain options.
 nb::object run_cached(const BoundArguments& arguments);
 
+/// Bytes that stand for a call of a function that is never freed: its options, and its PyTorch tensors'
+/// types, dtypes and shapes. It gives None if an argument isn't quick to read.
+nb::object key_of_arguments(nb::handle function, const nb::tuple& arguments);
+
 }  // namespace opsmith::python

@@ -60,6 +60,7 @@ PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) noexcept {
 }  // namespace
 
 void bind_function(nb::module_& module) {
+  module.def("key_of_arguments", key_of_arguments);
   static const PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call)}, {}};
   nb::class_<Function>(module, "Function", nb::type_slots(slots))
       .def(

@@ -25,6 +25,7 @@ constexpr int kUnrankedPerKernel = 32;     // This is the limit where estimates 
 constexpr double kFarBehind = 4;           // This is a multiple of the best time so far.
 constexpr double kPatienceSeconds = 0.02;  // A kernel that is far behind gets this much time.
 constexpr double kSettingUpSeconds = 4;    // A kernel gets this long for plans and sparse formats.
+constexpr double kFormatsSeconds = 5;      // All kernels together get this long on a prepared argument.
 constexpr double kLongCallSeconds = 1e-3;  // One such call is enough for a replay.
 constexpr double kTie = 1.01;              // The final can't resolve a smaller gap.
 // Kernels that are this close can change places as the GPU throttles.
@@ -51,6 +52,13 @@ constexpr Stage kFinal{1.12, 5, 2, 0.15, 5, 15};
 int calls_lasting(double wanted_seconds, double seconds_each, int most) {
   const double fewest = seconds_each < kLongCallSeconds ? 2 : 1;
   return static_cast<int>(std::clamp<double>(std::ceil(wanted_seconds / seconds_each), fewest, most));
+}
+
+bool has_prepared_argument(const Problem& problem) {
+  for (int i = 0; i < problem.op().parameter_count(); ++i) {
+    if (problem.at(i).kind == Value::Kind::prepared) return true;
+  }
+  return false;
 }
 
 /// The baseline kernel's plan, or failing that the one that runs untuned. Null if there is no plan at all.
@@ -147,6 +155,7 @@ class Autotuner {
     }
     if (stats.spent > kPatienceSeconds && stats.best > kFarBehind * best_) return "its kernel is far behind";
     if (stats.setting_up > kSettingUpSeconds) return "its kernel is slow to set up";
+    if (building_formats_ > kFormatsSeconds) return "the time for building formats is spent";
     const bool costly = estimate < Offers::kNoEstimate && estimate > kPatienceSeconds;
     return costly && estimate > 4 * kFarBehind * best_ ? "its estimate is far behind" : nullptr;
   }
@@ -172,6 +181,7 @@ class Autotuner {
       const double first_run_seconds = harness_.check(*each.decision);
       const std::chrono::duration<double> taken = Clock::now() - began;
       time_briefly(each, first_run_seconds);
+      if (has_prepared_argument(problem_)) building_formats_ += taken.count();
       if (KernelStats& stats = stats_[each.candidate.kernel]; stats.tried > 1)
         stats.setting_up += taken.count() - each.seconds;
     });
@@ -303,6 +313,7 @@ class Autotuner {
   std::vector<TimedCandidate> candidates_;
   std::map<const Kernel*, KernelStats> stats_;
   double best_ = HUGE_VAL;
+  double building_formats_ = 0;
 };
 
 }  // namespace

@@ -153,7 +153,7 @@ std::vector<Entry> find_entries(const std::string& problem, const std::string& d
   return entries;
 }
 
-std::vector<Entry> find_nearby_entries(const std::string& likeness) {
+std::vector<Entry> find_nearby_entries(const std::string& likeness, const std::string& device) {
   if (likeness.empty()) return {};
   const std::string kind = likeness.substr(0, likeness.find('/') + 1);
   std::multimap<int, std::string> folders;
@@ -167,11 +167,13 @@ std::vector<Entry> find_nearby_entries(const std::string& likeness) {
   for (const std::string& folder : folders | std::views::values | std::views::take(kMostNeighbours))
     std::ranges::move(read_folder(store_folder() / folder), std::back_inserter(entries));
   const auto is_near = [&](const Entry& entry) {
-    return distance_between(likeness, entry.likeness).has_value();
+    return entry.device == device && distance_between(likeness, entry.likeness);
   };
   std::erase_if(entries, std::not_fn(is_near));
   const std::lock_guard lock(memory_mutex);
-  std::ranges::copy_if(unsaved | std::views::values, std::back_inserter(entries), is_near);
+  for (const auto& [path, entry] : unsaved) {
+    if (is_near(entry) && path == path_of(entry)) entries.push_back(entry);
+  }
   std::ranges::copy_if(shipped | std::views::values, std::back_inserter(entries), is_near);
   std::ranges::stable_sort(entries, {}, [&](const Entry& entry) {
     return std::pair(distance_between(likeness, entry.likeness), -entry.time);

@@ -9,7 +9,7 @@ namespace opsmith::tune {
 /// The entries for a problem on a device, newest first. Damaged ones are left out, with a warning.
 std::vector<Entry> find_entries(const std::string& problem, const std::string& device);
 /// The entries of problems that are close to one with this likeness, nearest first.
-std::vector<Entry> find_nearby_entries(const std::string& likeness);
+std::vector<Entry> find_nearby_entries(const std::string& likeness, const std::string& device);
 /// Replaces the entry for the same problem, device, selector and libraries. If the store can't be written,
 /// it warns, and keeps the entry for the life of the process.
 void save_entry(const Entry& entry);

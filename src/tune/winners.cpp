@@ -126,7 +126,8 @@ std::optional<Candidate> stored_winner(const Problem& problem, std::string_view 
 }
 
 std::optional<Candidate> nearby_winner(const Problem& problem, std::string_view selector, bool against_all) {
-  const std::vector<Entry> entries = find_nearby_entries(likeness_of(problem, describe(problem.device())));
+  const std::string device = describe(problem.device());
+  const std::vector<Entry> entries = find_nearby_entries(likeness_of(problem, device), device);
   const std::optional<Candidate> winner = first_winner(entries, problem, selector, against_all);
   // A kernel that was added to the operator runs only on problems for which a race has checked its results.
   const Registry& registry = Registry::global();

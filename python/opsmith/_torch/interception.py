@@ -27,7 +27,6 @@ _NEAR_PRODUCTS = re.compile(
     r"aten::_?(linalg_(?!vector_norm|cross|check)|cholesky|triangular_solve|ormqr|affine_grid_generator$|"
     r"einsum|tensordot|inner$|matrix_power|cov$|corrcoef)"
 )
-_PLAIN = frozenset((Tensor, torch.nn.Parameter))
 _OPTIONS = frozenset((bool, int, float, complex, str, torch.dtype))
 _TRACING_MODES = compat.DispatchModeKey.FAKE, compat.DispatchModeKey.PROXY, compat.DispatchModeKey.FUNCTIONAL
 _LOWER_KEYS = compat.dispatch_keys_after(scope.KEYS[0])
@@ -78,7 +77,7 @@ def _cover(name: str) -> None:
 @functools.cache
 def _kernel_for(func: Any) -> Any:
     is_product, comes_apart = bool(products.reason_to_leave(func)), is_composite(func)
-    name, is_linear = func.name(), func is aten.linear.default
+    key_of_arguments, is_linear = core.key_of_arguments, func is aten.linear.default
 
     @scope.never_compiled
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -93,9 +92,10 @@ def _kernel_for(func: Any) -> Any:
         if not is_dense:
             result = scope.call_unrouted(router.run_beneath_modes, func, args, kwargs)
         elif is_product and not comes_apart:
-            values: Any = (*args, *kwargs, *kwargs.values()) if kwargs else args
-            facts = [(x.dtype, x.shape) if type(x) in _PLAIN else _described(x) for x in values]
-            result = router.run((name, *facts), func, args, kwargs)
+            quick = None if kwargs else key_of_arguments(func, args)
+            result = router.run(
+                quick or (func, *map(_described, (*args, *kwargs, *kwargs.values()))), func, args, kwargs
+            )
         elif is_linear and _is_one_product(*args):
             return _linear(keys, *args)
         elif comes_apart:

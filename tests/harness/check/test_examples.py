@@ -113,6 +113,7 @@ def test_a_table_never_shrinks_below_its_indices_along_with_another_size(randn, 
     assert not any("AssertionError" in line for line in result.untested)
 
 
+@pytest.mark.filterwarnings("ignore:var")
 def test_a_norm_over_one_element_may_leave_a_rounding_in_its_gradient(randn):
     class Norm(torch.autograd.Function):
         @staticmethod

@@ -95,7 +95,7 @@ def test_a_merged_store_carries_over_too(tuned, store):
 
 
 def test_bench_races_the_problem_itself(tuned, store):
-    opsmith.bench("matmul", cases=["104x32x16"], dtypes=["float32"], device="cpu", compile=False, rounds=3)
+    opsmith.bench("matmul", shapes="104x32x16", dtypes=["float32"], device="cpu", compile=False, rounds=3)
     assert why("matmul", ones(104, 32), ones(32, 16)) == STORED
 
 
@@ -111,10 +111,10 @@ def graph(seed, nodes=2000, skew=0.0):
 def test_a_sampled_graph_races_once(store, skew):
     with opsmith.tuning():
         for seed in range(6):
-            opsmith.sparse.spmm(*graph(seed, 2000 + 50 * seed, skew))
+            opsmith.spmm(*graph(seed, 2000 + 50 * seed, skew))
     assert len(entries(store)) == 1
-    assert why(opsmith.sparse.spmm, *graph(9, skew=skew)) == NEARBY
-    assert why(opsmith.sparse.spmm, *graph(9, skew=0.8 - skew)) != NEARBY
+    assert why(opsmith.spmm, *graph(9, skew=skew)) == NEARBY
+    assert why(opsmith.spmm, *graph(9, skew=0.8 - skew)) != NEARBY
 
 
 def test_masks_of_equal_density_are_told_apart_by_their_structure(store):
@@ -126,5 +126,5 @@ def test_masks_of_equal_density_are_told_apart_by_their_structure(store):
     ]
     with opsmith.tuning():
         for mask in masks:
-            opsmith.sparse.spmm(opsmith.sparse.matrix(scipy.sparse.csr_array(mask * ones(1))), ones(128, 8))
+            opsmith.spmm(opsmith.sparse.matrix(scipy.sparse.csr_array(mask * ones(1))), ones(128, 8))
     assert len(entries(store)) == 3

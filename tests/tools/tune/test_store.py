@@ -175,10 +175,10 @@ def test_damage_costs_only_the_damaged_entry(store, damage):
 @pytest.mark.filterwarnings("error")
 def test_eight_writers_some_killed_lose_nothing_that_was_finished(start_python):
     program = """
-        with opsmith.tuning():
-            for size in [2, 3, *range(4 + int(sys.argv[1]), 60, 8)]:
-                opsmith.matmul(square(size), square(size))
-                print(size, flush=True)
+        from opsmith._runtime.native import core
+        for size in [2, 3, *range(4 + int(sys.argv[1]), 60, 8)]:
+            core.autotune(core.find_operator("matmul"), square(size), square(size))
+            print(size, flush=True)
     """
     writers = [start_python(program, index) for index in range(8)]
     finished = []
