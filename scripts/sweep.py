@@ -6,7 +6,6 @@ A kernel goes through the checker, memcheck and racecheck. `--stale` lists what 
 import argparse
 import json
 import os
-import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -107,8 +106,7 @@ class Sweep:
         record.parent.mkdir(parents=True, exist_ok=True)
         options = BENCH_OPTIONS.get(group.name) or BENCH_OPTIONS.get(group.name.partition(".")[0], [])
         command = ["bench", str(digests.WORKLOADS), "--group", group.name, "--record", str(record), *options]
-        done = subprocess.run([sys.executable, "-m", "opsmith", *command], check=False)
-        return self._note(group, "bench", "FAILED" if done.returncode else "passed")
+        return self._note(group, "bench", "passed" if sweep_tasks.succeeds(command) else "FAILED")
 
     def _passed(self, item: Item) -> set[str]:
         """An entry counts for as long as its digest is the current one."""

@@ -1,6 +1,7 @@
-"""Checks one operator's kernels at one dtype, in a process of its own."""
+"""Checks one operator's kernels at one dtype, or times one group, in a process of its own."""
 
 import multiprocessing
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
@@ -12,7 +13,7 @@ from opsmith._runtime.operators import kernels
 _CASE_SECONDS = 30
 #: Forks share one import of PyTorch. The server never touches the GPU, so each can start it afresh.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["opsmith._harness.check.schedule"])
+_FORKS.set_forkserver_preload(["opsmith._harness.check.schedule", "opsmith._harness.bench.session"])
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,21 @@ def run(task: Task, timeout: float) -> Outcome:
         return Outcome(frozenset(), task.kernels, f"its process ended with status {process.exitcode}")
     finally:
         process.kill()
+
+
+def succeeds(command: list[str]) -> bool:
+    """Runs `opsmith` with these arguments."""
+    process = _FORKS.Process(target=_run_command, args=(command,))
+    process.start()
+    process.join()
+    return process.exitcode == 0
+
+
+def _run_command(command: list[str]) -> None:
+    from opsmith._cli import main
+
+    sys.argv = ["opsmith", *command]
+    main()
 
 
 def _work(task: Task, reply: Connection) -> None:

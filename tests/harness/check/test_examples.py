@@ -11,7 +11,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import opsmith as ops
-from opsmith.spec import tensor
+from opsmith._harness.check.resize import resized
+from opsmith._spec.operand import operand_of
+from opsmith.spec import Case, tensor
 
 
 def check(function, like, *examples, **options):
@@ -102,15 +104,10 @@ def test_a_cache_write(randn, device, slots):
     assert kinds(lambda cache, rows, slots: None, write, example, **options) == {"unwritten-output"}
 
 
-def test_a_table_never_shrinks_below_its_indices_along_with_another_size(randn, device):
-    def reference(positions, x, table):
-        assert not len(positions) or positions.max() < len(table)
-        return x * table[positions]
-
-    result = passes(
-        reference, reference, (torch.tensor([3, 71, 9, 40, 0], device=device), randn(5, 8), randn(100, 8))
-    )
-    assert not any("AssertionError" in line for line in result.untested)
+def test_a_table_never_shrinks_below_its_indices_along_with_another_size():
+    case = Case(positions=operand_of(torch.tensor([83, 71, 9, 40, 0])), table=tensor(100, 8))
+    assert resized(case, {5: 1})
+    assert resized(case, {5: 1, 100: 20}) is None
 
 
 @pytest.mark.filterwarnings("ignore:var")
