@@ -18,13 +18,13 @@ from scipy.optimize import least_squares
 OUTPUT = Path(__file__).parents[1] / "src/dispatch/fitted_factors.inc"
 HEADING = "// scripts/fit_costs.py writes this file. Each row has a factor for each of Cost::terms().\n"
 ADDED_TERMS = 5  # as in Cost::seconds
-FEWEST_PROBLEMS = 5
-PRIOR = 0.1  # Where the samples say little, this keeps a factor near that of the shorter name.
+FEWEST_PROBLEMS = 10
+PRIOR = 0.15  # Where the samples say little, this keeps a factor near that of the shorter name.
 RANKING = 1.5  # Errors between one problem's candidates count this much more than those that they share.
 MARGIN_WORDS = 3  # Longer names share a margin, as too few of their choices are close.
 LOSS = 0.9
-#: Falling behind a vendor's own choice counts this many times as much as a gain.
-LOSS_WEIGHT = 4
+#: Falling behind a vendor's own choice costs this many times the difference, besides the gain that is missed.
+LOSS_WEIGHT = 15
 VENDORS = ("cublas", "cudnn")
 
 Vector = NDArray[np.float64]

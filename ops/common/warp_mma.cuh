@@ -53,8 +53,8 @@ class WarpMma {
   }
 
  private:
-  /// It keeps the low parts of the smallest values from underflow.
-  static constexpr float kLowScale = 0x1p12f;
+  /// It keeps the low parts of the smallest values from underflow. Any more would overflow the largest's.
+  static constexpr float kLowScale = 0x1p10f;
 
   template <int kCount>
   struct Parts {

@@ -17,12 +17,18 @@ import opsmith as ops
 from opsmith._runtime.usage import PartitionReport
 from opsmith._torch.library import registered
 from opsmith._torch.lowering import Declined, fallbacks
-from opsmith._torch.partition import GraphEmitter, partition
+from opsmith._torch.partition import GraphEmitter, Partitioner, partition
 
 
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     torch._dynamo.reset()
+
+
+@pytest.fixture(autouse=True)
+def always_fusing(monkeypatch):
+    """At these sizes a GPU's estimates are ties. tests/simulated/test_fusion_choice.py tests the choice."""
+    monkeypatch.setattr(Partitioner, "_gains_by_fusing", lambda *_: True)
 
 
 def rewritten(function, report):

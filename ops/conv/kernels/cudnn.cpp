@@ -156,7 +156,9 @@ class CudnnConv : public StagedPlan {
       });
       graph_of(needs.inner(conv, problem), needs.x).offer(problem, likeliest, 0, {{"fused", fused}});
     };
-    if (may_fuse(conv, problem.precision())) {
+    // With several channels in a group, its first fused engine can take five times as long as a plain one.
+    const bool is_erratic = conv.groups > 1 && conv.weight.shape[1] > 1;
+    if (may_fuse(conv, problem.precision()) && (offers.exhaustive() || !is_erratic)) {
       try {
         offer_engines(true, kFusedEngines);
       } catch (const Unsupported&) {  // NOLINT(bugprone-empty-catch): the extra pass serves instead

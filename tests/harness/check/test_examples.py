@@ -135,6 +135,29 @@ def test_a_norm_over_one_element_may_leave_a_rounding_in_its_gradient(randn):
     passes(Norm.apply, reference, (randn(6, 32, requires_grad=True), randn(32, requires_grad=True)))
 
 
+def test_a_reference_may_give_none_for_an_empty_case_in_one_precision(randn):
+    def reference(x):
+        return x * 2 if x.numel() or x.dtype == torch.float64 else None
+
+    passes(lambda x: x * 2, reference, randn(6, 32))
+
+
+def test_a_crash_on_a_derived_case_says_what_was_changed(tmp_path):
+    (file := tmp_path / "kernel.py").write_text(
+        "import os, torch\n"
+        "def double(x): return x * 2 if x.is_contiguous() else os.abort()\n"
+        "def reference(x): return x * 2\n"
+        "examples = [torch.randn(6, 32)]\n"
+    )
+    command = [sys.executable, "-m", "opsmith", "check", f"{file}:double", "--json"]
+    result = json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
+    (failure,) = result["failures"]
+    assert (
+        failure["kind"] == "crash" and "it passes the given cases, and fails when x is" in failure["message"]
+    )
+    assert "no such case" not in str(result["untested"])
+
+
 def test_a_generators_indices_stay_in_range(randn, device):
     def reference(table, slots):
         lengths.add(len(table))

@@ -199,6 +199,8 @@ class Fixture:
             )
         scales += [None] * (len(peers) - len(scales))
         truths = self.reference_results(wide, wide=True)
+        if len(truths) != len(peers):  # PyTorch's fused attention gives None if there are no heads.
+            raise BadCase(f"the reference gives {len(peers)} results, but {len(truths)} in float64")
         if data == "special" and self.on_gpu and not self.spec.error_scale:
             peers = self._with_second_opinion(peers, truths, tensors)
         repeats = any(0 in (x._strides or ()) or x._broadcast for x in self._operands.values())
@@ -246,6 +248,8 @@ class Fixture:
         try:
             others = [x.to(self.device) for x in self.reference_results(on_host, wide=True)]
         except BadCase:  # A reference needn't run on the CPU.
+            return peers
+        if [each.shape for each in others] != [each.shape for each in truths]:
             return peers
         return [
             torch.where(other.isnan() != truth.isnan(), other, widened(peer)).to(peer.dtype)

@@ -136,6 +136,8 @@ class Collector:
                 continue
             if not request.explore:
                 reason = "exploring is off"
+            elif topic not in total.topics and any(each.kind in ("crash", "hang") for each in self.failures):
+                reason = "a crash or a hang ended the check"
             elif topic not in total.topics:
                 is_blocked = total.failed and not total.explored
                 reason = "the given cases fail" if is_blocked else "no such case follows from those given"

@@ -63,6 +63,7 @@ class Runner:
         self._brief_cases: Counter[str] = Counter()
         self._chances = {dtype: random.Random(f"{request.seed} {dtype}") for dtype in job.dtypes}
         self._gradients = Gradients(job.cases, request.seed, every_case=request.cases is not None)
+        self._cause = ""  # It says how the latest derived case differs from a given one.
         self._log = sanitize.Log(request.sanitizer[1]) if request.sanitizer else None
 
     def cases_at(self, dtype: torch.dtype) -> list[Case]:
@@ -109,6 +110,7 @@ class Runner:
         if not (subjects := self._passing(dtype)):
             return [], []
         fixture = self._fixture(derived.case, dtype, derived=True)
+        self._cause = f"it passes the given cases, and fails {derived.change}"
         try:
             with torch_precision(fixture.precision), torch.no_grad():
                 kinds = [data for data in derived.kinds if fixture.sample(data).is_fair]
@@ -330,7 +332,10 @@ class Runner:
         return Outcome(Finding("sanitizer", complaint) if complaint else None)
 
     def _start(self, subject: Subject, fixture: Fixture, config: str, *, planning: bool = False) -> None:
-        self._emit(Started(self._failure(fixture, config, fixture.case), subject.name, planning))
+        blame = self._failure(fixture, config, fixture.case)
+        self._emit(
+            Started(replace(blame, message=self._cause if fixture.derived else ""), subject.name, planning)
+        )
 
     def _failure(self, fixture: Fixture, config: str, smallest: Case) -> Failure:
         dtype, command = dtype_name(fixture.dtype), self.job.reproduce(config, fixture.dtype, smallest)
@@ -371,7 +376,7 @@ class Runner:
 
         smallest = shrink(fixture.case, still_fails) if first_of_its_kind and not self._log else fixture.case
         failure = self._failure(fixture, config, smallest)
-        causes = [f"it passes the given cases, and fails {derived.change}"] if derived else []
+        causes = [self._cause] if derived else []
         causes += [each for each in self.job.untested if each.startswith(UNPAIRED)]
         message = "\n".join([*causes, *filter(None, [LIKELY_CAUSES.get(finding.data)]), finding.message])
         return [replace(failure, kind=finding.kind, message=message, where=where)]
