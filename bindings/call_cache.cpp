@@ -6,6 +6,7 @@
 
 #include "invocation.h"
 #include "opsmith/prepared.h"
+#include "torch_dispatch.h"
 
 namespace opsmith::python {
 namespace {
@@ -227,12 +228,14 @@ nb::object run_cached(const BoundArguments& arguments) {
   return result;
 }
 
-nb::object key_of_arguments(nb::handle function, const nb::tuple& arguments) {
+nb::object key_of_arguments(nb::handle function,
+                            const nb::typed<nb::tuple, nb::any, nb::ellipsis>& arguments) {
   CallKey key;
   key.add(function.ptr());
   for (const nb::handle argument : arguments) {
     key.add(argument.type().ptr());
     if (argument.is_none()) continue;
+    if (is_tensor_subclass(argument)) return nb::none();
     const bool is_option =
         PyLong_Check(argument.ptr()) || PyFloat_Check(argument.ptr()) || PyList_Check(argument.ptr());
     const Framework* framework = is_option ? nullptr : Framework::find(argument.type());

@@ -2,6 +2,8 @@
 // and finding its plan would cost as much as launching its kernel, so recent calls are kept ready to run.
 #pragma once
 
+#include <nanobind/typing.h>
+
 #include "arguments.h"
 
 namespace opsmith::python {
@@ -11,7 +13,9 @@ namespace opsmith::python {
 nb::object run_cached(const BoundArguments& arguments);
 
 /// Bytes that stand for a call of a function that is never freed: its options, and its PyTorch tensors'
-/// types, dtypes and shapes. It gives None if an argument isn't quick to read.
-nb::object key_of_arguments(nb::handle function, const nb::tuple& arguments);
+/// types, dtypes and shapes. It gives None if an argument isn't quick to read, or isn't a plain and dense
+/// tensor.
+nb::object key_of_arguments(nb::handle function,
+                            const nb::typed<nb::tuple, nb::any, nb::ellipsis>& arguments);
 
 }  // namespace opsmith::python

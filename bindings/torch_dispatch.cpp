@@ -97,6 +97,12 @@ NeedsTorch needs_torch(const BoundArguments& arguments) {
   return seen.tensor ? NeedsTorch::no : NeedsTorch::unknown;
 }
 
+bool is_tensor_subclass(nb::handle value) {
+  Seen seen;
+  if (torch) seen.add(value);
+  return seen.subclass;
+}
+
 nb::object dispatch_in_torch(const BoundArguments& arguments) {
   if (!torch) return {};
   nb::object result = torch->hook(nb::cast(&arguments.op(), nb::rv_policy::reference), arguments.by_name());

@@ -28,7 +28,13 @@ from opsmith._harness.workload import Workload
 from opsmith._runtime.native import core
 
 #: The usual mix of problems, and the other operators whose kernels have fitted costs.
-SHARES = {None: 20, "_scaled_conv": 2, "conv": 2, "conv_grad_input": 2, "conv_grad_weight": 2}
+SHARES: dict[str | None, float] = {
+    None: 20,
+    "_scaled_conv": 2,
+    "conv": 2,
+    "conv_grad_input": 2,
+    "conv_grad_weight": 2,
+}
 SHARES |= {"gated_linear": 0.3, "scaled_matmul": 0.3, "addmm": 0.5}
 FIRST, AT_RANDOM = 4, 10  # of each kernel's configurations
 FAR_BEHIND = 4
@@ -86,12 +92,11 @@ def measure(workload: Workload, precision: str, chance: Random, file: IO[str]) -
         flush = torch.empty(2 * l2_bytes // 4, device="cuda")
 
     def rotate(selector: str) -> torch.Tensor:
-        function, results = core.Function(operator), {}
+        function, results = core.Function(operator), dict[int, torch.Tensor]()
         for turn in range(calls):
             results.pop(index := turn % len(sets), None)
             results[index] = function(**sets[index], **options, kernel=selector)
-        result: torch.Tensor = results[0]
-        return result
+        return results[0]
 
     timed, pool = [], torch.cuda.graph_pool_handle()
     for selectors in worth_timing(answers, chance):
@@ -101,7 +106,8 @@ def measure(workload: Workload, precision: str, chance: Random, file: IO[str]) -
             except core.Unsupported:
                 continue
             result = capture(graph := torch.cuda.CUDAGraph(), partial(rotate, selector), pool)
-            timed.append(Timed(selector, *answers["costs"][selector], graph, result))
+            model, terms = answers["costs"][selector]
+            timed.append(Timed(selector, model, terms, graph, result))
             break
 
     with turn_on_gpu(file):

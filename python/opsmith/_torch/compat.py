@@ -26,6 +26,7 @@ PRIVATE = {
         "current_autograd_node": "_current_autograd_node",
         "current_backward_pass": "_current_graph_task_id",
         "demangle": "_demangle",
+        "dispatch_keys": "_dispatch_keys",
         "dispatch_keys_after": "_dispatch_keyset_full_after",
         "dispatch_mode": "_get_dispatch_mode",
         "dispatch_mode_count": "_len_torch_dispatch_stack",

@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import for_every_function
 from opsmith._torch import compat, dispatch, inheritance, modes, products, scope
+from opsmith._torch.lowering import REFUSALS
 from opsmith._torch.watching import is_composite
 
 aten = torch.ops.aten
@@ -69,9 +71,55 @@ def _cover(name: str) -> None:
         library = _library(namespace)
         if is_outer:  # Autograd would turn it into elementwise work before we saw it.
             library.impl(rest, functools.partial(_leave, func, products.ELEMENTWISE), scope.ABOVE_AUTOGRAD)
+        elif products.reason_to_leave(func) and not is_composite(func):
+            library.impl(rest, _repeating_kernel_for(func), scope.BELOW_AUTOGRAD)
         else:
             library.impl(rest, _kernel_for(func), scope.BELOW_AUTOGRAD, with_keyset=True)
     _seen.add(name)
+
+
+@functools.cache
+def _repeating_kernel_for(func: Any) -> Any:
+    """A step may be bound by the host, so a call that was decided before takes the shortest way."""
+    in_full, key_of, current = _kernel_for(func), core.key_of_arguments, scope.current
+    mode_count, is_grad_enabled, compiler = (
+        compat.dispatch_mode_count,
+        torch.is_grad_enabled,
+        compat.compiler_state,
+    )
+
+    @scope.never_compiled
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        now = current()
+        is_plain = not (kwargs or mode_count() or compiler.__dict__.get("tracing_context"))
+        if (
+            is_plain
+            and now
+            and now[1] == modes.DEFAULTS
+            and (replay := now[0].replays.get(key_of(func, args)))
+        ):
+            if inheritance.waiting:
+                inheritance.mark_waiting()
+            try:
+                result = replay(now[0].usage, *args)
+            except REFUSALS:  # such as a kernel that takes only some strides
+                pass
+            else:
+                if is_grad_enabled() and compat.any_requires_grad(*args):
+                    inheritance.mark_later(result, now[0])
+                return result
+        return in_full(_keys_of((*args, *kwargs.values())), *args, **kwargs)
+
+    return kernel
+
+
+def _keys_of(values: Iterable[Any]) -> Any:
+    """The keys that the dispatcher found for the call. Having it pass them would slow every call."""
+    keys = compat.included_dispatch_keys()
+    for value in values:
+        for each in value if isinstance(value, list) else (value,):
+            keys = keys | compat.dispatch_keys(each) if isinstance(each, Tensor) else keys
+    return (keys - compat.excluded_dispatch_keys()).remove(compat.DispatchKey.BackendSelect)
 
 
 @functools.cache
@@ -97,7 +145,7 @@ def _kernel_for(func: Any) -> Any:
                 quick or (func, *map(_described, (*args, *kwargs, *kwargs.values()))), func, args, kwargs
             )
         elif is_linear and _is_one_product(*args):
-            return _linear(keys, *args)
+            return _linear(*args)
         elif comes_apart:
             result = func.redispatch(keys & _LOWER_KEYS, *args, **kwargs)
         else:  # A decomposition may turn TF32 off for its own products, in a way that we can't see.
@@ -114,13 +162,13 @@ def _is_one_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bo
     return is_layer and x.is_contiguous() and x.numel() > 0
 
 
-def _linear(keys: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     """It arrives whole under `inference_mode`. These are PyTorch's steps, without more trips to Python."""
     rows = x if x.ndim == 2 else x.flatten(0, -2)
     if bias is None:
-        result = _kernel_for(aten.mm.default)(keys, rows, weight.t())
+        result = _repeating_kernel_for(aten.mm.default)(rows, weight.t())
     else:
-        result = _kernel_for(aten.addmm.default)(keys, bias, rows, weight.t())
+        result = _repeating_kernel_for(aten.addmm.default)(bias, rows, weight.t())
     return result if rows is x else result.view(*x.shape[:-1], weight.shape[0])
 
 

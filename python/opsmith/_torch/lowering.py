@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from opsmith._runtime.frameworks import dtype_name
+from opsmith._runtime.native import core
 from opsmith._torch import compat
 from opsmith._torch.signature import Arguments
 
@@ -22,6 +23,10 @@ FILES = sorted(Path(__file__).parents[1].glob("_ops/*/lowering.py"))
 
 class Declined(Exception):
     """The call is left to PyTorch, and the message says why."""
+
+
+#: What a call raises, before it has written anything, if it must be left to PyTorch.
+REFUSALS = (TypeError, ValueError, core.Unsupported, Declined)
 
 
 class Emitter(Protocol):

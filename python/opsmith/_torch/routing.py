@@ -13,12 +13,11 @@ from opsmith._runtime.operators import has_kernel, kernels
 from opsmith._runtime.usage import Decline, Usage
 from opsmith._torch import compat, inheritance, interception, modes, products, scope
 from opsmith._torch.library import registered, registered_as
-from opsmith._torch.lowering import Declined, Epilogue, Form, by_name, fallbacks, lowering_of, objection
+from opsmith._torch.lowering import REFUSALS, Epilogue, Form, by_name, fallbacks, lowering_of, objection
 from opsmith._torch.replay import Replay, Tape
 from opsmith._torch.signature import Arguments
 from opsmith._torch.watching import ProductWatcher
 
-_REFUSALS = (TypeError, ValueError, core.Unsupported, Declined)
 _MOST_REPLAYS = 4096
 #: By the named kernel and the operators that it serves, and then by a call's signature. They outlive a block,
 #: since a training loop enters one for each step.
@@ -34,7 +33,7 @@ class Router:
             raise ValueError(
                 f"use: kernel is {usage.kernel!r}, which is not one of {', '.join(known)}, nor their family"
             )
-        self._replays = _replays[usage.kernel, *self.served]
+        self.replays = _replays[usage.kernel, *self.served]
 
     @scope.never_compiled
     def __enter__(self) -> None:
@@ -49,16 +48,16 @@ class Router:
 
     def run(self, signature: object, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Repeats what was decided for the last call with this signature, if the engine still accepts it."""
-        if replay := self._replays.get(signature):
+        if replay := self.replays.get(signature):
             try:
                 return replay(self.usage, *args, **kwargs)
-            except _REFUSALS:  # such as a kernel that takes only some strides
+            except REFUSALS:  # such as a kernel that takes only some strides
                 pass
         result, replay = scope.call_unrouted(self.decide, func, args, kwargs)
         if replay:
-            if len(self._replays) >= _MOST_REPLAYS:
-                self._replays.clear()
-            self._replays[signature] = replay
+            if len(self.replays) >= _MOST_REPLAYS:
+                self.replays.clear()
+            self.replays[signature] = replay
         return result
 
     def run_beneath_modes(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -94,7 +93,7 @@ class Router:
                 with torch.no_grad():
                     result = lowering.lower(by_name(func, tape.args, kwargs), emitter, Epilogue())
                 return result, tape.finish(result)
-            except _REFUSALS as error:
+            except REFUSALS as error:
                 reason, is_refused = str(error), True
         decline = Decline(products.name_of(func), products.summary(named), reason, "PyTorch")
         leave = functools.partial(_leave, func, decline)
