@@ -11,6 +11,7 @@ from opsmith._jit.load import load
 from opsmith._models import partition_report, use
 from opsmith._models import watch_for_torch as _watch_for_torch
 from opsmith._ops.conv.api import conv, conv_grad_input, conv_grad_weight, conv_transpose
+from opsmith._ops.grouped.api import grouped_matmul
 from opsmith._ops.matmul.api import addmm, gated_linear, linear, matmul, scaled_matmul
 from opsmith._ops.sparse.api import sddmm, spmm
 from opsmith._runtime.explain import explain
@@ -44,6 +45,7 @@ __all__ = [
     "fill",
     "gated_linear",
     "generate",
+    "grouped_matmul",
     "inspect",
     "kernels",
     "linear",

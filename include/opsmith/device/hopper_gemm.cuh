@@ -80,8 +80,12 @@ struct HopperGemm {
         pdl_wait();
       }
       const int k_tiles = gemm.k_tiles();
+      fill_stages(k_tiles, tile.split * k_tiles * p.tile_k);
+    }
+
+    __device__ void fill_stages(int count, int k) {
 #pragma unroll 1
-      for (int left = k_tiles, k = tile.split * k_tiles * p.tile_k; left > 0; --left, k += p.tile_k) {
+      for (int left = count; left > 0; --left, k += p.tile_k) {
         char* stage = gemm.stage(state.stage);
         gemm.pipeline().producer_acquire(state);
         if (warp == 0) gemm.pipeline().producer_expect_bytes(state, gemm.stage_bytes());
@@ -107,11 +111,16 @@ struct HopperGemm {
                               gemm.cluster_size(),
                               p.k_tiles};
 
-    /// In ping-pong, a warpgroup skips the other's stages, and waits until the other has issued its WGMMAs.
     template <class Work>
     __device__ void run(const Work& tile, Acc& acc) {
+      multiply(tile, gemm.k_tiles(), acc);
+    }
+
+    /// In ping-pong, a warpgroup skips the other's stages, and waits until the other has issued its WGMMAs.
+    template <class Work>
+    __device__ void multiply(const Work& tile, int k_tiles, Acc& acc) {
       using cutlass::arch::NamedBarrier;
-      consumer.k_tiles = gemm.k_tiles();
+      consumer.k_tiles = k_tiles;
       if (p.pingpong && !tile.is_first) {
         consumer.state.skip(consumer.k_tiles, p.stages);
         NamedBarrier::sync(kConsumerThreads, warp / 4);
@@ -129,13 +138,17 @@ struct HopperGemm {
     int warpgroup_row = gemm.warpgroup_row(warp);
     FragmentStore store{p, gemm.stage(p.stages) + warp* p.buffers* kBufferBytes};
 
-    __device__ TileEpilogue<Acc, Math::kScaled, Functor> begin(const Tile& tile) {
+    __device__ auto begin(const Tile& tile) {
+      return begin_at(p.partial_sums ? BatchIndex{tile.split, tile.batch} : gemm.batch(tile),
+                      tile.m * p.tile_m, tile.n * gemm.tile_n());
+    }
+    __device__ TileEpilogue<Acc, Math::kScaled, Functor> begin_at(BatchIndex batch, int row, int column) {
       return {p,
               gemm.functor,
               store,
-              {.batch = p.partial_sums ? BatchIndex{tile.split, tile.batch} : gemm.batch(tile),
-               .first_row = tile.m * p.tile_m + warpgroup_row + 16 * (warp % 4),
-               .first_column = tile.n * gemm.tile_n(),
+              {.batch = batch,
+               .first_row = row + warpgroup_row + 16 * (warp % 4),
+               .first_column = column,
                .rows = static_cast<int>(p.call.m),
                .columns = static_cast<int>(p.call.n),
                .lane = static_cast<int>(threadIdx.x % 32)}};

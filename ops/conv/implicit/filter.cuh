@@ -188,7 +188,8 @@ __global__ __launch_bounds__(kThreads,
     if (++chunk < p.chunks.value()) continue;
     chunk = 0;
     if (tile > first_tile && p.tiles.needs_new_tables(tile)) locate(p.target, p.tiles, tile, shared);
-    if (++tile < end && p.tiles.needs_new_tables(tile)) locate(p.source, p.tiles, tile, shared);
+    ++tile;
+    if (tile < end && p.tiles.needs_new_tables(tile)) locate(p.source, p.tiles, tile, shared);
   }
 }
 

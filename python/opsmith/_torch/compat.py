@@ -65,6 +65,7 @@ PRIVATE = {
     },
     "torch": {
         "from_functional": "_from_functional_tensor",
+        "grouped_mm": "_grouped_mm",
         "InductorWrapper": "_TorchCompileInductorWrapper",
         "int_mm": "_int_mm",
         "is_functional": "_is_functional_tensor",

@@ -1,0 +1,1 @@
+"""Products over ragged groups, as in a mixture of experts."""
