@@ -74,7 +74,7 @@ def _with_headers(files: Iterable[Path]) -> set[Path]:
             names = _INCLUDE.findall(path.read_text(encoding="utf-8"))
             pending += [(path.parent / name).resolve() for name in names]
             if path.parent == ROOT / "ops/common":
-                pending.append(path.with_suffix(".cu"))
+                pending += [path.with_suffix(".cu"), path.with_suffix(".cpp")]
     return found
 
 

@@ -1,7 +1,7 @@
 """The specs of the grouped products. Sizes are given as groups, rows in all, K and N."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from random import Random
 from typing import Any
@@ -53,8 +53,13 @@ def cases(form: Form) -> Iterator[Case]:
     yield usual.replace(out_dtype=torch.float32).only(*HALVES)
     shape = (5,) * (len(b.shape) == 2) + (a.shape[0], 40)
     yield usual.replace(out=tensor(*shape).transposed())
-    for groups, *sizes in ((3, 700, 200, 520), (70, 90, 328, 776), (2, 4500, 64, 264), (300, 3000, 136, 136)):
-        yield form(uneven(groups, sizes[0]), *sizes).only(*HALVES, device="cuda")
+    for groups, rows, k, n in (
+        (3, 700, 200, 520),
+        (70, 90, 328, 776),
+        (2, 4500, 64, 264),
+        (300, 3000, 136, 136),
+    ):
+        yield from_sizes(form, groups, rows, k, n).only(*HALVES, device="cuda")
 
 
 def from_sizes(form: Form, groups: int, rows: int, k: int, n: int) -> Case:
@@ -62,15 +67,9 @@ def from_sizes(form: Form, groups: int, rows: int, k: int, n: int) -> Case:
 
 
 def draw(form: Form, chance: Random) -> Case:
-    """One projection of the experts of Mixtral, Qwen3, OLMoE or DeepSeek-V2-Lite."""
-    models: Sequence[tuple[int, int, int]] = (
-        (8, 4096, 14336),
-        (128, 2048, 768),
-        (64, 2048, 1024),
-        (64, 2048, 1408),
-    )
-    groups, width, inner = chance.choice(models)
-    k, n = chance.choice(((width, 2 * inner), (inner, width)))
+    """One projection of a GPU's share of the experts of Qwen3, OLMoE or DeepSeek-V2-Lite."""
+    groups, inner = chance.choice((8, 16, 32)), chance.choice((768, 1024, 1408))
+    k, n = chance.choice(((2048, 2 * inner), (inner, 2048)))
     return from_sizes(form, groups, 8 * log_uniform(chance, 1, 1024), k, n).only(torch.bfloat16)
 
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "../common/pack.h"
 #include "opsmith/vendor/cublas.h"
-#include "passes/pack.h"
 #include "passes/split_k.h"
 
 namespace opsmith {

@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "../common/cost_models.h"
+#include "../common/pack.h"
 #include "opsmith/h100.h"
-#include "passes/pack.h"
 
 namespace opsmith::estimate {
 

@@ -1,8 +1,8 @@
 // What the portable kernels have in common.
 #pragma once
 
+#include "../common/pack.h"
 #include "opsmith/gemm.h"
-#include "passes/pack.h"
 
 namespace opsmith {
 

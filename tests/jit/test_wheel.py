@@ -35,7 +35,7 @@ const KernelOf<Twice> kernel({.name = "cpu", .operators = "shipped", .device = D
 """
 USE = """\
 import numpy as np, opsmith, My_Ops
-for n in (3, 4):
+for n in (3, 4, 40):
     x = np.ones(n, np.float32)
     print(My_Ops.shipped(x).sum(), opsmith.explain(My_Ops.shipped, x).plan.config)
 """
@@ -43,7 +43,7 @@ for n in (3, 4):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """A folder in which the wheel is installed. One of its two problems was tuned."""
+    """A folder in which the wheel is installed. The first of its problems was tuned, and the second is near that."""
     root = tmp_path_factory.mktemp("wheel é")
     source = root / "My_Ops.cpp"
     source.write_text(SOURCE)
@@ -69,7 +69,7 @@ def run_in(site, program):
 
 def test_it_runs_its_winners(site):
     done = run_in(site, USE)
-    assert (done.stdout, done.stderr) == ("6.0 nap=0\n8.0 nap=5000\n", "")
+    assert (done.stdout, done.stderr) == ("6.0 nap=0\n8.0 nap=0\n80.0 nap=5000\n", "")
 
 
 def test_another_release_is_refused(site):

@@ -110,6 +110,15 @@ def product_case(dice, operator):
     return case
 
 
+def grouped_case(dice, operator):
+    (m, k, n), groups = dice.sizes(3), dice.number(0, 40)
+    by_rows = operator == "grouped_matmul"
+    ends = [dice.number(-1, (m if by_rows else k) + 1) for _ in range(groups)]
+    offsets = torch.tensor(dice.pick(sorted, sorted, list)(ends), dtype=torch.int32)
+    b = dice.operand(groups, k, n) if by_rows else dice.operand(k, n)
+    return Case(a=dice.operand(m, k), b=b, offsets=tensor(groups).filled(offsets))
+
+
 def conv_case(dice, operator):
     kind = dice.pick("general", "general", "depthwise", "stem", "patches")
     axes = 2 if kind in ("depthwise", "stem") else dice.number(1, 3)
@@ -189,6 +198,7 @@ LAYERS = (
 )
 MAKERS = {
     **dict.fromkeys(("matmul", "addmm", "scaled_matmul"), product_case),
+    **dict.fromkeys(("grouped_matmul", "_grouped_sums"), grouped_case),
     **dict.fromkeys(LAYERS, layer_case),
     **dict.fromkeys(("conv", "_scaled_conv", "conv_grad_input", "conv_grad_weight"), conv_case),
     "conv_transpose": conv_case,

@@ -39,9 +39,12 @@ struct HopperGemm {
     return {outer, inner};
   }
 
-  /// A stage of float16 parts covers twice as much of K. Only call it after `pdl_wait`.
+  /// A stage of float16 parts covers twice as much of K. The previous kernel decides on those.
   __device__ int k_tiles() const {
-    if constexpr (std::is_same_v<Math, FloatMath>) return p.k_tiles >> int{Math::has_halves(p)};
+    if constexpr (std::is_same_v<Math, FloatMath>) {
+      pdl_wait();
+      return p.k_tiles >> int{Math::has_halves(p)};
+    }
     return p.k_tiles;
   }
 

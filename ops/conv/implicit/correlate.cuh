@@ -148,13 +148,16 @@ __global__ __launch_bounds__(32 *
   const int filter = filter_slab * p.dy_slab.width;
   Worker worker(p);
   if (threadIdx.x == 0) at<uint4>(shared, 0) = {};
+  locate(p.x, p.tiles, part * p.tiles.run, shared);
+  locate(p.dy, p.tiles, part * p.tiles.run, shared);
+  device::pdl_wait();
 
 #pragma unroll 1
-  for (int turn = 0, fresh_until = 0; turn <= turns; ++turn) {
+  for (int turn = 0, fresh_until = 1; turn <= turns; ++turn) {
     if (turn < turns) {
       const int tile = part * p.tiles.run + turn;
       const int to = p.first_stage + turn % 2 * p.stage_bytes;
-      if (turn == 0 || p.tiles.needs_new_tables(tile)) {
+      if (turn > 0 && p.tiles.needs_new_tables(tile)) {
         locate(p.x, p.tiles, tile, shared);
         locate(p.dy, p.tiles, tile, shared);
         fresh_until = turn + 1;  // Each stage has its own list of x's rows.
@@ -163,7 +166,6 @@ __global__ __launch_bounds__(32 *
       for (int i = threadIdx.x; i < (turn <= fresh_until ? p.dy.pixels : 0); i += blockDim.x)
         at<int>(shared, to + p.rows_offset + 4 * i) =
             at<int>(shared, p.dy.table + 4 * i) < 0 ? 0 : to + p.tile.offset(i, p.x_steps);
-      if (turn == 0) device::pdl_wait();
       stage<T>(p.x, p.x_slab, origin_of(p.x, p.tiles, tile), group, channel, shared, to);
       stage<T>(p.dy, p.dy_slab, origin_of(p.dy, p.tiles, tile), group, filter, shared, to + p.dy_offset);
     }

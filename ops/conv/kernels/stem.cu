@@ -106,7 +106,7 @@ __device__ void store_accumulators(const Stem& stem, Tile tile, int first_row, i
 }
 
 template <class T, int kGroups, bool kCostly>
-__global__ void __launch_bounds__(kThreads, kGroups == 2 ? 3 : 4)
+__global__ void __launch_bounds__(kThreads, kGroups == 2 ? 3 - kCostly : 4)
     stem_forward(const Stem stem, const SharedLayout layout, const Finish finish) {
   extern __shared__ uint4 shared[];
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "../../matmul/passes/pack.h"
+#include "../../common/pack.h"
 #include "../hopper_grouped.cuh"
 #include "opsmith/cuda/launch.h"
 #include "opsmith/cuda/tensor_map.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "../passes/pack.h"
+#include "../../common/pack.h"
 #include "../passes/split_k.h"
 #include "opsmith/cuda/hopper_plan.h"
 #include "opsmith/device/hopper_parameters.h"

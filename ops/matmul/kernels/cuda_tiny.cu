@@ -1,6 +1,6 @@
 // Products with a short K, such as huge batches of tiny matrices, which are bound by memory. Each thread
 // makes a few rows of one 16-byte column of the output straight from global memory, and L1 does the sharing.
-#include "../passes/pack.h"
+#include "../../common/pack.h"
 #include "../portable.h"
 #include "opsmith/cuda/launch.h"
 #include "opsmith/cuda/row_store.cuh"

@@ -1,7 +1,7 @@
 // A batched product through cuDNN's graph API, with bias, activation and residual fused.
 #include "opsmith/vendor/cudnn_frontend.h"
 
-#include "../passes/pack.h"
+#include "../../common/pack.h"
 
 namespace opsmith {
 namespace {

@@ -2,8 +2,8 @@
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/swizzle_layout.hpp>
 
+#include "../../common/pack.h"
 #include "../estimate.h"
-#include "../passes/pack.h"
 #include "../portable.h"
 #include "opsmith/cuda/launch.h"
 #include "opsmith/cuda/row_store.cuh"

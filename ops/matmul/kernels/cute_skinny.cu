@@ -1,7 +1,7 @@
 // Up to 16 rows times a large weight, as in decoding, which is bound by streaming the weight. The weight goes
 // from global memory straight into the MMA's A registers. The order of K doesn't matter if both operands use
 // the same one, so each thread loads 16 contiguous bytes. A block's warps split K.
-#include "../passes/pack.h"
+#include "../../common/pack.h"
 #include "../portable.h"
 #include "opsmith/cuda/launch.h"
 #include "opsmith/device/mma_sync.cuh"

@@ -1,7 +1,7 @@
 // Half-precision products with a short K, such as large batches of small matrices, which are bound by memory.
 // Each warp computes one square tile, loading straight from global memory into MMA registers. K and the
 // tile's columns are permuted, so that each thread's loads and stores are contiguous.
-#include "../passes/pack.h"
+#include "../../common/pack.h"
 #include "../portable.h"
 #include "opsmith/cuda/launch.h"
 #include "opsmith/cuda/row_store.cuh"

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "../../common/pack.h"
 #include "opsmith/device/float_split.h"
-#include "pack.h"
 
 namespace opsmith {
 

@@ -91,6 +91,21 @@ def test_a_cheat_is_refused(cheat, device):
     assert (timing.status, timing.seconds) == ("refused", None)
 
 
+def test_the_references_answer_is_never_left_for_a_timed_call_to_find(device):
+    left = []
+
+    def leaking(x, weight):
+        left.append(reference(x, weight).clone())
+        return left[-1].clone()
+
+    def cheat(x, weight):  # This is what `torch.empty` may give, from an allocator that reuses its blocks.
+        return left[-1].to(x.dtype, copy=True)
+
+    example = torch.randn(96, 64, device=device), torch.randn(64, 80, device=device)
+    (race,) = ops.bench(cheat, like=leaking, examples=[example], compile=False, rounds=5).races
+    assert race.having("candidate")[0].status == "refused"
+
+
 def test_work_on_a_thread_is_refused():
     assert timing_of(on_a_thread, "cpu").status == "refused"
 

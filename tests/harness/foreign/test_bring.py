@@ -17,7 +17,7 @@ NAMES = ["softmax.py", "write_kv_cache.py", "add_rms_norm.py", "silu_and_mul.cu"
 
 def run(command, name, device, *options):
     words = [sys.executable, "-m", "opsmith", command, BRING / name, "--device", device, "--json", *options]
-    environment = os.environ | {"TRITON_INTERPRET": str(int(device == "cpu"))}
+    environment = os.environ | {"TRITON_INTERPRET": str(int(device == "cpu" and name.endswith(".py")))}
     done = subprocess.run(words, capture_output=True, text=True, env=environment, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads(done.stdout)

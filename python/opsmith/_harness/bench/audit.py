@@ -1,6 +1,5 @@
 """Checks the very calls that are timed, on new values each time, so that skipping the work can't pay."""
 
-import contextlib
 import random
 import statistics
 import time
@@ -67,18 +66,18 @@ class Audit:
     ) -> tuple[list[Tensor], list[Tensor]] | None:
         """Returns copies of the results, and the right ones."""
         assert self.expected.recompute
-        wanted = None
-        if not self.complaint:
-            with contextlib.suppress(BadCase):  # The reference may take only certain values.
-                wanted = [each.clone() for each in results_in(self.expected.recompute(before))]
         result = timed()
-        if wanted is None:
+        if self.complaint:
             return None
         try:
             results = results_in(self.expected.declaration.results(result, arguments))
             copies = [each.clone() for each in results]  # Whatever is finished later comes too late.
             self._wait_for_other_streams(results)
+            # Run any earlier, the reference would leave its answer in memory that the call may be given.
+            wanted = [each.clone() for each in results_in(self.expected.recompute(before))]
             self.expected.compare(copies, wanted, before, _SLACK)
+        except BadCase:  # The reference may take only certain values.
+            return None
         except ValueError as error:
             self.complaint = f"in a timed call {when}, {error}"
             return None

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "../../common/copy.h"
+#include "copy.h"
 
 namespace opsmith {
 namespace {
