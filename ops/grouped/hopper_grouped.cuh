@@ -1,8 +1,9 @@
 // The Hopper GEMM with a scheduler for groups.
 //
-// TMA clips only at a tensor's edges. So a ragged operand is described as a batch of windows of T rows, each
-// one row after the last, in which window `end` stops at row `end`. A group's rows are then the last ones of
-// a window, and TMA reads zeros past them, or drops the stores.
+// TMA clips only at a tensor's edges, so a ragged operand is described as a batch of windows of T rows, each
+// one row after the last. A result's window `end` stops at row `end`, and stores past it are dropped. An
+// input's window `begin` starts at row `begin`, and loads before it give zeros. Loads can't use the first
+// kind, since its base address lies outside the tensor.
 #pragma once
 
 #include "grouped.h"
@@ -99,9 +100,12 @@ struct HopperGrouped : device::HopperGemm<device::HalfMath, 1, kColumns, device:
       const bool by_terms = gemm.splits_terms();
       // A tile that passes its group's last row reads the next group's, whose results are never stored.
       const int row = work.m * gemm.p.tile_m + (by_terms ? 0 : work.begin);
-      dense.boxes.begin_tile({0, by_terms ? work.end : work.group},
-                             dense.boxes.loads_b() ? work.n * kColumns : row);
-      dense.fill_stages(gemm.k_tiles_of(work), by_terms ? gemm.start_of(work) : 0);
+      const int length = work.end - work.begin;
+      const int matrix = !by_terms ? work.group : length > 0 ? work.begin : 0;
+      const int k_tiles = gemm.k_tiles_of(work);
+      dense.boxes.begin_tile({0, matrix}, dense.boxes.loads_b() ? work.n * kColumns : row);
+      // The last stage ends with the group, so the first starts before its window does.
+      dense.fill_stages(k_tiles, by_terms ? length - k_tiles * gemm.p.tile_k : 0);
     }
     __device__ void drain() { dense.drain(); }
   };

@@ -43,7 +43,7 @@ for n in (3, 4, 40):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """A folder in which the wheel is installed. The first of its problems was tuned, and the second is near that."""
+    """A folder in which the wheel is installed. The first problem was tuned, and the second is near it."""
     root = tmp_path_factory.mktemp("wheel é")
     source = root / "My_Ops.cpp"
     source.write_text(SOURCE)

@@ -50,26 +50,25 @@ Cost cost_of(const Problem& problem, const Grouped& grouped, const Tiling& t) {
   const auto groups = static_cast<double>(grouped.groups);
   const double length = static_cast<double>(grouped.ragged()) / groups;
   const auto pieces = [&](int size) { return std::max(length / size + 0.5, std::min(length, 1.0)); };
-  const double tiles_m = grouped.splits_terms ? t.of(grouped).tiles_m : pieces(t.tile_m());
-  const double slices = grouped.splits_terms ? 2 * tiles_m : pieces(64);
-  const double k_tiles =
-      grouped.splits_terms ? pieces(kTileK) : static_cast<double>(ceil_div(grouped.a.columns, kTileK));
+  const double tiles_m = pieces(t.tile_m());
+  const double slices = pieces(64);
+  const auto k_tiles = static_cast<double>(ceil_div(grouped.a.columns, kTileK));
   const double per_sm = groups * (t.of(grouped).tiles_n << int{t.pair}) / problem.gpu().multiprocessors;
   const double waves = std::ceil(per_sm * tiles_m);
   const Operands operands(grouped);
   Cost cost{.model = "grouped",
-            .serial_clocks = (t.pingpong ? 1 : waves) * (490 + 3.5 * t.tile_n),
+            .serial_clocks = (t.pingpong ? 1 : waves) * (490 + 3.5 * t.tile_n) + 350 * t.pair,
             .bytes = problem.bytes(),
-            .cached_bytes = waves * k_tiles * (t.tile_m() / (1.0 + t.pair) + t.tile_n) * kSwizzleBytes / 1.3,
+            .cached_bytes = waves * k_tiles * (t.tile_m() / (1.0 + t.pair) + t.tile_n) * kSwizzleBytes / 2.5,
             .math_clocks = waves * slices / tiles_m * k_tiles * (2 * t.tile_n + 40)};
   return cost.add_pass(operands.a.traffic() + operands.b.traffic());
 }
 
-/// Makes `view` the batch of windows that end at each of its `rows` rows, which are `stride` apart.
-void to_windows(MatrixView& view, int64_t rows, int64_t stride) {
-  const uintptr_t first = reinterpret_cast<uintptr_t>(view.data) - rows * stride * size_of(view.dtype);
-  view.data = reinterpret_cast<void*>(first);  // NOLINT(performance-no-int-to-ptr): it is outside the tensor
-  view.batch_strides = {0, stride};
+/// Makes a result the batch of windows that end at each of its rows.
+void to_windows(MatrixView& out, int64_t rows) {
+  const uintptr_t first = reinterpret_cast<uintptr_t>(out.data) - rows * out.row_stride * size_of(out.dtype);
+  out.data = reinterpret_cast<void*>(first);  // NOLINT(performance-no-int-to-ptr): it is outside the tensor
+  out.batch_strides = {0, out.row_stride};
 }
 
 class HopperGroupedPlan : public Plan {
@@ -90,8 +89,8 @@ class HopperGroupedPlan : public Plan {
           // In ping-pong, a warpgroup must know how many stages the other's tile takes.
           if ((pingpong && grouped.splits_terms) || (pair && grouped.b.columns <= tile_n)) continue;
           if (t.most_tiles(grouped) >= kLargestSize) continue;
-          offers.add({{"tile_n", tile_n}, {"pingpong", pingpong}, {"pair", pair}},
-                     cost_of(problem, grouped, t));
+          const Config config{{"tile_n", tile_n}, {"pingpong", pingpong}, {"pair", pair}};
+          grouped.splits_terms ? offers.add(config) : offers.add(config, cost_of(problem, grouped, t));
         }
       }
     }
@@ -137,19 +136,16 @@ class HopperGroupedPlan : public Plan {
       return x.by_rows() ? x.matrix() : x.matrix().transposed();
     };
     const auto map = [&](MatrixView& view, const Matrix& x, bool is_ragged, int box_rows) {
-      if (is_ragged) to_windows(view, x.rows, x.leading());
+      if (is_ragged) view.batch_strides = {0, x.leading()};
       const BatchIndex batches{1, is_ragged ? x.rows + 1 : grouped_.groups};
       return device::make_tensor_map(view,
                                      {x.rows, x.columns, x.leading(), batches, box_rows, kSwizzleBytes});
     };
     p.a = map(p.call.a, in_memory(operands_.a), grouped_.splits_terms, p.a_load.box_rows);
     p.b = map(p.call.b, in_memory(operands_.b), grouped_.splits_terms, p.b_load.box_rows);
-    if (p.tma_store) {
-      p.call.out.row_stride = grouped_.out.leading();
-      p.out = map(p.call.out, grouped_.out, !grouped_.splits_terms, 16);
-    } else if (!grouped_.splits_terms) {
-      to_windows(p.call.out, p.call.m, p.call.out.row_stride);
-    }
+    if (p.tma_store) p.call.out.row_stride = grouped_.out.leading();
+    if (!grouped_.splits_terms) to_windows(p.call.out, p.call.m);
+    if (p.tma_store) p.out = map(p.call.out, grouped_.out, !grouped_.splits_terms, 16);
     device::launch(context, grid_, kernel_, p, {grouped_.offsets(call), tiling_, table_});
   }
 
@@ -174,7 +170,11 @@ class HopperGroupedPlan : public Plan {
   device::HopperParameters fixed_{};
 };
 
-const KernelOf<HopperGroupedPlan> kernel({.name = "cute.hopper", .operators = kOperators});
+const KernelOf<HopperGroupedPlan> of_rows({.name = "cute.hopper", .operators = "grouped_matmul"});
+// This form isn't verified on a GPU, so it has no estimate and ranks after the baseline.
+const KernelOf<HopperGroupedPlan> of_terms({.name = "cute.hopper",
+                                            .operators = "_grouped_sums",
+                                            .rank = 101});
 
 }  // namespace
 }  // namespace opsmith::grouped

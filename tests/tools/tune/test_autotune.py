@@ -233,7 +233,7 @@ def test_ctrl_c_interrupts_a_race_and_keeps_earlier_results(contest, device, sto
         with pytest.raises(KeyboardInterrupt):
             contest.contest(*operands(device, 99), kernel="steady")
         assert time.perf_counter() - start < 1.5
-        assert contest.contest(*operands(device, 9)).tolist() == [17] * 9
+        assert contest.contest(*operands(device, 3)).tolist() == [17] * 3
     assert len(list(store.rglob("*.json"))) == 2
 
 
