@@ -210,7 +210,7 @@ def generate() -> dict[Path, str]:
         "hopper hidden": group_table(hidden, without=["Cases", "Tuned, over eager"]),
         "models": model_table(models),
         "pruned models": pruned_model_table(pruned_models),
-        "headline": paragraph(f"On Opsmith's backend, whole models run {model_means(models)}."),
+        "headline": paragraph(f"Tuned, on Opsmith's backend, the listed models run {model_means(models)}."),
     }
     pages = {
         page: BLOCK.sub(lambda old: f"{old[1]}{blocks[old[2]]}\n{old[3]}", page.read_text(encoding="utf-8"))
