@@ -35,7 +35,13 @@ SHARES: dict[str | None, float] = {
     "conv_grad_input": 2,
     "conv_grad_weight": 2,
 }
-SHARES |= {"gated_linear": 0.3, "scaled_matmul": 0.3, "addmm": 0.5}
+SHARES |= {"gated_linear": 0.3, "scaled_matmul": 1.5, "addmm": 0.5, "_quantized_linear": 3}
+SHARES |= {
+    "grouped_matmul": 1.5,
+    "_grouped_sums": 0.3,
+    "_gated_grouped_matmul": 0.5,
+    "_quantizing_matmul": 0.3,
+}
 FIRST, AT_RANDOM = 4, 10  # of each kernel's configurations
 FAR_BEHIND = 4
 SAMPLE_SECONDS, MOST_CALLS = 150e-6, 24
@@ -95,7 +101,8 @@ def measure(workload: Workload, precision: str, chance: Random, file: IO[str]) -
         function, results = core.Function(operator), dict[int, torch.Tensor]()
         for turn in range(calls):
             results.pop(index := turn % len(sets), None)
-            results[index] = function(**sets[index], **options, kernel=selector)
+            result = function(**sets[index], **options, kernel=selector)
+            results[index] = result[-1] if isinstance(result, tuple) else result
         return results[0]
 
     timed, pool = [], torch.cuda.graph_pool_handle()
@@ -145,7 +152,8 @@ def measure(workload: Workload, precision: str, chance: Random, file: IO[str]) -
 
 
 def work(options: argparse.Namespace, first: int) -> None:
-    kinds = {target: draws.kinds_of(target) for target in SHARES}
+    shares = {each: SHARES[each] for each in SHARES if not options.only or (each or "usual") in options.only}
+    kinds = {target: draws.kinds_of(target) for target in shares}
     deadline = time.monotonic() + options.seconds
     with (
         options.output.open("a", encoding="utf-8") as file,
@@ -155,7 +163,7 @@ def work(options: argparse.Namespace, first: int) -> None:
         for index in itertools.takewhile(
             lambda _: time.monotonic() < deadline, itertools.count(first, options.jobs)
         ):
-            (target,) = Random(f"{options.seed} {index}").choices(list(SHARES), list(SHARES.values()))
+            (target,) = Random(f"{options.seed} {index}").choices(list(shares), list(shares.values()))
             kind, chance = draws.pick(kinds[target], options.seed, index)
             workload = kind.workload(chance)
             allows_tf32 = workload.dtype == "float32" and chance.random() < 0.35
@@ -170,6 +178,7 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="a line of JSON for each problem is added to this file")
     parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--only", nargs="+", metavar="OPERATOR", help='"usual" is the mix of `bench --draw`')
     parser.add_argument("--jobs", type=int, default=4)
     options = parser.parse_args()
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:

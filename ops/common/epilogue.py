@@ -46,3 +46,14 @@ def epilogue_scale(
     if residual is not None:
         stages, summed = stages + value.abs(), summed + residual.abs()
     return ErrorScale(summed, terms, stages)
+
+
+def gate_scale(
+    gate: Tensor, up: Tensor, gate_summed: Tensor, up_summed: Tensor, terms: int, activation: str
+) -> ErrorScale:
+    """For `activation(gate) * up`, where each is a sum whose terms have these magnitudes."""
+    of_gate = epilogue_scale(gate, gate_summed, terms, activation=activation)
+    opened, up = ACTIVATIONS[activation](gate).abs(), up.abs()
+    # Where both factors happen to be near zero, the product of their errors is what remains.
+    summed = of_gate.summed * (up + up_summed * 2**-16) + opened * up_summed
+    return ErrorScale(summed, terms, stages=(of_gate.stages + 2 * opened) * up)

@@ -15,6 +15,7 @@ from opsmith._ops.common.autograd import (
     with_rank,
 )
 from opsmith._ops.common.epilogue import ACTIVATIONS
+from opsmith._ops.common.scales import in_blocks, scale_gradient, scaled
 from opsmith._torch.autograd import Recorder
 from opsmith._torch.operator import Rules
 from opsmith._torch.signature import Arguments
@@ -140,7 +141,13 @@ def of_scaled_product(
 ) -> Gradients:
     """`a` and `b` get no gradient, since it would be rounded to 8 bits with no scale of its own."""
     found = {"bias": grad}
-    if "scale_a" in needs or "scale_b" in needs:
+    if {"scale_a", "scale_b"}.isdisjoint(needs):
+        return found
+    if in_blocks(scale_a, scale_b, b.shape[-1]):
+        operands = of_product(grad, scaled(a, scale_a, -2), scaled(b, scale_b, -1), ("a", "b"))
+        found["scale_a"] = scale_gradient(operands["a"], a, scale_a, -2)
+        found["scale_b"] = scale_gradient(operands["b"], b, scale_b, -1)
+    else:
         one = scale_a.new_ones(())
         weighted = grad * api.scaled_matmul(a, b, one, one, out_dtype=torch.float32)
         by_row = scale_a[:, None] if scale_a.dim() == 1 else scale_a

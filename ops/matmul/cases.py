@@ -192,6 +192,24 @@ def scaled(m: int, k: int, n: int, order: str = "nt", batch: tuple[int, ...] = (
     return plain(m, k, n, order, batch, scale_a=scale(), scale_b=scale())
 
 
+def in_blocks(m: int, k: int, n: int, order: str = "nt", batch: tuple[int, ...] = ()) -> Case:
+    down, across = -(-k // 128), -(-n // 128)
+    return plain(
+        m, k, n, order, batch, scale_a=scale(*batch, m, down), scale_b=scale(down, across).transposed()
+    )
+
+
+def block_cases() -> Iterator[Case]:
+    yield (case := in_blocks(40, 272, 144))
+    yield case.replace(scale_a=scale(40, 3).transposed(), out_dtype=torch.float32, bias=scale(144))
+    yield from (case.replace(scale_b=each) for each in (scale(), scale(1, 144), scale(3, 144), scale(3, 1)))
+    yield case.replace(scale_a=scale(40, 1), out=tensor(40, 144, dtype="bfloat16").transposed())
+    yield case.replace(b=tensor(272, 144, dtype="float8_e4m3fn").transposed()).only(torch.float8_e5m2)
+    yield from (in_blocks(7, 131, 133, "tn"), in_blocks(16, 256, 32, "nt", (3,)), in_blocks(1, 64, 256))
+    for sizes in ((300, 1168, 520), (16, 4224, 1000), (2100, 384, 4200)):
+        yield in_blocks(*sizes).only(torch.float8_e4m3fn, device="cuda")
+
+
 def scaled_cases() -> Iterator[Case]:
     for m, k, n, device in (*SIZES, (32, 4112, 48, None)):
         case = scaled(m, k, n).only(device=device)

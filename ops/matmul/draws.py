@@ -4,20 +4,18 @@ from random import Random
 
 import torch
 
-from opsmith._ops.common.draws import USUAL, WIDTHS, batch_size, log_uniform
+from opsmith._ops.common.draws import GATED, USUAL, WIDTHS, batch_size, language_layer, log_uniform
 from opsmith.spec import Case, tensor
 
-from .cases import dense, gated, plain, scale, scaled
+from .cases import dense, gated, in_blocks, plain, scale, scaled
 
 _ORDERS = ("nn", "nt", "tn", "tt")
-#: A hidden size, and that of its gated feed-forward layer, in Llama, Qwen, Gemma and Phi models.
-_GATED = ((896, 4864), (1536, 8960), (2048, 5632), (2048, 8192), (3072, 8192), (4096, 11008), (4096, 14336))
 
 
 def _layer_sizes(chance: Random) -> tuple[int, int, int]:
     """An attention layer's projections, or either half of a feed-forward layer."""
     width = chance.choice(WIDTHS)
-    pairs = [(width, width), (width, 3 * width), (width, 4 * width), chance.choice(_GATED)]
+    pairs = [(width, width), (width, 3 * width), (width, 4 * width), chance.choice(GATED)]
     k, n = chance.choice([*pairs, *(pair[::-1] for pair in pairs[2:])])
     return batch_size(chance, 8192, (k, n), k * n), k, n
 
@@ -29,7 +27,7 @@ def layer(chance: Random) -> Case:
 
 
 def gated_layer(chance: Random) -> Case:
-    k, n = chance.choice(_GATED)
+    k, n = chance.choice(GATED)
     return gated(batch_size(chance, 8192, (k, n), 2 * k * n), k, n).only(*USUAL)
 
 
@@ -55,3 +53,10 @@ def scaled_layer(chance: Random) -> Case:
     m, k, n = _layer_sizes(chance)
     scales = chance.choice(({}, {"scale_a": scale(m, 1), "scale_b": scale(1, n)}))
     return scaled(m, k, n).replace(**scales).only(torch.float8_e4m3fn)
+
+
+def layer_in_blocks(chance: Random) -> Case:
+    """PyTorch takes only column-major scales, and M and K / 128 in multiples of 4."""
+    k, n = language_layer(chance)
+    case = in_blocks(4 * log_uniform(chance, 1, 1024), k // 512 * 512, n)
+    return case.replace(scale_a=case.given["scale_a"].transposed()).only(torch.float8_e4m3fn)

@@ -119,9 +119,16 @@ Gemm::Gemm(const Problem& problem) : precision(problem.precision()) {
   const bool reads_c = problem.has(named(Role::c)) && factor(Role::beta) != ScalarClass::zero;
   addend = like_out(named(reads_c ? Role::c : Role::bias));
   if (const char* by_row = named(Role::scale_a); problem.has(by_row)) {
+    const auto is_plain = [&](const char* name, const Dims& widest) {
+      if (!problem.has(name) || problem[name].rank() < 2) return true;
+      const Dims& given = problem[name].shape;
+      return (given[-2] == 1 || given[-2] == widest[0]) && (given[-1] == 1 || given[-1] == widest[1]);
+    };
+    require(is_plain(by_row, {m, 1}) && is_plain(named(Role::scale_b), {1, n}),
+            "it takes no scales by blocks");
     scale_a = matrix_of(problem, by_row, batch, m, n, {true, problem[by_row].rank() > 1});
-    scale_b = like_out(named(Role::scale_b));
   }
+  scale_b = like_out(named(Role::scale_b));
   merge_batch();
   fold_batch_into_rows();
 }

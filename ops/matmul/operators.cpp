@@ -1,4 +1,5 @@
 // The signatures of the matmul family, and the rules for their arguments.
+#include "../common/scales.h"
 #include "opsmith/activation.h"
 #include "opsmith/operator.h"
 
@@ -103,31 +104,16 @@ Result describe_gated_linear(const Problem& problem) {
   return with_sums(problem, result);
 }
 
-/// A scale has one value, or one for each index of dimension `axis` of the result.
-void expect_scale(const Problem& problem, const char* name, const Dims& out, int axis) {
-  const Layout& scale = problem[name];
-  expect<WrongType>(scale.dtype == DType::float32, name, " has dtype ", scale.dtype, ", but must be float32");
-  Dims full = out;
-  full[axis == -1 ? -2 : -1] = 1;
-  const bool fits = scale.rank() == 1 ? scale.expands_to({out[axis]}) : scale.expands_to(full);
-  expect(fits, name, " has shape ", scale.shape, ", but must have one element, shape [", out[axis],
-         "], or a shape that broadcasts to ", full);
-}
-
 Result describe_scaled_matmul(const Problem& problem) {
   const Layout& a = problem["a"];
   const Layout& b = problem["b"];
-  const bool both_int8 = a.dtype == DType::int8 && b.dtype == DType::int8;
-  expect<WrongType>(both_int8 || (is_fp8(a.dtype) && is_fp8(b.dtype)), "a has dtype ", a.dtype,
-                    " and b has dtype ", b.dtype, ", but both must be fp8 or both int8");
+  expect_8bit_pair(a, b);
   expect(a.rank() >= 2 && b.rank() >= 2, "a has shape ", a.shape, " and b has shape ", b.shape,
          ", but each must have at least two dimensions");
-  const DType out = problem.dtype("out_dtype", DType::bfloat16);
-  expect<WrongType>(is_half(out) || out == DType::float32, "out_dtype is ", out,
-                    ", but must be bfloat16, float16 or float32");
+  const DType out = dtype_of_scaled(problem);
   const Result result = product(problem, a, product_shape(problem, "a", "b", false), out);
-  expect_scale(problem, "scale_a", result.outputs[0].shape, -2);
-  expect_scale(problem, "scale_b", result.outputs[0].shape, -1);
+  static_cast<void>(ScaleLayout(problem["scale_a"], "scale_a", result.outputs[0].shape, -2, a.shape[-1]));
+  static_cast<void>(ScaleLayout(problem["scale_b"], "scale_b", result.outputs[0].shape, -1, a.shape[-1]));
   expect_addend(problem, "bias", result.outputs[0], out == DType::float32 ? DType::bfloat16 : DType::float32);
   return result;
 }

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opsmith._ops.common.epilogue import ACTIVATIONS, epilogue_scale
+from opsmith._ops.common.epilogue import ACTIVATIONS, epilogue_scale, gate_scale
+from opsmith._ops.common.scales import in_blocks, scaled
 from opsmith._torch import compat
 from opsmith.spec import ErrorScale
 
@@ -73,7 +74,10 @@ def scaled_product(
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
     wide = scale_a.dtype
-    result = (a.to(wide) @ b.to(wide)) * (scale_a[:, None] if scale_a.dim() == 1 else scale_a) * scale_b
+    if in_blocks(scale_a, scale_b, b.shape[-1]):
+        result = scaled(a, scale_a, -2) @ scaled(b, scale_b, -1)
+    else:
+        result = (a.to(wide) @ b.to(wide)) * (scale_a[:, None] if scale_a.dim() == 1 else scale_a) * scale_b
     result = result if bias is None else result + bias
     return result if wide == torch.float64 else result.to(out_dtype)
 
@@ -122,12 +126,9 @@ def gated_scale(
     sums: bool = False,
     up_sums: bool = False,
 ) -> Any:
-    gate = layer_scale(x, gate_weight, activation=activation)
-    opened, up = layer(x, gate_weight, activation=activation).abs(), (x @ up_weight.t()).abs()
-    up_summed = x.abs() @ up_weight.abs().t()
-    # Where both factors happen to be near zero, the product of their errors is what remains.
-    summed = gate.summed * (up + up_summed * 2**-16) + opened * up_summed
-    scale = ErrorScale(summed, x.shape[-1], stages=(gate.stages + 2 * opened) * up)
+    values = (x @ weight.t() for weight in (gate_weight, up_weight))
+    sizes = (x.abs() @ weight.abs().t() for weight in (gate_weight, up_weight))
+    scale = gate_scale(*values, *sizes, x.shape[-1], activation)
     return (scale, layer_scale(x, gate_weight), layer_scale(x, up_weight)) if sums and up_sums else scale
 
 

@@ -75,7 +75,7 @@ gated_linear = Spec(
 )
 scaled_matmul = Spec(
     reference.scaled_product,
-    list(cases.scaled_cases()),
+    [*cases.scaled_cases(), *cases.block_cases()],
     (*FP8, torch.int8),
     backward=autograd.of_scaled_product,
     error_scale=reference.scaled_scale,
@@ -85,5 +85,5 @@ scaled_matmul = Spec(
     benchmarks=timed(scaled, torch.float8_e4m3fn),
     extended=variants.for_product,
     vendor_kernels=["cublaslt"],
-    draw=draws.scaled_layer,
+    draw={"rows": draws.scaled_layer, "blocks": draws.layer_in_blocks},
 )

@@ -13,6 +13,9 @@ from opsmith._models import watch_for_torch as _watch_for_torch
 from opsmith._ops.conv.api import conv, conv_grad_input, conv_grad_weight, conv_transpose
 from opsmith._ops.grouped.api import grouped_matmul
 from opsmith._ops.matmul.api import addmm, gated_linear, linear, matmul, scaled_matmul
+from opsmith._ops.moe.api import moe
+from opsmith._ops.quantized.api import quantize
+from opsmith._ops.quantized.tensor import Quantized
 from opsmith._ops.sparse.api import sddmm, spmm
 from opsmith._runtime.explain import explain
 from opsmith._runtime.modes import deterministic, recording, tuning
@@ -31,6 +34,7 @@ _watch_for_torch()
 
 __all__ = [
     "BuildError",
+    "Quantized",
     "Tensor",
     "Unsupported",
     "addmm",
@@ -51,7 +55,9 @@ __all__ = [
     "linear",
     "load",
     "matmul",
+    "moe",
     "partition_report",
+    "quantize",
     "recording",
     "scaled_matmul",
     "sddmm",

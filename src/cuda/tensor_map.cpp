@@ -16,12 +16,13 @@ TensorMap encoded(const MatrixView& matrix, const TensorMapShape& shape) {
                                    : size == 1         ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                    : size == 2         ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                                        : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-  const CUtensorMapSwizzle swizzle = shape.box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                                     : shape.box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                             : CU_TENSOR_MAP_SWIZZLE_32B;
+  const CUtensorMapSwizzle swizzle = shape.box_bytes > 128    ? CU_TENSOR_MAP_SWIZZLE_NONE
+                                     : shape.box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : shape.box_bytes == 64  ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                              : CU_TENSOR_MAP_SWIZZLE_32B;
   // With narrow boxes, 256-byte promotion would exceed L2's rate of look-ups.
   const CUtensorMapL2promotion promotion =
-      shape.box_bytes == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+      shape.box_bytes >= 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const auto [outer, inner] = matrix.batch_strides;
   const auto count = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   const auto bytes = [&](int64_t stride) { return count((stride ? stride : shape.leading) * size); };

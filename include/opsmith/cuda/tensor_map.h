@@ -12,7 +12,7 @@ struct TensorMapShape {
   int64_t leading;  ///< in elements; it and the batch strides are multiples of 16 bytes
   BatchIndex batches;
   int box_rows;
-  int box_bytes;  ///< of a row: 32, 64 or 128, which is also the width of its swizzle in shared memory
+  int box_bytes;  ///< of a row: 32, 64 or 128, which is also the width of its swizzle, or more for none
   bool round_to_tf32 = false;
 };
 

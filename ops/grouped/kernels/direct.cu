@@ -1,4 +1,4 @@
-// The definition, on the host or a GPU. It is slow, but it takes every call.
+// The definition, on a GPU. It is slow, but it takes every call.
 #include "../grouped.h"
 #include "opsmith/device/each.cuh"
 
@@ -6,51 +6,53 @@ namespace opsmith::grouped {
 namespace {
 
 struct Job {
-  GemmCall call;
-  Offsets offsets;
-  bool splits_terms;
+  GroupedCall call;
   int64_t elements;
 
   template <class A>
   OPSMITH_HOST_DEVICE void compute(int64_t index) const {
-    const int64_t row = index / call.n % call.m;
-    const int64_t column = index % call.n;
-    int64_t group = index / call.n / call.m;
-    int64_t begin = 0;
-    int64_t end = call.k;
-    if (splits_terms) {
-      for (int64_t earlier = 0; earlier < group; ++earlier)
-        begin = offsets[earlier] > begin ? offsets[earlier] : begin;
-      end = offsets[group];
-    } else {
-      while (group < offsets.groups && offsets[group] <= row) ++group;
-      if (group == offsets.groups) end = 0;
-    }
+    const GemmCall& gemm = call.gemm;
+    const int64_t row = index / gemm.n % gemm.m;
+    const int64_t column = index % gemm.n;
+    const int64_t group = call.splits_terms ? index / gemm.n / gemm.m : call.offsets.group_of(row);
+    const int64_t end = call.splits_terms ? call.offsets[group] : call.offsets.is_rest(group) ? 0 : gemm.k;
     double sum = 0;
-    for (int64_t k = begin; k < end; ++k)
-      sum += static_cast<double>(call.a.load<A>({}, row, k)) * call.b.load<A>({0, group}, k, column);
-    store_as(call.out.data, call.out.dtype, call.out.offset({0, group}, row, column), static_cast<A>(sum));
+    double up = 0;
+    for (int64_t k = call.splits_terms ? call.begin_of(group) : 0; k < end; ++k) {
+      const double left = call.left<A>(row, k);
+      sum += left * call.right<A>(gemm.b, group, k, column);
+      if (gemm.gated) up += left * call.right<A>(gemm.up, group, k, column);
+    }
+    call.finish<A>(group, row, column, sum, up);
   }
 };
 
 class Direct : public Plan {
  public:
+  static void offer(const Problem& problem, Offers& offers) {
+    Grouped(problem).require_groups_or_blocks();
+    offers.add();
+  }
+
   explicit Direct(const Problem& problem) : grouped_(problem) {}
 
   void run(const Context& context, const Call& call) const override {
-    const Job job{grouped_.bind(call), grouped_.offsets(call), grouped_.splits_terms, call["out"].numel()};
-    if (grouped_.a.dtype == DType::float64) return device::for_each_element<double>(context, job);
-    device::for_each_element<float>(context, job);
+    for (int64_t slice = 0; slice < grouped_.slices(); ++slice) {
+      const Job job{grouped_.bind(call, slice), call["out"].numel() / grouped_.slices()};
+      grouped_.a.dtype == DType::float64 ? device::for_each_element<double>(context, job)
+                                         : device::for_each_element<float>(context, job);
+    }
   }
 
  private:
   Grouped grouped_;
 };
 
-const KernelOf<Direct> on_gpu(
-    {.name = "cuda.direct", .operators = kOperators, .rank = 100, .baseline = true});
-const KernelOf<Direct> on_cpu(
-    {.name = "cpu", .operators = kOperators, .device = DeviceKind::cpu, .baseline = true});
+const KernelOf<Direct> kernel(
+    {.name = "cuda.direct",
+     .operators = "grouped_matmul _grouped_sums _gated_grouped_matmul scaled_matmul",
+     .rank = 100,
+     .baseline = true});
 
 }  // namespace
 }  // namespace opsmith::grouped

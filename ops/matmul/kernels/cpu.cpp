@@ -33,6 +33,11 @@ void row_times_panel(const A* row, const A* panel, int64_t depth, int64_t column
 
 class CpuGemm : public Plan {
  public:
+  static void offer(const Problem& problem, Offers& offers) {
+    static_cast<void>(Gemm(problem));  // It declines scales by blocks.
+    offers.add();
+  }
+
   CpuGemm(const Problem& problem, Planner& planner) : gemm_(problem) {
     const int64_t depth_bytes = gemm_.k * std::max(size_of(gemm_.a.dtype), 4);
     a_ = planner.reserve(gemm_.m * depth_bytes);

@@ -1,20 +1,15 @@
 // The tensor-core GEMM for Ampere and later: a multistage cp.async pipeline, ldmatrix and mma.sync.
-#include <cute/arch/copy_sm75.hpp>
-#include <cute/swizzle_layout.hpp>
-
+#include "../../common/operand_tile.cuh"
 #include "../../common/pack.h"
 #include "../estimate.h"
 #include "../portable.h"
 #include "opsmith/cuda/launch.h"
 #include "opsmith/cuda/row_store.cuh"
-#include "opsmith/device/cp_async.cuh"
 #include "opsmith/device/mma_sync.cuh"
 #include "opsmith/device/vector.h"
 
 namespace opsmith {
 namespace {
-
-using cute::Int;
 
 constexpr int kTile = 128;
 constexpr int kTileK = 32;
@@ -24,63 +19,20 @@ constexpr int kOperandBytes = kTile * kTileK * 2;
 constexpr int kStagingPitch = kTile + 8;
 constexpr int kSharedBytes = std::max(kStages * 2 * kOperandBytes, kTile * kStagingPitch * 4);
 
-/// One operand's tile, with coordinates (M or N, K). The swizzle puts the eight rows that ldmatrix reads
-/// together in different banks.
 template <bool kAlongK>
-struct OperandTile {
-  static __device__ int bytes(int mn, int k) {
-    using Shape = cute::Shape<Int<kTile>, Int<kTileK>>;
-    if constexpr (kAlongK) {
-      return 2 * composition(cute::Swizzle<2, 3, 3>{},
-                             cute::Layout<Shape, cute::Stride<Int<kTileK>, cute::_1>>{})(mn, k);
-    } else {
-      return 2 * composition(cute::Swizzle<3, 3, 4>{},
-                             cute::Layout<Shape, cute::Stride<cute::_1, Int<kTile>>>{})(mn, k);
-    }
-  }
-
-  const uint16_t* origin;
-  int64_t leading;
-  int extent;  ///< what is left of M or N
-
-  /// Starts the copy of kTileK values of K from `first_k`, with zeros beyond the edges.
-  __device__ void fetch(char* stage, int64_t first_k, int64_t depth) const {
-    constexpr int kChunksPerLine = (kAlongK ? kTileK : kTile) / 8;
-    const int k_left = static_cast<int>(min(depth - first_k, int64_t{kTileK}));
-#pragma unroll
-    for (int first = 0; first < kTile * kTileK / 8; first += kThreads) {
-      const int line = (first + threadIdx.x) / kChunksPerLine;
-      const int along = threadIdx.x % kChunksPerLine * 8;
-      const int mn = kAlongK ? line : along;
-      const int k = kAlongK ? along : line;
-      const int count =
-          line < (kAlongK ? extent : k_left) ? max(0, min((kAlongK ? k_left : extent) - along, 8)) : 0;
-      const uint16_t* from = origin + (kAlongK ? mn * leading + first_k + k : (first_k + k) * leading + mn);
-      device::cp_async_zfill<false>(stage + bytes(mn, k), count ? from : origin, 2 * count);
-    }
-  }
-
-  /// Reads a 16 × 16 block as four 8 × 8 matrices: (mn, k), (mn + 8, k), (mn, k + 8), (mn + 8, k + 8).
-  static __device__ void read(const char* stage, int mn, int k, uint32_t (&to)[4]) {
-    const int lane = threadIdx.x % 32;
-    const int at =
-        bytes(mn + (lane & 8) + (kAlongK ? lane % 8 : 0), k + lane / 16 * 8 + (kAlongK ? 0 : lane % 8));
-    using Atom = std::conditional_t<kAlongK, cute::SM75_U32x4_LDSM_N, cute::SM75_U16x8_LDSM_T>;
-    Atom::copy(*reinterpret_cast<const cute::uint128_t*>(stage + at), to[0], to[1], to[2], to[3]);
-  }
-};
+using Tile = OperandTile<uint16_t, kTile, kThreads, kAlongK>;
 
 template <class T, bool kAAlongK, bool kBAlongK>
 __global__ __launch_bounds__(kThreads, 2) void ampere_gemm(const __grid_constant__ GemmCall call,
                                                            const device::RowStore<4> store) {
   extern __shared__ __align__(128) char shared[];
   const TileOrigin at(call, blockIdx.x, kTile, kTile);
-  const OperandTile<kAAlongK> a{call.a.at<uint16_t>(at.batch, at.row, 0),
-                                kAAlongK ? call.a.row_stride : call.a.column_stride,
-                                static_cast<int>(min(call.m - at.row, int64_t{kTile}))};
-  const OperandTile<kBAlongK> b{call.b.at<uint16_t>(at.batch, 0, at.column),
-                                kBAlongK ? call.b.column_stride : call.b.row_stride,
-                                static_cast<int>(min(call.n - at.column, int64_t{kTile}))};
+  const Tile<kAAlongK> a{call.a.at<uint16_t>(at.batch, at.row, 0),
+                         kAAlongK ? call.a.row_stride : call.a.column_stride,
+                         static_cast<int>(min(call.m - at.row, int64_t{kTile}))};
+  const Tile<kBAlongK> b{call.b.at<uint16_t>(at.batch, 0, at.column),
+                         kBAlongK ? call.b.column_stride : call.b.row_stride,
+                         static_cast<int>(min(call.n - at.column, int64_t{kTile}))};
   const int warp_row = threadIdx.x / 128 * 64;
   const int warp_column = threadIdx.x / 32 % 4 * 32;
   const auto stage_of = [&](int64_t k) {

@@ -38,7 +38,7 @@ class Workload:
             return self.arguments(device)
         tensors: Arguments = {}
         for name, x in self.case._operands().items():
-            if name in self.case.given:
+            if name in self.case.given and not x._has_own_values:
                 tensors[name] = core.stand_in(x.shape, strides_of(x), x._offset, str(x.dtype), device)
             else:
                 tensors[name] = allocate(x, self.dtype, device)

@@ -9,11 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy
+
 from opsmith._harness.workload import Workload
 from opsmith._runtime import files
 from opsmith._runtime.native import core
 from opsmith._spec.case import Built, Case, SameAs
-from opsmith._spec.operand import Operand, strides_of
+from opsmith._spec.operand import Operand, strides_of, uneven_ends
 from opsmith.sparse._described import described, exists
 
 VERSION = 1
@@ -152,7 +154,7 @@ def _tensor(value: Any, dtype: str, folder: Path) -> Operand | _MatrixFile | Sam
     if "matrix" in fields:
         _table(fields, "it", "matrix", "dtype")
         return _MatrixFile(_field(fields, "matrix", str, ""), _dtype(fields.get("dtype", dtype)), folder)
-    _table(fields, "it", "shape", "dtype", "strides", "offset", *_LAYOUTS)
+    _table(fields, "it", "shape", "dtype", "strides", "offset", "ends", "constant", *_LAYOUTS)
     if "shape" not in fields:
         raise ValueError("it has no shape")
     shape, offset = _dims(fields["shape"], "shape"), _field(fields, "offset", int, 0)
@@ -164,7 +166,20 @@ def _tensor(value: Any, dtype: str, folder: Path) -> Operand | _MatrixFile | Sam
     if layouts and len(shape) < (rank := _LAYOUTS[layouts[0]][0]):
         raise ValueError(f"shape is {list(shape)}, but {layouts[0]} needs {rank} dimensions or more")
     operand = Operand(shape, _dtype(fields.get("dtype", dtype)), "".join(layouts)).offset(offset)
-    return operand.strided(*_dims(fields["strides"], "strides")) if "strides" in fields else operand
+    operand = operand.strided(*_dims(fields["strides"], "strides")) if "strides" in fields else operand
+    return _with_values(operand, fields)
+
+
+def _with_values(operand: Operand, fields: dict[str, Any]) -> Operand:
+    if "ends" in fields:
+        if (total := _field(fields, "ends", int, 0)) < 0 or len(operand.shape) != 1 or "constant" in fields:
+            raise ValueError(f"ends is {total}, but must be at least 0, in a vector that isn't constant")
+        return operand.filled(lambda shape: uneven_ends(shape[0], total))
+    if "constant" in fields:
+        if type(value := fields["constant"]) not in (int, float):
+            raise ValueError(f"constant is {value!r}, but must be a number")
+        return operand.filled(lambda shape: numpy.full(shape, value))
+    return operand
 
 
 def _label(value: object) -> str:

@@ -1,9 +1,11 @@
 """A tensor described by its shape and layout, before it has a dtype, a device or values."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from random import Random
+from typing import TYPE_CHECKING, Any
 
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
@@ -119,7 +121,7 @@ class Operand:
         return replace(self, _strides=strides or None)
 
     def filled(
-        self, distribution: "Distribution | torch.Tensor | Callable[..., torch.Tensor]", **parameters: float
+        self, distribution: "Distribution | torch.Tensor | Callable[..., Any]", **parameters: float
     ) -> "Operand":
         """Its values always come from a distribution of `fill`, a tensor, or a function of the shape."""
         if isinstance(distribution, str):
@@ -186,6 +188,13 @@ class Operand:
         if self._values:
             parts += [self._values[0], *(f"{name}={value}" for name, value in self._values[1])]
         return ":".join(filter(None, parts))
+
+
+def uneven_ends(groups: int, total: int) -> list[int]:
+    """Shares out a total, as a router does its tokens: each group gets from 0.5 to 1.5 of an equal share."""
+    chance = Random(groups)
+    sums = list(itertools.accumulate(chance.uniform(0.5, 1.5) for _ in range(groups)))
+    return [round(total * each / sums[-1]) for each in sums]
 
 
 def strides_of(operand: Operand) -> tuple[int, ...]:

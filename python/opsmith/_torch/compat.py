@@ -69,6 +69,7 @@ PRIVATE = {
         "InductorWrapper": "_TorchCompileInductorWrapper",
         "int_mm": "_int_mm",
         "is_functional": "_is_functional_tensor",
+        "scaled_grouped_mm": "_scaled_grouped_mm",
         "scaled_mm": "_scaled_mm",
         "sync_functional": "_functionalize_sync",
     },

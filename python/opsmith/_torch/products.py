@@ -23,6 +23,7 @@ ELEMENTWISE = "PyTorch turns it into elementwise work"
 _REASONS = {
     r"prepack|unpack|pack|reorder|flatten|search|choice|thnn_fused": "",
     r"attention|attn|transformer": "it is a fused attention or transformer layer",
+    r"moe": "it is a fused layer of experts",
     r"rnn|lstm|gru": "it is a fused recurrent layer",
     r"q?conv(\dd|olution)?": "no operator of Opsmith's stands for this convolution",
     r"(hsp|ssp|sp|sdd|int4)?(b?add)?b?mm|(add)?mv|v?dot|addr|matmul|gemm|(q|tri)?linear|cdist|euclidean": (
