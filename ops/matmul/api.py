@@ -139,7 +139,7 @@ def scaled_matmul(
     """`(scale_a * a) @ (scale_b * b) + bias`, for fp8 or int8 matrices. `out_dtype` defaults to bfloat16.
 
     Each scale is float32 and holds one value, or one for each row of `a` or each column of `b`. For blocks,
-    they are [M, K/128] and [K/128, N/128], rounded up. `quantize` is as in `linear`, for two matrices.
+    they are [M, K/128] and [K/128, N/128], rounded up. `quantize` is as in `linear`.
     """
     if quantize is not None:
         _refuse_with_quantize(out=out, out_dtype=out_dtype)

@@ -18,6 +18,7 @@ from opsmith._torch.lowering import (
     Fusable,
     Lowering,
     allows_tf32,
+    inexact_sums,
 )
 from opsmith._torch.signature import Arguments
 
@@ -77,7 +78,26 @@ def _product(*ranks: int, in_place: bool = False, **fusable: bool) -> Lowering:
     return Lowering(lower, partial(_objection, (ranks[0], ranks[1])), fuses)
 
 
+def _lower_scaled(named: Arguments, emit: Emitter, _epilogue: Epilogue) -> Any:
+    others = {
+        name: named[name] for name in ("scale_a", "scale_b", "bias", "out_dtype", "out") if name in named
+    }
+    return emit.operator("scaled_matmul", {"a": named["self"], "b": named["mat2"], **others})
+
+
+def _scaled_objection(values: Arguments) -> str:
+    if values.get("out_dtype", values["self"].dtype).itemsize == 1 or "scale_result" in values:
+        return "its result is fp8, or has a scale"
+    return _objection((2, 2), {name: values[name] for name in ("self", "mat2")}) or inexact_sums(values)
+
+
+def _integer_objection(values: Arguments) -> str:
+    return _objection((2, 2), values) if values["self"].dtype == torch.int8 else "its left operand isn't int8"
+
+
 LOWERINGS = {
+    aten._scaled_mm: Lowering(_lower_scaled, _scaled_objection),
+    aten._int_mm: Lowering(_lower, _integer_objection, takes_integers=True),
     aten.mm: _product(2, 2, bias=True, activation=True, gate=True, residual=True, saves_sums=True),
     aten.addmm: _product(2, 2, activation=True, residual=True, saves_sums=True),
     aten.bmm: _product(3, 3, residual=True),

@@ -65,9 +65,11 @@ def linear(x: Any, weight: Quantized, *epilogue: Any, out: Any = None, kernel: s
 def product(a: Any, b: Any, dtype: object, **others: Any) -> Quantized:
     """`others` are those of `_quantizing_matmul`. The dimensions of `a` before its last become the rows."""
     *leading, depth = a.shape
-    rows = a if len(leading) == 1 else a.reshape(-1, depth)
+    rows, scale = a if len(leading) == 1 else a.reshape(-1, depth), others.get("scale_a")
+    if len(leading) > 1 and scale is not None and list(scale.shape[:-1]) == leading:
+        others["scale_a"] = scale.reshape(-1, scale.shape[-1])
     values, scales = _quantizing(rows, b, dtype if isinstance(dtype, str) else dtype_name(dtype), **others)
     if len(leading) > 1:
         values, scales = (each.reshape(*leading, each.shape[1]) for each in (values, scales))
-    dense_dtype = "bfloat16" if others.get("scale_a") is not None else a.dtype
+    dense_dtype = "bfloat16" if scale is not None else a.dtype
     return Quantized(values, scales, None, tuple(values.shape), (1, 128), dense_dtype)

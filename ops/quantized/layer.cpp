@@ -17,8 +17,8 @@ void Layer::require_tensor_cores(const Problem& problem) const {
   require(is_half(gemm.a.dtype), "x has dtype ", gemm.a.dtype, ", not float16 or bfloat16");
   require(format != Format::e5m2, "the weight is float8_e5m2");
   require(chunks > 0, "a block's columns aren't a multiple of 32");
-  require(gemm.k > 0 && gemm.m < (1 << 30) && groups < (1 << 20),
-          "K is 0, or there are too many rows or groups");
+  require(gemm.m > 0 && gemm.n > 0 && gemm.k > 0, "a matrix is empty");
+  require(gemm.m < (1 << 30) && groups < (1 << 20), "there are ", gemm.m, " rows in ", groups, " groups");
   const Layout& values = problem["values"];
   const int rank = values.rank();
   const int inner = format == Format::int4 ? 3 : 1;

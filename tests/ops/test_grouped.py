@@ -81,3 +81,29 @@ def test_a_graph_follows_its_offsets():
     offsets.copy_(ends(1, 1, 130))
     graph.replay()
     assert torch.equal(result, torch.cat([a[:1] @ b[0], a[1:130] @ b[2], torch.zeros_like(a[130:])]))
+
+
+def test_lists_give_a_list_of_products_with_their_gradients(device):
+    a = [integers(*shape, device=device).requires_grad_() for shape in ((3, 8), (0, 4), (17, 5))]
+    b = [integers(each.shape[1], 7, device=device) for each in a]
+    results = ops.grouped_matmul(a, b)
+    assert all(torch.equal(result, x @ y) for result, x, y in zip(results, a, b, strict=True))
+    assert torch.equal(torch.autograd.grad(results[2].sum(), a[2])[0], b[2].sum(1).expand(17, 5))
+    scales = [torch.tensor(2.0, device=device)] * 3
+    a, b = ([each.detach().to(torch.float8_e4m3fn) for each in side] for side in (a, b))
+    assert torch.equal(ops.grouped_matmul(a, b, scale_a=scales, scale_b=scales)[0], 4 * results[0])
+    with pytest.raises(ValueError, match="b has 2 items, but a has 3"):
+        ops.grouped_matmul(a, b[:2])
+
+
+@pytest.mark.parametrize(
+    ("of_a", "of_b", "message"),
+    [
+        ((6, 3), (2, 2, 2), r"\[6,3\].*\[6,2\] for blocks"),
+        ((6,), (2, 9), r"\[2,9\].*\[2,130\], or \[2,2,2\]"),
+    ],
+)
+def test_wrong_scales_are_named_with_the_numbers(of_a, of_b, message):
+    a, b = (integers(*shape).to(torch.float8_e4m3fn) for shape in ((6, 256), (2, 256, 130)))
+    with pytest.raises(ValueError, match=message):
+        ops.grouped_matmul(a, b, ends(2, 6), scale_a=torch.ones(of_a), scale_b=torch.ones(of_b))

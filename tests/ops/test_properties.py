@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 
 from opsmith._ops.common.epilogue import ACTIVATIONS
 from opsmith._ops.common.patterns import drawn, listed
+from opsmith._ops.moe.spec import layer as experts_layer
+from opsmith._ops.quantized.cases import parts
 from opsmith._runtime.native import core
 from opsmith._spec.discovery import spec_of
 from opsmith.spec import Case, sparse, tensor
@@ -97,12 +99,18 @@ def layer_case(dice, operator):
     return dice.pick(case, case, saving)
 
 
+def scales_for(dice, m, k, n, *groups):
+    down, across = -(-k // 128), -(-n // 128)
+    of_b = dice.pick((), (*groups, 1, n), (*groups, down, across), (*groups, down, n))
+    shapes = {"scale_a": dice.pick((), (m, 1), (m, down)), "scale_b": of_b}
+    return {name: dice.operand(*shape, dtype="float32") for name, shape in shapes.items()}
+
+
 def product_case(dice, operator):
     (m, k, n), batch = dice.sizes(3), dice.batch()
     a, b = dice.operand(*batch, m, k), dice.operand(*dice.broadcasting_to(batch), k, n)
     if operator == "scaled_matmul":
-        scales = {"scale_a": dice.pick((), (m, 1)), "scale_b": dice.pick((), (1, n))}
-        return Case(a=a, b=b, **{name: tensor(*shape, dtype="float32") for name, shape in scales.items()})
+        return Case(a=a, b=b, **scales_for(dice, m, k, n))
     case = Case(a=a, b=b, precision=dice.precision())
     if operator == "addmm":
         c = dice.operand(*dice.broadcasting_to([*batch, m, n]))
@@ -110,13 +118,58 @@ def product_case(dice, operator):
     return case
 
 
+def ends_within(dice, groups, size):
+    ends = [dice.number(-1, size + 1) for _ in range(groups)]
+    return tensor(groups).filled(torch.tensor(dice.pick(sorted, sorted, list)(ends), dtype=torch.int32))
+
+
 def grouped_case(dice, operator):
     (m, k, n), groups = dice.sizes(3), dice.number(0, 40)
-    by_rows = operator == "grouped_matmul"
-    ends = [dice.number(-1, (m if by_rows else k) + 1) for _ in range(groups)]
-    offsets = torch.tensor(dice.pick(sorted, sorted, list)(ends), dtype=torch.int32)
+    by_rows = operator != "_grouped_sums"
     b = dice.operand(groups, k, n) if by_rows else dice.operand(k, n)
-    return Case(a=dice.operand(m, k), b=b, offsets=tensor(groups).filled(offsets))
+    case = Case(a=dice.operand(m, k), b=b, offsets=ends_within(dice, groups, m if by_rows else k))
+    if "gated" in operator:
+        rows = tensor(m, dtype="int32").indices_into(tokens := dice.number(1, 20))
+        return case.replace(a=dice.operand(tokens, k), rows=rows, up=dice.operand(groups, k, n))
+    return case.replace(**scales_for(dice, m, k, n, groups)) if dice.dtype.itemsize == 1 else case
+
+
+def quantized_parts(dice, *shape):
+    format = dice.pick("int4", "int4", "int8", "float8_e4m3fn")
+    block = dice.pick(1, 1, 0, 8, 128), dice.pick(128, 128, 64, 32, 0, 24)
+    return parts(shape, format, block, zeros=dice.pick(False, format.startswith("int")))
+
+
+def quantized_case(dice, operator):
+    (m, k, n), batch = dice.sizes(3), dice.batch()
+    if operator == "_dequantize":
+        return Case(**quantized_parts(dice, *batch, n, k), out_dtype=dice.pick(None, torch.bfloat16))
+    if operator == "quantize":
+        weight = quantized_parts(dice, m, k)
+        format = dice.pick("int4", "int8", "float8_e4m3fn", "float8_e5m2")
+        symmetric = dice.pick(True, format.startswith("float"))
+        return Case(x=dice.operand(*batch, m, k), format=format, block=weight["block"], symmetric=symmetric)
+    if operator == "_quantizing_matmul":
+        case = Case(a=dice.operand(m, k), b=dice.operand(k, n), format=dice.pick("int8", "float8_e4m3fn"))
+        return dice.pick(
+            case, case.replace(bias=dice.operand(n)), case.replace(up=dice.operand(k, n), activation="silu")
+        )
+    if groups := dice.pick(0, 0, 1, 7):
+        return Case(
+            x=dice.operand(m, k), **quantized_parts(dice, groups, n, k), offsets=ends_within(dice, groups, m)
+        )
+    return Case(
+        x=dice.operand(*batch, m, k), **quantized_parts(dice, n, k), **dice.epilogue(n, [*batch, m, n])
+    )
+
+
+def experts_case(dice, _operator):
+    experts = dice.number(0, 9)
+    case = experts_layer(*dice.sizes(3), experts, dice.number(0, 5))
+    ids = dice.operand(*case.given["expert_ids"].shape, dtype=dice.pick("int32", "int64"))
+    return case.replace(
+        x=dice.operand(*case.given["x"].shape), expert_ids=ids.filled("small_integers", low=-1, high=experts)
+    )
 
 
 def conv_case(dice, operator):
@@ -198,7 +251,9 @@ LAYERS = (
 )
 MAKERS = {
     **dict.fromkeys(("matmul", "addmm", "scaled_matmul"), product_case),
-    **dict.fromkeys(("grouped_matmul", "_grouped_sums"), grouped_case),
+    **dict.fromkeys(("grouped_matmul", "_grouped_sums", "_gated_grouped_matmul"), grouped_case),
+    **dict.fromkeys(("quantize", "_dequantize", "_quantized_linear", "_quantizing_matmul"), quantized_case),
+    "moe": experts_case,
     **dict.fromkeys(LAYERS, layer_case),
     **dict.fromkeys(("conv", "_scaled_conv", "conv_grad_input", "conv_grad_weight"), conv_case),
     "conv_transpose": conv_case,

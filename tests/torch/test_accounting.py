@@ -20,13 +20,10 @@ def fresh_dynamo():
 
 def capturable_products():
     """Each under a word of the operator that stands for it."""
-    x, batch, whole = torch.randn(32, 32), torch.randn(2, 32, 32), torch.ones(32, 32, dtype=torch.int8)
-    fp8, one, ends = x.to(torch.float8_e4m3fn), torch.tensor(1.0), torch.tensor([16, 32], dtype=torch.int32)
+    x, batch = torch.randn(32, 32), torch.randn(2, 32, 32)
+    fp8, one = x.to(torch.float8_e4m3fn), torch.tensor(1.0)
     return {
-        "_int_mm": lambda: torch._int_mm(whole, whole),
-        "_scaled_mm": lambda: torch._scaled_mm(fp8, fp8.T, one, one, out_dtype=torch.bfloat16),
-        "_grouped_mm": lambda: torch._grouped_mm(x.bfloat16(), batch.bfloat16(), ends),
-        "int8pack": lambda: torch._weight_int8pack_mm(x, whole, x[0]),
+        "_scaled_mm": lambda: torch._scaled_mm(fp8, fp8.T, one, one),
         "addbmm": lambda: torch.addbmm(x, batch, batch),
         "vdot": lambda: torch.vdot(x[0].cfloat(), x[1].cfloat()),
         "addr": lambda: torch.addr(x, x[0], x[1]),

@@ -69,7 +69,7 @@ Cost cost_of(const Problem& problem, const Tiling& t, const HopperLauncher::Oper
   const double multiplying = slices * 2 * t.shape.columns;
   // A warpgroup waits for each block's products, and then promotes them.
   const double promoting =
-      grouped.scaled ? slices * (t.shape.columns + 150 * std::ceil(t.shape.columns / 128.0)) : 0;
+      grouped.scaled ? slices * (t.shape.columns + 250 * std::max(t.shape.columns / 128.0, 0.3)) : 0;
   const double storing =
       490 + slices * t.shape.columns * (grouped.up || grouped.activation != Activation::none ? 8 : 3.5);
   const double rows = std::min<double>(t.tile_m(), static_cast<double>(grouped.m));

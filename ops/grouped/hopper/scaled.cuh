@@ -15,13 +15,16 @@ struct HopperScaled : HopperGrouped<ScaledMath, kSlices, kColumns> {
   using Base = HopperGrouped<ScaledMath, kSlices, kColumns>;
   using Base::Base;
   using Acc = typename Base::Acc;
-  static constexpr device::Roles kRoles{.producer_registers = Base::kTwoCtas ? 48 : 40,
-                                        .consumer_registers = Base::kTwoCtas ? 96 : 232,
+  static constexpr int kCtasOnSm = kColumns <= 32 ? 2 : 1;
+  static constexpr device::Roles kRoles{.producer_registers = kCtasOnSm > 1 ? 48 : 40,
+                                        .consumer_registers = kCtasOnSm > 1 ? 96 : 232,
                                         .loader_warps = 4,
                                         .loader_calls_pdl_wait = true};
   /// The columns that are multiplied at once, and that share a scale.
   static constexpr int kWidth = kColumns < kScaleBlock ? kColumns : kScaleBlock;
   static constexpr int kBlocks = kColumns / kWidth;
+  /// A narrow tile would spend most of its time waiting for each stage's few instructions.
+  static constexpr int kStagesAtOnce = kColumns <= 64 ? 2 : 1;
 
   __device__ float* slot(int index) const {
     return reinterpret_cast<float*>(this->shared + this->g.scale_slots) + index * slot_floats(this->p.tile_m);
@@ -111,30 +114,47 @@ struct HopperScaled : HopperGrouped<ScaledMath, kSlices, kColumns> {
     template <class A>
     __device__ void multiply(Acc& acc) {
       using Mma = device::Wgmma<A, cute::float_e4m3_t, float, kWidth>;
-      const int own_row = gemm.warpgroup_row(warp) + warp % 4 * 16 + threadIdx.x % 32 / 4;
-      typename Mma::Registers partial = {};
+      typename Mma::Registers partials[kStagesAtOnce] = {};
+      int left = p.k_tiles;
+      if (left % kStagesAtOnce != 0) take_stages<Mma, 1>(acc, partials);
 #pragma unroll 1
-      for (int left = p.k_tiles; left > 0; --left) {
-        const int stage = consumer.wait();
-        const float* scales = gemm.slot(slot);
+      for (; left >= kStagesAtOnce; left -= kStagesAtOnce) take_stages<Mma, kStagesAtOnce>(acc, partials);
+    }
+
+    template <class Mma, int kStages>
+    __device__ void take_stages(Acc& acc, typename Mma::Registers* partials) {
+      const int own_row = gemm.warpgroup_row(warp) + warp % 4 * 16 + threadIdx.x % 32 / 4;
+      int stages[kStages];
 #pragma unroll
-        for (int piece = 0; piece < kSlices * kBlocks; ++piece) {
-          const int slice = piece / kBlocks;
-          const int block = piece % kBlocks;
-          device::PipelineConsumer columns = consumer;
-          columns.b += block * kWidth * device::kSwizzleBytes;
-          Mma::fence(partial);
-          cute::warpgroup_arrive();
-          Mma(columns).gemm(partial, slice, stage, stage, false);
-          cute::warpgroup_commit_batch();
+      for (int& stage : stages) stage = consumer.wait();
+#pragma unroll
+      for (int piece = 0; piece < kSlices * kBlocks; ++piece) {
+        const int slice = piece / kBlocks;
+        const int block = piece % kBlocks;
+        device::PipelineConsumer columns = consumer;
+        columns.b += block * kWidth * device::kSwizzleBytes;
+#pragma unroll
+        for (int i = 0; i < kStages; ++i) Mma::fence(partials[i]);
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int i = 0; i < kStages; ++i) Mma(columns).gemm(partials[i], slice, stages[i], stages[i], false);
+        cute::warpgroup_commit_batch();
+        float by_half[kStages][2];
+#pragma unroll
+        for (int i = 0; i < kStages; ++i) {
+          const float* scales = gemm.slot(i > 0 && slot + i == slot_count(p.stages) ? 0 : slot + i);
           const float of_b = gemm.g.scales_by_column ? 1 : scales[p.tile_m + block];
-          float by_half[] = {scales[own_row + 64 * slice] * of_b, scales[own_row + 64 * slice + 8] * of_b};
-          cute::warpgroup_wait<0>();
-          Mma::fence(partial);
-          if (piece == kSlices * kBlocks - 1) release(stage);
-          float* sums = acc.values[slice] + block * kWidth / 2;
+          by_half[i][0] = scales[own_row + 64 * slice] * of_b;
+          by_half[i][1] = scales[own_row + 64 * slice + 8] * of_b;
+        }
+        cute::warpgroup_wait<0>();
+        float* sums = acc.values[slice] + block * kWidth / 2;
 #pragma unroll
-          for (int i = 0; i < Mma::kRegisters; ++i) sums[i] = fmaf(by_half[i / 2 % 2], partial[i], sums[i]);
+        for (int i = 0; i < kStages; ++i) {
+          Mma::fence(partials[i]);
+          if (piece == kSlices * kBlocks - 1) release(stages[i]);
+#pragma unroll
+          for (int j = 0; j < Mma::kRegisters; ++j) sums[j] = fmaf(by_half[i][j / 2 % 2], partials[i][j], sums[j]);
         }
       }
     }

@@ -18,6 +18,7 @@ template <class Math, int kSlices, int kColumns>
 struct HopperGrouped : device::HopperGemm<Math, kSlices, kColumns, device::NoFunctor> {
   using Dense = device::HopperGemm<Math, kSlices, kColumns, device::NoFunctor>;
   using Acc = typename Dense::Acc;
+  static constexpr int kCtasOnSm = 1;
   static constexpr device::Roles kRoles{.loader_warps = 4, .elect_one = true, .loader_calls_pdl_wait = true};
 
   const GroupParameters& g;
@@ -143,17 +144,17 @@ struct KMajorHalfMath {
   }
 };
 
-template <class Kernel, int kCtasOnSm = 1>
-__global__ __launch_bounds__(device::kHopperThreads, kCtasOnSm) void hopper_grouped(
+template <class Kernel>
+__global__ __launch_bounds__(device::kHopperThreads, Kernel::kCtasOnSm) void hopper_grouped(
     const __grid_constant__ device::HopperParameters p, const __grid_constant__ GroupParameters g) {
   extern __shared__ __align__(1024) char shared[];
   const device::NoFunctor functor;
   device::run_warp_specialized(Kernel({p, functor, shared}, g));
 }
 
-template <class Kernel, int kCtasOnSm = 1>
+template <class Kernel>
 CompiledShape shape_of() {
-  return {64 * Kernel::Acc::kSlices, Kernel::Acc::kColumns, kCtasOnSm, hopper_grouped<Kernel, kCtasOnSm>};
+  return {64 * Kernel::Acc::kSlices, Kernel::Acc::kColumns, Kernel::kCtasOnSm, hopper_grouped<Kernel>};
 }
 
 }  // namespace opsmith::grouped

@@ -64,15 +64,15 @@ struct Gathering : HopperGrouped<GatheringMath, 1, kColumns> {
         char* stage = gemm.stage(state.stage);
         gemm.pipeline().producer_acquire(state);
         if (warp == 0 && cute::elect_one_sync()) load_weights(work, k, stage + gemm.a_bytes());
-        const bool inside = k + 8 * chunk < p.call.k;
-        const char* from = static_cast<const char*>(p.call.a.data) + (inside ? 2 * k + 16 * chunk : 0);
+        const int bytes = min(max(2 * (static_cast<int>(p.call.k) - k) - 16 * chunk, 0), 16);
+        const char* from = static_cast<const char*>(p.call.a.data) + (bytes > 0 ? 2 * k + 16 * chunk : 0);
         char* to = stage + own_row * kSwizzleBytes + (chunk ^ own_row % 8) * 16;
 #pragma unroll
         for (int i = 0; i < kMostRows; ++i) {
           if (i * kRowsAtOnce >= 64 * slices) break;
           device::cp_async_zfill<false>(to + i * kRowsAtOnce * kSwizzleBytes,
                                         from + uint64_t{pitch} * static_cast<uint32_t>(max(rows[i], 0)),
-                                        inside && rows[i] >= 0 ? 16 : 0);
+                                        rows[i] >= 0 ? bytes : 0);
         }
         gemm.pipeline().producer_commit_cp_async(state);
       }

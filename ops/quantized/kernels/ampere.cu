@@ -102,12 +102,12 @@ class Loader {
   __device__ void fetch_x(int step, const char* x, int64_t pitch, int rows, int thread, int threads,
                           char* to) const {
     const int k = (first_step_ + step) * kStepK + thread % 16 * 8;
-    const bool inside = k < weight_.columns;
-    const char* from = x + thread / 16 * pitch + (inside ? 2 * k : 0);
+    const int bytes = 2 * min(max(weight_.columns - k, 0), 8);
+    const char* from = x + thread / 16 * pitch + (bytes > 0 ? 2 * k : 0);
 #pragma unroll 2
     for (int row = thread / 16; row < rows; row += threads / 16, from += threads / 16 * pitch)
       device::cp_async_zfill<false>(to + row * kRowBytes + (thread % 16 ^ row % 8) * 16, from,
-                                    inside ? 16 : 0);
+                                    bytes);
   }
 
  private:

@@ -25,6 +25,15 @@ def is_tensor(argument: object) -> bool:
     return isinstance(argument, Node) and isinstance(argument.meta.get("val"), Tensor)
 
 
+def call_of(node: object) -> tuple[Any, ...]:
+    """A node's target and arguments, for a `match` statement. It is empty if there are keywords."""
+    return (node.target, *node.args) if isinstance(node, Node) and not node.kwargs else ()
+
+
+def sole_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
 def same(first: Any, second: Any) -> bool:
     """Whether two lists of sizes are equal for every value of their symbols."""
     return len(first) == len(second) and statically_known_true(sym_eq(tuple(first), tuple(second)))

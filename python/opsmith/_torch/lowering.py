@@ -1,6 +1,7 @@
 """Lowering ATen's operators to ours, for both `use` and the compiler backend.
 
-Each family's `lowering.py` fills two tables: `LOWERINGS`, by ATen operator, and `FALLBACKS`, by our operator.
+A family's `lowering.py` may have `LOWERINGS`, by ATen operator, `FALLBACKS`, by our operator, and `PATTERNS`,
+which each take a node of a graph and may give a `Rewrite`.
 """
 
 import functools
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.native import core
@@ -80,6 +82,15 @@ class Lowering:
     #: Takes the arguments' values, and says why the call must be left to PyTorch. Empty if it needn't be.
     objection: Callable[[Arguments], str]
     fusable: Callable[[Arguments], Fusable] = lambda _: Fusable()
+    takes_integers: bool = False
+
+
+class Rewrite(NamedTuple):
+    """Several of a graph's nodes that one of our calls can stand for."""
+
+    product: Node  #: the one whose module the report names
+    last: Node  #: the one that is replaced
+    build: Callable[[Emitter], Any]
 
 
 class Form(NamedTuple):
@@ -98,9 +109,18 @@ class Fallbacks:
 
 
 @functools.cache
+def _modules() -> list[Any]:
+    return [importlib.import_module(f"opsmith._ops.{file.parent.name}.lowering") for file in FILES]
+
+
+@functools.cache
 def _table(name: str) -> dict[Any, Any]:
-    modules = (importlib.import_module(f"opsmith._ops.{file.parent.name}.lowering") for file in FILES)
-    return {key: value for module in modules for key, value in getattr(module, name).items()}
+    return {key: value for module in _modules() for key, value in getattr(module, name, {}).items()}
+
+
+def rewrite_at(node: Node) -> Rewrite | None:
+    patterns = (pattern for module in _modules() for pattern in getattr(module, "PATTERNS", ()))
+    return next(filter(None, (pattern(node) for pattern in patterns)), None)
 
 
 def lowering_of(target: object) -> Lowering | None:
@@ -124,9 +144,15 @@ def objection(lowering: Lowering, values: Arguments) -> str:
         return "a tensor isn't dense"
     if (device := tensors[0].device.type) not in ("cpu", "cuda"):
         return f"its tensors are on {device}"
-    if not ((dtype := tensors[0].dtype).is_floating_point or dtype.is_complex):
+    if not ((dtype := tensors[0].dtype).is_floating_point or dtype.is_complex or lowering.takes_integers):
         return f"{dtype_name(dtype)} isn't a floating-point dtype"
     return lowering.objection(values)
+
+
+def inexact_sums(values: Arguments) -> str:
+    """An objection to an fp8 product that asks for less accuracy than our kernels have, to be faster."""
+    is_fast = values.get("use_fast_accum") and values["self"].is_cuda
+    return "it asks for fast accumulation, and Opsmith always promotes its sums" if is_fast else ""
 
 
 def allows_tf32(tensor: Tensor, setting: str) -> bool:

@@ -18,7 +18,16 @@ from opsmith._torch import compat, passes, products
 from opsmith._torch.graphs import RESHAPES, Builder, aten, is_tensor, same, value
 from opsmith._torch.layouts import Layouts
 from opsmith._torch.library import registered, registered_as
-from opsmith._torch.lowering import Declined, Epilogue, allows_tf32, by_name, lowering_of, objection
+from opsmith._torch.lowering import (
+    Declined,
+    Epilogue,
+    Rewrite,
+    allows_tf32,
+    by_name,
+    lowering_of,
+    objection,
+    rewrite_at,
+)
 from opsmith._torch.matching import Match, fusable_after, match_from
 from opsmith._torch.operator import TorchOperator
 from opsmith._torch.shapes import placeholders
@@ -40,6 +49,9 @@ class Partitioner:
         self._replaced: dict[Node, Node] = {}
 
     def run(self) -> None:
+        for node in list(self._graph.nodes):
+            if not node._erased and (rewrite := rewrite_at(node)):
+                self._rewrite(rewrite)
         # A call takes the place of the last node that it covers, since only there are all its operands ready.
         matches = {match.last: match for match in self._matches()}
         by_root = {match.root: match for match in matches.values()}
@@ -52,6 +64,27 @@ class Partitioner:
             if match := matches.get(node):
                 self._take(match)
         self._graph.lint()
+
+    def _rewrite(self, rewrite: Rewrite) -> None:
+        """The report later counts the new call as one that the model makes."""
+        build = GraphEmitter(rewrite.last, self._layouts, saves=False)
+        try:
+            if any(has_free_unbacked_symbols(value(each)) for each in (rewrite.product, rewrite.last)):
+                raise Declined("its sizes depend on data")
+            result = rewrite.build(build)
+        except Declined:
+            build.undo()
+            return
+        for node in build.added:
+            node.meta |= {
+                key: x for key, x in rewrite.product.meta.items() if key.endswith("nn_module_stack")
+            }
+        self._layouts.replace(rewrite.last, result, build)
+        unused = [rewrite.last]
+        for node in unused:
+            if not (node._erased or node.users or node.is_impure()):
+                unused += node.all_input_nodes
+                self._graph.erase_node(node)
 
     def _matches(self) -> list[Match]:
         roots = [node for node in self._graph.nodes if lowering_of(node.target) and not _objection(node)]

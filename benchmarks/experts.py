@@ -1,0 +1,52 @@
+"""transformers' own Qwen3-MoE layer in bfloat16: backend="opsmith" against plain torch.compile and eager.
+
+Usage: python benchmarks/experts.py [--tokens N]
+"""
+
+import argparse
+
+import torch
+from torch import nn
+from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
+from whole_models import median_milliseconds
+
+import opsmith
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=4096)
+    options = parser.parse_args()
+    config = qwen.Qwen3MoeConfig(experts_implementation="grouped_mm")  # Qwen3-30B-A3B's sizes
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        layer, x = (
+            qwen.Qwen3MoeSparseMoeBlock(config).bfloat16(),
+            torch.randn(1, options.tokens, config.hidden_size).bfloat16(),
+        )
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter, std=0.02)
+    _, weights, ids = layer.gate(x[0])
+    wide = (each.float() for each in (x[0], layer.experts.gate_up_proj, layer.experts.down_proj))
+    truth = opsmith.moe(*wide, ids, weights)
+
+    versions = {"eager": layer} | {
+        name: torch.compile(layer, backend=name) for name in ("inductor", "opsmith")
+    }
+    # A rounding in the router may change a token's experts, so the median token's error is the one to compare.
+    errors = {
+        name: ((run(x)[0] - truth).norm(dim=1) / truth.norm(dim=1)).median() for name, run in versions.items()
+    }
+    times = median_milliseconds(
+        {name: (lambda run=run: run(x)) for name, run in versions.items()}, 15, "cuda"
+    )  # type: ignore[misc]
+    print(f"{torch.cuda.get_device_name()}, {options.tokens} tokens, untuned")
+    for name, milliseconds in times.items():
+        print(
+            f"{name}: {milliseconds:.3f} ms, {times['inductor'] / milliseconds:.2f}×, error {errors[name]:.2e}"
+        )
+
+
+if __name__ == "__main__":
+    main()
