@@ -1,4 +1,4 @@
-// The shapes of a quantised tensor's parts. docs/quantization.md describes the packing of int4.
+// The shapes of a quantised tensor's parts. docs/matmul.md describes them.
 #pragma once
 
 #include <algorithm>

@@ -1,5 +1,9 @@
 """Pretrained models through the backend. Their weights come from huggingface.co, or its local cache."""
 
+import re
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -35,3 +39,14 @@ def test_resnet18(counting):
     model = downloaded(lambda: timm.create_model("resnet18.a1_in1k", pretrained=True))
     calls = {"opsmith._scaled_conv": 9, "opsmith.conv": 11, "opsmith.linear": 1}
     expect_pytorchs_outputs(model, torch.randn(1, 3, 96, 96), counting, calls)
+
+
+def test_the_int4_example_keeps_a_language_models_loss(monkeypatch, capsys):
+    transformers, name = pytest.importorskip("transformers"), "openai-community/gpt2"
+    downloaded(lambda: transformers.AutoModelForCausalLM.from_pretrained(name))
+    monkeypatch.setattr("sys.argv", ["", "--model", name, "--tokens", "64"])
+    runpy.run_path(
+        str(Path(__file__).parents[2] / "examples/models/int4_language_model.py"), run_name="__main__"
+    )
+    original, int4 = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
+    assert 0 < abs(int4 - original) < 0.3
