@@ -4,6 +4,7 @@ Usage: python benchmarks/experts.py [--tokens N]
 """
 
 import argparse
+from functools import partial
 
 import torch
 from torch import nn
@@ -34,18 +35,15 @@ def main() -> None:
     versions = {"eager": layer} | {
         name: torch.compile(layer, backend=name) for name in ("inductor", "opsmith")
     }
-    # A rounding in the router may change a token's experts, so the median token's error is the one to compare.
+    # A rounding in the router may change a token's experts, so this compares the median token's error.
     errors = {
         name: ((run(x)[0] - truth).norm(dim=1) / truth.norm(dim=1)).median() for name, run in versions.items()
     }
-    times = median_milliseconds(
-        {name: (lambda run=run: run(x)) for name, run in versions.items()}, 15, "cuda"
-    )  # type: ignore[misc]
+    times = median_milliseconds({name: partial(run, x) for name, run in versions.items()}, 15, "cuda")
     print(f"{torch.cuda.get_device_name()}, {options.tokens} tokens, untuned")
     for name, milliseconds in times.items():
-        print(
-            f"{name}: {milliseconds:.3f} ms, {times['inductor'] / milliseconds:.2f}×, error {errors[name]:.2e}"
-        )
+        speedup = times["inductor"] / milliseconds
+        print(f"{name}: {milliseconds:.3f} ms, {speedup:.2f}×, error {errors[name]:.2g}")
 
 
 if __name__ == "__main__":

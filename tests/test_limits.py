@@ -121,6 +121,9 @@ EXCESSES = {
     "Entries of a sparse matrix": [
         lambda: opsmith.sparse.coo(*[INDICES.expand(2**31)] * 2, ones(2**31), (1, 1))
     ],
+    "Experts of a layer": [
+        lambda: opsmith.moe(ones(1, 1), ones(4097, 2, 1), ones(4097, 1, 1), INDICES[None], ones(1, 1))
+    ],
     "Parameters of an operator": [lambda: operator("too_many_inputs", inputs=14)],
     "Outputs of an operator": [lambda: operator("too_many_outputs", outputs=5)],
     "Depth of child plans": [lambda: operator("too_deep")(ones(1), 8)],

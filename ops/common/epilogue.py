@@ -1,6 +1,6 @@
 """The bias, activation and residual that built-in operators fuse, in PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -49,9 +49,10 @@ def epilogue_scale(
 
 
 def gate_scale(
-    gate: Tensor, up: Tensor, gate_summed: Tensor, up_summed: Tensor, terms: int, activation: str
+    sums: Iterable[Tensor], magnitudes: Iterable[Tensor], terms: int, activation: str
 ) -> ErrorScale:
-    """For `activation(gate) * up`, where each is a sum whose terms have these magnitudes."""
+    """For `activation(gate) * up`, given those two sums and the magnitudes of their terms."""
+    (gate, up), (gate_summed, up_summed) = sums, magnitudes
     of_gate = epilogue_scale(gate, gate_summed, terms, activation=activation)
     opened, up = ACTIVATIONS[activation](gate).abs(), up.abs()
     # Where both factors happen to be near zero, the product of their errors is what remains.

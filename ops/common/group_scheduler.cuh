@@ -15,9 +15,11 @@ struct GroupScheduler {
 
   int table_bytes() const { return tiling.groups * static_cast<int>(sizeof(GroupEnd)); }
 
-  /// For a kernel with a block for each possible tile. A whole warp calls it, after `pdl_wait`.
+  /// For a kernel with a block for each possible tile. A whole warp calls it. Without offsets, it
+  /// doesn't wait for the previous kernel.
   __device__ bool find(int index, GroupTile& tile) const {
-    if (!offsets.has_ends) return tile = only_group(index), true;
+    if (!offsets.has_ends) return tile = tiling.tile_in(0, {}, static_cast<int>(offsets.limit), index), true;
+    device::pdl_wait();
     int group = -1;
     GroupEnd before, own;
     scan([&](int each, GroupEnd previous, GroupEnd end) {
@@ -28,10 +30,6 @@ struct GroupScheduler {
     const auto found = [&](int value) { return __shfl_sync(~0U, value, __ffs(finders) - 1); };
     tile = tiling.tile_in(found(group), {found(before.row), found(before.tile)}, found(own.row), index);
     return true;
-  }
-  /// Without offsets, a tile is known before `pdl_wait`.
-  __device__ GroupTile only_group(int index) const {
-    return tiling.tile_in(0, {}, static_cast<int>(offsets.limit), index);
   }
 
   /// For a persistent kernel. One warp calls it, and the block must then synchronise.

@@ -13,7 +13,7 @@ Converted = TypeVar("Converted")
 
 def once_for_each_tensor(convert: Callable[..., Converted]) -> Callable[..., Converted]:
     """Caches a baseline's conversion by its first tensor, so that `bench` times no one's preparation."""
-    made: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+    made: Any = WeakIdKeyDictionary()
 
     def converted(key: Tensor, *others: Any) -> Converted:
         if key not in made:

@@ -15,6 +15,8 @@ def _splits_terms(b: Any) -> bool:
 
 
 def _main_call(a: Any, b: Any, offsets: Any = None, **options: Any) -> tuple[str, dict[str, Any]]:
+    if isinstance(a, list | tuple):
+        raise TypeError("grouped_matmul runs a matmul for each pair in its lists, so give one of those")
     name = "_grouped_sums" if _splits_terms(b) else "grouped_matmul"
     return name, {"a": a, "b": b, "offsets": offsets, **options}
 
@@ -60,5 +62,11 @@ def _of_lists(lists: dict[str, Sequence[Any]], out_dtype: object, kernel: str | 
     if ("scale_a" in lists) != ("scale_b" in lists):
         raise ValueError("grouped_matmul: scale_a and scale_b must be given together")
     multiply: Any = scaled_matmul if "scale_a" in lists else matmul
-    calls = ({name: each[index] for name, each in lists.items()} for index in range(len(lists["a"])))
-    return [multiply(**operands, out_dtype=out_dtype, kernel=kernel) for operands in calls]
+    results = []
+    for index in range(len(lists["a"])):
+        operands = {name: each[index] for name, each in lists.items()}
+        try:
+            results.append(multiply(**operands, out_dtype=out_dtype, kernel=kernel))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"grouped_matmul: at index {index} of the lists: {error}") from None
+    return results

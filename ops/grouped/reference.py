@@ -107,4 +107,4 @@ def gated_scale(
     a = _gathered(a, rows)
     sums = (product(a, weight, offsets) for weight in (b, up))
     sizes = (product(a.abs(), weight.abs(), offsets) for weight in (b, up))
-    return gate_scale(*sums, *sizes, a.shape[1], activation)
+    return gate_scale(sums, sizes, a.shape[1], activation)

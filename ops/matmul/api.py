@@ -1,9 +1,10 @@
 """The matmul family."""
 
-from typing import Any
+from typing import Any, get_args
 
 from opsmith._ops.common.types import Activation, Array, Precision
 from opsmith._ops.quantized import api as quantized
+from opsmith._ops.quantized.api import Call
 from opsmith._ops.quantized.tensor import Quantized
 from opsmith._runtime.operators import Function, stands_for
 
@@ -50,11 +51,22 @@ def addmm(
     return result
 
 
-def _linear_call(x: Any, weight: Any, bias: Any = None, **options: Any) -> tuple[str, dict[str, Any]]:
+def _fuses_quantize(x: Any, weight: Any, bias: Any, residual: Any, precision: object) -> bool:
+    return residual is None and precision is None and quantized.can_fuse(x, weight, bias=bias)
+
+
+def _linear_call(x: Any, weight: Any, bias: Any = None, *, quantize: object = None, **options: Any) -> Call:
+    residual, precision = options.pop("residual", None), options.pop("precision", None)
+    if quantize is not None and _fuses_quantize(x, weight, bias, residual, precision):
+        return quantized.product_call(x, weight.T, quantize, bias=bias, **_without_unused(options))
+    given = {"x": x, "bias": bias, "residual": residual, **options}
     if isinstance(weight, Quantized):
-        options.pop("precision", None)
-        return "_quantized_linear", {"x": x, **quantized.parts_of(weight), "bias": bias, **options}
-    return "linear", {"x": x, "weight": weight, "bias": bias, **options}
+        return "_quantized_linear", given | quantized.parts_of(weight)
+    return "linear", given | {"weight": weight, "precision": precision}
+
+
+def _without_unused(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 @stands_for("linear", _linear_call)
@@ -76,21 +88,28 @@ def linear(
     With `quantize`, which is int8 or an fp8 dtype, the result is `Quantized` in blocks of 1 × 128.
     """
     if quantize is not None:
-        _refuse_with_quantize(out=out, out_dtype=out_dtype)
-        if isinstance(weight, Quantized) or residual is not None:
-            result = linear(x, weight, bias, activation=activation, residual=residual, kernel=kernel)
-            return quantized.quantize(result, quantize)
-        return quantized.product(x, weight.T, quantize, bias=bias, activation=activation, kernel=kernel)
+        quantized.expect_result(quantize, x, weight, bias, residual, out=out, out_dtype=out_dtype)
+        if _fuses_quantize(x, weight, bias, residual, precision):
+            return quantized.product(x, weight.T, quantize, bias=bias, activation=activation, kernel=kernel)
+        result = linear(
+            x, weight, bias, activation=activation, residual=residual, precision=precision, kernel=kernel
+        )
+        return quantized.quantize(result, quantize)
     if isinstance(weight, Quantized):
+        if precision is not None and precision not in get_args(Precision):
+            raise ValueError(f"linear: precision is {precision!r}, but must be one of {get_args(Precision)}")
         return quantized.linear(
             x, weight, None, bias, activation, residual, out_dtype, out=out, kernel=kernel
         )
     return _linear(x, weight, bias, activation, residual, out_dtype, precision, out=out, kernel=kernel)
 
 
-def _gated_call(x: Any, gate_weight: Any, up_weight: Any, **options: Any) -> tuple[str, dict[str, Any]]:
+def _gated_call(x: Any, gate_weight: Any, up_weight: Any, *, quantize: object = None, **options: Any) -> Call:
+    options["activation"] = options.get("activation") or "silu"
     if isinstance(gate_weight, Quantized):
-        return _linear_call(x, gate_weight, **{"activation": "silu", **options})
+        return _linear_call(x, gate_weight, **options)
+    if quantize is not None and quantized.can_fuse(x, gate_weight, up_weight):
+        return quantized.product_call(x, gate_weight.T, quantize, up=up_weight.T, **_without_unused(options))
     return "gated_linear", {"x": x, "gate_weight": gate_weight, "up_weight": up_weight, **options}
 
 
@@ -109,21 +128,33 @@ def gated_linear(
 
     Both weights may be `Quantized`, and `quantize` is as in `linear`.
     """
+    activation = "silu" if activation is None else activation  # None asks any operator for its default.
     if quantize is not None:
-        _refuse_with_quantize(out=out)
+        quantized.expect_result(quantize, x, gate_weight, up_weight, out=out)
+        if quantized.can_fuse(x, gate_weight, up_weight):
+            return quantized.product(
+                x, gate_weight.T, quantize, up=up_weight.T, activation=activation, kernel=kernel
+            )
+        result = gated_linear(x, gate_weight, up_weight, activation=activation, kernel=kernel)
+        return quantized.quantize(result, quantize)
     if isinstance(gate_weight, Quantized) or isinstance(up_weight, Quantized):
         if type(gate_weight) is not type(up_weight) or gate_weight.shape != up_weight.shape:
             raise ValueError("gated_linear: if either weight is Quantized, both must be, with one shape")
         gate = quantized.linear(x, gate_weight, None, None, activation, kernel=kernel)
-        result = quantized.linear(x, up_weight, gate, out=out, kernel=kernel)
-        return result if quantize is None else quantized.quantize(result, quantize)
-    if quantize is not None:
-        return quantized.product(
-            x, gate_weight.T, quantize, up=up_weight.T, activation=activation, kernel=kernel
-        )
+        return quantized.linear(x, up_weight, gate, out=out, kernel=kernel)
     return _gated_linear(x, gate_weight, up_weight, activation, out=out, kernel=kernel)
 
 
+def _scaled_call(
+    a: Any, b: Any, scale_a: Any, scale_b: Any, *, quantize: object = None, **options: Any
+) -> Call:
+    options |= {"scale_a": scale_a, "scale_b": scale_b}
+    if quantize is not None:
+        return quantized.product_call(a, b, quantize, **_without_unused(options))
+    return "scaled_matmul", {"a": a, "b": b, **options}
+
+
+@stands_for("scaled_matmul", _scaled_call)
 def scaled_matmul(
     a: Any,
     b: Any,
@@ -142,12 +173,6 @@ def scaled_matmul(
     they are [M, K/128] and [K/128, N/128], rounded up. `quantize` is as in `linear`.
     """
     if quantize is not None:
-        _refuse_with_quantize(out=out, out_dtype=out_dtype)
+        quantized.expect_result(quantize, a, b, scale_a, scale_b, bias, out=out, out_dtype=out_dtype)
         return quantized.product(a, b, quantize, scale_a=scale_a, scale_b=scale_b, bias=bias, kernel=kernel)
     return _scaled_matmul(a, b, scale_a, scale_b, bias, out_dtype, out=out, kernel=kernel)
-
-
-def _refuse_with_quantize(**others: object) -> None:
-    for name, value in others.items():
-        if value is not None:
-            raise ValueError(f"quantize makes a new Quantized, so it can't be combined with {name}")

@@ -79,7 +79,7 @@ def _product(*ranks: int, in_place: bool = False, **fusable: bool) -> Lowering:
 
 
 def _lower_scaled(named: Arguments, emit: Emitter, _epilogue: Epilogue) -> Any:
-    others = {
+    others: Arguments = {
         name: named[name] for name in ("scale_a", "scale_b", "bias", "out_dtype", "out") if name in named
     }
     return emit.operator("scaled_matmul", {"a": named["self"], "b": named["mat2"], **others})

@@ -128,7 +128,7 @@ def gated_scale(
 ) -> Any:
     values = (x @ weight.t() for weight in (gate_weight, up_weight))
     sizes = (x.abs() @ weight.abs().t() for weight in (gate_weight, up_weight))
-    scale = gate_scale(*values, *sizes, x.shape[-1], activation)
+    scale = gate_scale(values, sizes, x.shape[-1], activation)
     return (scale, layer_scale(x, gate_weight), layer_scale(x, up_weight)) if sums and up_sums else scale
 
 

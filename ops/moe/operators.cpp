@@ -9,8 +9,9 @@ void expect_weight(const Problem& problem, const QuantizedNames& names, const Di
   if (problem.has(names.scales)) return expect_quantized(problem, names, shape);
   const Layout& weight = problem[names.values];
   expect(!problem.has(names.zeros), names.zeros, " is given without ", names.scales);
-  expect(weight.shape == shape, names.values, " has shape ", weight.shape, ", but x has shape ",
-         problem["x"].shape, ", so it must have shape ", shape);
+  expect(weight.shape == shape, names.values, " has shape ", weight.shape, ", but must have shape ", shape,
+         ", since x has shape ", problem["x"].shape, " and down_weight has shape ",
+         problem["down_weight"].shape);
   expect<WrongType>(weight.dtype == problem["x"].dtype, names.values, " has dtype ", weight.dtype,
                     ", but x has dtype ", problem["x"].dtype);
 }
@@ -28,7 +29,7 @@ Result describe(const Problem& problem) {
                     ids.dtype, ", but must be int32 or int64");
   expect(x.rank() == 2, "x has shape ", x.shape, ", but must have a row for each token");
   expect(ids.rank() == 2 && ids.shape[0] == x.shape[0], "expert_ids has shape ", ids.shape,
-         ", but must have a row for each of ", x.shape[0], " tokens");
+         ", but must be a matrix with a row for each of ", x.shape[0], " tokens");
   expect(weights.shape == ids.shape, "expert_weights has shape ", weights.shape,
          ", but expert_ids has shape ", ids.shape);
   for (const QuantizedNames& names : {kGateUp, kDown}) {

@@ -1,21 +1,31 @@
 """Quantising, and the layers' calls on quantised weights or with quantised results."""
 
+import math
 from typing import Any
 
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.operators import Function, stands_for
 
-from .tensor import Block, Quantized, sizes_of
+from .tensor import FORMATS, Block, Quantized, sizes_of
 
 _quantize = Function("quantize")
 _layer = Function("_quantized_linear")
 _quantizing = Function("_quantizing_matmul")
 
+Call = tuple[str, dict[str, Any]]
+
+
+def _format_of(dtype: object) -> str:
+    name = dtype if isinstance(dtype, str) else dtype_name(dtype)
+    if name not in FORMATS:
+        raise ValueError(f"the dtype to quantise to is {name!r}, but must be one of {', '.join(FORMATS)}")
+    return name
+
 
 def _quantize_call(
     tensor: Any, dtype: object, *, block: Block = (1, 128), symmetric: bool | None = None, **others: Any
-) -> tuple[str, dict[str, Any]]:
-    name = dtype if isinstance(dtype, str) else dtype_name(dtype)
+) -> Call:
+    name = _format_of(dtype)
     return "quantize", {
         "x": tensor.detach() if getattr(tensor, "requires_grad", False) else tensor,
         "format": name,
@@ -43,6 +53,8 @@ def quantize(
     _, given = _quantize_call(tensor, dtype, block=block, symmetric=symmetric, kernel=kernel)
     shape = tuple(getattr(tensor, "shape", ()))
     if out is not None:
+        if not isinstance(out, Quantized):
+            raise TypeError(f"quantize: out has type {type(out).__name__}, but must be Quantized")
         if (out.shape, out.block, out.zeros is None) != (shape, given["block"], given["symmetric"]):
             raise ValueError(f"quantize: out is {out}, whose shape, block or zero points don't fit this call")
         given |= {"values": out.values, "scales": out.scales, "zeros": out.zeros}
@@ -62,14 +74,46 @@ def linear(x: Any, weight: Quantized, *epilogue: Any, out: Any = None, kernel: s
     return _layer(x, *parts, None, None, *epilogue, out=out, kernel=kernel)
 
 
-def product(a: Any, b: Any, dtype: object, **others: Any) -> Quantized:
+def expect_result(dtype: object, *inputs: Any, out: Any, out_dtype: object = None) -> None:
+    """Refuses what no layer can do with `quantize=dtype`."""
+    if _format_of(dtype) == "int4":
+        raise ValueError("quantize is 'int4', but a layer's result may be only int8 or fp8")
+    for name, value in (("out", out), ("out_dtype", out_dtype)):
+        if value is not None:
+            raise ValueError(f"quantize makes a new Quantized, so it can't be combined with {name}")
+    if any(getattr(each, "requires_grad", False) for each in inputs):
+        import torch
+
+        if torch.is_grad_enabled():
+            raise ValueError("a Quantized result has no gradient, so call this under torch.no_grad()")
+
+
+def can_fuse(x: Any, *weights: Any, bias: Any = None) -> bool:
+    """Whether `_quantizing_matmul` takes the layer. Any other is run, or refused, by its own operator."""
+    if not all(hasattr(each, "shape") and not isinstance(each, Quantized) for each in (x, *weights)):
+        return False
+    shape = tuple(weights[0].shape)
+    return (
+        len(x.shape) >= 2
+        and shape[1:] == (x.shape[-1],)
+        and dtype_name(x.dtype) in ("bfloat16", "float16", "float32")
+        and all((tuple(each.shape), each.dtype) == (shape, x.dtype) for each in weights)
+        and (bias is None or tuple(getattr(bias, "shape", ())) == shape[:1])
+    )
+
+
+def product_call(a: Any, b: Any, dtype: object, **others: Any) -> Call:
     """`others` are those of `_quantizing_matmul`. The dimensions of `a` before its last become the rows."""
-    *leading, depth = a.shape
-    rows, scale = a if len(leading) == 1 else a.reshape(-1, depth), others.get("scale_a")
-    if len(leading) > 1 and scale is not None and list(scale.shape[:-1]) == leading:
-        others["scale_a"] = scale.reshape(-1, scale.shape[-1])
-    values, scales = _quantizing(rows, b, dtype if isinstance(dtype, str) else dtype_name(dtype), **others)
+    leading, scale = tuple(a.shape[:-1]), others.get("scale_a")
     if len(leading) > 1:
-        values, scales = (each.reshape(*leading, each.shape[1]) for each in (values, scales))
-    dense_dtype = "bfloat16" if scale is not None else a.dtype
+        a = a.reshape(math.prod(leading), a.shape[-1])
+        if scale is not None and tuple(scale.shape[:-1]) == leading:
+            others["scale_a"] = scale.reshape(a.shape[0], scale.shape[-1])
+    return "_quantizing_matmul", {"a": a, "b": b, "format": _format_of(dtype), **others}
+
+
+def product(a: Any, b: Any, dtype: object, **others: Any) -> Quantized:
+    results = _quantizing(**product_call(a, b, dtype, **others)[1])
+    values, scales = (each.reshape(*a.shape[:-1], each.shape[1]) for each in results)
+    dense_dtype = "bfloat16" if "scale_a" in others else a.dtype
     return Quantized(values, scales, None, tuple(values.shape), (1, 128), dense_dtype)

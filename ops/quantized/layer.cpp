@@ -1,5 +1,6 @@
 #include "layer.h"
 
+#include <cstdlib>
 #include <utility>
 
 namespace opsmith::quantized {
@@ -32,6 +33,13 @@ void Layer::require_tensor_cores(const Problem& problem) const {
                 : stride >= (is_rows ? packed.strides[i] : 0) && stride * size_of(values.dtype) % 16 == 0;
   }
   require(fits, "the weight's rows aren't whole, aligned vectors");
+  require(values.strides[rank - inner - 1] < (1 << 22), "the weight's rows are too far apart");
+  for (const char* name : {"scales", "zeros", "shifts"}) {
+    int64_t span = 0;
+    for (int i = 0; problem.has(name) && i < problem[name].rank(); ++i)
+      span += problem[name].shape[i] * std::abs(problem[name].strides[i]);
+    require(span <= INT32_MAX, name, " spans over 2^31 elements");
+  }
 }
 
 double Layer::likely_tiles(int tile_rows) const {

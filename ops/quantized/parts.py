@@ -75,8 +75,8 @@ def _block_size(size: int, count: int, problem: str) -> int:
     steps = [*(2**power for power in range(31)), *([size // count] if count and size % count == 0 else [])]
     fitting = sorted({step for step in steps if step and math.ceil(size / step) == count})
     if len(fitting) != 1:
-        choices = f"either {' or '.join(map(str, fitting))}" if fitting else "no usual size"
-        raise ValueError(f"{problem}: {count} blocks of {size} may be {choices} long, so give block=")
+        why = f"may be either {' or '.join(map(str, fitting))} long" if fitting else "don't divide it evenly"
+        raise ValueError(f"{problem}: {count} blocks of {size} {why}, so give block=")
     return fitting[0]
 
 

@@ -87,7 +87,11 @@ def dequantize(
     weight = (codes - (8 * is_packed if zeros is None else _spread(zeros, block, shape))) * _spread(
         scales, block, shape
     )
-    return (weight if shifts is None else weight + _spread(shifts, block, shape)).to(out_dtype or wide)
+    weight = weight if shifts is None else weight + _spread(shifts, block, shape)
+    if out_dtype is None:
+        return weight
+    largest = torch.finfo(out_dtype if out_dtype.itemsize == 2 else wide).max
+    return torch.where(weight.isinf(), weight, weight.clamp(-largest, largest)).to(out_dtype)
 
 
 def dequantize_scale(shifts: Tensor | None = None, **parts: Any) -> ErrorScale:

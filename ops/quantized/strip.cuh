@@ -2,9 +2,10 @@
 // numbers that either half type holds exactly. The scales are applied to the sums, in float32.
 #pragma once
 
+#include "../common/registers.cuh"
 #include "../common/widen_bytes.h"
-#include "opsmith/device/fragment.cuh"
 #include "opsmith/device/mma_sync.cuh"
+#include "opsmith/device/pdl.cuh"
 #include "weight.h"
 
 namespace opsmith::quantized {
@@ -87,26 +88,66 @@ class Strip {
 };
 
 /// Reads a strip's scales for consecutive pieces of K. The four lanes that share a row load four pieces at
-/// once, well before they are needed, and hand them round by shuffles.
+/// once, well before they are needed, and hand them round by shuffles. Offsets have 32 bits.
 template <class T, bool kShifts>
 class ScaleReader {
  public:
   __device__ ScaleReader(const Weight& weight, int group, int first_row, int first_k, int piece_k)
-      : weight_(weight), group_(group), k_(first_k + threadIdx.x % 4 * piece_k), piece_k_(piece_k) {
+      : weight_(weight),
+        k_(kept(first_k + static_cast<int>(threadIdx.x % 4) * piece_k)),
+        stride_k_(4 * piece_k) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      rows_[half] =
-          weight.block_rows
-              .divmod(min(first_row + 8 * half + static_cast<int>(threadIdx.x % 32 / 4), weight.rows - 1))
-              .quotient;
-    fetch();
+    for (int half = 0; half < 2; ++half) {
+      const int row = min(first_row + 8 * half + static_cast<int>(threadIdx.x % 32 / 4), weight.rows - 1);
+      const int block = weight.block_rows.divmod(row).quotient;
+      const auto start = [&](const MatrixView& x) {
+        return kept(group * static_cast<int>(x.batch_strides.inner) + block * static_cast<int>(x.row_stride));
+      };
+      scale_starts_[half] = start(weight.scales);
+      zero_starts_[half] = start(weight.zeros);
+      if constexpr (kShifts) shift_starts_[half] = start(weight.shifts);
+      zeros_[half] = weight.usual_zero();
+    }
   }
 
-  __device__ PieceScales next() {
-    if (++piece_ % 4 == 0) adopt(), fetch();
+  /// Starts the loads of four pieces. Call it once, after `pdl_wait`.
+  __device__ void fetch() {
+    const int column = weight_.block_columns.divmod(min(k_, weight_.columns - 1)).quotient;
+    k_ += stride_k_;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto at = [&](const MatrixView& x, const int (&starts)[2]) {
+        return starts[half] + column * static_cast<int>(x.column_stride);
+      };
+      scale_bits_[half] = bits_at(weight_.scales, at(weight_.scales, scale_starts_));
+      if (weight_.zeros.data)
+        zeros_[half] = static_cast<const int8_t*>(weight_.zeros.data)[at(weight_.zeros, zero_starts_)];
+      if constexpr (kShifts) shift_bits_[half] = bits_at(weight_.shifts, at(weight_.shifts, shift_starts_));
+    }
+  }
+
+  /// Prefetches the start of each row's scales to L2, which is safe before `pdl_wait`.
+  __device__ void prefetch() const {
+    const int column = weight_.block_columns.divmod(min(k_, weight_.columns - 1)).quotient;
+    const MatrixView &scales = weight_.scales, &zeros = weight_.zeros;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int size = scales.dtype == DType::float32 ? 4 : 2;
+      device::prefetch_to_l2(static_cast<const char*>(scales.data) +
+                             (scale_starts_[half] + column * scales.column_stride) * size);
+      if (zeros.data)
+        device::prefetch_to_l2(static_cast<const char*>(zeros.data) + zero_starts_[half] +
+                               column * zeros.column_stride);
+    }
+  }
+
+  /// Moves to the next piece, or at first to the first.
+  __device__ void advance() {
+    if ((++piece_ & 3) == 0) adopt(), fetch();
+  }
+  __device__ PieceScales scales() const {
     return {{of_piece(now_.scales[0]), of_piece(now_.scales[1])}, of_piece(now_.zeros)};
   }
-  /// Of the piece that `next` gave last.
   __device__ float shift(int half) const { return of_piece(shifts_[half]); }
 
  private:
@@ -115,26 +156,22 @@ class ScaleReader {
     return __shfl_sync(~0U, own, piece_, 4);
   }
 
-  __device__ void fetch() {
-    const uint32_t column = weight_.block_columns.divmod(min(k_, weight_.columns - 1)).quotient;
-    k_ += 4 * piece_k_;
-    const auto bits = [&](const MatrixView& x, int half) -> uint32_t {
-      const int64_t at = x.offset({0, group_}, rows_[half], column);
-      if (x.dtype == DType::float32) return static_cast<const uint32_t*>(x.data)[at];
-      return static_cast<const uint16_t*>(x.data)[at];
-    };
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      scale_bits_[half] = bits(weight_.scales, half);
-      zeros_[half] = weight_.usual_zero();
-      if (weight_.zeros.data) zeros_[half] = *weight_.zeros.at<int8_t>({0, group_}, rows_[half], column);
-      if constexpr (kShifts) shift_bits_[half] = bits(weight_.shifts, half);
-    }
+  /// The hint brings the row's next scales to L2.
+  static __device__ uint32_t bits_at(const MatrixView& x, int offset) {
+    const bool is_wide = x.dtype == DType::float32;
+    uint32_t bits;
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %2, 0;"
+        "@p ld.global.L2::256B.u32 %0, [%1]; @!p ld.global.L2::256B.u16 %0, [%1];}"
+        : "=r"(bits)
+        : "l"(static_cast<const char*>(x.data) + int64_t{offset} * (is_wide ? 4 : 2)), "r"(int{is_wide}));
+    return bits;
   }
 
   __device__ void adopt() {
     const auto widened = [](uint32_t bits, DType dtype) {
-      return dtype == DType::float32 ? __uint_as_float(bits) : device::widen_pair(bits, dtype).x;
+      const float shifted = __uint_as_float(bits << (dtype == DType::float32 ? 0 : 16));
+      return dtype == DType::float16 ? __low2float(as_pair<__half2>(bits)) : shifted;
     };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -146,9 +183,9 @@ class ScaleReader {
   }
 
   const Weight& weight_;
-  int group_, k_, piece_k_;
+  int k_, stride_k_;
   int piece_ = -1;
-  uint32_t rows_[2];  ///< of blocks
+  int scale_starts_[2], zero_starts_[2], shift_starts_[2];
   uint32_t scale_bits_[2], shift_bits_[2];
   int zeros_[2];
   PieceScales now_{};

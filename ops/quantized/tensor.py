@@ -7,6 +7,7 @@ from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.operators import Function
 
 Block = tuple[int | None, int | None]
+FORMATS = ("int4", "int8", "float8_e4m3fn", "float8_e5m2")
 
 dequantize = Function("_dequantize")
 
@@ -51,11 +52,15 @@ class Quantized:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in (self.values, self.scales, self.zeros) if part is not None)
 
-    def to(self, device: object) -> "Quantized":
+    def to(self, device: Any) -> "Quantized":
         """Moves parts that are PyTorch's tensors to a device."""
         import torch
 
-        place = torch.device(device)  # type: ignore[arg-type]
+        if not isinstance(self.values, torch.Tensor):
+            raise TypeError(
+                f"to needs PyTorch's tensors, but the parts are of type {type(self.values).__name__}"
+            )
+        place = torch.device(device)
         zeros = None if self.zeros is None else self.zeros.to(place)
         return replace(self, values=self.values.to(place), scales=self.scales.to(place), zeros=zeros)
 

@@ -1,6 +1,8 @@
 """What the specs don't cover of quantised tensors: their Python API, their errors and their gradients."""
 
 import copy
+import dataclasses
+import io
 
 import numpy as np
 import pytest
@@ -157,6 +159,8 @@ def test_bad_calls_are_named():
         (lambda: ops.quantize(x, FP8, symmetric=False), "fp8 has no zero point"),
         (lambda: ops.linear(x[:, :250], weight), r"\[4,250\] and the weight has shape \[4,256\]"),
         (lambda: ops.gated_linear(x, weight, x), "both must be"),
+        (lambda: ops.linear(x, weight, precision="low"), "precision is 'low'"),
+        (lambda: ops.linear(x[:, :250], x, quantize="int8"), r"x has shape \[4,250\]"),
         (lambda: ops.linear(x, x, quantize="int8", out=x), "can't be combined with out"),
         (
             lambda: ops.scaled_matmul(codes, codes.T, x[:, :3], x[:2, :1]),
@@ -169,3 +173,68 @@ def test_bad_calls_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+LAYERS = {
+    "dense": lambda x, w, **given: ops.linear(x, w, w[:, 0], **given),
+    "broadcast bias": lambda x, w, **given: ops.linear(x, w, w.sum(1)[None], **given),
+    "residual": lambda x, w, **given: ops.linear(x, w, residual=w.sum(1), **given),
+    "quantised": lambda x, w, **given: ops.linear(x, ops.quantize(w, "int8"), **given),
+    "gated": lambda x, w, **given: ops.gated_linear(x, w, w, activation=None, **given),
+    "quantised gated": lambda x, w, **given: ops.gated_linear(x, *[ops.quantize(w, "int8")] * 2, **given),
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
+def test_every_route_to_a_quantised_result_has_the_same_rules(layer):
+    x, weight = torch.randn(2, 3, 64), torch.randn(48, 64)
+    assert error_of(layer(x, weight, quantize="int8").to_dense(), layer(x, weight)) < 0.02
+    with pytest.raises(ValueError, match="only int8 or fp8"):
+        layer(x, weight, quantize="int4")
+    with pytest.raises(ValueError, match="no gradient"):
+        layer(x.requires_grad_(), weight, quantize="int8")
+    with torch.no_grad():
+        assert layer(x, weight, quantize=FP8).shape == (2, 3, 48)
+
+
+def test_a_quantised_result_of_no_terms_is_zeros():
+    result = ops.linear(torch.ones(2, 3, 0), torch.ones(5, 0), quantize="int8")
+    assert torch.equal(result.to_dense(), torch.zeros(2, 3, 5))
+
+
+def test_a_gate_has_one_default_whatever_its_weights():
+    x, weight = torch.randn(3, 64), ops.quantize(torch.randn(8, 64), "int8")
+    dense = ops.gated_linear(x, weight.to_dense(), weight.to_dense(), activation=None)
+    assert error_of(ops.gated_linear(x, weight, weight, activation=None), dense) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", ["int4", "int8"])
+def test_the_largest_values_come_back_finite(device, dtype):
+    x = torch.tensor([[65504, -65504], [65504, -30000], [-65504, 1000]], dtype=torch.float16, device=device)
+    assert error_of(ops.quantize(x, dtype, symmetric=False).to_dense(), x) < 0.07
+
+
+def test_it_is_saved_and_held_as_the_manual_says():
+    packed = ops.quantize(torch.randn(8, 128), "int4")
+    torch.save(packed, file := io.BytesIO())
+    with torch.serialization.safe_globals([ops.Quantized]):
+        loaded = torch.load(io.BytesIO(file.getvalue()))
+    assert torch.equal(
+        dataclasses.replace(loaded, scales=2 * loaded.scales).to_dense(), 2 * packed.to_dense()
+    )
+
+
+def test_explain_and_bench_take_what_the_functions_take():
+    x, weight = torch.randn(4, 128), torch.randn(8, 128)
+    for function, given, operator in [
+        (ops.linear, {"x": x, "weight": ops.quantize(weight, "int4")}, "_quantized_linear"),
+        (ops.linear, {"x": x, "weight": weight, "quantize": FP8}, "_quantizing_matmul"),
+        (ops.linear, {"x": x, "weight": weight, "quantize": None}, "linear"),
+        (ops.gated_linear, {"x": x, "gate_weight": x, "up_weight": x, "quantize": FP8}, "_quantizing_matmul"),
+        (ops.quantize, {"tensor": x, "dtype": torch.int8, "block": (1, None)}, "quantize"),
+        (ops.grouped_matmul, {"a": x.T, "b": x, "offsets": torch.tensor([1, 4]).int()}, "_grouped_sums"),
+    ]:
+        assert ops.explain(function, **given).problem.startswith(f"{operator}(")
+        record = ops.bench(function, given, rounds=3, tune=False)
+        assert record.ok
+        assert record.races[0].name.startswith(f"{operator}(")

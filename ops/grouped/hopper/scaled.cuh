@@ -154,7 +154,8 @@ struct HopperScaled : HopperGrouped<ScaledMath, kSlices, kColumns> {
           Mma::fence(partials[i]);
           if (piece == kSlices * kBlocks - 1) release(stages[i]);
 #pragma unroll
-          for (int j = 0; j < Mma::kRegisters; ++j) sums[j] = fmaf(by_half[i][j / 2 % 2], partials[i][j], sums[j]);
+          for (int j = 0; j < Mma::kRegisters; ++j)
+            sums[j] = fmaf(by_half[i][j / 2 % 2], partials[i][j], sums[j]);
         }
       }
     }

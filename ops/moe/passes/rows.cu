@@ -74,18 +74,23 @@ struct Combine {
 #pragma unroll 1
     for (int first = 0; first < top; first += kAtOnce) {
       int places[kAtOnce];
+      A factors[kAtOnce];
       Run<A> terms[kAtOnce];
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j) places[j] = first + j < top ? rows[token * top + first + j] : -1;
 #pragma unroll
+      for (int j = 0; j < kAtOnce; ++j) {
+        const int slot = first + j < top ? first + j : first;
+        factors[j] = weights.element<A>(token * weights.row_stride + slot * weights.column_stride);
+      }
+      // A branch after these loads would let the compiler put each off until its use.
+#pragma unroll
       for (int j = 0; j < kAtOnce; ++j)
         terms[j] = from.load<A>((places[j] < 0 ? 0 : places[j]) * from.row_stride, column);
 #pragma unroll
-      for (int j = 0; j < kAtOnce; ++j) {
-        if (places[j] < 0) continue;
-        const A weight = weights.element<A>(token * weights.row_stride + (first + j) * weights.column_stride);
-#pragma unroll
-        for (int i = 0; i < kRun; ++i) total.values[i] += weight * terms[j].values[i];
+      for (int i = 0; i < kAtOnce * kRun; ++i) {
+        const A sum = total.values[i % kRun] + factors[i / kRun] * terms[i / kRun].values[i % kRun];
+        total.values[i % kRun] = places[i / kRun] < 0 ? total.values[i % kRun] : sum;
       }
     }
     return total;

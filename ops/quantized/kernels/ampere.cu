@@ -17,8 +17,8 @@ namespace {
 
 constexpr int kStrips = 2;
 constexpr int kFeatures = kStrips * kStripRows;  // of a warp
-constexpr int kMostWarps = 8;
-constexpr int kRowBytes = 2 * kStepK;  // of x in a stage
+constexpr int kMostWarps = 16;
+constexpr int kRowBytes = 2 * kStepK + 16;  // of x in a stage, padded so that ldmatrix has no bank conflicts
 constexpr int kSumsPitch = kFeatures + 4;
 /// This much of the weight is prefetched to L2 before `pdl_wait`.
 constexpr int64_t kPrefetchedBytes = 8 << 20;
@@ -42,115 +42,122 @@ struct Tiling {
   }
 };
 
-/// One warp's copies into the stages.
+/// One warp's copies into the stages, a step at a time. The last feature stands in for any past it.
+template <bool kPacked>
 class Loader {
  public:
-  __device__ Loader(const LayerCall& call, const Tiling& t, const GroupTile& tile, int warp)
-      : weight_(call.weight),
-        first_step_(warp / t.across * t.steps),
-        feature_((tile.n * t.across + warp % t.across) * kFeatures) {
-    const bool is_packed = weight_.format == Format::int4;
-    const int size = is_packed ? 4 : 1;
-    pitch_ = weight_.values.row_stride * size;
-    values_ = static_cast<const char*>(weight_.values.data) + weight_.values.offset({0, tile.group}) * size +
-              (is_packed ? feature_ / kPackedRows : feature_) * pitch_;
-    steps_ = call.offsets.is_rest(tile.group)
-                 ? 0
-                 : min((weight_.columns + kStepK - 1) / kStepK - first_step_, t.steps);
-  }
-
-  __device__ int steps() const { return steps_; }
-  __device__ int feature() const { return feature_; }
-  __device__ int first_k() const { return first_step_ * kStepK; }
-
-  __device__ void prefetch(int count) const {
+  __device__ Loader(const LayerCall& call, const Tiling& t, int group, int feature, int first_k,
+                    const char* x, int rows)
+      : columns_(call.weight.columns), k_(first_k), x_pitch_(2 * call.gemm.a.row_stride) {
+    const Weight& weight = call.weight;
     const int lane = threadIdx.x % 32;
-    const bool is_packed = weight_.format == Format::int4;
-    if (feature_ + (is_packed ? lane / 8 * kPackedRows : lane) >= weight_.rows) return;
-    const int step_bytes = is_packed ? 4 * kPackedWords : kStepK;
-    const char* start = values_ + (is_packed ? lane / 8 : lane) * pitch_ + int64_t{first_step_} * step_bytes;
-    for (int at = is_packed ? lane % 8 * 128 : 0; at < min(count, steps_) * step_bytes;
-         at += is_packed ? 1024 : 128)
-      device::prefetch_to_l2(start + at);
-  }
-
-  /// What lies past the last feature is left as it is, since its sums are never stored.
-  __device__ void fetch_weights(int step, char* to) const {
-    const int lane = threadIdx.x % 32;
-    const int left = weight_.rows - feature_;
-    if (weight_.format == Format::int4) {
-      const char* from = values_ + (int64_t{first_step_ + step} * 32 + lane) * 16;
+    const int last = (weight.rows - 1) / kLineRows;
+    const int first = min(feature / kLineRows, last);
+    constexpr int kSize = kPacked ? 4 : 1;
+    values_ =
+        kept(static_cast<const char*>(weight.values.data) + weight.values.offset({0, group}, first) * kSize);
 #pragma unroll
-      for (int i = 0; i < kFeatures / kPackedRows; ++i) {
-        if (i * kPackedRows < left) device::cp_async(to + (i * 32 + lane) * 16, from + i * pitch_);
+    for (int i = 0; i < kCopies; ++i) {
+      const int line = min(kPacked ? i : 4 * i + lane / 8, last - first);
+      offsets_[i] =
+          kept(line * static_cast<uint32_t>(weight.values.row_stride) * kSize + (kPacked ? 16 * lane : 0));
+    }
+    const int thread = threadIdx.x & (32 * t.across - 1);
+    x_ = kept(x + thread / 16 * x_pitch_);
+    x_rows_ = kept(rows - thread / 16);
+    x_place_ = kept(thread / 16 * kRowBytes + thread % 16 * 16);
+    x_step_ = 2 * t.across;
+  }
+
+  __device__ void prefetch(int steps) const {
+    const int lane = threadIdx.x % 32;
+    // The lanes that share a line of the weight take its steps in turn.
+    for (int step = lane % 8; step < steps; step += 8) {
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i)
+        device::prefetch_to_l2(values_ + offsets_[i] + int64_t{k_ + step * kStepK} * (kPacked ? 4 : 1));
+    }
+  }
+
+  __device__ void fetch(char* weights, char* x) {
+    const int lane = threadIdx.x % 32;
+    if constexpr (kPacked) {
+      const char* from = values_ + int64_t{k_} * 4;
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i) device::cp_async(weights + (i * 32 + lane) * 16, from + offsets_[i]);
+    } else {
+      const bool inside = k_ + lane % 8 * 16 < columns_;
+      const char* from = values_ + (inside ? k_ + lane % 8 * 16 : 0);
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i) {
+        char* to = weights + (4 * i + lane / 8) * kStepK + (lane % 8 ^ lane / 8 ^ i % 2 * 4) * 16;
+        device::cp_async_zfill(to, from + offsets_[i], inside ? 16 : 0);
       }
-      return;
     }
-    const int k = (first_step_ + step) * kStepK + lane % 8 * 16;
-    const bool inside = k < weight_.columns;
-    const char* from = values_ + lane / 8 * pitch_ + (inside ? k : 0);
-#pragma unroll
-    for (int i = 0; i < kFeatures; i += 4) {
-      const int row = i + lane / 8;
-      if (row < left)
-        device::cp_async_zfill(to + row * kStepK + (lane % 8 ^ row % 8) * 16, from + i * pitch_,
-                               inside ? 16 : 0);
-    }
-  }
-
-  /// The `threads` of a split share this copy.
-  __device__ void fetch_x(int step, const char* x, int64_t pitch, int rows, int thread, int threads,
-                          char* to) const {
-    const int k = (first_step_ + step) * kStepK + thread % 16 * 8;
-    const int bytes = 2 * min(max(weight_.columns - k, 0), 8);
-    const char* from = x + thread / 16 * pitch + (bytes > 0 ? 2 * k : 0);
-#pragma unroll 2
-    for (int row = thread / 16; row < rows; row += threads / 16, from += threads / 16 * pitch)
-      device::cp_async_zfill<false>(to + row * kRowBytes + (thread % 16 ^ row % 8) * 16, from,
-                                    bytes);
+    // The warps of a split share the copy of its x.
+    const int k = k_ + lane % 16 * 8;
+    const int bytes = 2 * min(max(columns_ - k, 0), 8);
+    const char* from = x_ + (bytes > 0 ? 2 * k : 0);
+    x += x_place_;
+#pragma unroll 1
+    for (int left = x_rows_; left > 0; left -= x_step_, from += x_step_ * x_pitch_, x += x_step_ * kRowBytes)
+      device::cp_async_zfill<false>(x, from, bytes);
+    k_ += kStepK;
   }
 
  private:
-  const Weight& weight_;
-  int first_step_, feature_, steps_;
-  int64_t pitch_;
-  const char* values_;
+  static constexpr int kLineRows = kPacked ? kPackedRows : 1;  ///< the features in a row of `values`
+  static constexpr int kCopies = kPacked ? 4 : 8;
+
+  int columns_, k_;
+  int64_t x_pitch_;
+  const char *values_, *x_;
+  uint32_t offsets_[kCopies];
+  int x_rows_, x_place_, x_step_;
 };
 
 /// A warp's sums: 32 features by `kGroups` groups of 8 rows. `kChunks` chunks of K share a scale.
-template <class T, int kGroups, int kChunks, bool kShifts>
+template <class T, bool kPacked, int kGroups, int kChunks, bool kShifts>
 class Sums {
  public:
-  __device__ Sums(const Weight& weight, int group, int feature, int k)
-      : readers_{{weight, group, feature, k, kChunks * kChunkK},
-                 {weight, group, feature + kStripRows, k, kChunks * kChunkK}} {}
+  __device__ Sums(const Weight& weight, int group, int feature, int k, int rows)
+      : readers{{weight, group, feature, k, kChunks * kChunkK},
+                {weight, group, feature + kStripRows, k, kChunks * kChunkK}} {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i)
+      x_places_[i] = kept(min(8 * i + lane % 8, rows - 1) * kRowBytes + lane / 8 * 16);
+  }
 
-  __device__ void add_step(Format format, const char* weights, const char* x, int rows) {
+  __device__ void add_step(Format format, const char* weights, const char* x) {
 #pragma unroll
     for (int first = 0; first < kStepK / kChunkK; first += kChunks) {
       PieceScales scales[kStrips];
       uint32_t a[kStrips][2 * kChunks][4];
 #pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) scales[strip] = readers_[strip].next();
+      for (int strip = 0; strip < kStrips; ++strip)
+        readers[strip].advance(), scales[strip] = readers[strip].scales();
       const auto decode = [&]<Format kFormat>() {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
-          const Strip<T, kFormat> codes(weights + strip * kStripRows * (kFormat == Format::int4 ? 64 : 128));
+          const Strip<T, kFormat> codes(weights + strip * kStripRows * (kPacked ? 64 : 128));
 #pragma unroll
           for (int i = 0; i < kChunks; ++i) codes.decode(first + i, scales[strip].zeros, a[strip] + 2 * i);
         }
       };
-      if (format == Format::int4) {
+      if constexpr (kPacked) {
         decode.template operator()<Format::int4>();
-      } else if constexpr (!kShifts) {
+      } else {
         format == Format::int8 ? decode.template operator()<Format::int8>()
                                : decode.template operator()<Format::e4m3>();
       }
 #pragma unroll
       for (int group = 0; group < kGroups; ++group)
-        add_piece(a, scales, x, min(8 * group + static_cast<int>(threadIdx.x % 8), rows - 1), first, group);
+        add_piece(a, scales, x + x_places_[group] + first * 2 * kChunkK, group);
     }
   }
+
+  ScaleReader<T, kShifts> readers[kStrips];
 
   /// Transposes the sums into rows of features.
   __device__ void stage(float (*to)[kSumsPitch]) const {
@@ -166,18 +173,15 @@ class Sums {
 
  private:
   __device__ void add_piece(const uint32_t (&a)[kStrips][2 * kChunks][4],
-                            const PieceScales (&scales)[kStrips], const char* x, int row, int first,
-                            int group) {
+                            const PieceScales (&scales)[kStrips], const char* x, int group) {
     float partial[kStrips][4] = {};
     float x_sums[4] = {};  // which a shift multiplies
     const uint32_t one = device::pack<T>(1, 1);
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       uint32_t b[4];
-      const int vector = 4 * (first + i) + threadIdx.x % 32 / 8;
-      cute::SM75_U32x4_LDSM_N::copy(
-          *reinterpret_cast<const cute::uint128_t*>(x + row * kRowBytes + (vector ^ row % 8) * 16), b[0],
-          b[1], b[2], b[3]);
+      cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(x + i * 2 * kChunkK), b[0],
+                                    b[1], b[2], b[3]);
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
 #pragma unroll
@@ -192,59 +196,64 @@ class Sums {
       const int strip = i / 4;
       float& sum = sums_[strip][group][i % 4];
       sum = fmaf(scales[strip].scales[i / 2 % 2], partial[strip][i % 4], sum);
-      if constexpr (kShifts) sum = fmaf(readers_[strip].shift(i / 2 % 2), x_sums[i % 4], sum);
+      if constexpr (kShifts) sum = fmaf(readers[strip].shift(i / 2 % 2), x_sums[i % 4], sum);
     }
   }
 
-  ScaleReader<T, kShifts> readers_[kStrips];
+  int x_places_[kGroups];
   float sums_[kStrips][kGroups][4] = {};
 };
 
-template <class T, int kGroups, int kChunks, bool kShifts>
-__global__ __launch_bounds__(32 * kMostWarps, kGroups > 2 || kShifts ? 1 : 2) void ampere_quantized(
-    const __grid_constant__ LayerCall call, const __grid_constant__ Tiling t,
-    const device::RowStore<4> store) {
+/// The warps whose registers fit on an SM. The plain kernel is for int4 with no shifts and no small blocks.
+OPSMITH_HOST_DEVICE constexpr int most_warps(int rows, bool is_plain) {
+  return !is_plain || rows == 32 ? 8 : rows == 16 ? 12 : kMostWarps;
+}
+
+template <class T, bool kPacked, int kGroups, int kChunks, bool kShifts>
+__global__ __launch_bounds__(32 * most_warps(8 * kGroups, kPacked && !kShifts && kChunks == 4),
+                             1) void ampere_quantized(const __grid_constant__ LayerCall call,
+                                                      const __grid_constant__ Tiling t,
+                                                      const device::RowStore<4> store) {
   char* shared = dynamic_shared_memory();
   const int warp = warp_index();
-  const GroupScheduler scheduler{call.offsets, t.groups};
   const BatchIndex batch = call.gemm.batch(blockIdx.x / t.tiles);
-  const int index = blockIdx.x % t.tiles;
-  if (t.prefetched > 0) Loader(call, t, scheduler.only_group(index), warp).prefetch(t.prefetched);
-  device::pdl_wait();
   GroupTile tile;
-  if (!scheduler.find(index, tile)) return;
+  if (!GroupScheduler{call.offsets, t.groups}.find(blockIdx.x % t.tiles, tile)) return;
 
-  const Loader loader(call, t, tile, warp);
+  // The rows past the last end have no weight, so they take no steps in the first group's.
+  const bool is_rest = call.offsets.is_rest(tile.group);
+  const int group = is_rest ? 0 : tile.group;
+  const int split = warp / t.across;
+  const int feature = (tile.n * t.across + warp % t.across) * kFeatures;
+  const int first_k = split * t.steps * kStepK;
+  const int steps = is_rest ? 0 : min((call.weight.columns - first_k + kStepK - 1) / kStepK, t.steps);
   const int first_row = tile.begin + tile.m * 8 * kGroups;
   const int rows = min(tile.end - first_row, 8 * kGroups);
-  const auto* x = reinterpret_cast<const char*>(call.gemm.a.at<T>(batch, first_row));
-  char* const own_weights = shared + warp * t.weight_bytes;
-  char* const own_x = shared + t.warps() * t.weight_bytes + warp / t.across * t.rows * kRowBytes;
-  const int stage_bytes = t.stage_bytes();
-  const auto fetch = [&](int step, int offset) {
-    if (step < loader.steps()) {
-      loader.fetch_weights(step, own_weights + offset);
-      loader.fetch_x(step, x, 2 * call.gemm.a.row_stride, rows, threadIdx.x & (32 * t.across - 1),
-                     32 * t.across, own_x + offset);
-    }
-    cute::cp_async_fence();
-  };
-#pragma unroll 1
-  for (int step = 0; step < t.stages - 1; ++step) fetch(step, step * stage_bytes);
-  // The rows past the last end have no scales to read, so they read the first group's.
-  Sums<T, kGroups, kChunks, kShifts> sums(call.weight, call.offsets.is_rest(tile.group) ? 0 : tile.group,
-                                          loader.feature(), loader.first_k());
+  Loader<kPacked> loader(call, t, group, feature, first_k,
+                         reinterpret_cast<const char*>(call.gemm.a.at<T>(batch, first_row)), rows);
+  Sums<T, kPacked, kGroups, kChunks, kShifts> sums(call.weight, group, feature, first_k, rows);
+  const int own_weights = kept(warp * t.weight_bytes);
+  const int own_x = kept(t.warps() * t.weight_bytes + split * t.rows * kRowBytes);
+  const int stage_bytes = kept(t.stage_bytes());
+  loader.prefetch(min(t.prefetched, steps));
+  for (const auto& reader : sums.readers) reader.prefetch();
+  device::pdl_wait();
 
-  int free = (t.stages - 1) * stage_bytes;
+  for (auto& reader : sums.readers) reader.fetch();
+  // The first turns only fill the pipeline.
+  const int end = kept(t.stages * stage_bytes);
+  int free = 0;
 #pragma unroll 1
-  for (int step = 0; step < t.steps; ++step) {
-    t.stages == 4   ? cute::cp_async_wait<2>()
-    : t.stages == 3 ? cute::cp_async_wait<1>()
-                    : cute::cp_async_wait<0>();
+  for (int step = 1 - t.stages; step < t.steps; ++step) {
+    if (t.stages == 2) cute::cp_async_wait<0>();
+    if (t.stages == 3) cute::cp_async_wait<1>();
+    cute::cp_async_wait<2>();
     t.across > 1 ? __syncthreads() : __syncwarp();
-    fetch(step + t.stages - 1, free);
-    free = free + stage_bytes == t.stages * stage_bytes ? 0 : free + stage_bytes;
-    if (step < loader.steps()) sums.add_step(call.weight.format, own_weights + free, own_x + free, rows);
+    if (step + t.stages - 1 < steps) loader.fetch(shared + free + own_weights, shared + free + own_x);
+    cute::cp_async_fence();
+    free = free + stage_bytes == end ? 0 : free + stage_bytes;
+    if (step >= 0 && step < steps)
+      sums.add_step(call.weight.format, shared + free + own_weights, shared + free + own_x);
   }
 
   __syncthreads();
@@ -268,11 +277,16 @@ __global__ __launch_bounds__(32 * kMostWarps, kGroups > 2 || kShifts ? 1 : 2) vo
 
 using Function = void (*)(LayerCall, Tiling, device::RowStore<4>);
 
-template <class T, bool kShifts>
+template <class T, bool kPacked, bool kShifts>
 Function function_for(int rows, bool is_fine) {
-  if (rows == 32) return is_fine ? ampere_quantized<T, 4, 1, kShifts> : ampere_quantized<T, 4, 4, kShifts>;
-  if (rows == 16) return is_fine ? ampere_quantized<T, 2, 1, kShifts> : ampere_quantized<T, 2, 4, kShifts>;
-  return is_fine ? ampere_quantized<T, 1, 1, kShifts> : ampere_quantized<T, 1, 4, kShifts>;
+  const auto of = [&]<int kGroups>() -> Function {
+    return is_fine ? ampere_quantized<T, kPacked, kGroups, 1, kShifts>
+                   : ampere_quantized<T, kPacked, kGroups, 4, kShifts>;
+  };
+  if constexpr (!kShifts) {
+    if (rows == 32) return of.template operator()<4>();
+  }
+  return rows == 16 ? of.template operator()<2>() : of.template operator()<1>();
 }
 
 Tiling tiling_of(const Layer& layer, int rows, int across, int splits, int stages) {
@@ -293,13 +307,17 @@ Tiling tiling_of(const Layer& layer, int rows, int across, int splits, int stage
           .tiles = static_cast<int>(std::min<int64_t>(groups.most_tiles(gemm.m), INT32_MAX))};
 }
 
+bool is_plain(const Problem& problem, const Layer& layer) {
+  return layer.format == Format::int4 && layer.chunks == 4 && !problem.has("shifts");
+}
+
 Cost cost_of(const Problem& problem, const Layer& layer, const Tiling& t) {
   const Gpu& gpu = problem.gpu();
   const double blocks = layer.likely_tiles(t.groups.tile_m) * t.groups.tiles_n;
   const double on_sm = std::ceil(blocks / gpu.multiprocessors);
   const int groups = t.groups.tile_m / 8;
   const int resident = std::min((gpu.shared_memory_per_block + 1024) / (t.shared_bytes() + 1024),
-                                (groups > 2 ? 8 : 16) / t.warps());
+                                most_warps(t.groups.tile_m, is_plain(problem, layer)) / t.warps());
   const double pieces = layer.chunks == 4 ? 1 : 4;
   const double instructions = (layer.format == Format::int4 ? 260 : 420) + 30 * groups +
                               pieces * (30 + 8 * groups) + 3.0 * t.rows / t.across;
@@ -330,8 +348,10 @@ class AmpereLayer : public Plan {
             "it takes shifts only for int4 under bfloat16");
     const double packing = Packing(gemm.a, gemm.batch, kRule).traffic();
     for (const int rows : {8, 16, 32}) {
-      if (rows > 8 && rows >= 2 * gemm.m) continue;
-      for (const auto [across, splits] : {int2{1, 8}, {2, 4}, {4, 2}, {8, 1}, {1, 4}, {2, 2}, {4, 1}}) {
+      if ((rows > 8 && rows >= 2 * gemm.m) || (rows == 32 && problem.has("shifts"))) continue;
+      for (const auto [across, splits] :
+           {int2{1, 16}, {2, 8}, {4, 4}, {1, 8}, {2, 4}, {4, 2}, {8, 1}, {1, 4}, {2, 2}, {4, 1}}) {
+        if (across * splits > most_warps(rows, is_plain(problem, layer))) continue;
         for (const int stages : {4, 3, 2}) {
           const Tiling t = tiling_of(layer, rows, across, splits, stages);
           if (t.shared_bytes() > problem.gpu().shared_memory_per_block ||
@@ -355,9 +375,11 @@ class AmpereLayer : public Plan {
     tiling_ = tiling_of(layer_, setting("rows"), setting("across"), setting("splits"), setting("stages"));
     const int rows = setting("rows");
     const bool is_fine = layer_.chunks < 4;
-    kernel_ = problem.has("shifts") ? function_for<__nv_bfloat16, true>(rows, is_fine)
+    kernel_ = problem.has("shifts") ? function_for<__nv_bfloat16, true, true>(rows, is_fine)
                                     : visit_half(layer_.gemm.a.dtype, [&]<class T>(T) {
-                                        return function_for<T, false>(rows, is_fine);
+                                        return layer_.format == Format::int4
+                                                   ? function_for<T, true, false>(rows, is_fine)
+                                                   : function_for<T, false, false>(rows, is_fine);
                                       });
     layer_.gemm.explain(planner);
     x_.reserve(planner);

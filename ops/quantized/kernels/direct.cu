@@ -22,6 +22,13 @@ struct DequantizeJob {
     matrices.locate(line / weight.rows, starts);
     Run<A> run;
     weight.load({starts[1], starts[2], starts[3], starts[4]}, row, column, run.values);
+    // Rounding a zero point can take a code just past the largest value that was quantised.
+    const A largest = out.dtype == DType::float16    ? 65504
+                      : out.dtype == DType::bfloat16 ? 0x1.fep127F
+                                                     : INFINITY;
+    for (A& value : run.values) {
+      if (fabs(value) > largest && fabs(value) < INFINITY) value = copysign(largest, value);
+    }
     out.store(starts[0] + row * out.row_stride, column, run);
   }
 };

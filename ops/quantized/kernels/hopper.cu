@@ -1,8 +1,6 @@
 // A layer on a quantised weight, on Hopper. The weight is WGMMA's register operand, which each warp decodes
 // from shared memory, so the accumulators hold the output's transpose. While one warpgroup decodes and
 // scales, the other has the tensor cores.
-#include <bit>
-
 #include "../../common/cost_models.h"
 #include "../../common/group_scheduler.cuh"
 #include "../../common/pack.h"
@@ -24,22 +22,39 @@ constexpr int kStagedRows = 16;  // that a warp transposes at once
 constexpr int kStagedPitch = kStripRows + 4;
 constexpr int kStagingBytes = device::kConsumerWarps * kStagedRows * kStagedPitch * 4;
 
+/// The tiles that fill whole waves take all of K. Those of the last wave split it, to keep every SM busy.
+struct Splitting {
+  int whole;  ///< tiles along N
+  int splits;
+  int steps;  ///< of each split
+  int fours;  ///< of features in the split tiles
+
+  Splitting() = default;
+  Splitting(const Layer& layer, int rows, int splits, int multiprocessors) : splits(splits) {
+    const Gemm& gemm = layer.gemm;
+    const int64_t down = ceil_div(gemm.m, rows), across = ceil_div(gemm.n, kFeatures);
+    const int64_t in_waves = layer.has_offsets ? 0 : down * across / multiprocessors * multiprocessors / down;
+    whole = static_cast<int>(splits == 1 ? across : in_waves);
+    steps = static_cast<int>(ceil_div(gemm.k, kStepK * splits));
+    fours = static_cast<int>(ceil_div(std::max<int64_t>(gemm.n - int64_t{whole} * kFeatures, 0), 4));
+  }
+  int parts() const { return static_cast<int>(ceil_div(fours, kFeatures / 4)) * splits; }
+  int64_t partial_bytes(int64_t rows) const { return splits * rows * fours * 16; }
+};
+
 /// A stage holds two boxes of x, and then the weight. The tiles along N count the splits too.
 struct Job {
   device::TensorMap x, values;
   LayerCall call;
   device::RowStore<4> store;
   GroupScheduler scheduler;
-  int splits;
-  int steps;  ///< of each split
+  Splitting splitting;
   int stages;
   int strip_bytes;
   int loaded_bytes;  ///< for each stage
   int chunks;        ///< as in Layer
   int prefetched;    ///< steps
-  Four* partials;    ///< [split][row][features / 4], if there are splits
-
-  OPSMITH_HOST_DEVICE int64_t fours() const { return ceil_div(call.gemm.n, 4); }
+  Four* partials;    ///< [split][row][four]
 };
 
 /// Issues sums (+)= a · x over 16 columns.
@@ -52,7 +67,7 @@ __device__ void multiply(const uint32_t (&a)[4], uint64_t x, float* sums, bool a
   Atom::fma(a[0], a[1], a[2], a[3], x, sums[kIndex]..., static_cast<GMMA::ScaleOut>(accumulate));
 }
 
-template <int kRows>
+template <class T, int kRows>
 struct QuantizedGemm {
   using Acc = device::Accumulators<1, kRows>;
   static constexpr device::Roles kRoles{.elect_one = true, .loader_calls_pdl_wait = true};
@@ -75,13 +90,18 @@ struct QuantizedGemm {
   }
 
   struct Place {
-    int row, feature, split, first_step, steps;
+    int row, feature, first_step, steps;
+    int split;  ///< negative for a whole tile
   };
   __device__ Place place_of(const Work& work) const {
-    const int split = work.n % job.splits;
-    const int left = (job.call.weight.columns + kStepK - 1) / kStepK - split * job.steps;
-    return {work.begin + work.m * kRows, work.n / job.splits * kFeatures, split, split * job.steps,
-            job.call.offsets.is_rest(work.group) ? 0 : min(left, job.steps)};
+    const Splitting& by = job.splitting;
+    const int row = work.begin + work.m * kRows;
+    const int steps =
+        job.call.offsets.is_rest(work.group) ? 0 : (job.call.weight.columns + kStepK - 1) / kStepK;
+    if (work.n < by.whole) return {row, work.n * kFeatures, 0, steps, -1};
+    const int split = (work.n - by.whole) % by.splits;
+    return {row, (by.whole + (work.n - by.whole) / by.splits) * kFeatures, split * by.steps,
+            max(min(steps - split * by.steps, by.steps), 0), split};
   }
 
   struct Loader {
@@ -122,64 +142,64 @@ struct QuantizedGemm {
     const Job& job = gemm.job;
     device::PipelineState state;
 
-    __device__ void run(const Work& work, Acc& acc) {
+    __device__ __forceinline__ void run(const Work& work, Acc& acc) {
       acc = {};
       const Place at = gemm.place_of(work);
       if (at.steps == 0) return;
-      job.call.gemm.a.dtype == DType::bfloat16 ? run_as<__nv_bfloat16>(work, at, acc)
-                                               : run_as<__half>(work, at, acc);
-    }
-
-    template <class T>
-    __device__ void run_as(const Work& work, const Place& at, Acc& acc) {
       ScaleReader<T, false> reader(job.call.weight, work.group, at.feature + warp * kStripRows,
                                    at.first_step * kStepK, job.chunks * kChunkK);
-      if (job.call.weight.format == Format::int8) return loop<T, Format::int8, 4>(reader, at.steps, acc);
-      if (job.call.weight.format == Format::e4m3) return loop<T, Format::e4m3, 4>(reader, at.steps, acc);
-      if (job.chunks == 1) return loop<T, Format::int4, 1>(reader, at.steps, acc);
-      if (job.chunks == 2) return loop<T, Format::int4, 2>(reader, at.steps, acc);
-      loop<T, Format::int4, 4>(reader, at.steps, acc);
+      reader.fetch();
+      reader.advance();
+      if (job.call.weight.format == Format::int8) return loop<Format::int8, 4>(reader, at.steps, acc);
+      if (job.call.weight.format == Format::e4m3) return loop<Format::e4m3, 4>(reader, at.steps, acc);
+      if (job.chunks == 1) return loop<Format::int4, 1>(reader, at.steps, acc);
+      if (job.chunks == 2) return loop<Format::int4, 2>(reader, at.steps, acc);
+      loop<Format::int4, 4>(reader, at.steps, acc);
     }
 
-    /// Each chunk is decoded while the one before it is multiplied. `kChunks` of them share a scale.
-    template <class T, Format kFormat, int kChunks>
-    __device__ void loop(ScaleReader<T, false>& reader, int steps, Acc& acc) {
+    /// A piece is the `kChunks` chunks that share a scale.
+    template <Format kFormat, int kChunks>
+    __device__ __forceinline__ void loop(ScaleReader<T, false>& reader, int steps, Acc& acc) {
       using XLayout = device::StageLayout<device::Major::K>;
       const uint64_t first_x = XLayout::descriptor(gemm.stage(0));
+      const char* const first_codes = gemm.stage(0) + 2 * kBoxBytes + warp * job.strip_bytes;
       float partial[kRows / 2] = {};
       const auto fence = [&] {
 #pragma unroll
         for (float& value : partial) cute::warpgroup_fence_operand(value);
       };
+      PieceScales scales = reader.scales();
 #pragma unroll 1
       for (; steps > 0; --steps, state.advance(job.stages)) {
-        PieceScales scales = reader.next();
+        const int offset = state.stage * gemm.stage_bytes();
         gemm.pipeline().consumer_wait(state);
-        const Strip<T, kFormat> codes(gemm.stage(state.stage) + 2 * kBoxBytes + warp * job.strip_bytes);
-        const uint64_t x = first_x + state.stage * gemm.stage_bytes() / 16;
+        const Strip<T, kFormat> codes(first_codes + offset);
 #pragma unroll
-        for (int chunk = 0; chunk < kStepK / kChunkK; ++chunk) {
-          if (chunk > 0 && chunk % kChunks == 0) scales = reader.next();
-          uint32_t a[2][4];
-          codes.decode(chunk, scales.zeros, a);
+        for (int first = 0; first < kStepK / kChunkK; first += kChunks) {
+          uint32_t a[2 * kChunks][4];
 #pragma unroll
-          for (int i = 0; i < 8; ++i) cute::warpgroup_fence_operand(a[i / 4][i % 4]);
-          if (chunk % kChunks == 0) fence();
+          for (int i = 0; i < kChunks; ++i) codes.decode(first + i, scales.zeros, a + 2 * i);
+#pragma unroll
+          for (int i = 0; i < 8 * kChunks; ++i) cute::warpgroup_fence_operand(a[i / 4][i % 4]);
+          fence();
           cute::warpgroup_arrive();
 #pragma unroll
-          for (int step = 0; step < 2; ++step) {
-            multiply<T, kRows>(a[step],
-                               x + chunk / 2 * kBoxBytes / 16 + XLayout::offset(0, chunk % 2 * 2 + step),
-                               partial, chunk % kChunks + step > 0, cute::make_int_sequence<kRows / 2>{});
+          for (int i = 0; i < 2 * kChunks; ++i) {
+            const int step = 2 * first + i;
+            const uint64_t x =
+                first_x + (offset / 16 + step / 4 * kBoxBytes / 16 + XLayout::offset(0, step % 4));
+            multiply<T, kRows>(a[i], x, partial, i > 0, cute::make_int_sequence<kRows / 2>{});
           }
-          if ((chunk + 1) % kChunks != 0) continue;
           cute::warpgroup_commit_batch();
+          const PieceScales own = scales;
+          reader.advance();
+          scales = reader.scales();
           cute::warpgroup_wait<0>();
           fence();
-          if (chunk + 1 == kStepK / kChunkK) gemm.pipeline().consumer_release_thread(state.stage);
+          if (first + kChunks == kStepK / kChunkK) gemm.pipeline().consumer_release_thread(state.stage);
 #pragma unroll
           for (int i = 0; i < kRows / 2; ++i)
-            acc.values[0][i] = fmaf(scales.scales[i / 2 % 2], partial[i], acc.values[0][i]);
+            acc.values[0][i] = fmaf(own.scales[i / 2 % 2], partial[i], acc.values[0][i]);
         }
       }
     }
@@ -195,7 +215,7 @@ struct QuantizedGemm {
 
     /// The first sums go through shared memory, and the others then move up, since registers can't be
     /// indexed.
-    __device__ void finish(Acc& acc) const {
+    __device__ __forceinline__ void finish(Acc& acc) const {
       auto* staged = reinterpret_cast<float (*)[kStagedPitch]>(gemm.stage(job.stages)) + warp * kStagedRows;
       const Place at = gemm.place_of(*work);
       const int lane = threadIdx.x % 32;
@@ -215,10 +235,11 @@ struct QuantizedGemm {
           const int row = top + down + lane / 4;
           const Four four = reinterpret_cast<const Four&>(staged[down + lane / 4][lane % 4 * 4]);
           if (row >= end || feature >= job.call.gemm.n) continue;
-          if (job.splits == 1) {
+          if (at.split < 0) {
             store_four(job.call, job.store, {}, row, feature, four);
           } else {
-            job.partials[(at.split * job.call.gemm.m + row) * job.fours() + feature / 4] = four;
+            job.partials[(at.split * job.call.gemm.m + row) * job.splitting.fours +
+                         (feature - job.splitting.whole * kFeatures) / 4] = four;
           }
         }
         __syncwarp();
@@ -228,53 +249,53 @@ struct QuantizedGemm {
   };
 };
 
-template <int kRows>
+template <class T, int kRows>
 __global__ __launch_bounds__(device::kHopperThreads,
                              1) void hopper_quantized(const __grid_constant__ Job job) {
   extern __shared__ __align__(1024) char shared[];
-  device::run_warp_specialized(QuantizedGemm<kRows>{job, shared});
+  device::run_warp_specialized(QuantizedGemm<T, kRows>{job, shared});
 }
 
 /// Adds the splits in a fixed order.
 __global__ __launch_bounds__(device::kEachThreads) void add_splits(const __grid_constant__ Job job) {
   const int64_t index = int64_t{blockIdx.x} * device::kEachThreads + threadIdx.x;
-  const int64_t count = job.call.gemm.m * job.fours();
+  const Splitting& by = job.splitting;
+  const int64_t count = job.call.gemm.m * by.fours;
   device::pdl_wait();
   if (index >= count) return;
   Four total{};
 #pragma unroll 4
-  for (int split = 0; split < job.splits; ++split) {
+  for (int split = 0; split < by.splits; ++split) {
     const Four part = job.partials[split * count + index];
 #pragma unroll
     for (int i = 0; i < 4; ++i) total.values[i] += part.values[i];
   }
-  store_four(job.call, job.store, {}, static_cast<int>(index / job.fours()),
-             static_cast<int>(index % job.fours()) * 4, total);
+  store_four(job.call, job.store, {}, static_cast<int>(index / by.fours),
+             by.whole * kFeatures + static_cast<int>(index % by.fours) * 4, total);
 }
 
 constexpr Packing::Rule kRule{Packing::Need::rows};
 
-int64_t partial_bytes(const Gemm& gemm, int splits) {
-  return splits > 1 ? splits * gemm.m * round_up(gemm.n, 4) * 4 : 0;
-}
-
-Cost cost_of(const Problem& problem, const Layer& layer, int rows, int splits) {
+Cost cost_of(const Problem& problem, const Layer& layer, int rows, const Splitting& by) {
   const Gemm& gemm = layer.gemm;
-  const double tiles = layer.likely_tiles(rows) * static_cast<double>(ceil_div(gemm.n, kFeatures) * splits);
-  const double waves = std::ceil(tiles / problem.gpu().multiprocessors);
-  const double steps = waves * static_cast<double>(ceil_div(gemm.k, kStepK * splits));
-  const double decoding = layer.format == Format::int4 ? 200 : 400;
-  static const CostModels kModels(
-      "quantized_hopper", {{"int4", "bytes"}, {"rows16", "rows32", "rows64", "rows128"}, {"whole", "split"}});
-  Cost cost{.model = kModels({layer.format != Format::int4,
-                              std::countr_zero(static_cast<unsigned>(rows / 16)), splits > 1}),
+  const int splits = by.splits;
+  const auto waves_of = [&](int across) {
+    return std::ceil(layer.likely_tiles(rows) * across / problem.gpu().multiprocessors);
+  };
+  const double waves = waves_of(by.whole) + waves_of(by.parts());
+  const double steps =
+      waves_of(by.whole) * static_cast<double>(ceil_div(gemm.k, kStepK)) + waves_of(by.parts()) * by.steps;
+  const double decoding = layer.format == Format::int4 ? 350 : 700;
+  static const CostModels kModels("quantized_hopper",
+                                  {{"int4", "bytes"}, {"rows16", "rows64", "rows128"}, {"whole", "split"}});
+  Cost cost{.model = kModels({layer.format != Format::int4, rows / 64, splits > 1}),
             .trips = 3.0 + layer.has_offsets + 2 * (splits > 1),
             .serial_clocks = waves * (700 + rows * (gemm.bare() || splits > 1 ? 12 : 50)),
             .bytes = problem.bytes(),
             .cached_bytes = steps * (2 * kStepK * rows + kFeatures * layer.row_bytes()) / 1.5,
             .math_clocks = steps * 8 * rows,
-            .latency_clocks = steps * (decoding + 4 * rows + 4.0 / layer.chunks * (100 + rows))};
-  return cost.add_pass(static_cast<double>(partial_bytes(gemm, splits)))
+            .latency_clocks = steps * (std::max(decoding, 4.0 * rows) + 4.0 / layer.chunks * (100 + rows))};
+  return cost.add_pass(static_cast<double>(by.partial_bytes(gemm.m)))
       .add_pass(Packing(gemm.a, {}, kRule).traffic());
 }
 
@@ -292,14 +313,16 @@ class HopperLayer : public Plan {
     require(layer.groups <= GroupScheduler::kMostGroups && (!layer.has_offsets || layer.groups > 0),
             "it takes 1 to ", GroupScheduler::kMostGroups, " groups, not ", layer.groups);
     const int64_t steps = ceil_div(gemm.k, kStepK);
-    for (const int rows : {128, 64, 32, 16}) {
+    for (const int rows : {128, 64, 16}) {
       const double tiles = layer.likely_tiles(rows) * static_cast<double>(ceil_div(gemm.n, kFeatures));
-      if ((rows > 16 && rows >= 2 * gemm.m) || tiles > (1 << 26)) continue;
+      if (gemm.m <= (rows == 128 ? 64 : rows == 64 ? 16 : 0) || tiles > (1 << 26)) continue;
       for (const int splits : {1, 2, 3, 4, 6, 8}) {
-        const bool fills = tiles * splits <= 3 * problem.gpu().multiprocessors &&
-                           (splits - 1) * ceil_div(steps, splits) < steps;
-        if (splits == 1 || (fills && steps >= 2 * splits && partial_bytes(gemm, splits) <= (32 << 20)))
-          offers.add({{"rows", rows}, {"splits", splits}}, cost_of(problem, layer, rows, splits));
+        const Splitting by(layer, rows, splits, problem.gpu().multiprocessors);
+        const bool fills =
+            by.parts() > 0 && layer.likely_tiles(rows) * by.parts() <= 3 * problem.gpu().multiprocessors;
+        const bool divides = (splits - 1) * by.steps < steps && steps >= 2 * splits;
+        if (splits == 1 || (fills && divides && by.partial_bytes(gemm.m) <= (32 << 20)))
+          offers.add({{"rows", rows}, {"splits", splits}}, cost_of(problem, layer, rows, by));
       }
     }
   }
@@ -307,20 +330,20 @@ class HopperLayer : public Plan {
   HopperLayer(const Problem& problem, Planner& planner) : layer_(problem), x_(layer_.gemm.a, {}, kRule) {
     const Gemm& gemm = layer_.gemm;
     const auto rows = static_cast<int>(planner.config()["rows"]);
-    const auto splits = static_cast<int>(planner.config()["splits"]);
-    kernel_ = rows == 128  ? hopper_quantized<128>
-              : rows == 64 ? hopper_quantized<64>
-              : rows == 32 ? hopper_quantized<32>
-                           : hopper_quantized<16>;
+    const Splitting by(layer_, rows, static_cast<int>(planner.config()["splits"]),
+                       problem.gpu().multiprocessors);
+    kernel_ = visit_half(gemm.a.dtype, [&]<class T>(T) {
+      return rows == 128  ? hopper_quantized<T, 128>
+             : rows == 64 ? hopper_quantized<T, 64>
+                          : hopper_quantized<T, 16>;
+    });
     // TMA is slower to fill a row beyond the edge with zeros than to load one, so a short x gets a short box.
     box_rows_ = static_cast<int>(std::min<int64_t>(rows, gemm.m));
     const int weight_bytes = kFeatures * layer_.row_bytes();
     const int stage_bytes = 2 * rows * kSwizzleBytes + weight_bytes;
     fixed_.store = device::row_store_for<4>(gemm);
-    fixed_.scheduler.tiling = {layer_.tiled_groups(), rows, 0,
-                               static_cast<int>(ceil_div(gemm.n, kFeatures)) * splits};
-    fixed_.splits = splits;
-    fixed_.steps = static_cast<int>(ceil_div(gemm.k, kStepK * splits));
+    fixed_.scheduler.tiling = {layer_.tiled_groups(), rows, 0, by.whole + by.parts()};
+    fixed_.splitting = by;
     const int beside = device::kHeaderBytes + kStagingBytes;
     fixed_.stages = std::min(
         (problem.gpu().shared_memory_per_block - beside - fixed_.scheduler.table_bytes()) / stage_bytes,
@@ -333,10 +356,10 @@ class HopperLayer : public Plan {
 
     const int64_t tiles = fixed_.scheduler.tiling.most_tiles(gemm.m);
     const int at_once = problem.gpu().multiprocessors;
-    grid_ = {
-        layer_.has_offsets ? std::min<int64_t>(tiles, at_once) : ceil_div(tiles, ceil_div(tiles, at_once)),
-        device::kHopperThreads, fixed_.scheduler.table + fixed_.scheduler.table_bytes()};
-    partials_ = planner.reserve(partial_bytes(gemm, splits));
+    grid_ = {layer_.has_offsets || by.splits > 1 ? std::min<int64_t>(tiles, at_once)
+                                                 : ceil_div(tiles, ceil_div(tiles, at_once)),
+             device::kHopperThreads, fixed_.scheduler.table + fixed_.scheduler.table_bytes()};
+    partials_ = planner.reserve(by.partial_bytes(gemm.m));
     gemm.explain(planner);
     x_.reserve(planner);
     planner.uses_tensor_cores();
@@ -361,8 +384,9 @@ class HopperLayer : public Plan {
                                      values.row_stride, groups, kFeatures / kPackedRows, 4 * kPackedWords}
             : device::TensorMapShape{gemm.n, gemm.k, values.row_stride, groups, kFeatures, kSwizzleBytes});
     device::launch(context, grid_, kernel_, job);
-    if (job.splits > 1)
-      device::launch(context, {ceil_div(gemm.m * job.fours(), device::kEachThreads), device::kEachThreads},
+    if (job.splitting.fours > 0)
+      device::launch(context,
+                     {ceil_div(gemm.m * job.splitting.fours, device::kEachThreads), device::kEachThreads},
                      add_splits, job);
   }
 

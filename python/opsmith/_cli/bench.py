@@ -131,6 +131,8 @@ def bench(
         print(records.to_json(results), end="")
     else:
         show(results)
+    if draw and not results.races:
+        raise ValueError("every drawn problem was skipped, so nothing was timed")
     raise typer.Exit(0 if results.ok else 1)
 
 

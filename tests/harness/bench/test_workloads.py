@@ -41,6 +41,16 @@ def test_an_unnamed_entry_keeps_the_name_that_records_know_it_by(tmp_path):
     assert entry.name == "linear x=3x8:16,2+1 weight=5x8T residual=3x5 out=residual activation=relu float16"
 
 
+def test_ends_and_constants_fill_their_tensors(tmp_path):
+    text = BY_HAND.replace("offset = 1", "constant = 0.5")
+    text += 'tensors.bias = { shape = [5], dtype = "int32", ends = 1000 }'
+    given = read(tmp_path, text)[0].arguments("cpu")
+    sizes = given["bias"].diff(prepend=torch.zeros(1))
+    assert given["x"].unique().tolist() == [0.5]
+    assert (sizes.sum(), len(sizes.unique()) > 1) == (1000, True)
+    assert 60 < sizes.min() <= sizes.max() < 400
+
+
 def test_every_kind_of_option_is_read(tmp_path):
     options = "options = { alpha = { real = 1, imag = 2 }, top = inf, causal = false, stride = [2, 1] }"
     text = BY_HAND.replace('options.activation = "relu"', f"{options}\ndeterministic = true")
@@ -67,6 +77,8 @@ def test_files_saved_on_windows_load(tmp_path, encoding):
         ("[3, 5]", "[3, 5", "w.toml: .*line"),
         ("[16, 2]", "[16]", "needs 2 of them"),
         ("offset = 1", "transposed = true", "only one of"),
+        ("offset = 1", "ends = 9", "ends is 9, but .* in a vector"),
+        ("offset = 1", 'constant = "1"', "must be a number"),
         ('"residual"', '"nothing"', "neither a shape nor"),
         ("options.activation", "options.x", "both a tensor and an option"),
     ],
@@ -78,6 +90,6 @@ def test_mistakes_are_named(tmp_path, old, new, message):
 
 def test_groups_are_selected_by_name_prefix_or_glob():
     groups = {each.group for each in workload_file.read(PROJECT, ["fused", "*.fp8"])}
-    assert groups == {"matmul.fp8", "fused.epilogue"}
+    assert groups == {"matmul.fp8", "grouped.fp8", "fused.epilogue"}
     with pytest.raises(ValueError, match="no group matches 'mat'"):
         workload_file.read(PROJECT, ["mat"])

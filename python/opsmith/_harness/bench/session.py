@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from inspect import signature
 from typing import Any
 
 import torch
@@ -197,7 +198,8 @@ class Session:
         elif self.shapes or self.dtypes or self.workloads or self.groups:
             raise ValueError("give either arguments, or shapes, dtypes and a workload file")
         else:
-            workloads = [_workload_of(operator, self.arguments) for operator in targets.resolve(self.target)]
+            target, given = _main_call(self.target, self.arguments)
+            workloads = [_workload_of(operator, given) for operator in targets.resolve(target)]
         if not workloads:
             raise ValueError("; skipped ".join(["no case is left to time", *self._skipped]))
         for selector in self.kernel:
@@ -222,6 +224,19 @@ class Session:
 def work(settings: Mapping[str, Any], send: Callable[[Race | Record], None]) -> None:
     """A worker's process starts here."""
     send(Session(**settings).run(send))
+
+
+def _main_call(target: Any, given: Given) -> tuple[object, Given]:
+    """The operator that a function runs. The arguments may be the function's, or already the operator's."""
+    if not getattr(target, "_main_call", None) or not isinstance(given, Mapping | tuple | list):
+        return target, given
+    args, kwargs = ((), given) if isinstance(given, Mapping) else (given, {})
+    try:
+        signature(target).bind(*args, **kwargs)
+    except TypeError:
+        return target, given
+    name, arguments = target._main_call(*args, **kwargs)
+    return name, {key: value for key, value in arguments.items() if value is not None}
 
 
 def _workload_of(operator: core.Operator, given: Given) -> Workload:
