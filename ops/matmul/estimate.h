@@ -46,10 +46,18 @@ inline Cost vendor(const Problem& problem, const Gemm& gemm, int alignment) {
   const double flops = 2.0 * 32 * 32 * tiles * static_cast<double>(round_up(gemm.k, 8)) * (gemm.up ? 2 : 1) *
                        (is_complex(dtype) ? 4 : 1);
   const int64_t thinner = std::min(gemm.m, gemm.n);
-  static const CostModels kModels(
-      "cublas",
-      {{"fma", "unaligned", "half", "8bit", "tf32"}, {"single", "batch"}, {"vector", "thin", "wide"}});
-  const int math = !has_tensor_cores ? 0 : is_slow ? 1 : is_half(dtype) ? 2 : size_of(dtype) == 1 ? 3 : 4;
+  static const CostModels kModels("cublas", {{"fma", "unaligned", "half", "8bit", "tf32", "rowwise"},
+                                             {"single", "batch"},
+                                             {"vector", "thin", "wide"}});
+  // It has only a few kernels for fp8 with a scale for each row.
+  const bool is_rowwise =
+      is_fp8(dtype) && gemm.scale_a && (gemm.scale_a.row_stride != 0 || gemm.scale_b.column_stride != 0);
+  const int math = is_rowwise            ? 5
+                   : !has_tensor_cores   ? 0
+                   : is_slow             ? 1
+                   : is_half(dtype)      ? 2
+                   : size_of(dtype) == 1 ? 3
+                                         : 4;
   const auto terms = static_cast<double>(gemm.k);
   // It splits a long K, so the waits grow more slowly than K does.
   const double stride = has_tensor_cores && !is_slow ? 8 : 1;

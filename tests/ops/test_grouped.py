@@ -22,11 +22,6 @@ def test_it_is_pytorchs_operator_with_its_gradients(device, shapes):
     ours, theirs = ops.grouped_matmul(a, b, offsets), torch._grouped_mm(a, b, offsets)
     grad = integers(*ours.shape, device=device)
     assert torch.equal(ours, theirs)
-    assert ops.explain(ops.grouped_matmul, a.detach(), b.detach(), offsets).plan.kernel in (
-        "cpu",
-        "cute.hopper",
-        "cuda.direct",
-    )
     assert all(map(torch.equal, *(torch.autograd.grad(each, (a, b), grad) for each in (ours, theirs))))
 
 

@@ -246,8 +246,7 @@ __global__ __launch_bounds__(32 * most_warps(8 * kGroups, kPacked && !kShifts &&
 #pragma unroll 1
   for (int step = 1 - t.stages; step < t.steps; ++step) {
     if (t.stages == 2) cute::cp_async_wait<0>();
-    if (t.stages == 3) cute::cp_async_wait<1>();
-    cute::cp_async_wait<2>();
+    cute::cp_async_wait<1>();
     t.across > 1 ? __syncthreads() : __syncwarp();
     if (step + t.stages - 1 < steps) loader.fetch(shared + free + own_weights, shared + free + own_x);
     cute::cp_async_fence();
@@ -350,9 +349,9 @@ class AmpereLayer : public Plan {
     for (const int rows : {8, 16, 32}) {
       if ((rows > 8 && rows >= 2 * gemm.m) || (rows == 32 && problem.has("shifts"))) continue;
       for (const auto [across, splits] :
-           {int2{1, 16}, {2, 8}, {4, 4}, {1, 8}, {2, 4}, {4, 2}, {8, 1}, {1, 4}, {2, 2}, {4, 1}}) {
+           {int2{1, 16}, {1, 8}, {2, 4}, {4, 2}, {8, 1}, {1, 4}, {2, 2}, {4, 1}}) {
         if (across * splits > most_warps(rows, is_plain(problem, layer))) continue;
-        for (const int stages : {4, 3, 2}) {
+        for (const int stages : {3, 2}) {
           const Tiling t = tiling_of(layer, rows, across, splits, stages);
           if (t.shared_bytes() > problem.gpu().shared_memory_per_block ||
               t.tiles * gemm.batches() >= (1 << 30))

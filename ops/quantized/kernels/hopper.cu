@@ -176,19 +176,23 @@ struct QuantizedGemm {
         const Strip<T, kFormat> codes(first_codes + offset);
 #pragma unroll
         for (int first = 0; first < kStepK / kChunkK; first += kChunks) {
-          uint32_t a[2 * kChunks][4];
-#pragma unroll
-          for (int i = 0; i < kChunks; ++i) codes.decode(first + i, scales.zeros, a + 2 * i);
-#pragma unroll
-          for (int i = 0; i < 8 * kChunks; ++i) cute::warpgroup_fence_operand(a[i / 4][i % 4]);
+          uint32_t a[kChunks][2][4];
           fence();
-          cute::warpgroup_arrive();
+          // Each chunk is decoded while the one before it is multiplied.
 #pragma unroll
-          for (int i = 0; i < 2 * kChunks; ++i) {
-            const int step = 2 * first + i;
-            const uint64_t x =
-                first_x + (offset / 16 + step / 4 * kBoxBytes / 16 + XLayout::offset(0, step % 4));
-            multiply<T, kRows>(a[i], x, partial, i > 0, cute::make_int_sequence<kRows / 2>{});
+          for (int chunk = 0; chunk < kChunks; ++chunk) {
+            codes.decode(first + chunk, scales.zeros, a[chunk]);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) cute::warpgroup_fence_operand(a[chunk][i / 4][i % 4]);
+            cute::warpgroup_arrive();
+#pragma unroll
+            for (int i = 0; i < 2; ++i) {
+              const int step = 2 * (first + chunk) + i;
+              const uint64_t x =
+                  first_x + (offset / 16 + step / 4 * kBoxBytes / 16 + XLayout::offset(0, step % 4));
+              multiply<T, kRows>(a[chunk][i], x, partial, chunk + i > 0,
+                                 cute::make_int_sequence<kRows / 2>{});
+            }
           }
           cute::warpgroup_commit_batch();
           const PieceScales own = scales;
