@@ -57,7 +57,8 @@ foreach(source IN LISTS sources)
 endforeach()
 set_property(SOURCE src/random/fill.cu APPEND PROPERTY COMPILE_OPTIONS -fmad=false -Xcompiler=-ffp-contract=off)
 # cudnn-frontend's headers take minutes to optimise, and nothing in them is hot.
-set_property(SOURCE ops/matmul/kernels/cudnn_frontend.cpp APPEND PROPERTY COMPILE_OPTIONS -O0)
+set_property(SOURCE ops/matmul/kernels/cudnn_frontend.cpp ops/attention/kernels/cudnn_frontend.cpp
+             APPEND PROPERTY COMPILE_OPTIONS -O0)
 # NVRTC gets this build's headers where none are installed beside the library. A wheel has its own.
 if(NOT SKBUILD_STATE STREQUAL "wheel")
   string(JOIN : build_includes ${PROJECT_SOURCE_DIR}/include ${OPSMITH_CUTLASS_INCLUDE} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -25,6 +25,7 @@ SEEDS = 3
 #: The options of `opsmith bench` for a group, or for a family of groups.
 BENCH_OPTIONS = {
     "matmul": ["--kernel", "cute"],
+    "attention": ["--kernel", "cute"],
     "fused": ["--kernel", "cute"],
     "spmm.large": ["--no-tune"],
     "sddmm.large": ["--no-tune"],

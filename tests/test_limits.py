@@ -121,6 +121,7 @@ EXCESSES = {
     "Entries of a sparse matrix": [
         lambda: opsmith.sparse.coo(*[INDICES.expand(2**31)] * 2, ones(2**31), (1, 1))
     ],
+    "Heads, queries or keys of attention": [lambda: opsmith.attention(*[ones(1, 1, 2**29 + 1, 1)] * 3)],
     "Experts of a layer": [
         lambda: opsmith.moe(ones(1, 1), ones(4097, 2, 1), ones(4097, 1, 1), INDICES[None], ones(1, 1))
     ],

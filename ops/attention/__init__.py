@@ -1,1 +1,1 @@
-"""Softmax and attention over a sparse matrix."""
+"""Attention, and softmax over a sparse matrix."""

@@ -1,14 +1,13 @@
-"""Softmax and attention in PyTorch: their meaning, their error scales, and the baselines for `bench`."""
+"""Softmax and attention in PyTorch: their meaning, and their error scales."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
-from opsmith._ops.common.patterns import longest_row, once_for_each_matrix, rows_of, widened
+from opsmith._ops.common.patterns import longest_row, rows_of, widened
 from opsmith.sparse._matrix import Matrix
 from opsmith.spec import ErrorScale
 
@@ -37,88 +36,173 @@ def scale_for(q: Tensor, scale: float | None) -> float:
     return float(max(q.shape[-1], 1) ** -0.5) if scale is None else scale
 
 
-def counts_of(mask: Matrix, like: Tensor) -> Tensor:
-    """Returns a dense matrix that counts the mask's entries, since duplicates weigh more."""
-    counts: Tensor = mask.with_values(like.new_ones(mask.nnz)).to_dense()
-    return counts
+def band(
+    q: Tensor,
+    k: Tensor,
+    causal: bool = False,
+    window: Sequence[int] | None = None,
+    lengths: Tensor | None = None,
+) -> Tensor:
+    """Where these let a query see a key, in four dimensions that broadcast."""
+    keys = torch.arange(k.shape[2], device=q.device)
+    length = k.shape[2] if lengths is None else lengths.clamp(0, k.shape[2]).view(-1, 1, 1, 1)
+    allowed, (left, right) = keys.view(1, 1, 1, -1) < length, window or (-1, -1)
+    positions = torch.arange(q.shape[2], device=q.device)[:, None] + (length - q.shape[2])
+    if causal or right >= 0:
+        allowed = allowed & (keys - positions <= (0 if causal else right))
+    return allowed & (positions - keys <= left) if left >= 0 else allowed
 
 
-def _weights(q: Tensor, k: Tensor, mask: Matrix, scale: float | None) -> Iterator[tuple[slice, Tensor]]:
-    """Yields the attention weights of a few heads at a time, with batch and heads flattened."""
-    q, k = widened(q).flatten(0, 1), widened(k).flatten(0, 1)
-    counts = counts_of(mask, q)
-    seen, offsets = counts > 0, counts.log()
-    unseen = torch.where(seen.any(1, keepdim=True), -torch.inf, 0)
-    step = max(_SCORES_AT_ONCE // max(counts.numel(), 1), 1)
-    for first in range(0, max(len(q), 1), step):
-        heads = slice(first, first + step)
-        scores = torch.where(seen, q[heads] @ k[heads].mT * scale_for(q, scale) + offsets, unseen)
-        yield heads, torch.where(seen, scores.softmax(-1), 0)
+def counts_of(indptr: Tensor, indices: Tensor, columns: int) -> Tensor:
+    """A dense matrix that counts a pattern's entries, since duplicates weigh more."""
+    rows = torch.searchsorted(indptr[1:], torch.arange(len(indices), device=indices.device), right=True)
+    counts = indptr.new_zeros(len(indptr) - 1, columns)
+    return counts.index_put((rows, indices.long()), counts.new_ones(()), accumulate=True)
 
 
-def _weighted_sums(weights: Tensor, values: Tensor, mask: Matrix) -> Tensor:
+def _biases(q: Tensor, k: Tensor, mask: Any = None, **limits: Any) -> Tensor:
+    """What is added to the scores. It is -inf where a query doesn't see a key."""
+    zero = widened(q.new_zeros(()))
+    if isinstance(mask, Matrix):
+        mask = mask.indptr, mask.indices, mask.shape[1]
+    if isinstance(mask, tuple):
+        mask = counts_of(*mask).to(zero.dtype).log()
+    elif mask is not None:
+        mask = torch.where(mask, zero, -torch.inf) if mask.dtype == torch.bool else mask.to(zero.dtype)
+    return torch.where(band(q, k, **limits), zero if mask is None else mask, -torch.inf)
+
+
+def _for_each_head(x: Tensor, q: Tensor, lengths: Tensor | None) -> Tensor:
+    """Gives keys or values for each head of `q`, with zeros for those that aren't in use."""
+    x = widened(x) if lengths is None else widened(x).where(band(q, x, lengths=lengths).mT, 0)
+    return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], 1)
+
+
+def _in_pieces(
+    compute: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, **masks: Any
+) -> Tensor:
+    """Calls `compute(q, k, v, biases)` with scaled queries, on a few heads at a time if they are large."""
+    lengths, biases = masks.get("lengths"), _biases(q, k, **masks)
+    q = widened(q) * scale_for(q, scale)
+    if q.shape[:3].numel() * k.shape[2] <= _SCORES_AT_ONCE:
+        return compute(q, _for_each_head(k, q, lengths), _for_each_head(v, q, lengths), biases)
+
+    def piece(q: Tensor, k: Tensor, v: Tensor, biases: Tensor, lengths: Tensor | None) -> Tensor:
+        return compute(q, _for_each_head(k, q, lengths), _for_each_head(v, q, lengths), biases)
+
+    group, biases = q.shape[1] // k.shape[1], biases.expand(*q.shape[:2], -1, -1)
+    step, found = max(_SCORES_AT_ONCE // (group * q.shape[2] * k.shape[2]), 1), []
+    for item in range(len(q)):
+        queries, own = (x[item, None].split(step * group, 1) for x in (q, biases))
+        keys, values = (x[item, None].split(step, 1) for x in (k, v))
+        length = None if lengths is None else lengths[item, None]
+        for parts in zip(queries, keys, values, own, strict=True):
+            found.append(checkpoint(piece, *parts, length, use_reentrant=False)[0])
+    return torch.cat(found).view(*q.shape[:2], *found[0].shape[1:])
+
+
+def _weights(q: Tensor, k: Tensor, biases: Tensor) -> Tensor:
+    seen = biases != -torch.inf
+    unseen = torch.where(seen.any(-1, keepdim=True), -torch.inf, 0)
+    return torch.where(seen, q @ k.mT + biases, unseen).softmax(-1).where(seen, 0)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, biases: Tensor) -> Tensor:
     """A value that isn't finite reaches only the queries that see its key."""
-    if (finite := values.isfinite()).all():
-        return weights @ values
-    sums, seen = weights @ values.where(finite, 0), counts_of(mask, weights) > 0
-    for key in (~finite).any(2).any(0).nonzero().flatten().tolist():
-        terms = weights[:, :, key, None] * values[:, None, key]
-        sums = sums + terms.where(seen[:, key, None] & ~finite[:, None, key], 0)
+    weights = _weights(q, k, biases)
+    if (finite := v.isfinite()).all():
+        return weights @ v
+    sums, seen = weights @ v.where(finite, 0), (biases != -torch.inf).expand_as(weights)
+    for key in (~finite).any((0, 1, 3)).nonzero().flatten().tolist():
+        terms = weights[..., key, None] * v[:, :, None, key]
+        sums = sums + terms.where(seen[..., key, None] & ~finite[:, :, None, key], 0)
     return sums
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Matrix, scale: float | None = None) -> Tensor:
-    values = widened(v).flatten(0, 1)
-    parts = [_weighted_sums(weights, values[heads], mask) for heads, weights in _weights(q, k, mask, scale)]
-    return torch.cat(parts).view(*q.shape[:-1], v.shape[-1]).to(q.dtype)
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Sequence[int] | None = None,
+    lengths: Tensor | None = None,
+) -> Tensor:
+    return _in_pieces(_attend, q, k, v, scale, mask=mask, causal=causal, window=window, lengths=lengths).to(
+        q.dtype
+    )
 
 
-def attention_scale(q: Tensor, k: Tensor, v: Tensor, mask: Matrix, scale: float | None = None) -> ErrorScale:
+def _score_sizes(q: Tensor, k: Tensor, biases: Tensor) -> Tensor:
+    return (q.abs() @ k.abs().mT + biases.abs()).nan_to_num(0, 0)
+
+
+def attention_scale(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> ErrorScale:
     """A score's error changes its weight and the row sum. Tensor cores also round the weights."""
-    queries, keys, values = (x.abs().nan_to_num(0, 0).flatten(0, 1) for x in (q, k, v))
-    plain, moved = [], []
-    for heads, weights in _weights(q, k, mask, scale):
-        shifts = weights * (queries[heads] @ keys[heads].mT) * abs(scale_for(q, scale))
-        plain.append(weights @ values[heads])
-        moved.append(shifts @ values[heads] + shifts.sum(-1, keepdim=True) * plain[-1])
-    sizes, errors = (torch.cat(parts).unflatten(0, q.shape[:2]) for parts in (plain, moved))
-    return ErrorScale(sizes + errors, max(q.shape[-1], longest_row(mask)), stages=sizes)
+
+    def sizes_and_errors(q: Tensor, k: Tensor, v: Tensor, biases: Tensor) -> Tensor:
+        weights, values = _weights(q, k, biases), v.abs().nan_to_num(0, 0)
+        shifts, plain = weights * _score_sizes(q, k, biases), weights @ values
+        return torch.stack([plain, shifts @ values + shifts.sum(-1, keepdim=True) * plain], -1)
+
+    sizes, errors = _in_pieces(sizes_and_errors, q, k, v, **options).unbind(-1)
+    terms = longest_row(options["mask"]) if isinstance(options.get("mask"), Matrix) else k.shape[2]
+    return ErrorScale(sizes + errors, max(q.shape[-1], terms), stages=sizes)
 
 
-@once_for_each_matrix
-def _as_booleans(mask: Matrix) -> Tensor:
-    return counts_of(mask, mask.values.float()) > 0
+class Backward:
+    """The backward pass, from whatever `result` and `lse` it is given. All the scores are held at once."""
+
+    def __init__(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        result: Tensor,
+        lse: Tensor,
+        scale: float | None = None,
+        grad_lse: Tensor | None = None,
+        **masks: Any,
+    ) -> None:
+        self._grad, self._result, self._q = map(widened, (grad, result, q))
+        self._k, self._v = (_for_each_head(x, q, masks.get("lengths")) for x in (k, v))
+        self._scale, self._key_heads, self._lse = scale_for(q, scale), k.shape[1], lse
+        self._biases = _biases(q, k, **masks)
+        self._seen = self._biases != -torch.inf
+        exponents = self._q @ self._k.mT * self._scale + self._biases - lse[..., :1] - lse[..., 1:]
+        self._weights = exponents.where(self._seen, -torch.inf).exp()
+        self._of_lse = self._weights.new_zeros(()) if grad_lse is None else grad_lse[..., :1]
+
+    def of_scores(self) -> Tensor:
+        mean = (self._grad * self._result).sum(-1, keepdim=True) - self._of_lse
+        return (self._weights * (self._grad @ self._v.mT - mean)).where(self._seen, 0)
+
+    def gradients(self) -> list[Tensor]:
+        scaled = self.of_scores() * self._scale
+        return self._products(scaled, self._weights, self._q, self._k, self._grad)
+
+    def scales(self) -> list[ErrorScale]:
+        """The weights and the scores' gradients are rounded, and a score's error changes both."""
+        q, k, v, grad = (x.abs() for x in (self._q, self._k, self._v, self._grad))
+        mean = (grad * self._result.abs()).sum(-1, keepdim=True) + self._of_lse.abs()
+        scores = self._weights * (grad @ v.mT + mean) * abs(self._scale)
+        moved = 1 + _score_sizes(q * self._scale, k, self._biases) + self._lse.abs().sum(-1, keepdim=True)
+        stages = self._products(scores, self._weights, q, k, grad)
+        summed = self._products(scores * moved, self._weights * moved, q, k, grad)
+        terms = max(*k.shape[2:], v.shape[3], q.shape[1] * q.shape[2])
+        return [ErrorScale(size, terms, stages=stage) for size, stage in zip(summed, stages, strict=True)]
+
+    def _products(self, scores: Tensor, weights: Tensor, q: Tensor, k: Tensor, grad: Tensor) -> list[Tensor]:
+        group = q.shape[1] // max(self._key_heads, 1)
+        by_key = (x.unflatten(1, (self._key_heads, group)).sum(2) for x in (scores.mT @ q, weights.mT @ grad))
+        return [scores @ k, *by_key]
 
 
-def fused(q: Tensor, k: Tensor, v: Tensor, mask: Matrix, scale: float | None = None) -> Tensor:
-    return functional.scaled_dot_product_attention(q, k, v, _as_booleans(mask), scale=scale)
+def gradients(q: Tensor, **others: Any) -> tuple[Tensor, ...]:
+    return tuple(each.to(q.dtype) for each in Backward(q=q, **others).gradients())
 
 
-@once_for_each_matrix
-def _as_blocks(mask: Matrix) -> Any:
-    from torch.nn.attention.flex_attention import create_block_mask
-
-    allowed = _as_booleans(mask)
-    ahead = mask.indices - rows_of(mask)
-    least, most = (int(ahead.min()), int(ahead.max())) if mask.nnz else (0, 0)
-    # A window is given as a formula, as its users would give it, which is quicker than looking it up.
-    is_window = torch.equal(allowed, torch.ones_like(allowed).triu(least).tril(most))
-
-    def sees(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key - query >= least) & (key - query <= most) if is_window else allowed[query, key]
-
-    return create_block_mask(sees, None, None, *mask.shape, device=mask.device)
-
-
-@functools.cache
-def _compiled_flex() -> Any:
-    from torch.nn.attention.flex_attention import flex_attention
-
-    return torch.compile(flex_attention, dynamic=False)
-
-
-def flex(q: Tensor, k: Tensor, v: Tensor, mask: Matrix, scale: float | None = None) -> Tensor:
-    if not q.is_cuda:
-        raise NotImplementedError("it is timed only on a GPU")
-    result: Tensor = _compiled_flex()(q, k, v, block_mask=_as_blocks(mask), scale=scale)
-    return result
+def gradient_scales(**arguments: Any) -> list[ErrorScale]:
+    return Backward(**arguments).scales()

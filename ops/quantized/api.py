@@ -6,7 +6,8 @@ from typing import Any
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.operators import Function, stands_for
 
-from .tensor import FORMATS, Block, Quantized, sizes_of
+from .blocks import Block, sizes_of
+from .tensor import FORMATS, Quantized
 
 _quantize = Function("quantize")
 _layer = Function("_quantized_linear")

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from opsmith._runtime.frameworks import dtype_name
 
+from .blocks import Block, sizes_of
 from .reference import pack_int4
-from .tensor import Block, sizes_of
 
 #: The least code of each dtype as it is stored, and how many there are.
 _RANGES = {"int4": (0, 16), "int8": (-128, 256)}

@@ -6,7 +6,8 @@ from typing import Any
 from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.operators import Function
 
-Block = tuple[int | None, int | None]
+from .blocks import Block
+
 FORMATS = ("int4", "int8", "float8_e4m3fn", "float8_e5m2")
 
 dequantize = Function("_dequantize")
@@ -70,15 +71,3 @@ class Quantized:
 
     def __repr__(self) -> str:
         return f"Quantized({self.dtype}, shape={list(self.shape)}, block={self.block}, nbytes={self.nbytes})"
-
-
-def sizes_of(block: Block, shape: Any) -> tuple[int, int]:
-    """None stands for the whole dimension."""
-    if not isinstance(block, tuple | list) or len(block) != 2 or not all(map(_is_size, block)):
-        raise ValueError(f"block is {block!r}, but must be (rows, columns), each at least 1 or None")
-    rows, columns = (1, 1, *shape)[-2:]
-    return block[0] or max(rows, 1), block[1] or max(columns, 1)
-
-
-def _is_size(size: object) -> bool:
-    return size is None or (isinstance(size, int) and size > 0)

@@ -10,6 +10,7 @@ from opsmith._jit.compiler import BuildError
 from opsmith._jit.load import load
 from opsmith._models import partition_report, use
 from opsmith._models import watch_for_torch as _watch_for_torch
+from opsmith._ops.attention.api import attention
 from opsmith._ops.conv.api import conv, conv_grad_input, conv_grad_weight, conv_transpose
 from opsmith._ops.grouped.api import grouped_matmul
 from opsmith._ops.matmul.api import addmm, gated_linear, linear, matmul, scaled_matmul
@@ -38,6 +39,7 @@ __all__ = [
     "Tensor",
     "Unsupported",
     "addmm",
+    "attention",
     "bench",
     "check",
     "conv",

@@ -20,7 +20,7 @@ SECTIONS = {
 SUBMODULES = [each.name for each in pkgutil.iter_modules(opsmith.__path__) if not each.name.startswith("_")]
 MODULES = ["opsmith", *(f"opsmith.{name}" for name in SUBMODULES)]
 #: Users don't call these classes, so the page gives no signature.
-NOT_CALLED = {"Pruned", "BuildError", "Unsupported", "Tensor", "Matrix", "Operand"}
+NOT_CALLED = {"Pruned", "Quantized", "BuildError", "Unsupported", "Tensor", "Matrix", "Operand"}
 
 
 def parameters_of(function):

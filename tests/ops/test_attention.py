@@ -1,172 +1,193 @@
-"""Softmax and attention over a sparse matrix. tests/ops/test_kernels.py checks each kernel's values."""
+"""Attention against PyTorch's own, and what the specs don't cover of it."""
 
-import numpy
+import itertools
+from functools import partial
+
 import pytest
 import torch
-from torch.nn import functional
+from torch.nn import functional as F
 
 import opsmith as ops
+from opsmith._ops.attention import lowering, reference
 
-ALLOWED = torch.tensor([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [0, 1, 0, 0, 0], [1, 1, 1, 1, 1]], dtype=torch.bool)
-
-
-def mask_on(device):
-    return ops.sparse.matrix(ALLOWED.to(device).to_sparse())
+KERNELS = ["cpu", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("cuda.direct", "cute.ampere", "cute"))]
 
 
-def heads(device, dtype=torch.float64):
-    shapes = (2, 2, 4, 8), (2, 2, 5, 8), (2, 2, 5, 16)
+def operands(device="cpu", dtype=torch.float64, queries=5, keys=7, dim=8):
+    shapes = (2, 4, queries, dim), (2, 2, keys, dim), (2, 2, keys, dim)
     return [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
 
 
-def test_softmax_keeps_the_pattern_and_gives_zeros_for_a_masked_row(device):
-    values = torch.tensor([1000.0, -torch.inf, 1000, -torch.inf, 0, 0, 0, 0, 0], device=device)
-    A = mask_on(device).with_values(values)
-    result = ops.sparse.softmax(A)
-    assert torch.equal(result.indices, A.indices)
-    torch.testing.assert_close(result.values.cpu(), torch.tensor([0.5, 0, 0.5, 0, *[0.2] * 5]))
+def with_gradients(function, inputs):
+    result = function(*inputs)
+    weights = torch.arange(result.numel(), device=result.device).sin().view(result.shape).bfloat16()
+    return [result, *torch.autograd.grad(result, inputs, weights.to(result.dtype))]
 
 
-def test_a_long_row_of_repeated_weights_is_summed_accurately(device):
-    scores = torch.arange(50_000.0, device=device) % 2
-    row = ops.sparse.matrix(torch.ones(1, len(scores), device=device).to_sparse()).with_values(scores)
-    truth = scores.double().softmax(0).float()
-    torch.testing.assert_close(ops.sparse.softmax(row).values, truth, rtol=1e-6, atol=0)
-    keys, first = scores.view(1, 1, -1, 1), torch.zeros(1, 1, len(scores), 1, device=device)
-    first[0, 0, 0] = 1
-    weight = ops.sparse.attention(keys[:, :, 1:2], keys, first, row)
-    torch.testing.assert_close(weight.flatten(), truth[:1], rtol=1e-6, atol=0)
+def assert_near(ours, theirs, share):
+    for got, wanted in zip(ours, theirs, strict=True):
+        assert (got.double() - wanted).norm() <= share * wanted.norm()
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-def test_attention_is_pytorchs_and_a_query_without_keys_gives_zeros(device, dtype):
-    inputs = heads(device, dtype)
-    wide = [x.detach().double().requires_grad_() for x in inputs]
-    ours = ops.sparse.attention(*inputs, mask_on(device), scale=0.3)
-    theirs = functional.scaled_dot_product_attention(*wide, ALLOWED.to(device), scale=0.3)
-    assert not ours[:, :, 1].any()
-    bound = {"rtol": 0.02, "atol": 0.02} if dtype == torch.bfloat16 else {}
-    torch.testing.assert_close(ours.double(), theirs, **bound)
-    for got, wanted in zip(
-        torch.autograd.grad(ours.sum(), inputs), torch.autograd.grad(theirs.sum(), wide), strict=True
-    ):
-        torch.testing.assert_close(got.double(), wanted, **bound)
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("queries", [1, 140])
+@pytest.mark.parametrize(
+    ("causal", "window"), [(False, None), (True, None), (False, (40, 3)), (True, (None, 9))]
+)
+def test_limits_align_with_the_last_key_in_use_and_the_rest_is_never_read(kernel, queries, causal, window):
+    device = "cpu" if kernel == "cpu" else "cuda"
+    inputs, lengths = operands(device, torch.bfloat16, queries, 200, 16), [131, 200]
+    allowed, (left, right) = torch.zeros(2, 1, queries, 200, dtype=torch.bool), window or (None, None)
+    for item, query in itertools.product(range(2), range(queries)):
+        position = query + lengths[item] - queries
+        last = position if causal else lengths[item] if right is None else position + right
+        first = 0 if left is None else max(position - left, 0)
+        allowed[item, 0, query, first : max(min(last + 1, lengths[item]), 0)] = True
+    theirs = with_gradients(
+        lambda *x: F.scaled_dot_product_attention(*x, allowed.to(device), enable_gqa=True),
+        [x.detach().double().requires_grad_() for x in inputs],
+    )
+    for x in inputs[1:]:
+        x.data[0, :, lengths[0] :] = torch.nan
+    options = {
+        "causal": causal,
+        "window": window,
+        "lengths": torch.tensor([131, 2**31 - 1], device=device).int(),
+    }
+    with ops.deterministic(kernel == "cute.ampere"):
+        assert_near(
+            with_gradients(lambda *x: ops.attention(*x, **options, kernel=kernel), inputs), theirs, 0.01
+        )
+
+
+def test_a_row_of_the_lowest_biases_is_uniform_in_both_passes(device):
+    inputs = operands(device, torch.bfloat16, 130, 140, 64)
+    mask = torch.zeros(2, 1, 130, 140, dtype=torch.bfloat16, device=device)
+    mask[0, :, :, 100:] = mask[1, :, :70] = torch.finfo(torch.bfloat16).min
+
+    def plain(q, k, v):
+        return (q @ k.repeat_interleave(2, 1).mT / 8 + mask).softmax(-1) @ v.repeat_interleave(2, 1)
+
+    theirs = with_gradients(plain, [x.detach().double().requires_grad_() for x in inputs])
+    assert_near(with_gradients(lambda *x: ops.attention(*x, mask), inputs), theirs, 0.01)
+
+
+def test_gradcheck_with_a_learnt_bias(device):
+    inputs = [*operands(device), torch.randn(4, 1, 7, dtype=torch.float64, device=device, requires_grad=True)]
+    lengths = torch.tensor([7, 3], dtype=torch.int32, device=device)
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(lambda *x: ops.attention(*x, causal=True, lengths=lengths), inputs, fast_mode=True)
+
+
+def test_heads_join_without_a_copy():
+    q, k, v = torch.randn(2, 5, 3, 4, 8).permute(2, 0, 3, 1, 4)
+    assert ops.attention(q, k, v).transpose(1, 2).is_contiguous()
+    assert ops.attention(q.contiguous(), k, v).is_contiguous()
+
+
+def test_it_compiles_for_any_length():
+    compiled = torch.compile(ops.attention, backend="aot_eager", fullgraph=True, dynamic=True)
+    for keys in (7, 12):
+        inputs = operands(keys=keys)
+        ours = with_gradients(lambda *x: compiled(*x, window=(3, None)), inputs)
+        assert_near(ours, with_gradients(lambda *x: ops.attention(*x, window=(3, None)), inputs), 0)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["cute", "cute.tiles"])
-def test_a_small_weight_keeps_its_bits_in_float16(kernel):
-    q, k, v = (torch.zeros(1, 1, 64, 64, dtype=torch.float16, device="cuda") for _ in range(3))
-    q[..., 0], k[..., 1:, 0], v[..., 1:, :] = (
-        1,
-        -16,
-        1000,
-    )  # e to the -16 is under two of float16's least steps
-    mask = ops.sparse.matrix(torch.ones(64, 64, device="cuda").to_sparse())
-    wanted = functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), scale=1)
-    ours = ops.sparse.attention(q, k, v, mask, scale=1, kernel=kernel)
-    torch.testing.assert_close(ours.double(), wanted, rtol=2**-10, atol=0)
+def test_memory_is_linear_in_the_length():
+    def peak(length):
+        inputs = operands("cuda", torch.bfloat16, length, length, 128)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        torch.autograd.grad(ops.attention(*inputs, window=(512, 0)).sum(), inputs)
+        return torch.cuda.max_memory_allocated() - before
+
+    assert peak(80_000) < 11 * peak(8_000)
 
 
-def row_by_row(q, k, v, allowed):
-    """The definition, which reads only the keys and values that each query sees."""
-    rows = [
-        (q[..., i, None, :] @ k[..., seen, :].mT).softmax(-1) @ v[..., seen, :]
-        for i, seen in enumerate(allowed)
-    ]
-    return torch.cat(rows, -2)
-
-
-@pytest.mark.parametrize("kernel", ["default", "cuda.direct", "cute.tiles"])
-@pytest.mark.parametrize("special", [torch.nan, torch.inf, -torch.inf])
-def test_what_isnt_finite_reaches_the_queries_that_read_it(device, kernel, special):
-    if device == "cpu" and kernel != "default":
-        pytest.skip("it is a GPU's kernel")
-    mask, options = mask_on(device), {"scale": 1, "kernel": None if kernel == "default" else kernel}
-    # Key 0 comes first in its rows, and key 1 is the only one that query 2 sees.
-    for operand, row in ((0, 1), (0, 3), (1, 0), (1, 1), (1, 4), (2, 2)):
-        inputs = [(torch.rand(1, 1, length, 8) + 0.5).bfloat16() for length in (4, 5, 5)]
-        inputs[operand][0, 0, row, 3] = special
-        wide = [x.double().requires_grad_() for x in inputs]
-        inputs = [x.to(device).requires_grad_() for x in inputs]
-        ours, theirs = ops.sparse.attention(*inputs, mask, **options), row_by_row(*wide, ALLOWED)
-        assert not ours[0, 0, 1].any()
-        # Tiles may pass a masked-out value on, as a dense product does.
-        rows = (
-            ALLOWED[:, row] if operand == 2 and device == "cuda" and kernel != "cuda.direct" else slice(None)
-        )
-        bound = {"rtol": 0.02, "atol": 0.02, "equal_nan": True}
-        torch.testing.assert_close(ours.double().cpu()[0, 0, rows], theirs[0, 0, rows], **bound)
-        gradients = torch.autograd.grad(ours.sum(), inputs), torch.autograd.grad(theirs.sum(), wide)
-        for got, wanted in zip(*gradients, strict=True):
-            torch.testing.assert_close(got.double().cpu(), wanted, **bound)
-
-
-@pytest.mark.parametrize("special", [torch.nan, torch.inf])
-def test_a_score_that_isnt_finite_spoils_just_its_row(device, special):
-    values = torch.tensor([-torch.inf, special, -torch.inf, 0, 0, 0, 0, 0, 0], device=device).requires_grad_()
-    weights = ops.sparse.softmax(mask_on(device).with_values(values)).values
-    for result in (weights, *torch.autograd.grad(weights.sum(), values)):
-        assert result.isnan().tolist() == [True] * 3 + [False] * 6
-
-
-def test_attention_is_the_three_products_in_one(device):
-    indptr, indices = (torch.tensor(x, device=device) for x in ([0, 3, 3, 4, 6], [2, 0, 2, 1, 4, 3]))
-    mask = ops.sparse.csr(indptr, indices, torch.zeros(6, device=device), (4, 5))
-    q, k, v = (x[:1, :1] for x in heads(device))
-    weights = ops.sparse.softmax(ops.sddmm(mask, q[0, 0], k[0, 0].T))
-    torch.testing.assert_close(ops.sparse.attention(q, k, v, mask, scale=1)[0, 0], ops.spmm(weights, v[0, 0]))
-
-
-def test_gradcheck(device):
-    mask = mask_on(device)
-    values = torch.randn(mask.nnz, dtype=torch.float64, device=device, requires_grad=True)
-    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
-        assert check(lambda x: ops.sparse.softmax(mask.with_values(x)).values, [values], fast_mode=True)
-        assert check(lambda *x: ops.sparse.attention(*x, mask), heads(device), fast_mode=True)
-
-
-def test_opcheck(device):
-    mask = mask_on(device)
-    pattern, checks = (mask.indptr, mask.indices, 5), torch.library.opcheck
-    checks(torch.ops.opsmith.sparse_softmax.default, (*pattern, mask.values.requires_grad_()))
-    one_head = [x[:1, :1].detach().requires_grad_() for x in heads(device)]
-    checks(torch.ops.opsmith.sparse_attention.default, (*one_head, *pattern))
-
-
-def test_they_compile_into_one_graph(device):
-    def both(mask, q, k, v):
-        return ops.sparse.attention(q, k, v, mask), ops.sparse.softmax(mask).values
-
-    arguments = mask_on(device), *heads(device)
-    torch.testing.assert_close(
-        torch.compile(both, backend="eager", fullgraph=True)(*arguments), both(*arguments)
-    )
-
-
-def test_numpy_arrays():
-    mask = ops.sparse.csr(numpy.array([0, 1, 1]), numpy.array([1]), numpy.ones(1), (2, 2))
-    x = numpy.arange(4.0).reshape(1, 1, 2, 2)
-    assert ops.sparse.attention(x, x, x, mask).tolist() == [[[[2, 3], [0, 0]]]]
-    assert ops.explain(ops.sparse.attention, x, x, x, mask).plan.kernel == "cpu"
+@pytest.mark.gpu
+def test_a_deterministic_backward_repeats_its_bits():
+    inputs = operands("cuda", torch.bfloat16, 900, 900, 64)
+    with ops.deterministic():
+        first, second = (with_gradients(ops.attention, inputs) for _ in range(2))
+    assert all(map(torch.equal, first, second))
 
 
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"q": torch.ones(4, 8)}, ValueError, r"q has shape \[4,8\], but must be \[batch, heads"),
-        ({"q": torch.ones(1, 1, 3, 8)}, ValueError, r"mask has shape \[4,5\], but there are 3 queries"),
-        ({"k": torch.ones(1, 2, 5, 8)}, ValueError, "batches and heads must be equal"),
-        ({"k": torch.ones(1, 1, 5, 7)}, ValueError, "last dimensions must be equal"),
-        ({"v": torch.ones(1, 1, 6, 8)}, ValueError, "lengths must be equal"),
-        ({"v": torch.ones(1, 1, 5, 8).half()}, TypeError, "v has dtype float16, but q has dtype float32"),
-        ({"mask": ALLOWED}, TypeError, "mask has type .*Tensor, but must be a prepared argument"),
-        ({"scale": float("nan")}, ValueError, "scale must be finite"),
+        ({"q": torch.ones(2, 3, 5, 8)}, ValueError, "q has 3 heads, which isn't a multiple of the 2"),
+        ({"v": torch.ones(2, 4, 7, 8)}, ValueError, r"\[2,4,7,8\].*heads and lengths must be equal"),
+        ({"mask": torch.ones(2, 7)}, ValueError, r"\[2,7\], which doesn't broadcast to \[2,4,5,7\]"),
+        ({"mask": torch.ones(7).long()}, TypeError, "mask has dtype int64"),
+        ({"lengths": torch.ones(2).long()}, TypeError, "must be int32"),
+        ({"lengths": torch.ones(3).int()}, ValueError, r"\[3\], but the batch is 2"),
+        ({"window": 3}, TypeError, r"must be \(left, right\)"),
+        ({"window": (-2, 0)}, ValueError, r"window is \[-2,0\]"),
     ],
 )
 def test_bad_arguments_are_named(change, error, message):
-    keys = torch.ones(1, 1, 5, 8)
     with pytest.raises(error, match=message):
-        ops.sparse.attention(
-            **{"q": torch.ones(1, 1, 4, 8), "k": keys, "v": keys, "mask": mask_on("cpu")} | change
+        ops.attention(**dict(zip("qkv", operands(dtype=torch.float32), strict=True)) | change)
+
+
+def encoder(x, mask):
+    q, k, v = x.view(2, 130, 3, 2, 64).permute(2, 0, 3, 1, 4)
+    mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=0.1)
+    mixed = F.scaled_dot_product_attention(mixed, k, v, is_causal=True)
+    return mixed + F.scaled_dot_product_attention(q, k[:, :, 1:], v[:, :, 1:], is_causal=True)
+
+
+@pytest.mark.parametrize("way", ["use", "compile"])
+def test_models_get_it_where_it_means_the_same(device, way, monkeypatch):
+    monkeypatch.setattr(lowering, "loses", lambda _: "")
+    x = torch.randn(2, 130, 384, dtype=torch.bfloat16, device=device, requires_grad=True)
+    mask = torch.arange(130, device=device) < torch.tensor([130, 60], device=device).view(2, 1, 1, 1)
+    theirs = with_gradients(lambda x: encoder(x, mask), [x.detach().double().requires_grad_()])
+    if way == "use":
+        with ops.use() as usage:
+            ours = with_gradients(lambda x: encoder(x, mask), [x])
+        assert usage.taken["attention"] == 4, usage
+    else:
+        ours = with_gradients(lambda x: torch.compile(encoder, backend="opsmith")(x, mask), [x])
+        assert [each.operator for each in ops.partition_report(encoder, (x, mask)).taken] == ["attention"] * 4
+    assert_near(ours, theirs, 0.01)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
+def test_pytorchs_samples(device, dtype):
+    pytest.importorskip("expecttest")
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    info = next(each for each in op_db if each.name == "nn.functional.scaled_dot_product_attention")
+    samples = [each for each in info.sample_inputs(device, dtype) if not each.kwargs.get("dropout_p")]
+    assert samples
+    for sample in samples:
+        given = [x.detach()[None] if x.dim() == 3 else x.detach() for x in (sample.input, *sample.args)]
+        inputs = [x.expand(max(map(len, given)), -1, -1, -1).requires_grad_() for x in given]
+        wide = [x.detach().double().requires_grad_() for x in inputs]
+        mask, scale = sample.kwargs.get("attn_mask"), sample.kwargs.get("scale")
+        if sample.kwargs.get("is_causal"):  # PyTorch aligns the first query with the first key.
+            mask = torch.ones(wide[0].shape[2], wide[1].shape[2], dtype=torch.bool, device=device).tril()
+        bias = mask.double() if mask is not None and mask.is_floating_point() else mask
+        ours = with_gradients(partial(ops.attention, mask=mask, scale=scale), inputs)
+        theirs = with_gradients(
+            partial(F.scaled_dot_product_attention, attn_mask=bias, scale=scale, enable_gqa=True), wide
         )
+        # These softmaxes saturate, so the gradients cancel, and errors are relative to their terms.
+        result, lse = torch.ops.opsmith.attention.saving(*wide, bias, scale)
+        scales = reference.Backward(torch.ones_like(result), *wide, result, lse, scale, mask=bias).scales()
+        scales.insert(0, reference.attention_scale(*wide, mask=bias, scale=scale))
+        sums = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+        for got, wanted, each in zip(ours, theirs, scales, strict=True):
+            assert (got - wanted).norm() <= (
+                torch.finfo(dtype).eps * each.stages + 4 * sums * each.summed
+            ).norm()
+
+
+def test_the_reference_gives_the_same_in_pieces(monkeypatch):
+    inputs, lengths = operands(), torch.tensor([7, 3], dtype=torch.int32)
+    attend = partial(reference.attention, mask=torch.randn(4, 1, 7), causal=True, lengths=lengths)
+    whole = with_gradients(attend, inputs)
+    monkeypatch.setattr(reference, "_SCORES_AT_ONCE", 1)
+    assert_near(with_gradients(attend, inputs), whole, 1e-14)

@@ -88,3 +88,11 @@ def test_a_graph_follows_its_routing():
     arguments[3].random_(-2, 8)
     graph.replay()
     assert torch.equal(result, ops.moe(*arguments))
+
+
+def test_it_trains_under_use(device):
+    x, *others = arguments_on(device)
+    x = x.detach().requires_grad_()
+    with ops.use():
+        (used,) = torch.autograd.grad(ops.moe(x, *others).sum(), x)
+    assert torch.equal(used, torch.autograd.grad(ops.moe(x, *others).sum(), x)[0])

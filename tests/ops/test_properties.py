@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
+from opsmith._ops.attention.cases import backward_of
 from opsmith._ops.common.epilogue import ACTIVATIONS
 from opsmith._ops.common.patterns import drawn, listed
 from opsmith._ops.moe.spec import layer as experts_layer
@@ -226,16 +227,22 @@ def graph_case(dice, operator):
     return case
 
 
-def attention_case(dice, _operator):
+def attention_case(dice, operator):
     queries, keys, width = dice.sizes(3)
-    heads = dice.number(1, 2), dice.number(1, 3)
-    return Case(
-        q=dice.operand(*heads, queries, width),
-        k=dice.operand(*heads, keys, width),
-        v=dice.operand(*heads, keys, dice.pick(width, width, *dice.sizes(1))),
-        mask=dice.matrix(queries, keys),
+    batch, heads, group = dice.number(1, 2), dice.number(1, 3), dice.pick(1, 1, 2)
+    mask = dice.pick(None, tensor(queries, keys, dtype=torch.bool), tensor(batch, 1, 1, keys))
+    case = Case(
+        q=dice.operand(batch, heads * group, queries, width),
+        k=dice.operand(batch, heads, keys, width),
+        v=dice.operand(batch, heads, keys, dice.pick(width, width, *dice.sizes(1))),
         scale=dice.pick(None, None, 0.0, -0.25),
+        causal=dice.pick(False, True),
+    ).replace(
+        mask=dice.matrix(queries, keys) if "sparse" in operator else mask,
+        window=dice.pick(None, (dice.number(0, 40), dice.number(-1, 9))),
+        lengths=dice.pick(None, tensor(batch, dtype=torch.int32)),
     )
+    return backward_of(case) if "backward" in operator else case
 
 
 def transposed_case(dice, name, shape_of_x):
@@ -262,7 +269,8 @@ MAKERS = {
     "_sparse_linear_transposed": lambda dice, _operator: transposed_case(
         dice, "W", lambda rows, n: (n, rows)
     ),
-    "sparse_attention": attention_case,
+    **dict.fromkeys(("attention", "sparse_attention"), attention_case),
+    **dict.fromkeys(("_attention_backward", "_sparse_attention_backward"), attention_case),
     "quantize_rows": lambda dice, _operator: Case(x=dice.operand(*dice.sizes(2))),
 }
 

@@ -43,6 +43,9 @@ CALLS = {
     "transposed": lambda at: ops.spmm(diagonal(at).T, empty(64, 32, device=at)),
     "sparse_linear": lambda at: ops.sparse.linear(empty(32, 64, device=at), diagonal(at)),
     "attention": lambda at: ops.sparse.attention(*[empty(1, 2, 64, 64, device=at)] * 3, diagonal(at)),
+    "decode": lambda at: ops.attention(
+        empty(1, 8, 1, 64, device=at), *[empty(1, 2, 4096, 64, device=at)] * 2
+    ),
     "own_matrix": lambda at: ops.spmm(
         diagonal(at).with_values(ops.generate([64], HALF, device=at)).T, own(at)
     ),

@@ -21,6 +21,7 @@ class Workload:
     group: str = field(default="", repr=False)
     deterministic: bool = False
     from_file: bool = False
+    backward: bool = False
 
     @staticmethod
     def of_arguments(

@@ -119,7 +119,9 @@ def _dims(value: Any, what: str) -> tuple[int, ...]:
 
 
 def _entry(value: Any, group: str, dtype: str, folder: Path) -> Workload:
-    fields = _table(value, "it", "operator", "name", "dtype", "tensors", "options", "deterministic")
+    fields = _table(
+        value, "it", "operator", "name", "dtype", "tensors", "options", "deterministic", "backward"
+    )
     if not (operator := _field(fields, "operator", str, "")):
         raise ValueError("it names no operator")
     dtype = _dtype(fields.get("dtype", dtype))
@@ -144,7 +146,8 @@ def _entry(value: Any, group: str, dtype: str, folder: Path) -> Workload:
     words = [operator, *(f"{name}={_label(x)}" for name, x in case.given.items()), dtype]
     words += ["deterministic"] if deterministic else []
     name = _field(fields, "name", str, "") or " ".join(filter(None, words))
-    return Workload(operator, case, dtype, name, group, deterministic, from_file=True)
+    backward = _field(fields, "backward", bool, False)
+    return Workload(operator, case, dtype, name, group, deterministic, from_file=True, backward=backward)
 
 
 def _tensor(value: Any, dtype: str, folder: Path) -> Operand | _MatrixFile | SameAs:

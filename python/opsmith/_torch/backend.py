@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule
 from opsmith._runtime.native import core
 from opsmith._runtime.usage import PartitionReport
 from opsmith._torch import compat, lowering, modes
+from opsmith._torch.composites import take_composites
 from opsmith._torch.library import registered, registered_as
 from opsmith._torch.partition import partition
 
@@ -25,6 +26,7 @@ def compile_graph(
     inductor = compat.InductorWrapper(mode, options, None)
     for hook, ours in _HOOKS.items():
         inductor.config[hook] = ours(inductor.config.get(hook, getattr(compat.inductor_config, hook)))
+    take_composites(graph)
     compiled = inductor(graph, inputs)
 
     @functools.wraps(compiled)

@@ -4,12 +4,14 @@ Importing this registers them, so only a program that calls `use` has them. They
 includes the keys.
 """
 
+import contextlib
 import functools
 import os
 import re
 import sys
 import threading
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,7 +20,8 @@ from torch import Tensor
 from opsmith._runtime.native import core
 from opsmith._runtime.operators import for_every_function
 from opsmith._torch import compat, dispatch, inheritance, modes, products, scope
-from opsmith._torch.lowering import REFUSALS
+from opsmith._torch.library import registered
+from opsmith._torch.lowering import REFUSALS, Epilogue, Lowering, by_name, composites, objection
 from opsmith._torch.watching import is_composite
 
 aten = torch.ops.aten
@@ -69,6 +72,8 @@ def _cover(name: str) -> None:
         if func is None:  # It has kernels, but no definition yet.
             return
         library = _library(namespace)
+        if lowering := composites().get(func):
+            library.impl(rest, _composite_kernel_for(func, lowering), scope.ABOVE_AUTOGRAD, with_keyset=True)
         if is_outer:  # Autograd would turn it into elementwise work before we saw it.
             library.impl(rest, functools.partial(_leave, func, products.ELEMENTWISE), scope.ABOVE_AUTOGRAD)
         elif products.reason_to_leave(func) and not is_composite(func):
@@ -76,6 +81,23 @@ def _cover(name: str) -> None:
         else:
             library.impl(rest, _kernel_for(func), scope.BELOW_AUTOGRAD, with_keyset=True)
     _seen.add(name)
+
+
+def _composite_kernel_for(func: Any, lowering: Lowering) -> Any:
+    """Our operator goes through the dispatcher in its place, so autograd and `use` meet it as any other."""
+    lower_keys = compat.dispatch_keys_after(scope.KEYS[1])
+    emitter: Any = SimpleNamespace(operator=lambda name, arguments: registered(name)(arguments))
+
+    @scope.never_compiled
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        named = by_name(func, args, kwargs)
+        is_plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in args if isinstance(x, Tensor))
+        if is_plain and not objection(lowering, named) and not (_is_compiling() or _is_tracing()):
+            with contextlib.suppress(*REFUSALS):
+                return lowering.lower(named, emitter, Epilogue())
+        return func.redispatch(keys & lower_keys, *args, **kwargs)
+
+    return kernel
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """Lowering ATen's operators to ours, for both `use` and the compiler backend.
 
 A family's `lowering.py` may have `LOWERINGS`, by ATen operator, `FALLBACKS`, by our operator, and `PATTERNS`,
-which each take a node of a graph and may give a `Rewrite`.
+which each take a node of a graph and may give a `Rewrite`. `COMPOSITES` are like `LOWERINGS`, but are taken
+before autograd splits them.
 """
 
 import functools
@@ -125,6 +126,10 @@ def rewrite_at(node: Node) -> Rewrite | None:
 
 def lowering_of(target: object) -> Lowering | None:
     return _table("LOWERINGS").get(getattr(target, "overloadpacket", None))
+
+
+def composites() -> Mapping[Any, Lowering]:
+    return _table("COMPOSITES")
 
 
 def fallbacks() -> Mapping[str, Fallbacks]:

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from opsmith._runtime.usage import Left, PartitionReport, Taken
 from opsmith._torch import compat
+from opsmith._torch.composites import take_composites
 from opsmith._torch.lowering import lowering_of
 from opsmith._torch.partition import own_call, partition
 from opsmith._torch.watching import ProductWatcher
@@ -51,6 +52,7 @@ class _Recorder(ProductWatcher):
     def compile(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.compiled_code.add(compat.InstructionTranslator.current_tx().f_code)
         found = PartitionReport()
+        take_composites(graph)
 
         def in_place_of_inductor(
             module: GraphModule, _inputs: object, is_backward: bool = False, **_: Any

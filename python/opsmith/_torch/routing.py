@@ -103,7 +103,7 @@ class Router:
         self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], plain: bool
     ) -> tuple[Any, Replay | None]:
         entry = registered_as(func)
-        if entry and plain and (ways := fallbacks().get(entry.name)):
+        if entry and plain and (ways := fallbacks().get(entry.name)) and (ways.unfused or not entry.saves):
             tape = Tape(args, kwargs)
             emitter, arguments = _EagerEmitter(self, tape), entry.signature.unpack(tape.args)
             with torch.no_grad():  # autograd has had its turn, and will record the result

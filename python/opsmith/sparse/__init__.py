@@ -1,6 +1,7 @@
 """Sparse matrices, for `opsmith.spmm`, `opsmith.sddmm` and attention, and pruned weights and models."""
 
-from opsmith._ops.attention.api import attention, softmax
+from opsmith._ops.attention.api import softmax
+from opsmith._ops.attention.api import sparse_attention as attention
 from opsmith._ops.pruned.api import linear
 from opsmith.sparse._attribute import Attribute
 from opsmith.sparse._files import load

@@ -47,7 +47,16 @@ def window(length: int, reach: int) -> Tensor:
     return torch.ones(length, length, dtype=torch.bool, device="cpu").triu_(-reach).tril_(reach)
 
 
-KINDS: dict[str, Callable[..., Tensor]] = {kind.__name__: kind for kind in (blocks, two_four, window)}
+def documents(length: int, count: int) -> Tensor:
+    """Causal attention within each of `count` packed documents, of uneven lengths."""
+    starts = _uniform(1, max(count - 1, 0), 4).flatten().sort().values * length
+    document = torch.searchsorted(starts, torch.arange(length, dtype=starts.dtype, device="cpu"))
+    return (document[:, None] == document).tril_()
+
+
+KINDS: dict[str, Callable[..., Tensor]] = {
+    kind.__name__: kind for kind in (blocks, two_four, window, documents)
+}
 
 
 def named(text: str) -> Tensor:

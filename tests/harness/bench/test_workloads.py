@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import opsmith
 from opsmith._harness import workload_file
 from opsmith._runtime.native import core
 
@@ -49,6 +50,12 @@ def test_ends_and_constants_fill_their_tensors(tmp_path):
     assert given["x"].unique().tolist() == [0.5]
     assert (sizes.sum(), len(sizes.unique()) > 1) == (1000, True)
     assert 60 < sizes.min() <= sizes.max() < 400
+
+
+def test_an_entry_may_time_the_backward_pass_too(tmp_path):
+    read(tmp_path, BY_HAND.replace('tensors.out = "residual"', "backward = true"))
+    (race,) = opsmith.bench(str(tmp_path / "w.toml"), rounds=3, tune=False, compile=False).races
+    assert race.name.endswith("with backward")
 
 
 def test_every_kind_of_option_is_read(tmp_path):

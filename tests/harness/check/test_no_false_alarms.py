@@ -26,12 +26,20 @@ def test_pytorch(name, seed, device):
         wide = {key: x.float() if isinstance(x, torch.Tensor) else x for key, x in arguments.items()}
         return reference(**wide).to(arguments.get("grad_output", arguments.get("x")).dtype)
 
+    def without_out(out=None, **arguments):  # This reference takes any keyword, so it seems to fill `out`.
+        return reference(**arguments) if out is None else out.copy_(reference(**arguments))
+
     # PyTorch may sum half-precision gradients in half precision: an alarm there would be true.
     sums_in_half = name in ("conv_grad_input", "conv_transpose") or (name, device) == (
         "conv_grad_weight",
         "cpu",
     )
-    assert_correct(in_float32 if sums_in_half else reference, like=name, device=device, seed=seed)
+    assert_correct(
+        in_float32 if sums_in_half else without_out if name == "moe" else reference,
+        like=name,
+        device=device,
+        seed=seed,
+    )
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ class Session:
             workload = replace(
                 workload, case=Case._holding({**workload.case.given, "precision": self.precision})
             )
-        chosen = self._implementations()
+        chosen = replace(self._implementations(), backward=self.backward or workload.backward)
         determinism = deterministic() if workload.deterministic else nullcontext()
         with torch.no_grad(), torch_precision("highest", fastest=True), tuning(False), determinism:
             if known:
