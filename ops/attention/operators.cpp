@@ -27,7 +27,7 @@ void expect_operands(const Problem& problem) {
            ", and the limit on its heads and its length is 2^29");
   }
   expect(k.shape[1] == q.shape[1] || (k.shape[1] > 0 && q.shape[1] > 0 && q.shape[1] % k.shape[1] == 0),
-         "q has ", q.shape[1], " heads, which isn't a multiple of the ", k.shape[1], " heads of k");
+         "q has ", q.shape[1], " heads, which isn't a positive multiple of the ", k.shape[1], " heads of k");
   expect(k.shape[3] == q.shape[3], "k has shape ", k.shape, " and q has shape ", q.shape,
          ", but their last dimensions must be equal");
   expect(v.shape.drop_last(1) == k.shape.drop_last(1), "v has shape ", v.shape, " and k has shape ", k.shape,
@@ -49,8 +49,10 @@ void expect_masks(const Problem& problem) {
            " keys");
   } else if (problem.has("mask")) {
     const Layout& mask = problem["mask"];
-    expect<WrongType>(mask.dtype == DType::boolean || mask.dtype == DType::float32 || mask.dtype == q.dtype,
-                      "mask has dtype ", mask.dtype, ", but must be bool, float32 or, like q, ", q.dtype);
+    expect<WrongType>(mask.dtype == DType::boolean || mask.dtype == DType::float32 || is_half(mask.dtype) ||
+                          mask.dtype == q.dtype,
+                      "mask has dtype ", mask.dtype,
+                      ", but must be bool, bfloat16, float16 or float32, or float64 if q is");
     expect(mask.expands_to(scores), "mask has shape ", mask.shape, ", which doesn't broadcast to ", scores,
            ", the batch, heads, queries and keys");
   }
@@ -63,8 +65,8 @@ void expect_masks(const Problem& problem) {
     const Layout& lengths = problem["lengths"];
     expect<WrongType>(lengths.dtype == DType::int32, "lengths has dtype ", lengths.dtype,
                       ", but must be int32");
-    expect(lengths.shape == Dims{scores[0]}, "lengths has shape ", lengths.shape, ", but the batch is ",
-           scores[0]);
+    expect(lengths.shape == Dims{scores[0]}, "lengths has shape ", lengths.shape,
+           ", but must be a vector for a batch of ", scores[0]);
   }
 }
 
@@ -123,7 +125,8 @@ Result describe_backward(const Problem& problem) {
 }
 
 Parameter operand(const char* name) { return input(name).batched(); }
-Parameter tensor_mask() { return input("mask").optional(); }
+/// Rounding a bias would change the weights, and turn the lowest float32 into -inf.
+Parameter tensor_mask() { return input("mask").optional().keeps_dtype(); }
 Parameter causal() { return flag("causal").defaults_to(0); }
 Parameter window() { return integers("window").optional(); }
 Parameter lengths() { return input("lengths").optional().lengths_of("k", 2); }

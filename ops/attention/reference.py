@@ -167,10 +167,10 @@ class Backward:
         **masks: Any,
     ) -> None:
         self._grad, self._result, self._q = map(widened, (grad, result, q))
-        self._k, self._v = (_for_each_head(x, q, masks.get("lengths")) for x in (k, v))
         self._scale, self._key_heads, self._lse = scale_for(q, scale), k.shape[1], lse
         self._biases = _biases(q, k, **masks)
         self._seen = self._biases != -torch.inf
+        self._k, self._v = (_for_each_head(x, q, None).where(self._seen.any(2)[..., None], 0) for x in (k, v))
         exponents = self._q @ self._k.mT * self._scale + self._biases - lse[..., :1] - lse[..., 1:]
         self._weights = exponents.where(self._seen, -torch.inf).exp()
         self._of_lse = self._weights.new_zeros(()) if grad_lse is None else grad_lse[..., :1]

@@ -116,12 +116,16 @@ def test_a_deterministic_backward_repeats_its_bits():
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"q": torch.ones(2, 3, 5, 8)}, ValueError, "q has 3 heads, which isn't a multiple of the 2"),
+        (
+            {"q": torch.ones(2, 3, 5, 8)},
+            ValueError,
+            "q has 3 heads, which isn't a positive multiple of the 2",
+        ),
         ({"v": torch.ones(2, 4, 7, 8)}, ValueError, r"\[2,4,7,8\].*heads and lengths must be equal"),
         ({"mask": torch.ones(2, 7)}, ValueError, r"\[2,7\], which doesn't broadcast to \[2,4,5,7\]"),
         ({"mask": torch.ones(7).long()}, TypeError, "mask has dtype int64"),
         ({"lengths": torch.ones(2).long()}, TypeError, "must be int32"),
-        ({"lengths": torch.ones(3).int()}, ValueError, r"\[3\], but the batch is 2"),
+        ({"lengths": torch.ones(3).int()}, ValueError, r"\[3\], but must be a vector for a batch of 2"),
         ({"window": 3}, TypeError, r"must be \(left, right\)"),
         ({"window": (-2, 0)}, ValueError, r"window is \[-2,0\]"),
     ],
@@ -191,3 +195,17 @@ def test_the_reference_gives_the_same_in_pieces(monkeypatch):
     whole = with_gradients(attend, inputs)
     monkeypatch.setattr(reference, "_SCORES_AT_ONCE", 1)
     assert_near(with_gradients(attend, inputs), whole, 1e-14)
+
+
+def test_autocast_leaves_a_bias_unrounded(device):
+    inputs, bias = operands(device, torch.float32), 1000 + torch.randn(5, 7, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        result = ops.attention(*inputs, bias)
+    assert torch.equal(result, ops.attention(*(x.bfloat16() for x in inputs), bias))
+
+
+def test_a_key_that_no_query_sees_stays_out_of_second_derivatives():
+    (q, k, v), padding = operands(), torch.arange(7) < 6
+    k.data[:, :, 6] = v.data[:, :, 6] = torch.nan
+    (first,) = torch.autograd.grad(ops.attention(q, k, v, padding).sum(), q, create_graph=True)
+    assert all(each.isfinite().all() for each in torch.autograd.grad(first.sum(), (q, k, v)))

@@ -158,7 +158,7 @@ def test_numpy_arrays():
     [
         ({"q": torch.ones(4, 8)}, ValueError, r"q has shape \[4,8\], but must be \[batch, heads"),
         ({"q": torch.ones(1, 1, 3, 8)}, ValueError, r"mask has shape \[4,5\], but there are 3 queries"),
-        ({"k": torch.ones(1, 2, 5, 8)}, ValueError, "1 heads, which isn't a multiple of the 2"),
+        ({"k": torch.ones(1, 2, 5, 8)}, ValueError, "1 heads, which isn't a positive multiple of the 2"),
         ({"k": torch.ones(1, 1, 5, 7)}, ValueError, "last dimensions must be equal"),
         ({"v": torch.ones(1, 1, 6, 8)}, ValueError, "lengths must be equal"),
         ({"v": torch.ones(1, 1, 5, 8).half()}, TypeError, "v has dtype float16, but q has dtype float32"),

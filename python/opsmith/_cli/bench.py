@@ -132,7 +132,9 @@ def bench(
     else:
         show(results)
     if draw and not results.races:
-        raise ValueError("every drawn problem was skipped, so nothing was timed")
+        raise ValueError(
+            "every drawn problem was skipped, so nothing was timed: give smaller ones with --shape"
+        )
     raise typer.Exit(0 if results.ok else 1)
 
 

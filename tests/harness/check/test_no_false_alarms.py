@@ -26,6 +26,7 @@ def test_pytorch(name, seed, device):
         wide = {key: x.float() if isinstance(x, torch.Tensor) else x for key, x in arguments.items()}
         return reference(**wide).to(arguments.get("grad_output", arguments.get("x")).dtype)
 
+    @functools.wraps(reference)
     def without_out(out=None, **arguments):  # This reference takes any keyword, so it seems to fill `out`.
         return reference(**arguments) if out is None else out.copy_(reference(**arguments))
 
