@@ -43,7 +43,8 @@ struct GroupedCall {
 
   template <class A>
   OPSMITH_HOST_DEVICE double left(int64_t row, int64_t k) const {
-    if (gather.rows && (row = gather[row]) < 0) return 0;
+    if (gather.rows) row = gather[row];
+    if (row < 0) return 0;
     return element<A>(gemm.a, scale_a, 0, gemm.a.offset({}, row, k), row, k);
   }
   template <class A>

@@ -120,7 +120,7 @@ class ScaleReader {
         return starts[half] + column * static_cast<int>(x.column_stride);
       };
       scale_bits_[half] = bits_at(weight_.scales, at(weight_.scales, scale_starts_));
-      if (weight_.zeros.data)
+      if (weight_.zeros.data)  // NOLINTNEXTLINE(bugprone-signed-char-misuse): zero points are signed
         zeros_[half] = static_cast<const int8_t*>(weight_.zeros.data)[at(weight_.zeros, zero_starts_)];
       if constexpr (kShifts) shift_bits_[half] = bits_at(weight_.shifts, at(weight_.shifts, shift_starts_));
     }

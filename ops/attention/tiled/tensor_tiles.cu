@@ -31,13 +31,13 @@ __global__ __launch_bounds__(kMaskWords) void find_tiles(const __grid_constant__
   };
   device::pdl_wait();
 
-  T values[kRowsOfWarp][4];
+  T values[4 * kRowsOfWarp];
 #pragma unroll
-  for (int i = 0; i < 4 * kRowsOfWarp; ++i) values[i / 4][i % 4] = at(first_row + i / 4, lane + 32 * (i % 4));
+  for (int i = 0; i < 4 * kRowsOfWarp; ++i) values[i] = at(first_row + i / 4, lane + 32 * (i % 4));
   bool adds = false;
 #pragma unroll
   for (int i = 0; i < 4 * kRowsOfWarp; ++i) {
-    const auto value = static_cast<float>(values[i / 4][i % 4]);
+    const auto value = static_cast<float>(values[i]);
     const bool is_seen = value != (sizeof(T) == 1 ? 0 : -INFINITY);
     adds |= sizeof(T) > 1 && is_seen && value != 0;
     const uint32_t lanes = __ballot_sync(~0U, is_seen);

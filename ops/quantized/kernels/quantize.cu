@@ -139,13 +139,13 @@ OPSMITH_HOST_DEVICE void widen_to(Range& range, const float (&item)[kWidth]) {
 }
 
 __device__ Range over_team(Range range, int team) {
-  __shared__ Range by_warp[kThreads / 32];
+  __shared__ float2 by_warp[kThreads / 32];
   for (int distance = 1; distance < min(team, 32); distance *= 2)
     range.add({__shfl_xor_sync(~0U, range.low, distance), __shfl_xor_sync(~0U, range.high, distance)});
   if (team <= 32) return range;
-  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = range;
+  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = {range.low, range.high};
   __syncthreads();
-  for (const Range& each : by_warp) range.add(each);
+  for (const float2 each : by_warp) range.add({each.x, each.y});
   return range;
 }
 
