@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from turns import aside
 from whole_models import cast
 
 import opsmith
+from opsmith._harness.turns import aside
 
 WAYS = ("eager", "compiled")
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from side_by_side import Preparation, measure_all
 from torch import Tensor, nn
-from turns import Preparation, measure_all
 
 from opsmith._harness.bench.timers import wall_seconds
 

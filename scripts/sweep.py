@@ -22,6 +22,7 @@ from opsmith._runtime.native import core
 
 STAGES = ("check", "memcheck", "racecheck", "bench")
 SEEDS = 3
+MOST_GROUPS = 6  #: at a time, since one that waits for its turn keeps its operands on the GPU
 #: The options of `opsmith bench` for a group, or for a family of groups.
 BENCH_OPTIONS = {
     "matmul": ["--kernel", "cute"],
@@ -90,8 +91,9 @@ class Sweep:
             for future in as_completed(running):
                 task = running[future]
                 (finished := outcomes[task.operator]).append(future.result())
+                print(f"{task} took {finished[-1].seconds:.0f} s", file=sys.stderr)
                 if finished[-1].failed:
-                    print(f"{task}:\n{finished[-1].message}", flush=True)
+                    print(finished[-1].message, flush=True)
                 if len(finished) == len(spec_of(task.operator).dtypes):
                     for kernel, item in by_operator[task.operator].items():
                         failed = any(kernel in outcome.failed for outcome in finished)
@@ -102,12 +104,21 @@ class Sweep:
             pool.shutdown(wait=False, cancel_futures=True)
         return failures
 
-    def bench(self, group: Item) -> int:
-        record = self._options.results / "h100" / f"{group.name}.json"
-        record.parent.mkdir(parents=True, exist_ok=True)
-        options = BENCH_OPTIONS.get(group.name) or BENCH_OPTIONS.get(group.name.partition(".")[0], [])
-        command = ["bench", str(digests.WORKLOADS), "--group", group.name, "--record", str(record), *options]
-        return self._note(group, "bench", "passed" if sweep_tasks.succeeds(command) else "FAILED")
+    def bench(self, groups: list[Item]) -> int:
+        """Groups are prepared side by side, and take turns on the GPU. It gives how many failed."""
+        (folder := self._options.results / "h100").mkdir(parents=True, exist_ok=True)
+
+        def timed(name: str) -> bool:
+            options = BENCH_OPTIONS.get(name) or BENCH_OPTIONS.get(name.partition(".")[0], [])
+            options = ["--record", str(folder / f"{name}.json"), *options]
+            return sweep_tasks.timed(digests.WORKLOADS, name, options)
+
+        with ThreadPoolExecutor(min(self._options.jobs, MOST_GROUPS)) as pool:
+            running = {pool.submit(timed, group.name): group for group in groups}
+            return sum(
+                self._note(running[future], "bench", "passed" if future.result() else "FAILED")
+                for future in as_completed(running)
+            )
 
     def _passed(self, item: Item) -> set[str]:
         """An entry counts for as long as its digest is the current one."""
@@ -158,7 +169,7 @@ def main() -> int:
     began, ran, failed = time.monotonic(), 0, 0
     for stage in STAGES:  # Stages never overlap, since racecheck slows all else several times over.
         due = [item for item in everything if stage in sweep.due(item)]
-        failed += sum(map(sweep.bench, due)) if stage == "bench" else sweep.check(stage, due)
+        failed += sweep.bench(due) if stage == "bench" else sweep.check(stage, due)
         ran += len(due)
     print(f"{ran} ran and {failed} failed, in {time.monotonic() - began:.0f} s")
     return int(failed > 0)

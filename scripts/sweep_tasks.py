@@ -1,10 +1,13 @@
 """Checks one operator's kernels at one dtype, or times one group, in a process of its own."""
 
+import importlib
 import multiprocessing
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from opsmith._harness.check.request import Collector, Request
 from opsmith._harness.check.result import Result
@@ -34,6 +37,7 @@ class Outcome:
     checked: frozenset[str]  #: the kernels that took at least one case
     failed: frozenset[str]
     message: str = ""
+    seconds: float = 0
 
 
 def run(task: Task, timeout: float) -> Outcome:
@@ -54,18 +58,25 @@ def run(task: Task, timeout: float) -> Outcome:
         process.kill()
 
 
-def succeeds(command: list[str]) -> bool:
-    """Runs `opsmith` with these arguments."""
-    process = _FORKS.Process(target=_run_command, args=(command,))
+def timed(workloads: Path, group: str, options: list[str]) -> bool:
+    """Runs `opsmith bench` on one group, in turns with the file's other groups."""
+    process = _FORKS.Process(target=_bench, args=(workloads, group, options))
     process.start()
     process.join()
     return process.exitcode == 0
 
 
-def _run_command(command: list[str]) -> None:
+def _bench(workloads: Path, group: str, options: list[str]) -> None:
     from opsmith._cli import main
+    from opsmith._harness import turns, workload_file
 
-    sys.argv = ["opsmith", *command]
+    # The import and the masks take seconds, and need no turn.
+    importlib.import_module("torch._inductor.compile_fx")
+    for workload in workload_file.read(workloads, [group]):
+        if not workload_file.missing_files(workload):
+            workload.case._operands()
+    turns.join(workloads)
+    sys.argv = ["opsmith", "bench", str(workloads), "--group", group, *options]
     main()
 
 
@@ -73,13 +84,13 @@ def _work(task: Task, reply: Connection) -> None:
     import torch
 
     torch.set_num_threads(1)
-    results = list(_results(task))
+    began, results = time.monotonic(), list(_results(task))
     # A kernel needn't take every dtype. The sweep sees to it that it takes one.
     failures = [each for result in results for each in result.failures if each.kind != "nothing-checked"]
     blamed = {failure.kernel.partition(":")[0] for failure in failures}
     checked = frozenset(each.kernel for result in results for each in result.summaries if each.telling)
     failed = task.kernels if "" in blamed else frozenset(blamed)
-    reply.send(Outcome(checked, failed, "\n\n".join(map(str, failures))))
+    reply.send(Outcome(checked, failed, "\n\n".join(map(str, failures)), time.monotonic() - began))
 
 
 def _results(task: Task) -> Iterator[Result]:

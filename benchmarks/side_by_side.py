@@ -1,7 +1,6 @@
 """Compiles many cases at once, each in a process, and lets them use the GPU only in turns."""
 
 import contextlib
-import fcntl
 import importlib
 import multiprocessing
 import os
@@ -9,9 +8,11 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
+
+from opsmith._harness import turns
 
 Row = TypeVar("Row")
 #: Builds, compiles and tunes a case, and returns what times it.
@@ -24,7 +25,6 @@ _SLOW_IMPORTS = [
     "torchvision",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "hubert")),
 ]
-_lock: list[IO[str]] = []  # one, in a case's process
 
 
 def measure_all(cases: Sequence[Preparation[Row]]) -> Iterator[Row]:
@@ -57,14 +57,6 @@ def _measure_together(cases: Sequence[Preparation[Row]]) -> Iterator[Row]:
             pipe.close()
 
 
-@contextlib.contextmanager
-def aside() -> Iterator[None]:
-    """Gives up the turn, for a step that is nearly all the host's."""
-    _leave()
-    yield
-    _take()
-
-
 def _receive(pipe: Connection) -> list[Any]:
     """One message, or none if the process has ended."""
     try:
@@ -78,34 +70,12 @@ def _serve(case: Preparation[Row], threads: int, lock_path: Path, pipe: Connecti
     for module in _SLOW_IMPORTS:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
-    _lock.append(lock_path.open())  # a lock on a file ends with its process, even in a crash
-    torch._dynamo.on_compile_start(_leave)
-    torch._dynamo.on_compile_end(_take)
-    if torch.cuda.is_available():
-        torch.zeros(1, device="cuda")  # making a context is slow, and needs no turn
-    _take()
+    turns.join(lock_path)
     measure = case()
-    _leave()
+    turns.leave()
     pipe.send("ready")
     if _receive(pipe):
         row = measure()
-        _release_memory()
+        turns.leave()
         pipe.send(row)
         _receive(pipe)  # ending a process would disturb the others' timing
-
-
-def _take(_: object = None) -> None:
-    for lock in _lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-
-
-def _leave(_: object = None) -> None:
-    _release_memory()
-    for lock in _lock:
-        fcntl.flock(lock, fcntl.LOCK_UN)
-
-
-def _release_memory() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""benchmarks/turns.py, which prepares the whole-model benchmarks side by side."""
+"""benchmarks/side_by_side.py, which prepares the whole-model benchmarks side by side."""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 
 PROGRAM = """
 import torch
-from turns import measure_all
+from side_by_side import measure_all
 
 def case():
     return torch.get_num_threads
