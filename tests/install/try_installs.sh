@@ -61,7 +61,9 @@ sdist() {
   local built
   built=$(ls -t "$checkout"/dist/opsmith-*.tar.gz | head -1)
   echo "Comparing the tracked files (<) with the sdist's (>)"
-  diff <(git ls-files ':!.ci' | sort) <(tar -tf "$built" | cut -d/ -f2- | grep -vx PKG-INFO | sort)
+  diff <({ git ls-files ':!.ci' ':!python/opsmith/_ops'
+    git ls-files 'ops/*.py' 'ops/*/extended/*' | sed 's|^|python/opsmith/_|'; } | sort) \
+    <(tar -tf "$built" | cut -d/ -f2- | grep -vx PKG-INFO | sort)
 
   machine=$without_toolkit
   install "$built[check,toolkit]" torch==2.11.0

@@ -321,6 +321,24 @@ def test_cusparse_multiplies_two_sparse_matrices(dtype):
         torch.testing.assert_close(function(**operands).to_dense().double(), expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.gpu
+def test_two_streams_multiply_the_same_two_patterns_at_once():
+    function = ops.sparse.compile("C[i,k] = A[i,j] * B[j,k]")
+    A, B = detached({"A": (900, 900), "B": (900, 900)}, "cuda", torch.float32).values()
+    versions = [A.with_values(torch.randn_like(A.values)) for _ in range(2)]
+    assert "SpGEMM" in str(ops.explain(function, A=A, B=B))
+    expected = [function(A=each, B=B).values for each in versions]
+    streams, results = [torch.cuda.Stream() for _ in versions], []
+    torch.cuda.synchronize()
+    for stream, each in zip(streams, versions, strict=True):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)  # The host gets ahead, so that the streams overlap.
+            results.append([function(A=each, B=B).values for _ in range(20)])
+    torch.cuda.synchronize()
+    for wanted, found in zip(expected, results, strict=True):
+        torch.testing.assert_close(torch.stack(found), wanted.expand(20, -1), rtol=0, atol=1e-4)
+
+
 def test_offsets_that_a_kernel_may_be_writing_are_read_after_the_wait():
     source = ops.sparse.compile(SPMM, "csr:sorted=0").source(
         "source", "cuda", **detached({"A": (N, 9), "X": (9, 4)})
