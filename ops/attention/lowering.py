@@ -40,6 +40,8 @@ def loses(values: Arguments) -> str:
         return "its head size would be padded, or is too large for the fused backward pass"
     if hint_of(v.shape[2]) < _TILE or (hint_of(q.shape[2]) < _TILE and trains):
         return "its sequences are shorter than a tile"
+    if dims == [64, 64] and mask is None and not trains and hint_of(q.shape[2]) >= _TILE:
+        return "cuDNN's forward pass is faster for heads of 64 with no mask tensor"
     if not all(map(_has_vectors, operands)):
         return "its rows aren't aligned vectors"
     return (

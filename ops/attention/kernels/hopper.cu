@@ -6,6 +6,7 @@
 #include "../tiled/online_softmax.cuh"
 #include "../tiled/wgmma.cuh"
 #include "opsmith/cuda/launch.h"
+#include "opsmith/device/turns.cuh"
 
 namespace opsmith::attention {
 namespace {
@@ -136,9 +137,7 @@ struct Forward {
   class Mainloop {
    public:
     __device__ Mainloop(const Forward& kernel, int warp)
-        : job_(kernel.job), shared_(kernel.shared), warp_(warp) {
-      if (warp / 4 == 1) pass_turn();
-    }
+        : job_(kernel.job), shared_(kernel.shared), warp_(warp), turns_(warp, job_.warpgroups > 1) {}
 
     __device__ __forceinline__ bool run(Epilogue& epilogue, Acc& acc) {
       if (warp_ / 4 >= job_.warpgroups) return false;
@@ -150,13 +149,6 @@ struct Forward {
     }
 
    private:
-    __device__ void await_turn() const {
-      if (job_.warpgroups > 1) cutlass::arch::NamedBarrier::sync(256, warp_ / 4);
-    }
-    __device__ void pass_turn() const {
-      if (job_.warpgroups > 1) cutlass::arch::NamedBarrier::arrive(256, 1 - warp_ / 4);
-    }
-
     __device__ int await_assignment() const {
       shared_.q_pipeline.consumer_wait(q_state_);
       return uniform(shared_.assignments[q_state_.stage].state);
@@ -201,7 +193,7 @@ struct Forward {
       // The widest head leaves no registers for descriptors that are computed ahead of the loop.
       const int row = warp_ / 4 * 64 + (kDim == 256 ? uniform(kept(0)) : 0);
       shared_.k_pipeline.consumer_wait(k_state_);
-      await_turn();
+      turns_.await();
       multiply<T, Major::K, kDim>(Queries{shared_.q[stage]}.from(row), Keys{shared_.k[k_state_.stage]},
                                   scores);
     }
@@ -215,7 +207,7 @@ struct Forward {
     template <class Release>
     __device__ __forceinline__ void await_scores(int stage, float (&scores)[kWidth / 2], SoftmaxRows<T>& rows,
                                                  const Release& release_others) {
-      pass_turn();
+      turns_.pass();
       const Assignment& own = shared_.assignments[stage];
       Step step = shared_.steps[k_state_.stage];
       step.flags = uniform(step.flags);
@@ -244,6 +236,7 @@ struct Forward {
     const Job& job_;
     Shared& shared_;
     int warp_;
+    device::TensorCoreTurns turns_;
     device::PipelineState q_state_, k_state_, v_state_;
     uint32_t probabilities_[kWidth / 16][4];  ///< of the latest step
     bool is_last_ = false;                    ///< whether that step ends its item

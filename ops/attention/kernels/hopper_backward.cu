@@ -282,11 +282,12 @@ template <class T, int kDim>
 __global__ __launch_bounds__(4 * kDim) void round_queries(const __grid_constant__ Job job) {
   const Attention& call = job.tiled.call;
   const int steps = QueryPass::padded(call) / kWidth, heads = static_cast<int>(call.heads);
+  const uint32_t block = gridDim.x - 1 - blockIdx.x;  // The last heads' sums are still in L2.
   const int part = threadIdx.x / 64, quad = threadIdx.x % 64 / 8, group = threadIdx.x % 8;
-  const int top = blockIdx.x % steps * kWidth + part % 4 * 16 + quad;
+  const int top = block % steps * kWidth + part % 4 * 16 + quad;
   const int column = part / 4 * 64 + 8 * group;
   const auto* from =
-      reinterpret_cast<const float4*>(job.sums + (int64_t{blockIdx.x} * (kDim / 16) + part) * kPartFloats);
+      reinterpret_cast<const float4*>(job.sums + (int64_t{block} * (kDim / 16) + part) * kPartFloats);
   device::pdl_wait();
   uint32_t rows[2][4];
 #pragma unroll
@@ -298,8 +299,7 @@ __global__ __launch_bounds__(4 * kDim) void round_queries(const __grid_constant_
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (top + 8 * half >= call.queries || column >= call.head_dim) continue;
-    T* to =
-        job.grad.q.row<T>(blockIdx.x / steps / heads, blockIdx.x / steps % heads, top + 8 * half) + column;
+    T* to = job.grad.q.row<T>(block / steps / heads, block / steps % heads, top + 8 * half) + column;
     *reinterpret_cast<uint4*>(to) = {rows[half][0], rows[half][1], rows[half][2], rows[half][3]};
   }
 }

@@ -19,8 +19,10 @@ template <class T, int kDim>
 __global__ __launch_bounds__(kThreads) void gather_queries(const __grid_constant__ Job job) {
   const Attention& call = job.call;
   const int blocks = QueryPass::padded(call) / QueryTerms::kQueries, heads = static_cast<int>(call.heads);
-  const int batch = blockIdx.x / blocks / heads, head = blockIdx.x / blocks % heads;
-  const int row = threadIdx.x / kLanes, query = blockIdx.x % blocks * QueryTerms::kQueries + row;
+  // The main kernel begins with the first heads, so those come last and stay in L2.
+  const uint32_t block = gridDim.x - 1 - blockIdx.x;
+  const int batch = block / blocks / heads, head = block / blocks % heads;
+  const int row = threadIdx.x / kLanes, query = block % blocks * QueryTerms::kQueries + row;
   const bool exists = query < call.queries;
   device::pdl_wait();
 
@@ -39,18 +41,18 @@ __global__ __launch_bounds__(kThreads) void gather_queries(const __grid_constant
     if (job.grad.lse.data) mean = -*job.grad.lse.row<float>(batch, head, query);
   }
   if (job.sums) {
-    float4* sums = reinterpret_cast<float4*>(job.sums + int64_t{blockIdx.x} * QueryTerms::kQueries * kDim);
+    float4* sums = reinterpret_cast<float4*>(job.sums + int64_t{block} * QueryTerms::kQueries * kDim);
 #pragma unroll
     for (int i = 0; i < kDim / 4 / kLanes; ++i) sums[i * kThreads + threadIdx.x] = {};
   }
-  if (job.counter && blockIdx.x == 0 && threadIdx.x == 0) *job.counter = 0;
+  if (job.counter && block == 0 && threadIdx.x == 0) *job.counter = 0;
 #pragma unroll
   for (int i = 0; i < kDim / 8; ++i)
     mean += static_cast<float>(reinterpret_cast<const T*>(outs)[i]) *
             static_cast<float>(reinterpret_cast<const T*>(grads)[i]);
   for (int distance = 1; distance < kLanes; distance *= 2) mean += __shfl_xor_sync(~0U, mean, distance);
   if (threadIdx.x % kLanes > 0) return;
-  QueryTerms& terms = job.terms[blockIdx.x];
+  QueryTerms& terms = job.terms[block];
   terms.lse[row / 2].largest[row % 2] = largest == -INFINITY ? INFINITY : largest;
   terms.lse[row / 2].rest[row % 2] = rest * static_cast<float>(M_LOG2E);
   terms.mean[row] = largest == -INFINITY ? 0 : mean;
