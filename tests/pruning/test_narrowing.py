@@ -185,6 +185,19 @@ def test_constants_move_to_the_next_layer_only_when_frozen(device, tmp_path):
         torch.testing.assert_close(fast.train(training)(images), model.train(training)(images))
 
 
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_convolution_adds_its_constants_in_its_own_kernel(device, memory_format, monkeypatch):
+    monkeypatch.setattr("opsmith._pruning.convolutions.FUSING_DEVICES", (torch.device(device).type,))
+    model = without_filters().to(device, memory_format=memory_format)
+    images = IMAGES.to(device, memory_format=memory_format, copy=True).requires_grad_()
+    fast = optimized(model, True, EXAMPLE.to(device))
+    with FlopCounterMode(display=False) as counter:
+        result = fast(images)
+    assert torch.ops.opsmith.conv in counter.get_flop_counts()["Global"]
+    torch.testing.assert_close(result, expected := model(images))
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), images) for y in (result, expected)))
+
+
 def test_a_model_that_is_frozen_in_training_mode_keeps_its_weights():
     model = without_filters().train()
     fast = optimized(model, True)

@@ -7,10 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from opsmith._ops.conv.api import conv
 from opsmith._ops.pruned.api import linear
 from opsmith._pruning.layers import PrunedLayer
+from opsmith._torch import compat
 from opsmith.sparse._pruned import Pruned
 
+#: The kinds of device on which Opsmith's convolution keeps up with PyTorch's.
+FUSING_DEVICES = ("cuda",)
 _CONVOLVE = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
 _TRANSPOSED = {1: torch.conv_transpose1d, 2: torch.conv_transpose2d, 3: torch.conv_transpose3d}
 
@@ -83,8 +87,24 @@ class PrunedConvolution(_Convolution):
         if self.padding_mode != "zeros":
             x, padding = functional.pad(x, padding_of(self), self.padding_mode), 0
         convolve = _CONVOLVE[len(self.kernel_size)]
-        groups = self._narrowing.groups if self._narrowing.has_narrow_outputs() else self.groups
-        return convolve(x, weight, bias, self.stride, padding, self.dilation, groups)
+        return convolve(x, weight, bias, self.stride, padding, self.dilation, self._groups())
+
+    def _groups(self) -> int:
+        return self._narrowing.groups if self._narrowing.has_narrow_outputs() else self.groups
+
+    def _shifted(self, x: Tensor, weight: Tensor, bias: Tensor | None, shift: Tensor | None) -> Tensor:
+        """Eager PyTorch would take a slow pass for each addend, which a model built narrow doesn't have."""
+        if (
+            torch.compiler.is_compiling()
+            or compat.is_jit_tracing()
+            or type(x) is not Tensor
+            or x.device.type not in FUSING_DEVICES
+            or (x.dim(), x.dtype, self.padding_mode) != (weight.dim(), weight.dtype, "zeros")
+        ):
+            return super()._shifted(x, weight, bias, shift)
+        residual = None if shift is None else shift.expand(len(x), *shift.shape)
+        window = self.stride, self.padding, self.dilation
+        return conv(x, weight, bias, *window, self._groups(), residual=residual)
 
     def _shift_map(self, x: Tensor, shift: Tensor) -> Tensor:
         axes = len(self.kernel_size)

@@ -79,16 +79,18 @@ class PrunedLayer(Converted):
         """Multiplies by the named weight. `bias` is already narrowed to this call's outputs."""
         narrowing, shift = self._narrowing, self._narrowing.active_shift()
         sees = None if narrowing.inputs is None else narrowing.inputs.call.sees
+        is_shifted = shift is not None
         if shift is not None and shift.dim() == 1 and sees is None:
             bias, shift = shift if bias is None else bias + shift, None
+        if shift is not None:
+            shift = self._shift_map(x, shift) if sees is None else sees * shift
         matrix = self._sparse_weight(x, name) if narrowing.is_covered() else None
-        if matrix is None:
-            y = self._dense(x, self._dense_weight(name), bias)
-        else:
+        if matrix is not None:
             y = self._sparse(x, matrix, bias)
-        if shift is None:
-            return y
-        return y.add_(self._shift_map(x, shift) if sees is None else sees * shift)
+            return y if shift is None else y.add_(shift)
+        if is_shifted:
+            return self._shifted(x, self._dense_weight(name), bias, shift)
+        return self._dense(x, self._dense_weight(name), bias)
 
     def _sparse_weight(self, x: Tensor, name: str) -> Pruned | None:
         if (snapshot := self._snapshots.get(name)) is not None:
@@ -126,6 +128,11 @@ class PrunedLayer(Converted):
 
     def _dense(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight, bias)
+
+    def _shifted(self, x: Tensor, weight: Tensor, bias: Tensor | None, shift: Tensor | None) -> Tensor:
+        """The dense product with what the removed inputs add, which is in `bias` if it is a vector."""
+        y = self._dense(x, weight, bias)
+        return y if shift is None else y.add_(shift)
 
     def _shift_map(self, _x: Tensor, shift: Tensor) -> Tensor:
         return shift
