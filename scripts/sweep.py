@@ -5,6 +5,7 @@ A kernel goes through the checker, memcheck and racecheck. `--stale` lists what 
 
 import argparse
 import json
+import math
 import os
 import sys
 import time
@@ -22,6 +23,8 @@ from opsmith._runtime.native import core
 
 STAGES = ("check", "memcheck", "racecheck", "bench")
 SEEDS = 3
+#: Starting a process under a sanitizer takes longer than most dtypes do.
+DTYPES_AT_ONCE = {"check": 1, "memcheck": 4, "racecheck": 2}
 MOST_GROUPS = 6  #: at a time, since one that waits for its turn keeps its operands on the GPU
 #: The options of `opsmith bench` for a group, or for a family of groups.
 BENCH_OPTIONS = {
@@ -54,6 +57,15 @@ def items(device: str) -> list[Item]:
     return found + [Item(name, digest, ("bench",)) for name, digest in groups.items()]
 
 
+def shares_of(operator: str, stage: str) -> list[tuple[str, ...]]:
+    """Divides the operator's dtypes among processes."""
+    from opsmith._spec.discovery import spec_of
+
+    names = tuple(map(dtype_name, spec_of(operator).dtypes))
+    count = math.ceil(len(names) / DTYPES_AT_ONCE[stage])
+    return [names[first::count] for first in range(count)]
+
+
 class Sweep:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
@@ -71,19 +83,19 @@ class Sweep:
 
     def check(self, stage: str, due: list[Item]) -> int:
         """Kernels that share an operator share its inputs and references. It gives how many failed."""
-        from opsmith._spec.discovery import spec_of
-
         options, by_operator = self._options, defaultdict[str, dict[str, Item]](dict)
         for item in due:
             operator, kernel = item.name.split()
             by_operator[operator][kernel] = item
         device = "cpu" if options.device == "cpu" else "cuda:0"
         seeds = options.seeds if stage == "check" else 1
+        shares = {operator: shares_of(operator, stage) for operator in by_operator}
         tasks = [
-            sweep_tasks.Task(stage, operator, frozenset(kernels), dtype_name(dtype), seeds, device)
+            sweep_tasks.Task(stage, operator, frozenset(kernels), dtypes, seeds, device)
             for operator, kernels in by_operator.items()
-            for dtype in spec_of(operator).dtypes
+            for dtypes in shares[operator]
         ]
+        tasks.sort(key=lambda task: -len(task.kernels))  # The longest mustn't come last.
         outcomes, failures = defaultdict[str, list[sweep_tasks.Outcome]](list), 0
         pool = ThreadPoolExecutor(options.jobs)
         try:
@@ -94,7 +106,7 @@ class Sweep:
                 print(f"{task} took {finished[-1].seconds:.0f} s", file=sys.stderr)
                 if finished[-1].failed:
                     print(finished[-1].message, flush=True)
-                if len(finished) == len(spec_of(task.operator).dtypes):
+                if len(finished) == len(shares[task.operator]):
                     for kernel, item in by_operator[task.operator].items():
                         failed = any(kernel in outcome.failed for outcome in finished)
                         checked = any(kernel in outcome.checked for outcome in finished)
@@ -146,7 +158,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--seeds", type=int, default=SEEDS)
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--timeout", type=float, default=900, help="seconds for one operator at one dtype")
+    parser.add_argument("--timeout", type=float, default=900, help="seconds for one process")
     options = parser.parse_args()
     options.stages = options.stages or STAGES
     if unknown := set(options.stages) - set(STAGES):

@@ -1,4 +1,4 @@
-"""Checks one operator's kernels at one dtype, or times one group, in a process of its own."""
+"""Checks one operator's kernels at a few dtypes, or times one group, in a process of its own."""
 
 import importlib
 import multiprocessing
@@ -24,12 +24,12 @@ class Task:
     stage: str  #: "check", or one of compute-sanitizer's tools
     operator: str
     kernels: frozenset[str]
-    dtype: str
+    dtypes: tuple[str, ...]
     seeds: int
     device: str
 
     def __str__(self) -> str:
-        return f"{self.stage} {self.operator} {self.dtype}"
+        return f"{self.stage} {self.operator} {', '.join(self.dtypes)}"
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def _results(task: Task) -> Iterator[Result]:
 
     others = frozenset((task.operator, name) for name in kernels(task.operator) if name not in task.kernels)
     for seed in range(task.seeds):
-        request = Request(task.operator, None, task.device, [task.dtype], seed, left_out=others)
+        request = Request(task.operator, None, task.device, list(task.dtypes), seed, left_out=others)
         if task.stage == "check":
             # Tasks share the GPU, so none may take most of its memory for a huge case.
             schedule.run(replace(request, brief=True), (collector := Collector(request)).record)
