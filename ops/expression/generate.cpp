@@ -84,6 +84,7 @@ class Generator {
 
     const Config& format = schedule_.format;
     std::string column = cat("p.launch.columns[", slot, "]"), place = slot.name;
+    if (schedule_.prefetches) column = "columns.now[step]";
     if (format.has("block")) {
       const int64_t side = format["block"];
       column = cat("p.launch.columns[", slot, " / ", side, "] * ", side, " + ", slot, " % ", side);
@@ -108,7 +109,12 @@ class Generator {
   void main_loop(const std::string& before, const Step& step, const std::string& after) {
     const Schedule& s = schedule_;
     code_.add_line("const unsigned end = p.launch.merges ? 0 : piece.end;");
+    if (s.prefetches) {
+      code_.add_line(cat("ColumnReader<", s.unroll, ", ", s.splits,
+                         "> columns(p.launch.columns, piece.begin + place.split, end);"));
+    }
     code_.open(true);
+    if (s.prefetches) code_.add_line("columns.advance(first);");
     if (!before.empty()) code_.add_line(before);
     code_.open(true);
     const int earlier = evaluator_.shared_sums;

@@ -119,6 +119,9 @@ void Schedule::split_main_loop(const Sizes& sizes, const Config& config) {
     format.add("sorted", 1);
 
   unroll = static_cast<int>(config.get("unroll", on_gpu ? 4 : 1));
+  const bool has_positions = is_listed() && !format.has("sorted");
+  const bool has_spare_registers = reduction && reduction->op == Op::sum;
+  prefetches = entry && !has_positions && config.get("prefetch", on_gpu && has_spare_registers) != 0;
   // Splits help in three ways. They coalesce narrow groups' reads of the indices, they fill the GPU when
   // there are few rows, and they shorten long rows.
   const double groups = kResidentThreads / (lanes * static_cast<double>(item_count));

@@ -30,6 +30,7 @@ struct Schedule {
   int vector = 1, lanes = 1, splits = 1, unroll = 1, threads = 1;
   int piece = 0;  ///< the most entries in one; 0 leaves rows whole
   int64_t tiles = 1, item_count = 1, together = 1;
+  bool prefetches = false;  ///< whether columns are read one unrolled run ahead
   int64_t state_bytes = 0;  ///< of the reduction, for one item of one piece, at most
   Config format;
 

@@ -23,9 +23,9 @@ struct Range {
   Text rule() const { return Text(is_power_of_two ? "a power of two from " : "from ", least, " to ", most); }
 };
 
-constexpr Range kSchedule[] = {{"piece", 0, 1 << 20, false},   {"lanes", 1, 32},  {"splits", 1, 32},
-                               {"threads", 32, 1024},          {"unroll", 1, 16}, {"vector", 1, 8},
-                               {"together", 1, 1 << 20, false}};
+constexpr Range kSchedule[] = {{"piece", 0, 1 << 20, false},    {"lanes", 1, 32},         {"splits", 1, 32},
+                               {"threads", 32, 1024},           {"unroll", 1, 16},        {"vector", 1, 8},
+                               {"together", 1, 1 << 20, false}, {"prefetch", 0, 1, false}};
 constexpr Range kFormats[] = {{"sorted", -1, 1, false, "csr", -1},
                               {"width", 1, 1024, true, "ell", 8},
                               {"partitions", 1, 64, false, "hyb", 1},

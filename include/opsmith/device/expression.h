@@ -149,6 +149,35 @@ void store_strided(T* to, long long stride, const V& value) {
   for (int i = 0; i < (kWidth<V> ? kWidth<V> : 1); ++i) to[i * stride] = static_cast<T>(element(value, i));
 }
 
+/// Reads every `kStep`-th column of a piece, one run of `kCount` ahead, so that no gather waits for its
+/// index.
+template <int kCount, int kStep>
+class ColumnReader {
+ public:
+  int now[kCount];  ///< 0 past the end
+
+  ColumnReader(const int* columns, unsigned first, unsigned end) : columns_(columns), end_(end) {
+    read(first);
+  }
+
+  /// Moves to the run that begins at `first`.
+  void advance(unsigned first) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) now[i] = next_[i];
+    read(first + kCount * kStep);
+  }
+
+ private:
+  void read(unsigned first) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) next_[i] = first + i * kStep < end_ ? columns_[first + i * kStep] : 0;
+  }
+
+  const int* columns_;
+  unsigned end_;
+  int next_[kCount];
+};
+
 // The states of reductions. `take` is given whether its point counts, so that loops need no branch.
 
 template <class V>

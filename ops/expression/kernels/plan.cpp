@@ -20,7 +20,8 @@ Route route_for(const Sizes& sizes, const Stage& stage, const Settings& settings
 void offer_variants(const Settings& settings, Offers& offers, double seconds) {
   const std::pair<const char*, std::vector<int>> choices[] = {
       {"unroll", {2, 8}},         {"lanes", {4, 8, 16, 32}}, {"splits", {1, 2, 4, 16}},
-      {"piece", {64, 256, 1024}}, {"threads", {128, 1024}},  {"together", {1, 4, 64}}};
+      {"piece", {64, 256, 1024}}, {"threads", {128, 1024}},  {"together", {1, 4, 64}},
+      {"prefetch", {0}}};
   for (const auto& [name, values] : choices) {
     for (const int value : values) {
       if (!settings.schedule.has(name)) offers.add({{name, value}}, seconds);

@@ -181,7 +181,13 @@ class Drawn:
 
 
 FORMATS = (None, None, "csr:sorted=0", "ell:width=2", "hyb:partitions=2,widest=2", "bsr:block=2")
-SCHEDULES = (None, None, {"piece": 2, "unroll": 2}, {"vector": 1, "splits": 4}, {"lanes": 2, "together": 3})
+SCHEDULES = (
+    None,
+    {"prefetch": 1},
+    {"piece": 2, "unroll": 2},
+    {"vector": 1, "splits": 4},
+    {"lanes": 2, "together": 3},
+)
 
 
 def operands_of(drawn, device):
