@@ -2,7 +2,6 @@
 // float32 anyway, so its scales are folded into that FMA.
 #pragma once
 
-#include "opsmith/device/turns.cuh"
 #include "shell.cuh"
 
 namespace opsmith::grouped {
@@ -92,8 +91,6 @@ struct HopperScaled : HopperGrouped<ScaledMath, kSlices, kColumns> {
     const device::HopperParameters& p = gemm.p;
     device::PipelineConsumer consumer = typename Base::Dense::Mainloop{gemm, warp}.consumer;
     int slot = 0;
-    device::TensorCoreTurns turns{warp, kStagesAtOnce == 1 && !p.pingpong};
-    bool takes_turns = false;  ///< in this tile
 
     __device__ void run(const Work& work, Acc& acc) {
       using cutlass::arch::NamedBarrier;
@@ -103,7 +100,6 @@ struct HopperScaled : HopperGrouped<ScaledMath, kSlices, kColumns> {
         slot = (slot + p.k_tiles) % slot_count(p.stages);
         NamedBarrier::sync(device::kConsumerThreads, warp / 4);
       }
-      takes_turns = !gemm.sits_out(work, device::kConsumerWarps - 1);
       if (gemm.sits_out(work, warp)) {
 #pragma unroll 1
         for (int left = p.k_tiles; left > 0; --left) release(consumer.wait());
@@ -140,12 +136,10 @@ struct HopperScaled : HopperGrouped<ScaledMath, kSlices, kColumns> {
         columns.b += block * kWidth * device::kSwizzleBytes;
 #pragma unroll
         for (int i = 0; i < kStages; ++i) Mma::fence(partials[i]);
-        if (takes_turns) turns.await();
         cute::warpgroup_arrive();
 #pragma unroll
         for (int i = 0; i < kStages; ++i) Mma(columns).gemm(partials[i], slice, stages[i], stages[i], false);
         cute::warpgroup_commit_batch();
-        if (takes_turns) turns.pass();
         float by_half[kStages][2];
 #pragma unroll
         for (int i = 0; i < kStages; ++i) {

@@ -9,7 +9,6 @@
 #include "../strip.cuh"
 #include "opsmith/cuda/tensor_map.h"
 #include "opsmith/device/each.cuh"
-#include "opsmith/device/turns.cuh"
 #include "opsmith/device/warp_specialized.cuh"
 #include "opsmith/device/wgmma.cuh"
 
@@ -78,8 +77,6 @@ struct QuantizedGemm {
   using Acc = device::Accumulators<1, kRows>;
   static constexpr device::Roles kRoles{.elect_one = true, .loader_calls_pdl_wait = true};
   static constexpr int kBoxBytes = kRows * kSwizzleBytes;
-  /// With few rows, the tensor cores have time to spare.
-  static constexpr bool kTakesTurns = kRows >= 64;
 
   const Job& job;
   char* shared;
@@ -163,7 +160,6 @@ struct QuantizedGemm {
     int warp;
     const Job& job = gemm.job;
     device::PipelineState state;
-    device::TensorCoreTurns turns{warp, kTakesTurns};
 
     __device__ __forceinline__ void run(const Work& work, Acc& acc) {
       acc = {};
@@ -209,19 +205,13 @@ struct QuantizedGemm {
         for (int first = 0; first < kStepK / kChunkK; first += kChunks) {
           uint32_t a[kChunks][2][4];
           fence();
-          const auto decode = [&](int chunk) {
+          // Each chunk is decoded while the one before it is multiplied.
+#pragma unroll
+          for (int chunk = 0; chunk < kChunks; ++chunk) {
             codes.decode(first + chunk, scales.zeros, a[chunk]);
 #pragma unroll
             for (int i = 0; i < 8; ++i) cute::warpgroup_fence_operand(a[chunk][i / 4][i % 4]);
-          };
-          // A turn is spent only on WGMMAs. Without turns, a chunk is decoded while the last is multiplied.
-#pragma unroll
-          for (int chunk = 0; chunk < kChunks * kTakesTurns; ++chunk) decode(chunk);
-          turns.await();
-#pragma unroll
-          for (int chunk = 0; chunk < kChunks; ++chunk) {
-            if constexpr (!kTakesTurns) decode(chunk);
-            if (!kTakesTurns || chunk == 0) cute::warpgroup_arrive();
+            cute::warpgroup_arrive();
 #pragma unroll
             for (int i = 0; i < 2; ++i) {
               const int step = 2 * (first + chunk) + i;
@@ -232,7 +222,6 @@ struct QuantizedGemm {
             }
           }
           cute::warpgroup_commit_batch();
-          turns.pass();
           const PieceScales own = scales;
           reader.advance();
           scales = reader.scales();
