@@ -11,6 +11,7 @@ class CudnnAttention : public Plan {
   static void offer(const Problem& problem, Offers& offers) {
     require_tiled(problem, offers.context());
     const Attention call(problem);
+    require(call.dtype != DType::float16, "in float16, its small probabilities lose their bits to underflow");
     for (const char* name : {"mask", "window", "lengths"}) require(!problem.has(name), "it takes no ", name);
     require(!problem.flag("causal") || call.queries == call.keys || call.queries == 1,
             "it is causal only for one query, or for as many as there are keys");

@@ -11,7 +11,7 @@ namespace {
 
 struct Variant {
   WorkerShape shape;
-  void (*kernel)(Parameters);
+  void (*kernel)(Parameters, LastChunks);
 };
 
 template <class T, int kM, int kN>
@@ -35,6 +35,13 @@ std::vector<Variant> variants() {
 std::vector<Variant> variants_for(DType dtype) {
   if (!is_half(dtype)) return variants<float>();
   return visit_half(dtype, []<class T>(T) { return variants<T>(); });
+}
+
+const void* last_chunk(const GemmCall& call, const MatrixView& x, int64_t rows, int64_t columns) {
+  const int64_t elements = x.offset(call.batch(call.batches - 1), rows - 1, columns - 1) + 1;
+  const char* end = static_cast<const char*>(x.data) + elements * size_of(x.dtype);
+  const auto spare = reinterpret_cast<uintptr_t>(end) % 16;
+  return spare > 0 ? end - spare : nullptr;
 }
 
 class StridedGemm : public Plan {
@@ -76,13 +83,15 @@ class StridedGemm : public Plan {
     const GemmCall given = gemm_.bind(call);
     Parameters p = fixed_;
     p.call = second_pass_ ? second_pass_.without_epilogue(context, given) : given;
-    device::launch(context, grid_, kernel_, p);
+    device::launch(context, grid_, kernel_, p,
+                   LastChunks{last_chunk(given, given.a, given.m, given.k),
+                              last_chunk(given, given.b, given.k, given.n)});
     if (second_pass_) second_pass_.run(context, gemm_, given);
   }
 
  private:
   Gemm gemm_;
-  void (*kernel_)(Parameters);
+  void (*kernel_)(Parameters, LastChunks);
   Parameters fixed_{};
   device::Grid grid_{};
   SplitKPass second_pass_;

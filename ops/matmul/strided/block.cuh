@@ -13,12 +13,19 @@ struct Extent {
   int matrices, rows, columns;
 };
 
+/// The aligned 16 bytes in which each operand ends, or null if it fills them. A copy of part of a chunk still
+/// counts as a read of all of it, so these are read by elements.
+struct LastChunks {
+  const void *a, *b;
+};
+
 template <class Worker>
 class Block {
  public:
   using T = typename Worker::Element;
 
-  __device__ Block(const Parameters& p, char* shared) : p_(p), shared_(shared) {
+  __device__ Block(const Parameters& p, const LastChunks& last, char* shared)
+      : p_(p), last_(last), shared_(shared) {
     const auto [tile, split] = p.splits.divmod(blockIdx.x);
     const auto [tile_row, tile_n] = p.tiles_n.divmod(tile);
     const auto [groups, tile_m] = p.tiles_m.divmod(tile_row);
@@ -121,7 +128,11 @@ class Block {
   /// A chunk may begin before its tensor, but never before its allocation, which is aligned.
   __device__ void load(const Input (&inputs)[2], int to, int k, int depth) const {
     for_each_input(inputs, k, depth, [&](int offset, const T* from, int /*begin*/, int end) {
-      device::cp_async_zfill(shared_ + (to + offset * int{sizeof(T)}), from, min(end, kChunk<T>) * sizeof(T));
+      char* place = shared_ + (to + offset * int{sizeof(T)});
+      if (from != last_.a && from != last_.b)
+        return device::cp_async_zfill(place, from, min(end, kChunk<T>) * sizeof(T));
+#pragma unroll 1
+      for (int i = 0; i < kChunk<T>; ++i) reinterpret_cast<T*>(place)[i] = i < end ? from[i] : T{};
     });
   }
 
@@ -235,6 +246,7 @@ class Block {
   }
 
   const Parameters& p_;
+  const LastChunks& last_;
   char* shared_;
   BatchIndex batch_;
   int split_, row_, column_;
@@ -242,11 +254,13 @@ class Block {
 };
 
 template <class Worker>
-__global__ __launch_bounds__(kMaxThreads, Worker::kSums > 32 ? 2
-                                          : Worker::kSums >= 16
-                                              ? 3
-                                              : 4) void strided_gemm(const __grid_constant__ Parameters p) {
-  Block<Worker>(p, dynamic_shared_memory()).run();
+__global__ __launch_bounds__(kMaxThreads,
+                             Worker::kSums > 32 ? 2
+                             : Worker::kSums >= 16
+                                 ? 3
+                                 : 4) void strided_gemm(const __grid_constant__ Parameters p,
+                                                        const __grid_constant__ LastChunks last) {
+  Block<Worker>(p, last, dynamic_shared_memory()).run();
 }
 
 }  // namespace opsmith::strided
