@@ -63,7 +63,19 @@ def _source(path: Path) -> str:
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
             node.body[0] = ast.Pass()
-    return ast.unparse(tree)
+    return _spelt(tree)
+
+
+def _spelt(node: object) -> str:
+    """Python's own ways to print a tree, and the empty parts that it holds, differ between its releases."""
+    if isinstance(node, list):
+        return f"[{','.join(map(_spelt, node))}]"
+    if isinstance(node, ast.JoinedStr):
+        return "f" + _spelt([part for part in node.values if getattr(part, "value", None) != ""])
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    fields = (f"{name}={_spelt(value)}" for name, value in ast.iter_fields(node) if value not in (None, []))
+    return f"{type(node).__name__}({','.join(fields)})"
 
 
 @functools.cache

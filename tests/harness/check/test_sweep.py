@@ -82,3 +82,12 @@ def test_a_change_makes_stale_just_what_it_may_affect(changed_by):
     through_children = changed_by("ops/matmul/kernels/cute_hopper.cu")
     assert {"matmul.large", "conv.dense", "pruned.block"} < through_children
     assert through_children.isdisjoint({"spmm.small", "cute.blocks"})
+
+
+def test_python_source_reads_the_same_under_every_release(built, tmp_path):
+    (tmp_path / "some.py").write_text("def f():\n    return f\"{x['k']:>{n}}\"\n")
+    name = "FormattedValue(value=Name(id='n',ctx=Load()),conversion=-1)"
+    item = "Subscript(value=Name(id='x',ctx=Load()),slice=Constant(value='k'),ctx=Load())"
+    text = f"f[FormattedValue(value={item},conversion=-1,format_spec=f[Constant(value='>'),{name}])]"
+    function = f"FunctionDef(name='f',args=arguments(),body=[Return(value={text})])"
+    assert built[0]._source(tmp_path / "some.py") == f"Module(body=[{function}])"
