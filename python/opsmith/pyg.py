@@ -31,8 +31,10 @@ from opsmith._ops.matmul.api import linear
 from opsmith._ops.sparse.api import Reduce, spmm
 from opsmith._ops.sparse.arithmetic import evaluate
 from opsmith._runtime import arrays
+from opsmith._runtime.native import core
+from opsmith._runtime.operators import Function
 from opsmith._torch import compat
-from opsmith._torch.edge_index import Adjacency, adjacency_of
+from opsmith._torch.edge_index import Adjacency, adjacency_of, is_fresh
 
 __all__ = ["GATConv", "GCNConv", "SAGEConv", "convert"]
 
@@ -46,7 +48,9 @@ _REDUCTIONS: dict[type, Reduce] = {
     geometric.aggr.MinAggregation: "min",
 }
 _FASTER_ON = ("cuda",)
-_LARGE_PRODUCT = 2**31  # multiply-adds, with which the gain outweighs the host's time
+_LARGE_PRODUCT = 2**35  # multiply-adds, with which the gain outweighs the host's time
+_MOST_SCATTERED = 2**28  # atomic additions, which take about as long as sorting keeps the host
+_scatter = Function("_aggregate")
 _STEPS = ("message", "aggregate", "update", "edge_update")
 _HOOKS = [
     f"_{step}_forward{kind}_hooks"
@@ -108,11 +112,12 @@ class SAGEConv(geometric.SAGEConv):  # type: ignore[misc]
         pair = [x, x] if isinstance(x, Tensor) else list(x)
         if not _serves(self, geometric.SAGEConv, edge_index, pair) or not (shape := _shape(self, pair, size)):
             return super().forward(x, edge_index, size)
-        graph = _plain_adjacency(self, edge_index, shape)
         if self.project:
             pair[0] = self.lin(pair[0]).relu()
+        if (out := _aggregate_unsorted(self, edge_index, shape, pair[0])) is None:
+            out = _aggregate(self, _plain_adjacency(self, edge_index, shape), pair[0])
         root = _linear(self.lin_r, pair[1]) if self.root_weight and pair[1] is not None else None
-        out = _linear(self.lin_l, _aggregate(self, graph, pair[0]), root)
+        out = _linear(self.lin_l, out, root)
         return F.normalize(out, dim=-1) if self.normalize else out
 
 
@@ -270,3 +275,24 @@ def _linear(layer: Any, x: Tensor, residual: Tensor | None = None) -> Any:
 def _aggregate(layer: Any, graph: Adjacency, x: Tensor, weights: Tensor | None = None) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):  # The original's scatter keeps its dtype too.
         return spmm(graph.matrix(x, weights), x, reduce=_REDUCTIONS[type(layer.aggr_module)])
+
+
+def _aggregate_unsorted(layer: Any, edge_index: Tensor, shape: tuple[int, int], x: Tensor) -> Tensor | None:
+    """Sorting a sampled graph would take longer than aggregating over it. Gives None if it must be sorted."""
+    reduce = _REDUCTIONS[type(layer.aggr_module)]
+    if (
+        arrays.varies(edge_index, x)
+        or x.device.type not in _FASTER_ON
+        or reduce not in ("sum", "mean")
+        or x.dtype not in (torch.float32, torch.float64)
+        or not 0 < edge_index.shape[1] * x.shape[1] <= _MOST_SCATTERED
+        or torch.are_deterministic_algorithms_enabled()
+        or core.current_modes()[1]
+        or not arrays.may_wait(edge_index)
+    ):
+        return None
+    sources, targets = edge_index.unbind()[:: -1 if layer.flow == "target_to_source" else 1]
+    if not is_fresh(edge_index, sources, targets, shape):
+        return None
+    out: Tensor = _scatter(x, sources, targets, shape[0], "target" if reduce == "mean" else "none")
+    return out

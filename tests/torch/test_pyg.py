@@ -185,8 +185,38 @@ def test_convert_keeps_a_models_state(device, name):
         expect_the_same(model, theirs, features(device), edges(device))
 
 
+@pytest.mark.parametrize("options", [{}, {"aggr": "sum", "flow": "target_to_source"}], ids=str)
+def test_a_sampled_graph_is_sorted_only_once_it_is_reused(device, options, monkeypatch):
+    (ours, theirs), x, edge_index = (
+        twins("SAGEConv", device, WIDTH, 5, **options),
+        features(device),
+        edges(device),
+    )
+    made, original = [], kept_graphs.coo_structures
+    monkeypatch.setattr(kept_graphs, "coo_structures", lambda *given: made.append(1) or original(*given))
+    monkeypatch.setattr(pyg, "_FASTER_ON", (device,))
+    expect_the_same(ours, theirs, x, edge_index)
+    edge_index.data.copy_(edges(device))
+    expect_the_same(ours, theirs, x, edge_index)
+    expect_the_same(
+        *twins("SAGEConv", device, (WIDTH, 3), 5),
+        (x, features(device, TARGETS, 3)),
+        edges(device, NODES, TARGETS),
+    )
+    assert not made
+    with ops.deterministic():
+        ours(x, edges(device))
+    assert len(made) == 1
+    for _ in range(32):
+        torch.testing.assert_close(ours(x, edge_index), theirs(x, edge_index))
+    assert len(made) == 2
+    with pytest.raises(ValueError, match=f"{NODES}"):
+        ours(x, torch.tensor([[0, 1], [0, NODES]], device=device))
+
+
 @pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", "GATConv"])
 def test_a_graph_is_prepared_once_and_follows_any_change(device, name, monkeypatch):
+    monkeypatch.setattr(pyg, "_MOST_SCATTERED", 0)
     (ours, theirs), x, edge_index = twins(name, device, WIDTH, 5), features(device), edges(device)
     made, original = [], kept_graphs.coo_structures
     monkeypatch.setattr(kept_graphs, "coo_structures", lambda *given: made.append(1) or original(*given))

@@ -10,6 +10,8 @@ from torch import Tensor
 from opsmith._runtime import arrays
 from opsmith.sparse._matrix import Matrix, coo_structures
 
+_FRESH_CALLS = 32  #: as for a matrix's costlier formats
+
 
 class Adjacency:
     """A row for each target node and a column for each source. Duplicate edges stay separate."""
@@ -65,3 +67,30 @@ def adjacency_of(
 
 def _holds(edge_index: Tensor, edges: Tensor) -> bool:
     return edge_index.device == edges.device and torch.equal(edge_index, edges)
+
+
+@dataclass
+class _Seen:
+    version: int | None
+    shape: tuple[int, int]
+    calls: int = 0
+
+
+_seen: dict[int, _Seen] = {}  # by the id of a live edge_index
+
+
+def is_fresh(edge_index: Tensor, sources: Tensor, targets: Tensor, shape: tuple[int, int]) -> bool:
+    """Counts a call, and says whether the edges have had too few to be worth sorting.
+
+    The first call waits for a GPU to check their range. Bad ones aren't fresh, so sorting names the fault.
+    """
+    version = None if edge_index.is_inference() else edge_index._version
+    if (seen := _seen.get(id(edge_index))) is None:
+        weakref.finalize(edge_index, _seen.pop, id(edge_index), None)
+    if seen is None or (seen.version, seen.shape) != (version, shape):
+        seen = _seen[id(edge_index)] = _Seen(version, shape)
+        least, *largest = torch.stack([edge_index.min(), targets.max(), sources.max()]).tolist()
+        if least < 0 or any(index >= size for index, size in zip(largest, shape, strict=True)):
+            seen.calls = _FRESH_CALLS
+    seen.calls += 1
+    return seen.calls <= _FRESH_CALLS
