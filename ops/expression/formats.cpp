@@ -1,6 +1,7 @@
 #include "formats.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "../sparse/stored_rows.h"
 #include "../sparse/tasks.h"
@@ -44,17 +45,33 @@ Segments lay_out_blocks(const Pattern& pattern, int side, Decomposition& made) {
   return segments;
 }
 
-/// A row with several pieces gets adjacent partial results, and one piece of the second pass merges them.
+/// One team merges partial results in turn, so a row with more than this many has them merged in groups
+/// first.
+constexpr int kMostMerged = 32;
+
+/// Lists the merges of the partial results from `first` on. Any groups go to `early`.
+Piece merge_of(int32_t row, unsigned first, unsigned count, std::vector<Piece>& early,
+               int64_t& partial_count) {
+  if (count <= kMostMerged) return {row, first, first + count};
+  const auto group = static_cast<unsigned>(std::ceil(std::sqrt(count)));
+  const auto first_group = static_cast<unsigned>(partial_count);
+  for (unsigned at = 0; at < count; at += group)
+    early.push_back(
+        {row, first + at, first + std::min(at + group, count), static_cast<int>(partial_count++)});
+  return {row, first_group, static_cast<unsigned>(partial_count)};
+}
+
+/// A row with several pieces gets adjacent partial results, and one piece of the last pass merges them.
 void list_pieces(const Pattern& pattern, const std::vector<Task>& tasks, Decomposition& made) {
   Indices counts(pattern.rows()), next(pattern.rows(), -1);
   for (const Task& task : tasks) ++counts[task.row];
-  std::vector<Piece> pieces, merges;
+  std::vector<Piece> pieces, early, merges;
   for (const Task& task : tasks) {
     const int32_t row = task.row;
     if (counts[row] > 1 && next[row] < 0) {
       const auto first =
           static_cast<unsigned>(std::exchange(made.partial_count, made.partial_count + counts[row]));
-      merges.push_back({row, first, first + counts[row]});
+      merges.push_back(merge_of(row, first, counts[row], early, made.partial_count));
       next[row] = static_cast<int32_t>(first);
     }
     pieces.push_back({row, static_cast<unsigned>(task.begin), static_cast<unsigned>(task.end),
@@ -62,6 +79,7 @@ void list_pieces(const Pattern& pattern, const std::vector<Task>& tasks, Decompo
   }
   made.pieces = upload(pieces, pattern.device()), made.piece_count = std::ssize(pieces);
   made.merges = upload(merges, pattern.device()), made.merge_count = std::ssize(merges);
+  made.early_merges = upload(early, pattern.device()), made.early_count = std::ssize(early);
 }
 
 Decomposition* decompose(const Pattern& pattern, const Config& format, int length) {
@@ -117,8 +135,9 @@ std::vector<Text> describe_format(const Context& context, const Problem& problem
   for (const Text& line : made.summary) lines.emplace_back("  ", line);
   lines.emplace_back("  ", made.piece_count, " pieces in one launch");
   if (schedule.reduction && made.merge_count > 0)
-    lines.emplace_back("  a second pass merges ", made.partial_count, " partial results into ",
-                       made.merge_count, " rows");
+    lines.emplace_back(made.early_count > 0 ? "  two more passes merge " : "  a second pass merges ",
+                       made.partial_count - made.early_count, " partial results into ", made.merge_count,
+                       " rows");
   return lines;
 }
 

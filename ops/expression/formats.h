@@ -21,8 +21,8 @@ struct Decomposition : Prepared::Format {
   static const Decomposition& of(const Context& context, const Pattern& pattern, const Config& format,
                                  int length);
 
-  Tensor pieces, merges;  ///< of generated::Piece
-  int64_t piece_count = 0, merge_count = 0, partial_count = 0;
+  Tensor pieces, early_merges, merges;  ///< of generated::Piece
+  int64_t piece_count = 0, early_count = 0, merge_count = 0, partial_count = 0;
   Tensor columns, positions;
   std::vector<Text> summary;
 };

@@ -76,7 +76,13 @@ class GeneratedStep : public Step {
     }
     start(context, argument);
     if (merge_count_ == 0) return;
-    launch.merges = true, launch.count = merge_count_;
+    launch.merges = true;
+    if (listed && listed->early_count > 0) {
+      launch.pieces = listed->early_merges.as<generated::Piece>();
+      launch.count = static_cast<unsigned>(listed->early_count);
+      start(context, argument);
+    }
+    launch.count = merge_count_;
     if (listed) launch.pieces = listed->merges.as<generated::Piece>();
     start(context, argument);
   }

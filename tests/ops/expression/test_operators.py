@@ -372,3 +372,14 @@ def test_scalars_with_the_tools_and_the_compiler():
         function(2, x)
     with pytest.raises(TypeError, match="target has dtype int64"):
         function(c=2, target=x.long())
+
+
+@pytest.mark.parametrize("reduction", ["sum", "max"])
+def test_a_very_long_row_is_merged_in_two_rounds(device, reduction):
+    function = ops.sparse.compile(f"Y[i,k] = {reduction}(j, A[i,j] * X[j,k])", "csr", {"piece": 64})
+    dense = torch.randn(3, 2200, dtype=torch.float64, device=device)
+    dense[1, 9:] = 0
+    operands = {"A": ops.sparse.matrix(dense.to_sparse()), "X": torch.randn(2200, 8).to(dense)}
+    assert "two more passes merge 70 partial results into 2 rows" in str(ops.explain(function, **operands))
+    terms = (dense[..., None] * operands["X"]).where(dense[..., None] != 0, 0 if reduction == "sum" else -1e9)
+    torch.testing.assert_close(function(**operands), terms.sum(1) if reduction == "sum" else terms.amax(1))
