@@ -168,8 +168,14 @@ class ValueLoader {
 #pragma unroll 1
     for (int at = lane() % 8 * 8; at < length; at += kLineValues) {
       const uint32_t inside = min(weight_.count - min(first + at, weight_.count), 8U);
-      device::cp_async_zfill(__cvta_shared_to_generic(room + 2 * at),
-                             weight_.values + (inside ? first + at : 0), 2 * inside);
+      auto* to = static_cast<uint16_t*>(__cvta_shared_to_generic(room + 2 * at));
+      if (inside % 8 == 0) {
+        device::cp_async_zfill(to, weight_.values + (inside ? first + at : 0), 2 * inside);
+        continue;
+      }
+      // A copy of part of a chunk would still read all of it.
+#pragma unroll 1
+      for (uint32_t i = 0; i < 8; ++i) to[i] = i < inside ? weight_.values[first + at + i] : 0;
     }
   }
 
