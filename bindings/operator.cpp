@@ -47,7 +47,7 @@ nb::dict describe(const Decision& decision) {
   fields["kernel"] = kernel ? nb::object(nb::str(kernel->info.name)) : nb::none();
   fields["config"] = to_str(decision.candidate.config.text());
   fields["why"] = decision.why;
-  fields["seconds"] = known(decision.candidate.estimated_seconds);
+  fields["seconds"] = known(std::max(decision.candidate.estimated_seconds, decision.candidate.least_seconds));
   fields["workspace_bytes"] = decision.workspace_bytes;
   fields["deterministic"] = decision.deterministic;
   fields["tensor_cores"] = decision.tensor_cores;

@@ -14,6 +14,9 @@ struct Candidate {
   Config config;
   double estimated_seconds = Offers::kNoEstimate;
   Cost cost;  ///< behind the estimate, if the kernel gave one
+  /// A vendor's estimates are scaled down so that it wins close cases. Beside another operator's, they count
+  /// as no less than this.
+  double least_seconds = 0;
 
   /// "name" or "name:configuration", which `kernel=` takes to force exactly this candidate.
   std::string selector() const;

@@ -11,6 +11,12 @@
 namespace opsmith {
 namespace {
 
+/// What cuBLAS's bytes and arithmetic alone take, with no fitted factor.
+double least_seconds(const Cost& cost) {
+  if (!std::string_view(cost.model).starts_with("cublas")) return 0;
+  return std::max(Cost{.bytes = cost.bytes}.seconds(), Cost{.math_clocks = cost.math_clocks}.seconds());
+}
+
 constexpr int kOldestCapability = 80;
 /// A configuration with this setting is right only for finite operands, so it runs only when asked for.
 constexpr const char* kFiniteOnly = "finite";
@@ -25,7 +31,7 @@ class Collector final : public Offers {
   bool exhaustive() const override { return exhaustive_ || !wanted_.text().empty(); }
   void add(const Config& config, double seconds) override { keep({&kernel_, config, seconds}); }
   void add(const Config& config, const Cost& cost) override {
-    keep({&kernel_, config, cost.seconds(), cost});
+    keep({&kernel_, config, cost.seconds(), cost, least_seconds(cost)});
   }
 
   std::vector<Candidate> candidates;

@@ -71,3 +71,9 @@ def test_a_frozen_model_takes_under_half_the_memory(device):
     (layer,) = ops.sparse.summary(fast).layers
     assert layer.nbytes < 0.4 * layer.dense_nbytes
     torch.testing.assert_close(fast(x), model(x), atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.gpu
+def test_decoding_reads_the_bitmap_without_tuning():
+    W, _ = frozen(torch.rand(8192, 4096) < 0.3, "cuda")
+    assert "sparse (chosen)" in W.plan(integers(1, 4096, device="cuda"))
