@@ -128,9 +128,8 @@ def case_table(cases: Iterable[Race]) -> str:
     for case in cases:
         if (ours := case.leader) and ours.seconds and (peer := case.best_peer) and peer.seconds:
             kernel, speedup = ours.plan.partition(":")[0], times(peer.seconds / ours.seconds)
-            rows.append(
-                [f"`{case.name}`", f"`{kernel}`", f"{ours.seconds * 1e6:.1f}", f"`{peer.name}`", speedup]
-            )
+            kernel = f"`{kernel}`" if kernel else "one for each pass"
+            rows.append([f"`{case.name}`", kernel, f"{ours.seconds * 1e6:.1f}", f"`{peer.name}`", speedup])
     return table(["Case", "Kernel", "µs", "Best peer", "Speedup"], rows) if rows else "There are none."
 
 

@@ -4,6 +4,7 @@ import importlib
 import multiprocessing
 import sys
 import time
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
@@ -14,6 +15,7 @@ from opsmith._harness.check.result import Result
 from opsmith._runtime.operators import kernels
 
 _CASE_SECONDS = 30
+_TRIES = 3
 #: Forks share one import of PyTorch. The server never touches the GPU, so each can start it afresh.
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["opsmith._harness.check.schedule", "opsmith._harness.bench.session"])
@@ -41,6 +43,14 @@ class Outcome:
 
 
 def run(task: Task, timeout: float) -> Outcome:
+    """Tasks share the GPU's memory, so one that finds none left is tried again."""
+    for _ in range(_TRIES - 1):
+        if "out of memory" not in (outcome := _run_once(task, timeout)).message:
+            return outcome
+    return _run_once(task, timeout)
+
+
+def _run_once(task: Task, timeout: float) -> Outcome:
     """A fault on the GPU spoils only the task's own process."""
     replies, reply = _FORKS.Pipe(duplex=False)
     process = _FORKS.Process(target=_work, args=(task, reply), daemon=True)
@@ -84,7 +94,12 @@ def _work(task: Task, reply: Connection) -> None:
     import torch
 
     torch.set_num_threads(1)
-    began, results = time.monotonic(), list(_results(task))
+    began = time.monotonic()
+    try:
+        results = list(_results(task))
+    except Exception:  # The sweep must learn whether memory ran out.
+        reply.send(Outcome(frozenset(), task.kernels, traceback.format_exc()))
+        return
     # A kernel needn't take every dtype. The sweep sees to it that it takes one.
     failures = [each for result in results for each in result.failures if each.kind != "nothing-checked"]
     blamed = {failure.kernel.partition(":")[0] for failure in failures}

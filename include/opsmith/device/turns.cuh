@@ -1,5 +1,5 @@
-// Two consumer warpgroups that wait for the same stages fall into step: their WGMMAs interleave, and then the
-// tensor cores idle while both work on the results. Taking turns puts one's work under the other's WGMMAs.
+// Lets two consumer warpgroups take turns to issue their WGMMAs, so that one's long work on its results runs
+// under the other's products. Handing over has a cost, so it slows a mainloop that only scales its sums.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
