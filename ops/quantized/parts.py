@@ -59,6 +59,11 @@ def _block_of(shape: torch.Size, counts: torch.Size, block: Block | None) -> tup
             f"{problem}, but scales must have one value for each block of the last two dimensions"
         )
     if block is None:
+        if counts[-1] == shape[-2] != counts[-2]:  # as GPTQ and AWQ store them
+            raise ValueError(
+                f"{problem}, which has a column for each row of integers: transpose scales and zeros, "
+                "or give block= if that shape is meant"
+            )
         rows, columns = (_block_size(shape[dim], counts[dim], problem) for dim in (-2, -1))
         return rows, columns
     sizes = sizes_of(block, shape)

@@ -243,7 +243,19 @@ def _shape(layer: Any, pair: Sequence[Tensor | None], size: Size) -> tuple[int, 
 
 def _adjacency(layer: Any, edges: Tensor, shape: tuple[int, int], weights: Tensor | None = None) -> Adjacency:
     source = int(layer.flow == "target_to_source")
-    return Adjacency(edges[1 - source], edges[source], shape, weights)
+    try:
+        return Adjacency(edges[1 - source], edges[source], shape, weights)
+    except ValueError as error:
+        for side, ends, nodes in (
+            ("source", edges[source], shape[1]),
+            ("target", edges[1 - source], shape[0]),
+        ):
+            if len(strays := ends[(ends < 0) | (ends >= nodes)]):
+                raise IndexError(
+                    f"{type(layer).__name__}: edge_index has the {side} node {int(strays[0])}, "
+                    f"but there are {nodes} {side} nodes"
+                ) from error
+        raise
 
 
 def _plain_adjacency(

@@ -248,3 +248,11 @@ def test_the_dense_peer_isnt_charged_for_dequantising():
         return record.races[0]["torch"].seconds
 
     assert peer("_quantized_linear", "1x4096x4096") < 1.3 * peer("linear", "1x4096x4096")
+
+
+def test_scales_that_look_transposed_are_refused_unless_the_block_is_given():
+    codes, scales = torch.randint(16, (16, 256)), torch.rand(2, 16)
+    with pytest.raises(ValueError, match=r"\[2, 16\], which has a column for each row"):
+        ops.Quantized.from_parts(codes, scales)
+    assert ops.Quantized.from_parts(codes, scales, block=(8, 16)).block == (8, 16)
+    assert ops.Quantized.from_parts(codes, scales.T).block == (1, 128)

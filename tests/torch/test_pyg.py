@@ -210,7 +210,7 @@ def test_a_sampled_graph_is_sorted_only_once_it_is_reused(device, options, monke
     for _ in range(32):
         torch.testing.assert_close(ours(x, edge_index), theirs(x, edge_index))
     assert len(made) == 2
-    with pytest.raises(ValueError, match=f"{NODES}"):
+    with pytest.raises(IndexError, match=f" node {NODES}, but"):
         ours(x, torch.tensor([[0, 1], [0, NODES]], device=device))
 
 
@@ -253,7 +253,7 @@ def test_a_compiled_layer_takes_new_graphs_with_no_break(device, name):
 
 
 def test_an_edge_out_of_range_is_named(device):
-    with pytest.raises(ValueError, match=f"entry 1 is in row {NODES}"):
+    with pytest.raises(IndexError, match=f"SAGEConv: edge_index has the target node {NODES}, but"):
         ops.pyg.SAGEConv(WIDTH, 5).to(device).double()(
             features(device), torch.tensor([[0, 1], [0, NODES]], device=device)
         )

@@ -149,3 +149,8 @@ def test_a_spec_draws_with_functions():
 def test_a_draw_that_is_too_large_for_the_cpu_says_so():
     ran = CliRunner().invoke(app, "bench attention --draw=2 --device=cpu")
     assert ran.exit_code and "too slow without a GPU" in str(ran.exception)
+
+
+def test_a_dtype_that_no_drawn_problem_takes_is_refused():
+    with pytest.raises(ValueError, match="dtype is complex64, but the drawn problems take bfloat16"):
+        opsmith.bench("conv", draw=2, dtypes=["complex64"])

@@ -13,6 +13,7 @@ from opsmith._harness.bench.results import Race, Record, Timing
 from opsmith._harness.bench.runner import Benchmark
 from opsmith._harness.bench.session import Session
 from opsmith._harness.workload import Workload
+from opsmith._runtime.frameworks import dtype_name
 from opsmith._runtime.operators import is_ours, operator_of
 from opsmith._spec.operand import torch_dtype
 
@@ -67,6 +68,10 @@ class DrawSession(Session):
         """The problems are drawn one at a time, since a sparse one holds its pattern."""
         self._expect_operator_options()
         self._kinds = draws.kinds_of(self.target, self.groups)
+        taken = {dtype for kind in self._kinds for dtype in kind.spec.dtypes}
+        if strays := [dtype for dtype in self.dtypes if dtype not in taken]:
+            names = ", ".join(sorted(map(dtype_name, taken)))
+            raise ValueError(f"dtype is {dtype_name(strays[0])}, but the drawn problems take {names}")
         for selector in self.kernel:
             targets.selected([each for kind in self._kinds for each in kind.operator.kernels()], selector)
         return []
