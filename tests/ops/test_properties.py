@@ -14,6 +14,7 @@ from opsmith._ops.attention.cases import backward_of
 from opsmith._ops.bitmap.spec import parts as bitmap_parts
 from opsmith._ops.common.epilogue import ACTIVATIONS
 from opsmith._ops.common.patterns import drawn, listed
+from opsmith._ops.edges.spec import graph as edge_graph
 from opsmith._ops.moe.spec import layer as experts_layer
 from opsmith._ops.quantized.cases import parts
 from opsmith._runtime.native import core
@@ -270,7 +271,14 @@ def bitmap_case(dice, operator):
     )
 
 
+def edges_case(dice, _operator):
+    nodes, rows, edges, width = dice.sizes(4)
+    case = edge_graph(nodes, edges if nodes and rows else 0, width, rows, dice.pick("int32", "int64"))
+    return case.replace(x=dice.operand(nodes, width), mean_by=dice.pick("none", "source", "target"))
+
+
 MAKERS = {
+    "_aggregate": edges_case,
     **dict.fromkeys(("_expand_bitmap", "_bitmap_linear"), bitmap_case),
     **dict.fromkeys(("matmul", "addmm", "scaled_matmul"), product_case),
     **dict.fromkeys(("grouped_matmul", "_grouped_sums", "_gated_grouped_matmul"), grouped_case),

@@ -3,7 +3,6 @@
 
 #include <cassert>
 
-#include "../../sparse/prepare/indexing.h"
 #include "opsmith/cost.h"
 #include "opsmith/device/each.cuh"
 #include "opsmith/sparse/product.h"
@@ -12,7 +11,6 @@ namespace opsmith::edges {
 namespace {
 
 using sparse::Dense;
-using sparse::IndexArray;
 
 /// In the order of the words of `mean_by`.
 enum class MeanBy : uint8_t { none, source, target };
@@ -28,11 +26,20 @@ OPSMITH_HOST_DEVICE void add_to(T& total, T term) {
 
 /// One end of every edge.
 struct Ends {
-  IndexArray indices;
+  Ends(const TensorView& indices, int64_t nodes)
+      : data(indices.data),
+        stride(indices.strides[0]),
+        is_wide(indices.dtype == DType::int64),
+        nodes(nodes) {}
+
+  const void* data;
+  int64_t stride;
+  bool is_wide;
   int64_t nodes;
 
   OPSMITH_HOST_DEVICE int64_t operator[](int64_t edge) const {
-    const int64_t node = indices[edge];
+    const int64_t node = is_wide ? static_cast<const int64_t*>(data)[edge * stride]
+                                 : static_cast<const int32_t*>(data)[edge * stride];
 #ifdef __CUDA_ARCH__
     assert(node >= 0 && node < nodes && "an edge has a node out of range");
 #else
@@ -111,8 +118,8 @@ class Aggregate : public Plan {
   void run(const Context& context, const Call& call) const override {
     const TensorView &x = call["x"], &out = call["out"];
     const int64_t edges = call["sources"].numel();
-    const Job job{.sources = {IndexArray(call["sources"]), x.shape[0]},
-                  .targets = {IndexArray(call["targets"]), out.shape[0]},
+    const Job job{.sources = {call["sources"], x.shape[0]},
+                  .targets = {call["targets"], out.shape[0]},
                   .x = Dense::of(x),
                   .out = Dense::of(out),
                   .width = x.shape[1],

@@ -8,14 +8,16 @@ from typing import IO
 
 import torch
 
+from opsmith._torch import compat
+
 _lock: list[IO[str]] = []  # one, once the process has joined
 
 
 def join(lock: Path) -> None:
     """Waits for this process's first turn. It gives the turn up whenever `torch.compile` works."""
     _lock.append(lock.open())  # a lock on a file ends with its process, even in a crash
-    torch._dynamo.on_compile_start(leave)
-    torch._dynamo.on_compile_end(take)
+    compat.on_compile_start(leave)
+    compat.on_compile_end(take)
     if torch.cuda.is_available():
         torch.zeros(1, device="cuda")  # making a context is slow, and needs no turn
     take()

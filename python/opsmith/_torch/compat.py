@@ -80,6 +80,8 @@ PRIVATE = {
     "torch._dispatch.python": {"enable_python_dispatcher": "enable_python_dispatcher"},
     "torch._dynamo": {
         "dynamo_config": "config",
+        "on_compile_end": "on_compile_end",
+        "on_compile_start": "on_compile_start",
         "ConstantVariable": "variables.ConstantVariable",
         "GuardBuilder": "guards.GuardBuilder",
         "InstructionTranslator": "symbolic_convert.InstructionTranslator",
