@@ -10,12 +10,16 @@ from opsmith.spec import Case, ErrorScale, Operand, Spec, tensor
 from . import autograd
 
 
+def _divided_by_degree(x: Tensor, ends: Tensor) -> Tensor:
+    degrees = ends.new_zeros(len(x)).index_add(0, ends, torch.ones_like(ends))
+    return x / degrees.clamp(min=1)[:, None]
+
+
 def aggregate(x: Tensor, sources: Tensor, targets: Tensor, rows: int, mean_by: str = "none") -> Tensor:
-    messages = x[sources.long()]
-    if mean_by != "none":
-        ends, nodes = (sources.long(), len(x)) if mean_by == "source" else (targets.long(), rows)
-        messages = messages / ends.new_zeros(nodes).index_add(0, ends, torch.ones_like(ends))[ends, None]
-    return x.new_zeros(rows, x.shape[1]).index_add(0, targets.long(), messages)
+    sources, targets = sources.long(), targets.long()
+    x = _divided_by_degree(x, sources) if mean_by == "source" else x
+    sums = x.new_zeros(rows, x.shape[1]).index_add(0, targets, x[sources])
+    return _divided_by_degree(sums, targets) if mean_by == "target" else sums
 
 
 def error_scale(x: Tensor, sources: Tensor, targets: Tensor, rows: int, mean_by: str = "none") -> ErrorScale:
@@ -34,6 +38,7 @@ def cases() -> Iterator[Case]:
         yield graph(23, 90, 70, rows=14).replace(mean_by=mean_by)
         yield graph(9, 40, 5, rows=31, dtype="int32").replace(mean_by=mean_by)
     yield from (graph(*sizes).replace(mean_by="target") for sizes in ((7, 0, 3), (7, 9, 0), (0, 0, 3)))
+    # Hundreds of equal terms would drift past the bound, as they do in PyTorch's own `index_add`.
     yield graph(200, 600, 1, rows=1).replace(mean_by="target")
     usual = graph(23, 90, 12)
     for layout in (Operand.transposed, Operand.sliced, Operand.offset):

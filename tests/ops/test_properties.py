@@ -273,7 +273,7 @@ def bitmap_case(dice, operator):
 
 def edges_case(dice, _operator):
     nodes, rows, edges, width = dice.sizes(4)
-    case = edge_graph(nodes, edges if nodes and rows else 0, width, rows, dice.pick("int32", "int64"))
+    case = edge_graph(nodes, min(edges, 16 * nodes * rows), width, rows, dice.pick("int32", "int64"))
     return case.replace(x=dice.operand(nodes, width), mean_by=dice.pick("none", "source", "target"))
 
 

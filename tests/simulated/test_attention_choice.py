@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import opsmith as ops
+from opsmith._ops.attention.lowering import loses
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -37,3 +38,12 @@ def test_decoding_splits_the_keys_only_to_fill_the_gpu(gpus):
         return int(plan.config.removeprefix("splits="))
 
     assert (splits(1, 32768) >= 16, splits(64, 4096)) == (True, 1)
+
+
+def test_unmasked_inference_with_heads_of_64_is_left_to_pytorch(gpus):
+    def reason(dim, **others):
+        return loses(dict.fromkeys(("query", "key", "value"), empty(4, 8, 1024, dim)) | others)
+
+    assert "cuDNN" in reason(64, is_causal=True)
+    assert not reason(128, is_causal=True)
+    assert not reason(64, attn_mask=empty(4, 1, 1, 1024, dtype=torch.bool))

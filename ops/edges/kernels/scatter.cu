@@ -86,10 +86,22 @@ struct Scatter : Job {
   template <class T, class Lanes>
   OPSMITH_HOST_DEVICE void compute(int64_t edge, Lanes lanes) const {
     const int64_t source = sources[edge], target = targets[edge];
-    const T factor = mean_by == MeanBy::none ? 1 : 1 / static_cast<T>(degrees[counted()[edge]]);
+    const T factor = mean_by == MeanBy::source ? 1 / static_cast<T>(degrees[source]) : 1;
 #pragma unroll 4
     for (int64_t i = lanes.index; i < width; i += Lanes::kSize)
       add_to(out.at<T>(target, i), factor * x.at<T>(source, i));
+  }
+};
+
+/// Dividing last keeps a mean of whole numbers exact. Most rows of a sampled graph need no division.
+struct Divide : Job {
+  int64_t rows;
+
+  template <class T, class Lanes>
+  OPSMITH_HOST_DEVICE void compute(int64_t row, Lanes lanes) const {
+    const int32_t degree = degrees[row];
+    if (degree < 2) return;
+    for (int64_t i = lanes.index; i < width; i += Lanes::kSize) out.at<T>(row, i) /= static_cast<T>(degree);
   }
 };
 
@@ -129,6 +141,7 @@ class Aggregate : public Plan {
       for_rows<T>(context, Clear{job, std::max(out.shape[0], job.degree_count())});
       if (mean_by_ != MeanBy::none) device::for_each_element<void>(context, Count{job, edges});
       for_rows<T>(context, Scatter{job, edges});
+      if (mean_by_ == MeanBy::target) for_rows<T>(context, Divide{job, out.shape[0]});
     };
     x.dtype == DType::float32 ? run_as(0.0F) : run_as(0.0);
   }

@@ -91,3 +91,13 @@ def test_python_source_reads_the_same_under_every_release(built, tmp_path):
     text = f"f[FormattedValue(value={item},conversion=-1,format_spec=f[Constant(value='>'),{name}])]"
     function = f"FunctionDef(name='f',args=arguments(),body=[Return(value={text})])"
     assert built[0]._source(tmp_path / "some.py") == f"Module(body=[{function}])"
+
+
+def test_a_task_is_tried_again_only_if_memory_ran_out(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    tasks = importlib.import_module("sweep_tasks")
+    messages = iter(["CUDA out of memory", "wrong-values", "never reached"])
+    monkeypatch.setattr(
+        tasks, "_run_once", lambda *_: tasks.Outcome(frozenset(), frozenset(), next(messages))
+    )
+    assert tasks.run(None, 1).message == "wrong-values"
