@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import prune
+from torch.utils._pytree import tree_map_only
 
 import opsmith as ops
 
@@ -131,6 +132,9 @@ def test_a_pruned_model_gives_the_masked_ones_outputs(name, pruning, tmp_path):
 
     fast = ops.sparse.optimize(reference, example, tune=False)
     expect_same(fast, reference, inputs)
+    # A step magnifies rounding: in float32, GPT-2's own masked model ends 2e-5 from its exact result.
+    fast, reference, plain = fast.double(), reference.double(), copy.deepcopy(plain).double()
+    inputs = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs)
     before = output(reference, inputs).detach()
     for model in (fast, reference):
         (output(model, inputs) - before.roll(1, -1)).square().mean().backward()
